@@ -1,0 +1,149 @@
+"""One step's inputs as one buffer of int32 words, so that a step costs one copy and a graph can hold its addresses.
+
+    header | draws | picked rows | their positions | tokens | positions | tables | partials | lists ...
+
+Up to `tokens` the offsets are fixed; the four per-row arrays have the step's padded length; the lists (block tables,
+query tiles, key segments) are as long as they need to be, and are found through offsets.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from batonserve.kernels.draws import DRAW_WORDS, IDLE_DRAW
+from batonserve.kernels.tensor import Tensor
+
+# The words of the header.
+TILE_COUNT, TILES_AT, SEGMENT_COUNT, SEGMENTS_AT, DECODE_COUNT = range(5)
+_HEADER_WORDS = 8
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The rows of a step, one per token. Padding rows have position -1."""
+
+    words: Tensor
+    tokens: Tensor
+    """A token id, or `-1 - n` for the token that row `n` of the previous step's results holds."""
+    positions: Tensor
+    tables: Tensor
+    """Where in `words` the block table of the row's sequence starts."""
+    partials: Tensor
+    """For a decoding row, the index of its first segment's partial result."""
+    mixed: bool
+    """Whether any sequence may have more than one row."""
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The rows of a step that sample."""
+
+    options: Tensor
+    rows: Tensor
+    positions: Tensor
+    """The position that the drawn token will have."""
+
+
+@dataclass(frozen=True)
+class BatchLayout:
+    max_rows: int
+    max_seqs: int
+    max_length: int
+    block_size: int
+    tile_tokens: int
+    """Tokens of one sequence that prefill attention takes together."""
+    segment: int
+    """Keys that decode attention takes together."""
+
+    @property
+    def max_segments(self) -> int:
+        return self.max_seqs * -(-self.max_length // self.segment)
+
+    @property
+    def words(self) -> int:
+        tables = self.max_seqs * -(-self.max_length // self.block_size)
+        tiles = self.max_rows // self.tile_tokens + self.max_seqs
+        return self._row_offsets(self.max_rows)[-1] + tables + 2 * (tiles + self.max_segments)
+
+    def batch(self, words: Tensor, rows: int, mixed: bool) -> Batch:
+        tokens, positions, tables, partials = (words[at : at + rows] for at in self._row_offsets(rows)[:-1])
+        return Batch(words, tokens, positions, tables, partials, mixed)
+
+    def draws(self, words: Tensor, count: int) -> Draws:
+        options, rows, positions, _ = self._draw_offsets()
+        return Draws(words[options:].view((count, DRAW_WORDS)), words[rows:][:count], words[positions:][:count])
+
+    def pack_rows(
+        self,
+        words: np.ndarray,
+        rows: int,
+        tokens: Sequence[int],
+        starts: np.ndarray,
+        counts: np.ndarray,
+        tables: Sequence[bytes],
+    ) -> int:
+        """Write a step padded to `rows`, and return the words used.
+
+        Sequence `i` has `counts[i]` tokens from position `starts[i]`. Sequences with one token come first.
+        """
+        tokens_at, positions_at, tables_at, partials_at, end = self._row_offsets(rows)
+        live = len(tokens)
+        first_rows = np.cumsum(counts) - counts
+        words[tokens_at:end] = 0
+        words[tokens_at : tokens_at + live] = tokens
+        words[positions_at : positions_at + live] = np.repeat(starts, counts) + _count_up(counts)
+        words[positions_at + live : tables_at] = -1
+
+        lengths = np.fromiter(map(len, tables), np.int64, len(tables)) // 4
+        words[tables_at : tables_at + live] = np.repeat(end + np.cumsum(lengths) - lengths, counts)
+        end = _append(words, end, np.frombuffer(b"".join(tables), np.int32))
+
+        # Both lists put the longest work first, so that the GPU's last wave is made of short items.
+        decodes = int(np.count_nonzero(counts == 1))
+        spans = starts[:decodes] // self.segment + 1
+        words[partials_at : partials_at + decodes] = np.cumsum(spans) - spans
+        row, segment = np.repeat(np.arange(decodes), spans), _count_up(spans)
+        order = np.argsort(-np.minimum(starts[row] + 1 - segment * self.segment, self.segment), kind="stable")
+        words[[DECODE_COUNT, SEGMENT_COUNT, SEGMENTS_AT]] = decodes, len(order), end
+        end = _append(words, end, np.stack([row, segment], 1)[order])
+
+        spans = -(-counts[decodes:] // self.tile_tokens)
+        sequence, offset = np.repeat(np.arange(decodes, len(counts)), spans), _count_up(spans) * self.tile_tokens
+        tiles = np.stack([first_rows[sequence] + offset, np.minimum(counts[sequence] - offset, self.tile_tokens)], 1)
+        words[[TILE_COUNT, TILES_AT]] = len(tiles), end
+        return _append(words, end, tiles[np.argsort(-(starts[sequence] + offset), kind="stable")])
+
+    def pack_draws(
+        self, words: np.ndarray, count: int, options: Sequence[bytes], rows: np.ndarray, positions: np.ndarray
+    ) -> None:
+        """Write the sampling rows, padded to `count`."""
+        options_at, rows_at, positions_at, end = self._draw_offsets()
+        _append(words, options_at, np.frombuffer(b"".join(options) + IDLE_DRAW * (count - len(options)), np.int32))
+        words[rows_at:end] = 0
+        _append(words, rows_at, rows)
+        _append(words, positions_at, positions)
+
+    def _draw_offsets(self) -> tuple[int, int, int, int]:
+        seqs = _aligned(self.max_seqs)
+        rows_at = _HEADER_WORDS + seqs * DRAW_WORDS
+        return _HEADER_WORDS, rows_at, rows_at + seqs, rows_at + 2 * seqs
+
+    def _row_offsets(self, rows: int) -> list[int]:
+        first = self._draw_offsets()[-1]
+        return [first + index * _aligned(rows) for index in range(5)]
+
+
+def _aligned(words: int) -> int:
+    """Round up to 16 bytes: Triton compiles a kernel anew for a pointer that is not."""
+    return -(-words // 4) * 4
+
+
+def _count_up(spans: np.ndarray) -> np.ndarray:
+    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    return np.arange(spans.sum()) - np.repeat(np.cumsum(spans) - spans, spans)
+
+
+def _append(words: np.ndarray, at: int, values: np.ndarray) -> int:
+    words[at : at + values.size] = values.reshape(-1)
+    return at + values.size

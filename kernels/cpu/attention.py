@@ -1,0 +1,80 @@
+"""Paged attention on the CPU. Each row and head is computed alone, so prefill and decode are the same loop."""
+
+import numpy as np
+from numba import prange
+
+from batonserve.kernels.cpu.lanes import LANES, compiled, compiled_parallel, dot, exp, fma, get, load, put, splat, store
+
+
+@compiled
+def _weigh(weights: np.ndarray, slots: np.ndarray, cache: np.ndarray, values_at: int, sums: np.ndarray) -> None:
+    """Sum the values by weight, in the order of their positions."""
+    size, i = len(sums), 0
+    while i + 4 * LANES <= size:
+        a = b = c = d = splat(0)
+        for key in range(len(slots)):
+            weight, at = splat(get(weights, key)), slots[key] + values_at + i
+            a, b = fma(weight, load(cache, at), a), fma(weight, load(cache, at + LANES), b)
+            c, d = fma(weight, load(cache, at + 2 * LANES), c), fma(weight, load(cache, at + 3 * LANES), d)
+        store(sums, i, a)
+        store(sums, i + LANES, b)
+        store(sums, i + 2 * LANES, c)
+        store(sums, i + 3 * LANES, d)
+        i += 4 * LANES
+    for rest in range(i, size):
+        value = np.float32(0)
+        for key in range(len(slots)):
+            value = fma(get(weights, key), get(cache, slots[key] + values_at + rest), value)
+        sums[rest] = value
+
+
+@compiled
+def _share(
+    qkv: np.ndarray,
+    cache: np.ndarray,
+    positions: np.ndarray,
+    tables: np.ndarray,
+    words: np.ndarray,
+    out: np.ndarray,
+    thread: int,
+    threads: int,
+) -> None:
+    _, _, kv_heads, block_size, size = cache.shape
+    heads, head_span = out.shape[1] // size, block_size * size
+    scale = np.float32(size**-0.5)
+    longest = positions.max() + 1
+    slots, weights = np.empty(longest + block_size, np.int64), np.empty(longest, np.float32)
+    ones, sums = np.ones(longest, np.float32), np.empty(size, np.float32)
+    for row, position in enumerate(positions):
+        keys = position + 1
+        for index in range(-(-keys // block_size)):
+            for offset in range(block_size):
+                slots[index * block_size + offset] = words[tables[row] + index] * 2 * kv_heads * head_span + offset * size
+        turn = (thread + row) % threads
+        for head in range(turn * heads // threads, (turn + 1) * heads // threads if keys else 0):
+            query_at, keys_at = row * qkv.shape[1] + head * size, head // (heads // kv_heads) * head_span
+            top = np.float32(-np.inf)
+            for key in range(keys):
+                score = dot(qkv, query_at, cache, slots[key] + keys_at, size) * scale
+                put(weights, key, score)
+                top = max(top, score)
+            for key in range(keys):
+                put(weights, key, exp(get(weights, key) - top))
+            mass = dot(weights, 0, ones, 0, keys)
+            _weigh(weights, slots[:keys], cache, keys_at + kv_heads * head_span, sums)
+            for i in range(size):
+                put(out, (row * heads + head) * size + i, sums[i] / mass)
+
+
+@compiled_parallel
+def attention(
+    qkv: np.ndarray,
+    cache: np.ndarray,
+    positions: np.ndarray,
+    tables: np.ndarray,
+    words: np.ndarray,
+    out: np.ndarray,
+    threads: int,
+) -> None:
+    for thread in prange(threads):
+        _share(qkv, cache, positions, tables, words, out, np.int64(thread), threads)

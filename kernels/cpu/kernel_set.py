@@ -1,0 +1,71 @@
+"""Binds the compiled CPU loops to the kernel interface."""
+
+import numba
+import numpy as np
+
+from batonserve.errors import BatonError
+from batonserve.kernels.backend import Backend
+from batonserve.kernels.batch import Batch, Draws
+from batonserve.kernels.cpu import attention, matmul, rowwise, sampling
+from batonserve.kernels.interface import Dimensions, Kernels, Matrix
+from batonserve.kernels.tensor import NUMPY_TYPES, Tensor, convert
+
+
+class CpuKernels(Kernels):
+    name = "cpu"
+
+    def __init__(self, backend: Backend, dimensions: Dimensions, threads: int | None = None) -> None:
+        if dimensions.dtype == "float16":
+            raise BatonError("The CPU kernels take --dtype float32 or bfloat16, not float16.")
+        super().__init__(backend, dimensions)
+        self.layout = dimensions.layout(tile_tokens=dimensions.max_rows, segment=dimensions.max_length)
+        self._threads = min(threads or numba.config.NUMBA_NUM_THREADS, numba.config.NUMBA_NUM_THREADS)
+        self._no_vector = np.empty(0, NUMPY_TYPES[dimensions.dtype])
+        self._no_rows = self._no_vector.reshape(0, 0)
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        outputs, inputs = weight.shape
+        return Matrix(self.backend.upload(matmul.to_panels(weight.array)), outputs, inputs, bias)
+
+    def normal(self, shape: tuple[int, ...], key: int, deviation: float) -> Tensor:
+        out = self.backend.empty(shape, self.dimensions.dtype)
+        sampling.normal(out.array.reshape(-1), key, deviation)
+        return out
+
+    def embed(self, batch: Batch, results: Tensor, table: Matrix, out: Tensor) -> None:
+        numba.set_num_threads(self._threads)  # numba keeps this per calling thread, and every step starts here
+        matmul.embed(batch.tokens.array, results.array, table.data.array, out.array)
+
+    def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        np.take(x.array, rows.array, axis=0, out=out.array)
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, gain: Tensor, epsilon: float, out: Tensor) -> None:
+        added = self._no_rows if update is None else update.array
+        rowwise.add_norm(residual.array, added, gain.array, epsilon, out.array)
+
+    def linear(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
+        bias = self._no_vector if weight.bias is None else weight.bias.array
+        matmul.linear(convert(x.array, "float32"), weight.data.array, bias, out.array, self._threads)
+
+    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
+        rowwise.swiglu(gate_up.array, out.array)
+
+    def rope_store(
+        self, qkv: Tensor, gains: Tensor | None, epsilon: float, rotations: Tensor, batch: Batch, cache: Tensor
+    ) -> None:
+        normalising = self._no_rows if gains is None else gains.array
+        rowwise.rope_store(qkv.array, normalising, epsilon, rotations.array, *_paging(batch), cache.array)
+
+    def attention(self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor) -> None:
+        attention.attention(qkv.array, cache.array, *_paging(batch), out.array, self._threads)
+
+    def sample(self, logits: Tensor, draws: Draws, results: Tensor) -> None:
+        sampling.sample(logits.array, draws.options.array, draws.positions.array, results.array)
+
+    def copy_blocks(self, target: Tensor, source: Tensor, pairs: Tensor) -> None:
+        for to, origin in pairs.array:
+            target.array[:, to] = source.array[:, origin]
+
+
+def _paging(batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    return batch.positions.array, batch.tables.array, batch.words.array

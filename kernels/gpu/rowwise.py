@@ -1,0 +1,149 @@
+"""The Triton kernels that treat each row alone. None takes the row count, so one compiled kernel serves every batch."""
+
+import triton
+import triton.language as tl
+
+from batonserve.kernels import draws
+from batonserve.kernels.gpu.launch import await_inputs
+
+_RESULT_WORDS = tl.constexpr(draws.RESULT_WORDS)
+
+
+@triton.jit
+def gather(
+    source: tl.tensor,
+    indices: tl.tensor,
+    results: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """`out = source[indices]`. With `results`, a negative index stands for a token that the last step drew."""
+    row = tl.program_id(0).to(tl.int64)
+    index = tl.load(indices + row)
+    await_inputs(CHAINED)
+    if results is not None:
+        index = tl.load(results + (-1 - index) * _RESULT_WORDS, index < 0, other=index)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    values = tl.load(source + index.to(tl.int64) * WIDTH + columns, columns < WIDTH)
+    tl.store(out + row * WIDTH + columns, values, columns < WIDTH)
+
+
+@triton.jit
+def add_norm(
+    residual: tl.tensor,
+    update: tl.tensor,
+    gain: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, TILE)
+    inside = columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    gains = tl.load(gain + columns, inside).to(tl.float32)
+    await_inputs(CHAINED)
+    x = tl.load(residual + at, inside, other=0.0)
+    if update is not None:
+        x = (x.to(tl.float32) + tl.load(update + at, inside, other=0.0).to(tl.float32)).to(x.dtype)
+        tl.store(residual + at, x, inside)
+    x = x.to(tl.float32)
+    tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * gains, inside)
+
+
+@triton.jit
+def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    """SwiGLU of two values that are already rounded to the model's type."""
+    gate = gate.to(tl.float32)
+    return gate / (1.0 + tl.exp(-gate)) * up.to(tl.float32)
+
+
+@triton.jit
+def swiglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr) -> None:
+    tiles: tl.constexpr = (WIDTH + TILE - 1) // TILE
+    row = (tl.program_id(0) // tiles).to(tl.int64)
+    columns = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
+    inside = columns < WIDTH
+    await_inputs(CHAINED)
+    gate = gate_up + row * 2 * WIDTH + columns
+    tl.store(out + row * WIDTH + columns, gated(tl.load(gate, inside), tl.load(gate + WIDTH, inside)), inside)
+
+
+@triton.jit
+def rope_store(
+    qkv: tl.tensor,
+    gains: tl.tensor,
+    rotations: tl.tensor,
+    positions: tl.tensor,
+    tables: tl.tensor,
+    words: tl.tensor,
+    cache: tl.tensor,
+    epsilon: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """One program takes `TILE` of a row's heads, be they Q, K or V."""
+    half: tl.constexpr = SIZE // 2
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
+    pair = tl.arange(0, half)[None, :]
+    position = tl.load(positions + row)
+    live = head < tl.where(position >= 0, HEADS + 2 * KV_HEADS, 0)
+    position = tl.maximum(position, 0)
+    block = tl.load(words + tl.load(tables + row) + position // BLOCK).to(tl.int64)
+    cosine = tl.load(rotations + position * SIZE + pair)
+    sine = tl.load(rotations + position * SIZE + half + pair)
+    if gains is not None:
+        gain = gains + tl.where(head < HEADS, 0, SIZE) + pair
+        low_gain, high_gain = tl.load(gain).to(tl.float32), tl.load(gain + half).to(tl.float32)
+    await_inputs(CHAINED)
+
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE + pair
+    plain_low, plain_high = tl.load(source, live, other=0.0), tl.load(source + half, live, other=0.0)
+    low, high = plain_low.to(tl.float32), plain_high.to(tl.float32)
+    if gains is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / SIZE + epsilon)
+        low, high = low * scale * low_gain, high * scale * high_gain
+    turns = head < HEADS + KV_HEADS
+    new_low = tl.where(turns, (low * cosine - high * sine).to(plain_low.dtype), plain_low)
+    new_high = tl.where(turns, (high * cosine + low * sine).to(plain_low.dtype), plain_high)
+    slot = cache + ((block * 2 * KV_HEADS + head - HEADS) * BLOCK + position % BLOCK) * SIZE + pair
+    tl.store(source, new_low, live & (head < HEADS))
+    tl.store(source + half, new_high, live & (head < HEADS))
+    tl.store(slot, new_low, live & (head >= HEADS))
+    tl.store(slot + half, new_high, live & (head >= HEADS))
+
+
+@triton.jit(do_not_specialize=["target_blocks", "source_blocks"])
+def copy_blocks(
+    target: tl.tensor,
+    source: tl.tensor,
+    pairs: tl.tensor,
+    target_blocks: tl.tensor,
+    source_blocks: tl.tensor,
+    WORDS: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    await_inputs(CHAINED)
+    pair, layer = pairs + 2 * tl.program_id(0), tl.program_id(1).to(tl.int64)
+    words = tl.program_id(2) * TILE + tl.arange(0, TILE)
+    values = tl.load(source + (layer * source_blocks + tl.load(pair + 1)) * WORDS + words, words < WORDS)
+    tl.store(target + (layer * target_blocks + tl.load(pair)) * WORDS + words, values, words < WORDS)
+
+
+@triton.jit(do_not_specialize=["size"])
+def count_differences(
+    left: tl.tensor, right: tl.tensor, count: tl.tensor, size: tl.tensor, TILE: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    await_inputs(CHAINED)
+    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    differ = tl.load(left + at, at < size, other=0.0) != tl.load(right + at, at < size, other=0.0)
+    tl.atomic_add(count, tl.max(differ.to(tl.int32)))

@@ -1,0 +1,111 @@
+"""The operations that a model is made of. The CPU set and the Triton set both implement them.
+
+The contract is exactness: the bits of a row's output depend on that row's inputs, its position and the model's shape,
+and never on the other rows, on how many there are, or on how a sequence was cut into steps. Arithmetic is float32,
+rounded to the tensors' type once, where each operation ends.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from batonserve.kernels.backend import Backend
+from batonserve.kernels.batch import Batch, BatchLayout, Draws
+from batonserve.kernels.tensor import DType, Tensor
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer's weight, laid out as the kernel set likes it."""
+
+    data: Tensor
+    outputs: int
+    inputs: int
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    """What a kernel set must know to size its tiles and its scratch memory."""
+
+    dtype: DType
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    block_size: int
+    max_rows: int
+    max_seqs: int
+    max_length: int
+
+    def layout(self, tile_tokens: int, segment: int) -> BatchLayout:
+        return BatchLayout(self.max_rows, self.max_seqs, self.max_length, self.block_size, tile_tokens, segment)
+
+
+class Kernels(ABC):
+    """A layer's cache has the shape [blocks, 2 (K and V), kv_heads, block_size, head_size]."""
+
+    name: str
+    layout: BatchLayout
+
+    def __init__(self, backend: Backend, dimensions: Dimensions) -> None:
+        self.backend = backend
+        self.dimensions = dimensions
+
+    @abstractmethod
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """Prepare a weight of shape [outputs, inputs]."""
+
+    @abstractmethod
+    def normal(self, shape: tuple[int, ...], key: int, deviation: float) -> Tensor:
+        """Normally distributed values that depend on the 32-bit `key` alone."""
+
+    @abstractmethod
+    def embed(self, batch: Batch, results: Tensor, table: Matrix, out: Tensor) -> None:
+        """Look up each row's token, which may be in the previous step's `results`."""
+
+    @abstractmethod
+    def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        """`out = x[rows]`."""
+
+    @abstractmethod
+    def add_norm(self, residual: Tensor, update: Tensor | None, gain: Tensor, epsilon: float, out: Tensor) -> None:
+        """`residual += update`, then `out = RMSNorm(residual)`."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
+        """`out = x @ weight.T + bias`."""
+
+    @abstractmethod
+    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
+        """`out = silu(gate) * up`, where each row is [gate | up]."""
+
+    def gated_linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
+        """`linear`, then `swiglu`. A set may fuse them, if the bits stay the same."""
+        self.linear(x, weight, scratch)
+        self.swiglu(scratch, out)
+
+    @abstractmethod
+    def rope_store(
+        self, qkv: Tensor, gains: Tensor | None, epsilon: float, rotations: Tensor, batch: Batch, cache: Tensor
+    ) -> None:
+        """Rotate Q in place, and write rotated K and plain V to the cache.
+
+        `gains` ([2, head_size]) first normalises each head of Q and K. Element `i` of a head turns with element
+        `i + head_size / 2`. A row of `rotations` is [cosines | sines], in float32.
+        """
+
+    @abstractmethod
+    def attention(self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor) -> None:
+        """Causal attention of each row's Q over its sequence's cache. Later slots may hold anything, NaN included."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Draws, results: Tensor) -> None:
+        """Draw a token for each row, as `draws.py` describes.
+
+        Top-k cuts first, and top-p cuts what is left, renormalised. Tokens that tie with the last one kept are kept.
+        Logprobs are those of the logits as they are, before temperature and filters.
+        """
+
+    @abstractmethod
+    def copy_blocks(self, target: Tensor, source: Tensor, pairs: Tensor) -> None:
+        """For each (to, from) in `pairs`, `target[:, to] = source[:, from]`. Pools are [layers, blocks, words]."""

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+from rig import ALL_SETS, EXACT_SETS, Rig
+
+
+class Paged:
+    """Sequences whose keys lie in shuffled blocks, with NaN in every other slot."""
+
+    def __init__(self, rig, lengths):
+        self.rig, d = rig, rig.dimensions
+        self.heads = [rig.values(length, d.heads + 2 * d.kv_heads, d.head_size) for length in lengths]
+        counts = [-(-length // d.block_size) for length in lengths]
+        self.blocks = sum(counts) + 1
+        self.tables = np.split(rig.random.permutation(self.blocks), np.cumsum(counts))
+
+    def attend(self, chunks, padding=0):
+        """`chunks` has (sequence, start, count). Only keys up to each chunk's end are in the cache."""
+        rig, d = self.rig, self.rig.dimensions
+        cache = np.full((self.blocks, 2, d.kv_heads, d.block_size, d.head_size), np.nan, np.float32)
+        for index, start, count in chunks:
+            block, offset = np.divmod(np.arange(start + count), d.block_size)
+            written = self.heads[index][: start + count, d.heads :]
+            cache[self.tables[index][block], :, :, offset] = written.reshape(-1, 2, d.kv_heads, d.head_size)
+        rows = np.concatenate([self.heads[index][start : start + count] for index, start, count in chunks])
+        qkv = rig.put(np.pad(rows.reshape(len(rows), -1), ((0, padding), (0, 0))))
+        out = rig.poison(len(qkv), d.heads * d.head_size)
+        batch = rig.batch([(start, count, self.tables[index]) for index, start, count in chunks], padding)
+        rig.kernels.attention(qkv, rig.put(cache), batch, out)
+        return rig.get(out)[: len(rows)]
+
+    def formula(self, index, start, count):
+        d = self.rig.dimensions
+        q, k, v = np.split(self.heads[index], [d.heads, d.heads + d.kv_heads], axis=1)
+        k, v = (np.repeat(x, d.heads // d.kv_heads, axis=1) for x in (k, v))
+        scores = np.einsum("qhd,khd->hqk", q, k) / np.sqrt(d.head_size)
+        weights = np.exp(scores) * np.tri(len(q))
+        out = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
+        return out.reshape(len(q), -1)[start : start + count]
+
+
+@pytest.mark.parametrize("kind", ALL_SETS)
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(6, 2, 32), (1, 1, 128)])
+def test_mixed_steps_match_the_formula(kind, heads, kv_heads, head_size):
+    rig = Rig(kind, segment=32, heads=heads, kv_heads=kv_heads, head_size=head_size)
+    paged = Paged(rig, [1, 170, 32, 50, 101])
+    chunks = [(0, 0, 1), (1, 169, 1), (2, 31, 1), (3, 0, 50), (4, 37, 64)]
+    expected = np.concatenate([paged.formula(*chunk) for chunk in chunks])
+    rig.assert_close(paged.attend(chunks, padding=3), expected)
+    rig.assert_close(paged.attend(chunks[:3], padding=1), expected[:3])
+
+
+def test_the_cpu_takes_head_sizes_that_are_not_whole_vectors():
+    paged = Paged(Rig(("cpu", "float32"), head_size=88, block_size=5), [23])
+    paged.rig.assert_close(paged.attend([(0, 0, 23)]), paged.formula(0, 0, 23))
+
+
+@pytest.mark.parametrize("kind", EXACT_SETS)
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(9, 3, 64), (8, 2, 128)])
+def test_a_token_has_the_same_bits_prefilled_resumed_and_decoded(kind, heads, kv_heads, head_size):
+    sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "block_size": 64}
+    paged = Paged(Rig(kind, max_rows=2048, max_length=2048, **sizes), [1300, 90])
+    whole = paged.attend([(0, 0, 1300)])
+    for start, count in [(0, 2), (333, 700), (511, 2), (1023, 277)]:
+        assert np.array_equal(paged.attend([(1, 89, 1), (0, start, count)])[1:], whole[start : start + count])
+    for position in (0, 63, 64, 511, 512, 777, 1024, 1299):
+        assert np.array_equal(paged.attend([(0, position, 1), (1, 5, 85)], padding=2)[0], whole[position])

@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+from rig import ALL_SETS, EXACT_SETS, Rig
+
+from batonserve.kernels.draws import RESULT_WORDS
+
+every_set = pytest.mark.parametrize("kind", ALL_SETS)
+
+
+def rms_norm(x, gain):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * gain
+
+
+def swiglu(gate_up):
+    gate, up = np.split(gate_up, 2, axis=1)
+    return gate / (1 + np.exp(-gate)) * up
+
+
+def product(rig, x, weight):
+    out = rig.poison(len(x), weight.outputs)
+    rig.kernels.linear(rig.put(x), weight, out)
+    return rig.get(out)
+
+
+def gated_product(rig, x, weight):
+    out = rig.poison(len(x), weight.outputs // 2)
+    rig.kernels.gated_linear(rig.put(x), weight, rig.poison(len(x), weight.outputs), out)
+    return rig.get(out)
+
+
+@every_set
+@pytest.mark.parametrize(("rows", "biased"), [(1, False), (9, True), (131, False)])
+def test_linear(kind, rows, biased):
+    rig = Rig(kind)
+    x, weight, bias = rig.values(rows, 200), rig.values(150, 200, scale=0.1), rig.values(150) * biased
+    matrix = rig.kernels.matrix(rig.put(weight), rig.put(bias) if biased else None)
+    rig.assert_close(product(rig, x, matrix), x @ weight.T + bias)
+    rig.assert_close(gated_product(rig, x, matrix), swiglu(x @ weight.T + bias))
+
+
+@pytest.mark.parametrize("kind", EXACT_SETS)
+def test_a_row_of_a_product_has_the_same_bits_among_any_rows(kind):
+    rig = Rig(kind)
+    outputs, inputs = (2048, 4096) if rig.name == "triton" else (96, 333)
+    x, matrix = rig.values(1024, inputs), rig.kernels.matrix(rig.put(rig.values(outputs, inputs, scale=0.03)))
+    whole, unfused = product(rig, x, matrix), rig.poison(1024, outputs // 2)
+    rig.kernels.swiglu(rig.put(whole), unfused)
+    for rows in (1, 2, 3, 7, 16, 17, 64, 65, 128, 256, 1000):
+        assert np.array_equal(product(rig, x[-rows:], matrix), whole[-rows:]), rows
+        assert np.array_equal(gated_product(rig, x[-rows:], matrix), rig.get(unfused)[-rows:]), rows
+
+
+@every_set
+@pytest.mark.parametrize("adding", [False, True])
+def test_add_norm(kind, adding):
+    rig = Rig(kind)
+    x, update, gain = rig.values(3, 200), rig.values(3, 200) * adding, rig.values(200)
+    residual, out = rig.put(x), rig.poison(3, 200)
+    rig.kernels.add_norm(residual, rig.put(update) if adding else None, rig.put(gain), 1e-5, out)
+    rig.assert_close(rig.get(residual), x + update)
+    rig.assert_close(rig.get(out), rms_norm(x + update, gain))
+
+
+@every_set
+def test_swiglu(kind):
+    rig = Rig(kind)
+    gate_up, out = rig.values(3, 2 * 2100, scale=4), rig.poison(3, 2100)
+    rig.kernels.swiglu(rig.put(gate_up), out)
+    rig.assert_close(rig.get(out), swiglu(gate_up))
+
+
+@every_set
+@pytest.mark.parametrize("normed", [False, True])
+def test_rope_turns_q_in_place_and_writes_only_its_slots(kind, normed):
+    rig = Rig(kind)
+    heads, gains = rig.values(5, 10, 32), rig.values(2, 32)
+    angles = rig.random.uniform(0, 6, (64, 16))
+    rotations = rig.backend.upload(np.concatenate([np.cos(angles), np.sin(angles)], 1).astype(np.float32))
+    batch = rig.batch([(40, 1, [0, 0, 3]), (14, 3, [2, 1])], padding=1)
+    qkv, cache = rig.put(heads.reshape(5, -1)), rig.poison(4, 2, 2, 16, 32)
+    rig.kernels.rope_store(qkv, rig.put(gains) if normed else None, 1e-5, rotations, batch, cache)
+
+    turning = rms_norm(heads[:4, :8], np.repeat(gains, [6, 2], 0)) if normed else heads[:4, :8]
+    turned = (turning[..., :16] + 1j * turning[..., 16:]) * np.exp(1j * angles[[40, 14, 15, 16], None])
+    turned = np.concatenate([turned.real, turned.imag], -1)
+    rig.assert_close(rig.get(qkv).reshape(heads.shape)[:4, :6], turned[:, :6])
+    slots = rig.get(cache)[[3, 2, 2, 1], :, :, [8, 14, 15, 0]]
+    rig.assert_close(slots[:, 0], turned[:, 6:])
+    assert np.array_equal(slots[:, 1], heads[:4, 8:])
+    assert np.isfinite(rig.get(cache)).sum() == slots.size
+
+
+@every_set
+def test_embed_takes_ids_and_the_last_steps_results(kind):
+    rig = Rig(kind)
+    table, results, out = rig.values(100, 40), np.zeros((8, RESULT_WORDS)), rig.poison(3, 40)
+    results[2, 0] = 77
+    batch = rig.batch([(0, 3, [0])], tokens=[99, -3, 0])
+    rig.kernels.embed(batch, rig.ints(results), rig.kernels.matrix(rig.put(table)), out)
+    assert np.array_equal(rig.get(out), table[[99, 77, 0]])
+    rig.kernels.gather(rig.put(table), rig.ints([5, 5, 1]), out)
+    assert np.array_equal(rig.get(out), table[[5, 5, 1]])
+
+
+@every_set
+def test_copy_blocks(kind):
+    rig = Rig(kind)
+    source, before = rig.random.integers(-(2**31), 2**31, (2, 5, 4100)), np.zeros((2, 3, 4100), np.int32)
+    target = rig.ints(before)
+    rig.kernels.copy_blocks(target, rig.ints(source), rig.ints([[2, 4], [0, 1]]))
+    before[:, [2, 0]] = source[:, [4, 1]]
+    assert np.array_equal(rig.backend.download(target), before)
+
+
+@every_set
+def test_normal_values_follow_their_key(kind):
+    rig = Rig(kind)
+    first, again, other = (rig.get(rig.kernels.normal((200, 200), key, 0.02)) for key in (2**32 - 1, 2**32 - 1, 1))
+    assert np.array_equal(first, again)
+    assert abs(first.mean()) < 5e-4 and abs(first.std() - 0.02) < 5e-4
+    assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.02

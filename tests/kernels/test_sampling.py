@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+from rig import ALL_SETS, Rig
+
+from batonserve.kernels import draws
+
+VOCABULARY = 9001
+OPTIONS = [  # temperature, top_k, top_p, min_p
+    (0.0, 0, 1.0, 0.0),
+    (1.0, 0, 1.0, 0.0),
+    (0.7, 40, 1.0, 0.0),
+    (1.5, 0, 0.3, 0.0),
+    (2.0, 0, 1.0, 0.2),
+    (1.3, 300, 0.5, 0.01),
+    (3.0, 1, 1.0, 0.0),
+    (1.0, 0, 1e-9, 0.0),
+]
+
+
+def mix(x):
+    x = np.array(x, np.uint64) & 0xFFFFFFFF
+    x = (x ^ x >> 16) * draws.MIX_FIRST & 0xFFFFFFFF
+    x = (x ^ x >> 13) * draws.MIX_SECOND & 0xFFFFFFFF
+    return x ^ x >> 16
+
+
+def kept(logits, temperature, top_k, top_p, min_p):
+    """The probabilities that the filters leave, found by sorting."""
+    weights = np.exp((logits - logits.max()) / temperature)
+    weights[weights < np.sort(weights)[-top_k]] = 0
+    descending = np.sort(weights)[::-1]
+    before = np.cumsum(descending) - descending
+    weights[(weights < descending[before < top_p * weights.sum()].min()) | (weights < min_p)] = 0
+    return weights / weights.sum()
+
+
+def formula(logits, seed, position, options):
+    if options[0] == 0:
+        return logits.argmax()
+    low, high = np.frombuffer(draws.noise_key(seed), np.uint32).astype(np.uint64)
+    first = mix(low + mix(position))
+    uniform = (mix(mix(np.arange(len(logits), dtype=np.uint64) + first) ^ mix(high ^ first)) + 0.5) / 2**32
+    return (kept(logits, *options) / -np.log1p(-uniform)).argmax()
+
+
+def sample(rig, logits, rows, logprobs=None):
+    """`rows` has (seed, position, options)."""
+    layout = rig.kernels.layout
+    words = np.zeros(layout.words, np.int32)
+    packed = [draws.pack_draw(draws.noise_key(seed), *options, logprobs) for seed, _, options in rows]
+    layout.pack_draws(words, len(rows), packed, np.zeros(len(rows)), np.array([row[1] for row in rows]))
+    results = rig.backend.zeros((len(rows), draws.RESULT_WORDS), "int32")
+    rig.kernels.sample(rig.put(logits), layout.draws(rig.backend.upload(words), len(rows)), results)
+    return rig.backend.download(results)
+
+
+@pytest.mark.parametrize("kind", ALL_SETS)
+def test_draws_match_the_sorted_formula(kind):
+    rig = Rig(kind, vocabulary=VOCABULARY, max_seqs=32)
+    rows = [(seed, 17 * seed, options) for seed, options in enumerate(OPTIONS * 3)]
+    logits = rig.values(len(rows), VOCABULARY, scale=2)
+    logits[8:16] = -np.abs(logits[8:16])
+    expected = [formula(x, *row) for x, row in zip(logits, rows, strict=True)]
+    assert sample(rig, logits, rows)[:, draws.TOKEN].tolist() == expected
+
+
+@pytest.mark.parametrize("kind", ALL_SETS)
+def test_logprobs_are_those_of_the_raw_logits_and_ties_go_to_the_lower_id(kind):
+    rig = Rig(kind, vocabulary=VOCABULARY)
+    logits = rig.values(2, VOCABULARY, scale=2)
+    logits[:, [8500, 4100, 4200]] = 12
+    results = sample(rig, logits, [(0, 5, OPTIONS[0]), (1, 5, OPTIONS[2])], logprobs=20)
+    assert results[0, draws.TOKEN] == 4100
+    for x, words, reals in zip(logits, results, results.view(np.float32), strict=True):
+        expected, order = x - np.log(np.exp(x).sum()), np.argsort(-x, kind="stable")[:20]
+        assert words[draws.TOP_TOKENS : draws.TOP_LOGPROBS].tolist() == order.tolist()
+        np.testing.assert_allclose(reals[draws.TOP_LOGPROBS :], expected[order], atol=1e-5)
+        np.testing.assert_allclose(reals[draws.LOGPROB], expected[words[draws.TOKEN]], atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ALL_SETS)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("broken", [np.nan, np.inf, -np.inf])
+def test_broken_logits_still_give_a_token_of_the_vocabulary(kind, broken):
+    rig = Rig(kind, max_seqs=16)
+    logits = rig.values(16, 100)
+    logits[:8], logits[8:, ::3] = broken, broken
+    results = sample(rig, logits, [(0, 0, options) for options in OPTIONS * 2], logprobs=2)
+    tokens = results[:, [draws.TOKEN, draws.TOP_TOKENS, draws.TOP_TOKENS + 1]]
+    assert ((tokens >= 0) & (tokens < 100)).all()
+
+
+@pytest.mark.parametrize("varying", ["seed", "position"])
+def test_frequencies_follow_the_probabilities(varying):
+    rig, options, count = Rig(("cpu", "float32"), max_seqs=20000), (0.8, 30, 0.95, 0.0), 20000
+    logits = rig.values(100)
+    rows = [(i, 3, options) if varying == "seed" else (3, i, options) for i in range(count)]
+    seen = np.bincount(sample(rig, np.tile(logits, (count, 1)), rows)[:, draws.TOKEN], minlength=100)
+    expected = kept(logits, *options) * count
+    assert not seen[expected == 0].any()
+    assert ((seen - expected)[expected > 0] ** 2 / expected[expected > 0]).sum() < 59  # chi-square, 29 df, p = 0.001
