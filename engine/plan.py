@@ -1,0 +1,73 @@
+"""Turns settings that say "auto" into a definite plan, which every worker of a cluster is given."""
+
+from dataclasses import dataclass
+
+from batonserve.errors import BatonError
+from batonserve.kernels.backend import backend_class
+from batonserve.kernels.interface import Dimensions
+from batonserve.kernels.tensor import DType
+from batonserve.models.source import ModelSource, find_model
+from batonserve.settings import Settings
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    source: ModelSource
+    gpus: int
+    """0 on the CPU."""
+    dimensions: Dimensions
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.gpus else "cpu"
+
+    @property
+    def block_shape(self) -> tuple[int, ...]:
+        return 2, self.dimensions.kv_heads, self.dimensions.block_size, self.dimensions.head_size
+
+    @property
+    def context_blocks(self) -> int:
+        """The blocks of the longest sequence, whose last token needs no KV."""
+        return -(-(self.dimensions.max_length - 1) // self.dimensions.block_size)
+
+    @property
+    def min_remote_tokens(self) -> int:
+        chosen = self.settings.min_remote_prefill_tokens
+        return self.dimensions.block_size if chosen is None else max(chosen, 1)
+
+    def check_pool(self, blocks: int, remedy: str) -> None:
+        """A pool that holds one full context can finish any request, so no answer is cut short by a pool's size."""
+        if blocks < self.context_blocks:
+            size, length = self.dimensions.block_size, self.dimensions.max_length
+            raise BatonError(
+                f"The KV cache holds {max(blocks, 0) * size} tokens, fewer than one context of {length}. "
+                f"Lower --max-model-len, or raise {remedy}."
+            )
+
+
+def make_plan(settings: Settings) -> Plan:
+    source = find_model(settings.model, dummy=settings.load_format == "dummy")
+    config = source.config
+    gpus = 0 if settings.device == "cpu" else backend_class(settings.backend).gpu_count()
+    if settings.device == "cuda" and not gpus:
+        raise BatonError(f"--device cuda was asked for, and {settings.backend} finds no GPU.")
+    if (settings.max_model_len or 0) > config.max_length:
+        raise BatonError(f"--max-model-len is {settings.max_model_len}, and the model's context is {config.max_length}.")
+    half: DType = "float16" if config.stored_dtype == "float16" else "bfloat16"
+    max_rows = settings.max_num_batched_tokens or (8192 if gpus else 256)
+    dimensions = Dimensions(
+        dtype=(half if gpus else "float32") if settings.dtype == "auto" else settings.dtype,
+        heads=config.heads,
+        kv_heads=config.kv_heads,
+        head_size=config.head_size,
+        vocabulary=config.vocabulary,
+        block_size=settings.block_size or (64 if gpus else 16),
+        max_rows=max_rows,
+        max_seqs=min(settings.max_num_seqs, max_rows),
+        max_length=settings.max_model_len or config.max_length,
+    )
+    plan = Plan(settings, source, gpus, dimensions)
+    if settings.num_gpu_blocks_override:
+        plan.check_pool(settings.num_gpu_blocks_override, "--num-gpu-blocks-override")
+    return plan

@@ -1,0 +1,40 @@
+"""A short run at start-up that fingerprints an engine's arithmetic, checks its exactness, and times it."""
+
+import hashlib
+import time
+from dataclasses import dataclass
+
+from batonserve.engine.core import Engine
+from batonserve.engine.sequence import Sequence
+from batonserve.messages import Output, Record, encode
+from batonserve.sampling_params import SamplingParams
+
+
+@dataclass(frozen=True)
+class Probe:
+    numerics: str
+    """Equal for engines that give the same bits."""
+    exact: bool
+    """Whether a token had the same logprobs decoded as prefilled."""
+    token_ms: float
+
+
+def probe(engine: Engine) -> Probe:
+    dimensions, scheduler = engine.kernels.dimensions, engine.scheduler
+    # On a GPU, long enough to cross a segment of keys and to be limited by arithmetic.
+    length = min(600 if engine.kernels.backend.device == "cuda" else 24, dimensions.max_length - 2)
+    prompt = [(7919 * position + 13) % dimensions.vocabulary for position in range(length + 1)]
+
+    def run(tokens: list[int], count: int) -> list[Output]:
+        params = SamplingParams(seed=0, max_tokens=count, logprobs=min(20, dimensions.vocabulary))
+        outputs = list(engine.run([Sequence.generating("probe", Record(tokens, len(tokens), params))]))
+        scheduler.pool.forget()
+        return outputs
+
+    decoded = run(prompt[:-1], 2) if length else []
+    whole = [*prompt[:-1], decoded[0].token] if length else prompt
+    started = time.perf_counter()
+    prefilled = run(whole, 1)
+    token_ms = (time.perf_counter() - started) * 1e3 / len(whole)
+    scheduler.prefill_tokens = scheduler.generated_tokens = 0
+    return Probe(hashlib.sha256(encode(prefilled)).hexdigest()[:16], decoded[1:] in ([], prefilled), token_ms)

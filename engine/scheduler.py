@@ -1,0 +1,214 @@
+"""Decides what each step computes. It has no phases and no tensors: computed tokens catch up with known tokens.
+
+A step may be scheduled while the one before is in flight, its drawn tokens still unknown. Blocks return to the pool
+only when nothing in flight writes to them, so whoever takes a block may fill it from any stream.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from batonserve.engine.blocks import BlockPool, block_key
+from batonserve.engine.sequence import Sequence, State
+from batonserve.messages import Output
+
+
+@dataclass(slots=True)
+class Step:
+    """Sequence `i` computes `counts[i]` tokens from position `starts[i]`. Those with one token come first."""
+
+    sequences: list[Sequence] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    """As `Batch.tokens`."""
+    drawing: list[int] = field(default_factory=list)
+    """The sequences that reach their last known token and draw the next, by index."""
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, block_size: int, max_rows: int, max_seqs: int, cache_root: bytes | None) -> None:
+        """With no `cache_root`, prefixes are not cached."""
+        assert max_seqs <= max_rows, "every running sequence must be able to decode in every step"
+        self.pool = pool
+        self.block_size = block_size
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: dict[Sequence, None] = {}  # oldest first
+        self.filling: dict[Sequence, None] = {}
+        self.pinned: dict[Sequence, None] = {}
+        self.prefill_tokens = 0
+        self.generated_tokens = 0
+        self.preemptions = 0
+        self._max_rows = max_rows
+        self._max_seqs = max_seqs
+        self._cache_root = cache_root
+        self._steps_in_flight = 0
+
+    def add(self, sequence: Sequence) -> None:
+        assert self._blocks_for(sequence.limit - 1) <= self.pool.total, "a sequence must fit the pool alone"
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        """End a sequence, in whatever state. One that is filling keeps its blocks until `filled`."""
+        for queue in (self.waiting, self.running, self.pinned):
+            queue.pop(sequence, None)
+        sequence.state = State.DONE
+        if not sequence.writers:
+            self._release(sequence)
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        return len(self._match(sequence)) * self.block_size
+
+    def filled(self, sequence: Sequence, valid: bool) -> None:
+        """Nothing writes to a filling sequence's blocks any more. If they are not `valid`, their KV is computed here."""
+        del self.filling[sequence]
+        sequence.writers -= 1
+        offered, sequence.offered = sequence.offered, 0
+        if sequence.state is State.DONE:
+            self._release(sequence)
+            return
+        if valid:
+            sequence.computed = offered
+            self._publish(sequence, offered)
+        sequence.state = State.RUNNING
+        self.running[sequence] = None
+
+    def schedule(self) -> Step | None:
+        """The next step, or None if there is nothing to do before a step, a read or a lease ends."""
+        if not self._grow():
+            return None
+        decoding: list[tuple[Sequence, int]] = []
+        behind: list[Sequence] = []
+        for sequence in self.running:
+            known = len(sequence.tokens) + sequence.awaited
+            if known - sequence.computed > 1:
+                behind.append(sequence)
+            elif sequence.computed < known < sequence.limit:
+                decoding.append((sequence, 1))
+
+        budget, chunks, queue = self._max_rows - len(decoding), [], iter(behind)
+        while budget and (chosen := next(queue, None) or self._admit()):
+            count = min(len(chosen.tokens) - chosen.computed, budget)
+            (chunks if count > 1 else decoding).append((chosen, count))
+            budget -= count
+        return self._launch(decoding + chunks) if decoding or chunks else None
+
+    def complete(self, step: Step, drawn: list[int]) -> list[Output | None]:
+        """Take in the oldest step in flight. For each of `drawn`, give an output, or None if its sequence has ended."""
+        self._steps_in_flight -= 1
+        for sequence, start, count in zip(step.sequences, step.starts, step.counts, strict=True):
+            sequence.writers -= 1
+            if sequence.state is State.DONE:
+                if not sequence.writers:
+                    self._release(sequence)
+                continue
+            if start + count >= (sequence.published + 1) * self.block_size:
+                self._publish(sequence, start + count)
+            if sequence.draw is None and start + count == len(sequence.tokens):
+                del self.running[sequence]
+                sequence.state = State.PINNED
+                self.pinned[sequence] = None
+        return [self._append(step.sequences[index], token) for index, token in zip(step.drawing, drawn, strict=True)]
+
+    def _launch(self, chunks: list[tuple[Sequence, int]]) -> Step:
+        step = Step()
+        for index, (sequence, count) in enumerate(chunks):
+            start = sequence.computed
+            step.sequences.append(sequence)
+            step.starts.append(start)
+            step.counts.append(count)
+            if sequence.awaited:
+                step.tokens.append(-1 - sequence.result_row)
+            else:
+                step.tokens += sequence.tokens[start : start + count]
+            sequence.computed += count
+            sequence.writers += 1
+            if sequence.draw is not None and sequence.computed >= len(sequence.tokens):
+                sequence.awaited += 1
+                sequence.result_row = len(step.drawing)
+                step.drawing.append(index)
+        self.prefill_tokens += len(step.tokens) - len(step.drawing)
+        self._steps_in_flight += 1
+        return step
+
+    def _append(self, sequence: Sequence, token: int) -> Output | None:
+        if sequence.state is State.DONE:
+            return None
+        sequence.awaited -= 1
+        sequence.tokens.append(token)
+        self.generated_tokens += 1
+        output = Output(sequence.id, token)
+        if token in sequence.stop_tokens or len(sequence.tokens) == sequence.limit:
+            output.finish = "stop" if token in sequence.stop_tokens else "length"
+            self.remove(sequence)
+        return output
+
+    def _grow(self) -> bool:
+        """Give a block to each sequence that has filled its last. False if room must be made and a step is in flight."""
+        size = self.block_size
+        full = [s for s in self.running if s.computed == len(s.blocks) * size and s.computed + 1 < s.limit]
+        while len(full) > self.pool.available:
+            if self._steps_in_flight:
+                return False
+            if self.pinned:
+                self.remove(next(iter(self.pinned)))
+            elif (victim := self._preempt_newest()) in full:
+                full.remove(victim)
+        for sequence in full:
+            sequence.blocks.extend(self.pool.take([], 1))
+        return True
+
+    def _preempt_newest(self) -> Sequence:
+        """Its tokens stay, so it resumes like a new request, from whatever the cache still has."""
+        sequence, _ = self.running.popitem()
+        self._release(sequence)
+        sequence.state = State.WAITING
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+        self.preemptions += 1
+        return sequence
+
+    def _admit(self) -> Sequence | None:
+        """Start waiting sequences in order, each with blocks for all its known tokens, until one has work to run."""
+        while self.waiting and len(self.running) + len(self.filling) < self._max_seqs:
+            sequence = next(iter(self.waiting))
+            shared = self._match(sequence)
+            fresh = self._blocks_for(len(sequence.tokens)) - len(shared)
+            if not self.pool.can_take(shared, fresh):
+                break
+            del self.waiting[sequence]
+            sequence.blocks.extend(self.pool.take(shared, fresh))
+            sequence.published, sequence.computed = len(shared), len(shared) * self.block_size
+            if sequence.offered <= sequence.computed:
+                sequence.state, sequence.offered = State.RUNNING, 0
+                self.running[sequence] = None
+                return sequence
+            sequence.state = State.FILLING
+            sequence.writers += 1
+            self.filling[sequence] = None
+        return None
+
+    def _match(self, sequence: Sequence) -> list[int]:
+        """The last known token is always computed, since its logits are not cached."""
+        return self.pool.match(self._keys(sequence, len(sequence.tokens) - 1))
+
+    def _publish(self, sequence: Sequence, length: int) -> None:
+        keys = self._keys(sequence, length)
+        for index in range(sequence.published, len(keys)):
+            self.pool.publish(sequence.blocks[index], keys[index])
+        sequence.published = length // self.block_size
+
+    def _keys(self, sequence: Sequence, length: int) -> list[bytes]:
+        if self._cache_root is None:
+            return []
+        keys, size = sequence.keys, self.block_size
+        for start in range(len(keys) * size, length - size + 1, size):
+            keys.append(block_key(keys[-1] if keys else self._cache_root, sequence.tokens[start : start + size]))
+        return keys[: length // size]
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        del sequence.blocks[:]
+        sequence.computed = sequence.published = 0
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)

@@ -1,0 +1,1 @@
+"""Architectures and checkpoint loading. Models hold weights and call kernels; they import no tensor framework."""

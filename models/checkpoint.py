@@ -1,0 +1,52 @@
+"""Maps a folder's safetensors files into memory as numpy arrays.
+
+The header is read here because the safetensors library needs a tensor framework for bfloat16.
+"""
+
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from batonserve.errors import BatonError
+from batonserve.kernels.tensor import NUMPY_TYPES
+from batonserve.models.config import read_json
+
+_TYPES = {"F32": NUMPY_TYPES["float32"], "BF16": NUMPY_TYPES["bfloat16"], "F16": NUMPY_TYPES["float16"]}
+
+
+def open_checkpoint(folder: Path) -> dict[str, np.ndarray]:
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
+        files = [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    else:
+        files = sorted(folder.glob("*.safetensors"))
+    if not files:
+        raise BatonError(f"{folder} has no .safetensors files. Use --load-format dummy to run without weights.")
+    return {name: array for file in files for name, array in _open_file(file).items()}
+
+
+def digest(arrays: dict[str, np.ndarray]) -> str:
+    """A hash of every byte, however the tensors are spread over files."""
+    names = sorted(arrays)
+    with ThreadPoolExecutor() as pool:
+        parts = pool.map(lambda name: hashlib.sha256(np.ascontiguousarray(arrays[name]).data).hexdigest(), names)
+        return hashlib.sha256(json.dumps(list(zip(names, parts, strict=True))).encode()).hexdigest()
+
+
+def _open_file(path: Path) -> dict[str, np.ndarray]:
+    try:
+        memory = np.asarray(np.memmap(path, np.uint8, "c"))
+        start = 8 + int(memory[:8].view("<u8")[0])
+        if start > len(memory):
+            raise ValueError("its header is longer than the file")
+        arrays = {}
+        for name, entry in json.loads(memory[8:start].tobytes()).items():
+            if name != "__metadata__" and entry["dtype"] in _TYPES:
+                first, stop = entry["data_offsets"]
+                arrays[name] = memory[start + first : start + stop].view(_TYPES[entry["dtype"]]).reshape(entry["shape"])
+    except (OSError, ValueError, KeyError, IndexError, TypeError) as error:
+        raise BatonError(f"{path} is not a whole safetensors file: {error}") from None
+    return arrays

@@ -1,0 +1,87 @@
+"""Rotary position embeddings: a config's scaling rule, and the table of rotations that follows from it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from batonserve.errors import BatonError
+
+
+@dataclass(frozen=True)
+class Rope:
+    kind: str
+    theta: float
+    original_length: int
+    options: dict[str, Any]
+
+    @property
+    def stretched_length(self) -> int:
+        """YaRN is switched on by editing a config, whose `max_position_embeddings` is usually left as it was."""
+        return int(self.original_length * self.options["factor"]) if self.kind == "yarn" else 0
+
+
+def read_rope(raw: dict[str, Any]) -> Rope:
+    """Take `rope_scaling` with a top-level `rope_theta`, as older configs have it, or `rope_parameters`."""
+    given = (raw.get("rope_parameters") or {}) | (raw.get("rope_scaling") or {})
+    options = {key: value for key, value in given.items() if value is not None}
+    kinds = [options.pop(key, "default") for key in ("rope_type", "type")]
+    kind = next((kind for kind in kinds if kind != "default"), "default")
+    if kind not in _SCALINGS:
+        raise BatonError(f"RoPE scaling {kind!r} is not supported. Known ones: {', '.join(_SCALINGS)}.")
+    if options.pop("partial_rotary_factor", raw.get("partial_rotary_factor") or 1) != 1:
+        raise BatonError("RoPE over part of a head (partial_rotary_factor) is not supported.")
+    original = options.pop("original_max_position_embeddings", raw["max_position_embeddings"])
+    if kind == "yarn":
+        options.setdefault("factor", raw["max_position_embeddings"] / original)
+    rope = Rope(kind, float(options.pop("rope_theta", raw["rope_theta"])), original, options)
+    rotations(rope, 2, 1)  # a missing option is found now, and not after the weights have loaded
+    return rope
+
+
+def rotations(rope: Rope, head_size: int, length: int) -> np.ndarray:
+    """For each position, [cosines | sines]. Angles are rounded to float32, as they were in training."""
+    plain = rope.theta ** -(np.arange(0, head_size, 2) / head_size)
+    frequencies, gain = _SCALINGS[rope.kind](rope, plain)
+    angles = np.outer(np.arange(length, dtype=np.float32), frequencies.astype(np.float32)).astype(np.float64)
+    return (gain * np.concatenate([np.cos(angles), np.sin(angles)], axis=1)).astype(np.float32)
+
+
+def _slow_down(plain: np.ndarray, factor: float, share: np.ndarray) -> np.ndarray:
+    share = np.clip(share, 0, 1)
+    return plain * (1 - share) + plain / factor * share
+
+
+def _llama3(rope: Rope, plain: np.ndarray) -> tuple[np.ndarray, float]:
+    low, high = rope.options["low_freq_factor"], rope.options["high_freq_factor"]
+    turns = rope.original_length * plain / (2 * math.pi)
+    return _slow_down(plain, rope.options["factor"], (high - turns) / (high - low)), 1.0
+
+
+def _yarn(rope: Rope, plain: np.ndarray) -> tuple[np.ndarray, float]:
+    options, pairs, factor = rope.options, len(plain), rope.options["factor"]
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(rope.original_length / (2 * math.pi * times), rope.theta)
+
+    def boost(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    first, last = pair_that_turns(options.get("beta_fast", 32)), pair_that_turns(options.get("beta_slow", 1))
+    if options.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    paired = options.get("mscale") and options.get("mscale_all_dim")
+    gain = boost(options["mscale"]) / boost(options["mscale_all_dim"]) if paired else boost(1)
+    share = (np.arange(pairs) - first) / (last - first or 1e-3)
+    return _slow_down(plain, factor, share), options.get("attention_factor", gain)
+
+
+_SCALINGS: dict[str, Callable[[Rope, np.ndarray], tuple[np.ndarray, float]]] = {
+    "default": lambda _, plain: (plain, 1.0),
+    "linear": lambda rope, plain: (plain / rope.options["factor"], 1.0),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

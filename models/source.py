@@ -1,0 +1,43 @@
+"""Finds a model: a folder, a name on the Hugging Face hub, or a built-in shape."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from batonserve.errors import BatonError
+from batonserve.models.config import ModelConfig, parse_config, read_config
+from batonserve.models.shapes import SHAPES
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    config: ModelConfig
+    folder: Path | None
+    """None for a built-in shape."""
+
+
+def find_model(model: str, dummy: bool) -> ModelSource:
+    """Download what is missing. The config comes first, so that a model we cannot run costs no large download."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return ModelSource(read_config(folder), folder.resolve())
+    if model.lower() in SHAPES:
+        if not dummy:
+            raise BatonError(f"{model} is a shape without weights. Add --load-format dummy, or name a checkpoint.")
+        return ModelSource(parse_config(SHAPES[model.lower()], {}), None)
+    if model.startswith(("/", ".", "~")) or folder.exists():
+        raise BatonError(f"{model} is not a folder.")
+    folder = _download(model, _SMALL_FILES)
+    config = read_config(folder)
+    return ModelSource(config, folder if dummy else _download(model, [*_SMALL_FILES, "model*.safetensors"]))
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
+        raise BatonError(f"{name} is not a folder, and could not be fetched from the Hugging Face hub: {cause}") from error

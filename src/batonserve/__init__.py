@@ -1,0 +1,20 @@
+"""Baton serves language models so that an answer never depends on what the cluster is doing."""
+
+from typing import TYPE_CHECKING
+
+from batonserve.errors import BatonError, RequestError
+from batonserve.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from batonserve.llm import LLM
+
+__all__ = ["LLM", "BatonError", "RequestError", "SamplingParams"]
+
+
+def __getattr__(name: str) -> object:
+    """`LLM` brings in the tokenizer's libraries, which workers do without."""
+    if name != "LLM":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from batonserve.llm import LLM
+
+    return LLM

@@ -1,0 +1,112 @@
+"""Every setting, once. A field is a flag of `baton serve`, a key of its YAML file and an argument of `LLM`."""
+
+import difflib
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from batonserve.errors import BatonError
+
+CONFIG_VERSION = 1
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    # The model
+    model: str = Field(min_length=1, description="A hub name or a folder. With dummy weights, also a built-in shape.")
+    served_model_name: str | None = Field(None, description="The model's name in the API. Default: MODEL.")
+    load_format: Literal["auto", "dummy"] = Field("auto", description="'dummy' draws seeded random weights.")
+    seed: int = Field(0, ge=0, description="The seed of dummy weights.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="Of activations and the KV cache. 'auto' is float32 on the CPU and 16 bits on a GPU."
+    )
+    max_model_len: int | None = Field(None, ge=2, description="Prompt and answer, in tokens. Default: the model's.")
+
+    # The engine
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="'auto' takes the GPUs if there are any.")
+    backend: Literal["torch"] = Field("torch", description="The tensor framework.")
+    max_num_seqs: int = Field(256, ge=1, le=4096, description="Sequences that a worker runs at once.")
+    max_num_batched_tokens: int | None = Field(
+        None, ge=1, le=65536, description="Tokens in one step. Default: 8192 on a GPU, 256 on the CPU."
+    )
+    block_size: int | None = Field(
+        None, ge=1, le=1024, description="Tokens in a KV block. Default: 64 on a GPU, 16 on the CPU."
+    )
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="The share of a card that its workers may use.")
+    cpu_cache_gib: float | None = Field(
+        None, gt=0, description="A CPU worker's KV cache. Default: 2 GiB, or one full context if that is more."
+    )
+    num_gpu_blocks_override: int | None = Field(None, ge=1, description="A worker's KV blocks, on any device.")
+    enable_prefix_caching: bool = Field(True, description="Reuse the KV of tokens seen before.")
+    enforce_eager: bool = Field(False, description="Do not capture CUDA graphs.")
+    cpu_threads: int | None = Field(None, ge=1, description="A CPU worker's threads. Default: every core.")
+
+    # The cluster
+    host: str = Field("127.0.0.1", description="The address that HTTP listens on.")
+    port: int = Field(8000, ge=1, le=65535, description="The port that HTTP listens on.")
+    prefill: int = Field(1, ge=0, le=1024, description="Prefill workers. 0 is undivided serving.")
+    decode: int = Field(1, ge=1, le=1024, description="Decode workers.")
+    ingress: int = Field(1, ge=1, le=1024, description="Ingress replicas.")
+    redis: str | None = Field(
+        None, pattern=r"^(rediss?|unix)://", description="The registry's URL. Default: a private Redis, else memory."
+    )
+    scheduler_topic: str | None = Field(
+        None, pattern=r"^[\w.-]{1,64}$", description="Names this cluster's keys in Redis. Default: new at each start."
+    )
+    kv_transport: Literal["auto", "cuda-ipc", "shm"] = Field(
+        "auto", description="How KV moves. 'auto' is CUDA IPC on GPUs and shared memory on the CPU."
+    )
+    min_remote_prefill_tokens: int | None = Field(
+        None, ge=0, description="Prompts with fewer uncached tokens skip the prefill pool. Default: one block."
+    )
+    kv_lease_seconds: float = Field(30, gt=0, description="How long a prefill worker keeps KV for its reader.")
+    handoff_timeout_seconds: float = Field(
+        60, gt=0, description="How long a decode worker waits for an answer from a prefill worker before it recomputes."
+    )
+    max_concurrency: int = Field(4096, ge=1, description="Requests that one ingress holds at once. More get 429.")
+
+    @field_validator("dtype", "device", "backend", "load_format", "kv_transport", mode="before")
+    @classmethod
+    def _any_case(cls, value: object) -> object:
+        return value.strip().lower() if isinstance(value, str) else value
+
+
+def make_settings(**values: Any) -> Settings:
+    """Like `Settings(...)`, with an error that reads as a sentence."""
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        raise BatonError(" ".join(_explain(problem) for problem in error.errors())) from None
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Read a YAML file of settings. Keys may be spelled as flags are, in any case; an empty value is the default."""
+    try:
+        document = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        raise BatonError(f"Cannot read the config file {path}: {error}") from None
+    if document is not None and not isinstance(document, yaml.MappingNode):
+        raise BatonError(f"{path} must hold lines of the form 'setting: value'.")
+    values: dict[str, Any] = {}
+    for key, value in document.value if document else ():
+        where = f"{path}, line {key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode) or not isinstance(value, yaml.ScalarNode):
+            raise BatonError(f"{where}: a setting takes one plain value.")
+        name = key.value.strip().lstrip("-").lower().replace("-", "_")
+        if name in values:
+            raise BatonError(f"{where}: {name} is set twice.")
+        values[name] = None if value.tag.endswith(":null") else value.value
+    if (version := values.pop("version", None)) not in (None, str(CONFIG_VERSION)):
+        raise BatonError(f"{path} has version {version}, and this release reads version {CONFIG_VERSION}.")
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _explain(problem: Any) -> str:
+    name = str(problem["loc"][0])
+    if problem["type"] == "extra_forbidden":
+        close = difflib.get_close_matches(name, Settings.model_fields, 1)
+        return f"There is no setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else "")
+    return f"Setting {name}: {problem['msg']}."
