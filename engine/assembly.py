@@ -63,7 +63,9 @@ def build_engine(
         report("capturing graphs")
     runner.attach(cache, capture)
 
-    fingerprint = {name: str(value) for name, value in vars(config).items() if name not in ("stored_dtype", "eos_tokens")}
+    fingerprint = {
+        name: str(value) for name, value in vars(config).items() if name not in ("stored_dtype", "eos_tokens")
+    }
     fingerprint |= {"weights": weights.fingerprint, "dtype": dimensions.dtype, "block_size": str(dimensions.block_size)}
     root = root_key(fingerprint_digest(fingerprint)) if settings.enable_prefix_caching else None
     scheduler = Scheduler(BlockPool(blocks), dimensions.block_size, dimensions.max_rows, dimensions.max_seqs, root)

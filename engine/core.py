@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Generator
 
 import numpy as np
 
@@ -57,7 +57,7 @@ class Engine:
         self.stalled = not (step or flight)
         return self._land(flight) if flight else []
 
-    def run(self, sequences: list[Sequence]) -> Iterator[Output]:
+    def run(self, sequences: list[Sequence]) -> Generator[Output, None, None]:
         """Generate until nothing is left. Closing the iterator early ends the sequences."""
         for sequence in sequences:
             self.scheduler.add(sequence)

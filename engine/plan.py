@@ -53,7 +53,9 @@ def make_plan(settings: Settings) -> Plan:
     if settings.device == "cuda" and not gpus:
         raise BatonError(f"--device cuda was asked for, and {settings.backend} finds no GPU.")
     if (settings.max_model_len or 0) > config.max_length:
-        raise BatonError(f"--max-model-len is {settings.max_model_len}, and the model's context is {config.max_length}.")
+        raise BatonError(
+            f"--max-model-len is {settings.max_model_len}, and the model's context is {config.max_length}."
+        )
     half: DType = "float16" if config.stored_dtype == "float16" else "bfloat16"
     max_rows = settings.max_num_batched_tokens or (8192 if gpus else 256)
     dimensions = Dimensions(

@@ -45,7 +45,9 @@ class Runner:
         self._words = backend.zeros((layout.words,), "int32")
         self._results = backend.zeros((layout.max_seqs, RESULT_WORDS), "int32")
         # Two steps can be in flight, and each has host buffers of its own.
-        self._staging = [(backend.pinned(self._words.shape, "int32"), backend.pinned(self._results.shape, "int32")) for _ in "ab"]
+        self._staging = [
+            (backend.pinned(self._words.shape, "int32"), backend.pinned(self._results.shape, "int32")) for _ in "ab"
+        ]
         self._cache: list[Tensor] = []
         self._trunks: dict[tuple[int, bool], Callable[[], None]] = {}
         self._heads: dict[int, Callable[[], None]] = {}
@@ -85,7 +87,9 @@ class Runner:
         if drawing := step.drawing:
             count = _pad(len(drawing), self._decode_sizes)
             options = [step.sequences[index].draw or b"" for index in drawing]
-            self._layout.pack_draws(words.array, count, options, np.cumsum(counts)[drawing] - 1, (starts + counts)[drawing])
+            self._layout.pack_draws(
+                words.array, count, options, np.cumsum(counts)[drawing] - 1, (starts + counts)[drawing]
+            )
 
         self._backend.copy(self._words[:used], words[:used])
         self._trunks[rows, mixed]() if self._trunks else self._trunk(rows, mixed)

@@ -26,7 +26,9 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, block_size: int, max_rows: int, max_seqs: int, cache_root: bytes | None) -> None:
+    def __init__(
+        self, pool: BlockPool, block_size: int, max_rows: int, max_seqs: int, cache_root: bytes | None
+    ) -> None:
         """With no `cache_root`, prefixes are not cached."""
         assert max_seqs <= max_rows, "every running sequence must be able to decode in every step"
         self.pool = pool
@@ -44,7 +46,7 @@ class Scheduler:
         self._steps_in_flight = 0
 
     def add(self, sequence: Sequence) -> None:
-        assert self._blocks_for(sequence.limit - 1) <= self.pool.total, "a sequence must fit the pool alone"
+        assert self.blocks_for(sequence.limit - 1) <= self.pool.total, "a sequence must fit the pool alone"
         self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
@@ -55,11 +57,14 @@ class Scheduler:
         if not sequence.writers:
             self._release(sequence)
 
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
     def cached_tokens(self, sequence: Sequence) -> int:
         return len(self._match(sequence)) * self.block_size
 
     def filled(self, sequence: Sequence, valid: bool) -> None:
-        """Nothing writes to a filling sequence's blocks any more. If they are not `valid`, their KV is computed here."""
+        """Nothing writes to a filling sequence's blocks any more. Unless `valid`, their KV is computed here."""
         del self.filling[sequence]
         sequence.writers -= 1
         offered, sequence.offered = sequence.offered, 0
@@ -85,7 +90,8 @@ class Scheduler:
             elif sequence.computed < known < sequence.limit:
                 decoding.append((sequence, 1))
 
-        budget, chunks, queue = self._max_rows - len(decoding), [], iter(behind)
+        chunks: list[tuple[Sequence, int]] = []
+        budget, queue = self._max_rows - len(decoding), iter(behind)
         while budget and (chosen := next(queue, None) or self._admit()):
             count = min(len(chosen.tokens) - chosen.computed, budget)
             (chunks if count > 1 else decoding).append((chosen, count))
@@ -143,7 +149,7 @@ class Scheduler:
         return output
 
     def _grow(self) -> bool:
-        """Give a block to each sequence that has filled its last. False if room must be made and a step is in flight."""
+        """Give a block to each sequence that has filled its last. False if that must wait for a step in flight."""
         size = self.block_size
         full = [s for s in self.running if s.computed == len(s.blocks) * size and s.computed + 1 < s.limit]
         while len(full) > self.pool.available:
@@ -172,7 +178,7 @@ class Scheduler:
         while self.waiting and len(self.running) + len(self.filling) < self._max_seqs:
             sequence = next(iter(self.waiting))
             shared = self._match(sequence)
-            fresh = self._blocks_for(len(sequence.tokens)) - len(shared)
+            fresh = self.blocks_for(len(sequence.tokens)) - len(shared)
             if not self.pool.can_take(shared, fresh):
                 break
             del self.waiting[sequence]
@@ -209,6 +215,3 @@ class Scheduler:
         self.pool.release(sequence.blocks)
         del sequence.blocks[:]
         sequence.computed = sequence.published = 0
-
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)

@@ -52,6 +52,7 @@ def _ernie(raw: Json) -> dict[str, bool]:
     return {"qkv_bias": biased, "output_bias": biased, "mlp_bias": biased, "interleaved_rope": True}
 
 
+_DEFAULTS: Json = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
 _ERNIE = Architecture(_ernie, {"rope_theta": 5e5, "rms_norm_eps": 1e-5, "tie_word_embeddings": True, "head_dim": 128})
 
 ARCHITECTURES = {
@@ -91,7 +92,7 @@ def _parse(raw: Json, generation: Json) -> ModelConfig:
     name = (raw.get("architectures") or [None])[0]
     if name not in ARCHITECTURES:
         raise BatonError(f"The architecture {name!r} is not supported. Known ones: {', '.join(ARCHITECTURES)}.")
-    raw = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, "hidden_act": "silu"} | ARCHITECTURES[name].defaults | raw
+    raw = _DEFAULTS | ARCHITECTURES[name].defaults | raw
     if raw["hidden_act"] not in ("silu", "swish"):
         raise BatonError(f"The activation {raw['hidden_act']!r} is not supported; only SiLU is.")
     if raw.get("quantization_config"):

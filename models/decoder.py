@@ -123,4 +123,6 @@ def _halves_order(config: ModelConfig) -> np.ndarray:
     """
     rows = np.arange((config.heads + 2 * config.kv_heads) * config.head_size).reshape(-1, config.head_size)
     turning = rows[: -config.kv_heads]
-    return np.concatenate([np.concatenate([turning[:, ::2], turning[:, 1::2]], axis=1), rows[-config.kv_heads :]]).ravel()
+    return np.concatenate(
+        [np.concatenate([turning[:, ::2], turning[:, 1::2]], axis=1), rows[-config.kv_heads :]]
+    ).ravel()

@@ -40,4 +40,6 @@ def _download(name: str, patterns: list[str]) -> Path:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise BatonError(f"{name} is not a folder, and could not be fetched from the Hugging Face hub: {cause}") from error
+        raise BatonError(
+            f"{name} is not a folder, and could not be fetched from the Hugging Face hub: {cause}"
+        ) from error

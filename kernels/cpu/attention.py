@@ -49,7 +49,9 @@ def _share(
         keys = position + 1
         for index in range(-(-keys // block_size)):
             for offset in range(block_size):
-                slots[index * block_size + offset] = words[tables[row] + index] * 2 * kv_heads * head_span + offset * size
+                slots[index * block_size + offset] = (
+                    words[tables[row] + index] * 2 * kv_heads * head_span + offset * size
+                )
         turn = (thread + row) % threads
         for head in range(turn * heads // threads, (turn + 1) * heads // threads if keys else 0):
             query_at, keys_at = row * qkv.shape[1] + head * size, head // (heads // kv_heads) * head_span

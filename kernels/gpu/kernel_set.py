@@ -42,7 +42,10 @@ class TritonKernels(Kernels):
             "BLOCK": dimensions.block_size,
         }
         partials = self.layout.max_segments * dimensions.heads
-        self._partials = backend.empty((partials, dimensions.head_size), "float32"), backend.empty((partials, 2), "float32")
+        self._partials = (
+            backend.empty((partials, dimensions.head_size), "float32"),
+            backend.empty((partials, 2), "float32"),
+        )
         self._chunks = cdiv(dimensions.vocabulary, sampling.CHUNK)
         self._summaries = backend.zeros((dimensions.max_seqs, self._chunks, sampling.SUMMARY_WORDS), "float32")
 
@@ -108,7 +111,9 @@ class TritonKernels(Kernels):
         rows, vocabulary = logits.shape
         inputs = logits, draws.options, draws.positions, self._summaries
         self._launch(sampling.scan, (rows, self._chunks), *inputs, vocabulary, num_warps=4)
-        self._launch(sampling.choose, (rows,), *inputs, results, vocabulary, next_power_of_2(self._chunks), num_warps=16)
+        self._launch(
+            sampling.choose, (rows,), *inputs, results, vocabulary, next_power_of_2(self._chunks), num_warps=16
+        )
 
     def copy_blocks(self, target: Tensor, source: Tensor, pairs: Tensor) -> None:
         layers, blocks, words = target.shape

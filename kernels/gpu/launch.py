@@ -39,7 +39,9 @@ class Launcher:
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> Any:
         arguments = [Pointer(arg) if isinstance(arg, Tensor) else arg for arg in args]
         # Left to itself, the compiler fuses a multiply with an add in some kernels and not in others.
-        return kernel[grid](*arguments, CHAINED=self.chained, launch_pdl=self.chained, enable_fp_fusion=False, **options)
+        return kernel[grid](
+            *arguments, CHAINED=self.chained, launch_pdl=self.chained, enable_fp_fusion=False, **options
+        )
 
 
 @triton.jit

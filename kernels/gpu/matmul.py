@@ -1,4 +1,4 @@
-"""The Triton matrix product. K is walked upward into one float32 accumulator, so every tile shape gives the same bits."""
+"""The Triton matrix product. K is walked upward into one float32 sum, so every tile shape gives the same bits."""
 
 import triton
 import triton.language as tl

@@ -12,7 +12,9 @@ from batonserve.errors import BatonError
 CONFIG_VERSION = 1
 
 
-class Settings(BaseModel):
+class EngineSettings(BaseModel):
+    """What one engine needs, with or without a cluster around it."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     # The model
@@ -44,7 +46,13 @@ class Settings(BaseModel):
     enforce_eager: bool = Field(False, description="Do not capture CUDA graphs.")
     cpu_threads: int | None = Field(None, ge=1, description="A CPU worker's threads. Default: every core.")
 
-    # The cluster
+    @field_validator("dtype", "device", "backend", "load_format", "kv_transport", mode="before", check_fields=False)
+    @classmethod
+    def _any_case(cls, value: object) -> object:
+        return value.strip().lower() if isinstance(value, str) else value
+
+
+class Settings(EngineSettings):
     host: str = Field("127.0.0.1", description="The address that HTTP listens on.")
     port: int = Field(8000, ge=1, le=65535, description="The port that HTTP listens on.")
     prefill: int = Field(1, ge=0, le=1024, description="Prefill workers. 0 is undivided serving.")
@@ -67,11 +75,6 @@ class Settings(BaseModel):
         60, gt=0, description="How long a decode worker waits for an answer from a prefill worker before it recomputes."
     )
     max_concurrency: int = Field(4096, ge=1, description="Requests that one ingress holds at once. More get 429.")
-
-    @field_validator("dtype", "device", "backend", "load_format", "kv_transport", mode="before")
-    @classmethod
-    def _any_case(cls, value: object) -> object:
-        return value.strip().lower() if isinstance(value, str) else value
 
 
 def make_settings(**values: Any) -> Settings:

@@ -1,6 +1,6 @@
 """Compiles every kernel that a model uses for a GPU that need not be there, and prints each one's shared memory.
 
-    python tests/kernels/compile_for_gpu.py CAPABILITY DTYPE SHAPE
+python tests/kernels/compile_for_gpu.py CAPABILITY DTYPE SHAPE
 """
 
 import dataclasses

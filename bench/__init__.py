@@ -1,0 +1,1 @@
+"""Benchmarks. They may import anything, and only the command line imports them."""

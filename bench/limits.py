@@ -1,0 +1,63 @@
+"""A workload's physical limit: the bytes and operations that it needs, over the ceilings measured on this device."""
+
+import heapq
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from batonserve.kernels.backend import Backend
+from batonserve.kernels.interface import Dimensions, Kernels
+from batonserve.kernels.tensor import nbytes
+from batonserve.models.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_second: float
+    operations_per_second: float
+
+
+def seconds(backend: Backend, work: Callable[[], object], repeats: int = 5, rounds: int = 5) -> float:
+    """The median time of `work`, queued `repeats` times in a row."""
+    times = []
+    for _ in range(rounds + 1):
+        backend.record().synchronize()
+        started = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        backend.record().synchronize()
+        times.append((time.perf_counter() - started) / repeats)
+    return statistics.median(times[1:])
+
+
+def measure_ceilings(kernels: Kernels) -> Ceilings:
+    """A large copy, counting bytes read and written, and the vendor's product on random data in a short burst."""
+    backend = kernels.backend
+    side, copies = (8192, 8) if backend.device == "cuda" else (1024, 32)
+    source = kernels.normal((copies * side, side), 0, 1.0)
+    target = backend.empty(source.shape, source.dtype)
+    copy = seconds(backend, lambda: backend.copy(target, source))
+    product = seconds(backend, lambda: backend.matmul(source[:side], source[side : 2 * side], target[:side]), 3, 3)
+    return Ceilings(2 * source.nbytes / copy, 2 * side**3 / product)
+
+
+def least_seconds(
+    config: ModelConfig, dimensions: Dimensions, lengths: list[tuple[int, int]], ceilings: Ceilings
+) -> float:
+    """The products take the longer of their arithmetic and one read of the weights a step. Attention is added to that:
+    its arithmetic for prompts, and one read of the KV cache for each generated token.
+    """
+    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+    body = config.layers * config.hidden * (2 * queries + 2 * keys + 3 * config.intermediate)
+    head, item = config.vocabulary * config.hidden, nbytes((1,), dimensions.dtype)
+    slots = [0] * dimensions.max_seqs
+    for _, output in lengths:  # the steps that the longest chain of requests needs
+        heapq.heapreplace(slots, slots[0] + output)
+    prompts, outputs = (sum(column) for column in zip(*lengths, strict=True))
+
+    prefill = 2 * body * (prompts - len(lengths)) + sum(2 * config.layers * queries * p * p for p, _ in lengths)
+    decode = 2 * (body + head) * outputs / ceilings.operations_per_second
+    weights = (body + head) * item * max(slots) / ceilings.bytes_per_second
+    cache = sum((o - 1) * (p + o / 2) for p, o in lengths) * 2 * config.layers * keys * item
+    return max(prefill / ceilings.operations_per_second + decode, weights) + cache / ceilings.bytes_per_second

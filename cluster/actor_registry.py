@@ -1,0 +1,38 @@
+"""The in-memory registry, in a Ray actor so that the processes of one host can share it."""
+
+from typing import Any
+
+import ray
+
+from batonserve.messages import WorkerReport
+from batonserve.router.registry import Claim, Member, MemoryRegistry, RegistryError
+
+
+def start_registry_actor() -> Any:
+    return ray.remote(num_cpus=0, max_restarts=-1)(MemoryRegistry).remote()
+
+
+class ActorRegistry:
+    kind = MemoryRegistry.kind
+
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    async def publish(self, report: WorkerReport, arrivals: list[str]) -> None:
+        await _answer(self._actor.publish.remote(report, arrivals))
+
+    async def withdraw(self, worker: str) -> None:
+        await _answer(self._actor.withdraw.remote(worker))
+
+    async def snapshot(self) -> list[Member]:
+        return list(await _answer(self._actor.snapshot.remote()))
+
+    async def claim(self, attempt: str, claims: list[Claim]) -> bool:
+        return bool(await _answer(self._actor.claim.remote(attempt, claims)))
+
+
+async def _answer(call: Any) -> Any:
+    try:
+        return await call
+    except ray.exceptions.RayError as error:
+        raise RegistryError(str(error)) from error

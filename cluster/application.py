@@ -1,0 +1,108 @@
+"""The Ray Serve application: the deployments `ingress`, `prefill` and `decode`.
+
+Serve starts, watches and replaces the replicas. Requests reach workers over their own channels, never by a handle.
+"""
+
+import asyncio
+import logging
+import math
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray import serve
+
+from batonserve.cluster.actor_registry import ActorRegistry
+from batonserve.engine.plan import Plan
+from batonserve.messages import Role
+from batonserve.router.redis_registry import RedisRegistry
+from batonserve.router.registry import Registry
+
+
+@dataclass(frozen=True)
+class RegistryAddress:
+    """A Redis URL and topic, or else the actor that holds the registry in memory."""
+
+    url: str | None
+    topic: str
+    actor: Any = None
+
+    def connect(self) -> Registry:
+        return RedisRegistry(self.url, self.topic) if self.url else ActorRegistry(self.actor)
+
+
+class WorkerReplica:
+    async def __init__(self, plan: Plan, role: Role, registry: RegistryAddress, card_share: float) -> None:  # type: ignore[misc]
+        from batonserve.cluster.station import Station
+
+        host = _prepare_replica()
+        station = await asyncio.to_thread(Station, plan, role, host, card_share)
+        await station.start(registry.connect())
+        self._station = station
+
+    async def check_health(self) -> None:
+        self._station.check_health()
+
+    async def __del__(self) -> None:
+        if station := vars(self).pop("_station", None):
+            await station.stop()
+
+
+class IngressReplica:
+    async def __init__(self, plan: Plan, registry: RegistryAddress, *_workers: Any) -> None:  # type: ignore[misc]
+        """Binding the worker deployments as arguments is what makes them part of the application."""
+        from batonserve.router.api import Api
+        from batonserve.router.dispatch import Dispatcher
+        from batonserve.router.fleet import Fleet
+        from batonserve.router.intake import Intake
+
+        _prepare_replica()
+        intake = await asyncio.to_thread(Intake, plan)
+        self._api = Api(plan.settings, intake, Dispatcher(Fleet(registry.connect(), plan.min_remote_tokens)))
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._api.app()
+
+
+def build_application(plan: Plan, registry: RegistryAddress) -> Any:
+    settings = plan.settings
+    counts: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
+    card_share = 1 / math.ceil(sum(counts.values()) / plan.gpus) if plan.gpus else 0.0
+    # Replicas reserve no CPU, so that a cluster fits on a small machine.
+    resources = {"num_cpus": 0, "num_gpus": math.floor(card_share * 1e4) / 1e4}
+    common = {"max_constructor_retry_count": 1, "logging_config": {"log_level": "WARNING", "enable_access_log": False}}
+    workers = [
+        serve.deployment(WorkerReplica, name=role, num_replicas=count, ray_actor_options=resources, **common).bind(
+            plan, role, registry, card_share
+        )
+        for role, count in counts.items()
+        if count
+    ]
+    ingress = serve.deployment(
+        serve.ingress()(IngressReplica),
+        name="ingress",
+        num_replicas=settings.ingress,
+        max_ongoing_requests=2 * settings.max_concurrency + 64,  # the ingress answers 429 before Serve would queue
+        ray_actor_options={"num_cpus": 0},
+        **common,
+    )
+    return ingress.bind(plan, registry, *workers)
+
+
+def _prepare_replica() -> str:
+    """Send our log to the driver's terminal, and give the node's address.
+
+    Serve opens a gRPC port in each replica on every interface, with no setting to prevent it. It does so after the
+    replica's constructor, so this is in time to keep that port on the node's address, which may be loopback.
+    """
+    from ray.serve._private import replica
+
+    host: str = ray.util.get_node_ip_address()
+    add_port = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", host))
+    log = logging.getLogger("batonserve")
+    log.addHandler(logging.StreamHandler(sys.__stderr__))
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    return host

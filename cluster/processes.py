@@ -1,0 +1,49 @@
+"""The processes of a local cluster: a private Redis, and the promise that none outlives the command."""
+
+import contextlib
+import ctypes
+import signal
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from batonserve.errors import BatonError
+
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_prctl = ctypes.CDLL(None).prctl
+
+
+@contextlib.contextmanager
+def no_survivors() -> Iterator[None]:
+    """On the way out, kill all of this process's descendants, orphans included."""
+    _prctl(_SET_CHILD_SUBREAPER, 1)
+    try:
+        yield
+    finally:
+        for _ in range(5):  # a dying process may just have started another
+            descendants = psutil.Process().children(recursive=True)
+            for process in descendants:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            psutil.wait_procs(descendants, timeout=10)
+
+
+def start_redis(program: str, folder: Path) -> tuple[subprocess.Popen[bytes], str]:
+    """A Redis that saves nothing, and listens only on a socket file in `folder`. Gives its URL too."""
+    path = folder / "redis.sock"
+    process = subprocess.Popen(
+        [program, "--port", "0", "--unixsocket", path, "--unixsocketperm", "600", "--save", "", "--dir", folder],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+        preexec_fn=lambda: _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL),
+    )
+    assert process.stdout
+    last = b""
+    for last in process.stdout:
+        if b"ready to accept connections" in last.lower():
+            process.stdout.close()  # Redis ignores SIGPIPE, so its later lines are dropped
+            return process, f"unix://{path}"
+    raise BatonError(f"{program} did not start: {last.decode(errors='replace').strip()}")

@@ -1,0 +1,107 @@
+"""Keeps a worker running: its loop on a thread of its own, and its reports flowing to the registry."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import threading
+import time
+
+from batonserve.cluster.channel import Channel
+from batonserve.cluster.worker import Worker
+from batonserve.engine.assembly import build_engine, load_kernels
+from batonserve.engine.plan import Plan
+from batonserve.kvtransfer.transports import choose_transport
+from batonserve.messages import Role, WorkerReport
+from batonserve.router.registry import HEARTBEAT_SECONDS, Registry, RegistryError
+
+_REPORT_SECONDS = 0.05
+_STUCK_SECONDS = 600
+_log = logging.getLogger(__name__)
+
+
+class Station:
+    def __init__(self, plan: Plan, role: Role, host: str, card_share: float) -> None:
+        """Loads the model, so it takes a while."""
+        kernels = load_kernels(plan)
+        self._transport = choose_transport(plan.settings.kv_transport, plan.device)(kernels)
+        engine = build_engine(
+            plan, kernels, self._transport.allocate, card_share, report=lambda stage: _log.info("%s: %s", role, stage)
+        )
+        self._channel = channel = Channel(host)
+        self._worker = Worker(plan, role, engine, self._transport, channel.address, channel.post, channel.wake)
+        if not self._worker.probe.exact:
+            _log.warning("Prefill and decode give different bits on this device, so answers are not exact.")
+        self._report = self._worker.report()
+        self._arrivals: list[str] = []
+        self._changed = asyncio.Event()
+        self._stopping = False
+        self._failure: BaseException | None = None
+        self._last_turn = time.monotonic()
+        gc.collect()
+        gc.freeze()  # a full collection that walked the libraries' objects would stall a step
+
+    async def start(self, registry: Registry) -> None:
+        self._registry = registry
+        await registry.publish(self._report, [])
+        self._thread = threading.Thread(target=self._run, args=[asyncio.get_running_loop()], name="engine", daemon=True)
+        self._thread.start()
+        self._publisher = asyncio.create_task(self._publish())
+        tokens = self._report.blocks_total * self._worker.engine.scheduler.block_size
+        graphs = self._worker.engine.runner.graphs
+        kernels = self._worker.engine.kernels.name
+        _log.info("%s: ready, %s kernels, %d graphs, KV cache of %d tokens", self._report.id, kernels, graphs, tokens)
+
+    async def stop(self) -> None:
+        self._stopping = True
+        self._publisher.cancel()
+        with contextlib.suppress(RegistryError):
+            await self._registry.withdraw(self._report.id)
+        self._channel.wake()
+        await asyncio.to_thread(self._thread.join)
+        self._transport.close()
+        self._channel.close()
+
+    def check_health(self) -> None:
+        """Healthy means that the loop turns, not that the process exists."""
+        if self._failure:
+            raise RuntimeError("The engine failed.") from self._failure
+        if time.monotonic() - self._last_turn > _STUCK_SECONDS:
+            raise RuntimeError(f"The engine has been in one step for {_STUCK_SECONDS} s.")
+
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        worker, channel, busy, reported = self._worker, self._channel, False, 0.0
+        try:
+            while not self._stopping:
+                self._last_turn = now = time.monotonic()
+                rest = 0 if busy else min(max((worker.deadline or float("inf")) - now, 0), HEARTBEAT_SECONDS)
+                for sender, message in channel.receive(rest):
+                    worker.receive(sender, message, time.monotonic())
+                busy = worker.step(time.monotonic)
+                while channel.departed:
+                    worker.abandon(channel.departed.pop())
+                    busy = True
+                if not busy or now - reported > _REPORT_SECONDS:
+                    reported = now
+                    loop.call_soon_threadsafe(self._take_report, worker.report(), worker.take_arrivals())
+        except Exception as error:  # noqa: BLE001 - `check_health` raises it, and Serve replaces the replica
+            _log.exception("The engine failed")
+            self._failure = error
+
+    def _take_report(self, report: WorkerReport, arrivals: list[str]) -> None:
+        if arrivals or report != self._report:
+            self._report = report
+            self._arrivals += arrivals
+            self._changed.set()
+
+    async def _publish(self) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), HEARTBEAT_SECONDS)
+            self._changed.clear()
+            arrivals, self._arrivals = self._arrivals, []
+            with contextlib.suppress(RegistryError):  # the ingresses log that, and the next report replaces this one
+                if self._failure:
+                    await self._registry.withdraw(self._report.id)
+                else:
+                    await self._registry.publish(self._report, arrivals)

@@ -1,0 +1,151 @@
+"""The real scheduler and block pool over a make-believe device, whose "KV" for a token is a hash of its prefix."""
+
+import random
+from collections import Counter, deque
+
+import pytest
+
+from batonserve.engine.blocks import BlockPool, block_key, root_key
+from batonserve.engine.scheduler import Scheduler
+from batonserve.engine.sequence import Sequence, State
+
+EOS = 0
+
+
+def prefix_hashes(tokens):
+    hashes = [0]
+    for token in tokens:
+        hashes.append(hash((hashes[-1], token)))
+    return hashes[1:]
+
+
+def right_answer(tokens, limit):
+    tokens = list(tokens)
+    while True:
+        tokens.append(prefix_hashes(tokens)[-1] % 13)
+        if tokens[-1] == EOS or len(tokens) == limit:
+            return tokens
+
+
+class World:
+    def __init__(self, seed):
+        self.random = pick = random.Random(seed)
+        self.size, self.blocks = pick.choice([1, 2, 4, 16]), pick.randint(2, 14)
+        self.rows = pick.choice([1, 3, 8, 64])
+        root = pick.choice([None, b"root", b"root"])
+        self.scheduler = Scheduler(BlockPool(self.blocks), self.size, self.rows, pick.randint(1, self.rows), root)
+        self.overlap = pick.random() < 0.7
+        self.memory, self.flights, self.drawn = {}, deque(), []
+        self.sequences, self.expected = [], {}
+
+    def slot(self, blocks, position):
+        return blocks[position // self.size], position % self.size
+
+    def submit(self):
+        pick, room = self.random, self.blocks * self.size
+        earlier = pick.choice(self.sequences).tokens if self.sequences else []
+        tokens = (earlier[: pick.randint(0, room)] + pick.choices(range(3), k=room))[: pick.randint(1, room)]
+        if pick.random() < 0.2:
+            sequence = Sequence.kv_only(str(len(self.sequences)), tokens)
+        else:
+            limit = pick.randint(len(tokens) + 1, room + 1)
+            sequence = Sequence(str(len(self.sequences)), tokens, limit, b"draw", None, frozenset([EOS]))
+            sequence.offered = pick.choice([0, len(tokens) - 1])
+            self.expected[sequence] = right_answer(tokens, limit)
+        self.sequences.append(sequence)
+        self.scheduler.add(sequence)
+
+    def cancel(self):
+        if self.sequences and (sequence := self.random.choice(self.sequences)).state is not State.DONE:
+            self.expected.pop(sequence, None)
+            self.scheduler.remove(sequence)
+
+    def end_read(self):
+        """The bytes land only now, so a block that was released too early is corrupted."""
+        if self.scheduler.filling:
+            sequence, valid = self.random.choice(list(self.scheduler.filling)), self.random.random() < 0.7
+            hashes = prefix_hashes(sequence.tokens)
+            for position in range(sequence.computed, sequence.offered):
+                self.memory[self.slot(sequence.blocks, position)] = hashes[position] if valid else None
+            self.scheduler.filled(sequence, valid)
+
+    def end_lease(self):
+        if sequence := next(iter(self.scheduler.pinned), None):
+            held = [self.memory[self.slot(sequence.blocks, at)] for at in range(len(sequence.tokens))]
+            assert held == prefix_hashes(sequence.tokens)
+            self.scheduler.remove(sequence)
+
+    def step(self):
+        if step := self.scheduler.schedule():
+            assert 0 < len(step.tokens) <= self.rows and step.counts == sorted(step.counts, key=lambda n: n > 1)
+            self.flights.append((step, [list(sequence.blocks) for sequence in step.sequences]))
+        if len(self.flights) > (self.overlap and bool(step)):
+            self.run(*self.flights.popleft())
+
+    def run(self, step, tables):
+        """A step touches memory at the last moment that it could."""
+        tokens, last = iter(step.tokens), []
+        for blocks, start, count in zip(tables, step.starts, step.counts, strict=True):
+            for position in range(start, start + count):
+                token = next(tokens)
+                before = self.memory[self.slot(blocks, position - 1)] if position else 0
+                value = hash((before, token if token >= 0 else self.drawn[-1 - token]))
+                self.memory[self.slot(blocks, position)] = value
+            last.append(value)
+        if step.drawing:
+            self.drawn = [last[index] % 13 for index in step.drawing]
+        self.scheduler.complete(step, self.drawn if step.drawing else [])
+
+    def check(self):
+        holders = Counter(block for sequence in self.sequences for block in sequence.blocks)
+        assert len(holders) == self.scheduler.pool.held
+        for sequence in self.scheduler.running:
+            held = [self.memory.get(self.slot(sequence.blocks, at)) for at in range(sequence.computed)]
+            assert sequence.writers or held == prefix_hashes(sequence.tokens)[: sequence.computed]
+
+
+@pytest.mark.parametrize("seeds", [range(start, start + 100) for start in range(0, 400, 100)], ids=str)
+def test_no_leak_no_stall_and_no_wrong_token(seeds):
+    preemptions = 0
+    for seed in seeds:
+        world = World(seed)
+        actions = [world.submit, world.cancel, world.end_read, world.end_lease, world.step]
+        for action in world.random.choices(actions, [2, 1, 2, 1, 12], k=200):
+            action()
+            world.check()
+        for _ in range(4 * sum(sequence.limit for sequence in world.sequences)):
+            if not world.flights and all(s.state is State.DONE and not s.writers for s in world.sequences):
+                break
+            for action in actions[2:]:
+                action()
+        assert all(sequence.state is State.DONE for sequence in world.sequences), f"seed {seed} stalls"
+        assert world.scheduler.pool.held == 0, f"seed {seed} leaks"
+        assert all(sequence.tokens == tokens for sequence, tokens in world.expected.items()), f"seed {seed}"
+        preemptions += world.scheduler.preemptions
+    assert preemptions > 20
+
+
+def test_a_long_prompt_is_chunked_beside_decoding_sequences():
+    scheduler = Scheduler(BlockPool(100), 4, 8, 4, None)
+    scheduler.add(short := Sequence("short", [1], 50, b"draw"))
+    scheduler.add(long := Sequence("long", [1] * 30, 50, b"draw"))
+    first, second = scheduler.schedule(), scheduler.schedule()
+    assert (first.sequences, first.counts, first.drawing) == ([short, long], [1, 7], [0])
+    assert (second.starts, second.tokens[0]) == ([1, 7], -1)
+
+
+def test_the_pool_evicts_the_least_recently_used_prefix_from_its_end():
+    pool = BlockPool(4)
+    for keys in ([b"a1", b"a2"], [b"b1", b"b2"]):
+        blocks = pool.take([], 2)
+        for block, key in zip(blocks, keys, strict=True):
+            pool.publish(block, key)
+        pool.release(blocks)
+    pool.release(pool.take(pool.match([b"a1", b"a2"]), 0))
+    pool.take([], 1)
+    assert (len(pool.match([b"a1", b"a2"])), len(pool.match([b"b1", b"b2"]))) == (2, 1)
+
+
+def test_block_keys_depend_on_the_model_and_the_prefix():
+    keys = {block_key(root_key(model), tokens) for model in "ab" for tokens in ([1, 2], [2, 1])}
+    assert len(keys | {block_key(key, [1, 2]) for key in keys}) == 8

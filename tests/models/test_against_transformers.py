@@ -1,0 +1,90 @@
+import dataclasses
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from rig import HAS_GPU
+from tiny import generate, plan_for, prompt, record
+
+from batonserve.engine.assembly import build_engine
+from batonserve.engine.sequence import Sequence
+from batonserve.kernels.backend import backend_class
+from batonserve.kernels.gpu.kernel_set import TritonKernels
+from batonserve.kernels.tensor import convert
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+MODELS = {
+    "llama": ("Llama", {"num_key_value_heads": 4, "head_dim": 24}),
+    "llama-biased-tied": ("Llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "llama3": ("Llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64, "rope_theta": 5e4}}),
+    "linear": ("Llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}}),
+    "qwen2": ("Qwen2", {"num_attention_heads": 6}),
+    "qwen2-yarn": ("Qwen2", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False}}),
+    "qwen3": ("Qwen3", {}),
+    "qwen3-yarn-128": ("Qwen3", {"rope_parameters": YARN, "head_dim": 128}),
+    "ernie": ("Ernie4_5", {"head_dim": 128, "num_key_value_heads": 1}),
+    "ernie-biased": ("Ernie4_5", {"use_bias": True, "tie_word_embeddings": False}),
+}
+
+
+def folder_of(checkpoints, name):
+    family, changes = MODELS[name]
+    return checkpoints.get(family, **changes)
+
+
+def error_against_transformers(folder, engine, length, steps=3):
+    """The relative error of the logits of a chunked prefill, and of the decoding steps after it."""
+    sequence, ours = Sequence.generating("0", record(prompt(length), steps)), []
+    for _ in engine.run([sequence]):
+        ours.append(convert(engine.kernels.backend.download(engine.runner.model.logits[0]), "float32"))
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        theirs = oracle(torch.tensor([sequence.tokens[:-1]])).logits[0, -steps:].numpy()
+    return np.linalg.norm(np.stack(ours) - theirs) / np.linalg.norm(theirs)
+
+
+def with_wrong_rope(plan):
+    config = dataclasses.replace(plan.source.config, interleaved_rope=not plan.source.config.interleaved_rope)
+    return dataclasses.replace(plan, source=dataclasses.replace(plan.source, config=config))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_cpu_logits(checkpoints, name):
+    folder = folder_of(checkpoints, name)
+    plan = plan_for(folder, max_num_batched_tokens=50)
+    assert error_against_transformers(folder, build_engine(plan), 150) < 1e-4
+    assert error_against_transformers(folder, build_engine(with_wrong_rope(plan)), 150) > 0.2
+
+
+@pytest.mark.skipif(HAS_GPU, reason="the interpreter is used only where there is no GPU")
+@pytest.mark.parametrize("name", ["qwen3", "ernie-biased"])
+def test_interpreted_triton_logits(checkpoints, name):
+    folder = folder_of(checkpoints, name)
+    plan = plan_for(folder, max_num_batched_tokens=30)
+    engine = build_engine(plan, TritonKernels(backend_class("torch")("cpu"), plan.dimensions, segment=32))
+    assert error_against_transformers(folder, engine, 40, steps=2) < 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 2e-4), ("bfloat16", 0.05)])
+@pytest.mark.parametrize("name", ["llama3", "qwen2", "qwen3-yarn-128", "ernie"])
+def test_gpu_logits(checkpoints, name, dtype, bound):
+    folder = folder_of(checkpoints, name)
+    plan = plan_for(folder, device="cuda", dtype=dtype)
+    assert error_against_transformers(folder, build_engine(plan, pipelined=False), 700) < bound
+    assert error_against_transformers(folder, build_engine(with_wrong_rope(plan), pipelined=False), 700) > 0.2
+
+
+def test_a_config_in_the_older_spelling_gives_the_same_model(checkpoints, tmp_path):
+    folder = folder_of(checkpoints, "qwen3-yarn-128")
+    older = shutil.copytree(folder, tmp_path / "older")
+    config = json.loads((folder / "config.json").read_text())
+    scaling = config.pop("rope_parameters")
+    config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": {"type": scaling.pop("rope_type")} | scaling}
+    (older / "config.json").write_text(json.dumps(config))
+    first, second = (generate(build_engine(plan_for(path)), [record(prompt(80))]) for path in (folder, older))
+    assert first == second

@@ -1,0 +1,67 @@
+import json
+import shutil
+
+import pytest
+from tiny import engine_for, generate, plan_for, prompt, record
+
+from batonserve import BatonError
+
+
+@pytest.fixture
+def folder(checkpoints, tmp_path):
+    return shutil.copytree(checkpoints.get(), tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM, Qwen2.*Qwen3.*Ernie4_5"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope.*llama3, yarn"),
+        ({"rope_parameters": {"rope_type": "llama3"}}, "lacks 'low_freq_factor'"),
+        ({"hidden_size": "96"}, "hidden_size must be a positive integer"),
+        ({"num_key_value_heads": 3}, "3 KV heads"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"intermediate_size": 100}, r"gate_proj.weight has the shape \(160, 96\)"),
+        ({"num_hidden_layers": 3}, "no floating-point tensor model.layers.2"),
+    ],
+)
+def test_a_config_that_we_cannot_run_is_refused_with_the_cause(folder, changes, message):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    with pytest.raises(BatonError, match=message):
+        engine_for(folder)
+
+
+@pytest.mark.parametrize("keep", [0, 5, 50, -100])
+def test_a_cut_weights_file_is_named(folder, keep):
+    shard = min(folder.glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:keep])
+    with pytest.raises(BatonError, match=f"{shard.name} is not a whole safetensors file"):
+        engine_for(folder)
+
+
+def test_one_changed_byte_changes_the_fingerprint(checkpoints, folder):
+    assert engine_for(folder).fingerprint == engine_for(checkpoints.get()).fingerprint
+    shard = max(folder.glob("*.safetensors"))
+    data = bytearray(shard.read_bytes())
+    data[-4] ^= 1
+    shard.write_bytes(data)
+    assert engine_for(folder).fingerprint["weights"] != engine_for(checkpoints.get()).fingerprint["weights"]
+
+
+def test_dummy_weights_need_only_a_config_and_follow_the_seed(folder):
+    for path in folder.glob("model*"):
+        path.unlink()
+    with pytest.raises(BatonError, match="--load-format dummy"):
+        engine_for(folder)
+    engines = (engine_for(folder, load_format="dummy", seed=seed) for seed in (1, 1, 2))
+    first, again, other = (generate(engine, [record(prompt(9))]) for engine in engines)
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    ("model", "message"), [("./nowhere", "not a folder"), ("qwen3-8b", "--load-format dummy"), ("a/b/c", "hub")]
+)
+def test_a_model_that_is_not_there(model, message):
+    with pytest.raises(BatonError, match=message):
+        plan_for(model)

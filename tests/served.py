@@ -1,0 +1,124 @@
+"""A real `baton serve` in a process of its own."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+
+ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1] / "src"), *sys.path[1:]])}
+BATON = [sys.executable, "-m", "batonserve"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def eventually(condition, seconds=120):
+    """Wait for a state that is bound to come. The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came to hold"
+        time.sleep(0.05)
+    return result
+
+
+def baton(*arguments, **options):
+    command = [*BATON, *map(str, arguments)]
+    return subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=500, **options)
+
+
+class Served:
+    def __init__(self, model, *flags, command=BATON, environment=ENVIRONMENT):
+        self.model, self.port = str(model), free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, "serve", self.model, "--port", str(self.port), *map(str, flags)],
+                env=environment,
+                cwd=self._folder.name,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def __enter__(self):
+        try:
+            eventually(lambda: "Ready at" in self.log or self.process.poll() is not None, 500)
+            assert self.process.poll() is None, self.log
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.interrupt()
+        print(self.log)
+        self._folder.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def interrupt(self):
+        """Ctrl-C signals the whole foreground group."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGINT)
+        return self.process.wait(120)
+
+    def processes(self):
+        return [psutil.Process(self.process.pid), *psutil.Process(self.process.pid).children(recursive=True)]
+
+    def cluster(self):
+        return self.http.get("/v1/cluster").json()
+
+    def workers(self, role=None):
+        return [worker for worker in self.cluster()["workers"] if role in (None, worker["role"])]
+
+    def total(self, field, role=None):
+        return sum(worker[field] for worker in self.workers(role))
+
+    def clean(self):
+        return not any(w["blocks_held"] or w["running"] or w["waiting"] or w["load_score"] for w in self.workers())
+
+    def complete(self, prompt, stream=False, **options):
+        """Options that the client does not know go in the body as they are."""
+        return self.client.completions.create(model=self.model, prompt=prompt, stream=stream, extra_body=options)
+
+    def chat(self, content, stream=False, **options):
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        return self.client.chat.completions.create(
+            model=self.model, messages=messages, stream=stream, extra_body=options
+        )
+
+    def answer(self, record, stream=False):
+        """For a record: each token with its logprob, as they arrive."""
+        options = {name: getattr(record.params, name) for name in record.params.__struct_fields__}
+        reply = self.complete(record.tokens, stream, **options | {"ignore_eos": True, "return_token_ids": True})
+        for chunk in reply if stream else [reply]:
+            yield from zip(chunk.choices[0].token_ids, chunk.choices[0].logprobs.token_logprobs, strict=True)
+
+
+@contextlib.contextmanager
+def redis_server(folder):
+    port = free_port()
+    command = ["redis-server", "--port", str(port), "--bind", "127.0.0.1", "--save", "", "--dir", folder]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert any("ready to accept" in line.lower() for line in process.stdout)
+            yield f"redis://127.0.0.1:{port}"
+        finally:
+            process.kill()

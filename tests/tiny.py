@@ -1,0 +1,100 @@
+"""Small random checkpoints saved by transformers, and engines over them."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from batonserve.engine.assembly import build_engine
+from batonserve.engine.plan import make_plan
+from batonserve.engine.sequence import Sequence
+from batonserve.messages import Record
+from batonserve.router.tokenizer import stand_in
+from batonserve.sampling_params import SamplingParams
+from batonserve.settings import make_settings
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 515
+DEVICES = [
+    pytest.param({"device": "cpu", "dtype": "float32"}, id="cpu-float32"),
+    pytest.param({"device": "cpu", "dtype": "bfloat16"}, id="cpu-bfloat16"),
+    pytest.param({"device": "cuda", "dtype": "bfloat16"}, id="cuda-bfloat16", marks=pytest.mark.gpu),
+]
+_SIZES = {
+    "num_hidden_layers": 2,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "vocab_size": VOCABULARY,
+    "max_position_embeddings": 2048,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+class Checkpoints:
+    def __init__(self, root):
+        self._root, self._folders = root, {}
+
+    def get(self, family="Qwen3", **changes):
+        key = json.dumps([family, changes])
+        if key not in self._folders:
+            self._folders[key] = self._save(self._root / str(len(self._folders)), family, changes)
+        return self._folders[key]
+
+    def _save(self, folder, family, changes):
+        """Weights are large enough for attention to be sharp, so that a wrong rotation changes the logits."""
+        torch.manual_seed(0)
+        config = getattr(transformers, f"{family}Config")(**_SIZES | json.loads(json.dumps(changes)))
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for name, weight in model.named_parameters():
+            deviation = 1.2 * weight.shape[-1] ** -0.5 if weight.ndim == 2 else 0.3
+            weight.data.normal_(1.0 if "norm" in name else 0.0, deviation)
+        model.save_pretrained(folder, max_shard_size="600KB")
+        stand_in(VOCABULARY).save_pretrained(folder)
+        return folder
+
+
+def plan_for(folder, **settings):
+    defaults = {"device": "cpu", "max_num_seqs": 16, "max_num_batched_tokens": 256, "num_gpu_blocks_override": 256}
+    return make_plan(make_settings(model=str(folder), cpu_threads=1, **defaults | settings))
+
+
+def engine_for(folder, pipelined=None, **settings):
+    return build_engine(plan_for(folder, **settings), pipelined=pipelined)
+
+
+def prompt(length, seed=0):
+    return np.random.default_rng([length, seed]).integers(VOCABULARY, size=length).tolist()
+
+
+def record(tokens, max_tokens=12, seed=0, **options):
+    """Even seeds are greedy, and odd ones use every filter."""
+    sampling = {"temperature": 0.9, "top_k": 200, "top_p": 0.9, "min_p": 0.001} if seed % 2 else {"temperature": 0}
+    params = SamplingParams(seed=seed, max_tokens=max_tokens, logprobs=3, **sampling | options)
+    return Record(list(tokens), len(tokens), params)
+
+
+def essence(output):
+    return output.token, output.logprob, output.top, output.finish
+
+
+def generate(engine, records):
+    answers = [[] for _ in records]
+    for output in engine.run([Sequence.generating(str(index), r) for index, r in enumerate(records)]):
+        answers[int(output.attempt)].append(essence(output))
+    assert engine.scheduler.pool.held == 0
+    return answers
+
+
+def alone(engine, records):
+    """What exactness is measured against: each request by itself, with a cold cache."""
+    answers = []
+    for each in records:
+        engine.scheduler.pool.forget()
+        answers += generate(engine, [each])
+    return answers
