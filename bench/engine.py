@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from rich.table import Table
 
-from batonserve.bench.limits import least_seconds, measure_ceilings
+from batonserve.bench.limits import Ceilings, least_seconds, measure_ceilings
 from batonserve.bench.workloads import Workload
 from batonserve.engine.assembly import build_engine, load_kernels
 from batonserve.engine.core import Engine
@@ -25,13 +25,13 @@ def run(settings: Settings, workloads: list[Workload]) -> dict[str, Any]:
         if (longest := max(map(sum, workload.lengths))) > plan.dimensions.max_length:
             raise BatonError(f"{workload.name} needs a context of {longest}, not {plan.dimensions.max_length}.")
     kernels = load_kernels(plan)
-    ceilings = measure_ceilings(kernels)
+    ceilings = measure_ceilings(kernels) if plan.gpus else None
     engine = build_engine(plan, kernels)
     random, results = np.random.default_rng(0), []
     for workload in workloads:
         time_requests(engine, [(prompt, min(output, 4)) for prompt, output in workload.lengths[:4]], random)
         elapsed = time_requests(engine, workload.lengths, random)
-        least = least_seconds(plan.source.config, plan.dimensions, workload.lengths, ceilings)
+        least = least_seconds(plan.source.config, plan.dimensions, workload.lengths, ceilings) if ceilings else 0
         results.append(
             {
                 "workload": workload.name,
@@ -39,11 +39,17 @@ def run(settings: Settings, workloads: list[Workload]) -> dict[str, Any]:
                 "counted": "input" if workload.counts_input else "output",
                 "seconds": elapsed,
                 "tokens_per_second": workload.counted_tokens / elapsed,
-                "share_of_limit": least / elapsed,
+                "share_of_limit": least / elapsed if ceilings else None,
             }
         )
     card = kernels.backend.card().name if plan.gpus else f"CPU ({platform.machine()})"
-    return {"shape": settings.model, "dtype": plan.dimensions.dtype, "card": card, **vars(ceilings), "results": results}
+    return {
+        "shape": settings.model,
+        "dtype": plan.dimensions.dtype,
+        "card": card,
+        "ceilings": ceilings and vars(ceilings),
+        "results": results,
+    }
 
 
 def time_requests(engine: Engine, lengths: list[tuple[int, int]], random: np.random.Generator, **options: Any) -> float:
@@ -61,15 +67,12 @@ def time_requests(engine: Engine, lengths: list[tuple[int, int]], random: np.ran
 
 
 def table(report: dict[str, Any]) -> Table:
-    ceilings = f"{report['bytes_per_second'] / 1e9:,.0f} GB/s, {report['operations_per_second'] / 1e12:.3g} TFLOP/s"
     shown = Table("workload", "tokens/s", "counted", "seconds", "of limit", "card", box=None)
-    shown.title = f"{report['shape']}, {report['dtype']}; ceilings {ceilings}"
+    shown.title = f"{report['shape']}, {report['dtype']}"
+    if report["ceilings"]:
+        shown.title += f"; ceilings {Ceilings(**report['ceilings'])}"
     for row in report["results"]:
-        figures = (
-            f"{row['tokens_per_second']:,.1f}",
-            row["counted"],
-            f"{row['seconds']:.2f}",
-            f"{row['share_of_limit']:.0%}",
-        )
-        shown.add_row(row["workload"], *figures, report["card"])
+        share = f"{row['share_of_limit']:.0%}" if row["share_of_limit"] else "-"
+        figures = f"{row['tokens_per_second']:,.1f}", row["counted"], f"{row['seconds']:.2f}"
+        shown.add_row(row["workload"], *figures, share, report["card"])
     return shown

@@ -1,4 +1,4 @@
-"""A workload's physical limit: the bytes and operations that it needs, over the ceilings measured on this device."""
+"""A workload's physical limit: the bytes and operations that it needs, over the ceilings measured on this GPU."""
 
 import heapq
 import statistics
@@ -17,6 +17,9 @@ class Ceilings:
     bytes_per_second: float
     operations_per_second: float
 
+    def __str__(self) -> str:
+        return f"{self.bytes_per_second / 1e12:.2f} TB/s and {self.operations_per_second / 1e12:.0f} TFLOP/s"
+
 
 def seconds(backend: Backend, work: Callable[[], object], repeats: int = 5, rounds: int = 5) -> float:
     """The median time of `work`, queued `repeats` times in a row."""
@@ -33,9 +36,8 @@ def seconds(backend: Backend, work: Callable[[], object], repeats: int = 5, roun
 
 def measure_ceilings(kernels: Kernels) -> Ceilings:
     """A large copy, counting bytes read and written, and the vendor's product on random data in a short burst."""
-    backend = kernels.backend
-    side, copies = (8192, 8) if backend.device == "cuda" else (1024, 32)
-    source = kernels.normal((copies * side, side), 0, 1.0)
+    backend, side = kernels.backend, 8192
+    source = kernels.normal((8 * side, side), 0, 1.0)
     target = backend.empty(source.shape, source.dtype)
     copy = seconds(backend, lambda: backend.copy(target, source))
     product = seconds(backend, lambda: backend.matmul(source[:side], source[side : 2 * side], target[:side]), 3, 3)

@@ -14,6 +14,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"only GPU tests may skip in CI: {report.longrepr}"
+    return report
+
+
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     from tiny import Checkpoints

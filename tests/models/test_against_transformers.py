@@ -60,12 +60,13 @@ def test_cpu_logits(checkpoints, name):
     assert error_against_transformers(folder, build_engine(with_wrong_rope(plan)), 150) > 0.2
 
 
-@pytest.mark.skipif(HAS_GPU, reason="the interpreter is used only where there is no GPU")
 @pytest.mark.parametrize("name", ["qwen3", "ernie-biased"])
-def test_interpreted_triton_logits(checkpoints, name):
+def test_triton_logits_across_short_segments(checkpoints, name):
     folder = folder_of(checkpoints, name)
-    plan = plan_for(folder, max_num_batched_tokens=30)
-    engine = build_engine(plan, TritonKernels(backend_class("torch")("cpu"), plan.dimensions, segment=32))
+    device = "cuda" if HAS_GPU else "cpu"  # without a GPU, the interpreter runs them
+    plan = plan_for(folder, max_num_batched_tokens=30, device=device, dtype="float32", block_size=16)
+    kernels = TritonKernels(backend_class("torch")(device), plan.dimensions, segment=32)
+    engine = build_engine(plan, kernels, pipelined=False)
     assert error_against_transformers(folder, engine, 40, steps=2) < 1e-4
 
 

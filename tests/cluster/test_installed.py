@@ -1,0 +1,73 @@
+"""Baton as a user gets it: installed, away from the checkout, on a host that has a network."""
+
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+from served import BATON, ENVIRONMENT, Served
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_serves(checkpoints, tmp_path, source):
+    clone, environment = tmp_path / "clone", tmp_path / "venv"
+    subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
+    target = f"git+file://{clone}"
+    if source == "wheel":  # built from the sdist, which so is checked too
+        subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", clone], check=True)
+        (target,) = (tmp_path / "dist").glob("*.whl")
+    venv.create(environment)
+    python = environment / "bin/python"
+    subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", target], check=True)
+    shutil.rmtree(clone)
+    # The dependencies are borrowed. A folder named in a .pth file has its own .pth files ignored, the checkout's too.
+    next(environment.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text("\n".join(site.getsitepackages()))
+
+    clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    with Served(checkpoints.get(), "--device", "cpu", command=[environment / "bin/baton"], environment=clean) as served:
+        assert served.complete("a" * 40, ignore_eos=True).usage.completion_tokens == 16
+    assert list(environment.glob("lib/*/site-packages/batonserve/kernels/cpu/__pycache__/*.nbi"))
+
+
+def in_a_network_of_its_own(script, *arguments):
+    """There is a default route, which leads nowhere."""
+    network = "ip link set lo up; ip link add a type veth peer b; ip addr add 192.0.2.2/24 dev a; ip link set a up"
+    script = f"set -e; {network}; ip link set b up; ip route add default via 192.0.2.1\n{script}"
+    command = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", "bash", "-c", script, "bash"]
+    result = subprocess.run([*command, *arguments], env=ENVIRONMENT, capture_output=True, text=True, timeout=500)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+ASK = """
+until curl -sf 127.0.0.1:8000/health; do kill -0 $!; sleep 1; done
+curl -sf $ADDRESS:8000/v1/completions -d '{"prompt": "a prompt that is long enough to be split", "stream": true}'
+"""
+
+
+def test_nothing_connects_or_listens_beyond_loopback(checkpoints, tmp_path):
+    trace = tmp_path / "trace"
+    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-o", trace, "-e", "trace=connect,sendto,sendmsg,sendmmsg", "-s0"]
+    script = f'ADDRESS=127.0.0.1; "$@" &\n{ASK}\nsleep 15; ss -Hltun'
+    output = in_a_network_of_its_own(script, *strace, *BATON, "serve", checkpoints.get(), "--device", "cpu")
+    assert "[DONE]" in output
+    bound = re.findall(r"^(?:tcp|udp) +\S+ +\d+ +\d+ +(\S+):\d+", output, re.MULTILINE)
+    reached = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace.read_text())
+    assert bound and reached
+    assert {address.strip("[]") for address in bound + reached} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+
+
+@pytest.mark.parametrize("ingresses", ["1", "2"], ids=["direct", "haproxy"])
+def test_told_otherwise_it_serves_other_hosts(checkpoints, ingresses):
+    flags = "--device", "cpu", "--host", "0.0.0.0", "--ingress", ingresses
+    assert "[DONE]" in in_a_network_of_its_own(
+        f'ADDRESS=192.0.2.2; "$@" &\n{ASK}', *BATON, "serve", checkpoints.get(), *flags
+    )

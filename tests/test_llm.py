@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+from batonserve import LLM, BatonError, RequestError, SamplingParams
+
+SEEDED = SamplingParams(seed=3, max_tokens=12, logprobs=2, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def llm(checkpoints):
+    return LLM(checkpoints.get(), device="cpu", max_model_len=64)
+
+
+def test_text_ids_and_lists_of_either(llm):
+    (single,) = llm.generate("ab", SEEDED, use_tqdm=False)
+    assert (single.prompt, single.prompt_token_ids) == ("ab", [97, 98])
+    several = llm.generate([[97, 98], "other", np.array([97, 98])], SEEDED) + llm.generate([97, 98], [SEEDED])
+    assert [result.outputs == single.outputs for result in several] == [True, False, True, True]
+    assert llm.generate([]) == []
+    answer = single.outputs[0]
+    assert [next(iter(position)) for position in answer.logprobs] == answer.token_ids
+
+
+def test_a_stop_string_and_the_end_of_the_context(llm):
+    free = llm.generate("ab", SamplingParams(seed=3, ignore_eos=True))[0].outputs[0]
+    stopped = llm.generate("ab", SamplingParams(seed=3, ignore_eos=True, stop=">"))[0].outputs[0]
+    assert (len(free.token_ids), free.finish_reason) == (62, "length")
+    assert (stopped.text, stopped.finish_reason) == (free.text.split(">")[0], "stop")
+
+
+def test_bad_input_names_the_cause_and_leaves_the_engine_usable(llm):
+    with pytest.raises(RequestError, match="64 tokens"):
+        llm.generate(["fine", "x" * 64])
+    with pytest.raises(RequestError, match="2 sampling_params for 1"):
+        llm.generate("a", [SEEDED] * 2)
+    with pytest.raises(RequestError, match=r"messages\.0\.role"):
+        llm.chat([{"content": "a"}])
+    with pytest.raises(ValueError, match="temperature"):
+        SamplingParams(temperature=float("nan"))
+    with pytest.raises(BatonError, match="max_model_len"):
+        LLM("anything", max_len=3)
+    assert len(llm.generate("a", SEEDED)[0].outputs[0].token_ids) == 12

@@ -1,0 +1,52 @@
+from pathlib import Path
+
+import pytest
+
+from batonserve import BatonError
+from batonserve.settings import Settings, make_settings, read_config
+
+
+@pytest.fixture
+def load(tmp_path):
+    def read(text):
+        (tmp_path / "baton.yaml").write_text(text)
+        return make_settings(**read_config(tmp_path / "baton.yaml"))
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "version: 1\nmodel: m\nmax_model_len: 512\ndevice: cpu\nenforce_eager: true\n",
+        "\ufeff# mine\r\n---\r\nModel: 'm'\r\n\r\nmax-model-len: '512'\r\nDEVICE: CPU\r\n--enforce-eager: yes\r\nredis:\r\n",
+        '{"model": "m", "max_model_len": 512, "device": "cpu", "enforce_eager": true}',
+    ],
+)
+def test_spellings_of_one_config(load, text):
+    assert load(text) == Settings(model="m", max_model_len=512, device="cpu", enforce_eager=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model: m\nmax_model_length: 5", "Did you mean 'max_model_len'"),
+        ("model: m\nport: many", "Setting port"),
+        ("model: m\nport: 1\nPORT: 2", "line 3: port is set twice"),
+        ("model: m\nport: [1]", "line 2"),
+        ("model: m\nversion: 2", "version 2"),
+        ("model = m", "setting: value"),
+        ("model: 'm", "Cannot read"),
+        ("", "Setting model"),
+    ],
+)
+def test_a_bad_config_names_the_cause(load, text, message):
+    with pytest.raises(BatonError, match=message):
+        load(text)
+
+
+def test_every_setting_is_documented():
+    page = (Path(__file__).parents[1] / "docs/settings.md").read_text()
+    assert not [
+        name for name in Settings.model_fields if name != "model" and f"`--{name.replace('_', '-')}`" not in page
+    ]
