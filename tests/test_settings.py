@@ -19,7 +19,8 @@ def load(tmp_path):
     "text",
     [
         "version: 1\nmodel: m\nmax_model_len: 512\ndevice: cpu\nenforce_eager: true\n",
-        "\ufeff# mine\r\n---\r\nModel: 'm'\r\n\r\nmax-model-len: '512'\r\nDEVICE: CPU\r\n--enforce-eager: yes\r\nredis:\r\n",
+        "\ufeff# mine\r\n---\r\nModel: 'm'\r\n\r\nmax-model-len: '512'\r\nDEVICE: CPU\r\n"
+        "--enforce-eager: yes\r\nredis:\r\n",
         '{"model": "m", "max_model_len": 512, "device": "cpu", "enforce_eager": true}',
     ],
 )

@@ -39,8 +39,13 @@ def test_an_installed_copy_serves(checkpoints, tmp_path, source):
 
 def in_a_network_of_its_own(script, *arguments):
     """There is a default route, which leads nowhere."""
-    network = "ip link set lo up; ip link add a type veth peer b; ip addr add 192.0.2.2/24 dev a; ip link set a up"
-    script = f"set -e; {network}; ip link set b up; ip route add default via 192.0.2.1\n{script}"
+    script = f"""set -e
+    ip link add near type veth peer name far
+    for link in lo near far; do ip link set $link up; done
+    ip addr add 192.0.2.2/24 dev near
+    ip route add default via 192.0.2.1
+    {script}
+    kill -TERM -1; wait  # only this namespace's processes"""
     command = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", "bash", "-c", script, "bash"]
     result = subprocess.run([*command, *arguments], env=ENVIRONMENT, capture_output=True, text=True, timeout=500)
     assert result.returncode == 0, result.stdout + result.stderr
