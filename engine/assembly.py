@@ -1,6 +1,7 @@
 """Builds an engine from a plan: loads the weights, sizes the KV cache from what is left, and captures the graphs."""
 
 from collections.abc import Callable
+from dataclasses import fields
 
 from batonserve.engine.blocks import BlockPool, root_key
 from batonserve.engine.core import Engine, fingerprint_digest
@@ -49,7 +50,9 @@ def build_engine(
 
     report("loading weights")
     folder = None if settings.load_format == "dummy" else plan.source.folder
-    weights: Weights = CheckpointWeights(kernels, folder) if folder else DummyWeights(kernels, settings.seed)
+    weights: Weights = DummyWeights(kernels, settings.seed)
+    if folder:
+        weights = CheckpointWeights(kernels, folder, config, settings.checkpoint_layout)
     runner = Runner(Decoder(config, kernels, weights), kernels, padded=pipelined)
     report("compiling kernels")
     runner.warm_up(plan.block_shape)
@@ -63,9 +66,7 @@ def build_engine(
         report("capturing graphs")
     runner.attach(cache, capture)
 
-    fingerprint = {
-        name: str(value) for name, value in vars(config).items() if name not in ("stored_dtype", "eos_tokens")
-    }
+    fingerprint = {part.name: str(getattr(config, part.name)) for part in fields(config) if part.compare}
     fingerprint |= {"weights": weights.fingerprint, "dtype": dimensions.dtype, "block_size": str(dimensions.block_size)}
     root = root_key(fingerprint_digest(fingerprint)) if settings.enable_prefix_caching else None
     scheduler = Scheduler(BlockPool(blocks), dimensions.block_size, dimensions.max_rows, dimensions.max_seqs, root)

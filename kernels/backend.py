@@ -1,17 +1,20 @@
 """The tensor seam: what Baton asks of a tensor framework. Arithmetic is not part of it, except the vendor's product."""
 
+import contextlib
 import importlib
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import numpy as np
 
+from batonserve.errors import BatonError
+from batonserve.kernels import cuda_driver
+from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.tensor import NUMPY_TYPES, DType, Tensor
 
-_BACKENDS = {"torch": ("batonserve.kernels.torch_backend", "TorchBackend")}
+_BACKENDS = {"torch": "TorchBackend", "paddle": "PaddleBackend"}
 
 
 class Event(Protocol):
@@ -19,74 +22,110 @@ class Event(Protocol):
         """Block until the work queued before the event has run."""
 
 
-class Passed:
+class Group(Protocol):
+    """Collectives over one process for each rank. They only move bytes: kernels do the sums, in a fixed order."""
+
+    def broadcast(self, tensor: Tensor, root: int) -> None: ...
+
+    def all_gather(self, out: Tensor, part: Tensor) -> None:
+        """`out[r]` becomes rank `r`'s `part`."""
+
+    def all_to_all(self, out: Tensor, parts: Tensor) -> None:
+        """`out[r]` becomes rank `r`'s `parts[this rank]`."""
+
+
+class _Passed:
     """The event of a device that has no queue."""
 
     def synchronize(self) -> None:
         return
 
 
-@dataclass(frozen=True)
-class Card:
-    name: str
-    capability: tuple[int, int]
-    processors: int
-    memory: int
-
-
 class Backend(ABC):
-    """One framework on one device. Work is queued on the calling thread's current stream."""
+    """One framework on one device. Kernels, copies and events are queued on `stream()`."""
 
     name: str
 
     def __init__(self, device: str) -> None:
         self.device = device
+        self._thread = threading.local()
 
     @staticmethod
     @abstractmethod
     def gpu_count() -> int: ...
 
     @abstractmethod
-    def card(self) -> Card:
-        """Describe the GPU."""
-
-    @abstractmethod
     def memory_in_use(self) -> int:
         """Bytes of the GPU that this process's tensors take, after handing cached memory back."""
 
     @abstractmethod
-    def memory_free(self) -> int:
-        """Bytes of the GPU that no process has taken."""
-
-    @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor: ...
-
-    @abstractmethod
-    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Tensor: ...
 
     @abstractmethod
     def pinned(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         """Zeroed host memory that `copy` can use without blocking."""
 
     @abstractmethod
-    def copy(self, target: Tensor, source: Tensor) -> None:
-        """Queue a copy between tensors of one size. It blocks if either is host memory that is not pinned."""
+    def matmul(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
+        """The vendor's `x @ weight.T`, which promises no order of summation. Not for the side stream."""
 
     @abstractmethod
-    def record(self) -> Event:
-        """Mark the work queued so far."""
+    def join(self, rank: int, size: int, host: str, port: int) -> Group:
+        """Meet the other ranks at rank 0's address. A process joins once."""
 
     @abstractmethod
-    def side_stream(self) -> AbstractContextManager[object]:
-        """Queue the enclosed work beside the engine's, in no order with it."""
+    def _main_stream(self) -> int:
+        """The handle of the stream on which the framework itself would queue work now."""
 
     @abstractmethod
+    def _side_stream(self) -> int: ...
+
+    @abstractmethod
+    def _graph(self, work: Callable[[], None]) -> Callable[[], None]: ...
+
+    def card(self) -> Card:
+        return cuda_driver.card()
+
+    def memory_free(self) -> int:
+        """Bytes of the GPU that no process has taken."""
+        return cuda_driver.memory()[0]
+
+    def stream(self) -> int:
+        return self._side_stream() if getattr(self._thread, "aside", False) else self._main_stream()
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Queue this thread's enclosed work beside the engine's, in no order with it. It must not allocate."""
+        self._thread.aside = True
+        try:
+            yield
+        finally:
+            self._thread.aside = False
+
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Return a cheaper way to queue `work` again: on a GPU, a graph's replay. `work` has run before."""
+        return self._graph(work) if self.device == "cuda" else work
 
-    @abstractmethod
-    def matmul(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
-        """The vendor's `x @ weight.T`, which promises no order of summation."""
+    def record(self) -> Event:
+        """Mark the work queued so far."""
+        return cuda_driver.CudaEvent(self.stream()) if self.device == "cuda" else _Passed()
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        tensor = self.empty(shape, dtype)
+        if self.device == "cuda":
+            cuda_driver.clear(tensor.address, tensor.nbytes, self.stream())
+        else:
+            tensor.array[...] = 0
+        return tensor
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """Queue a copy. Host memory that is not pinned has been read or written by the time it returns."""
+        if (target.shape, target.dtype) != (source.shape, source.dtype):
+            raise ValueError(f"cannot copy {source.dtype} {source.shape} to {target.dtype} {target.shape}")
+        if self.device == "cuda":
+            cuda_driver.copy(target.address, source.address, source.nbytes, self.stream())
+        else:
+            target.array[...] = source.array
 
     def upload(self, array: np.ndarray) -> Tensor:
         source = Tensor.over(array)
@@ -102,6 +141,11 @@ class Backend(ABC):
 
 def backend_class(name: str) -> type[Backend]:
     """Import one framework, and no other."""
-    module, attribute = _BACKENDS[name]
-    found: type[Backend] = getattr(importlib.import_module(module), attribute)
+    try:
+        module = importlib.import_module(f"batonserve.kernels.{name}_backend")
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise BatonError(f"--backend {name} is not installed. Install Baton with its extra '{name}'.") from None
+    found: type[Backend] = getattr(module, _BACKENDS[name])
     return found

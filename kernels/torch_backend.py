@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import torch
+import torch.distributed
 
-from batonserve.kernels.backend import Backend, Card, Event, Passed
+from batonserve.kernels.backend import Backend, Group
 from batonserve.kernels.tensor import DType, Tensor, nbytes
 
 
@@ -17,46 +18,35 @@ class TorchBackend(Backend):
     def gpu_count() -> int:
         return torch.cuda.device_count()
 
-    def card(self) -> Card:
-        found = torch.cuda.get_device_properties(0)
-        return Card(found.name, (found.major, found.minor), found.multi_processor_count, found.total_memory)
-
     def memory_in_use(self) -> int:
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved()
-
-    def memory_free(self) -> int:
-        return torch.cuda.mem_get_info()[0]
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         memory = torch.empty(nbytes(shape, dtype), dtype=torch.uint8, device=self.device)
         return Tensor(memory.data_ptr(), shape, dtype, memory)
 
-    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
-        tensor = self.empty(shape, dtype)
-        tensor.owner.zero_()
-        return tensor
-
     def pinned(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         memory = torch.zeros(nbytes(shape, dtype), dtype=torch.uint8, pin_memory=self.device == "cuda")
         return Tensor(memory.data_ptr(), shape, dtype, memory)
 
-    def copy(self, target: Tensor, source: Tensor) -> None:
-        if self.device == "cpu":
-            target.array[...] = source.array
-        else:
-            ours = isinstance(target.owner, torch.Tensor) and isinstance(source.owner, torch.Tensor)
-            _bytes(target).copy_(_bytes(source), non_blocking=ours)
+    def matmul(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
+        with _whole_sums() if self.device == "cuda" else contextlib.nullcontext():
+            torch.mm(_typed(x), _typed(weight).T, out=_typed(out))
 
-    def record(self) -> Event:
-        return torch.cuda.current_stream().record_event() if self.device == "cuda" else Passed()
+    def join(self, rank: int, size: int, host: str, port: int) -> Group:
+        store = torch.distributed.TCPStore(host, port, size, is_master=rank == 0)
+        library = "nccl" if self.device == "cuda" else "gloo"
+        torch.distributed.init_process_group(library, store=store, rank=rank, world_size=size)
+        return _TorchGroup()
 
-    def side_stream(self) -> contextlib.AbstractContextManager[object]:
-        return torch.cuda.stream(self._side) if self.device == "cuda" else contextlib.nullcontext()
+    def _main_stream(self) -> int:
+        return torch.cuda.current_stream().cuda_stream
 
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        if self.device == "cpu":
-            return work
+    def _side_stream(self) -> int:
+        return self._side.cuda_stream
+
+    def _graph(self, work: Callable[[], None]) -> Callable[[], None]:
         # `torch.cuda.graph` would collect garbage and empty the allocator's cache for each of the many graphs.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._capturing):
@@ -66,10 +56,6 @@ class TorchBackend(Backend):
             finally:
                 graph.capture_end()
         return graph.replay
-
-    def matmul(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
-        with _whole_sums() if self.device == "cuda" else contextlib.nullcontext():
-            torch.mm(_typed(x), _typed(weight).T, out=_typed(out))
 
     @cached_property
     def _side(self) -> torch.cuda.Stream:
@@ -82,6 +68,17 @@ class TorchBackend(Backend):
     @cached_property
     def _graph_pool(self) -> "torch.cuda._POOL_HANDLE":
         return torch.cuda.graph_pool_handle()
+
+
+class _TorchGroup:
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        torch.distributed.broadcast(_bytes(tensor), root)
+
+    def all_gather(self, out: Tensor, part: Tensor) -> None:
+        torch.distributed.all_gather_into_tensor(_bytes(out), _bytes(part))
+
+    def all_to_all(self, out: Tensor, parts: Tensor) -> None:
+        torch.distributed.all_to_all_single(_bytes(out), _bytes(parts))
 
 
 @contextlib.contextmanager
@@ -103,8 +100,6 @@ def _whole_sums() -> Iterator[None]:
 
 
 def _bytes(tensor: Tensor) -> torch.Tensor:
-    if not isinstance(tensor.owner, torch.Tensor):
-        return torch.from_numpy(tensor.view((tensor.nbytes,), "uint8").array)
     offset = tensor.address - tensor.owner.data_ptr()
     return tensor.owner[offset : offset + tensor.nbytes]
 

@@ -12,7 +12,7 @@ from batonserve.messages import PoolDescriptor, PoolLayout
 
 
 class TransferError(Exception):
-    """A read failed. The blocks that it was aimed at hold anything."""
+    """A read is refused. After this or any other failure, the blocks that it was aimed at hold anything."""
 
 
 class Transport(Protocol):
@@ -49,6 +49,8 @@ class MappedTransport(ABC):
         memory, handle = self._create(layout.nbytes)
         self.descriptor = PoolDescriptor(self.name, handle, layout)
         self._pool = _as_blocks(memory, layout)
+        self._pairs = self._kernels.backend.empty((layout.blocks, 2), "int32")
+        self._kernels.backend.record().synchronize()
         self._reader.submit(self._copy, self._pool, [(0, 0)]).result()  # compiles the kernel
         return memory
 
@@ -73,8 +75,9 @@ class MappedTransport(ABC):
 
     def _copy(self, source: Tensor, pairs: list[tuple[int, int]]) -> None:
         backend = self._kernels.backend
-        with backend.side_stream():
-            listed = backend.upload(np.array(pairs, np.int32))
+        with backend.aside():
+            listed = self._pairs[: len(pairs)]
+            backend.copy(listed, Tensor.over(np.array(pairs, np.int32)))
             self._kernels.copy_blocks(self._pool, source, listed)
             backend.record().synchronize()
 

@@ -1,6 +1,6 @@
-"""Maps a folder's safetensors files into memory as numpy arrays.
+"""Opens a folder's weights as numpy arrays: safetensors files, which are mapped into memory, or Paddle's own.
 
-The header is read here because the safetensors library needs a tensor framework for bfloat16.
+The safetensors header is read here because the safetensors library needs a tensor framework for bfloat16.
 """
 
 import hashlib
@@ -13,6 +13,7 @@ import numpy as np
 from batonserve.errors import BatonError
 from batonserve.kernels.tensor import NUMPY_TYPES
 from batonserve.models.config import read_json
+from batonserve.models.pdparams import read_pdparams
 
 _TYPES = {"F32": NUMPY_TYPES["float32"], "BF16": NUMPY_TYPES["bfloat16"], "F16": NUMPY_TYPES["float16"]}
 
@@ -23,6 +24,8 @@ def open_checkpoint(folder: Path) -> dict[str, np.ndarray]:
         files = [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
     else:
         files = sorted(folder.glob("*.safetensors"))
+    if not files and (files := sorted(folder.glob("model_state*.pdparams"))):
+        return {name: array for file in files for name, array in read_pdparams(file).items()}
     if not files:
         raise BatonError(f"{folder} has no .safetensors files. Use --load-format dummy to run without weights.")
     return {name: array for file in files for name, array in _open_file(file).items()}

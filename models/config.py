@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from batonserve.errors import BatonError
+from batonserve.models.paddleformers_files import complete_config
 from batonserve.models.rope import Rope, read_rope
 
 Json = dict[str, Any]
@@ -14,7 +15,11 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    architecture: str
+    """Fields that are not compared have no bearing on the logits, and stay out of the model's fingerprint."""
+
+    architecture: str = field(compare=False)
+    writer: str | None = field(compare=False)
+    """The library that saved the config, if it says."""
     layers: int
     hidden: int
     heads: int
@@ -26,8 +31,8 @@ class ModelConfig:
     epsilon: float
     rope: Rope
     tied: bool
-    stored_dtype: str | None
-    eos_tokens: tuple[int, ...]
+    stored_dtype: str | None = field(compare=False)
+    eos_tokens: tuple[int, ...] = field(compare=False)
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
@@ -76,7 +81,9 @@ def read_json(path: Path) -> Json:
 
 def read_config(folder: Path) -> ModelConfig:
     generation = folder / "generation_config.json"
-    return parse_config(read_json(folder / "config.json"), read_json(generation) if generation.exists() else {})
+    return parse_config(
+        complete_config(read_json(folder / "config.json"), folder), read_json(generation) if generation.exists() else {}
+    )
 
 
 def parse_config(raw: Json, generation: Json) -> ModelConfig:
@@ -110,6 +117,7 @@ def _parse(raw: Json, generation: Json) -> ModelConfig:
     ends = [source.get("eos_token_id") for source in (raw, generation)]
     return ModelConfig(
         architecture=name,
+        writer=next((library for library in ("paddleformers", "transformers") if f"{library}_version" in raw), None),
         layers=layers,
         hidden=hidden,
         heads=heads,

@@ -30,7 +30,9 @@ def find_model(model: str, dummy: bool) -> ModelSource:
         raise BatonError(f"{model} is not a folder.")
     folder = _download(model, _SMALL_FILES)
     config = read_config(folder)
-    return ModelSource(config, folder if dummy else _download(model, [*_SMALL_FILES, "model*.safetensors"]))
+    return ModelSource(
+        config, folder if dummy else _download(model, [*_SMALL_FILES, "model*.safetensors", "model_state*.pdparams"])
+    )
 
 
 def _download(name: str, patterns: list[str]) -> Path:

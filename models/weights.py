@@ -10,6 +10,8 @@ from batonserve.errors import BatonError
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor, convert
 from batonserve.models.checkpoint import digest, open_checkpoint
+from batonserve.models.config import ModelConfig
+from batonserve.models.layouts import standardise
 
 Parts = dict[str, tuple[int, ...]]
 """Tensors by name, each with the shape that it must have."""
@@ -30,9 +32,9 @@ class Weights(ABC):
 
 
 class CheckpointWeights(Weights):
-    def __init__(self, kernels: Kernels, folder: Path) -> None:
+    def __init__(self, kernels: Kernels, folder: Path, config: ModelConfig, layout: str) -> None:
         super().__init__(kernels)
-        self._arrays = open_checkpoint(folder)
+        self._arrays = standardise(open_checkpoint(folder), config, layout)
         self.fingerprint = digest(self._arrays)
 
     def read(self, parts: Parts, order: np.ndarray | None = None) -> Tensor:

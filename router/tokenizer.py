@@ -10,6 +10,8 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from batonserve.errors import BatonError, RequestError
+from batonserve.models.config import read_json
+from batonserve.models.paddleformers_files import load_ernie_tokenizer
 
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -26,8 +28,10 @@ class Tokenizer:
         """Dummy weights that come without a tokenizer get one that reads bytes and writes ids."""
         if folder and any((folder / name).exists() for name in _FILES):
             try:
-                self._wrapper = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+                self._wrapper = _load(folder)
                 self.core: tokenizers.Tokenizer = self._wrapper.backend_tokenizer
+            except BatonError:
+                raise
             except Exception as error:  # the tokenizers library raises nothing narrower
                 raise BatonError(f"Cannot load the tokenizer in {folder}: {error}") from error
         elif dummy:
@@ -60,6 +64,14 @@ class Tokenizer:
         if "\ufffd" in text and all(character in _BYTES for character in piece):
             return bytes(_BYTES[character] for character in piece)
         return str(piece.replace("\u2581", " ") if piece.startswith("\u2581") else text).encode()
+
+
+def _load(folder: Path) -> Any:
+    settings = folder / "tokenizer_config.json"
+    kind = read_json(settings).get("tokenizer_class") or "" if settings.exists() else ""
+    if kind.startswith("Ernie") and not (folder / "tokenizer.json").exists():
+        return load_ernie_tokenizer(folder)
+    return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
 
 
 def stand_in(vocabulary: int) -> PreTrainedTokenizerFast:

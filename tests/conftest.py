@@ -1,16 +1,23 @@
 import os
 
 import pytest
-import torch
 
-HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
+from batonserve.kernels.backend import backend_class
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", choices=["torch", "paddle"], default="torch", help="the tensor framework under test")
+
+
+def pytest_configure(config):
+    backend = os.environ["BATON_TEST_BACKEND"] = config.getoption("--backend")
+    if not backend_class(backend).gpu_count():
+        os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not HAS_GPU:
+        if item.get_closest_marker("gpu") and os.environ.get("TRITON_INTERPRET") == "1":
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 

@@ -1,8 +1,9 @@
 """One kernel set with small dimensions, fed and read as float64 arrays."""
 
+import os
+
 import numpy as np
 import pytest
-import torch
 
 from batonserve.kernels.backend import backend_class
 from batonserve.kernels.cpu.kernel_set import CpuKernels
@@ -10,7 +11,8 @@ from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.interface import Dimensions
 from batonserve.kernels.tensor import convert
 
-HAS_GPU = torch.cuda.is_available()
+BACKEND = os.environ["BATON_TEST_BACKEND"]
+HAS_GPU = bool(backend_class(BACKEND).gpu_count())
 TOLERANCE = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 1e-2}
 
 ON_GPU = pytest.param(("triton", "bfloat16"), marks=pytest.mark.gpu, id="triton-bfloat16")
@@ -27,7 +29,7 @@ class Rig:
         defaults = {"heads": 6, "kv_heads": 2, "head_size": 32, "vocabulary": 100, "block_size": 16}
         limits = {"max_rows": 256, "max_seqs": 8, "max_length": 256}
         self.dimensions = Dimensions(dtype=self.dtype, **defaults | limits | sizes)
-        self.backend = backend_class("torch")("cuda" if self.name == "triton" and HAS_GPU else "cpu")
+        self.backend = backend_class(BACKEND)("cuda" if self.name == "triton" and HAS_GPU else "cpu")
         if self.name == "cpu":
             self.kernels = CpuKernels(self.backend, self.dimensions)
         else:

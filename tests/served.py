@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 import openai
 import psutil
+from rig import BACKEND
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1] / "src"), *sys.path[1:]])}
 BATON = [sys.executable, "-m", "batonserve"]
@@ -45,7 +46,7 @@ class Served:
         self._log = Path(self._folder.name, "log")
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*command, "serve", self.model, "--port", str(self.port), *map(str, flags)],
+                [*command, "serve", self.model, "--port", str(self.port), "--backend", BACKEND, *map(str, flags)],
                 env=environment,
                 cwd=self._folder.name,
                 stdout=log,

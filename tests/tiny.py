@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from rig import BACKEND
 
 from batonserve.engine.assembly import build_engine
 from batonserve.engine.plan import make_plan
@@ -61,7 +62,7 @@ class Checkpoints:
 
 def plan_for(folder, **settings):
     defaults = {"device": "cpu", "max_num_seqs": 16, "max_num_batched_tokens": 256, "num_gpu_blocks_override": 256}
-    return make_plan(make_settings(model=str(folder), cpu_threads=1, **defaults | settings))
+    return make_plan(make_settings(model=str(folder), cpu_threads=1, **{"backend": BACKEND} | defaults | settings))
 
 
 def engine_for(folder, pipelined=None, **settings):

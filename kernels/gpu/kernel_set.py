@@ -3,8 +3,9 @@
 from triton import cdiv, next_power_of_2
 
 from batonserve.errors import BatonError
-from batonserve.kernels.backend import Backend, Card
+from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch, Draws
+from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.gpu import attention, matmul, rowwise, sampling
 from batonserve.kernels.gpu.launch import INTERPRETED, Launcher
 from batonserve.kernels.gpu.tiles import VENDOR_ROWS, choose_tile
@@ -22,7 +23,7 @@ class TritonKernels(Kernels):
         super().__init__(backend, dimensions)
         self._card = _INTERPRETER if INTERPRETED else backend.card()
         _check(dimensions, self._card)
-        self._launch = Launcher(chained=self._card.capability >= (9, 0))
+        self._launch = Launcher(backend, chained=self._card.capability >= (9, 0))
         self._vendor_agrees: dict[tuple[int, int, int], bool] = {}
 
         group = dimensions.heads // dimensions.kv_heads

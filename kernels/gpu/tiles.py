@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from batonserve.kernels.backend import Card
+from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.tensor import DType
 
 VENDOR_ROWS = 64

@@ -21,6 +21,9 @@ class EngineSettings(BaseModel):
     model: str = Field(min_length=1, description="A hub name or a folder. With dummy weights, also a built-in shape.")
     served_model_name: str | None = Field(None, description="The model's name in the API. Default: MODEL.")
     load_format: Literal["auto", "dummy"] = Field("auto", description="'dummy' draws seeded random weights.")
+    checkpoint_layout: Literal["auto", "torch", "paddle", "paddleformers"] = Field(
+        "auto", description="How the checkpoint stores its matrices, where that cannot be told from the files."
+    )
     seed: int = Field(0, ge=0, description="The seed of dummy weights.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="Of activations and the KV cache. 'auto' is float32 on the CPU and 16 bits on a GPU."
@@ -29,7 +32,7 @@ class EngineSettings(BaseModel):
 
     # The engine
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="'auto' takes the GPUs if there are any.")
-    backend: Literal["torch"] = Field("torch", description="The tensor framework.")
+    backend: Literal["torch", "paddle"] = Field("torch", description="The tensor framework.")
     max_num_seqs: int = Field(256, ge=1, le=4096, description="Sequences that a worker runs at once.")
     max_num_batched_tokens: int | None = Field(
         None, ge=1, le=65536, description="Tokens in one step. Default: 8192 on a GPU, 256 on the CPU."
@@ -46,7 +49,7 @@ class EngineSettings(BaseModel):
     enforce_eager: bool = Field(False, description="Do not capture CUDA graphs.")
     cpu_threads: int | None = Field(None, ge=1, description="A CPU worker's threads. Default: every core.")
 
-    @field_validator("dtype", "device", "backend", "load_format", "kv_transport", mode="before", check_fields=False)
+    @field_validator("dtype", "device", "backend", "load_format", "checkpoint_layout", "kv_transport", mode="before", check_fields=False)
     @classmethod
     def _any_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value

@@ -13,6 +13,7 @@ import pytest
 import redis
 import torch
 import transformers
+from rig import BACKEND
 from served import Served, baton, eventually, redis_server
 from tiny import SMOL
 
@@ -57,6 +58,10 @@ def test_one_prefill_and_one_decode_from_start_to_ctrl_c(oracle):
         status = baton("status", "--url", served.url).stdout
         assert all(worker["id"] in status for worker in served.workers())
 
+        for worker in served.workers():
+            mapped = Path(f"/proc/{worker['pid']}/maps").read_text()
+            assert [name for name in ("torch", "paddle") if f"/lib{name}" in mapped] == [BACKEND]
+
         processes = served.processes()
         listening = [c.laddr for p in processes for c in p.net_connections() if not c.raddr]
         assert served.port in {address.port for address in listening}
@@ -88,7 +93,7 @@ def test_two_of_each_behind_two_ingresses_and_the_operators_redis(oracle, tmp_pa
 
 
 def test_offline(oracle, capfd):
-    llm = LLM(SMOL, device="cpu")
+    llm = LLM(SMOL, device="cpu", backend=BACKEND)
     results = llm.chat([conversation(question) for question in QUESTIONS], SamplingParams(temperature=0, max_tokens=24))
     assert [(r.outputs[0].token_ids, r.outputs[0].text) for r in results] == list(oracle.values())
     assert "4/4" in capfd.readouterr().err

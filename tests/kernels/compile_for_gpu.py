@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from batonserve.engine.plan import make_plan
 from batonserve.engine.runner import Runner
-from batonserve.kernels.backend import Card
+from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.torch_backend import TorchBackend
 from batonserve.models.decoder import Decoder

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from rig import HAS_GPU
+from rig import BACKEND, HAS_GPU
 from tiny import generate, plan_for, prompt, record
 
 from batonserve.engine.assembly import build_engine
@@ -65,7 +65,7 @@ def test_triton_logits_across_short_segments(checkpoints, name):
     folder = folder_of(checkpoints, name)
     device = "cuda" if HAS_GPU else "cpu"  # without a GPU, the interpreter runs them
     plan = plan_for(folder, max_num_batched_tokens=30, device=device, dtype="float32", block_size=16)
-    kernels = TritonKernels(backend_class("torch")(device), plan.dimensions, segment=32)
+    kernels = TritonKernels(backend_class(BACKEND)(device), plan.dimensions, segment=32)
     engine = build_engine(plan, kernels, pipelined=False)
     assert error_against_transformers(folder, engine, 40, steps=2) < 1e-4
 

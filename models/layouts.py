@@ -1,0 +1,105 @@
+"""Brings a checkpoint's tensors to transformers' names and orientation, whichever library saved them.
+
+    torch           [out, in]; q, k, v, gate and up apart                 (transformers, and ERNIE's -PT)
+    paddle          [in, out]; apart, or [Q | K | V] and [gate | up]      (ERNIE's -Paddle)
+    paddleformers   [in, out]; each KV head's Q, K and V together         (its native save)
+
+Shapes are believed first. The layout settles only what they leave open: square matrices, and the order of a fused QKV.
+"""
+
+import numpy as np
+
+from batonserve.errors import BatonError
+from batonserve.models.config import ModelConfig
+
+Arrays = dict[str, np.ndarray]
+_PUBLISHED_ERNIE = "Ernie4_5_ForCausalLM"
+
+
+def standardise(arrays: Arrays, config: ModelConfig, layout: str) -> Arrays:
+    """`layout` is the user's word, or "auto"."""
+    known = _tell_layout(arrays, config) if layout == "auto" else layout
+    arrays = {("model" + name[5:] if name.startswith("ernie.") else name): array for name, array in arrays.items()}
+    if config.tied:
+        arrays.pop("lm_head.weight", None)
+    turned = _turned(arrays, config, known)
+    standard: Arrays = {}
+    for name, array in arrays.items():
+        stem, module, kind = _parts(name)
+        if kind == "weight" and turned.get(module):
+            array = array.T
+        if module == "qkv_proj":
+            pieces = zip(("q_proj", "k_proj", "v_proj"), _split_qkv(name, array, config, known), strict=True)
+        elif module == "up_gate_proj":
+            pieces = zip(("gate_proj", "up_proj"), np.array_split(array, 2), strict=True)
+        else:
+            standard[name] = array
+            continue
+        standard |= {f"{stem}.{part}.{kind}": piece for part, piece in pieces}
+    if config.mlp_bias and config.architecture.startswith("Ernie"):  # in paddleformers, `use_bias` spares the MLP
+        for name in [name for name in standard if ".mlp." in name and name.endswith(".weight")]:
+            standard.setdefault(
+                name.removesuffix("weight") + "bias", np.zeros(len(standard[name]), standard[name].dtype)
+            )
+    return standard
+
+
+def _parts(name: str) -> tuple[str, str, str]:
+    stem, module, kind = ["", "", *name.rsplit(".", 2)][-3:]
+    return stem, module, kind
+
+
+def _tell_layout(arrays: Arrays, config: ModelConfig) -> str | None:
+    fused = any("qkv_proj" in name for name in arrays)
+    if any(name.startswith("ernie.") for name in arrays):
+        return "paddle"
+    if not config.architecture.startswith("Ernie") and config.writer != "paddleformers":
+        return None if fused else "torch"
+    if not fused:
+        return "torch" if config.writer == "transformers" else None
+    if config.architecture == _PUBLISHED_ERNIE:
+        return None if config.writer == "paddleformers" else "paddle"
+    return "paddleformers" if config.writer == "paddleformers" else None
+
+
+def _turned(arrays: Arrays, config: ModelConfig, layout: str | None) -> dict[str, bool]:
+    """For each kind of matrix, whether it is stored as [in, out]."""
+    hidden, inner = config.hidden, config.intermediate
+    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+    plain = {
+        "q_proj": (queries, hidden),
+        "k_proj": (keys, hidden),
+        "v_proj": (keys, hidden),
+        "o_proj": (hidden, queries),
+    }
+    plain |= {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}
+    fused = {"qkv_proj": (queries + 2 * keys, hidden), "up_gate_proj": (2 * inner, hidden)}
+    shapes = {_parts(name)[1]: array.shape for name, array in arrays.items() if name.endswith(".weight")}
+    turned: dict[str, bool] = {}
+    # paddleformers' export turns the plain matrices and leaves the fused ones, so the two groups are judged apart.
+    for group in (plain, fused, {"lm_head": (config.vocabulary, hidden)}):
+        present = [module for module in group if module in shapes]
+        verdicts = [shapes[module] == group[module][::-1] for module in present if len(set(group[module])) == 2]
+        if present and not verdicts:
+            if layout is None:
+                raise _undecided(f"{present[0]} is square, so it could be stored either way round")
+            verdicts = [layout == "paddle" or (layout == "paddleformers" and "lm_head" not in group)]
+        turned |= dict.fromkeys(present, all(verdicts))
+    return turned
+
+
+def _split_qkv(name: str, array: np.ndarray, config: ModelConfig, layout: str | None) -> list[np.ndarray]:
+    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+    if len(array) != queries + 2 * keys:
+        raise BatonError(f"{name} has the shape {array.shape}, and config.json implies {queries + 2 * keys} outputs.")
+    if layout is None and config.kv_heads > 1:
+        raise _undecided("qkv_proj could hold [Q | K | V] ('paddle') or each KV head's part in turn ('paddleformers')")
+    groups = config.kv_heads if layout == "paddleformers" else 1
+    pieces = np.split(
+        array.reshape(groups, -1, *array.shape[1:]), [queries // groups, (queries + keys) // groups], axis=1
+    )
+    return [piece.reshape(-1, *array.shape[1:]) for piece in pieces]
+
+
+def _undecided(doubt: str) -> BatonError:
+    return BatonError(f"The checkpoint's layout cannot be told: {doubt}. Set --checkpoint-layout.")
