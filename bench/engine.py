@@ -1,78 +1,127 @@
 """`baton bench engine`: all requests are submitted at once, and timed until the last finishes."""
 
+import contextlib
 import platform
 import time
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from rich.table import Table
 
 from batonserve.bench.limits import Ceilings, least_seconds, measure_ceilings
-from batonserve.bench.workloads import Workload
+from batonserve.bench.traces import Arrival
+from batonserve.bench.workloads import Workload, draw_prompts
 from batonserve.engine.assembly import build_engine, load_kernels
 from batonserve.engine.core import Engine
-from batonserve.engine.plan import make_plan
+from batonserve.engine.plan import Plan
+from batonserve.engine.runner import Flight
+from batonserve.engine.scheduler import Step
 from batonserve.engine.sequence import Sequence
 from batonserve.errors import BatonError
+from batonserve.kernels.cuda_driver import CudaEvent
 from batonserve.messages import Record
 from batonserve.sampling_params import SamplingParams
-from batonserve.settings import Settings
 
 
-def run(settings: Settings, workloads: list[Workload]) -> dict[str, Any]:
-    plan = make_plan(settings)
+class Bench:
+    def __init__(self, plan: Plan) -> None:
+        kernels = load_kernels(plan)
+        self.plan = plan
+        self.ceilings = measure_ceilings(kernels) if plan.gpus else None
+        self.engine = build_engine(plan, kernels)
+        self._random = np.random.default_rng(0)
+
+    def measure(self, workload: Workload, top_p: float | None = None) -> dict[str, Any]:
+        """Greedy without `top_p`. No token ends a request early."""
+        plan, backend = self.plan, self.engine.kernels.backend
+        self._time([Arrival(arrival.prompt, min(arrival.output, 4)) for arrival in workload.arrivals[:4]], top_p)
+        with _launch_times(self.engine) if plan.gpus else contextlib.nullcontext([]) as launches:
+            elapsed = self._time(workload.arrivals, top_p)
+        row = _row(workload, elapsed)
+        if self.ceilings:
+            least = least_seconds(plan.source.config, plan.dimensions, workload.lengths, self.ceilings)
+            row["share_of_limit"] = least / elapsed
+            row["gpu_busy"] = _busy_seconds(launches) / elapsed
+            row["gpu_memory"] = 1 - backend.memory_free() / backend.card().memory
+        return row
+
+    def _time(self, arrivals: list[Arrival], top_p: float | None) -> float:
+        records = []
+        for seed, prompt in enumerate(draw_prompts(arrivals, self.plan.dimensions.vocabulary, self._random)):
+            temperature, output = float(top_p is not None), arrivals[seed].output
+            params = SamplingParams(temperature=temperature, top_p=top_p or 1.0, seed=seed, max_tokens=output)
+            records.append(Record(prompt, len(prompt), params))
+        started = time.perf_counter()
+        for _ in self.engine.run([Sequence.generating(str(index), record) for index, record in enumerate(records)]):
+            pass
+        return time.perf_counter() - started
+
+
+def run(plan: Plan, workloads: list[Workload], top_p: float | None, with_transformers: bool) -> dict[str, Any]:
     for workload in workloads:
         if (longest := max(map(sum, workload.lengths))) > plan.dimensions.max_length:
             raise BatonError(f"{workload.name} needs a context of {longest}, not {plan.dimensions.max_length}.")
-    kernels = load_kernels(plan)
-    ceilings = measure_ceilings(kernels) if plan.gpus else None
-    engine = build_engine(plan, kernels)
-    random, results = np.random.default_rng(0), []
-    for workload in workloads:
-        time_requests(engine, [(prompt, min(output, 4)) for prompt, output in workload.lengths[:4]], random)
-        elapsed = time_requests(engine, workload.lengths, random)
-        least = least_seconds(plan.source.config, plan.dimensions, workload.lengths, ceilings) if ceilings else 0
-        results.append(
-            {
-                "workload": workload.name,
-                "requests": len(workload.lengths),
-                "counted": "input" if workload.counts_input else "output",
-                "seconds": elapsed,
-                "tokens_per_second": workload.counted_tokens / elapsed,
-                "share_of_limit": least / elapsed if ceilings else None,
-            }
-        )
-    card = kernels.backend.card().name if plan.gpus else f"CPU ({platform.machine()})"
+        if with_transformers and (len(set(workload.lengths)) > 1 or plan.settings.load_format == "dummy"):
+            raise BatonError("--transformers needs --load-format auto, and workloads whose requests are of one size.")
+    bench = Bench(plan)
+    results = [bench.measure(workload, top_p) for workload in workloads]
+    if with_transformers:
+        from batonserve.bench.transformers_generate import time_generate
+
+        results += [_row(w, time_generate(plan, w)) | {"workload": f"{w.name}, transformers"} for w in workloads]
     return {
-        "shape": settings.model,
+        "shape": plan.settings.model,
         "dtype": plan.dimensions.dtype,
-        "card": card,
-        "ceilings": ceilings and vars(ceilings),
+        "card": bench.engine.kernels.backend.card().name if plan.gpus else f"CPU ({platform.machine()})",
+        "ceilings": bench.ceilings and vars(bench.ceilings),
         "results": results,
     }
 
 
-def time_requests(engine: Engine, lengths: list[tuple[int, int]], random: np.random.Generator, **options: Any) -> float:
-    """Distinct random prompts, greedy unless `options` say otherwise, with no end-of-sequence token."""
-    records = []
-    for index, (prompt, output) in enumerate(lengths):
-        params = SamplingParams(seed=index, max_tokens=output, **options or {"temperature": 0})
-        records.append(
-            Record(random.integers(engine.kernels.dimensions.vocabulary, size=prompt).tolist(), prompt, params)
-        )
-    started = time.perf_counter()
-    for _ in engine.run([Sequence.generating(str(index), record) for index, record in enumerate(records)]):
-        pass
-    return time.perf_counter() - started
-
-
 def table(report: dict[str, Any]) -> Table:
-    shown = Table("workload", "tokens/s", "counted", "seconds", "of limit", "card", box=None)
+    shown = Table("workload", "tokens/s", "counted", "seconds", "of limit", "busy", "memory", "card", box=None)
     shown.title = f"{report['shape']}, {report['dtype']}"
     if report["ceilings"]:
         shown.title += f"; ceilings {Ceilings(**report['ceilings'])}"
     for row in report["results"]:
-        share = f"{row['share_of_limit']:.0%}" if row["share_of_limit"] else "-"
+        shares = (f"{row[name]:.0%}" if name in row else "-" for name in ("share_of_limit", "gpu_busy", "gpu_memory"))
         figures = f"{row['tokens_per_second']:,.1f}", row["counted"], f"{row['seconds']:.2f}"
-        shown.add_row(row["workload"], *figures, share, report["card"])
+        shown.add_row(row["workload"], *figures, *shares, report["card"])
     return shown
+
+
+def _row(workload: Workload, seconds: float) -> dict[str, Any]:
+    return {
+        "workload": workload.name,
+        "requests": len(workload.arrivals),
+        "counted": "input" if workload.counts_input else "output",
+        "seconds": seconds,
+        "tokens_per_second": workload.counted_tokens / seconds,
+    }
+
+
+@contextlib.contextmanager
+def _launch_times(engine: Engine) -> Iterator[list[tuple[CudaEvent, CudaEvent]]]:
+    """For each step, when the host had finished queueing it, and when the GPU had finished running it."""
+    backend, launch, events = engine.kernels.backend, engine.runner.launch, []
+
+    def timed(step: Step) -> Flight:
+        flight = launch(step)
+        with backend.aside():
+            queued = CudaEvent(backend.stream(), timed=True)
+        events.append((queued, CudaEvent(backend.stream(), timed=True)))
+        return flight
+
+    with mock.patch.object(engine.runner, "launch", timed):
+        yield events
+
+
+def _busy_seconds(launches: list[tuple[CudaEvent, CudaEvent]]) -> float:
+    """A lower bound: a step counts from when it was wholly queued and the step before had ended."""
+    for event in launches[-1]:
+        event.synchronize()
+    ends = [launches[0][0], *(ended for _, ended in launches)]
+    spans = zip(launches, ends, strict=False)
+    return sum(max(min(ended.seconds_since(queued), ended.seconds_since(last)), 0) for (queued, ended), last in spans)

@@ -1,6 +1,7 @@
 """A workload's physical limit: the bytes and operations that it needs, over the ceilings measured on this GPU."""
 
 import heapq
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -34,6 +35,14 @@ def seconds(backend: Backend, work: Callable[[], object], repeats: int = 5, roun
     return statistics.median(times[1:])
 
 
+def graph_seconds(backend: Backend, work: Callable[[], None]) -> float:
+    """The median time of `work` replayed as a graph, in bursts of about 2 ms."""
+    work()
+    replay = backend.capture(work)
+    once = seconds(backend, replay, 1, 1)
+    return seconds(backend, replay, math.ceil(2e-3 / once), 3)
+
+
 def measure_ceilings(kernels: Kernels) -> Ceilings:
     """A large copy, counting bytes read and written, and the vendor's product on random data in a short burst."""
     backend, side = kernels.backend, 8192
@@ -51,8 +60,9 @@ def least_seconds(
     its arithmetic for prompts, and one read of the KV cache for each generated token.
     """
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-    body = config.layers * config.hidden * (2 * queries + 2 * keys + 3 * config.intermediate)
-    head, item = config.vocabulary * config.hidden, nbytes((1,), dimensions.dtype)
+    sizes = {name: outputs * inputs for name, (outputs, inputs) in config.products.items()}
+    head, item = sizes.pop("logits"), nbytes((1,), dimensions.dtype)
+    body = config.layers * sum(sizes.values())
     slots = [0] * dimensions.max_seqs
     for _, output in lengths:  # the steps that the longest chain of requests needs
         heapq.heapreplace(slots, slots[0] + output)

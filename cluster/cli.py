@@ -6,23 +6,21 @@ import signal
 import sys
 import time
 import urllib.request
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
-from batonserve.cluster.flags import with_settings
+from batonserve.bench import cli as bench
+from batonserve.cluster.flags import AsJson, with_settings
 from batonserve.errors import BatonError
-from batonserve.settings import EngineSettings, Settings, make_settings
+from batonserve.settings import Settings, make_settings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-bench = typer.Typer(no_args_is_help=True, help="Measure Baton on this machine.")
-app.add_typer(bench, name="bench")
+app.add_typer(bench.app, name="bench")
 _console = Console(markup=False, highlight=False, soft_wrap=True)
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
 
 @app.command()
@@ -78,25 +76,6 @@ def status(
         f"{cluster['model']}: {'exact' if cluster['exact'] else 'not exact'}, registry in {cluster['registry']}"
     )
     _console.print(table)
-
-
-@bench.command("engine")
-@with_settings(
-    name for name in EngineSettings.model_fields if name not in ("model", "served_model_name", "load_format")
-)
-def bench_engine(
-    given: dict[str, Any],
-    shape: Annotated[str, typer.Option(help="A built-in shape, or a model whose config gives one.")] = "qwen3-8b",
-    workload: Annotated[list[str] | None, typer.Option(help="A name, or REQUESTSxIN/OUT. Default: all.")] = None,
-    trace: Annotated[Path | None, typer.Option(help="The Azure conversation trace (CSV), for 'chat'.")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Time one engine on dummy weights."""
-    from batonserve.bench import engine, workloads
-
-    settings = make_settings(**given | {"model": shape, "load_format": "dummy"})
-    report = engine.run(settings, workloads.choose(workload, trace))
-    print(json.dumps(report, indent=2)) if as_json else _console.print(engine.table(report))
 
 
 def main() -> None:

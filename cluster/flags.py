@@ -6,13 +6,14 @@ import types
 import typing
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from pydantic.fields import FieldInfo
 
 from batonserve.settings import Settings, read_config
 
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 _CONFIG = typer.Option(None, "--config", metavar="FILE", help="A YAML file of settings. Flags override it.")
 
 

@@ -25,14 +25,20 @@ class Card:
 
 
 class CudaEvent:
-    def __init__(self, stream: int) -> None:
+    def __init__(self, stream: int, timed: bool = False) -> None:
         self._handle = c_void_p()
-        call("cuEventCreate", byref(self._handle), _EVENT_WITHOUT_TIMING)
+        call("cuEventCreate", byref(self._handle), 0 if timed else _EVENT_WITHOUT_TIMING)
         self._destroy = _library().cuEventDestroy_v2
         call("cuEventRecord", self._handle, c_void_p(stream))
 
     def synchronize(self) -> None:
         call("cuEventSynchronize", self._handle)
+
+    def seconds_since(self, earlier: "CudaEvent") -> float:
+        """Both must be timed, and have passed."""
+        milliseconds = ctypes.c_float()
+        call("cuEventElapsedTime", byref(milliseconds), earlier._handle, self._handle)
+        return milliseconds.value / 1e3
 
     def __del__(self) -> None:
         if self._handle:

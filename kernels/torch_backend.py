@@ -13,6 +13,8 @@ from batonserve.kernels.tensor import DType, Tensor, nbytes
 
 class TorchBackend(Backend):
     name = "torch"
+    _first_graph: torch.cuda.CUDAGraph | None = None
+    """Kept for its memory pool, which all graphs share."""
 
     @staticmethod
     def gpu_count() -> int:
@@ -32,7 +34,7 @@ class TorchBackend(Backend):
 
     def matmul(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
         with _whole_sums() if self.device == "cuda" else contextlib.nullcontext():
-            torch.mm(_typed(x), _typed(weight).T, out=_typed(out))
+            torch.mm(as_torch(x), as_torch(weight).T, out=as_torch(out))
 
     def join(self, rank: int, size: int, host: str, port: int) -> Group:
         store = torch.distributed.TCPStore(host, port, size, is_master=rank == 0)
@@ -50,11 +52,14 @@ class TorchBackend(Backend):
         # `torch.cuda.graph` would collect garbage and empty the allocator's cache for each of the many graphs.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._capturing):
-            graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
+            graph.capture_begin(
+                self._first_graph.pool() if self._first_graph else None, capture_error_mode="thread_local"
+            )
             try:
                 work()
             finally:
                 graph.capture_end()
+        self._first_graph = self._first_graph or graph
         return graph.replay
 
     @cached_property
@@ -64,10 +69,6 @@ class TorchBackend(Backend):
     @cached_property
     def _capturing(self) -> torch.cuda.Stream:
         return torch.cuda.Stream()
-
-    @cached_property
-    def _graph_pool(self) -> "torch.cuda._POOL_HANDLE":
-        return torch.cuda.graph_pool_handle()
 
 
 class _TorchGroup:
@@ -104,5 +105,5 @@ def _bytes(tensor: Tensor) -> torch.Tensor:
     return tensor.owner[offset : offset + tensor.nbytes]
 
 
-def _typed(tensor: Tensor) -> torch.Tensor:
+def as_torch(tensor: Tensor) -> torch.Tensor:
     return _bytes(tensor).view(getattr(torch, tensor.dtype)).view(tensor.shape)

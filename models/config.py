@@ -39,6 +39,18 @@ class ModelConfig:
     qk_norm: bool = False
     interleaved_rope: bool = False
 
+    @property
+    def products(self) -> dict[str, tuple[int, int]]:
+        """The (outputs, inputs) of each kind of matrix."""
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        return {
+            "qkv": (queries + 2 * keys, self.hidden),
+            "output": (self.hidden, queries),
+            "gate_up": (2 * self.intermediate, self.hidden),
+            "down": (self.hidden, self.intermediate),
+            "logits": (self.vocabulary, self.hidden),
+        }
+
 
 @dataclass(frozen=True)
 class Architecture:

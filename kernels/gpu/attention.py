@@ -3,6 +3,7 @@
 Keys are taken a block at a time, always from the cache, by one routine. Blocks form segments at absolute positions.
 Each segment starts a fresh softmax, and segments are folded left to right by one function. Prefill walks a tile's
 segments in turn; decode computes them side by side and folds them afterwards. A masked key changes nothing.
+A softmax under way is a tuple of each row's peak, its mass, and its weighted sum of values.
 
 A row's sum must stay within one warp, or its order would differ: a tile has at least 16 rows for each warp.
 """
@@ -11,7 +12,7 @@ import triton
 import triton.language as tl
 
 from batonserve.kernels import batch
-from batonserve.kernels.gpu.launch import await_inputs
+from batonserve.kernels.gpu.launch import await_inputs, peek
 
 _TILE_COUNT, _TILES_AT = tl.constexpr(batch.TILE_COUNT), tl.constexpr(batch.TILES_AT)
 _SEGMENT_COUNT, _SEGMENTS_AT = tl.constexpr(batch.SEGMENT_COUNT), tl.constexpr(batch.SEGMENTS_AT)
@@ -22,35 +23,50 @@ _NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row with no key yet rescales
 @triton.jit
 def _walk(
     query: tl.tensor,
-    peak: tl.tensor,
-    mass: tl.tensor,
-    sums: tl.tensor,
-    head_cache: tl.tensor,
+    folded: tl.tuple,
+    running: tl.tuple,
+    cache: tl.tensor,
+    cache_tiles: tl.tensor,
     table: tl.tensor,
     first: tl.tensor,
     stop: tl.tensor,
     positions: tl.tensor,
     length: tl.tensor,
     KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    MASKED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Add blocks `first` to `stop` to a running softmax. Without `MASKED`, every row must see all their keys."""
-    scale: tl.constexpr = 1.4426950408889634 / SIZE**0.5
-    offsets = tl.arange(0, BLOCK)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+    SPAN: tl.constexpr,
+    PEEK: tl.constexpr,
+) -> tl.tuple:
+    """Add blocks `first` to `stop` to the running softmax of the program's KV head.
+
+    With a `SPAN`, it is folded away at each multiple of that many blocks. Without `positions`, every row must see all
+    the keys, and they may come through the copy engine.
+    """
+    size: tl.constexpr = query.shape[1]
+    scale: tl.constexpr = 1.4426950408889634 / size**0.5
+    offsets = tl.arange(0, BLOCK)[:, None] * size + tl.arange(0, size)[None, :]
+    peak, mass, sums = running
     for index in range(first, stop):
-        keys_at = head_cache + tl.load(table + index).to(tl.int64) * (2 * KV_HEADS * BLOCK * SIZE) + offsets
-        if MASKED:
+        slot = (
+            (peek(table + tl.minimum(index, stop - 1)) if PEEK else tl.load(table + index)) * 2 * KV_HEADS
+            + tl.program_id(0)
+        ) * BLOCK
+        keys_at = cache + slot.to(tl.int64) * size + offsets
+        if positions is not None:
             key_positions = index * BLOCK + tl.arange(0, BLOCK)
             written = key_positions[:, None] < length  # later slots may hold NaN, which a weight of 0 does not remove
             keys = tl.load(keys_at, written, other=0.0)
-            values = tl.load(keys_at + KV_HEADS * BLOCK * SIZE, written, other=0.0)
+            values = tl.load(keys_at + KV_HEADS * BLOCK * size, written, other=0.0)
+        elif cache_tiles is not None:
+            keys, values = cache_tiles.load([slot, 0]), cache_tiles.load([slot + KV_HEADS * BLOCK, 0])
         else:
-            keys = tl.load(keys_at)
-            values = tl.load(keys_at + KV_HEADS * BLOCK * SIZE)
+            keys, values = tl.load(keys_at), tl.load(keys_at + KV_HEADS * BLOCK * size)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
-        if MASKED:
+        if SPAN:
+            if index % SPAN == 0:
+                folded = _fold(folded, (peak, mass, sums))
+                peak, mass, sums = _fresh(query.shape[0], size)
+        if positions is not None:
             scores = tl.where(key_positions[None, :] <= positions[:, None], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(tl.fma(scores, tl.full(scores.shape, scale, tl.float32), -new_peak[:, None]))
@@ -58,21 +74,19 @@ def _walk(
         mass = tl.fma(mass, shrink, tl.sum(weights, 1))
         sums = tl.dot(weights.to(values.dtype), values, sums * shrink[:, None], input_precision="ieee")
         peak = new_peak
-    return peak, mass, sums
+    return folded, (peak, mass, sums)
 
 
 @triton.jit
-def _fresh(ROWS: tl.constexpr, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _fresh(ROWS: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
     return tl.full((ROWS,), _NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, SIZE), tl.float32)
 
 
 @triton.jit
-def _fold(
-    peak: tl.tensor, mass: tl.tensor, sums: tl.tensor, next_peak: tl.tensor, next_mass: tl.tensor, next_sums: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    new_peak = tl.maximum(peak, next_peak)
-    old, new = tl.exp2(peak - new_peak), tl.exp2(next_peak - new_peak)
-    return new_peak, tl.fma(next_mass, new, mass * old), tl.fma(next_sums, new[:, None], sums * old[:, None])
+def _fold(left: tl.tuple, right: tl.tuple) -> tl.tuple:
+    peak = tl.maximum(left[0], right[0])
+    old, new = tl.exp2(left[0] - peak), tl.exp2(right[0] - peak)
+    return peak, tl.fma(right[1], new, left[1] * old), tl.fma(right[2], new[:, None], left[2] * old[:, None])
 
 
 @triton.jit
@@ -84,6 +98,7 @@ def _finish(mass: tl.tensor, sums: tl.tensor) -> tl.tensor:
 def prefill(
     qkv: tl.tensor,
     cache: tl.tensor,
+    cache_tiles: tl.tensor,
     words: tl.tensor,
     positions: tl.tensor,
     tables: tl.tensor,
@@ -94,6 +109,7 @@ def prefill(
     BLOCK: tl.constexpr,
     SEGMENT: tl.constexpr,
     ROWS: tl.constexpr,
+    PEEK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """A tile's rows are consecutive tokens times the query heads that share one KV head."""
@@ -102,7 +118,6 @@ def prefill(
     kv_head = tl.program_id(0)
     token, head = tl.arange(0, ROWS) // group, kv_head * group + tl.arange(0, ROWS) % group
     element = tl.arange(0, SIZE)[None, :]
-    head_cache = cache + kv_head * BLOCK * SIZE
     tiles, tile_count = words + tl.load(words + _TILES_AT), tl.load(words + _TILE_COUNT)
     await_inputs(CHAINED)
     for tile in range(tl.program_id(1), tile_count, tl.num_programs(1)):
@@ -112,15 +127,12 @@ def prefill(
         row = (first_row + offset).to(tl.int64)
         query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + element)
         whole, blocks = (start + 1) // BLOCK, tl.cdiv(start + count, BLOCK)
-        peak, mass, sums = _fresh(ROWS, SIZE)
-        for first in range(0, blocks, span):
-            stop = tl.minimum(first + span, blocks)
-            edge = tl.maximum(first, tl.minimum(whole, stop))
-            p, m, s = _fresh(ROWS, SIZE)
-            at, length = start + offset, start + count
-            p, m, s = _walk(query, p, m, s, head_cache, table, first, edge, at, length, KV_HEADS, SIZE, BLOCK, False)
-            p, m, s = _walk(query, p, m, s, head_cache, table, edge, stop, at, length, KV_HEADS, SIZE, BLOCK, True)
-            peak, mass, sums = _fold(peak, mass, sums, p, m, s)
+        at, length, done, now = start + offset, start + count, _fresh(ROWS, SIZE), _fresh(ROWS, SIZE)
+        done, now = _walk(
+            query, done, now, cache, cache_tiles, table, 0, whole, None, length, KV_HEADS, BLOCK, span, PEEK
+        )
+        done, now = _walk(query, done, now, cache, None, table, whole, blocks, at, length, KV_HEADS, BLOCK, span, PEEK)
+        _, mass, sums = _fold(done, now)
         tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, _finish(mass, sums), token[:, None] < count)
 
 
@@ -128,6 +140,7 @@ def prefill(
 def decode(
     qkv: tl.tensor,
     cache: tl.tensor,
+    cache_tiles: tl.tensor,
     words: tl.tensor,
     positions: tl.tensor,
     tables: tl.tensor,
@@ -140,6 +153,7 @@ def decode(
     BLOCK: tl.constexpr,
     SEGMENT: tl.constexpr,
     ROWS: tl.constexpr,
+    PEEK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """One segment of one token, for the query heads that share one KV head."""
@@ -148,21 +162,50 @@ def decode(
     kv_head = tl.program_id(0)
     head, real = kv_head * group + tl.arange(0, ROWS), tl.arange(0, ROWS) < group
     element = tl.arange(0, SIZE)[None, :]
-    head_cache = cache + kv_head * BLOCK * SIZE
     items, item_count = words + tl.load(words + _SEGMENTS_AT), tl.load(words + _SEGMENT_COUNT)
-    await_inputs(CHAINED)
     for item in range(tl.program_id(1), item_count, tl.num_programs(1)):
         row, segment = tl.load(items + 2 * item), tl.load(items + 2 * item + 1)
         position, table = tl.load(positions + row), words + tl.load(tables + row)
+        slot = (tl.load(partials + row) + segment).to(tl.int64) * HEADS + head
+        await_inputs(CHAINED)  # this late, so that the loads above overlap the kernel before
         query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + element, real[:, None], other=0.0)
         first = segment * span
         stop, at = tl.minimum(first + span, position // BLOCK + 1), tl.full((ROWS,), position, tl.int32)
-        p, m, s = _fresh(ROWS, SIZE)
-        p, m, s = _walk(query, p, m, s, head_cache, table, first, stop, at, position + 1, KV_HEADS, SIZE, BLOCK, True)
-        slot = (tl.load(partials + row) + segment).to(tl.int64) * HEADS + head
+        now = _fresh(ROWS, SIZE)
+        if cache_tiles is not None:
+            edge = tl.minimum(stop, (position + 1) // BLOCK)
+            now = _walk(query, now, now, cache, cache_tiles, table, first, edge, None, 0, KV_HEADS, BLOCK, 0, PEEK)[1]
+            first = edge
+        p, m, s = _walk(query, now, now, cache, None, table, first, stop, at, position + 1, KV_HEADS, BLOCK, 0, PEEK)[1]
         tl.store(partial_scales + 2 * slot, p, real)
         tl.store(partial_scales + 2 * slot + 1, m, real)
         tl.store(partial_sums + slot[:, None] * SIZE + element, s, real[:, None])
+    await_inputs(CHAINED)
+
+
+@triton.jit
+def _fold_some(
+    folded: tl.tuple,
+    partial_sums: tl.tensor,
+    partial_scales: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    head: tl.tensor,
+    HEADS: tl.constexpr,
+    COUNT: tl.constexpr,
+) -> tl.tuple:
+    """Fold up to `COUNT` partial results, loading them all before the first is needed."""
+    size: tl.constexpr = folded[2].shape[1]
+    parts = ()
+    for step in tl.static_range(COUNT):
+        present, slot = head < tl.where(first + step < stop, HEADS, 0), (first + step).to(tl.int64) * HEADS + head
+        peak = tl.load(partial_scales + 2 * slot, present, other=_NO_PEAK)
+        mass = tl.load(partial_scales + 2 * slot + 1, present, other=0.0)
+        sums = tl.load(partial_sums + slot[:, None] * size + tl.arange(0, size)[None, :], present[:, None], other=0.0)
+        parts += ((peak, mass, sums),)
+    for step in tl.static_range(COUNT):
+        folded = _fold(folded, parts[step])
+    return folded
 
 
 @triton.jit
@@ -177,22 +220,24 @@ def fold_segments(
     SIZE: tl.constexpr,
     SEGMENT: tl.constexpr,
     ROWS: tl.constexpr,
+    STRIDE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    """A long row's segments are taken `STRIDE` at a time, and the last few four at a time."""
     row = tl.program_id(0)
     head, element = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.arange(0, SIZE)[None, :]
     decoding = row < tl.load(words + _DECODE_COUNT)
-    first, segments = tl.load(partials + row).to(tl.int64), tl.load(positions + row) // SEGMENT + 1
+    first = tl.load(partials + row)
+    stop = first + tl.load(positions + row) // SEGMENT + 1
     await_inputs(CHAINED)
     if decoding:
-        peak, mass, sums = _fresh(ROWS, SIZE)
-        for batch_start in range(0, segments, 4):
-            for step in tl.static_range(4):  # four segments' loads are in flight together
-                present = head < tl.where(batch_start + step < segments, HEADS, 0)
-                slot = (first + batch_start + step) * HEADS + head
-                p = tl.load(partial_scales + 2 * slot, present, other=_NO_PEAK)
-                m = tl.load(partial_scales + 2 * slot + 1, present, other=0.0)
-                s = tl.load(partial_sums + slot[:, None] * SIZE + element, present[:, None], other=0.0)
-                peak, mass, sums = _fold(peak, mass, sums, p, m, s)
-        mass = tl.where(head < HEADS, mass, 1.0)
-        tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, _finish(mass, sums), head[:, None] < HEADS)
+        folded = _fresh(ROWS, SIZE)
+        if STRIDE > 4:
+            while stop - first > 8:
+                folded = _fold_some(folded, partial_sums, partial_scales, first, stop, head, HEADS, STRIDE)
+                first += STRIDE
+        while first < stop:
+            folded = _fold_some(folded, partial_sums, partial_scales, first, stop, head, HEADS, 4)
+            first += 4
+        result = _finish(tl.where(head < HEADS, folded[1], 1.0), folded[2])
+        tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, result, head[:, None] < HEADS)

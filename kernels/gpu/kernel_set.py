@@ -6,9 +6,9 @@ from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch, Draws
 from batonserve.kernels.cuda_driver import Card
-from batonserve.kernels.gpu import attention, matmul, rowwise, sampling
-from batonserve.kernels.gpu.launch import INTERPRETED, Launcher
-from batonserve.kernels.gpu.tiles import VENDOR_ROWS, choose_tile
+from batonserve.kernels.gpu import attention, rowwise, sampling
+from batonserve.kernels.gpu.launch import INTERPRETED, Launcher, tiled
+from batonserve.kernels.gpu.products import Products
 from batonserve.kernels.interface import Dimensions, Kernels, Matrix
 from batonserve.kernels.tensor import Tensor
 
@@ -24,7 +24,7 @@ class TritonKernels(Kernels):
         self._card = _INTERPRETER if INTERPRETED else backend.card()
         _check(dimensions, self._card)
         self._launch = Launcher(backend, chained=self._card.capability >= (9, 0))
-        self._vendor_agrees: dict[tuple[int, int, int], bool] = {}
+        self.products = Products(backend, self._launch, self._card, dimensions.dtype)
 
         group = dimensions.heads // dimensions.kv_heads
         decode_rows = max(16, next_power_of_2(group))
@@ -33,9 +33,10 @@ class TritonKernels(Kernels):
         else:
             prefill_rows = max(decode_rows, 128 if dimensions.head_size <= 128 else 64)
             stages = 3 if self._card.capability[0] in (9, 10) else 2
-            self._decode_tile = {"ROWS": decode_rows, "num_warps": decode_rows // 16, "num_stages": stages}
-            self._prefill_tile = {"ROWS": prefill_rows, "num_warps": prefill_rows // 16, "num_stages": stages}
+            self._decode_tile = {"ROWS": 64, "num_warps": 4, "num_stages": 5}
+            self._prefill_tile = self._decode_tile
         self.layout = dimensions.layout(self._prefill_tile["ROWS"] // group, segment)
+        self._fold_tile = None
         self._heads = {
             "HEADS": dimensions.heads,
             "KV_HEADS": dimensions.kv_heads,
@@ -55,7 +56,7 @@ class TritonKernels(Kernels):
 
     def normal(self, shape: tuple[int, ...], key: int, deviation: float) -> Tensor:
         out = self.backend.empty(shape, self.dimensions.dtype)
-        self._launch(sampling.normal, (cdiv(out.size, 2048),), out, out.size, key, deviation, TILE=2048)
+        sampling.fill_normal(self._launch, out, key, deviation)
         return out
 
     def embed(self, batch: Batch, results: Tensor, table: Matrix, out: Tensor) -> None:
@@ -71,16 +72,17 @@ class TritonKernels(Kernels):
         self._launch(rowwise.add_norm, (rows,), *arguments, num_warps=min(16, max(1, tile // 512)))
 
     def linear(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
-        if self._suits_vendor(len(x), weight):
-            self.backend.matmul(x, weight.data, out)
+        if tile := self.products.choose(x, weight, gated=False):
+            self.products.run(x, weight, out, tile)
         else:
-            self._linear(x, weight, out, gated=False)
+            self.backend.matmul(x, weight.data, out)
 
     def gated_linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
-        if self._suits_vendor(len(x), weight):
-            super().gated_linear(x, weight, scratch, out)
+        if tile := self.products.choose(x, weight, gated=True):
+            self.products.run(x, weight, out, tile)
         else:
-            self._linear(x, weight, out, gated=True)
+            self.backend.matmul(x, weight.data, scratch)
+            self.swiglu(scratch, out)
 
     def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
         rows, width = out.shape
@@ -96,22 +98,40 @@ class TritonKernels(Kernels):
     def attention(self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor) -> None:
         # A graph fixes its grids before the work is known, so programs loop over the lists, and may find no item.
         dimensions, segment = self.dimensions, self.layout.segment
-        paged = qkv, cache, batch.words, batch.positions, batch.tables
-        shape = {**self._heads, "SEGMENT": segment}
+
+        def paged(options):
+            options = dict(options)
+            tiles = (
+                tiled(cache.view((cache.size // cache.shape[-1], cache.shape[-1])), *cache.shape[-2:])
+                if options.pop("tma", 0)
+                else None
+            )
+            return (qkv, cache, tiles, batch.words, batch.positions, batch.tables), {
+                **self._heads,
+                "SEGMENT": segment,
+                **options,
+            }
+
         if batch.mixed:
             grid = dimensions.kv_heads, cdiv(len(qkv), self.layout.tile_tokens) + 8
-            self._launch(attention.prefill, grid, *paged, out, **shape, **self._prefill_tile)
+            a, o = paged({"PEEK": False} | self._prefill_tile)
+            self._launch(attention.prefill, grid, *a, out, **o)
         decodes = min(len(qkv), dimensions.max_seqs)
-        grid = dimensions.kv_heads, max(2 * decodes, cdiv(4 * self._card.processors, dimensions.kv_heads))
-        self._launch(attention.decode, grid, *paged, batch.partials, *self._partials, **shape, **self._decode_tile)
+        a, o = paged({"PEEK": False} | self._decode_tile)
+        grid = (
+            dimensions.kv_heads,
+            max(o.pop("per_row", 2) * decodes, cdiv(4 * self._card.processors, dimensions.kv_heads)),
+        )
+        self._launch(attention.decode, grid, *a, batch.partials, *self._partials, **o)
         arguments = batch.words, batch.positions, batch.partials, *self._partials, out
         sizes = dimensions.heads, dimensions.head_size, segment
-        self._launch(attention.fold_segments, (decodes, cdiv(dimensions.heads, 4)), *arguments, *sizes, ROWS=4)
+        f = self._fold_tile or ({"ROWS": 1, "STRIDE": 32} if decodes <= 8 else {"ROWS": 4, "STRIDE": 4})
+        self._launch(attention.fold_segments, (decodes, cdiv(dimensions.heads, f["ROWS"])), *arguments, *sizes, **f)
 
     def sample(self, logits: Tensor, draws: Draws, results: Tensor) -> None:
         rows, vocabulary = logits.shape
         inputs = logits, draws.options, draws.positions, self._summaries
-        self._launch(sampling.scan, (rows, self._chunks), *inputs, vocabulary, num_warps=4)
+        self._launch(sampling.scan, (rows, self._chunks), *inputs, vocabulary, num_warps=8)
         self._launch(
             sampling.choose, (rows,), *inputs, results, vocabulary, next_power_of_2(self._chunks), num_warps=16
         )
@@ -124,28 +144,6 @@ class TritonKernels(Kernels):
     def _gather(self, source: Tensor, indices: Tensor, results: Tensor | None, out: Tensor) -> None:
         rows, width = out.shape
         self._launch(rowwise.gather, (rows, cdiv(width, 1024)), source, indices, results, out, width, TILE=1024)
-
-    def _linear(self, x: Tensor, weight: Matrix, out: Tensor, gated: bool) -> None:
-        rows, outputs = out.shape
-        tile = choose_tile(self._card, x.dtype, rows, outputs, gated)
-        arguments = x, weight.data, weight.bias, out, rows, outputs, weight.inputs, gated, tile.m, tile.n, tile.k
-        grid = (cdiv(rows, tile.m) * cdiv(outputs, tile.n),)
-        self._launch(matmul.linear, grid, *arguments, num_warps=tile.warps, num_stages=tile.stages)
-
-    def _suits_vendor(self, rows: int, weight: Matrix) -> bool:
-        """The vendor picks its kernel by shape, so each shape is tried once, on random rows, against our product."""
-        if rows <= VENDOR_ROWS or weight.bias is not None or self.dimensions.dtype == "float32" or INTERPRETED:
-            return False
-        shape = rows, weight.outputs, weight.inputs
-        if shape not in self._vendor_agrees:
-            x = self.normal((rows, weight.inputs), rows, 1.0)
-            ours, theirs = (self.backend.empty((rows, weight.outputs), x.dtype) for _ in range(2))
-            self._linear(x, weight, ours, gated=False)
-            self.backend.matmul(x, weight.data, theirs)
-            count = self.backend.zeros((1,), "int32")
-            self._launch(rowwise.count_differences, (cdiv(ours.size, 8192),), ours, theirs, count, ours.size, TILE=8192)
-            self._vendor_agrees[shape] = not self.backend.download(count)[0]
-        return self._vendor_agrees[shape]
 
 
 def _check(dimensions: Dimensions, card: Card) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +12,14 @@ import triton
 import triton.language as tl
 from triton.backends.nvidia.driver import CudaDriver
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from batonserve.kernels import cuda_driver
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.tensor import Tensor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+_COMPILED = tl.constexpr(not INTERPRETED)
 _launching = threading.local()
 
 
@@ -35,6 +38,12 @@ class Pointer:
 
     # The interpreter copies each tensor to the host and back with these. Ours are on the host already.
     untyped_storage = cpu = new_empty = set_ = storage_offset = size = stride = copy_ = _in_place
+
+
+def tiled(tensor: Tensor, *tile: int) -> TensorDescriptor:
+    """Describe a tensor to the copy engine, which reads zeros and writes nothing past its edges."""
+    strides = [math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape))]
+    return TensorDescriptor(Pointer(tensor), list(tensor.shape), strides, list(tile))
 
 
 class Launcher:
@@ -75,6 +84,21 @@ def _bind_triton() -> None:
     answer("get_device_capability", lambda backend: backend.card().capability)
     answer("get_current_stream", lambda backend: backend.stream())
     triton.runtime.driver.set_active(driver)
+
+
+@triton.jit
+def prefetch(lines: tl.tensor) -> None:
+    """Start the cache lines at these addresses on their way to L2."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def peek(word: tl.tensor) -> tl.tensor:
+    """Read an int32 that no kernel writes. The compiler would spend pipeline stages and shared memory on a `tl.load`."""
+    if _COMPILED:
+        return tl.inline_asm_elementwise("ld.global.nc.b32 $0, [$1];", "=r,l", [word], tl.int32, is_pure=True, pack=1)
+    else:
+        return tl.load(word)
 
 
 @triton.jit

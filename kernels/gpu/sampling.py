@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 
 from batonserve.kernels import draws
-from batonserve.kernels.gpu.launch import await_inputs
+from batonserve.kernels.gpu.launch import Launcher, await_inputs
+from batonserve.kernels.tensor import Tensor
 
 CHUNK = 4096
 SUMMARY_WORDS = 8
@@ -236,3 +237,7 @@ def normal(
     first, second = _mix(key), _mix(key.to(tl.int64) + 1)
     radius = tl.sqrt(-2.0 * tl.log(_uniform(at, first, second)))
     tl.store(out + at, deviation * radius * tl.cos(6.283185307179586 * _uniform(at, second, first)), at < size)
+
+
+def fill_normal(launch: Launcher, out: Tensor, key: int, deviation: float) -> None:
+    launch(normal, (triton.cdiv(out.size, 2048),), out, out.size, key, deviation, TILE=2048)

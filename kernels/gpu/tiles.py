@@ -1,30 +1,136 @@
-"""Chooses how a matrix product is tiled. The choice changes its speed, and never its bits."""
+"""How a matrix product is tiled. The choice changes its speed, and never its bits.
 
-from dataclasses import dataclass
+Choices that `baton bench tune` measured are read from JSON files, so that start-up searches for nothing.
+"""
 
+import bisect
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from batonserve.errors import BatonError
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.tensor import DType
 
-VENDOR_ROWS = 64
-"""Above this many rows the vendor's product is the faster one."""
+TILES_VERSION = 1
+_SHIPPED = Path(__file__).with_name("tuned")
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(msgspec.Struct, frozen=True, array_like=True):
     m: int
     n: int
     k: int
     warps: int
     stages: int
+    style: Literal["pointers", "tma", "swapped", "persistent"] = "pointers"
+    ahead: int = 0
+    """Columns of the weight that are fetched into L2 before the input is ready."""
 
 
-def choose_tile(card: Card, dtype: DType, rows: int, outputs: int, gated: bool) -> Tile:
-    if dtype == "float32":
-        return Tile(16 if rows <= 16 else 64, 64, 32, 4, 2)
-    roomy = card.capability[0] in (9, 10)  # over 200 KiB of shared memory, against about 100
-    if rows > 128:
-        return Tile(128, 64 if gated or rows * outputs < 2**21 else 128, 64, 8, 4 if roomy else 3)
-    m = max(16, 1 << (rows - 1).bit_length())
-    if gated or outputs < 64 * card.processors:
-        return Tile(m, 32, 256 if roomy and m <= 32 and not gated else 128 if m <= 64 else 64, 4, 4 if roomy else 3)
-    return Tile(m, 64, 128 if m <= 64 else 64, 4, 4 if roomy else 3)
+class Choice(msgspec.Struct, frozen=True, array_like=True):
+    rows: int
+    """The choice holds for this many rows, and for fewer down to the choice before."""
+    tile: Tile
+    vendor: bool
+    """Whether the vendor's product is faster still, where its bits agree."""
+
+
+class TileFile(msgspec.Struct):
+    version: int
+    card: str
+    products: dict[str, list[Choice]]
+
+
+def product_name(outputs: int, inputs: int, gated: bool) -> str:
+    return f"{outputs}x{inputs}{' gated' if gated else ''}"
+
+
+def user_file(card: Card) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return cache / "baton" / "tiles" / (re.sub(r"\W+", "-", card.name).lower() + ".json")
+
+
+def read_tiles(path: Path) -> dict[str, list[Choice]]:
+    if not path.exists():
+        return {}
+    try:
+        stored = msgspec.json.decode(path.read_bytes(), type=TileFile)
+    except (OSError, msgspec.DecodeError) as error:
+        raise BatonError(f"Cannot read the tuned tiles in {path}: {error}. Delete it, or tune again.") from None
+    if stored.version != TILES_VERSION:
+        raise BatonError(f"{path} has version {stored.version}, and this release reads version {TILES_VERSION}.")
+    return stored.products
+
+
+def write_tiles(path: Path, card: Card, products: dict[str, list[Choice]]) -> None:
+    """One choice to a line."""
+    text = msgspec.json.encode(TileFile(TILES_VERSION, card.name, products)).decode()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(re.sub(r'("\d+x[^"]*":|\[\d+,\[)', r"\n\1", text) + "\n")
+
+
+class Tiles:
+    def __init__(self, card: Card, dtype: DType) -> None:
+        self._card = card
+        self._dtype = dtype
+        self.tuned: dict[str, list[Choice]] = {}
+        if dtype != "float32":
+            self.tuned = read_tiles(_SHIPPED / "sm{}{}.json".format(*card.capability)) | read_tiles(user_file(card))
+
+    def choose(self, rows: int, outputs: int, inputs: int, gated: bool) -> Choice:
+        if choices := self.tuned.get(product_name(outputs, inputs, gated)):
+            return choices[min(bisect.bisect_left(choices, rows, key=lambda choice: choice.rows), len(choices) - 1)]
+        return Choice(rows, self.plain(rows, outputs, gated), rows > 64 and self._dtype != "float32")
+
+    def plain(self, rows: int, outputs: int, gated: bool) -> Tile:
+        """A tile that suits any card and shape."""
+        if self._dtype == "float32":
+            return Tile(16 if rows <= 16 else 64, 64, 32, 4, 2)
+        roomy = self._card.capability[0] in (9, 10)  # over 200 KiB of shared memory, against about 100
+        stages = 4 if roomy else 3
+        if rows > 128:
+            return Tile(128, 64 if gated or rows * outputs < 2**21 else 128, 64, 8, stages)
+        m = max(16, 1 << (rows - 1).bit_length())
+        if gated or outputs < 64 * self._card.processors:
+            return Tile(m, 32, 256 if roomy and m <= 32 and not gated else 128 if m <= 64 else 64, 4, stages)
+        return Tile(m, 64, 128 if m <= 64 else 64, 4, stages)
+
+
+def candidates(card: Card, rows: int, gated: bool) -> Iterator[Tile]:
+    """The tiles worth timing. A gated tile has `n` columns of each half, so it is given half the width."""
+    hopper = card.capability[0] == 9
+    memory = (225 if hopper else 96) * 1024
+
+    def family(style: str, ms: list[int], shapes: list[tuple[int, int, int]], aheads: list[int]) -> Iterator[Tile]:
+        for m, (width, k, warps) in ((m, shape) for m in ms for shape in shapes):
+            n, stage = width // 2 if gated else width, 2 * k * (m + width)
+            if n < 16 or not 8 <= m * width // (32 * warps) * (4 if m <= 32 else 1) <= 128 * (4 if m <= 32 else 1):
+                continue
+            output = 2 * m * n if style == "persistent" else 0
+            depths = {min((memory // share - output) // stage, 8) for share in ((1,) if output else (1, 2, 3))}
+            for stages, ahead in ((stages, ahead) for stages in sorted(depths) if stages >= 3 for ahead in aheads):
+                yield msgspec.convert((m, n, k, warps, stages, style, ahead), Tile)
+
+    snug = max(16, 1 << (rows - 1).bit_length())
+    if rows <= 32:
+        narrow = [(16, 256, 2), (32, 128, 4), (32, 256, 4), (32, 512, 4), (64, 128, 4), (64, 256, 4)]
+        yield from family("pointers", [snug], narrow, [0, 512] if hopper else [0])
+        if hopper:
+            yield from family("tma", [snug], narrow, [0, 512])
+        if hopper and not gated:
+            yield from family("swapped", [snug], [(64, 128, 4), (64, 256, 4), (128, 128, 4)], [0, 512])
+        return
+    ms = [m for m in (64, 128, 256) if m <= snug]
+    if rows <= 512:
+        middling = [(32, 128, 4), (32, 256, 4), (64, 64, 4), (64, 128, 4), (64, 128, 8), (128, 64, 4), (128, 64, 8)]
+        yield from family("tma" if hopper else "pointers", ms, [*middling, (256, 64, 8)], [0, 256] if hopper else [0])
+        if hopper and rows <= 128 and not gated:
+            yield from family("swapped", [snug // 2, snug], [(64, 128, 4), (128, 64, 4)], [256])
+    if rows > 64:
+        large = [(64, 64, 4), (128, 64, 4), (128, 64, 8), (256, 64, 8)]
+        for style in ("tma", "persistent") if hopper else ("pointers",):
+            yield from family(style, ms[1:], large, [0])

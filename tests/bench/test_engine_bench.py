@@ -2,25 +2,16 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from served import ENVIRONMENT
 from tiny import plan_for
 
 from batonserve import BatonError
+from batonserve.bench import engine
 from batonserve.bench.limits import Ceilings, least_seconds
-from batonserve.bench.traces import read_lengths
-from batonserve.bench.workloads import choose
-
-CLEAN = "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-01-01 10:00:00,30,4\n2024-01-01 10:00:01,7,12\n"
-
-
-@pytest.fixture
-def trace(tmp_path):
-    def write(text):
-        (tmp_path / "trace.csv").write_text(text)
-        return tmp_path / "trace.csv"
-
-    return write
+from batonserve.bench.traces import Arrival
+from batonserve.bench.workloads import choose, draw_prompts
 
 
 def test_it_runs_without_ray_redis_or_the_web_stack(checkpoints, trace):
@@ -30,7 +21,7 @@ sys.modules.update(dict.fromkeys(["ray", "redis", "fastapi", "starlette", "zmq",
 from batonserve.cluster.cli import main
 main()
 """
-    flags = ["--shape", checkpoints.get(), "--trace", trace(CLEAN), "--workload", "chat", "--workload", "3x20/1"]
+    flags = ["--shape", checkpoints.get(), "--trace", trace(), "--workload", "chat", "--workload", "3x20/1"]
     command = [sys.executable, "-c", program, "bench", "engine", "--device", "cpu", "--json", *flags]
     results = json.loads(subprocess.run(command, env=ENVIRONMENT, capture_output=True, check=True).stdout)["results"]
     counted = [(row["workload"], row["counted"], round(row["tokens_per_second"] * row["seconds"])) for row in results]
@@ -38,7 +29,7 @@ main()
 
 
 def test_the_five_workloads(trace):
-    counted = {workload.name: workload.counted_tokens for workload in choose(None, trace(CLEAN))}
+    counted = {workload.name: workload.counted_tokens for workload in choose(None, trace())}
     assert counted == {"single": 256, "batch16": 16384, "decode": 131072, "prefill": 131072, "chat": 16}
     with pytest.raises(BatonError, match="needs --trace"):
         choose(["chat"], None)
@@ -50,22 +41,15 @@ def test_one_request_is_limited_by_reading_the_weights_for_each_token():
     assert least == pytest.approx(100 * 2 * 7.568e9 / 1e12, rel=1e-3)
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        CLEAN.replace(",", ";"),
-        CLEAN.replace(",", "\t").lower(),
-        "\ufeffMy trace\n\n" + CLEAN.replace("\n", "\r\n,,\r\n"),
-        '"Generated Tokens", "context_tokens"\n"4", 30.0\n12,7',
-    ],
-)
-def test_a_trace_as_people_save_it(trace, text):
-    assert read_lengths(trace(text), 512) == [(30, 4), (7, 12)]
+def test_multiples_and_prompts_that_share_a_traces_prefixes():
+    assert choose(["3xsingle"], None)[0].lengths == [(1024, 256)] * 3
+    arrivals = [Arrival(600, 1, prefixes=(7, 1)), Arrival(700, 1, prefixes=(7, 2)), Arrival(600, 1)]
+    first, second, third = draw_prompts(arrivals, 1000, np.random.default_rng(0))
+    assert first[:512] == second[:512] != third[:512] and first[512:] != second[512:600] and len(second) == 700
 
 
-@pytest.mark.parametrize(
-    ("text", "message"), [("a,b\n1,2", "no header"), (CLEAN + "x,5", "line 4"), (CLEAN.split("\n")[0], "no requests")]
-)
-def test_a_broken_trace(trace, text, message):
-    with pytest.raises(BatonError, match=message):
-        read_lengths(trace(text), 512)
+def test_beside_transformers(checkpoints):
+    plan = plan_for(checkpoints.get())
+    report = engine.run(plan, choose(["2x9/3"], None), 0.9, with_transformers=True)
+    assert [row["workload"] for row in report["results"]] == ["2x9/3", "2x9/3, transformers"]
+    assert engine.table(report).row_count == 2

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from served import Served, eventually
+from served import Served, baton, eventually
 from tiny import VOCABULARY, alone, engine_for, prompt, record
 
 from batonserve import LLM, SamplingParams
@@ -71,6 +71,12 @@ def test_a_streamed_chat_joins_to_the_unstreamed_one_and_to_the_offline_one(serv
 
     offline = LLM(served.model, device="cpu").chat(USER, SamplingParams(seed=5, max_tokens=60), use_tqdm=False)
     assert (offline[0].outputs[0].text, offline[0].outputs[0].token_ids) == (choice.message.content, choice.token_ids)
+
+
+def test_the_load_generator(served):
+    flags = "--workload", "6x40/5", "--concurrency", 2, "--vocabulary", 0, "--server-pid", served.process.pid
+    report = json.loads(baton("bench", "serve", "--url", served.url, *flags, "--json").stdout)
+    assert not report["errors"] and round(report["output_tokens_per_second"] * report["seconds"]) == 30
 
 
 def test_requests_without_a_seed_differ(served):

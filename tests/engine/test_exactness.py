@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import pytest
+import triton
 from tiny import DEVICES, alone, engine_for, generate, prompt, record
 
 from batonserve import BatonError
@@ -103,9 +104,10 @@ def test_seeds_differ_and_temperature_zero_is_the_argmax(build, expected):
 
 
 @pytest.mark.gpu
-def test_a_full_size_model_on_graphs_and_the_vendors_product():
+def test_a_full_size_model_on_graphs_and_the_vendors_product(monkeypatch):
     sizes = {"max_num_batched_tokens": 2048, "max_num_seqs": 256, "num_gpu_blocks_override": 2048}
     engine = engine_for("qwen3-8b", load_format="dummy", device="cuda", max_model_len=4096, **sizes)
     records = RECORDS + [record(prompt(3000), 20, 1)] + [record(prompt(9, seed), 40, seed) for seed in range(230)]
     assert engine.runner.graphs
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **_: pytest.fail("compiled while serving"))
     assert generate(engine, records)[:20] == alone(engine, records[:20])

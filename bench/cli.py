@@ -1,0 +1,105 @@
+"""The subcommands of `baton bench`. Each imports what it needs, so that none needs what another does."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from batonserve.cluster.flags import AsJson, with_settings
+from batonserve.errors import BatonError
+from batonserve.settings import EngineSettings, make_settings
+
+app = typer.Typer(no_args_is_help=True, help="Measure Baton, or any OpenAI-compatible server.")
+Shape = Annotated[str, typer.Option(help="A built-in shape, or a model whose config gives one.")]
+_WORKLOADS = "single, batch16, decode, prefill, chat, a multiple such as 10xchat, or REQUESTSxIN/OUT."
+
+
+@app.command()
+@with_settings(name for name in EngineSettings.model_fields if name not in ("model", "served_model_name"))
+def engine(
+    given: dict[str, Any],
+    shape: Shape = "qwen3-8b",
+    workload: Annotated[list[str] | None, typer.Option(help=f"{_WORKLOADS} Default: the first five.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Azure's conversation trace (CSV), for 'chat'.")] = None,
+    top_p: Annotated[float | None, typer.Option(min=1e-6, max=1, help="Sample instead of taking the arg-max.")] = None,
+    transformers: Annotated[bool, typer.Option("--transformers", help="Also time its generate.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Time one engine, on dummy weights unless --load-format is auto."""
+    from batonserve.bench import engine, workloads
+
+    chosen = workloads.choose(workload, trace)
+    _show(engine.run(_plan(shape, given), chosen, top_p, transformers), engine.table, as_json)
+
+
+@app.command()
+@with_settings(["dtype", "block_size"])
+def kernels(given: dict[str, Any], shape: Shape = "qwen3-8b", as_json: AsJson = False) -> None:
+    """Time each GPU kernel beside torch's best and the card's limit."""
+    from batonserve.bench import kernels
+
+    _show(kernels.run(_plan(shape, given)), kernels.table, as_json)
+
+
+@app.command()
+@with_settings(["dtype", "backend", "max_num_seqs", "max_num_batched_tokens"])
+def tune(given: dict[str, Any], shape: Shape = "qwen3-8b") -> None:
+    """Find the fastest tiles for a model's matrix products on this card, and store them for later starts."""
+    from batonserve.bench import tune
+
+    print(f"Stored in {tune.run(_plan(shape, given), print)}")
+
+
+@app.command()
+def serve(
+    url: Annotated[str, typer.Option(help="The server's address.")] = "http://127.0.0.1:8000",
+    model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
+    api_key: Annotated[str | None, typer.Option(help="Sent as a bearer token.")] = None,
+    workload: Annotated[str | None, typer.Option(help=f"{_WORKLOADS} Default: replay --trace.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="An Azure (CSV) or Mooncake (JSON lines) trace.")] = None,
+    requests: Annotated[int | None, typer.Option(min=1, help="Send only this many.")] = None,
+    speed: Annotated[float, typer.Option(min=1e-3, help="Replay the trace this many times as fast.")] = 1.0,
+    rate: Annotated[float | None, typer.Option(min=1e-3, help="Open loop: Poisson arrivals, per second.")] = None,
+    concurrency: Annotated[int | None, typer.Option(min=1, help="Closed loop: this many clients.")] = None,
+    vocabulary: Annotated[int, typer.Option(min=0, help="Prompts are ids below this. 0 sends words.")] = 10000,
+    first_token_ms: Annotated[float, typer.Option(min=0, help="The objective for goodput.")] = 500,
+    gap_ms: Annotated[float, typer.Option(min=0, help="The objective for a request's longest gap.")] = 50,
+    server_pid: Annotated[int | None, typer.Option(min=1, help="Report this process tree's CPU time.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Write a picture, such as latency.png.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Stream a trace or a synthetic load from an OpenAI-compatible server, and report latency and goodput."""
+    from batonserve.bench import load, serve, traces, workloads
+
+    if rate and concurrency:
+        raise BatonError("Give --rate for an open loop or --concurrency for a closed one, not both.")
+    if workload:
+        arrivals = [arrival for each in workloads.choose([workload], trace) for arrival in each.arrivals][:requests]
+    elif trace:
+        arrivals = traces.read_trace(trace, requests, timed=not (rate or concurrency))
+    else:
+        raise BatonError("Give --workload, or a --trace to replay.")
+    target, objective = load.Target(url, model, api_key), serve.Objective(first_token_ms, gap_ms)
+    timings, cpu = serve.run(target, serve.pace(arrivals, rate, speed), concurrency, vocabulary, server_pid)
+    _show(serve.summarise(timings, objective, cpu), serve.table, as_json)
+    if plot:
+        serve.plot(timings, objective, plot)
+
+
+def _plan(shape: str, given: dict[str, Any]) -> Any:
+    from batonserve.engine.plan import make_plan
+
+    return make_plan(make_settings(**{"load_format": "dummy"} | given | {"model": shape}))
+
+
+def _show(report: dict[str, Any], table: Callable[[dict[str, Any]], Table], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        console = Console(markup=False, highlight=False)
+        console.width = max(console.width, 120)
+        console.print(table(report))
