@@ -42,16 +42,17 @@ def kernels(given: dict[str, Any], shape: Shape = "qwen3-8b", as_json: AsJson = 
     """Time each GPU kernel beside torch's best and the card's limit."""
     from batonserve.bench import kernels
 
-    _show(kernels.run(_plan(shape, given)), kernels.table, as_json)
+    _show(kernels.run(_plan(shape, given | {"max_num_batched_tokens": kernels.MOST_ROWS})), kernels.table, as_json)
 
 
 @app.command()
-@with_settings(["dtype", "backend", "max_num_seqs", "max_num_batched_tokens"])
+@with_settings(["dtype", "backend"])
 def tune(given: dict[str, Any], shape: Shape = "qwen3-8b") -> None:
     """Find the fastest tiles for a model's matrix products on this card, and store them for later starts."""
     from batonserve.bench import tune
 
-    print(f"Stored in {tune.run(_plan(shape, given), print)}")
+    plan = _plan(shape, given | {"max_num_batched_tokens": tune.ROWS[-1]})
+    print(f"Stored in {tune.run(plan, print)}")
 
 
 @app.command()

@@ -37,7 +37,7 @@ class Bench:
         """Greedy without `top_p`. No token ends a request early."""
         plan, backend = self.plan, self.engine.kernels.backend
         self._time([Arrival(arrival.prompt, min(arrival.output, 4)) for arrival in workload.arrivals[:4]], top_p)
-        with _launch_times(self.engine) if plan.gpus else contextlib.nullcontext([]) as launches:
+        with _launch_times(self.engine) as launches:
             elapsed = self._time(workload.arrivals, top_p)
         row = _row(workload, elapsed)
         if self.ceilings:
@@ -114,7 +114,7 @@ def _launch_times(engine: Engine) -> Iterator[list[tuple[CudaEvent, CudaEvent]]]
         events.append((queued, CudaEvent(backend.stream(), timed=True)))
         return flight
 
-    with mock.patch.object(engine.runner, "launch", timed):
+    with mock.patch.object(engine.runner, "launch", timed if backend.device == "cuda" else launch):
         yield events
 
 

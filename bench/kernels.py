@@ -11,12 +11,11 @@ from rich.table import Table
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from batonserve.bench.inputs import COLD_BYTES, gpu_kernels, scattered_batch
 from batonserve.bench.limits import Ceilings, graph_seconds, measure_ceilings
-from batonserve.bench.tune import COLD_BYTES, gpu_kernels
 from batonserve.engine.plan import Plan
 from batonserve.errors import BatonError
 from batonserve.kernels import draws
-from batonserve.kernels.batch import Batch
 from batonserve.kernels.tensor import Tensor
 from batonserve.kernels.torch_backend import as_torch
 
@@ -59,20 +58,6 @@ class Cases:
     def _normal(self, *shape: int) -> Tensor:
         return self.kernels.normal(shape, 99, 1.0)
 
-    def _batch(self, sequences: int, length: int, count: int) -> Batch:
-        """The last `count` tokens of each sequence, whose blocks are scattered."""
-        layout, rows = self.kernels.layout, sequences * count
-        tables = np.random.default_rng(0).permutation(sequences * length // layout.block_size).astype(np.int32)
-        words, starts, counts = (
-            np.zeros(layout.words, np.int32),
-            np.full(sequences, length - count),
-            np.full(sequences, count),
-        )
-        layout.pack_rows(
-            words, rows, [0] * rows, starts, counts, [table.tobytes() for table in np.split(tables, sequences)]
-        )
-        return layout.batch(self.kernels.backend.upload(words), rows, count > 1)
-
     def _product(self, name: str, rows: int, outputs: int, inputs: int) -> Case:
         gated = name == "gate_up"
         x, whole, half = self._normal(rows, inputs), self._normal(rows, outputs), self._normal(rows, outputs // 2)
@@ -91,14 +76,14 @@ class Cases:
         return Case(name, f"{rows} rows", 2 * rows * outputs * inputs, moved, ours, {"cuBLAS": theirs})
 
     def _attention(self, sequences: int, length: int, count: int) -> Case:
-        config, batch = self._config, self._batch(sequences, length, count)
+        config, batch = self._config, scattered_batch(self.kernels, sequences, length, count)
         qkv, out = (
             self._normal(sequences * count, width)
             for width in (config.products["qkv"][0], config.products["output"][1])
         )
         moved = 4 * sequences * length * config.kv_heads * config.head_size + 2 * out.nbytes
         caches = self._sets(moved, sequences * length // self._block_shape[2], *self._block_shape)
-        # torch gets contiguous keys. To decode, a KV head's query heads are given as rows, which spares it repeated reads.
+        # torch gets contiguous keys. To decode, a KV head's query heads are its rows, so that it reads them once.
         heads, rows = (config.heads, count) if count > 1 else (config.kv_heads, config.heads // config.kv_heads)
         query = as_torch(self._normal(sequences, heads, rows, config.head_size))
 
@@ -137,7 +122,11 @@ class Cases:
         return Case("SwiGLU", f"{MOST_ROWS} rows", 0, 3 * out.nbytes, lambda i: self.kernels.swiglu(x[i], out), theirs)
 
     def _rope(self) -> Case:
-        config, batch, size = self._config, self._batch(1, MOST_ROWS, MOST_ROWS), self._config.head_size
+        config, batch, size = (
+            self._config,
+            scattered_batch(self.kernels, 1, MOST_ROWS, MOST_ROWS),
+            self._config.head_size,
+        )
         moved = 4 * MOST_ROWS * config.products["qkv"][0]
         x, cache = (
             self._sets(moved, MOST_ROWS, config.products["qkv"][0]),
@@ -201,10 +190,12 @@ def run(plan: Plan) -> dict[str, Any]:
 
     def seconds(case: Case, work: Work) -> float:
         def each_set() -> None:
-            for index in range(rounds(case.bytes)):
-                work(index)
+            for index in range(launches):
+                work(index % rounds(case.bytes))
 
-        return graph_seconds(backend, each_set) / rounds(case.bytes)
+        # A model's graph holds many kernels, so a short one should not bear the cost of a replay alone.
+        launches = rounds(case.bytes) * (1 if case.operations > 1e11 else -(-8 // rounds(case.bytes)))
+        return graph_seconds(backend, each_set) / launches
 
     for case in cases:
         ours, theirs = seconds(case, case.ours), {name: seconds(case, work) for name, work in case.theirs.items()}

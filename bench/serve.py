@@ -98,15 +98,15 @@ def summarise(timings: list[Timing], objective: Objective, cpu_seconds: dict[str
 
 
 def table(report: dict[str, Any]) -> Table:
-    shown = Table("ms", "median", "90th", "99th", "most", box=None, min_width=72, caption_justify="left")
+    shown = Table("ms", "median", "90th", "99th", "most", box=None, min_width=96, caption_justify="left")
     for label, key in (("first token", "first_token_ms"), ("between chunks", "gap_ms")):
         shown.add_row(label, *(f"{value:,.1f}" for value in (report[key] or {}).values()))
     objective = report["objective"]
     lines = [
         f"{report['requests']} requests in {report['seconds']:.2f} s, {sum(report['errors'].values())} failed",
         f"{report['output_tokens_per_second']:,.1f} output tokens/s, {report['tokens_per_chunk']:.2f} in a chunk",
-        f"Goodput {report['goodput_requests_per_second']:.2f} requests/s: {report['share_meeting_objective']:.0%} began "
-        f"within {objective['first_token_ms']:g} ms and had no gap over {objective['gap_ms']:g} ms",
+        f"Goodput {report['goodput_requests_per_second']:.2f} requests/s: {report['share_meeting_objective']:.0%} "
+        f"began within {objective['first_token_ms']:g} ms and had no gap over {objective['gap_ms']:g} ms",
         *(f"{count} failed with {error!r}" for error, count in Counter(report["errors"]).most_common(3)),
         *(f"{name}: {used:.0f} µs of CPU a chunk" for name, used in report["cpu_us_per_chunk"].items() if used >= 0.5),
     ]

@@ -1,24 +1,32 @@
-"""`baton bench tune`: times candidate tiles for a model's matrix products, and stores the fastest for this card."""
+"""`baton bench tune`: finds the fastest tiles for a model's matrix products, and stores them for this card.
+
+Every candidate is timed alone in a short burst. The best few then compete inside the model under sustained load, where
+the card is at its power limit, and the kernel that spends less energy beats the one that won the burst.
+"""
 
 import contextlib
+import dataclasses
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from triton.runtime.errors import OutOfResources
 
-from batonserve.bench.limits import graph_seconds
-from batonserve.engine.assembly import load_kernels
+from batonserve.bench.inputs import COLD_BYTES, gpu_kernels, scattered_batch
+from batonserve.bench.limits import graph_seconds, seconds
 from batonserve.engine.plan import Plan
-from batonserve.errors import BatonError
 from batonserve.kernels.gpu import tiles
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.gpu.tiles import Choice, Tile
 from batonserve.kernels.interface import Matrix
+from batonserve.models.decoder import Decoder
+from batonserve.models.weights import DummyWeights
 
-ROWS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096, 8192)
-COLD_BYTES = 2**28
-"""Weights are rotated through this many bytes, so that none is found in L2."""
+ROWS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 8192)
+_FINALISTS = 3
+_LAYERS, _CONTEXT = 6, 640
+_NOISE = 0.003
 
 
 class Product:
@@ -73,30 +81,70 @@ class Product:
         return {tile: self.seconds(rows, tile) for tile in (None, *usable) if self.agrees(rows, tile)}
 
 
-def gpu_kernels(plan: Plan) -> TritonKernels:
-    kernels = load_kernels(plan)
-    if not isinstance(kernels, TritonKernels) or plan.dimensions.dtype == "float32":
-        raise BatonError("This benchmark needs a GPU and a 16-bit --dtype.")
-    return kernels
+class Steps:
+    """A few of the model's layers, stepping without pause: decoding, or prefilling above the batch's limit."""
+
+    def __init__(self, plan: Plan, kernels: TritonKernels) -> None:
+        self._kernels = kernels
+        config = dataclasses.replace(plan.source.config, layers=_LAYERS)
+        self._model = Decoder(config, kernels, DummyWeights(kernels, 0))
+        self._context = (
+            min(_CONTEXT, plan.dimensions.max_length) // plan.dimensions.block_size * plan.dimensions.block_size
+        )
+        blocks = plan.dimensions.max_seqs * self._context // plan.dimensions.block_size
+        self._cache = [kernels.normal((blocks, *plan.block_shape), key, 1.0) for key in range(_LAYERS)]
+
+    def seconds(self, rows: int) -> float:
+        kernels, backend = self._kernels, self._kernels.backend
+        count = 1 if rows <= kernels.dimensions.max_seqs else 128
+        batch = scattered_batch(kernels, rows // count, self._context, count)
+
+        def step() -> None:
+            self._model.trunk(batch, batch.words, self._cache)
+
+        step()
+        replay = backend.capture(step)
+        return seconds(backend, replay, math.ceil(0.04 / seconds(backend, replay, 1, 1)), 3)
 
 
 def run(plan: Plan, say: Callable[[str], None]) -> Path:
     kernels = gpu_kernels(plan)
+    finalists = _shortlist(plan, kernels)
+    tuned = kernels.products.tiles.tuned
+    tuned |= {name: [choices[0] for choices in by_rows.values()] for name, by_rows in finalists.items()}
+    steps = Steps(plan, kernels)
+    for index, rows in enumerate(rows for rows in ROWS if rows <= plan.dimensions.max_rows):
+        for name, by_rows in finalists.items():
+            if rows not in by_rows or name == tiles.product_name(*plan.source.config.products["logits"], gated=False):
+                continue
+            times: dict[Choice, float] = {}
+            for choice in by_rows[rows]:
+                tuned[name][index] = choice
+                times[choice] = steps.seconds(rows) * (1 + _NOISE if times else 1)
+            best = tuned[name][index] = min(times, key=times.__getitem__)
+            spread = ", ".join(f"{time * 1e3:.3f}" for time in times.values())
+            say(f"{name}, {rows} rows: {'the vendor' if best.vendor else best.tile}, of {spread} ms")
     card = kernels.backend.card()
     path = tiles.user_file(card)
-    stored = tiles.read_tiles(path)
+    tiles.write_tiles(path, card, tiles.read_tiles(path) | {name: tuned[name] for name in finalists})
+    return path
+
+
+def _shortlist(plan: Plan, kernels: TritonKernels) -> dict[str, dict[int, list[Choice]]]:
+    """For each product and row count, the choices worth a second look, the likeliest first."""
+    finalists: dict[str, dict[int, list[Choice]]] = {}
     for name, (outputs, inputs) in plan.source.config.products.items():
-        most = max(plan.dimensions.max_seqs if name == "logits" else plan.dimensions.max_rows, ROWS[0])
         if outputs % 16 or inputs % 8:
-            say(f"{name}: left as it is, because its rows are not aligned")
-            continue
-        product, choices = Product(kernels, outputs, inputs, name == "gate_up", most), []
+            continue  # the copy engine needs aligned rows
+        most = max(plan.dimensions.max_seqs if name == "logits" else plan.dimensions.max_rows, ROWS[0])
+        product = Product(kernels, outputs, inputs, name == "gate_up", most)
+        by_rows = finalists[tiles.product_name(outputs // (1 + product.gated), inputs, product.gated)] = {}
         for rows in (rows for rows in ROWS if rows <= most):
             timings = product.timings(rows)
-            vendor = timings.pop(None, float("inf"))
-            best = min((tile for tile in timings if tile), key=timings.__getitem__)
-            choices.append(Choice(rows, best, vendor < timings[best]))
-            say(f"{name}, {rows} rows: {timings[best] * 1e6:.1f} µs, the vendor's {vendor * 1e6:.1f} µs; {best}")
-        stored[tiles.product_name(outputs // 2 if product.gated else outputs, inputs, product.gated)] = choices
-        tiles.write_tiles(path, card, stored)
-    return path
+            vendor = timings.pop(None, math.inf)
+            ours = sorted((tile for tile in timings if tile), key=timings.__getitem__)[:_FINALISTS]
+            by_rows[rows] = [Choice(rows, tile, False) for tile in ours]
+            if vendor < 1.25 * timings[ours[0]]:
+                likely = rows > 128 and vendor < 1.05 * timings[ours[0]]
+                by_rows[rows].insert(0 if likely else len(ours), Choice(rows, ours[0], True))
+    return finalists

@@ -65,12 +65,13 @@ class IngressReplica:
         return self._api.app()
 
 
-def build_application(plan: Plan, registry: RegistryAddress) -> Any:
+def build_application(plan: Plan, registry: RegistryAddress, environment: dict[str, str]) -> Any:
     settings = plan.settings
     counts: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
     card_share = 1 / math.ceil(sum(counts.values()) / plan.gpus) if plan.gpus else 0.0
     # Replicas reserve no CPU, so that a cluster fits on a small machine.
-    resources = {"num_cpus": 0, "num_gpus": math.floor(card_share * 1e4) / 1e4}
+    actor = {"num_cpus": 0, "runtime_env": {"env_vars": environment}}
+    resources = actor | {"num_gpus": math.floor(card_share * 1e4) / 1e4}
     common = {"max_constructor_retry_count": 1, "logging_config": {"log_level": "WARNING", "enable_access_log": False}}
     workers = [
         serve.deployment(WorkerReplica, name=role, num_replicas=count, ray_actor_options=resources, **common).bind(
@@ -84,7 +85,7 @@ def build_application(plan: Plan, registry: RegistryAddress) -> Any:
         name="ingress",
         num_replicas=settings.ingress,
         max_ongoing_requests=2 * settings.max_concurrency + 64,  # the ingress answers 429 before Serve would queue
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options=actor,
         **common,
     )
     return ingress.bind(plan, registry, *workers)

@@ -90,7 +90,7 @@ def local_cluster(plan: Plan, say: Callable[[str], None]) -> Iterator[Callable[[
             serve.start(http_options={"host": settings.host, "port": http_port}, logging_config=quiet)
             say("Starting the workers. The first start compiles kernels, which takes a minute.")
             try:
-                serve.run(build_application(plan, registry), name="baton")
+                serve.run(build_application(plan, registry, {"HOME": os.path.expanduser("~")}), name="baton")
             except RuntimeError as error:
                 deployments = serve.status().applications["baton"].deployments.values()
                 causes = re.findall(r"^[\w.]+Error: (.*)", "\n".join(d.message for d in deployments), re.MULTILINE)
@@ -101,7 +101,10 @@ def local_cluster(plan: Plan, say: Callable[[str], None]) -> Iterator[Callable[[
 
 
 def _start_ray(folder: Path, gpus: int) -> None:
-    """Ray probes cloud metadata addresses unless its home folder has this file, so it gets a home of its own."""
+    """Ray probes cloud metadata addresses unless its home folder has this file, so it gets a home of its own.
+
+    Replicas are given the real one back, which holds the compiled kernels.
+    """
     import ray
 
     home = os.path.expanduser("~")
@@ -111,12 +114,12 @@ def _start_ray(folder: Path, gpus: int) -> None:
     try:
         ray.init(
             address="local",
-            num_cpus=0,  # also keeps Ray from starting an idle process for each core
+            num_cpus=2,  # nothing reserves them; Ray starts two processes ahead, for Serve's controller and proxy
             num_gpus=gpus,
             object_store_memory=80 * 2**20,
             include_dashboard=False,
             logging_level=logging.WARNING,
-            runtime_env={"env_vars": {"HOME": home}},  # where the kernels' caches are
+            _system_config={"preload_python_modules": ["ray.serve"]},
             _temp_dir=str(folder),
         )
     finally:

@@ -57,7 +57,7 @@ def make_plan(settings: Settings) -> Plan:
             f"--max-model-len is {settings.max_model_len}, and the model's context is {config.max_length}."
         )
     half: DType = "float16" if config.stored_dtype == "float16" else "bfloat16"
-    max_rows = settings.max_num_batched_tokens or (8192 if gpus else 256)
+    max_rows = settings.max_num_batched_tokens or (2048 if gpus else 256)
     dimensions = Dimensions(
         dtype=(half if gpus else "float32") if settings.dtype == "auto" else settings.dtype,
         heads=config.heads,

@@ -35,7 +35,6 @@ def _walk(
     KV_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
     SPAN: tl.constexpr,
-    PEEK: tl.constexpr,
 ) -> tl.tuple:
     """Add blocks `first` to `stop` to the running softmax of the program's KV head.
 
@@ -47,10 +46,8 @@ def _walk(
     offsets = tl.arange(0, BLOCK)[:, None] * size + tl.arange(0, size)[None, :]
     peak, mass, sums = running
     for index in range(first, stop):
-        slot = (
-            (peek(table + tl.minimum(index, stop - 1)) if PEEK else tl.load(table + index)) * 2 * KV_HEADS
-            + tl.program_id(0)
-        ) * BLOCK
+        # The compiler reads ahead of the loop's end, and does not mask a peek.
+        slot = (peek(table + tl.minimum(index, stop - 1)) * 2 * KV_HEADS + tl.program_id(0)) * BLOCK
         keys_at = cache + slot.to(tl.int64) * size + offsets
         if positions is not None:
             key_positions = index * BLOCK + tl.arange(0, BLOCK)
@@ -62,7 +59,7 @@ def _walk(
         else:
             keys, values = tl.load(keys_at), tl.load(keys_at + KV_HEADS * BLOCK * size)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
-        if SPAN:
+        if SPAN:  # noqa: SIM102 - the outer test is made when compiling
             if index % SPAN == 0:
                 folded = _fold(folded, (peak, mass, sums))
                 peak, mass, sums = _fresh(query.shape[0], size)
@@ -109,7 +106,6 @@ def prefill(
     BLOCK: tl.constexpr,
     SEGMENT: tl.constexpr,
     ROWS: tl.constexpr,
-    PEEK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """A tile's rows are consecutive tokens times the query heads that share one KV head."""
@@ -128,10 +124,8 @@ def prefill(
         query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + element)
         whole, blocks = (start + 1) // BLOCK, tl.cdiv(start + count, BLOCK)
         at, length, done, now = start + offset, start + count, _fresh(ROWS, SIZE), _fresh(ROWS, SIZE)
-        done, now = _walk(
-            query, done, now, cache, cache_tiles, table, 0, whole, None, length, KV_HEADS, BLOCK, span, PEEK
-        )
-        done, now = _walk(query, done, now, cache, None, table, whole, blocks, at, length, KV_HEADS, BLOCK, span, PEEK)
+        done, now = _walk(query, done, now, cache, cache_tiles, table, 0, whole, None, length, KV_HEADS, BLOCK, span)
+        done, now = _walk(query, done, now, cache, None, table, whole, blocks, at, length, KV_HEADS, BLOCK, span)
         _, mass, sums = _fold(done, now)
         tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, _finish(mass, sums), token[:, None] < count)
 
@@ -153,7 +147,6 @@ def decode(
     BLOCK: tl.constexpr,
     SEGMENT: tl.constexpr,
     ROWS: tl.constexpr,
-    PEEK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """One segment of one token, for the query heads that share one KV head."""
@@ -174,9 +167,9 @@ def decode(
         now = _fresh(ROWS, SIZE)
         if cache_tiles is not None:
             edge = tl.minimum(stop, (position + 1) // BLOCK)
-            now = _walk(query, now, now, cache, cache_tiles, table, first, edge, None, 0, KV_HEADS, BLOCK, 0, PEEK)[1]
+            now = _walk(query, now, now, cache, cache_tiles, table, first, edge, None, 0, KV_HEADS, BLOCK, 0)[1]
             first = edge
-        p, m, s = _walk(query, now, now, cache, None, table, first, stop, at, position + 1, KV_HEADS, BLOCK, 0, PEEK)[1]
+        p, m, s = _walk(query, now, now, cache, None, table, first, stop, at, position + 1, KV_HEADS, BLOCK, 0)[1]
         tl.store(partial_scales + 2 * slot, p, real)
         tl.store(partial_scales + 2 * slot + 1, m, real)
         tl.store(partial_sums + slot[:, None] * SIZE + element, s, real[:, None])
@@ -196,7 +189,7 @@ def _fold_some(
 ) -> tl.tuple:
     """Fold up to `COUNT` partial results, loading them all before the first is needed."""
     size: tl.constexpr = folded[2].shape[1]
-    parts = ()
+    parts = ()  # type: tuple[tl.tuple, ...]
     for step in tl.static_range(COUNT):
         present, slot = head < tl.where(first + step < stop, HEADS, 0), (first + step).to(tl.int64) * HEADS + head
         peak = tl.load(partial_scales + 2 * slot, present, other=_NO_PEAK)

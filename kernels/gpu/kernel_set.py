@@ -6,8 +6,9 @@ from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch, Draws
 from batonserve.kernels.cuda_driver import Card
-from batonserve.kernels.gpu import attention, rowwise, sampling
-from batonserve.kernels.gpu.launch import INTERPRETED, Launcher, tiled
+from batonserve.kernels.gpu import rowwise, sampling
+from batonserve.kernels.gpu.launch import INTERPRETED, Launcher
+from batonserve.kernels.gpu.paged import PagedAttention
 from batonserve.kernels.gpu.products import Products
 from batonserve.kernels.interface import Dimensions, Kernels, Matrix
 from batonserve.kernels.tensor import Tensor
@@ -25,29 +26,8 @@ class TritonKernels(Kernels):
         _check(dimensions, self._card)
         self._launch = Launcher(backend, chained=self._card.capability >= (9, 0))
         self.products = Products(backend, self._launch, self._card, dimensions.dtype)
-
-        group = dimensions.heads // dimensions.kv_heads
-        decode_rows = max(16, next_power_of_2(group))
-        if dimensions.dtype == "float32":  # no tensor cores, so rows are summed alike only in tiles of one shape
-            self._decode_tile = self._prefill_tile = {"ROWS": decode_rows, "num_warps": 4, "num_stages": 1}
-        else:
-            prefill_rows = max(decode_rows, 128 if dimensions.head_size <= 128 else 64)
-            stages = 3 if self._card.capability[0] in (9, 10) else 2
-            self._decode_tile = {"ROWS": 64, "num_warps": 4, "num_stages": 5}
-            self._prefill_tile = self._decode_tile
-        self.layout = dimensions.layout(self._prefill_tile["ROWS"] // group, segment)
-        self._fold_tile = None
-        self._heads = {
-            "HEADS": dimensions.heads,
-            "KV_HEADS": dimensions.kv_heads,
-            "SIZE": dimensions.head_size,
-            "BLOCK": dimensions.block_size,
-        }
-        partials = self.layout.max_segments * dimensions.heads
-        self._partials = (
-            backend.empty((partials, dimensions.head_size), "float32"),
-            backend.empty((partials, 2), "float32"),
-        )
+        self.paged = PagedAttention(backend, self._launch, self._card, dimensions, segment)
+        self.layout = self.paged.layout
         self._chunks = cdiv(dimensions.vocabulary, sampling.CHUNK)
         self._summaries = backend.zeros((dimensions.max_seqs, self._chunks, sampling.SUMMARY_WORDS), "float32")
 
@@ -91,42 +71,13 @@ class TritonKernels(Kernels):
     def rope_store(
         self, qkv: Tensor, gains: Tensor | None, epsilon: float, rotations: Tensor, batch: Batch, cache: Tensor
     ) -> None:
-        grid = len(qkv), cdiv(qkv.shape[1] // self.dimensions.head_size, 16)
+        _, _, kv_heads, block, size = cache.shape
+        grid = len(qkv), cdiv(qkv.shape[1] // size, 16)
         arguments = qkv, gains, rotations, batch.positions, batch.tables, batch.words, cache, epsilon
-        self._launch(rowwise.rope_store, grid, *arguments, **self._heads, TILE=16)
+        self._launch(rowwise.rope_store, grid, *arguments, self.dimensions.heads, kv_heads, size, block, TILE=16)
 
     def attention(self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor) -> None:
-        # A graph fixes its grids before the work is known, so programs loop over the lists, and may find no item.
-        dimensions, segment = self.dimensions, self.layout.segment
-
-        def paged(options):
-            options = dict(options)
-            tiles = (
-                tiled(cache.view((cache.size // cache.shape[-1], cache.shape[-1])), *cache.shape[-2:])
-                if options.pop("tma", 0)
-                else None
-            )
-            return (qkv, cache, tiles, batch.words, batch.positions, batch.tables), {
-                **self._heads,
-                "SEGMENT": segment,
-                **options,
-            }
-
-        if batch.mixed:
-            grid = dimensions.kv_heads, cdiv(len(qkv), self.layout.tile_tokens) + 8
-            a, o = paged({"PEEK": False} | self._prefill_tile)
-            self._launch(attention.prefill, grid, *a, out, **o)
-        decodes = min(len(qkv), dimensions.max_seqs)
-        a, o = paged({"PEEK": False} | self._decode_tile)
-        grid = (
-            dimensions.kv_heads,
-            max(o.pop("per_row", 2) * decodes, cdiv(4 * self._card.processors, dimensions.kv_heads)),
-        )
-        self._launch(attention.decode, grid, *a, batch.partials, *self._partials, **o)
-        arguments = batch.words, batch.positions, batch.partials, *self._partials, out
-        sizes = dimensions.heads, dimensions.head_size, segment
-        f = self._fold_tile or ({"ROWS": 1, "STRIDE": 32} if decodes <= 8 else {"ROWS": 4, "STRIDE": 4})
-        self._launch(attention.fold_segments, (decodes, cdiv(dimensions.heads, f["ROWS"])), *arguments, *sizes, **f)
+        self.paged(qkv, cache, batch, out)
 
     def sample(self, logits: Tensor, draws: Draws, results: Tensor) -> None:
         rows, vocabulary = logits.shape

@@ -94,7 +94,7 @@ def prefetch(lines: tl.tensor) -> None:
 
 @triton.jit
 def peek(word: tl.tensor) -> tl.tensor:
-    """Read an int32 that no kernel writes. The compiler would spend pipeline stages and shared memory on a `tl.load`."""
+    """Read an int32 that no kernel writes. A `tl.load` in a loop would cost pipeline stages and shared memory."""
     if _COMPILED:
         return tl.inline_asm_elementwise("ld.global.nc.b32 $0, [$1];", "=r,l", [word], tl.int32, is_pure=True, pack=1)
     else:

@@ -55,12 +55,15 @@ def test_the_cpu_takes_head_sizes_that_are_not_whole_vectors():
 
 
 @pytest.mark.parametrize("kind", EXACT_SETS)
-@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(9, 3, 64), (8, 2, 128)])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(9, 3, 64), (8, 2, 128), (2, 1, 32), (2, 2, 256)])
 def test_a_token_has_the_same_bits_prefilled_resumed_and_decoded(kind, heads, kv_heads, head_size):
     sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "block_size": 64}
-    paged = Paged(Rig(kind, max_rows=2048, max_length=2048, **sizes), [1300, 90])
+    if kind == ("triton", "float32"):
+        sizes["block_size"] = 32
+    paged = Paged(Rig(kind, max_rows=2048, max_seqs=128, max_length=2048, **sizes), [1300, 90])
     whole = paged.attend([(0, 0, 1300)])
     for start, count in [(0, 2), (333, 700), (511, 2), (1023, 277)]:
         assert np.array_equal(paged.attend([(1, 89, 1), (0, start, count)])[1:], whole[start : start + count])
     for position in (0, 63, 64, 511, 512, 777, 1024, 1299):
         assert np.array_equal(paged.attend([(0, position, 1), (1, 5, 85)], padding=2)[0], whole[position])
+        assert np.array_equal(paged.attend([(0, position, 1)], padding=position % 2 * 99)[0], whole[position])

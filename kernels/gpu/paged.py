@@ -1,0 +1,69 @@
+"""Launches the attention kernels, with the tiles that suit the card and the batch. No choice here changes any bits."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from triton import cdiv, next_power_of_2
+
+from batonserve.kernels.backend import Backend
+from batonserve.kernels.batch import Batch
+from batonserve.kernels.cuda_driver import Card
+from batonserve.kernels.gpu import attention
+from batonserve.kernels.gpu.launch import Launcher, tiled
+from batonserve.kernels.interface import Dimensions
+from batonserve.kernels.tensor import Tensor
+
+_FEW_SEQUENCES = 64
+
+
+@dataclass(frozen=True)
+class QueryTile:
+    rows: int
+    warps: int
+    stages: int
+    tma: bool = False
+
+
+class PagedAttention:
+    def __init__(self, backend: Backend, launch: Launcher, card: Card, dimensions: Dimensions, segment: int) -> None:
+        self._launch = launch
+        self._dimensions = dimensions
+        self._least_programs = cdiv(4 * card.processors, dimensions.kv_heads)
+        group = dimensions.heads // dimensions.kv_heads
+        narrow, wide = (max(rows, next_power_of_2(group)) for rows in (16, 64))
+        hopper = card.capability[0] == 9
+        deepest = max(1, min(3 if hopper else 2, 2**15 // (dimensions.block_size * dimensions.head_size)))
+        self.prefill = QueryTile(wide, wide // 16, deepest, hopper)
+        # One warp spends the least energy on a key, which decides a large batch on a card at its power limit.
+        # Hopper's four-warp product is mostly padding here, and still ends a segment sooner.
+        self.decode_many = QueryTile(narrow, narrow // 16, min(deepest, 2), hopper)
+        self.decode_few = QueryTile(wide, wide // 16, deepest) if hopper else self.decode_many
+        if dimensions.dtype == "float32":  # no tensor cores, so rows are summed alike only in tiles of one shape
+            self.prefill = self.decode_few = self.decode_many = QueryTile(narrow, 4, 1)
+        self.layout = dimensions.layout(self.prefill.rows // group, segment)
+        partials = self.layout.max_segments * dimensions.heads
+        self._partials = [backend.empty((partials, width), "float32") for width in (dimensions.head_size, 2)]
+
+    def __call__(self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor) -> None:
+        """A graph fixes its grids before the work is known, so programs loop over the lists, and may find no item."""
+        heads, size = self._dimensions.heads, self._dimensions.head_size
+        if batch.mixed:
+            self._walk(
+                attention.prefill, self.prefill, cdiv(len(qkv), self.layout.tile_tokens) + 8, qkv, cache, batch, out
+            )
+        decodes = min(len(qkv), self._dimensions.max_seqs)
+        tile = self.decode_few if decodes <= _FEW_SEQUENCES else self.decode_many
+        programs = max(4 * decodes, self._least_programs)
+        self._walk(attention.decode, tile, programs, qkv, cache, batch, batch.partials, *self._partials)
+        rows, stride = (1, 64) if decodes <= 4 else (4, 4)
+        arguments = batch.words, batch.positions, batch.partials, *self._partials, out, heads, size, self.layout.segment
+        self._launch(attention.fold_segments, (decodes, cdiv(heads, rows)), *arguments, rows, stride)
+
+    def _walk(
+        self, kernel: Any, tile: QueryTile, programs: int, qkv: Tensor, cache: Tensor, batch: Batch, *more: Tensor
+    ) -> None:
+        _, _, kv_heads, block, size = cache.shape
+        cache_tiles = tiled(cache.view((cache.size // size, size)), block, size) if tile.tma else None
+        arguments = qkv, cache, cache_tiles, batch.words, batch.positions, batch.tables, *more
+        shape = self._dimensions.heads, kv_heads, size, block, self.layout.segment, tile.rows
+        self._launch(kernel, (kv_heads, programs), *arguments, *shape, num_warps=tile.warps, num_stages=tile.stages)
