@@ -24,7 +24,7 @@ class TritonKernels(Kernels):
         super().__init__(backend, dimensions)
         self._card = _INTERPRETER if INTERPRETED else backend.card()
         _check(dimensions, self._card)
-        self._launch = Launcher(backend, chained=self._card.capability >= (9, 0))
+        self._launch = Launcher(backend, self._card)
         self.products = Products(backend, self._launch, self._card, dimensions.dtype)
         self.paged = PagedAttention(backend, self._launch, self._card, dimensions, segment)
         self.layout = self.paged.layout
@@ -49,7 +49,7 @@ class TritonKernels(Kernels):
         rows, width = residual.shape
         tile = next_power_of_2(width)
         arguments = residual, update, gain, out, epsilon, width, tile
-        self._launch(rowwise.add_norm, (rows,), *arguments, num_warps=min(16, max(1, tile // 512)))
+        self._launch.for_rows(rows)(rowwise.add_norm, (rows,), *arguments, num_warps=min(16, max(1, tile // 512)))
 
     def linear(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
         if tile := self.products.choose(x, weight, gated=False):
@@ -66,7 +66,7 @@ class TritonKernels(Kernels):
 
     def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
         rows, width = out.shape
-        self._launch(rowwise.swiglu, (rows * cdiv(width, 2048),), gate_up, out, width, TILE=2048)
+        self._launch.for_rows(rows)(rowwise.swiglu, (rows * cdiv(width, 2048),), gate_up, out, width, TILE=2048)
 
     def rope_store(
         self, qkv: Tensor, gains: Tensor | None, epsilon: float, rotations: Tensor, batch: Batch, cache: Tensor
@@ -74,7 +74,9 @@ class TritonKernels(Kernels):
         _, _, kv_heads, block, size = cache.shape
         grid = len(qkv), cdiv(qkv.shape[1] // size, 16)
         arguments = qkv, gains, rotations, batch.positions, batch.tables, batch.words, cache, epsilon
-        self._launch(rowwise.rope_store, grid, *arguments, self.dimensions.heads, kv_heads, size, block, TILE=16)
+        self._launch.for_rows(len(qkv))(
+            rowwise.rope_store, grid, *arguments, self.dimensions.heads, kv_heads, size, block, TILE=16
+        )
 
     def attention(self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor) -> None:
         self.paged(qkv, cache, batch, out)
@@ -82,8 +84,8 @@ class TritonKernels(Kernels):
     def sample(self, logits: Tensor, draws: Draws, results: Tensor) -> None:
         rows, vocabulary = logits.shape
         inputs = logits, draws.options, draws.positions, self._summaries
-        self._launch(sampling.scan, (rows, self._chunks), *inputs, vocabulary, num_warps=8)
-        self._launch(
+        self._launch.for_rows(rows)(sampling.scan, (rows, self._chunks), *inputs, vocabulary, num_warps=8)
+        self._launch.for_rows(rows)(
             sampling.choose, (rows,), *inputs, results, vocabulary, next_power_of_2(self._chunks), num_warps=16
         )
 
@@ -94,7 +96,9 @@ class TritonKernels(Kernels):
 
     def _gather(self, source: Tensor, indices: Tensor, results: Tensor | None, out: Tensor) -> None:
         rows, width = out.shape
-        self._launch(rowwise.gather, (rows, cdiv(width, 1024)), source, indices, results, out, width, TILE=1024)
+        self._launch.for_rows(rows)(
+            rowwise.gather, (rows, cdiv(width, 1024)), source, indices, results, out, width, TILE=1024
+        )
 
 
 def _check(dimensions: Dimensions, card: Card) -> None:

@@ -16,9 +16,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from batonserve.kernels import cuda_driver
 from batonserve.kernels.backend import Backend
+from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.tensor import Tensor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+_CHAINED_ROWS = 128
 _COMPILED = tl.constexpr(not INTERPRETED)
 _launching = threading.local()
 
@@ -49,11 +51,16 @@ def tiled(tensor: Tensor, *tile: int) -> TensorDescriptor:
 class Launcher:
     """With `chained`, a kernel starts while the one before it ends (programmatic dependent launch, from Hopper on)."""
 
-    def __init__(self, backend: Backend, chained: bool) -> None:
+    def __init__(self, backend: Backend, card: Card, chained: bool = False) -> None:
         self.chained = chained
         self._backend = backend
+        self._short = Launcher(backend, card, True) if card.capability >= (9, 0) and not chained else self
         if backend.device == "cuda":
             _bind_triton()
+
+    def for_rows(self, rows: int) -> Launcher:
+        """Chaining hides the gaps between short kernels, and slows a large step by a few percent."""
+        return self._short if rows <= _CHAINED_ROWS else self
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> Any:
         arguments = [Pointer(arg) if isinstance(arg, Tensor) else arg for arg in args]

@@ -55,9 +55,9 @@ class PagedAttention:
         tile = self.decode_few if decodes <= _FEW_SEQUENCES else self.decode_many
         programs = max(4 * decodes, self._least_programs)
         self._walk(attention.decode, tile, programs, qkv, cache, batch, batch.partials, *self._partials)
-        rows, stride = (1, 64) if decodes <= 4 else (4, 4)
+        rows, stride = (1, 32) if decodes <= 4 else (4, 4)
         arguments = batch.words, batch.positions, batch.partials, *self._partials, out, heads, size, self.layout.segment
-        self._launch(attention.fold_segments, (decodes, cdiv(heads, rows)), *arguments, rows, stride)
+        self._launch.for_rows(len(qkv))(attention.fold_segments, (decodes, cdiv(heads, rows)), *arguments, rows, stride)
 
     def _walk(
         self, kernel: Any, tile: QueryTile, programs: int, qkv: Tensor, cache: Tensor, batch: Batch, *more: Tensor
@@ -66,4 +66,5 @@ class PagedAttention:
         cache_tiles = tiled(cache.view((cache.size // size, size)), block, size) if tile.tma else None
         arguments = qkv, cache, cache_tiles, batch.words, batch.positions, batch.tables, *more
         shape = self._dimensions.heads, kv_heads, size, block, self.layout.segment, tile.rows
-        self._launch(kernel, (kv_heads, programs), *arguments, *shape, num_warps=tile.warps, num_stages=tile.stages)
+        launch = self._launch.for_rows(len(qkv))
+        launch(kernel, (kv_heads, programs), *arguments, *shape, num_warps=tile.warps, num_stages=tile.stages)

@@ -28,16 +28,17 @@ class Products:
         """Gated if `out` is half as wide as the product."""
         (rows, outputs), inputs = out.shape, weight.inputs
         gated, programs = outputs != weight.outputs, cdiv(rows, tile.m) * cdiv(outputs, tile.n)
-        shape = rows, outputs, inputs, gated, tile.m, tile.n, tile.k, tile.ahead if self._launch.chained else 0
+        launch = self._launch.for_rows(rows)
+        shape = rows, outputs, inputs, gated, tile.m, tile.n, tile.k, tile.ahead if launch.chained else 0
         options = {"num_warps": tile.warps, "num_stages": tile.stages}
         if tile.style == "pointers":
-            self._launch(matmul.linear, (programs,), x, weight.data, weight.bias, out, *shape, **options)
+            launch(matmul.linear, (programs,), x, weight.data, weight.bias, out, *shape, **options)
             return
         halves = weight.data.view((2, outputs, inputs)) if gated else weight.data
         tiles = tiled(x, tile.m, tile.k), tiled(halves, *[2] * gated, tile.n, tile.k), tiled(out, tile.m, tile.n)
         swapped, persistent = tile.style == "swapped", tile.style == "persistent"
         grid = (min(programs, self._processors) if persistent else programs,)
-        self._launch(matmul.linear_tma, grid, *tiles, weight.data, weight.bias, *shape, swapped, persistent, **options)
+        launch(matmul.linear_tma, grid, *tiles, weight.data, weight.bias, *shape, swapped, persistent, **options)
 
     def vendor_agrees(self, like: Tensor, weight: Matrix) -> bool:
         """The vendor picks its kernel by shape, so each shape is tried once, on random rows, against our product."""

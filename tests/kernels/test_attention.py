@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
-from rig import ALL_SETS, EXACT_SETS, Rig
+from rig import ALL_SETS, EXACT_SETS, HAS_GPU, Rig
+
+from batonserve.kernels.gpu.paged import QueryTile
 
 
 class Paged:
@@ -47,6 +49,16 @@ def test_mixed_steps_match_the_formula(kind, heads, kv_heads, head_size):
     expected = np.concatenate([paged.formula(*chunk) for chunk in chunks])
     rig.assert_close(paged.attend(chunks, padding=3), expected)
     rig.assert_close(paged.attend(chunks[:3], padding=1), expected[:3])
+
+
+def test_hoppers_tiles_and_a_row_of_many_segments():
+    rig = Rig(("triton", "float16"), segment=16, heads=2, kv_heads=1)
+    if not HAS_GPU:
+        rig.kernels.paged.decode_few = QueryTile(16, 1, 2, tma=True)
+        rig.kernels.paged.prefill = QueryTile(64, 4, 3, tma=True)
+    paged = Paged(rig, [250, 70])
+    for chunks in ([(0, 249, 1)], [(0, 63, 1), (1, 20, 50)]):
+        rig.assert_close(paged.attend(chunks), np.concatenate([paged.formula(*chunk) for chunk in chunks]))
 
 
 def test_the_cpu_takes_head_sizes_that_are_not_whole_vectors():
