@@ -67,6 +67,7 @@ def serve(
     rate: Annotated[float | None, typer.Option(min=1e-3, help="Open loop: Poisson arrivals, per second.")] = None,
     concurrency: Annotated[int | None, typer.Option(min=1, help="Closed loop: this many clients.")] = None,
     vocabulary: Annotated[int, typer.Option(min=0, help="Prompts are ids below this. 0 sends words.")] = 10000,
+    json_schema: Annotated[Path | None, typer.Option(help="Hold every answer to this JSON schema.")] = None,
     first_token_ms: Annotated[float, typer.Option(min=0, help="The objective for goodput.")] = 500,
     gap_ms: Annotated[float, typer.Option(min=0, help="The objective for a request's longest gap.")] = 50,
     server_pid: Annotated[int | None, typer.Option(min=1, help="Report this process tree's CPU time.")] = None,
@@ -75,6 +76,7 @@ def serve(
 ) -> None:
     """Stream a trace or a synthetic load from an OpenAI-compatible server, and report latency and goodput."""
     from batonserve.bench import load, serve, traces, workloads
+    from batonserve.models.config import read_json
 
     if rate and concurrency:
         raise BatonError("Give --rate for an open loop or --concurrency for a closed one, not both.")
@@ -84,7 +86,8 @@ def serve(
         arrivals = traces.read_trace(trace, requests, timed=not (rate or concurrency))
     else:
         raise BatonError("Give --workload, or a --trace to replay.")
-    target, objective = load.Target(url, model, api_key), serve.Objective(first_token_ms, gap_ms)
+    target = load.Target(url, model, api_key, read_json(json_schema) if json_schema else None)
+    objective = serve.Objective(first_token_ms, gap_ms)
     timings, cpu = serve.run(target, serve.pace(arrivals, rate, speed), concurrency, vocabulary, server_pid)
     _show(serve.summarise(timings, objective, cpu), serve.table, as_json)
     if plot:

@@ -18,7 +18,6 @@ from batonserve.engine.core import Engine
 from batonserve.engine.plan import Plan
 from batonserve.engine.runner import Flight
 from batonserve.engine.scheduler import Step
-from batonserve.engine.sequence import Sequence
 from batonserve.errors import BatonError
 from batonserve.kernels.cuda_driver import CudaEvent
 from batonserve.messages import Record
@@ -54,7 +53,7 @@ class Bench:
             params = SamplingParams(temperature=temperature, top_p=top_p or 1.0, seed=seed, max_tokens=output)
             records.append(Record(prompt, len(prompt), params))
         started = time.perf_counter()
-        for _ in self.engine.run([Sequence.generating(str(index), record) for index, record in enumerate(records)]):
+        for _ in self.engine.run([self.engine.prepare(str(index), record) for index, record in enumerate(records)]):
             pass
         return time.perf_counter() - started
 

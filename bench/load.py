@@ -18,6 +18,8 @@ class Target:
     url: str
     model: str | None = None
     api_key: str | None = None
+    schema: dict[str, Any] | None = None
+    """A JSON schema that every answer must follow."""
     timeout: float = 600.0
     """Seconds of silence after which a request has failed."""
 
@@ -65,6 +67,11 @@ async def send_load(
     ) as session:
         common = {"model": await _model(session, base, target.model), "temperature": 0, "ignore_eos": True}
         common |= {"stream": True, "stream_options": {"include_usage": True}}
+        if target.schema is not None:
+            common["response_format"] = {
+                "type": "json_schema",
+                "json_schema": {"name": "answer", "schema": target.schema},
+            }
         pairs = zip(arrivals, prompts, strict=True)
         bodies = [msgspec.json.encode(common | {"prompt": prompt, "max_tokens": a.output}) for a, prompt in pairs]
         clients = asyncio.Semaphore(concurrency) if concurrency else contextlib.nullcontext()

@@ -1,6 +1,7 @@
 """The `baton` command. Each subcommand imports what it needs, so that help is quick and `bench` needs no Ray."""
 
 import json
+import os
 import shlex
 import signal
 import sys
@@ -20,6 +21,7 @@ from batonserve.settings import Settings, make_settings
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(bench.app, name="bench")
 _console = Console(markup=False, highlight=False, soft_wrap=True)
+_KEY_VARIABLE = "BATON_API_KEY"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -29,6 +31,7 @@ def serve(
     given: dict[str, Any], model: Annotated[str | None, typer.Argument(help="A hub name or a folder.")] = None
 ) -> None:
     """Serve a model from prefill and decode pools on this machine, until Ctrl-C."""
+    given = {"api_key": os.environ.get(_KEY_VARIABLE) or None} | given
     settings = make_settings(**given | ({"model": model} if model else {}))
     from batonserve.cluster.local import check_before_download, local_cluster
     from batonserve.engine.plan import make_plan
@@ -51,12 +54,16 @@ def serve(
 
 @app.command()
 def status(
-    url: Annotated[str, typer.Option(help="The cluster's address.")] = "http://127.0.0.1:8000", as_json: AsJson = False
+    url: Annotated[str, typer.Option(help="The cluster's address.")] = "http://127.0.0.1:8000",
+    api_key: Annotated[str | None, typer.Option(help="The cluster's API key.", envvar=_KEY_VARIABLE)] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Show a running cluster's workers."""
     try:
-        cluster = _get(f"{url.rstrip('/').removesuffix('/v1')}/v1/cluster")
+        cluster = _get(f"{url.rstrip('/').removesuffix('/v1')}/v1/cluster", api_key)
     except (OSError, ValueError) as error:
+        if getattr(error, "code", None) == 401:
+            raise BatonError(f"The cluster at {url} needs its API key, as --api-key or ${_KEY_VARIABLE}.") from None
         raise BatonError(f"No cluster answers at {url}: {error}") from None
     if as_json:
         print(json.dumps(cluster, indent=2))
@@ -92,8 +99,11 @@ def _interrupt_once(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def _get(url: str) -> Any:
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=10) as response:
+def _get(url: str, api_key: str | None = None) -> Any:
+    request = urllib.request.Request(url)
+    if api_key:
+        request.add_unredirected_header("Authorization", f"Bearer {api_key}")
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=10) as response:
         return json.load(response)
 
 
@@ -112,4 +122,6 @@ def _await_health(url: str) -> None:
 def _example(url: str, settings: Settings) -> str:
     messages = [{"role": "user", "content": "Why is the sky blue?"}]
     body = json.dumps({"model": settings.served_model_name or settings.model, "messages": messages, "max_tokens": 64})
-    return f"curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}"
+    key = f' -H "Authorization: Bearer ${_KEY_VARIABLE}"' if settings.api_key else ""
+    target = shlex.quote(f"{url}/v1/chat/completions")
+    return f"curl {target} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}"

@@ -41,12 +41,13 @@ def with_settings(names: Iterable[str]) -> Callable[[Callable[..., None]], Calla
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     """Values stay text, so that a flag and a line of YAML are checked by the same code."""
     flag, kind = name.replace("_", "-"), field.annotation
-    if isinstance(kind, types.UnionType):
+    if typing.get_origin(kind) in (types.UnionType, typing.Union):
         kind = typing.get_args(kind)[0]
     shown = field.description if field.default is None else f"{field.description} Default: {field.default}."
     if kind is bool:
         return _parameter(name, bool, typer.Option(None, f"--{flag}/--no-{flag}", help=shown, show_default=False))
-    placeholder = "|".join(typing.get_args(kind)) or ("N" if kind in (int, float) else "TEXT")
+    choices = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
+    placeholder = "|".join(choices) or ("N" if kind in (int, float) else "TEXT")
     return _parameter(name, str, typer.Option(None, f"--{flag}", metavar=placeholder, help=shown))
 
 

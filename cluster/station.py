@@ -11,6 +11,7 @@ from batonserve.cluster.channel import Channel
 from batonserve.cluster.worker import Worker
 from batonserve.engine.assembly import build_engine, load_kernels
 from batonserve.engine.plan import Plan
+from batonserve.errors import RequestError
 from batonserve.kvtransfer.transports import choose_transport
 from batonserve.messages import Role, WorkerReport
 from batonserve.router.registry import HEARTBEAT_SECONDS, Registry, RegistryError
@@ -28,6 +29,8 @@ class Station:
         engine = build_engine(
             plan, kernels, self._transport.allocate, card_share, report=lambda stage: _log.info("%s: %s", role, stage)
         )
+        with contextlib.suppress(RequestError):  # the ingress says so to each request that has a grammar
+            engine.grammars.load()
         self._channel = channel = Channel(host)
         self._worker = Worker(plan, role, engine, self._transport, channel.address, channel.post, channel.wake)
         if not self._worker.probe.exact:

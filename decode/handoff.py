@@ -66,6 +66,7 @@ class Handoff:
     def released(self, held: bool) -> None:
         if self.phase is Phase.CONFIRMING and held:
             self.bytes_received = self._read.result()
+            self.sequence.reused = max(self.sequence.reused or 0, self._offer.cached_tokens)
             self._link.scheduler.filled(self.sequence, valid=True)
             self.phase = Phase.ENDED
         elif self.phase is Phase.CONFIRMING:

@@ -5,6 +5,7 @@ from dataclasses import fields
 
 from batonserve.engine.blocks import BlockPool, root_key
 from batonserve.engine.core import Engine, fingerprint_digest
+from batonserve.engine.grammars import Grammars
 from batonserve.engine.plan import Plan
 from batonserve.engine.runner import Runner
 from batonserve.engine.scheduler import Scheduler
@@ -70,7 +71,7 @@ def build_engine(
     fingerprint |= {"weights": weights.fingerprint, "dtype": dimensions.dtype, "block_size": str(dimensions.block_size)}
     root = root_key(fingerprint_digest(fingerprint)) if settings.enable_prefix_caching else None
     scheduler = Scheduler(BlockPool(blocks), dimensions.block_size, dimensions.max_rows, dimensions.max_seqs, root)
-    return Engine(scheduler, runner, kernels, cache, fingerprint, overlap=pipelined)
+    return Engine(scheduler, runner, kernels, cache, fingerprint, Grammars(plan.source), overlap=pipelined)
 
 
 def _count_blocks(plan: Plan, backend: Backend, block_bytes: int, card_share: float) -> int:

@@ -10,6 +10,10 @@ def root_key(model_fingerprint: str) -> bytes:
     return hashlib.sha256(b"model\0" + model_fingerprint.encode()).digest()
 
 
+def salted_key(root: bytes, salt: str | None) -> bytes:
+    return root if salt is None else hashlib.sha256(root + b"salt\0" + salt.encode()).digest()
+
+
 def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full block by its tokens and, through `parent`, by all that came before them."""
     return hashlib.sha256(parent + b"tokens\0" + array("i", tokens).tobytes()).digest()

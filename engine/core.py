@@ -6,13 +6,16 @@ from collections.abc import Generator
 
 import numpy as np
 
+from batonserve.engine.grammars import Grammars
 from batonserve.engine.runner import Flight, Runner
 from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import Sequence
+from batonserve.engine.steering import Steering
+from batonserve.errors import RequestError
 from batonserve.kernels import draws
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor
-from batonserve.messages import Output
+from batonserve.messages import Opening, Output, Record
 
 
 def fingerprint_digest(fingerprint: dict[str, str]) -> str:
@@ -27,6 +30,7 @@ class Engine:
         kernels: Kernels,
         cache: Tensor,
         fingerprint: dict[str, str],
+        grammars: Grammars,
         overlap: bool,
     ) -> None:
         """`fingerprint` has all that must match for another engine's KV to be of use to this one."""
@@ -35,16 +39,26 @@ class Engine:
         self.kernels = kernels
         self.cache = cache
         self.fingerprint = fingerprint
+        self.grammars = grammars
         self.stalled = True
         """Whether the last call of `step` found nothing to do."""
         self._overlap = overlap
         self._flight: Flight | None = None
 
-    def objection(self, sequence: Sequence) -> str | None:
+    def prepare(self, id: str, record: Record) -> Sequence:
+        """Make a record's sequence. Any thread may call this, and with a grammar it should not be the engine's."""
+        params = record.params
+        if params.seed is None or params.max_tokens is None:
+            raise RequestError("the record lacks seed or max_tokens")
+        if objection := self.objection(record.tokens, record.prompt_length + params.max_tokens):
+            raise RequestError(objection)
+        return Sequence.generating(id, record, Steering.of(record, self.grammars))
+
+    def objection(self, tokens: list[int], limit: int) -> str | None:
         """Why this engine cannot take a sequence, if it cannot."""
-        dimensions, tokens = self.kernels.dimensions, sequence.tokens
-        if not 0 < len(tokens) < sequence.limit <= dimensions.max_length:
-            return f"{len(tokens)} tokens cannot grow to {sequence.limit} in a context of {dimensions.max_length}"
+        dimensions = self.kernels.dimensions
+        if not 0 < len(tokens) < limit <= dimensions.max_length:
+            return f"{len(tokens)} tokens cannot grow to {limit} in a context of {dimensions.max_length}"
         if not 0 <= min(tokens) <= max(tokens) < dimensions.vocabulary:
             return f"a token id is outside the vocabulary of {dimensions.vocabulary}"
         return None
@@ -52,10 +66,12 @@ class Engine:
     def step(self) -> list[Output]:
         step = self.scheduler.schedule()
         flight = self.runner.launch(step) if step else None
-        if self._overlap:
-            flight, self._flight = self._flight, flight
-        self.stalled = not (step or flight)
-        return self._land(flight) if flight else []
+        self.stalled = not (flight or self._flight)
+        outputs = self._land(self._flight) if self._flight else []
+        if flight:
+            self.runner.steer(flight)  # masks are computed while the device runs the step's layers
+        self._flight = flight if self._overlap else None
+        return self._land(flight) if flight and not self._overlap else outputs
 
     def run(self, sequences: list[Sequence]) -> Generator[Output, None, None]:
         """Generate until nothing is left. Closing the iterator early ends the sequences."""
@@ -71,10 +87,26 @@ class Engine:
 
     def _land(self, flight: Flight) -> list[Output]:
         step, results = flight.step, flight.wait()
-        outputs = self.scheduler.complete(step, results[:, draws.TOKEN].tolist())
+        for (index, position), result in zip(step.scoring, results[len(step.drawing) :], strict=False):
+            sequence = step.sequences[index]
+            sequence.scores.append(Output("", sequence.tokens[position + 1]))
+            _read_logprobs(sequence.scores[-1], result, sequence.prompt_logprobs or 0)
+        outputs = self.scheduler.complete(step, results[: len(step.drawing), draws.TOKEN].tolist())
         for row, output in enumerate(outputs):
-            if output and (count := step.sequences[step.drawing[row]].logprobs) is not None:
-                words, reals = results[row].tolist(), results[row].view(np.float32).tolist()
-                output.logprob = reals[draws.LOGPROB]
-                output.top = list(zip(words[draws.TOP_TOKENS :][:count], reals[draws.TOP_LOGPROBS :], strict=False))
+            if output:
+                sequence = step.sequences[step.drawing[row]]
+                if sequence.logprobs is not None:
+                    _read_logprobs(output, results[row], sequence.logprobs)
+                if sequence.opens:
+                    output.opening, sequence.opens = Opening(sequence.reused or 0, sequence.scores), False
+        for row, sequence in flight.steered:
+            if (output := outputs[row]) and sequence.steering and (error := sequence.steering.error):
+                output.finish, output.error = "stop", f"The grammar failed during the answer: {error}."
+                self.scheduler.remove(sequence)
         return [output for output in outputs if output]
+
+
+def _read_logprobs(output: Output, result: np.ndarray, count: int) -> None:
+    words, reals = result.tolist(), result.view(np.float32).tolist()
+    output.logprob, output.rank = reals[draws.LOGPROB], words[draws.RANK]
+    output.top = list(zip(words[draws.TOP_TOKENS :][:count], reals[draws.TOP_LOGPROBS :], strict=False))

@@ -5,8 +5,7 @@ import time
 from dataclasses import dataclass
 
 from batonserve.engine.core import Engine
-from batonserve.engine.sequence import Sequence
-from batonserve.messages import Output, Record, encode
+from batonserve.messages import Record, encode
 from batonserve.sampling_params import SamplingParams
 
 
@@ -25,14 +24,14 @@ def probe(engine: Engine) -> Probe:
     length = min(600 if engine.kernels.backend.device == "cuda" else 24, dimensions.max_length - 2)
     prompt = [(7919 * position + 13) % dimensions.vocabulary for position in range(length + 1)]
 
-    def run(tokens: list[int], count: int) -> list[Output]:
+    def run(tokens: list[int], count: int) -> list[tuple[int, object, object]]:
         params = SamplingParams(seed=0, max_tokens=count, logprobs=min(20, dimensions.vocabulary))
-        outputs = list(engine.run([Sequence.generating("probe", Record(tokens, len(tokens), params))]))
+        outputs = list(engine.run([engine.prepare("probe", Record(tokens, len(tokens), params))]))
         scheduler.pool.forget()
-        return outputs
+        return [(output.token, output.logprob, output.top) for output in outputs]
 
     decoded = run(prompt[:-1], 2) if length else []
-    whole = [*prompt[:-1], decoded[0].token] if length else prompt
+    whole = [*prompt[:-1], decoded[0][0]] if length else prompt
     started = time.perf_counter()
     prefilled = run(whole, 1)
     token_ms = (time.perf_counter() - started) * 1e3 / len(whole)

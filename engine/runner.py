@@ -7,25 +7,30 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from batonserve.engine.editor import Editor
 from batonserve.engine.scheduler import Step
+from batonserve.engine.sequence import Sequence
 from batonserve.kernels.backend import Event
-from batonserve.kernels.draws import RESULT_WORDS
+from batonserve.kernels.draws import RESULT_WORDS, pack_given
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor
 from batonserve.models.decoder import Decoder
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Flight:
-    """A step that the device has been given."""
+    """A step that the device has been given. One with steered rows stops at its logits, until `Runner.steer`."""
 
     step: Step
-    done: Event
     results: Tensor
+    """A row for each draw, then one for each score, then padding."""
+    steered: list[tuple[int, Sequence]]
+    done: Event | None = None
 
     def wait(self) -> np.ndarray:
+        assert self.done, "a step is steered before it is waited for"
         self.done.synchronize()
-        return self.results.array[: len(self.step.drawing)]
+        return self.results.array
 
 
 def padded_sizes(least: int, most: int) -> list[int]:
@@ -43,7 +48,8 @@ class Runner:
         self._decode_sizes = padded_sizes(1, layout.max_seqs) if padded else []
         self._mixed_sizes = padded_sizes(16, layout.max_rows) if padded else []
         self._words = backend.zeros((layout.words,), "int32")
-        self._results = backend.zeros((layout.max_seqs, RESULT_WORDS), "int32")
+        self._results = backend.zeros((2 * layout.max_seqs, RESULT_WORDS), "int32")  # the editor's rows come second
+        self._editor = Editor(kernels, self._results[layout.max_seqs :])
         # Two steps can be in flight, and each has host buffers of its own.
         self._staging = [
             (backend.pinned(self._words.shape, "int32"), backend.pinned(self._results.shape, "int32")) for _ in "ab"
@@ -51,10 +57,11 @@ class Runner:
         self._cache: list[Tensor] = []
         self._trunks: dict[tuple[int, bool], Callable[[], None]] = {}
         self._heads: dict[int, Callable[[], None]] = {}
+        self._samplers: dict[int, Callable[[], None]] = {}
 
     @property
     def graphs(self) -> int:
-        return len(self._trunks) + len(self._heads)
+        return len(self._trunks) + len(self._heads) + len(self._samplers)
 
     def warm_up(self, block_shape: tuple[int, ...]) -> None:
         """Run every padded size once on rows of padding, so that nothing compiles later. Needs no cache yet."""
@@ -67,6 +74,8 @@ class Runner:
             self._backend.record().synchronize()
         for count in self._decode_sizes:
             self._head(count)
+            self._sample(count)
+            self._editor.warm_up(self.model.logits, count)
         self._backend.record().synchronize()
 
     def attach(self, cache: Tensor, capture: bool) -> None:
@@ -75,6 +84,7 @@ class Runner:
             record = self._backend.capture
             self._trunks = {size: record(functools.partial(self._trunk, *size)) for size in self._trunk_sizes()}
             self._heads = {count: record(functools.partial(self._head, count)) for count in self._decode_sizes}
+            self._samplers = {count: record(functools.partial(self._sample, count)) for count in self._decode_sizes}
 
     def launch(self, step: Step) -> Flight:
         self._staging.reverse()
@@ -84,19 +94,41 @@ class Runner:
         rows = _pad(len(step.tokens), self._mixed_sizes if mixed else self._decode_sizes)
         tables = [sequence.blocks.tobytes() for sequence in step.sequences]
         used = self._layout.pack_rows(words.array, rows, step.tokens, starts, counts, tables)
-        if drawing := step.drawing:
-            count = _pad(len(drawing), self._decode_sizes)
-            options = [step.sequences[index].draw or b"" for index in drawing]
-            self._layout.pack_draws(
-                words.array, count, options, np.cumsum(counts)[drawing] - 1, (starts + counts)[drawing]
-            )
+        drawing = [step.sequences[index] for index in step.drawing]
+        steered = [(row, sequence) for row, sequence in enumerate(drawing) if sequence.steering]
+        options = [sequence.draw or b"" for sequence in drawing]
+        for index, (row, sequence) in enumerate(steered):
+            options[row] = pack_given(-1 - self._layout.max_seqs - index, sequence.logprobs)
+        owners, ends = list(step.drawing), (starts + counts)[step.drawing].tolist()
+        for index, position in step.scoring:
+            sequence = step.sequences[index]
+            options.append(pack_given(1 + sequence.tokens[position + 1], sequence.prompt_logprobs))
+            owners.append(index)
+            ends.append(position + 1)
+        if count := len(options) and _pad(len(options), self._decode_sizes):
+            picked = (np.cumsum(counts) - counts - starts - 1)[owners] + ends
+            self._layout.pack_draws(words.array, count, options, picked, np.array(ends))
 
         self._backend.copy(self._words[:used], words[:used])
         self._trunks[rows, mixed]() if self._trunks else self._trunk(rows, mixed)
-        if drawing:
+        if count:
             self._heads[count]() if self._heads else self._head(count)
-            self._backend.copy(results[:count], self._results[:count])
-        return Flight(step, self._backend.record(), results)
+        flight = Flight(step, results[:count], steered)
+        if not steered:
+            self._finish(flight)
+        return flight
+
+    def steer(self, flight: Flight) -> None:
+        """Queue the rest of the step last launched. The tokens of the step before must be known by now."""
+        if flight.steered:
+            self._editor.draw(self.model.logits, flight.steered)
+            self._finish(flight)
+
+    def _finish(self, flight: Flight) -> None:
+        if count := len(flight.results):
+            self._samplers[count]() if self._samplers else self._sample(count)
+            self._backend.copy(flight.results, self._results[:count])
+        flight.done = self._backend.record()
 
     def _trunk_sizes(self) -> list[tuple[int, bool]]:
         return [(rows, False) for rows in self._decode_sizes] + [(rows, True) for rows in self._mixed_sizes]
@@ -105,8 +137,10 @@ class Runner:
         self.model.trunk(self._layout.batch(self._words, rows, mixed), self._results, self._cache)
 
     def _head(self, count: int) -> None:
-        draws = self._layout.draws(self._words, count)
-        self._kernels.sample(self.model.head(draws.rows), draws, self._results)
+        self.model.head(self._layout.draws(self._words, count).rows)
+
+    def _sample(self, count: int) -> None:
+        self._kernels.sample(self.model.logits[:count], self._layout.draws(self._words, count), self._results)
 
 
 def _pad(rows: int, sizes: list[int]) -> int:

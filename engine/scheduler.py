@@ -4,12 +4,17 @@ A step may be scheduled while the one before is in flight, its drawn tokens stil
 only when nothing in flight writes to them, so whoever takes a block may fill it from any stream.
 """
 
-from collections import OrderedDict
+import bisect
 from dataclasses import dataclass, field
+from operator import attrgetter
 
-from batonserve.engine.blocks import BlockPool, block_key
+from batonserve.engine.blocks import BlockPool, block_key, salted_key
 from batonserve.engine.sequence import Sequence, State
 from batonserve.messages import Output
+
+ARRIVALS_PER_PRIORITY = 4096
+"""A step of priority is worth this many places in the queue, so the worst priority still has its turn."""
+_order = attrgetter("order")
 
 
 @dataclass(slots=True)
@@ -23,6 +28,8 @@ class Step:
     """As `Batch.tokens`."""
     drawing: list[int] = field(default_factory=list)
     """The sequences that reach their last known token and draw the next, by index."""
+    scoring: list[tuple[int, int]] = field(default_factory=list)
+    """(Sequence index, position) of each row that scores the known token after it."""
 
 
 class Scheduler:
@@ -33,7 +40,7 @@ class Scheduler:
         assert max_seqs <= max_rows, "every running sequence must be able to decode in every step"
         self.pool = pool
         self.block_size = block_size
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.waiting: list[Sequence] = []  # in order
         self.running: dict[Sequence, None] = {}  # oldest first
         self.filling: dict[Sequence, None] = {}
         self.pinned: dict[Sequence, None] = {}
@@ -44,14 +51,20 @@ class Scheduler:
         self._max_seqs = max_seqs
         self._cache_root = cache_root
         self._steps_in_flight = 0
+        self._arrivals = 0
 
     def add(self, sequence: Sequence) -> None:
         assert self.blocks_for(sequence.limit - 1) <= self.pool.total, "a sequence must fit the pool alone"
-        self.waiting[sequence] = None
+        self._arrivals += 1
+        sequence.order = self._arrivals + ARRIVALS_PER_PRIORITY * sequence.priority, self._arrivals
+        bisect.insort(self.waiting, sequence, key=_order)
 
     def remove(self, sequence: Sequence) -> None:
         """End a sequence, in whatever state. One that is filling keeps its blocks until `filled`."""
-        for queue in (self.waiting, self.running, self.pinned):
+        at = bisect.bisect_left(self.waiting, sequence.order, key=_order)
+        if self.waiting[at : at + 1] == [sequence]:
+            del self.waiting[at]
+        for queue in (self.running, self.pinned):
             queue.pop(sequence, None)
         sequence.state = State.DONE
         if not sequence.writers:
@@ -91,9 +104,14 @@ class Scheduler:
                 decoding.append((sequence, 1))
 
         chunks: list[tuple[Sequence, int]] = []
-        budget, queue = self._max_rows - len(decoding), iter(behind)
-        while budget and (chosen := next(queue, None) or self._admit()):
+        budget, logits, queue = self._max_rows - len(decoding), self._max_seqs - len(decoding), iter(behind)
+        while budget and logits and (chosen := next(queue, None) or self._admit()):
             count = min(len(chosen.tokens) - chosen.computed, budget)
+            if chosen.scored < chosen.to_score:
+                count = min(count, chosen.scored - chosen.computed + logits)
+                logits -= max(chosen.computed + count - chosen.scored, 0)
+            else:
+                logits -= 1
             (chunks if count > 1 else decoding).append((chosen, count))
             budget -= count
         return self._launch(decoding + chunks) if decoding or chunks else None
@@ -128,6 +146,10 @@ class Scheduler:
                 step.tokens += sequence.tokens[start : start + count]
             sequence.computed += count
             sequence.writers += 1
+            if sequence.scored < sequence.to_score:
+                positions = range(sequence.scored, min(sequence.computed, sequence.to_score))
+                step.scoring += ((index, position) for position in positions)
+                sequence.scored += len(positions)
             if sequence.draw is not None and sequence.computed >= len(sequence.tokens):
                 sequence.awaited += 1
                 sequence.result_row = len(step.drawing)
@@ -157,33 +179,35 @@ class Scheduler:
                 return False
             if self.pinned:
                 self.remove(next(iter(self.pinned)))
-            elif (victim := self._preempt_newest()) in full:
+            elif (victim := self._preempt_last()) in full:
                 full.remove(victim)
         for sequence in full:
             sequence.blocks.extend(self.pool.take([], 1))
         return True
 
-    def _preempt_newest(self) -> Sequence:
+    def _preempt_last(self) -> Sequence:
         """Its tokens stay, so it resumes like a new request, from whatever the cache still has."""
-        sequence, _ = self.running.popitem()
+        sequence = max(self.running, key=_order)
+        del self.running[sequence]
         self._release(sequence)
         sequence.state = State.WAITING
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        bisect.insort(self.waiting, sequence, key=_order)
         self.preemptions += 1
         return sequence
 
     def _admit(self) -> Sequence | None:
         """Start waiting sequences in order, each with blocks for all its known tokens, until one has work to run."""
         while self.waiting and len(self.running) + len(self.filling) < self._max_seqs:
-            sequence = next(iter(self.waiting))
+            sequence = self.waiting[0]
             shared = self._match(sequence)
             fresh = self.blocks_for(len(sequence.tokens)) - len(shared)
             if not self.pool.can_take(shared, fresh):
                 break
-            del self.waiting[sequence]
+            del self.waiting[0]
             sequence.blocks.extend(self.pool.take(shared, fresh))
             sequence.published, sequence.computed = len(shared), len(shared) * self.block_size
+            if sequence.reused is None:
+                sequence.reused = sequence.computed
             if sequence.offered <= sequence.computed:
                 sequence.state, sequence.offered = State.RUNNING, 0
                 self.running[sequence] = None
@@ -194,8 +218,9 @@ class Scheduler:
         return None
 
     def _match(self, sequence: Sequence) -> list[int]:
-        """The last known token is always computed, since its logits are not cached."""
-        return self.pool.match(self._keys(sequence, len(sequence.tokens) - 1))
+        """Logits are not cached, so the last known token is always computed, and so is one that is to be scored."""
+        length = sequence.scored if sequence.scored < sequence.to_score else len(sequence.tokens) - 1
+        return self.pool.match(self._keys(sequence, length))
 
     def _publish(self, sequence: Sequence, length: int) -> None:
         keys = self._keys(sequence, length)
@@ -208,7 +233,8 @@ class Scheduler:
             return []
         keys, size = sequence.keys, self.block_size
         for start in range(len(keys) * size, length - size + 1, size):
-            keys.append(block_key(keys[-1] if keys else self._cache_root, sequence.tokens[start : start + size]))
+            parent = keys[-1] if keys else salted_key(self._cache_root, sequence.cache_salt)
+            keys.append(block_key(parent, sequence.tokens[start : start + size]))
         return keys[: length // size]
 
     def _release(self, sequence: Sequence) -> None:

@@ -6,8 +6,9 @@ import enum
 from array import array
 from dataclasses import dataclass, field
 
+from batonserve.engine.steering import Steering
 from batonserve.kernels.draws import noise_key, pack_draw
-from batonserve.messages import Record
+from batonserve.messages import Output, Record
 
 
 class State(enum.Enum):
@@ -33,7 +34,22 @@ class Sequence:
     stop_tokens: frozenset[int] = frozenset()
     offered: int = 0
     """How many leading tokens' KV can be read from elsewhere."""
+    cache_salt: str | None = None
+    priority: int = 0
+    steering: Steering | None = None
+    opens: bool = False
+    """Whether its next token is the answer's first."""
+    prompt_logprobs: int | None = None
+    to_score: int = 0
+    """Leading positions whose logits are wanted, to score the tokens that follow them."""
 
+    order: tuple[int, int] = (0, 0)
+    """The lowest starts first, and is preempted last."""
+    reused: int | None = None
+    """Tokens that a prefix cache had when it first started."""
+    scored: int = 0
+    """Positions that have been scored, or will be once the steps in flight end."""
+    scores: list[Output] = field(default_factory=list)
     state: State = State.WAITING
     computed: int = 0
     """Tokens whose KV exists, or will once the steps in flight end."""
@@ -49,15 +65,28 @@ class Sequence:
     """Where the latest of those steps leaves its token."""
 
     @classmethod
-    def generating(cls, id: str, record: Record) -> Sequence:
+    def generating(cls, id: str, record: Record, steering: Steering | None) -> Sequence:
         params = record.params
         assert params.seed is not None and params.max_tokens is not None, "a record's parameters are complete"
         temperature = params.temperature if params.top_p > 0 else 0.0
-        key, top_k = noise_key(params.seed), max(params.top_k, 0)
-        draw = pack_draw(key, temperature, top_k, params.top_p, params.min_p, params.logprobs)
-        limit = record.prompt_length + params.max_tokens
-        return cls(id, list(record.tokens), limit, draw, params.logprobs, frozenset(record.stop_tokens))
+        key, top_k = noise_key(params.seed, record.choice), max(params.top_k, 0)
+        logprobs = 0 if record.scored and params.logprobs is None else params.logprobs
+        opens = len(record.tokens) == record.prompt_length
+        return cls(
+            id,
+            list(record.tokens),
+            record.prompt_length + params.max_tokens,
+            pack_draw(key, temperature, top_k, params.top_p, params.min_p, None if steering else logprobs),
+            logprobs,
+            frozenset(record.stop_tokens),
+            cache_salt=params.cache_salt,
+            priority=params.priority,
+            steering=steering,
+            opens=opens,
+            prompt_logprobs=params.prompt_logprobs,
+            to_score=record.prompt_length - 1 if opens and params.prompt_logprobs is not None else 0,
+        )
 
     @classmethod
-    def kv_only(cls, id: str, tokens: list[int]) -> Sequence:
-        return cls(id, tokens, len(tokens) + 1)
+    def kv_only(cls, id: str, tokens: list[int], cache_salt: str | None = None, priority: int = 0) -> Sequence:
+        return cls(id, tokens, len(tokens) + 1, cache_salt=cache_salt, priority=priority)

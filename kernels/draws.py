@@ -11,13 +11,14 @@ MAX_LOGPROBS = 20
 COLDEST = 1e-5
 """Temperatures below this take the arg-max, because their reciprocals would swamp the noise."""
 
-# The words of a draw.
-KEY_LOW, KEY_HIGH, TEMPERATURE, TOP_K, TOP_P, MIN_P, LOGPROBS = range(7)
+# The words of a draw. GIVEN is 0 to draw a token, `1 + token` to score that one, or `-1 - n` to score the token that
+# row `n` of the results holds.
+KEY_LOW, KEY_HIGH, TEMPERATURE, TOP_K, TOP_P, MIN_P, LOGPROBS, GIVEN = range(8)
 DRAW_WORDS = 8
 
-# The words of a result.
-TOKEN, LOGPROB, TOP_TOKENS, TOP_LOGPROBS = 0, 1, 2, 2 + MAX_LOGPROBS
-RESULT_WORDS = 2 + 2 * MAX_LOGPROBS
+# The words of a result. The likeliest token has rank 1, and among equals the lower id comes first.
+TOKEN, LOGPROB, RANK, TOP_TOKENS, TOP_LOGPROBS = 0, 1, 2, 3, 3 + MAX_LOGPROBS
+RESULT_WORDS = 3 + 2 * MAX_LOGPROBS
 
 # The multipliers of MurmurHash3's 32-bit finaliser, which both kernel sets use as their hash.
 MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35
@@ -33,4 +34,8 @@ def pack_draw(key: bytes, temperature: float, top_k: int, top_p: float, min_p: f
     return struct.pack("<8sfiffi4x", key, temperature, top_k, top_p, min_p, -1 if logprobs is None else logprobs)
 
 
-IDLE_DRAW = pack_draw(bytes(8), 0.0, 0, 1.0, 0.0, None)
+def pack_given(given: int, logprobs: int | None) -> bytes:
+    return struct.pack("<24xii", -1 if logprobs is None else logprobs, given)
+
+
+IDLE_DRAW = pack_given(0, None)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch, BatchLayout, Draws
+from batonserve.kernels.edits import Edits
 from batonserve.kernels.tensor import DType, Tensor
 
 
@@ -97,6 +98,14 @@ class Kernels(ABC):
     @abstractmethod
     def attention(self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor) -> None:
         """Causal attention of each row's Q over its sequence's cache. Later slots may hold anything, NaN included."""
+
+    @abstractmethod
+    def edit(self, logits: Tensor, edits: Edits, out: Tensor) -> None:
+        """Copy the rows that `edits` names to `out`, in float32. Tokens that the mask forbids become -inf.
+
+        Then, for each entry, a repeated token's logit is divided by the penalty if it is positive and multiplied by
+        it if not, and the shift is added.
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Draws, results: Tensor) -> None:

@@ -33,6 +33,8 @@ class ModelConfig:
     tied: bool
     stored_dtype: str | None = field(compare=False)
     eos_tokens: tuple[int, ...] = field(compare=False)
+    generation: Json = field(compare=False)
+    """What generation_config.json holds."""
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
@@ -143,6 +145,7 @@ def _parse(raw: Json, generation: Json) -> ModelConfig:
         tied=bool(raw.get("tie_word_embeddings")),
         stored_dtype=raw.get("dtype") or raw.get("torch_dtype"),
         eos_tokens=tuple(sorted({int(t) for end in ends for t in ([end] if isinstance(end, int) else end or ())})),
+        generation=generation,
         **ARCHITECTURES[name].features(raw),
     )
 

@@ -30,9 +30,14 @@ class PrefillRole:
     def start(self, reader: str, job: Prefill) -> None:
         if job.attempt in self._jobs:
             return
-        sequence, ours = Sequence.kv_only(job.attempt, job.tokens), self._engine.fingerprint
+        sequence, ours = (
+            Sequence.kv_only(job.attempt, job.tokens, job.cache_salt, job.priority),
+            self._engine.fingerprint,
+        )
         differing = sorted(name for name in ours | job.fingerprint if ours.get(name) != job.fingerprint.get(name))
-        objection = f"the workers differ in {', '.join(differing)}" if differing else self._engine.objection(sequence)
+        objection = self._engine.objection(sequence.tokens, sequence.limit)
+        if differing:
+            objection = f"the workers differ in {', '.join(differing)}"
         if objection:
             self._post(reader, Refused(job.attempt, objection))
         else:
@@ -54,7 +59,8 @@ class PrefillRole:
         for sequence in self._engine.scheduler.pinned:
             if sequence.id not in self._leases:
                 self._leases[sequence.id] = now + self._lease_seconds
-                self._post(self._jobs[sequence.id][0], Offer(sequence.id, self._pool, sequence.blocks.tolist()))
+                offer = Offer(sequence.id, self._pool, sequence.blocks.tolist(), sequence.reused or 0)
+                self._post(self._jobs[sequence.id][0], offer)
         expired = list(itertools.takewhile(lambda attempt: self._leases[attempt] <= now, self._leases))
         for attempt in expired:
             self._end(attempt)

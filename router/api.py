@@ -5,27 +5,41 @@ import contextlib
 import functools
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from batonserve.errors import RequestError
-from batonserve.messages import Record
+from batonserve.router import openapi
 from batonserve.router.answer import Answer, Delta
+from batonserve.router.choices import generate_all
 from batonserve.router.dispatch import Dispatcher
+from batonserve.router.gate import Gate
 from batonserve.router.http import Generated, error_response, json_response, read_body
-from batonserve.router.intake import Intake
+from batonserve.router.intake import Intake, Job
 from batonserve.router.placement import is_exact
 from batonserve.router.replies import ChatReply, CompletionReply, Json, Reply
-from batonserve.router.requests import ChatRequest, CompletionRequest, GenerationRequest
+from batonserve.router.requests import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerationRequest,
+    TokenizeRequest,
+)
 from batonserve.settings import Settings
 
 _WORKER_FIELDS = (
     *("id", "role", "state", "host", "pid", "load_score", "running", "waiting", "blocks_total", "blocks_held"),
     *("prefill_tokens", "generated_tokens", "kv_bytes_received"),
 )
+_ANY_MODEL = (None, "", "default", "null")  # FastDeploy's examples send "null"
+_LARGE_BODY = 2**17
+Result = TypeVar("Result")
 
 
 class Api:
@@ -37,31 +51,44 @@ class Api:
         self._fleet = dispatcher.fleet
         self._started = int(time.time())
         self._assembled = False
-        self._open_requests = 0
+        # Bodies are read off the event loop, and large ones queue only behind each other.
+        self._readers = ThreadPoolExecutor(32, "intake"), ThreadPoolExecutor(2, "large-intake")
 
     def app(self) -> FastAPI:
-        app = FastAPI(title="Baton", openapi_url=None)
-        app.post("/v1/chat/completions")(self.chat)
-        app.post("/v1/completions")(self.complete)
+        app, settings = FastAPI(docs_url=None, redoc_url=None), self._settings
+        posts: dict[str, tuple[Callable[..., Any], Any]] = {
+            "/v1/chat/completions": (self.chat, ChatRequest),
+            "/v1/completions": (self.complete, CompletionRequest),
+            "/tokenize": (self.tokenize, TokenizeRequest),
+            "/detokenize": (self.detokenize, DetokenizeRequest),
+        }
+        for path, (handler, _) in posts.items():
+            app.post(path)(handler)
         app.get("/v1/models")(self.models)
         app.get("/v1/models/{name:path}")(self.model)
         app.get("/v1/cluster")(self.cluster)
-        app.get("/health")(self.health)
+        for route in (app.get("/health"), app.get("/ping"), app.post("/ping")):
+            route(self.health)
+        app.openapi_schema = openapi.describe(app, {path: body for path, (_, body) in posts.items()})
         for kind in (RequestError, HTTPException, ClientDisconnect):
             app.add_exception_handler(kind, _refuse)
+        key = settings.api_key.get_secret_value() if settings.api_key else None
+        app.add_middleware(Gate, key, settings.max_concurrency)
+        if origins := settings.allowed_origins:
+            app.add_middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=["retry-after"])
         return app
 
     async def chat(self, http: Request) -> Response:
-        request = ChatRequest.parse(await read_body(http))
-        self._check_model(request.model)
-        record = await asyncio.to_thread(self._intake.chat, request.conversation(), request.params())
-        return self._respond(request, record, ChatReply)
+        return self._respond(await self._read(http, self._chat))
 
     async def complete(self, http: Request) -> Response:
-        request = CompletionRequest.parse(await read_body(http))
-        self._check_model(request.model)
-        record = await asyncio.to_thread(self._intake.prompt, request.single_prompt(), request.params())
-        return self._respond(request, record, CompletionReply)
+        return self._respond(await self._read(http, self._complete))
+
+    async def tokenize(self, http: Request) -> Response:
+        return await self._read(http, self._tokenize)
+
+    async def detokenize(self, http: Request) -> Response:
+        return await self._read(http, self._detokenize)
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [self._model_card()]})
@@ -89,8 +116,45 @@ class Api:
             raise RequestError(f"{roles['prefill']} prefill and {roles['decode']} decode workers are up.", status=503)
         return json_response({"status": "ok"})
 
+    async def _read(self, http: Request, work: Callable[[bytes], Result]) -> Result:
+        body = await read_body(http)
+        return await asyncio.get_running_loop().run_in_executor(self._readers[len(body) > _LARGE_BODY], work, body)
+
+    def _chat(self, body: bytes) -> Reply:
+        request = ChatRequest.parse(body)
+        self._check_model(request.model)
+        with request.blaming():
+            return self._reply(ChatReply, request, [self._intake.chat(request, request.params(self._intake.defaults))])
+
+    def _complete(self, body: bytes) -> Reply:
+        request = CompletionRequest.parse(body)
+        self._check_model(request.model)
+        with request.blaming():
+            params = request.params(self._intake.defaults)
+            jobs = self._intake.prompts(request.prompts(params), params, request.add_special_tokens)
+        return self._reply(CompletionReply, request, jobs)
+
+    def _tokenize(self, body: bytes) -> Response:
+        request, intake = TokenizeRequest.parse(body), self._intake
+        self._check_model(request.model)
+        if request.prompt is None:
+            tokens = intake.check_ids(intake.chat_tokens(request), "prompt_token_ids")
+        else:
+            special = request.add_special_tokens or "add_special_tokens" not in request.model_fields_set
+            tokens = intake.encode(request.prompt, "prompt", special)
+        pieces = list(map(intake.tokenizer.core.id_to_token, tokens)) if request.return_token_strs else None
+        counts = {"count": len(tokens), "max_model_len": intake.max_length}
+        return json_response(counts | {"tokens": tokens, "token_strs": pieces})
+
+    def _detokenize(self, body: bytes) -> Response:
+        request = DetokenizeRequest.parse(body)
+        self._check_model(request.model)
+        return json_response(
+            {"prompt": self._intake.tokenizer.decode(self._intake.check_ids(request.tokens, "tokens"))}
+        )
+
     def _check_model(self, name: str | None) -> None:
-        if name not in (None, "default", self._model):
+        if name not in (*_ANY_MODEL, self._model):
             message = f"The model {name!r:.200} is not served here. This cluster serves {self._model!r}."
             raise RequestError(message, "model", 404, "model_not_found")
 
@@ -98,34 +162,43 @@ class Api:
         card = {"id": self._model, "object": "model", "created": self._started, "owned_by": "baton"}
         return card | {"max_model_len": self._intake.max_length}
 
-    def _respond(self, request: GenerationRequest, record: Record, kind: type[Reply]) -> Response:
-        reply = kind(self._model, self._intake.tokenizer, record, request.return_token_ids)
-        return Generated(functools.partial(self._bodies, request, record, reply), request.stream)
+    def _reply(self, kind: type[Reply], request: GenerationRequest, jobs: list[Job]) -> Reply:
+        tokenizer, early_stop = self._intake.tokenizer, self._intake.early_stop
+        answers = [Answer(tokenizer, record, job.markup, early_stop) for job in jobs for record in job.choices()]
+        return kind(request, answers, tokenizer, self._model, self._fleet.fingerprint)
 
-    async def _bodies(self, request: GenerationRequest, record: Record, reply: Reply) -> AsyncGenerator[Json, None]:
-        if self._open_requests >= self._settings.max_concurrency:
-            raise RequestError(f"This ingress already holds {self._open_requests} requests.", status=429)
-        answer, joined = Answer(self._intake.tokenizer, record), Delta()
-        self._open_requests += 1
-        try:
-            async with contextlib.aclosing(self._dispatcher.generate(record)) as batches:
-                async for outputs in batches:
-                    delta = answer.extend(outputs)
-                    if request.stream:
-                        yield reply.chunk(delta)
-                    else:
-                        joined.absorb(delta)
-                    if delta.finish:
-                        break
-        finally:
-            self._open_requests -= 1
+    def _respond(self, reply: Reply) -> Response:
+        return Generated(functools.partial(self._bodies, reply), reply.request.stream)
+
+    async def _bodies(self, reply: Reply) -> AsyncGenerator[Json, None]:
+        """A body with the logprobs of a whole answer or prompt is large, so it is made on a thread."""
+        request, params, joined = reply.request, reply.params, [Delta() for _ in reply.answers]
+        patience = self._settings.max_waiting_time
+        deltas = generate_all(self._dispatcher, reply.answers, request.max_streaming_response_tokens)
+        async with contextlib.aclosing(deltas):
+            try:
+                item: tuple[int, Delta] | None = await asyncio.wait_for(anext(deltas), patience)
+            except TimeoutError:
+                raise RequestError(f"The cluster is busy: no token came within {patience:g} s.", status=503) from None
+            while item:
+                index, delta = item
+                if not request.stream:
+                    joined[index].absorb(delta)
+                elif params.prompt_logprobs is not None and delta.outputs[0].opening:
+                    yield await asyncio.to_thread(reply.chunk, index, delta)
+                else:
+                    yield reply.chunk(index, delta)
+                item = await anext(deltas, None)
         if not request.stream:
-            yield reply.whole(joined)
+            plain = params.logprobs is None and params.prompt_logprobs is None
+            yield reply.whole(joined) if plain else await asyncio.to_thread(reply.whole, joined)
         elif request.stream_options.include_usage:
-            yield reply.usage_chunk(answer.length)
+            yield reply.usage_chunk()
 
 
 async def _refuse(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = RequestError(f"{error.detail}.", status=error.status_code)
+        refusal = error_response(RequestError(f"{error.detail}.", status=error.status_code))
+        refusal.headers.update(error.headers or {})
+        return refusal
     return error_response(error if isinstance(error, RequestError) else RequestError("The body was cut short."))

@@ -15,19 +15,23 @@ from batonserve.messages import Cancel, Message, Output, Outputs, Record, Refuse
 from batonserve.router.fleet import Fleet
 
 MAX_ATTEMPTS = 3
+MAX_BACKLOG = 1024
+"""Tokens that may wait for a reader. Then the worker drops the request, which resumes once they have been read."""
 _log = logging.getLogger(__name__)
 
 
 class _Inbox:
-    """One attempt's tokens. A slow reader finds several at once, and never more than its `max_tokens`."""
+    """One attempt's tokens. A slow reader finds several at once."""
 
     def __init__(self) -> None:
         self.failure: str | None = None
+        self.full = False
         self._outputs: list[Output] = []
         self._news = asyncio.Event()
 
     def put(self, output: Output) -> None:
         self._outputs.append(output)
+        self.full = len(self._outputs) >= MAX_BACKLOG
         self._news.set()
 
     def fail(self, reason: str) -> None:
@@ -35,8 +39,8 @@ class _Inbox:
         self._news.set()
 
     async def take(self) -> list[Output]:
-        """Empty once the attempt has failed."""
-        if not self.failure:
+        """Empty once the attempt has failed, or was ended for being full."""
+        if not (self.failure or self.full):
             await self._news.wait()
             self._news.clear()
         outputs, self._outputs = self._outputs, []
@@ -72,8 +76,10 @@ class _Connection:
                 continue
             if isinstance(message, Outputs):
                 for output in message.outputs:
-                    if inbox := self.inboxes.get(output.attempt):
+                    if (inbox := self.inboxes.get(output.attempt)) and not inbox.full:
                         inbox.put(output)
+                        if inbox.full:
+                            self.send(Cancel(output.attempt))
             elif isinstance(message, Refused) and (inbox := self.inboxes.get(message.attempt)):
                 inbox.fail(message.reason)
 
@@ -94,18 +100,18 @@ class Dispatcher:
 
     async def generate(self, record: Record) -> AsyncGenerator[list[Output], None]:
         """Yield tokens up to the one that finishes the request, adding them to `record`. Closing cancels the work."""
-        tried: list[WorkerReport] = []
-        cause = "no worker is available"
+        failed: set[str] = set()
+        weights, cause = None, "no worker is available"
 
         def eligible(worker: WorkerReport) -> bool:  # an answer is finished on the weights that it began with
-            return all(worker.id != w.id and worker.model_fingerprint == w.model_fingerprint for w in tried)
+            return worker.id not in failed and weights in (None, worker.model_fingerprint)
 
-        while len(tried) < MAX_ATTEMPTS:
+        while len(failed) < MAX_ATTEMPTS:
             attempt = secrets.token_hex(8)
             if not (placement := await self.fleet.place(attempt, record, eligible)):
                 break
-            tried.append(placement.decode.member.report)
-            connection = self._connect(tried[-1])
+            worker = placement.decode.member.report
+            weights, connection = worker.model_fingerprint, self._connect(worker)
             inbox = connection.inboxes[attempt] = _Inbox()
             connection.send(
                 Resume(attempt, record, placement.prefill.member.report.address if placement.prefill else None)
@@ -113,6 +119,8 @@ class Dispatcher:
             finished = False
             try:
                 while outputs := await inbox.take():
+                    if error := outputs[-1].error:
+                        raise RequestError(error, code="invalid_grammar")
                     record.tokens += (output.token for output in outputs)
                     finished = outputs[-1].finish is not None
                     yield outputs
@@ -122,8 +130,10 @@ class Dispatcher:
                 del connection.inboxes[attempt]
                 if not finished:
                     connection.send(Cancel(attempt))
-            cause = inbox.failure or cause
-            _log.warning("A request leaves %s: %s", tried[-1].id, cause)
+            if inbox.failure:
+                failed.add(worker.id)
+                cause = inbox.failure
+                _log.warning("A request leaves %s: %s", worker.id, cause)
         raise RequestError(f"The request could not be served: {cause}.", status=503)
 
     def _connect(self, worker: WorkerReport) -> _Connection:

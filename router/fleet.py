@@ -1,6 +1,7 @@
 """An ingress's view of the workers: the latest snapshot, and placement against it."""
 
 import asyncio
+import hashlib
 import logging
 import time
 from collections.abc import Callable
@@ -22,6 +23,13 @@ class Fleet:
         self._refreshed = 0.0
         self._reachable = True
         self._placing = asyncio.Lock()
+
+    def fingerprint(self) -> str:
+        """Changes with whatever could change an answer: the weights, or the workers' arithmetic."""
+        kinds = sorted(
+            {member.report.model_fingerprint + member.report.numerics_fingerprint for member in self.members}
+        )
+        return f"fp_{hashlib.sha256(''.join(kinds).encode()).hexdigest()[:16]}"
 
     async def refresh(self) -> None:
         """If the registry does not answer, the last snapshot stands."""

@@ -13,21 +13,30 @@ from batonserve.errors import RequestError
 from batonserve.router.replies import Json, error_body
 
 MAX_BODY_BYTES = 2**23
+BODY_SECONDS = 60
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+# JSON may hold these as they are, but clients that read a stream with `splitlines` would cut an event there.
+_LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 async def read_body(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise RequestError(f"The body is larger than {MAX_BODY_BYTES} bytes.", status=413)
+    body, too_large = bytearray(), RequestError(f"The body is larger than {MAX_BODY_BYTES} bytes.", status=413)
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise RequestError(f"The body did not arrive within {BODY_SECONDS} s.", status=408) from None
     return bytes(body)
 
 
 def json_response(body: Json, status: int = 200) -> Response:
-    headers = {"retry-after": "1"} if status in (429, 503) else None
-    return Response(msgspec.json.encode(body), status, headers, "application/json")
+    return Response(msgspec.json.encode(body), status, _HEADERS.get(status), "application/json")
 
 
 def error_response(error: RequestError) -> Response:
@@ -75,7 +84,11 @@ class Generated(Response):
 
 
 def _event(body: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(body) + b"\n\n"
+    data = msgspec.json.encode(body)
+    if not data.isascii():
+        for character, escape in _LINE_BREAKS.items():
+            data = data.replace(character, escape)
+    return b"data: " + data + b"\n\n"
 
 
 async def _disconnection(receive: Receive) -> None:

@@ -1,61 +1,170 @@
 """Makes a request's record from its prompt, or refuses it. Nothing is validated after this."""
 
 import numbers
+import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+from batonserve.engine.grammars import end_token
 from batonserve.engine.plan import Plan
-from batonserve.errors import RequestError
-from batonserve.messages import Record
+from batonserve.errors import BatonError, RequestError
+from batonserve.messages import Record, Thinking
+from batonserve.router.calls import Markup
+from batonserve.router.conversation import Conversation
+from batonserve.router.formats import REASONING_FORMATS, THINK_END, THINK_START, spell_out_tools, tool_format
+from batonserve.router.structure import GrammarWriter
 from batonserve.router.tokenizer import Tokenizer
-from batonserve.sampling_params import SamplingParams
+from batonserve.router.vetting import Vetter
+from batonserve.sampling_params import GUIDES, SamplingParams
 
 MAX_CHARACTERS_PER_TOKEN = 64
 """Text longer than this many characters for each token of the context is refused without being tokenised."""
+_MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
+_LAST_MARKER = re.compile(rf"({THINK_START}|{THINK_END})\s*(<response>\s*)?$")
+
+
+@dataclass(frozen=True)
+class Job:
+    """One prompt of a request."""
+
+    record: Record
+    markup: Markup | None = None
+
+    def choices(self) -> list[Record]:
+        """A record for each answer. Only the first scores the prompt."""
+        record, replace = self.record, msgspec.structs.replace
+        later = replace(record.params, prompt_logprobs=None)
+        return [
+            replace(record, tokens=list(record.tokens), choice=choice, params=later if choice else record.params)
+            for choice in range(record.params.best_of or record.params.n)
+        ]
 
 
 class Intake:
     def __init__(self, plan: Plan) -> None:
-        config = plan.source.config
-        self.tokenizer = Tokenizer(plan.source.folder, config.vocabulary, plan.settings.load_format == "dummy")
+        config, settings = plan.source.config, plan.settings
+        self.tokenizer = tokenizer = Tokenizer(plan.source.folder, config.vocabulary, settings.load_format == "dummy")
         self.max_length = plan.dimensions.max_length
+        self.early_stop = settings.early_stop
+        self.defaults = _read_defaults(config.generation if settings.generation_config == "auto" else {})
+        """The model's own sampling options."""
         self._vocabulary = config.vocabulary
-        self._eos_tokens = tuple(token for token in {*config.eos_tokens, self.tokenizer.eos_token} if token is not None)
+        ends = {*config.eos_tokens, tokenizer.eos_token}
+        self._eos_tokens = {token for token in ends if token is not None and 0 <= token < config.vocabulary}
+        self._grammar_end = end_token(plan.source)
+        self._tool_format = tool_format(settings.tool_call_parser, tokenizer.template)
+        self._writer = GrammarWriter(tokenizer.markers, self._tool_format)
+        self._vetter = Vetter(plan.source, settings.model)
+        self._reasoning = REASONING_FORMATS[settings.reasoning_parser] if settings.reasoning_parser else None
+        self._think_tokens: list[Any] = [tokenizer.core.token_to_id(marker) for marker in (THINK_START, THINK_END)]
+        if self._reasoning and self._think_tokens[1] is None:
+            raise BatonError(f"--reasoning-parser needs the token {THINK_END}, which this model's tokenizer lacks.")
 
-    def prompt(self, prompt: str | Sequence[int], params: SamplingParams) -> Record:
-        tokens = self._encode(prompt, "prompt", add_special_tokens=True) if isinstance(prompt, str) else prompt
-        return self._record(tokens, params, "prompt")
+    def prompts(self, prompts: Sequence[Any], params: SamplingParams, add_special_tokens: bool = True) -> list[Job]:
+        """Each is text or token ids. They share a seed, so that one number reproduces them all."""
+        if params.reasoning_max_tokens is not None:
+            raise RequestError("reasoning_max_tokens is for chats only.", "reasoning_max_tokens")
+        blank = self._blank(params, None)
+        listed = (self.encode(p, "prompt", add_special_tokens) if isinstance(p, str) else p for p in prompts)
+        return [Job(self._fill(blank, tokens, "prompt")) for tokens in listed]
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], params: SamplingParams) -> Record:
-        text = self.tokenizer.render(messages)
-        return self._record(self._encode(text, "messages", add_special_tokens=False), params, "messages")
+    def chat(self, chat: Conversation, params: SamplingParams) -> Job:
+        if params.reasoning_max_tokens is not None and not self._reasoning:
+            raise RequestError("reasoning_max_tokens needs a --reasoning-parser.", "reasoning_max_tokens")
+        blank = self._blank(params, chat)
+        record = self._fill(blank, self.chat_tokens(chat), "prompt_token_ids" if chat.prompt_token_ids else "messages")
+        record.thinking = self._thinking(record.tokens)
+        names = frozenset(function.name for function in chat.callable_functions())
+        dropped = self._reasoning.dropped if self._reasoning else ()
+        return Job(record, Markup(dropped, self._tool_format if names else None, names, chat.one_call))
 
-    def _encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
+    def chat_tokens(self, chat: Conversation) -> list[int]:
+        if chat.prompt_token_ids:
+            return chat.prompt_token_ids
+        if not chat.messages:
+            raise RequestError("messages: Field required.", "messages")
+        messages, tools = [m.for_template() for m in chat.messages], [tool.for_template() for tool in chat.tools]
+        if chat.disable_chat_template:
+            return self.encode("".join(message["content"] for message in messages), "messages", chat.add_special_tokens)
+        if not re.search(r"\btools\b", self.tokenizer.template):
+            messages, tools = spell_out_tools(messages, tools, self._tool_format), []
+        text = self.tokenizer.render(messages, tools or None, chat.template_variables())
+        return self.encode(text, "messages", chat.add_special_tokens)
+
+    def encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self.max_length:
             raise self._too_long(f"{len(text)} characters", field)
         return self.tokenizer.encode(text, add_special_tokens)
 
-    def _record(self, tokens: Sequence[int], params: SamplingParams, field: str) -> Record:
+    def check_ids(self, tokens: Collection[Any], field: str) -> list[int]:
+        integers = {kind for kind in set(map(type, tokens)) if issubclass(kind, numbers.Integral) and kind is not bool}
+        for token in tokens:
+            if type(token) not in integers or not 0 <= token < self._vocabulary:
+                message = f"{field} has the token id {token!r:.40}; ids run from 0 to {self._vocabulary - 1}."
+                raise RequestError(message, field)
+        return list(map(int, tokens))
+
+    def _blank(self, params: SamplingParams, chat: Conversation | None) -> Record:
+        """All of a record that does not depend on the prompt."""
+        params = SamplingParams(**msgspec.structs.asdict(params))  # a field may have changed since it was checked
+        for field in ("logit_bias", "stop_token_ids", "bad_words_token_ids"):
+            self.check_ids(getattr(params, field) or (), field)
+        for field in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, field) or 0) > self._vocabulary:
+                raise RequestError(f"{field} exceeds the vocabulary of {self._vocabulary}.", field)
+        stops = {*(() if params.ignore_eos else self._eos_tokens), *(params.stop_token_ids or ())}
+        grammar = None
+        if draft := self._writer.write(params, chat):
+            grammar = self._vetter.vet(draft.text, draft.foreign, draft.field)
+            stops.add(self._grammar_end)
+        banned: set[tuple[int, ...]] = {(token,) for token in params.bad_words_token_ids or ()}
+        for word in params.bad_words or ():
+            banned |= {tuple(self.tokenizer.encode(space + word.lstrip(), False)) for space in ("", " ")}
+        runs = tuple(sorted(run for run in banned if run and max(run) < self._vocabulary))
+        # 53 bits survive a JavaScript client's reading of the reply.
+        seed = secrets.randbits(53) if params.seed is None else params.seed
+        params = msgspec.structs.replace(params, seed=seed, bad_words=None, **dict.fromkeys(GUIDES))
+        scored = bool(self.early_stop) or (params.best_of or params.n) > params.n
+        return Record([], 0, params, tuple(sorted(stops)), banned=runs, grammar=grammar, scored=scored)
+
+    def _fill(self, blank: Record, tokens: Any, field: str) -> Record:
+        params = blank.params
+        if not hasattr(tokens, "__len__") or isinstance(tokens, dict):
+            raise RequestError(f"{field} must be a string, token ids, or a list of either.", field)
+        if kept := params.truncate_prompt_tokens:
+            tokens = tokens[-(max(self.max_length - (params.max_tokens or 1), 1) if kept < 0 else kept) :]
         if len(tokens) == 0:
             raise RequestError("The prompt is empty.", field)
         if len(tokens) >= self.max_length:
             raise self._too_long(f"{len(tokens)} tokens", field)
-        for token in tokens:
-            if not (isinstance(token, int | numbers.Integral) and 0 <= token < self._vocabulary):
-                raise RequestError(
-                    f"{field} has the token id {token!r:.40}; ids run from 0 to {self._vocabulary - 1}.", field
-                )
-        if (params.logprobs or 0) > self._vocabulary:
-            raise RequestError(f"logprobs exceeds the vocabulary of {self._vocabulary}.", "logprobs")
-        room = self.max_length - len(tokens)
-        seed = secrets.randbits(63) if params.seed is None else params.seed
-        params = msgspec.structs.replace(params, seed=seed, max_tokens=min(params.max_tokens or room, room))
-        params.__post_init__()  # the caller may have changed a field since it was checked
-        return Record(list(map(int, tokens)), len(tokens), params, () if params.ignore_eos else self._eos_tokens)
+        most = min(params.max_tokens or self.max_length, self.max_length - len(tokens))
+        params = msgspec.structs.replace(params, max_tokens=most, min_tokens=min(params.min_tokens, most))
+        tokens = self.check_ids(tokens, field)
+        return msgspec.structs.replace(blank, tokens=tokens, prompt_length=len(tokens), params=params)
+
+    def _thinking(self, prompt: list[int]) -> Thinking | None:
+        """A chat template may have opened the reasoning, or closed it so that the model skips it."""
+        if not self._reasoning:
+            return None
+        marker = _LAST_MARKER.search(self.tokenizer.decode(prompt[-12:]))
+        if marker and marker[1] == THINK_END:
+            return None
+        start, end = self._think_tokens
+        return Thinking(start, end, "reasoning" if marker else self._reasoning.first)
 
     def _too_long(self, size: str, field: str) -> RequestError:
         message = f"The prompt has {size}, and must leave room for an answer in a context of {self.max_length} tokens."
         return RequestError(message, field, code="context_length_exceeded")
+
+
+def _read_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    given = {name.replace("_new", ""): generation[name] for name in _MODEL_DEFAULTS if generation.get(name) is not None}
+    try:
+        SamplingParams(**given)
+    except RequestError as error:
+        raise BatonError(f"In generation_config.json, {error} --generation-config none ignores the file.") from None
+    return given

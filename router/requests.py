@@ -1,131 +1,177 @@
-"""The bodies of OpenAI's two completion requests."""
+"""The bodies of requests. Their sampling fields are those of `SamplingParams`, which checks them."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, PrivateAttr, SkipValidation
 
 from batonserve.errors import RequestError
-from batonserve.sampling_params import SamplingParams
+from batonserve.router.conversation import Body, Conversation, Json, parse_json
+from batonserve.sampling_params import GUIDES, MAX_LOGPROBS, SamplingParams
 
-MAX_MESSAGES = 4096
+MAX_ANSWERS = 256
+"""Prompts times `best_of`."""
+Prompts = SkipValidation[str | list[str] | list[int] | list[list[int]] | None]
 
 # Fields that would change the answer and are not implemented, with the values at which they change nothing.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "echo": (False,),
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "min_tokens": (0,),
-    "logit_bias": ({},),
-    "stop_token_ids": ([],),
-    "tools": ([],),
     "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "use_beam_search": (False,),
+    "allowed_token_ids": (),
+    "logits_processors": ([],),
+    "chat_template": (),
+    "prompt_embeds": (),
+    "web_search_options": (),
 }
+# What FastDeploy's older clients send in `metadata`. OpenAI's clients put only strings there, which stay labels.
+_IN_METADATA = (
+    *("min_tokens", "repetition_penalty", "top_k", "min_p", "bad_words", "bad_words_token_ids", "stop_token_ids"),
+    *("reasoning_max_tokens", "enable_thinking", "chat_template_kwargs", "max_streaming_response_tokens"),
+    *("include_stop_str_in_output", "return_token_ids", "prompt_token_ids", "ignore_eos", "disable_chat_template"),
+)
 
 
-class _Body(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class StreamOptions(_Body):
-    include_usage: bool | None = None
+class NamedSchema(Body):
+    json_schema: Json = Field({"type": "object"}, alias="schema")
 
 
-class GenerationRequest(_Body):
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: NamedSchema | None = None
+    structures: SkipValidation[list[Json] | None] = None
+    triggers: SkipValidation[list[str] | None] = None
+
+    def guide(self) -> Json:
+        if self.type == "json_schema" and not self.json_schema:
+            raise RequestError("response_format of type json_schema needs json_schema.", "response_format")
+        if self.type == "structural_tag":
+            return {"structural_tag": {"structures": self.structures, "triggers": self.triggers}}
+        schema = self.json_schema.json_schema if self.json_schema and self.type == "json_schema" else {"type": "object"}
+        return {} if self.type == "text" else {"guided_json": schema}
+
+
+class StructuredOutputs(Body):
+    """vLLM's newer spelling of the `guided_` fields."""
+
+    guided_json: str | Json | None = Field(None, alias="json")
+    guided_regex: str | None = Field(None, alias="regex")
+    guided_choice: SkipValidation[list[str] | None] = Field(None, alias="choice")
+    guided_grammar: str | None = Field(None, alias="grammar")
+    structural_tag: str | Json | None = None
+    json_object: bool = False
+
+    def guide(self) -> Json:
+        given = {name: getattr(self, name) for name in GUIDES if getattr(self, name) is not None}
+        return given or ({"guided_json": {"type": "object"}} if self.json_object else {})
+
+
+class Request(Body):
     model: str | None = None
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    seed: int | None = None
-    stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
-    ignore_eos: bool = False
-    return_token_ids: bool = False
+    _fields: Json = PrivateAttr()
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        """A field that is null counts as left out, and one that we do not know is ignored."""
-        try:
-            document = pydantic_core.from_json(body)  # refuses nesting deeper than 200
-        except ValueError as error:
-            raise RequestError(f"The body is not JSON: {error}.") from None
-        if not isinstance(document, dict):
+        if not isinstance(document := parse_json(body), dict):
             raise RequestError("The body must be a JSON object.")
-        fields = {name: value for name, value in document.items() if value is not None}
-        for name, neutral in _NEUTRAL.items():
+        metadata = document["metadata"] if isinstance(document.get("metadata"), dict) else {}
+        fields = {name: metadata[name] for name in _IN_METADATA if not isinstance(metadata.get(name), str | None)}
+        fields |= {name: value for name, value in document.items() if value is not None}
+        for name, neutral in _UNSUPPORTED.items():
             if name in fields and fields[name] not in neutral:
                 raise RequestError(f"{name} is not supported.", name, code="unsupported_parameter")
-        return cls.check(fields)
+        request = cls.check(fields)
+        request._fields = fields
+        return request
 
-    @classmethod
-    def check(cls, fields: dict[str, Any]) -> Self:
+
+class GenerationRequest(Request):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_streaming_response_tokens: int | None = Field(None, ge=1)
+    return_token_ids: bool = False
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+    @contextlib.contextmanager
+    def blaming(self) -> Iterator[None]:
+        """Make an error name the field that the client sent, where that stands for the one at fault."""
         try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
-            path = ".".join(str(part) for part in problem["loc"] if part != "str" and "[" not in str(part))
-            raise RequestError(f"{path}: {problem['msg']}.", str(problem["loc"][0])) from None
+            yield
+        except RequestError as error:
+            sent = next((name for name in ("response_format", "structured_outputs") if name in self._fields), None)
+            if not (sent and error.param in GUIDES and error.param not in self._fields):
+                raise
+            raise RequestError(str(error).replace(error.param or "", sent, 1), sent, error.status, error.code) from None
 
-    def _params(self, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
-        shared = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "min_p", "seed", "stop")}
-        return SamplingParams(**shared, ignore_eos=self.ignore_eos, max_tokens=max_tokens, logprobs=logprobs)
+    def _params(self, defaults: Json, **own: Any) -> SamplingParams:
+        given = {name: self._fields[name] for name in SamplingParams.__struct_fields__ if name in self._fields}
+        for name in ("response_format", "structured_outputs"):
+            if guide := getattr(self, name) and getattr(self, name).guide():
+                if clash := next((field for field in GUIDES if field in given), None):
+                    raise RequestError(f"Give only one of {clash} and {name}.", name)
+                given |= guide
+        params = SamplingParams(**defaults | given | own)
+        if self.stream and (params.best_of or 0) > params.n:
+            raise RequestError("best_of cannot be streamed: the best is known only at the end.", "best_of")
+        return params
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | list[Any]
-    max_tokens: int = 16
-    logprobs: int | None = None
+    prompt: Prompts = None
+    prompt_token_ids: SkipValidation[list[int] | list[list[int]] | None] = None
+    echo: bool = False
+    add_special_tokens: bool = True
 
-    def params(self) -> SamplingParams:
-        return self._params(self.max_tokens, self.logprobs)
+    @property
+    def only_echoes(self) -> bool:
+        return self.echo and type(self._fields.get("max_tokens")) is int and self._fields["max_tokens"] == 0
 
-    def single_prompt(self) -> str | list[int]:
-        if isinstance(self.prompt, str) or not self.prompt or not isinstance(self.prompt[0], str | list):
-            return self.prompt
-        if len(self.prompt) > 1:
-            raise RequestError("Send one prompt in a request.", "prompt", code="unsupported_parameter")
-        return self.prompt[0]
+    @property
+    def lists_prompt_logprobs(self) -> bool:
+        return "prompt_logprobs" in self._fields
+
+    def params(self, defaults: Json) -> SamplingParams:
+        params = self._params(defaults | {"max_tokens": 16}, **{"max_tokens": 1} if self.only_echoes else {})
+        if self.echo and params.prompt_logprobs is None:
+            params.prompt_logprobs = params.logprobs
+        return params
+
+    def prompts(self, params: SamplingParams) -> list[Any]:
+        given = self.prompt_token_ids or self.prompt
+        if given is None:
+            raise RequestError("prompt: Field required.", "prompt")
+        listed: list[Any] = given if given and isinstance(given, list) and isinstance(given[0], str | list) else [given]
+        if (count := len(listed) * (params.best_of or params.n)) > MAX_ANSWERS:
+            raise RequestError(f"The request asks for {count} answers, and the most is {MAX_ANSWERS}.", "prompt")
+        return listed
 
 
-class TextPart(_Body):
-    type: Literal["text"]
-    text: str
-
-
-class ChatMessage(_Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
-
-    def for_template(self) -> dict[str, str]:
-        content = "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
-        return {"role": "system" if self.role == "developer" else self.role, "content": content or ""}
-
-
-class ChatRequest(GenerationRequest):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = Field(None, ge=1)
+class ChatRequest(GenerationRequest, Conversation):
+    max_completion_tokens: int | None = Field(None, ge=1, lt=2**63)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    echo: Annotated[Literal[False], Field(description="For completions only.")] = False
 
-    def params(self) -> SamplingParams:
+    def params(self, defaults: Json) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        return self._params(self.max_completion_tokens or self.max_tokens, self.top_logprobs if self.logprobs else None)
-
-    def conversation(self) -> list[dict[str, str]]:
-        return [message.for_template() for message in self.messages]
+        limit = {"max_tokens": self.max_completion_tokens} if self.max_completion_tokens else {}
+        return self._params(defaults, logprobs=self.top_logprobs if self.logprobs else None, **limit)
 
 
-def parse_conversation(messages: Iterable[Any]) -> list[dict[str, str]]:
-    return ChatRequest.check({"messages": list(messages)}).conversation()
+class TokenizeRequest(Request, Conversation):
+    prompt: str | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Request):
+    tokens: Annotated[list[Any], Field(max_length=2**20, json_schema_extra={"items": {"type": "integer"}})]

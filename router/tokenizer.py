@@ -1,83 +1,76 @@
-"""Text to tokens: a model's tokenizer and chat template."""
+"""Text to tokens and back: a model's tokenizer and chat template."""
 
+import functools
+import inspect
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
 from batonserve.errors import BatonError, RequestError
-from batonserve.models.config import read_json
-from batonserve.models.paddleformers_files import load_ernie_tokenizer
+from batonserve.models.tokenizer_files import BYTES, FILES, has_tokenizer, load_tokenizer, stand_in_core
 
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
-
-# Byte-level tokenizers spell a printable byte as itself, and the others as the code points from 256 up.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE}
-_BYTES |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+_OPEN_OPTIONS = {"add_generation_prompt", "continue_final_message", "documents"}
+# A template's variables share their names' space with transformers' own arguments, such as the template itself.
+_RESERVED = {"messages", "conversations", *inspect.signature(PreTrainedTokenizerFast.apply_chat_template).parameters}
 
 
 class Tokenizer:
     def __init__(self, folder: Path | None, vocabulary: int, dummy: bool) -> None:
-        """Dummy weights that come without a tokenizer get one that reads bytes and writes ids."""
-        if folder and any((folder / name).exists() for name in _FILES):
-            try:
-                self._wrapper = _load(folder)
-                self.core: tokenizers.Tokenizer = self._wrapper.backend_tokenizer
-            except BatonError:
-                raise
-            except Exception as error:  # the tokenizers library raises nothing narrower
-                raise BatonError(f"Cannot load the tokenizer in {folder}: {error}") from error
+        if folder and has_tokenizer(folder):
+            self._wrapper = load_tokenizer(folder)
         elif dummy:
             self._wrapper = stand_in(vocabulary)
-            self.core = self._wrapper.backend_tokenizer
         else:
-            raise BatonError(f"{folder} has no tokenizer: none of {', '.join(_FILES)}.")
+            raise BatonError(f"{folder} has no tokenizer: none of {', '.join(FILES)}.")
+        if not hasattr(self._wrapper, "backend_tokenizer"):
+            raise BatonError(f"The tokenizer in {folder} has no form that the tokenizers library runs.")
+        self.core: tokenizers.Tokenizer = self._wrapper.backend_tokenizer
         self.core.no_truncation()
         self.core.no_padding()
         self.eos_token: int | None = self._wrapper.eos_token_id
+        self.template = str(self._wrapper.chat_template or "")
+        added = self.core.get_added_tokens_decoder().items()
+        self.markers = {t.content: i for i, t in added if t.special or re.fullmatch("<.*>", t.content)}
+        """The tokens that a grammar must name by id, because it does not take them for text."""
+        self.spell = functools.cache(self._spell)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Releases the GIL, so that a long prompt on a thread holds up no stream."""
         ids: list[int] = self.core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        if not self._wrapper.chat_template:
-            raise RequestError("This model has no chat template. Send it a plain prompt.", "messages")
-        try:
-            return str(self._wrapper.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True))
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise RequestError(f"The model's chat template refuses these messages: {error}", "messages") from None
+    def decode(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
+        """Releases the GIL too."""
+        return str(self.core.decode_batch([tokens], skip_special_tokens=skip_special_tokens)[0])
 
-    def spell(self, token: int) -> bytes:
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], tools: list[dict[str, Any]] | None, variables: Mapping[str, Any]
+    ) -> str:
+        if not self.template:
+            raise RequestError("This model has no chat template. Send it a plain prompt.", "messages")
+        if reserved := sorted(_RESERVED.intersection(variables) - _OPEN_OPTIONS):
+            raise RequestError(f"chat_template_kwargs may not set {reserved[0]}.", "chat_template_kwargs")
+        options = {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
+        try:
+            return str(self._wrapper.apply_chat_template(list(messages), tools=tools, tokenize=False, **options))
+        except Exception as error:  # noqa: BLE001 - a template is a program, and fails in any way
+            raise RequestError(f"The model's chat template refuses this chat: {error!s:.300}", "messages") from None
+
+    def _spell(self, token: int) -> bytes:
         """A token's bytes, which may be part of a character."""
         text, piece = self.core.decode([token], skip_special_tokens=False), self.core.id_to_token(token) or ""
         if byte := _BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(byte[1])
-        if "\ufffd" in text and all(character in _BYTES for character in piece):
-            return bytes(_BYTES[character] for character in piece)
+        if "\ufffd" in text and all(character in BYTES for character in piece):
+            return bytes(BYTES[character] for character in piece)
         return str(piece.replace("\u2581", " ") if piece.startswith("\u2581") else text).encode()
 
 
-def _load(folder: Path) -> Any:
-    settings = folder / "tokenizer_config.json"
-    kind = read_json(settings).get("tokenizer_class") or "" if settings.exists() else ""
-    if kind.startswith("Ernie") and not (folder / "tokenizer.json").exists():
-        return load_ernie_tokenizer(folder)
-    return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
-
-
 def stand_in(vocabulary: int) -> PreTrainedTokenizerFast:
-    pieces = {piece: byte for piece, byte in _BYTES.items() if byte < vocabulary}
-    pieces |= {f"<{token}>": token for token in range(256, vocabulary)}
-    core = tokenizers.Tokenizer(tokenizers.models.BPE(pieces, []))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = tokenizers.decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=_PLAIN_TEMPLATE)
+    return PreTrainedTokenizerFast(tokenizer_object=stand_in_core(vocabulary), chat_template=_PLAIN_TEMPLATE)

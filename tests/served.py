@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import httpx
+import msgspec
 import openai
 import psutil
 from rig import BACKEND
@@ -39,9 +40,9 @@ def baton(*arguments, **options):
 
 
 class Served:
-    def __init__(self, model, *flags, command=BATON, environment=ENVIRONMENT):
+    def __init__(self, model, *flags, command=BATON, environment=ENVIRONMENT, host="127.0.0.1", key="none"):
         self.model, self.port = str(model), free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{host}:{self.port}"
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         with self._log.open("w") as log:
@@ -53,8 +54,10 @@ class Served:
                 stderr=log,
                 start_new_session=True,
             )
-        self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.http = httpx.Client(
+            base_url=self.url, timeout=300, trust_env=False, headers={"authorization": f"Bearer {key}"}
+        )
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
 
     def __enter__(self):
         try:
@@ -107,7 +110,7 @@ class Served:
 
     def answer(self, record, stream=False):
         """For a record: each token with its logprob, as they arrive."""
-        options = {name: getattr(record.params, name) for name in record.params.__struct_fields__}
+        options = msgspec.to_builtins(record.params)
         reply = self.complete(record.tokens, stream, **options | {"ignore_eos": True, "return_token_ids": True})
         for chunk in reply if stream else [reply]:
             yield from zip(chunk.choices[0].token_ids, chunk.choices[0].logprobs.token_logprobs, strict=True)

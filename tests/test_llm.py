@@ -19,6 +19,9 @@ def test_text_ids_and_lists_of_either(llm):
     assert llm.generate([]) == []
     answer = single.outputs[0]
     assert [next(iter(position)) for position in answer.logprobs] == answer.token_ids
+    for position in answer.logprobs:
+        by_rank = sorted(position.values(), key=lambda entry: entry.rank)
+        assert [entry.rank for entry in by_rank[:2]] == [1, 2] and by_rank[-1].logprob <= by_rank[1].logprob
 
 
 def test_a_stop_string_and_the_end_of_the_context(llm):

@@ -29,6 +29,18 @@ def test_spellings_of_one_config(load, text):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        'allowed-origins: http://a, https://b:1/\nearly-stop-config: \'{"enable_early_stop": true, "window_size": 9}\'',
+        "allowed_origins:\n- http://A\n- https://b:1\nenable_early_stop: true\nearly_stop_config:\n  Window-Size: 9",
+    ],
+)
+def test_spellings_of_lists_and_groups(load, text):
+    settings = load(f"model: m\n{text}")
+    assert (settings.allowed_origins, settings.early_stop.window_size) == (("http://a", "https://b:1"), 9)
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("model: m\nmax_model_length: 5", "Did you mean 'max_model_len'"),
@@ -36,6 +48,9 @@ def test_spellings_of_one_config(load, text):
         ("model: m\nport: 1\nPORT: 2", "line 3: port is set twice"),
         ("model: m\nport: [1]", "line 2"),
         ("model: m\nversion: 2", "version 2"),
+        ("model: m\nallowed_origins: a.example", "Setting allowed_origins"),
+        ("model: m\nearly_stop_config: {threshold: 2}", "Setting early_stop_config.threshold"),
+        ("model: m\nearly_stop_config: soon", "Setting early_stop_config"),
         ("model = m", "setting: value"),
         ("model: 'm", "Cannot read"),
         ("", "Setting model"),

@@ -1,6 +1,7 @@
 """Small random checkpoints saved by transformers, and engines over them."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -10,7 +11,6 @@ from rig import BACKEND
 
 from batonserve.engine.assembly import build_engine
 from batonserve.engine.plan import make_plan
-from batonserve.engine.sequence import Sequence
 from batonserve.messages import Record
 from batonserve.router.tokenizer import stand_in
 from batonserve.sampling_params import SamplingParams
@@ -23,6 +23,15 @@ DEVICES = [
     pytest.param({"device": "cpu", "dtype": "bfloat16"}, id="cpu-bfloat16"),
     pytest.param({"device": "cuda", "dtype": "bfloat16"}, id="cuda-bfloat16", marks=pytest.mark.gpu),
 ]
+MARKERS = {"<think>": 510, "</think>": 511, "<tool_call>": 512, "</tool_call>": 513, "<|end|>": 514}
+_TEMPLATE = (
+    "{% if tools %}tools: {{ tools | tojson }}\n{% endif %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:"
+    "{% if enable_thinking is true %}<think>\n{% elif enable_thinking is false %}<think></think>\n{% endif %}"
+    "{% endif %}"
+)
 _SIZES = {
     "num_hidden_layers": 2,
     "hidden_size": 96,
@@ -46,6 +55,21 @@ class Checkpoints:
         if key not in self._folders:
             self._folders[key] = self._save(self._root / str(len(self._folders)), family, changes)
         return self._folders[key]
+
+    def chatty(self):
+        """With the marker tokens, chat template and generation defaults of a model that reasons and calls tools."""
+        folder = self._root / "chatty"
+        if not folder.exists():
+            shutil.copytree(self.get(), folder)
+            tokenizer = stand_in(VOCABULARY - len(MARKERS))
+            tokenizer.add_tokens(list(MARKERS)[:-1])
+            tokenizer.add_special_tokens({"eos_token": "<|end|>"})
+            tokenizer.chat_template = _TEMPLATE
+            tokenizer.save_pretrained(folder)
+            config = json.loads((folder / "config.json").read_text()) | {"eos_token_id": MARKERS["<|end|>"]}
+            (folder / "config.json").write_text(json.dumps(config))
+            (folder / "generation_config.json").write_text(json.dumps({"temperature": 0.7, "top_k": 300}))
+        return folder
 
     def _save(self, folder, family, changes):
         """Weights are large enough for attention to be sharp, so that a wrong rotation changes the logits."""
@@ -81,12 +105,13 @@ def record(tokens, max_tokens=12, seed=0, **options):
 
 
 def essence(output):
-    return output.token, output.logprob, output.top, output.finish
+    scores = output.opening.prompt if output.opening else []
+    return output.token, output.logprob, output.top, output.finish, output.rank, scores
 
 
 def generate(engine, records):
     answers = [[] for _ in records]
-    for output in engine.run([Sequence.generating(str(index), r) for index, r in enumerate(records)]):
+    for output in engine.run([engine.prepare(str(index), r) for index, r in enumerate(records)]):
         answers[int(output.attempt)].append(essence(output))
     assert engine.scheduler.pool.held == 0
     return answers

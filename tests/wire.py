@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict, deque
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 from tiny import essence, plan_for
 
@@ -61,6 +61,7 @@ class Wire:
     def turn(self):
         """Deliver the mail, and let each worker take one step. False once nothing moves."""
         self.link.flow()
+        wait(future for *_, future in self.decode._decode._compiling.values())
         while self._mail:
             sender, receiver, data = self._mail.popleft()
             message = messages.decode(data)
@@ -72,7 +73,7 @@ class Wire:
                 for output in message.outputs:
                     self.answers[output.attempt].append(essence(output))
         busy = [worker.step(lambda: self.now) for worker in self.workers.values()]
-        return any(busy) or bool(self._mail)
+        return any(busy) or bool(self._mail) or bool(self.decode._decode._compiling)
 
     def settle(self):
         while self.turn():

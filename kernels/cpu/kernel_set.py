@@ -6,7 +6,8 @@ import numpy as np
 from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch, Draws
-from batonserve.kernels.cpu import attention, matmul, rowwise, sampling
+from batonserve.kernels.cpu import attention, editing, matmul, rowwise, sampling
+from batonserve.kernels.edits import Edits
 from batonserve.kernels.interface import Dimensions, Kernels, Matrix
 from batonserve.kernels.tensor import NUMPY_TYPES, Tensor, convert
 
@@ -58,6 +59,9 @@ class CpuKernels(Kernels):
 
     def attention(self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor) -> None:
         attention.attention(qkv.array, cache.array, *_paging(batch), out.array, self._threads)
+
+    def edit(self, logits: Tensor, edits: Edits, out: Tensor) -> None:
+        editing.edit(logits.array, edits.table.array, edits.masks.array, edits.entries.array, out.array)
 
     def sample(self, logits: Tensor, draws: Draws, results: Tensor) -> None:
         sampling.sample(logits.array, draws.options.array, draws.positions.array, results.array)

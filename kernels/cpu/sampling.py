@@ -44,6 +44,15 @@ def _mass(x: np.ndarray, floor: float, top: float, heat: float) -> float:
 
 
 @compiled
+def _likelier(x: np.ndarray, token: int) -> int:
+    """How many tokens come before this one."""
+    count = 0
+    for other, logit in enumerate(x):
+        count += logit > x[token] or (logit == x[token] and other < token)
+    return count
+
+
+@compiled
 def _kth_largest(x: np.ndarray, k: int) -> float:
     """Keep the `k` largest in a heap whose root is the least of them."""
     heap = np.full(k, -np.inf, np.float32)
@@ -90,10 +99,14 @@ def sample(logits: np.ndarray, options: np.ndarray, positions: np.ndarray, resul
         top = np.float64(x[token])
         if words.view(np.float32)[draws.TEMPERATURE] > 0:
             token = _draw(x, top, words, np.int64(positions[row]))
+        given = np.int64(words[draws.GIVEN])
+        if given:
+            token = given - 1 if given > 0 else np.int64(results[-1 - given, draws.TOKEN])
         results[row, draws.TOKEN] = token
         if words[draws.LOGPROBS] >= 0:
             reals, shift = results[row].view(np.float32), top + np.log(_mass(x, -np.inf, top, 1.0))
             reals[draws.LOGPROB] = x[token] - shift
+            results[row, draws.RANK] = 1 + _likelier(x, token)
             for rank in range(words[draws.LOGPROBS]):
                 best = np.argmax(x)
                 results[row, draws.TOP_TOKENS + rank], reals[draws.TOP_LOGPROBS + rank] = best, x[best] - shift

@@ -6,7 +6,8 @@ from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch, Draws
 from batonserve.kernels.cuda_driver import Card
-from batonserve.kernels.gpu import rowwise, sampling
+from batonserve.kernels.edits import Edits
+from batonserve.kernels.gpu import editing, rowwise, sampling
 from batonserve.kernels.gpu.launch import INTERPRETED, Launcher
 from batonserve.kernels.gpu.paged import PagedAttention
 from batonserve.kernels.gpu.products import Products
@@ -80,6 +81,12 @@ class TritonKernels(Kernels):
 
     def attention(self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor) -> None:
         self.paged(qkv, cache, batch, out)
+
+    def edit(self, logits: Tensor, edits: Edits, out: Tensor) -> None:
+        rows, vocabulary = out.shape
+        grid = rows, cdiv(vocabulary, 2048)
+        self._launch(editing.mask_logits, grid, logits, edits.table, edits.masks, out, vocabulary, TILE=2048)
+        self._launch(editing.shift_logits, (rows,), edits.table, edits.entries, out, vocabulary, TILE=512)
 
     def sample(self, logits: Tensor, draws: Draws, results: Tensor) -> None:
         rows, vocabulary = logits.shape

@@ -23,6 +23,7 @@ _TEMPERATURE, _TOP_K = tl.constexpr(draws.TEMPERATURE), tl.constexpr(draws.TOP_K
 _TOP_P, _MIN_P, _LOGPROBS = tl.constexpr(draws.TOP_P), tl.constexpr(draws.MIN_P), tl.constexpr(draws.LOGPROBS)
 _DRAW_WORDS, _RESULT_WORDS = tl.constexpr(draws.DRAW_WORDS), tl.constexpr(draws.RESULT_WORDS)
 _TOKEN, _LOGPROB = tl.constexpr(draws.TOKEN), tl.constexpr(draws.LOGPROB)
+_GIVEN, _RANK = tl.constexpr(draws.GIVEN), tl.constexpr(draws.RANK)
 _TOP_TOKENS, _TOP_LOGPROBS = tl.constexpr(draws.TOP_TOKENS), tl.constexpr(draws.TOP_LOGPROBS)
 _MIX_FIRST, _MIX_SECOND = tl.constexpr(draws.MIX_FIRST), tl.constexpr(draws.MIX_SECOND)
 _ABSENT = tl.constexpr(-1e30)  # stands for NaN, -inf and what is past the vocabulary; finite at any temperature
@@ -122,6 +123,18 @@ def _mass(
 
 
 @triton.jit
+def _likelier(logits: tl.tensor, summaries: tl.tensor, token: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+    """How many tokens come before this one."""
+    value, counts = _read(logits, token, VOCABULARY), tl.zeros((_CHUNK,), tl.int32)
+    for chunk in range((VOCABULARY + _CHUNK - 1) // _CHUNK):
+        if tl.load(summaries + chunk * _SUMMARY_WORDS + _TOP) >= value:
+            tokens = chunk * _CHUNK + tl.arange(0, _CHUNK)
+            x = _read(logits, tokens, VOCABULARY)
+            counts += ((x > value) | ((x == value) & (tokens < token))).to(tl.int32)
+    return tl.sum(counts)
+
+
+@triton.jit
 def _race(
     logits: tl.tensor,
     summaries: tl.tensor,
@@ -200,7 +213,7 @@ def choose(
     logits += row * VOCABULARY
     summaries += row * chunks * _SUMMARY_WORDS
     summary, real = summaries + chunk * _SUMMARY_WORDS, chunk < chunks
-    heat, logprobs = _real(draw + _TEMPERATURE), tl.load(draw + _LOGPROBS)
+    heat, logprobs, given = _real(draw + _TEMPERATURE), tl.load(draw + _LOGPROBS), tl.load(draw + _GIVEN)
     await_inputs(CHAINED)
     tops = tl.load(summary + _TOP, real, other=float("-inf"))
     top_tokens = tl.load(summary + _TOP_TOKEN, real, other=0.0).to(tl.int32)
@@ -210,11 +223,16 @@ def choose(
         token = _best(tl.load(summary + _SCORE, real, other=float("-inf")), winners)[1]
         mass = tl.sum(tl.load(summary + _MASS, real, other=0.0) * tl.exp((tops - top) * (1.0 / heat)))
         token = _filter(logits, summaries, draw, tl.load(positions + row), token, top, mass, VOCABULARY)
+    if given > 0:
+        token = given - 1
+    if given < 0:
+        token = tl.load(results + (-1 - given) * _RESULT_WORDS + _TOKEN)
     token = tl.minimum(token, VOCABULARY - 1)
     tl.store(result + _TOKEN, token)
     if logprobs >= 0:
         spread = tl.log(tl.sum(tl.load(summary + _RAW_MASS, real, other=0.0) * tl.exp(tops - top)))
         tl.store(result + _LOGPROB, (_read(logits, token, VOCABULARY) - top - spread).to(tl.int32, bitcast=True))
+        tl.store(result + _RANK, 1 + _likelier(logits, summaries, token, VOCABULARY))
         for place in range(logprobs):
             value, best = _best(tops, top_tokens)
             tl.store(result + _TOP_TOKENS + place, best)

@@ -1,6 +1,7 @@
 """Offline generation in this process, with the engine and the text handling that a cluster uses."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,26 +10,25 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from batonserve.engine import sequence
 from batonserve.engine.assembly import build_engine
 from batonserve.engine.plan import make_plan
 from batonserve.errors import RequestError
-from batonserve.messages import FinishReason, Record
-from batonserve.router.answer import Answer, Delta
-from batonserve.router.intake import Intake
-from batonserve.router.requests import parse_conversation
+from batonserve.router.answer import Answer, Delta, Finish, best
+from batonserve.router.conversation import Conversation
+from batonserve.router.intake import Intake, Job
+from batonserve.router.logprobs import Logprob, by_token_id
 from batonserve.sampling_params import SamplingParams
 from batonserve.settings import make_settings
 
 Prompt = str | Sequence[int]
-Conversation = Sequence[Mapping[str, Any]]
+Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 @dataclass(frozen=True)
-class Logprob:
-    logprob: float
-    decoded_token: str
+class ToolCall:
+    name: str
+    arguments: str
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,12 @@ class CompletionOutput:
     index: int
     text: str
     token_ids: list[int]
-    finish_reason: FinishReason | None
+    finish_reason: Finish | None
+    stop_reason: str | int | None
     logprobs: list[dict[int, Logprob]] | None
-    """For each position, by token id: the chosen token first, then the likeliest ones."""
+    cumulative_logprob: float | None
+    reasoning_content: str | None
+    tool_calls: list[ToolCall]
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,9 @@ class RequestOutput:
     """The text given to `generate`."""
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    seed: int | None
+    num_cached_tokens: int
 
 
 class LLM:
@@ -57,57 +63,87 @@ class LLM:
         self._engine = build_engine(plan)
         self._running = threading.Lock()
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The model's own, which a call without `sampling_params` uses."""
+        return SamplingParams(**self._intake.defaults)
+
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, use_tqdm: bool = True
     ) -> list[RequestOutput]:
         """Continue one prompt or several, each text or token ids. `use_tqdm` shows a progress bar."""
         several = not isinstance(prompts, str) and all(hasattr(prompt, "__len__") for prompt in prompts)
         listed: list[Any] = list(prompts) if several else [prompts]
-        records = list(map(self._intake.prompt, listed, _for_each(sampling_params, len(listed))))
-        return self._run([prompt if isinstance(prompt, str) else None for prompt in listed], records, use_tqdm)
+        pairs = zip(listed, self._for_each(sampling_params, len(listed)), strict=True)
+        jobs = [self._intake.prompts([prompt], params)[0] for prompt, params in pairs]
+        return self._run([prompt if isinstance(prompt, str) else None for prompt in listed], jobs, use_tqdm)
 
     def chat(
-        self, messages: Conversation | Sequence[Conversation], sampling_params: Params = None, use_tqdm: bool = True
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        **options: Any,
     ) -> list[RequestOutput]:
-        """Answer one conversation or several, each a list of OpenAI-style messages."""
+        """Answer one conversation or several. `options` are the API's for chats, such as `tools`."""
+        if unknown := sorted(options.keys() - Conversation.model_fields.keys()):
+            raise RequestError(f"chat has no option {unknown[0]!r}.", unknown[0])
         listed: list[Any] = list(messages) if all(isinstance(item, list | tuple) for item in messages) else [messages]
-        records = list(map(self._intake.chat, map(parse_conversation, listed), _for_each(sampling_params, len(listed))))
-        return self._run([None] * len(records), records, use_tqdm)
+        chats = [Conversation.check(options | {"messages": list(each)}) for each in listed]
+        jobs = list(map(self._intake.chat, chats, self._for_each(sampling_params, len(chats))))
+        return self._run([None] * len(jobs), jobs, use_tqdm)
 
-    def _run(self, texts: Sequence[str | None], records: list[Record], show: bool) -> list[RequestOutput]:
-        sequences = [sequence.Sequence.generating(str(index), record) for index, record in enumerate(records)]
-        answers = [Answer(self._intake.tokenizer, record) for record in records]
-        joined = [Delta() for _ in records]
-        columns = TextColumn("Generating"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-        progress = Progress(*columns, console=Console(stderr=True), disable=not show)
-        task = progress.add_task("", total=len(records))
-        with self._running, progress if show else contextlib.nullcontext():
-            with contextlib.closing(self._engine.run(sequences)) as outputs:
-                for output in outputs:
-                    index = int(output.attempt)
-                    joined[index].absorb(answers[index].extend([output]))
-                    if joined[index].finish:
-                        self._engine.scheduler.remove(sequences[index])
-                        progress.advance(task)
+    def _for_each(self, params: Params, count: int) -> Sequence[SamplingParams]:
+        if params is None or isinstance(params, SamplingParams):
+            return [params or self.get_default_sampling_params()] * count
+        if len(params) != count:
+            raise RequestError(f"There are {len(params)} sampling_params for {count} prompts.", "sampling_params")
+        return params
+
+    def _run(self, texts: Sequence[str | None], jobs: list[Job], show: bool) -> list[RequestOutput]:
+        intake = self._intake
+        groups = [[Answer(intake.tokenizer, r, job.markup, intake.early_stop) for r in job.choices()] for job in jobs]
+        joined = iter(self._join([answer for group in groups for answer in group], show))
         return [
-            RequestOutput(text, record.tokens, [self._completion(record, delta)])
-            for text, record, delta in zip(texts, records, joined, strict=True)
+            self._result(text, group[0], [next(joined) for _ in group])
+            for text, group in zip(texts, groups, strict=True)
         ]
 
-    def _completion(self, record: Record, delta: Delta) -> CompletionOutput:
-        def entry(token: int, logprob: float) -> Logprob:
-            return Logprob(logprob, self._intake.tokenizer.spell(token).decode(errors="replace"))
+    def _join(self, answers: list[Answer], show: bool) -> list[Delta]:
+        sequences = [self._engine.prepare(str(index), answer.record) for index, answer in enumerate(answers)]
+        joined = [Delta() for _ in answers]
+        columns = TextColumn("Generating"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+        progress = Progress(*columns, console=Console(stderr=True), disable=not show)
+        task = progress.add_task("", total=len(answers))
+        with (
+            self._running,
+            progress if show else contextlib.nullcontext(),
+            contextlib.closing(self._engine.run(sequences)) as outputs,
+        ):
+            for output in outputs:
+                if output.error:
+                    raise RequestError(output.error, code="invalid_grammar")
+                index = int(output.attempt)
+                joined[index].absorb(answers[index].extend([output]))
+                if joined[index].finish:
+                    self._engine.scheduler.remove(sequences[index])
+                    progress.advance(task)
+        return joined
 
-        logprobs = None
-        if record.params.logprobs is not None:
-            listed = [[(output.token, output.logprob or 0.0), *(output.top or ())] for output in delta.outputs]
-            logprobs = [{token: entry(token, logprob) for token, logprob in pairs} for pairs in listed]
-        return CompletionOutput(0, delta.text, [output.token for output in delta.outputs], delta.finish, logprobs)
-
-
-def _for_each(params: Params, count: int) -> Sequence[SamplingParams]:
-    if params is None or isinstance(params, SamplingParams):
-        return [params or SamplingParams()] * count
-    if len(params) != count:
-        raise RequestError(f"There are {len(params)} sampling_params for {count} prompts.", "sampling_params")
-    return params
+    def _result(self, text: str | None, first: Answer, joined: list[Delta]) -> RequestOutput:
+        params, tokenizer, listed = first.record.params, self._intake.tokenizer, first.record.params.logprobs is not None
+        outputs = [
+            CompletionOutput(
+                index=place,
+                text=delta.text,
+                token_ids=[output.token for output in delta.outputs],
+                finish_reason=delta.finish,
+                stop_reason=delta.stop_reason,
+                logprobs=by_token_id(tokenizer, delta.outputs) if listed else None,
+                cumulative_logprob=math.fsum(output.logprob or 0.0 for output in delta.outputs) if listed else None,
+                reasoning_content=delta.reasoning or None,
+                tool_calls=[ToolCall(call.name or "", call.arguments) for call in delta.calls],
+            )
+            for place, delta in enumerate(joined[index] for index in best(joined, params.n))
+        ]
+        scores = None if params.prompt_logprobs is None else [None, *by_token_id(tokenizer, first.opening.prompt)]
+        return RequestOutput(text, first.record.tokens, outputs, scores, params.seed, first.opening.cached_tokens)

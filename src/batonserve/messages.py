@@ -12,9 +12,23 @@ from batonserve.sampling_params import SamplingParams
 
 Role = Literal["prefill", "decode"]
 FinishReason = Literal["stop", "length"]
+Section = Literal["undecided", "reasoning", "answer"]
 
 
-class Record(msgspec.Struct):
+class Thinking(msgspec.Struct, frozen=True):
+    """The tokens that enclose a model's reasoning. An undecided answer reasons if it begins with `start`."""
+
+    start: int | None
+    end: int
+    first: Section
+
+    def after(self, section: Section, token: int) -> Section:
+        if section == "undecided":
+            return "reasoning" if token == self.start else "answer"
+        return "answer" if token == self.end else section
+
+
+class Record(msgspec.Struct, omit_defaults=True):
     """A request's whole state. Any worker can go on from it, and gives the tokens that any other would."""
 
     tokens: list[int]
@@ -23,16 +37,37 @@ class Record(msgspec.Struct):
     params: SamplingParams
     """With `seed` and `max_tokens` set."""
     stop_tokens: tuple[int, ...] = ()
+    choice: int = 0
+    """Which of a prompt's answers this is. Each has noise of its own."""
+    banned: tuple[tuple[int, ...], ...] = ()
+    """Runs of tokens that the answer must not complete."""
+    grammar: str | None = None
+    """For llguidance. It holds from the end of the reasoning."""
+    thinking: Thinking | None = None
+    scored: bool = False
+    """The ingress needs each token's logprob, even if the client does not."""
 
 
 class Output(msgspec.Struct, array_like=True, gc=False):
-    """One generated token."""
+    """One token, generated or scored."""
 
     attempt: str
     token: int
     finish: FinishReason | None = None
     logprob: float | None = None
     top: list[tuple[int, float]] | None = None
+    rank: int | None = None
+    opening: "Opening | None" = None
+    error: str | None = None
+    """Why the answer cannot go on. The token then means nothing."""
+
+
+class Opening(msgspec.Struct, array_like=True):
+    """What comes with an answer's first token."""
+
+    cached_tokens: int
+    prompt: list[Output]
+    """If `prompt_logprobs` was set, the prompt's tokens from the second on."""
 
 
 class PoolLayout(msgspec.Struct, frozen=True):
@@ -89,12 +124,15 @@ class Prefill(_Message):
     attempt: str
     tokens: list[int]
     fingerprint: dict[str, str]
+    cache_salt: str | None = None
+    priority: int = 0
 
 
 class Offer(_Message):
     attempt: str
     pool: PoolDescriptor
     blocks: list[int]
+    cached_tokens: int = 0
 
 
 class Release(_Message):

@@ -1,27 +1,43 @@
-"""How a request wants its tokens chosen, and when it wants them to stop."""
+"""How a request wants its tokens chosen, and when it wants them to stop. Each field is also one of the HTTP API's."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import msgspec
 
 from batonserve.errors import RequestError
 from batonserve.kernels.draws import MAX_LOGPROBS
 
+MAX_CHOICES = 128
 MAX_STOP_STRINGS = 32
-MAX_STOP_LENGTH = 1024
+MAX_STRING_LENGTH = 1024
+MAX_LISTED = 1024
+"""Of biases, bad words and stop tokens."""
+MAX_BAD_WORD_LENGTH = 128
+_MOST = 2**31 - 1
 
 # name: (type, least, greatest)
-_RANGES: dict[str, tuple[type, float, float]] = {
+RANGES: dict[str, tuple[type, float, float]] = {
     "temperature": (float, 0, 100),
     "top_p": (float, 0, 1),
-    "top_k": (int, -1, 2**31 - 1),
+    "top_k": (int, -1, _MOST),
     "min_p": (float, 0, 1),
     "seed": (int, -(2**63), 2**64 - 1),
+    "n": (int, 1, MAX_CHOICES),
+    "best_of": (int, 1, MAX_CHOICES),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "repetition_penalty": (float, 0.01, 100),
     "max_tokens": (int, 1, 2**63 - 1),
+    "min_tokens": (int, 0, _MOST),
+    "reasoning_max_tokens": (int, 0, _MOST),
     "logprobs": (int, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (int, 0, MAX_LOGPROBS),
+    "truncate_prompt_tokens": (int, -1, _MOST),
+    "priority": (int, -(2**31), _MOST),
 }
-_OPTIONAL = ("seed", "max_tokens", "logprobs")
+GUIDES = ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag")
 
 
 class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -35,27 +51,124 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Keep the tokens whose probability is at least this share of the greatest."""
     seed: int | None = None
     """With None, a seed is drawn for the request."""
+    n: int = 1
+    best_of: int | None = None
+    """Generate this many answers, and keep the `n` with the best mean logprob."""
+
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    """Unlike the other two, it counts the prompt's tokens."""
+    logit_bias: dict[int, float] | None = None
+    bad_words: Sequence[str] | None = None
+    bad_words_token_ids: Sequence[int] | None = None
+
     max_tokens: int | None = None
     """With None, or more than fit, generate to the end of the context."""
+    min_tokens: int = 0
+    reasoning_max_tokens: int | None = None
     stop: str | Sequence[str] | None = None
     """End before the first of these strings."""
+    stop_token_ids: Sequence[int] | None = None
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
+
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: Sequence[str] | None = None
+    guided_grammar: str | None = None
+    """In Lark's syntax or GBNF."""
+    structural_tag: str | dict[str, Any] | None = None
+
     logprobs: int | None = None
     """Report each token's logprob, with this many of the likeliest alternatives."""
+    prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None
+    """Keep the prompt's last so many tokens. -1 keeps as many as leave room for the answer."""
+    cache_salt: str | None = None
+    """Only requests with the same salt share cached prefixes."""
+    priority: int = 0
+    """Lower goes first."""
 
     def __post_init__(self) -> None:
-        for name, (kind, least, greatest) in _RANGES.items():
-            value = getattr(self, name)
-            if value is None and name in _OPTIONAL:
-                continue
-            accepted, noun = (numbers.Integral, "an integer") if kind is int else (numbers.Real, "a number")
-            if not isinstance(value, accepted) or not least <= kind(value) <= greatest:
-                raise RequestError(f"{name} must be {noun} from {least} to {greatest}, not {value!r:.40}.", name)
-            setattr(self, name, kind(value))
-        stops = self.stop_strings
-        if len(stops) > MAX_STOP_STRINGS or not all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stops):
-            raise RequestError(f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters.", "stop")
+        for name, default in _DEFAULTS.items():
+            if (value := getattr(self, name)) is not default:
+                setattr(self, name, _number(name, value, *RANGES[name]) if name in RANGES else _CHECKS[name](name, value))
+        if self.n > (self.best_of or self.n):
+            raise RequestError(f"best_of is {self.best_of}, which is less than n.", "best_of")
+        if self.min_tokens > (self.max_tokens or self.min_tokens):
+            raise RequestError(f"min_tokens is {self.min_tokens}, which is more than max_tokens.", "min_tokens")
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError("truncate_prompt_tokens must be -1 or positive.", "truncate_prompt_tokens")
+        if len(guides := [name for name in GUIDES if getattr(self, name) is not None]) > 1:
+            raise RequestError(f"Give only one of {' and '.join(guides)}.", guides[-1])
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if self.stop and isinstance(self.stop, str) else tuple(self.stop or ())
+
+
+def _number(name: str, value: Any, kind: type, least: float, greatest: float) -> Any:
+    accepted, noun = (numbers.Integral, "an integer") if kind is int else (numbers.Real, "a number")
+    if isinstance(value, bool) or not isinstance(value, accepted) or not least <= value <= greatest:  # type: ignore[operator]
+        raise RequestError(f"{name} must be {noun} from {least} to {greatest}, not {value!r:.40}.", name.split()[0])
+    return kind(value)
+
+
+def _instance(kinds: type | tuple[type, ...], noun: str) -> Callable[[str, Any], Any]:
+    def check(name: str, value: Any) -> Any:
+        if not isinstance(value, kinds):
+            raise RequestError(f"{name} must be {noun}, not {value!r:.40}.", name)
+        return value
+
+    return check
+
+
+def _strings(most: int, longest: int) -> Callable[[str, Any], Any]:
+    def check(name: str, value: Any) -> Any:
+        fits = isinstance(value, list | tuple) and len(value) <= most
+        if not (fits and all(isinstance(item, str) and 0 < len(item) <= longest for item in value)):
+            raise RequestError(f"{name} takes up to {most} strings of 1 to {longest} characters.", name)
+        return value
+
+    return check
+
+
+def _stop(name: str, value: Any) -> Any:
+    _strings(MAX_STOP_STRINGS, MAX_STRING_LENGTH)(name, [value] * bool(value) if isinstance(value, str) else value)
+    return value
+
+
+def _salt(name: str, value: Any) -> Any:
+    if not (isinstance(value, str) and len(value) <= MAX_STRING_LENGTH):
+        raise RequestError(f"{name} must be a string of up to {MAX_STRING_LENGTH} characters.", name)
+    return value
+
+
+def _token_ids(name: str, value: Any) -> list[int]:
+    if not (isinstance(value, list | tuple | set) and len(value) <= MAX_LISTED):
+        raise RequestError(f"{name} takes up to {MAX_LISTED} token ids.", name)
+    return [_number(f"{name} has a token id that", token, int, 0, _MOST) for token in value]
+
+
+def _biases(name: str, value: Any) -> dict[int, float]:
+    if not (isinstance(value, Mapping) and len(value) <= MAX_LISTED):
+        raise RequestError(f"{name} maps up to {MAX_LISTED} token ids to numbers.", name)
+    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 40 else key for key in value]
+    biases = [_number(f"{name} has a value that", bias, float, -100, 100) for bias in value.values()]
+    return dict(zip(_token_ids(name, keys), biases, strict=True))
+
+
+_DEFAULTS = {field.name: field.default for field in msgspec.structs.fields(SamplingParams)}
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "logit_bias": _biases,
+    "bad_words": _strings(MAX_LISTED, MAX_BAD_WORD_LENGTH),
+    "stop": _stop,
+    "cache_salt": _salt,
+    "guided_choice": _strings(16384, 16384),
+    **dict.fromkeys(("bad_words_token_ids", "stop_token_ids"), _token_ids),
+    **dict.fromkeys(("guided_regex", "guided_grammar"), _instance(str, "a string")),
+    **dict.fromkeys(("guided_json", "structural_tag"), _instance((str, dict), "an object, or JSON text")),
+    **{name: _instance(bool, "true or false") for name, default in _DEFAULTS.items() if isinstance(default, bool)},
+}

@@ -1,15 +1,33 @@
 """Every setting, once. A field is a flag of `baton serve`, a key of its YAML file and an argument of `LLM`."""
 
 import difflib
+import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator
 
 from batonserve.errors import BatonError
 
 CONFIG_VERSION = 1
+_CHOICES = (
+    *("dtype", "device", "backend", "load_format", "checkpoint_layout", "kv_transport"),
+    *("generation_config", "tool_call_parser", "reasoning_parser"),
+)
+_STRUCTURED = ("early_stop_config", "allowed_origins")
+Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[^/\s]+)$")]
+
+
+class EarlyStop(BaseModel):
+    """An answer ends once this many tokens in a row each had a probability above the threshold."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    enable_early_stop: bool = False
+    strategy: Literal["repetition"] = "repetition"
+    window_size: int = Field(default=3000, ge=1)
+    threshold: float = Field(default=0.99, gt=0, lt=1)
 
 
 class EngineSettings(BaseModel):
@@ -49,13 +67,27 @@ class EngineSettings(BaseModel):
     enforce_eager: bool = Field(False, description="Do not capture CUDA graphs.")
     cpu_threads: int | None = Field(None, ge=1, description="A CPU worker's threads. Default: every core.")
 
-    @field_validator("dtype", "device", "backend", "load_format", "checkpoint_layout", "kv_transport", mode="before", check_fields=False)
+    @field_validator(*_CHOICES, mode="before", check_fields=False)
     @classmethod
-    def _any_case(cls, value: object) -> object:
-        return value.strip().lower() if isinstance(value, str) else value
+    def _any_spelling(cls, value: object) -> object:
+        return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
 
 
 class Settings(EngineSettings):
+    # Requests
+    generation_config: Literal["auto", "none"] = Field(
+        "auto", description="'auto' takes sampling defaults from the model's generation_config.json."
+    )
+    tool_call_parser: Literal["auto", "hermes", "qwen", "llama3-json", "ernie-x1", "ernie-45-vl-thinking"] = Field(
+        "auto", description="How the model writes tool calls. 'auto' tells from its chat template."
+    )
+    reasoning_parser: Literal["qwen3", "deepseek-r1", "ernie-x1", "ernie-45-vl", "ernie-45-vl-thinking"] | None = Field(
+        None, description="Separate the model's reasoning from its answer."
+    )
+    enable_early_stop: bool = Field(False, description="End answers that have fallen into a loop.")
+    early_stop_config: EarlyStop | None = Field(None, description="JSON with window_size (3000) and threshold (0.99).")
+
+    # The cluster
     host: str = Field("127.0.0.1", description="The address that HTTP listens on.")
     port: int = Field(8000, ge=1, le=65535, description="The port that HTTP listens on.")
     prefill: int = Field(1, ge=0, le=1024, description="Prefill workers. 0 is undivided serving.")
@@ -78,6 +110,32 @@ class Settings(EngineSettings):
         60, gt=0, description="How long a decode worker waits for an answer from a prefill worker before it recomputes."
     )
     max_concurrency: int = Field(4096, ge=1, description="Requests that one ingress holds at once. More get 429.")
+    max_waiting_time: float | None = Field(
+        None, gt=0, description="A request with no token after so many seconds gets 503. Default: no limit."
+    )
+    api_key: SecretStr | None = Field(
+        None, min_length=1, description="The bearer token that requests need. Default: $BATON_API_KEY, else none."
+    )
+    allowed_origins: tuple[Origin, ...] | None = Field(
+        None, description="Origins whose pages may call the API, separated by commas, or '*'."
+    )
+
+    @field_validator("early_stop_config", mode="before")
+    @classmethod
+    def _from_json(cls, value: object) -> object:
+        return json.loads(value) if isinstance(value, str) else value
+
+    @field_validator("allowed_origins", mode="before")
+    @classmethod
+    def _from_list(cls, value: object) -> object:
+        if isinstance(value, str):
+            value = json.loads(value) if value.lstrip().startswith("[") else value.replace(",", " ").split()
+        return [str(origin).lower().rstrip("/") for origin in value] if isinstance(value, list | tuple) else value
+
+    @property
+    def early_stop(self) -> EarlyStop | None:
+        config = self.early_stop_config or EarlyStop()
+        return config if self.enable_early_stop or config.enable_early_stop else None
 
 
 def make_settings(**values: Any) -> Settings:
@@ -99,19 +157,32 @@ def read_config(path: Path) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in document.value if document else ():
         where = f"{path}, line {key.start_mark.line + 1}"
-        if not isinstance(key, yaml.ScalarNode) or not isinstance(value, yaml.ScalarNode):
-            raise BatonError(f"{where}: a setting takes one plain value.")
-        name = key.value.strip().lstrip("-").lower().replace("-", "_")
+        name = _name(key, where)
         if name in values:
             raise BatonError(f"{where}: {name} is set twice.")
-        values[name] = None if value.tag.endswith(":null") else value.value
+        if name in _STRUCTURED and isinstance(value, yaml.MappingNode):
+            values[name] = {_name(inner, where): _plain(item, where) for inner, item in value.value}
+        elif name in _STRUCTURED and isinstance(value, yaml.SequenceNode):
+            values[name] = [_plain(item, where) for item in value.value]
+        else:
+            values[name] = _plain(value, where)
     if (version := values.pop("version", None)) not in (None, str(CONFIG_VERSION)):
         raise BatonError(f"{path} has version {version}, and this release reads version {CONFIG_VERSION}.")
     return {name: value for name, value in values.items() if value is not None}
 
 
+def _plain(node: yaml.Node, where: str) -> str | None:
+    if not isinstance(node, yaml.ScalarNode):
+        raise BatonError(f"{where}: a setting takes one plain value.")
+    return None if node.tag.endswith(":null") else str(node.value)
+
+
+def _name(node: yaml.Node, where: str) -> str:
+    return (_plain(node, where) or "").strip().lstrip("-").lower().replace("-", "_")
+
+
 def _explain(problem: Any) -> str:
-    name = str(problem["loc"][0])
+    name = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
         close = difflib.get_close_matches(name, Settings.model_fields, 1)
         return f"There is no setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else "")

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -12,6 +13,7 @@ from served import Served, baton, eventually
 from tiny import VOCABULARY, alone, engine_for, prompt, record
 
 from batonserve import LLM, SamplingParams
+from batonserve.router.dispatch import MAX_BACKLOG
 
 CONTEXT = 2048
 USER = [{"role": "user", "content": "hello"}]
@@ -62,7 +64,7 @@ def test_a_streamed_chat_joins_to_the_unstreamed_one_and_to_the_offline_one(serv
     assert "".join(part.delta.content for part in parts) == choice.message.content
     assert [entry for part in parts for entry in part.logprobs.content] == choice.logprobs.content
     assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + [choice.finish_reason]
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (
         len(choice.prompt_token_ids),
         len(choice.token_ids),
@@ -75,6 +77,7 @@ def test_a_streamed_chat_joins_to_the_unstreamed_one_and_to_the_offline_one(serv
 
 def test_the_load_generator(served):
     flags = "--workload", "6x40/5", "--concurrency", 2, "--vocabulary", 0, "--server-pid", served.process.pid
+    flags += "--json-schema", Path(__file__).parents[2] / "bench/people.schema.json"
     report = json.loads(baton("bench", "serve", "--url", served.url, *flags, "--json").stdout)
     assert not report["errors"] and round(report["output_tokens_per_second"] * report["seconds"]) == 30
 
@@ -102,11 +105,29 @@ def test_end_of_sequence_stops_unless_ignored(served):
     assert (heeded.finish_reason, heeded.token_ids) == ("stop", ignored.token_ids[: ignored.token_ids.index(2) + 1])
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"max_tokens": 1, "logit_bias": {97: 100}}, ("a", "length")),
+        ({"logit_bias": {2: 100}}, ("", "stop")),
+        ({"logit_bias": {97: 100}, "stop": "a"}, ("", "stop")),
+    ],
+    ids=["max_tokens", "end-of-sequence", "stop string"],
+)
+def test_an_answer_that_ends_with_its_first_token(served, options, expected):
+    whole = served.complete(prompt(50), **options)
+    chunk, last = served.complete(prompt(50), True, stream_options={"include_usage": True}, **options)
+    assert [(reply.choices[0].text, reply.choices[0].finish_reason) for reply in (whole, chunk)] == [expected] * 2
+    assert [(reply.usage.completion_tokens, reply.usage.total_tokens) for reply in (whole, last)] == [(1, 51)] * 2
+    assert eventually(served.clean)
+
+
 def test_spellings_of_one_request_agree(served):
     parts = [{"role": "developer", "content": [{"type": "text", "text": "be brief"}]}, *USER]
     nulls = dict.fromkeys(["stop", "top_p", "logprobs", "stream_options", "n"]) | {"tools": [], "user": "someone"}
-    plain = served.chat([{"role": "system", "content": "be brief"}, *USER], seed=1, max_tokens=9)
-    assert served.chat(parts, seed=1, max_completion_tokens=9, **nulls).choices == plain.choices
+    silent = {"role": "assistant", "content": None, "tool_calls": None}
+    plain = served.chat([{"role": "system", "content": "be brief"}, *USER, {"role": "assistant"}], seed=1, max_tokens=9)
+    assert served.chat([*parts, silent], seed=1, max_completion_tokens=9, **nulls).choices == plain.choices
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -127,7 +148,7 @@ def test_spellings_of_one_request_agree(served):
         ({"prompt": "a", "seed": 2**64}, "seed", "integer"),
         ({"prompt": "a", "logprobs": 21}, "logprobs", "20"),
         ({"prompt": "a", "stop": ["x"] * 33}, "stop", "32"),
-        ({"prompt": "a", "n": 2}, "n", "not supported"),
+        ({"prompt": "a", "suffix": "b"}, "suffix", "not supported"),
         ({"messages": 5}, "messages", "list"),
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "messages", "messages.0.role"),
@@ -175,6 +196,20 @@ def test_closed_connections_free_their_work_and_too_many_get_429(served, undivid
     eventually(served.clean)
     assert served.total("generated_tokens") - before < 100 * 1700
     assert list(served.answer(request := record(prompt(99), seed=1))) == undivided(request)
+
+
+def test_a_reader_that_stalls_pauses_its_work_and_then_gets_the_same_tokens(served):
+    options = {"seed": 1, "n": 8, "max_tokens": 2000, "ignore_eos": True, "return_token_ids": True}
+    before, tokens = served.total("generated_tokens"), [[] for _ in range(8)]
+    body = options | {"messages": USER, "stream": True, "logprobs": True, "top_logprobs": 20}
+    with served.http.stream("POST", "/v1/chat/completions", json=body) as stream:
+        eventually(lambda: served.total("generated_tokens") - before > 8 * MAX_BACKLOG and served.clean())
+        assert served.total("generated_tokens") - before < 8 * 2000
+        for choice in (
+            json.loads(line[6:])["choices"][0] for line in stream.iter_lines() if line.startswith("data: {")
+        ):
+            tokens[choice["index"]] += choice["token_ids"]
+    assert tokens == [choice.token_ids for choice in served.chat("hello", **options).choices]
 
 
 def test_a_stream_goes_on_with_the_same_tokens_when_its_worker_is_killed(served, undivided):

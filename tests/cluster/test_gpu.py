@@ -11,7 +11,9 @@ from tiny import prompt, record
 @pytest.mark.gpu
 def test_the_split_gives_the_undivided_bits_at_full_size():
     records = [record(prompt(length), 24, seed) for seed, length in enumerate([70, 129, 511, 513, 1100, 3000] * 3)]
-    flags = "--load-format", "dummy", "--max-model-len", 8192, "--no-enable-prefix-caching"
+    records.append(record(prompt(200), 24, 1, guided_regex=r"(<\d+>,)+", presence_penalty=1.0))
+    flags = "--load-format", "dummy", "--max-model-len", 8192, "--num-gpu-blocks-override", 256
+    flags += ("--no-enable-prefix-caching",)
     with Served("qwen3-8b", *flags) as served:
         assert "KV by cuda-ipc" in served.log
         assert eventually(lambda: len(re.findall(r"triton kernels, [1-9]\d+ graphs", served.log)) == 2)

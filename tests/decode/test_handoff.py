@@ -5,6 +5,7 @@ import functools
 import msgspec
 import numpy as np
 import pytest
+from steered import steered_records
 from tiny import alone, engine_for, prompt, record
 from wire import Wire
 
@@ -50,6 +51,26 @@ def test_prompts_around_a_blocks_length_three_times_each_with_nan_in_free_blocks
         wire.settle()
         assert wire.answers[str(seed)] == undivided(request)
     assert wire.clean() and bool(received(wire)) == (length > 1)
+
+
+@pytest.mark.parametrize("known", [0, 5])
+def test_steered_requests_through_the_split_new_and_resumed(checkpoints, known):
+    wire, records = Wire(checkpoints.chatty()), steered_records(checkpoints.chatty())
+    expected = alone(engine_for(checkpoints.chatty()), records)
+    for index, (each, answer) in enumerate(zip(records, expected, strict=True)):
+        wire.send(str(index), msgspec.structs.replace(each, tokens=each.tokens + [t for t, *_ in answer[:known]]))
+    wire.settle()
+    assert [wire.answers[str(index)] for index in range(len(records))] == [answer[known:] for answer in expected]
+    assert received(wire) and wire.clean()
+
+
+def test_a_grammar_that_is_cancelled_or_broken_leaves_nothing(split):
+    wire = split()
+    wire.send("a", msgspec.structs.replace(record(prompt(40)), grammar='start: "a"'))
+    wire.cancel("a")
+    wire.send("b", msgspec.structs.replace(record(prompt(40)), grammar="start: missing"))
+    wire.settle()
+    assert "missing" in wire.refusals["b"] and not wire.answers and wire.clean()
 
 
 def test_a_request_that_has_generated_tokens_resumes_through_the_split(split, undivided):

@@ -2,6 +2,7 @@
 
 import functools
 
+import msgspec
 import numpy as np
 import pytest
 import triton
@@ -98,16 +99,18 @@ def test_the_probe_is_exact_and_ignores_batching(build):
 
 
 def test_seeds_differ_and_temperature_zero_is_the_argmax(build, expected):
-    assert all(token == top[0][0] for answer in expected[::2] for token, _, top, _ in answer)
+    assert all(token == top[0][0] for answer in expected[::2] for token, _, top, *_ in answer)
     first, second = generate(build(), [record(prompt(5), seed=1), record(prompt(5), seed=3)])
     assert first != second
 
 
 @pytest.mark.gpu
 def test_a_full_size_model_on_graphs_and_the_vendors_product(monkeypatch):
-    sizes = {"max_num_batched_tokens": 2048, "max_num_seqs": 256, "num_gpu_blocks_override": 2048}
+    sizes = {"max_num_batched_tokens": 2048, "max_num_seqs": 256, "num_gpu_blocks_override": 512}
     engine = engine_for("qwen3-8b", load_format="dummy", device="cuda", max_model_len=4096, **sizes)
-    records = RECORDS + [record(prompt(3000), 20, 1)] + [record(prompt(9, seed), 40, seed) for seed in range(230)]
+    grammar = msgspec.structs.replace(record(prompt(40), 20, 1, prompt_logprobs=2), grammar="start: /(<\\d+>,)*/")
+    records = [*RECORDS, record(prompt(3000), 20, 1), grammar]
+    records += [record(prompt(9, seed), 40, seed, repetition_penalty=1.2) for seed in range(230)]
     assert engine.runner.graphs
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **_: pytest.fail("compiled while serving"))
     assert generate(engine, records)[:20] == alone(engine, records[:20])

@@ -1,12 +1,12 @@
 """The real scheduler and block pool over a make-believe device, whose "KV" for a token is a hash of its prefix."""
 
 import random
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 
 import pytest
 
 from batonserve.engine.blocks import BlockPool, block_key, root_key
-from batonserve.engine.scheduler import Scheduler
+from batonserve.engine.scheduler import ARRIVALS_PER_PRIORITY, Scheduler
 from batonserve.engine.sequence import Sequence, State
 
 EOS = 0
@@ -33,7 +33,8 @@ class World:
         self.size, self.blocks = pick.choice([1, 2, 4, 16]), pick.randint(2, 14)
         self.rows = pick.choice([1, 3, 8, 64])
         root = pick.choice([None, b"root", b"root"])
-        self.scheduler = Scheduler(BlockPool(self.blocks), self.size, self.rows, pick.randint(1, self.rows), root)
+        self.seats, self.scored = pick.randint(1, self.rows), defaultdict(list)
+        self.scheduler = Scheduler(BlockPool(self.blocks), self.size, self.rows, self.seats, root)
         self.overlap = pick.random() < 0.7
         self.memory, self.flights, self.drawn = {}, deque(), []
         self.sequences, self.expected = [], {}
@@ -50,8 +51,9 @@ class World:
         else:
             limit = pick.randint(len(tokens) + 1, room + 1)
             sequence = Sequence(str(len(self.sequences)), tokens, limit, b"draw", None, frozenset([EOS]))
-            sequence.offered = pick.choice([0, len(tokens) - 1])
+            sequence.offered, sequence.to_score = pick.choice([(0, 0), (len(tokens) - 1, 0), (0, len(tokens) - 1)])
             self.expected[sequence] = right_answer(tokens, limit)
+        sequence.priority = pick.choice([0, 0, -1, 1])
         self.sequences.append(sequence)
         self.scheduler.add(sequence)
 
@@ -78,6 +80,10 @@ class World:
     def step(self):
         if step := self.scheduler.schedule():
             assert 0 < len(step.tokens) <= self.rows and step.counts == sorted(step.counts, key=lambda n: n > 1)
+            assert len(step.drawing) + len(step.scoring) <= self.seats
+            for index, position in step.scoring:
+                assert 0 <= position - step.starts[index] < step.counts[index]
+                self.scored[step.sequences[index]].append(position)
             self.flights.append((step, [list(sequence.blocks) for sequence in step.sequences]))
         if len(self.flights) > (self.overlap and bool(step)):
             self.run(*self.flights.popleft())
@@ -121,6 +127,7 @@ def test_no_leak_no_stall_and_no_wrong_token(seeds):
         assert all(sequence.state is State.DONE for sequence in world.sequences), f"seed {seed} stalls"
         assert world.scheduler.pool.held == 0, f"seed {seed} leaks"
         assert all(sequence.tokens == tokens for sequence, tokens in world.expected.items()), f"seed {seed}"
+        assert all(world.scored[sequence] == list(range(sequence.to_score)) for sequence in world.expected)
         preemptions += world.scheduler.preemptions
     assert preemptions > 20
 
@@ -132,6 +139,25 @@ def test_a_long_prompt_is_chunked_beside_decoding_sequences():
     first, second = scheduler.schedule(), scheduler.schedule()
     assert (first.sequences, first.counts, first.drawing) == ([short, long], [1, 7], [0])
     assert (second.starts, second.tokens[0]) == ([1, 7], -1)
+
+
+def test_a_lower_priority_goes_first_but_not_for_ever():
+    scheduler = Scheduler(BlockPool(1), 4, 1, 1, None)
+    scheduler.add(patient := Sequence("patient", [1], 2, b"draw", priority=1))
+    for index in range(2 * ARRIVALS_PER_PRIORITY):
+        scheduler.add(Sequence(str(index), [1], 2, b"draw"))
+    scheduler.add(urgent := Sequence("urgent", [1], 2, b"draw", priority=-3))
+    assert scheduler.schedule().sequences == [urgent]
+    assert scheduler.waiting.index(patient) == ARRIVALS_PER_PRIORITY - 1
+
+
+def test_the_worst_priority_is_preempted_first():
+    scheduler = Scheduler(BlockPool(2), 2, 8, 4, None)
+    scheduler.add(old := Sequence("old", [1], 4, b"draw", priority=1))
+    scheduler.complete(scheduler.schedule(), [5])
+    scheduler.add(new := Sequence("new", [1, 1], 4, b"draw"))
+    scheduler.complete(scheduler.schedule(), [5, 5])
+    assert (scheduler.schedule().sequences, scheduler.waiting) == ([new], [old])
 
 
 def test_the_pool_evicts_the_least_recently_used_prefix_from_its_end():

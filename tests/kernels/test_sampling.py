@@ -1,8 +1,11 @@
+import struct
+
 import numpy as np
 import pytest
-from rig import ALL_SETS, Rig
+from rig import ALL_SETS, ON_GPU, Rig
 
 from batonserve.kernels import draws
+from batonserve.kernels.edits import REPEATED, Edits
 
 VOCABULARY = 9001
 OPTIONS = [  # temperature, top_k, top_p, min_p
@@ -90,9 +93,48 @@ def test_broken_logits_still_give_a_token_of_the_vocabulary(kind, broken):
     assert ((tokens >= 0) & (tokens < 100)).all()
 
 
+@pytest.mark.parametrize("kind", ALL_SETS)
+def test_given_tokens_are_scored_and_ranked(kind):
+    rig, given = Rig(kind, vocabulary=VOCABULARY), [0, 4100, 9000, 4200]
+    logits, layout = rig.values(4, VOCABULARY, scale=2), rig.kernels.layout
+    logits[:, [8500, 4100, 4200]] = 3
+    words, results = np.zeros(layout.words, np.int32), np.zeros((6, draws.RESULT_WORDS), np.int32)
+    results[5, draws.TOKEN] = given[3]
+    packed = [*(draws.pack_given(1 + token, 0) for token in given[:3]), draws.pack_given(-1 - 5, 0)]
+    layout.pack_draws(words, 4, packed, np.zeros(4), np.zeros(4))
+    rig.kernels.sample(rig.put(logits), layout.draws(rig.ints(words), 4), out := rig.ints(results))
+    for x, token, found in zip(logits, given, rig.backend.download(out), strict=False):
+        assert found[[draws.TOKEN, draws.RANK]].tolist() == [
+            token,
+            1 + list(np.argsort(-x, kind="stable")).index(token),
+        ]
+        np.testing.assert_allclose(found.view(np.float32)[draws.LOGPROB], x[token] - np.log(np.exp(x).sum()), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ALL_SETS)
+def test_edits_match_the_formula(kind):
+    rig = Rig(kind, vocabulary=VOCABULARY)
+    logits, allowed = rig.values(3, VOCABULARY, scale=2), rig.random.random((2, -(-VOCABULARY // 32) * 32)) < 0.5
+    tokens, shifts = rig.random.permutation(VOCABULARY)[:1300], rig.random.normal(size=1300).astype(np.float32)
+    repeated = rig.random.random(1300) < 0.5
+    rows = [(2, 1, 0, 1200, 1.5), (0, -1, 1200, 100, 0.5), (2, 0, 0, 0, 1.0)]
+    table = np.frombuffer(b"".join(struct.pack("<4if12x", *row) for row in rows), np.int32).reshape(3, -1)
+    masks = np.packbits(allowed, axis=1, bitorder="little").view(np.int32)
+    entries = np.stack([tokens + REPEATED * repeated, shifts.view(np.int32)], 1)
+    out = rig.backend.zeros((3, VOCABULARY), "float32")
+    rig.kernels.edit(rig.put(logits), Edits(rig.ints(table), rig.ints(masks), rig.ints(entries)), out)
+    for found, (row, mask, first, count, penalty) in zip(rig.get(out), rows, strict=True):
+        x = np.where(allowed[mask, :VOCABULARY] | (mask < 0), logits[row], -np.inf)
+        for at in range(first, first + count):
+            factor = 1 if not repeated[at] else 1 / penalty if x[tokens[at]] > 0 else penalty
+            x[tokens[at]] = x[tokens[at]] * factor + shifts[at]
+        np.testing.assert_allclose(found, x, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [("cpu", "float32"), ON_GPU])
 @pytest.mark.parametrize("varying", ["seed", "position"])
-def test_frequencies_follow_the_probabilities(varying):
-    rig, options, count = Rig(("cpu", "float32"), max_seqs=20000), (0.8, 30, 0.95, 0.0), 20000
+def test_frequencies_follow_the_probabilities(kind, varying):
+    rig, options, count = Rig(kind, max_seqs=20000), (0.8, 30, 0.95, 0.0), 20000
     logits = rig.values(100)
     rows = [(i, 3, options) if varying == "seed" else (3, i, options) for i in range(count)]
     seen = np.bincount(sample(rig, np.tile(logits, (count, 1)), rows)[:, draws.TOKEN], minlength=100)

@@ -10,7 +10,6 @@ from rig import BACKEND, HAS_GPU
 from tiny import generate, plan_for, prompt, record
 
 from batonserve.engine.assembly import build_engine
-from batonserve.engine.sequence import Sequence
 from batonserve.kernels.backend import backend_class
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.tensor import convert
@@ -38,7 +37,7 @@ def folder_of(checkpoints, name):
 
 def error_against_transformers(folder, engine, length, steps=3):
     """The relative error of the logits of a chunked prefill, and of the decoding steps after it."""
-    sequence, ours = Sequence.generating("0", record(prompt(length), steps)), []
+    sequence, ours = engine.prepare("0", record(prompt(length), steps)), []
     for _ in engine.run([sequence]):
         ours.append(convert(engine.kernels.backend.download(engine.runner.model.logits[0]), "float32"))
     oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

@@ -10,6 +10,7 @@ from batonserve.messages import Output, Record
 from batonserve.router.answer import Answer, Delta
 from batonserve.router.tokenizer import Tokenizer
 from batonserve.sampling_params import SamplingParams
+from batonserve.settings import EarlyStop
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +32,8 @@ def pieces(tmp_path_factory):
     return Tokenizer(folder, len(vocabulary), dummy=False)
 
 
-def read(tokenizer, tokens, stop=None, at_once=1, finish="length"):
-    answer, joined = Answer(tokenizer, Record([1], 1, SamplingParams(stop=stop))), Delta()
+def read(tokenizer, tokens, stop=None, at_once=1, finish="length", **options):
+    answer, joined = Answer(tokenizer, Record([1], 1, SamplingParams(stop=stop, **options))), Delta()
     outputs = [Output("", token) for token in tokens]
     outputs[-1].finish = finish
     while not joined.finish:
@@ -64,6 +65,16 @@ def test_wide_characters_cut_anywhere(smol, at_once):
 )
 def test_stops_and_spaces(pieces, tokens, stop, expected, at_once):
     assert read(pieces, tokens, stop, at_once) == expected
+
+
+def test_min_tokens_puts_off_a_stop_string(pieces):
+    assert read(pieces, [3, 3, 3, 3], "ok", min_tokens=2) == ("okok", "stop", 3)
+
+
+def test_early_stop_counts_certain_tokens_in_a_row(pieces):
+    answer = Answer(pieces, Record([1], 1, SamplingParams()), early_stop=EarlyStop(window_size=3))
+    delta = answer.extend([Output("", 3, logprob=logprob) for logprob in (0, 0, -0.02, -0.001, 0, 0, 0)])
+    assert (answer.length, delta.finish, delta.stop_reason) == (6, "stop", "repetition")
 
 
 def test_an_end_of_sequence_token_is_counted_and_not_shown(pieces):

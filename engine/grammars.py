@@ -1,0 +1,53 @@
+"""Compiles grammars against a model's vocabulary, with llguidance."""
+
+import threading
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from batonserve.errors import RequestError
+from batonserve.models.source import ModelSource
+from batonserve.models.tokenizer_files import tokenizer_json
+
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+def end_token(source: ModelSource) -> int:
+    """The token that ends an answer which its grammar accepts."""
+    config = source.config
+    return next((token for token in config.eos_tokens if 0 <= token < config.vocabulary), config.vocabulary - 1)
+
+
+def matcher_error(matcher: LLMatcher) -> str | None:
+    """Without the lines that quote the grammar."""
+    if not matcher.is_error():
+        return None
+    lines = [line.strip() for line in matcher.get_error().splitlines() if " | " not in line[:8] and "^" not in line]
+    return " ".join(line[:200] for line in lines[:3] if line != "<non-verbose/>").replace(
+        "NoExtensionBias", "no text can satisfy it"
+    )
+
+
+class Grammars:
+    def __init__(self, source: ModelSource) -> None:
+        self.vocabulary = source.config.vocabulary
+        self.end_token = end_token(source)
+        self._source = source
+        self._tokenizer: LLTokenizer | None = None
+        self._loading = threading.Lock()
+
+    def load(self) -> LLTokenizer:
+        """The first call holds the GIL for about a second, so a worker makes it before it serves."""
+        with self._loading:
+            if self._tokenizer is None:
+                try:
+                    self._tokenizer = LLTokenizer(tokenizer_json(self._source), self.vocabulary, self.end_token)
+                except ValueError as error:
+                    raise RequestError(f"this model's tokenizer cannot be used with grammars: {error}") from None
+            return self._tokenizer
+
+    def compile(self, grammar: str) -> LLMatcher:
+        """Releases the GIL."""
+        matcher = LLMatcher(self.load(), grammar, log_level=0, limits=_LIMITS)
+        if error := matcher_error(matcher):
+            raise RequestError(error)
+        return matcher

@@ -1,0 +1,159 @@
+"""What changes a sequence's logits before its draw. It is a function of the tokens alone, so a resume replays it."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+
+import numpy as np
+from llguidance import LLMatcher
+
+from batonserve.engine.grammars import Grammars, matcher_error
+from batonserve.errors import RequestError
+from batonserve.kernels.edits import REPEATED
+from batonserve.messages import Record
+
+_BANNED = -1e20
+"""Finite, so that a grammar which allows nothing but banned tokens still has its way."""
+
+
+class Steering:
+    def __init__(self, record: Record, grammars: Grammars) -> None:
+        matcher = None if record.grammar is None else grammars.compile(record.grammar)
+        self.shifts = Shifts(record)
+        self.guide = Guide(record, matcher, grammars.end_token)
+        self._followed = record.prompt_length
+        self.follow(record.tokens)
+
+    @classmethod
+    def of(cls, record: Record, grammars: Grammars) -> Steering | None:
+        """A sequence is steered in all its steps or in none, since the sampler's sums depend on the logits' type."""
+        params, thinking = record.params, record.thinking
+        penalised = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+        guided = record.grammar is not None or (thinking and params.reasoning_max_tokens is not None)
+        if not (penalised or guided or params.logit_bias or params.min_tokens or record.banned):
+            return None
+        markers = (thinking.start or 0, thinking.end) if thinking else ()
+        named = itertools.chain(params.logit_bias or (), record.stop_tokens, markers, *record.banned)
+        if not (all(record.banned) and all(0 <= token < grammars.vocabulary for token in named)):
+            raise RequestError(f"a token id is outside the vocabulary of {grammars.vocabulary}")
+        return cls(record, grammars)
+
+    @property
+    def error(self) -> str | None:
+        return self.guide.error
+
+    def follow(self, tokens: list[int]) -> None:
+        """Take in the tokens generated since the last call."""
+        for token in tokens[self._followed :]:
+            self.shifts.take(token)
+            self.guide.take(token)
+        self._followed = len(tokens)
+        self.shifts.ban(tokens)
+
+
+class Shifts:
+    """Penalties, biases and bans, kept as the kernel's entries. A step changes only the few that its token touches."""
+
+    def __init__(self, record: Record) -> None:
+        params = record.params
+        self.repetition = params.repetition_penalty
+        self._params = params
+        self._prompt_length = record.prompt_length
+        self._stop_tokens = record.stop_tokens
+        self._penalised = bool(params.presence_penalty or params.frequency_penalty or self.repetition != 1)
+        self._bias = params.logit_bias or {}
+        self._counts: Counter[int] = Counter()
+        self._banned: set[int] = set()
+        self._bans: dict[tuple[int, ...], list[int]] = defaultdict(list)  # a run's start: the tokens that complete it
+        for run in record.banned:
+            self._bans[run[:-1]].append(run[-1])
+        self._ban_lengths = {len(start) for start in self._bans}
+
+        seen = list(dict.fromkeys(record.tokens[: record.prompt_length])) if self.repetition != 1 else []
+        self._slots = dict(zip(seen, itertools.count(), strict=False))
+        self._entries = np.zeros((len(seen) + 64, 2), np.int32)
+        self._entries[: len(seen), 0] = np.add(seen, REPEATED)
+        for token in self._bias:
+            self._write(token)
+
+    @property
+    def entries(self) -> np.ndarray:
+        return self._entries[: len(self._slots)]
+
+    def take(self, token: int) -> None:
+        if self._penalised:
+            self._counts[token] += 1
+            self._write(token)
+
+    def ban(self, tokens: list[int]) -> None:
+        generated = len(tokens) - self._prompt_length
+        banned = set(self._stop_tokens if generated < self._params.min_tokens else ())
+        for length in self._ban_lengths:
+            if length <= generated:
+                banned.update(self._bans.get(tuple(tokens[len(tokens) - length :]), ()))
+        changed, self._banned = banned ^ self._banned, banned
+        for token in changed:
+            self._write(token)
+
+    def _write(self, token: int) -> None:
+        slot, count = self._slots.setdefault(token, len(self._slots)), self._counts[token]
+        if slot == len(self._entries):
+            self._entries = np.concatenate([self._entries, np.zeros_like(self._entries)])
+        penalty = self._params.frequency_penalty * count + self._params.presence_penalty if count else 0.0
+        self._entries[slot, 0] |= token + REPEATED * (count > 0)
+        self._entries.view(np.float32)[slot, 1] = (
+            _BANNED if token in self._banned else self._bias.get(token, 0) - penalty
+        )
+
+
+class Guide:
+    """Which tokens may come next: reasoning is free until its budget is spent, and the answer follows the grammar."""
+
+    def __init__(self, record: Record, matcher: LLMatcher | None, end_token: int) -> None:
+        self.error: str | None = None
+        self._matcher = matcher
+        self._end_token = end_token
+        self._stop_tokens = record.stop_tokens
+        self._thinking = record.thinking
+        self._section = record.thinking.first if record.thinking else "answer"
+        self._budget = record.params.reasoning_max_tokens
+
+    @property
+    def restricts(self) -> bool:
+        return self._matcher is not None or (self._section == "reasoning" and self._budget == 0)
+
+    @property
+    def active_matcher(self) -> LLMatcher | None:
+        return None if self._section == "reasoning" else self._matcher
+
+    def take(self, token: int) -> None:
+        before = self._section
+        if self._thinking:
+            self._section = self._thinking.after(before, token)
+            if before == "reasoning" and self._budget and token != self._thinking.start:
+                self._budget -= 1
+        if self._matcher and before != "reasoning" and self._section == "answer":
+            self._matcher.consume_token(token)
+
+    def complete(self, mask: np.ndarray) -> None:
+        """`mask` has the active matcher's bits, if there is one."""
+        thinking = self._thinking
+        if matcher := self.active_matcher:
+            self.error = matcher_error(matcher)
+            if mask[self._end_token >> 5] >> (self._end_token & 31) & 1:
+                _allow(mask, *self._stop_tokens)
+            if self._section == "undecided" and thinking and thinking.start is not None:
+                _allow(mask, thinking.start)
+        elif thinking:
+            mask[:] = 0
+            if self._budget == 0:
+                _allow(mask, thinking.end)
+            else:  # the grammar's answer is still owed
+                _allow(mask, *self._stop_tokens)
+                np.invert(mask, out=mask)
+
+
+def _allow(mask: np.ndarray, *tokens: int) -> None:
+    for token in tokens:
+        mask[token >> 5] |= np.uint32(1 << (token & 31))

@@ -1,0 +1,18 @@
+"""Masks and penalties on the CPU."""
+
+import numpy as np
+
+from batonserve.kernels import edits
+from batonserve.kernels.tensor import convert
+
+
+def edit(logits: np.ndarray, table: np.ndarray, masks: np.ndarray, entries: np.ndarray, out: np.ndarray) -> None:
+    for words, x in zip(table, out, strict=True):
+        x[:] = convert(logits[words[edits.ROW]], "float32")
+        if words[edits.MASK] >= 0:
+            allowed = np.unpackbits(masks[words[edits.MASK]].view(np.uint8), count=len(x), bitorder="little")
+            x[allowed == 0] = -np.inf
+        marked, shifts = entries.reshape(-1, 2)[words[edits.FIRST_ENTRY] :][: words[edits.ENTRIES]].T
+        tokens, penalty = marked % edits.REPEATED, words.view(np.float32)[edits.REPETITION]
+        penalised = np.where(x[tokens] > 0, x[tokens] / penalty, x[tokens] * penalty)
+        x[tokens] = np.where(marked >= edits.REPEATED, penalised, x[tokens]) + shifts.view(np.float32)

@@ -1,0 +1,56 @@
+"""Masks and penalties in Triton. They write float32 copies, so that logprobs stay the model's own."""
+
+import triton
+import triton.language as tl
+
+from batonserve.kernels import edits
+from batonserve.kernels.gpu.launch import await_inputs
+
+_ROW, _MASK, _REPETITION = tl.constexpr(edits.ROW), tl.constexpr(edits.MASK), tl.constexpr(edits.REPETITION)
+_FIRST_ENTRY, _ENTRIES = tl.constexpr(edits.FIRST_ENTRY), tl.constexpr(edits.ENTRIES)
+_EDIT_WORDS, _REPEATED = tl.constexpr(edits.EDIT_WORDS), tl.constexpr(edits.REPEATED)
+
+
+@triton.jit
+def mask_logits(
+    logits: tl.tensor,
+    table: tl.tensor,
+    masks: tl.tensor,
+    out: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    await_inputs(CHAINED)
+    index, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    row, mask = tl.load(table + index * _EDIT_WORDS + _ROW), tl.load(table + index * _EDIT_WORDS + _MASK)
+    real = tokens < VOCABULARY
+    x = tl.load(logits + row.to(tl.int64) * VOCABULARY + tokens, real).to(tl.float32)
+    masked = tokens < tl.where(mask >= 0, VOCABULARY, 0)
+    bits = tl.load(masks + mask * ((VOCABULARY + 31) // 32) + (tokens >> 5), masked, other=-1)
+    tl.store(out + index * VOCABULARY + tokens, tl.where((bits >> (tokens & 31)) & 1 != 0, x, float("-inf")), real)
+
+
+@triton.jit
+def shift_logits(
+    table: tl.tensor,
+    entries: tl.tensor,
+    out: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    await_inputs(CHAINED)
+    index = tl.program_id(0).to(tl.int64)
+    edit = table + index * _EDIT_WORDS
+    start = tl.load(edit + _FIRST_ENTRY)
+    end, penalty = start + tl.load(edit + _ENTRIES), tl.load(edit + _REPETITION).to(tl.float32, bitcast=True)
+    while start < end:
+        at = start + tl.arange(0, TILE)
+        word = tl.load(entries + 2 * at, at < end, other=0)
+        shift = tl.load(entries + 2 * at + 1, at < end, other=0).to(tl.float32, bitcast=True)
+        logit = out + index * VOCABULARY + (word & (_REPEATED - 1))
+        x = tl.load(logit, at < end, other=0.0)
+        x = tl.where(word >= _REPEATED, tl.where(x > 0, tl.div_rn(x, penalty), x * penalty), x)
+        tl.store(logit, x + shift, at < end)
+        start += TILE

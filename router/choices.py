@@ -1,0 +1,62 @@
+"""Runs all of a request's answers, and merges their deltas into one stream."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+
+from batonserve.router.answer import Answer, Delta
+from batonserve.router.dispatch import Dispatcher
+
+_MOST_TOKENS = 64
+"""In one delta, so that a backlog does not hold up the event loop."""
+Deltas = AsyncGenerator[tuple[int, Delta], None]
+
+
+def generate_all(dispatcher: Dispatcher, answers: list[Answer], most_tokens: int | None) -> Deltas:
+    """Yields (index in `answers`, delta). Closing it cancels whatever is unfinished."""
+    most = min(most_tokens or _MOST_TOKENS, _MOST_TOKENS)
+    streams = [_generate(dispatcher, answer, index, most) for index, answer in enumerate(answers)]
+    return streams[0] if len(streams) == 1 else _merge(streams, answers)
+
+
+async def _generate(dispatcher: Dispatcher, answer: Answer, index: int, most: int) -> Deltas:
+    async with contextlib.aclosing(dispatcher.generate(answer.record)) as batches:
+        async for outputs in batches:
+            for start in range(0, len(outputs), most):
+                if start:
+                    await asyncio.sleep(0)
+                delta = answer.extend(outputs[start : start + most])
+                yield index, delta
+                if delta.finish:
+                    return
+
+
+async def _merge(streams: list[Deltas], answers: list[Answer]) -> Deltas:
+    """A prompt's later answers start after its first has a token, when the prompt's KV is in a cache."""
+    pending: dict[asyncio.Future[tuple[int, Delta] | None], None] = {}
+    ready: asyncio.Queue[asyncio.Future[tuple[int, Delta] | None]] = asyncio.Queue()
+
+    def pull(index: int) -> None:
+        task = asyncio.ensure_future(anext(streams[index], None))
+        task.add_done_callback(ready.put_nowait)
+        pending[task] = None
+
+    leaders = {index for index, answer in enumerate(answers) if answer.record.choice == 0}
+    try:
+        for index in sorted(leaders):
+            pull(index)
+        while pending:
+            del pending[task := await ready.get()]
+            if item := task.result():
+                yield item
+                pull(index := item[0])
+                if index in leaders:
+                    leaders.remove(index)
+                    while (index := index + 1) < len(answers) and answers[index].record.choice:
+                        pull(index)
+    finally:
+        for task in pending:
+            task.cancel()
+        await asyncio.gather(*pending, return_exceptions=True)
+        for stream in streams:
+            await stream.aclose()

@@ -1,0 +1,173 @@
+"""A chat as a client sends it: messages, tools and the template's options."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from batonserve.errors import RequestError
+
+MAX_MESSAGES = 4096
+MAX_TOOLS = 128
+Json = dict[str, Any]
+
+
+class Body(BaseModel):
+    """A field that is null counts as left out, and one that we do not know is ignored."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        return (
+            {name: value for name, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )
+
+    @classmethod
+    def check(cls, fields: Any) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
+            path = [str(part) for part in problem["loc"] if str(part).isdigit() or str(part) in _field_names()]
+            raise RequestError(f"{'.'.join(path) or 'The body'}: {problem['msg']}.", next(iter(path), None)) from None
+
+
+def _field_names(model: type[Body] = Body) -> set[str]:
+    """An error's location also has the names of unions' members, which mean nothing to a client."""
+    own = {field.alias or name for name, field in model.model_fields.items()}
+    return own.union(*map(_field_names, model.__subclasses__()))
+
+
+def parse_json(text: str | bytes, field: str | None = None) -> Any:
+    """Refuses nesting deeper than 200, NaN, and text that is not Unicode."""
+    try:
+        return pydantic_core.from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(f"{field or 'The body'} is not JSON: {error}.", field) from None
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: str | Json = "{}"
+
+
+class ToolCall(Body):
+    id: str | None = None
+    function: CalledFunction
+
+    def for_template(self) -> Json:
+        """Templates expect the arguments as an object. Those of a call that was cut short stay text."""
+        arguments = self.function.arguments
+        try:
+            arguments = parse_json(arguments or "{}") if isinstance(arguments, str) else arguments
+        except RequestError:
+            arguments = self.function.arguments
+        return {"id": self.id, "type": "function", "function": {"name": self.function.name, "arguments": arguments}}
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_call_id: str | None = None
+
+    def for_template(self) -> Json:
+        message: Json = self.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
+        if self.tool_calls:
+            message["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+        return {"role": "system" if self.role == "developer" else self.role, "content": content, **message}
+
+
+class Function(Body):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+    def for_template(self) -> Json:
+        return self.model_dump(exclude_none=True, exclude={"function": {"strict"}})
+
+
+class FunctionName(Body):
+    name: str
+
+
+class NamedTool(Body):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class AllowedSet(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool] = Field(min_length=1, max_length=MAX_TOOLS, fail_fast=True)
+
+
+class AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedSet
+
+
+class Conversation(Body):
+    messages: list[ChatMessage] = Field([], min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Json = Field({}, max_length=64)
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    add_special_tokens: bool = False
+    disable_chat_template: bool = False
+    prompt_token_ids: Annotated[list[Any], Field(json_schema_extra={"items": {"type": "integer"}})] = []
+
+    def template_variables(self) -> Json:
+        named = {"enable_thinking", "reasoning_effort", "add_generation_prompt", "continue_final_message"}
+        return self.model_dump(include=named, exclude_none=True) | self.chat_template_kwargs
+
+    def callable_functions(self) -> list[Function]:
+        """Those that `tool_choice` leaves to the model."""
+        offered, choice = {tool.function.name: tool.function for tool in self.tools}, self.tool_choice
+        if len(offered) < len(self.tools):
+            raise RequestError("Two tools have the same name.", "tools")
+        if choice == "required" and not offered:
+            raise RequestError("tool_choice is 'required', and there are no tools.", "tool_choice")
+        if isinstance(choice, str):
+            return [] if choice == "none" else list(offered.values())
+        names = [
+            tool.function.name for tool in ([choice] if isinstance(choice, NamedTool) else choice.allowed_tools.tools)
+        ]
+        if unknown := [name for name in names if name not in offered]:
+            raise RequestError(
+                f"tool_choice names {json.dumps(unknown[0]):.130}, which is not in tools.", "tool_choice"
+            )
+        return [offered[name] for name in dict.fromkeys(names)]
+
+    @property
+    def must_call(self) -> bool:
+        choice = self.tool_choice
+        return (
+            choice.allowed_tools.mode == "required"
+            if isinstance(choice, AllowedTools)
+            else choice not in ("none", "auto")
+        )
+
+    @property
+    def one_call(self) -> bool:
+        return isinstance(self.tool_choice, NamedTool) or not self.parallel_tool_calls

@@ -1,0 +1,59 @@
+"""The OpenAPI page, made from the classes that check requests."""
+
+from importlib import metadata
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic.json_schema import models_json_schema
+
+from batonserve.router.conversation import Json
+from batonserve.router.requests import GenerationRequest, Request
+from batonserve.sampling_params import RANGES, SamplingParams
+
+_REFERENCE = "#/components/schemas/{model}"
+_ERROR = {
+    "type": "object",
+    "required": ["message", "type", "param", "code"],
+    "properties": {name: {"type": ["string", "null"]} for name in ("message", "type", "param", "code")},
+}
+
+
+def describe(app: FastAPI, bodies: dict[str, type[Request]]) -> Json:
+    """`bodies` has the class of each path's POST."""
+    page = get_openapi(title="Baton", version=_version(), routes=app.routes)
+    schemas = models_json_schema([(body, "validation") for body in bodies.values()], ref_template=_REFERENCE)[1][
+        "$defs"
+    ]
+    for path, body in bodies.items():
+        if issubclass(body, GenerationRequest):
+            schemas[body.__name__]["properties"] = _sampling_fields() | schemas[body.__name__]["properties"]
+        schema = {"$ref": _REFERENCE.format(model=body.__name__)}
+        page["paths"][path]["post"]["requestBody"] = {"required": True, "content": _json(schema)}
+    refusal = {"type": "object", "required": ["error"], "properties": {"error": _ERROR}}
+    for operation in (operation for path in page["paths"].values() for operation in path.values()):
+        operation["responses"] = {
+            "200": {"description": "As OpenAI's", "content": _json({"type": "object"}) | {"text/event-stream": {}}},
+            "default": {"description": "A refusal", "content": _json(refusal)},
+        }
+    page["components"] = {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
+    return page | {"security": [{}, {"key": []}]}
+
+
+def _sampling_fields() -> Json:
+    fields: Json = msgspec.json.schema(SamplingParams)["$defs"]["SamplingParams"]["properties"]
+    for name, (_, least, greatest) in RANGES.items():
+        fields[name] |= {"minimum": least, "maximum": greatest}
+    return fields
+
+
+def _json(schema: Any) -> Json:
+    return {"application/json": {"schema": schema}}
+
+
+def _version() -> str:
+    try:
+        return metadata.version("baton-serve")
+    except metadata.PackageNotFoundError:  # run from a checkout that was not installed
+        return "unknown"

@@ -1,0 +1,26 @@
+import pytest
+
+KEY = "a key"
+
+
+@pytest.fixture(scope="session")
+def featured(checkpoints):
+    """A cluster on IPv6 with every option of the API turned on, over a model that reasons and calls tools."""
+    from served import Served
+
+    flags = {
+        "--device": "cpu",
+        "--cpu-threads": 1,
+        "--decode": 2,
+        "--max-num-seqs": 8,
+        "--num-gpu-blocks-override": 600,
+        "--host": "::1",
+        "--api-key": KEY,
+        "--allowed-origins": "https://a.example, https://b.example/",
+        "--reasoning-parser": "qwen3",
+        "--early-stop-config": '{"enable_early_stop": true, "window_size": 1000, "threshold": 1e-30}',
+    }
+    with Served(
+        checkpoints.chatty(), *(part for flag in flags.items() for part in flag), host="[::1]", key=KEY
+    ) as served:
+        yield served

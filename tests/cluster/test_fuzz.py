@@ -1,0 +1,35 @@
+"""Seeded schemathesis runs against the cluster's own OpenAPI page."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from served import eventually
+
+# Left to itself, it seldom hits the model's name or a valid prompt, and so never gets past those checks.
+_HOOKS = """
+import schemathesis
+
+@schemathesis.hook
+def map_body(context, body):
+    if isinstance(body, dict) and len(body) % 4:
+        kept = dict(list(body.items())[:4])
+        return {"prompt": "a", "messages": [{"role": "user", "content": "a"}]} | kept | {"model": None, "max_tokens": 9}
+    return body
+"""
+
+
+@pytest.mark.parametrize(("seed", "examples"), [(1, 40), pytest.param(2, 400, marks=pytest.mark.slow)])
+def test_no_request_gets_a_server_error(featured, tmp_path, monkeypatch, seed, examples):
+    (tmp_path / "hooks.py").write_text(_HOOKS)
+    monkeypatch.setenv("SCHEMATHESIS_HOOKS", "hooks")
+    workers = {worker["id"] for worker in featured.workers()}
+    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{featured.url}/openapi.json", "--seed", seed]
+    command += ["--max-examples", examples, "--header", f"Authorization: Bearer {featured.client.api_key}"]
+    command += ["--checks", "not_a_server_error,response_schema_conformance", "--request-timeout", 120]
+    command += ["--phases", "fuzzing" if seed == 1 else "coverage,fuzzing", "--suppress-health-check", "all"]
+    run = subprocess.run(list(map(str, command)), cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert eventually(featured.clean) and workers <= {worker["id"] for worker in featured.workers()}
+    assert "Traceback" not in featured.log

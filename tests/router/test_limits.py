@@ -1,0 +1,96 @@
+"""An ingress whose only worker never answers."""
+
+import asyncio
+import threading
+
+import httpx
+import msgspec
+import pytest
+import zmq
+import zmq.asyncio
+from tiny import plan_for
+
+from batonserve import messages
+from batonserve.messages import Cancel, Resume, WorkerReport
+from batonserve.router import http
+from batonserve.router.api import Api
+from batonserve.router.dispatch import Dispatcher
+from batonserve.router.fleet import Fleet
+from batonserve.router.intake import Intake
+from batonserve.router.registry import MemoryRegistry
+
+
+@pytest.fixture
+def run(checkpoints):
+    async def serve(scenario, settings):
+        plan, registry = plan_for(checkpoints.get(), **settings), MemoryRegistry()
+        intake = Intake(plan)
+        with zmq.asyncio.Context() as context, context.socket(zmq.ROUTER) as worker:
+            address = f"tcp://127.0.0.1:{worker.bind_to_random_port('tcp://127.0.0.1')}"
+            blank = {field.name: 0 for field in msgspec.structs.fields(WorkerReport)}
+            await registry.publish(WorkerReport(**blank | {"id": "w", "role": "decode", "address": address}), [])
+            dispatcher = Dispatcher(Fleet(registry, 1))
+            transport = httpx.ASGITransport(Api(plan.settings, intake, dispatcher).app())
+
+            async def heard():
+                return type(messages.decode((await worker.recv_multipart())[-1]))
+
+            async with httpx.AsyncClient(transport=transport, base_url="http://ingress") as client:
+                await scenario(client, heard, intake)
+            dispatcher.close()
+
+    return lambda scenario, **settings: asyncio.run(serve(scenario, settings))
+
+
+@pytest.mark.parametrize("body", [{"stream": True}, {"n": 2}], ids=str)
+def test_a_request_that_waits_too_long_gets_503_and_is_cancelled(run, body):
+    async def scenario(client, heard, _):
+        reply = await client.post("/v1/completions", json={"prompt": "a"} | body)
+        assert (reply.status_code, reply.headers["retry-after"]) == (503, "1") and "within 0.3 s" in reply.text
+        assert [await heard(), await heard()] == [Resume, Cancel]
+
+    run(scenario, max_waiting_time=0.3)
+
+
+def test_one_request_too_many_gets_429_until_another_leaves(run):
+    async def scenario(client, heard, _):
+        first = asyncio.create_task(client.post("/v1/completions", json={"prompt": "a"}))
+        await heard()
+        reply = await client.post("/tokenize", json={"prompt": "a"})
+        assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
+        assert (await client.get("/v1/models")).status_code == 200
+        first.cancel()
+        assert await heard() is Cancel
+        assert (await client.post("/tokenize", json={"prompt": "a"})).status_code == 200
+
+    run(scenario, max_concurrency=1)
+
+
+def test_a_body_that_never_ends_or_has_no_stated_length(run, monkeypatch):
+    async def body(blocks):
+        for _ in range(blocks):
+            yield b" " * 2**20
+        await asyncio.Event().wait()
+
+    async def scenario(client, *_):
+        assert (await client.post("/v1/completions", content=body(9))).status_code == 413
+        monkeypatch.setattr(http, "BODY_SECONDS", 0.1)
+        assert (await client.post("/v1/completions", content=body(1))).status_code == 408
+
+    run(scenario)
+
+
+def test_huge_prompts_hold_up_no_small_one(run):
+    async def scenario(client, _, intake):
+        encode, released = intake.tokenizer.encode, threading.Event()
+        intake.tokenizer.encode = lambda text, special: encode(text, special) if text == "a" or released.wait() else []
+        body = {"prompt": "b" * 2**17}
+        huge = asyncio.gather(*(client.post("/tokenize", json=body) for _ in range(40)))
+        await asyncio.sleep(0.2)
+        try:
+            assert (await client.post("/tokenize", json={"prompt": "a"})).json()["tokens"] == [97]
+        finally:
+            released.set()
+        assert {reply.json()["count"] for reply in await huge} == {2**17}
+
+    run(scenario)
