@@ -59,6 +59,7 @@ class IngressReplica:
 
         _prepare_replica()
         intake = await asyncio.to_thread(Intake, plan)
+        intake.vetter.start()
         self._api = Api(plan.settings, intake, Dispatcher(Fleet(registry.connect(), plan.min_remote_tokens)))
 
     def __serve_build_asgi_app__(self) -> Any:

@@ -9,6 +9,13 @@ from batonserve.models.source import ModelSource
 from batonserve.models.tokenizer_files import tokenizer_json
 
 _LIMITS = LLParserLimits(verbose_errors=False)
+# Sets of tokens that a mask can take whole. llguidance's own are too coarse for a string that nears its maxLength.
+_IN_STRING = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [
+    r"[\x20\x0A\x0D\x09]+",
+    *(f"{_IN_STRING}{{1,{most}}}" for most in (2, 4, 6, 8, 10, 14, 30)),
+    f"{_IN_STRING}+",
+]
 
 
 def end_token(source: ModelSource) -> int:
@@ -40,7 +47,9 @@ class Grammars:
         with self._loading:
             if self._tokenizer is None:
                 try:
-                    self._tokenizer = LLTokenizer(tokenizer_json(self._source), self.vocabulary, self.end_token)
+                    self._tokenizer = LLTokenizer(
+                        tokenizer_json(self._source), self.vocabulary, self.end_token, _SLICES
+                    )
                 except ValueError as error:
                     raise RequestError(f"this model's tokenizer cannot be used with grammars: {error}") from None
             return self._tokenizer

@@ -58,7 +58,7 @@ class Intake:
         self._grammar_end = end_token(plan.source)
         self._tool_format = tool_format(settings.tool_call_parser, tokenizer.template)
         self._writer = GrammarWriter(tokenizer.markers, self._tool_format)
-        self._vetter = Vetter(plan.source, settings.model)
+        self.vetter = Vetter(plan.source, settings.model)
         self._reasoning = REASONING_FORMATS[settings.reasoning_parser] if settings.reasoning_parser else None
         self._think_tokens: list[Any] = [tokenizer.core.token_to_id(marker) for marker in (THINK_START, THINK_END)]
         if self._reasoning and self._think_tokens[1] is None:
@@ -119,7 +119,7 @@ class Intake:
         stops = {*(() if params.ignore_eos else self._eos_tokens), *(params.stop_token_ids or ())}
         grammar = None
         if draft := self._writer.write(params, chat):
-            grammar = self._vetter.vet(draft.text, draft.foreign, draft.field)
+            grammar = self.vetter.vet(draft.text, draft.foreign, draft.field)
             stops.add(self._grammar_end)
         banned: set[tuple[int, ...]] = {(token,) for token in params.bad_words_token_ids or ()}
         for word in params.bad_words or ():

@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 
 import msgspec
 import numpy as np
@@ -30,17 +31,19 @@ _WALL_SECONDS = 120
 
 class Vetter:
     def __init__(self, source: ModelSource, model: str) -> None:
-        """The helper starts with the first grammar, and ends when this object or its process does."""
+        """The helper ends when this object or its process does."""
         self._model = str(source.folder or model)
         self._control: socket.socket | None = None
         self._helper: subprocess.Popen[bytes] | None = None
         self._starting = threading.Lock()
         self._verdict = functools.lru_cache(128)(self._ask)
+        self._turns: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
 
     def vet(self, text: str, foreign: bool, field: str) -> str:
         """Gives the grammar as llguidance takes it. Blocks, and is safe from any thread."""
         try:
-            sound, result = self._verdict(text, foreign)
+            with self._turns.setdefault(text, threading.Semaphore()):  # a burst with one grammar has it tried once
+                sound, result = self._verdict(text, foreign)
         except OSError as error:
             raise RequestError(f"The grammar could not be checked: {error}.", field, 503) from None
         if not sound:
@@ -51,7 +54,7 @@ class Vetter:
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
-                socket.send_fds(self._connect(), [b"?"], [theirs.fileno()])
+                socket.send_fds(self.start(), [b"?"], [theirs.fileno()])
             ours.settimeout(_WALL_SECONDS)
             ours.sendall(msgspec.msgpack.encode((text, foreign)))
             ours.shutdown(socket.SHUT_WR)
@@ -60,7 +63,8 @@ class Vetter:
             return False, f"it is nested too deeply, or takes more than {CPU_SECONDS} s to compile and try"
         return msgspec.msgpack.decode(answer, type=tuple[bool, str])
 
-    def _connect(self) -> socket.socket:
+    def start(self) -> socket.socket:
+        """Start the helper, unless it runs. It takes a second or two to load the vocabulary."""
         with self._starting:
             if not (self._control and self._helper and self._helper.poll() is None):
                 self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
