@@ -3,6 +3,7 @@
 import json
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -10,6 +11,7 @@ from batonserve.errors import RequestError
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 128
+MAX_NODES = 2**16
 Json = dict[str, Any]
 
 
@@ -44,9 +46,18 @@ def _field_names(model: type[Body] = Body) -> set[str]:
 def parse_json(text: str | bytes, field: str | None = None) -> Any:
     """Refuses nesting deeper than 200, NaN, and text that is not Unicode."""
     try:
+        if len(text) > MAX_NODES and _count_nodes(text.encode() if isinstance(text, str) else text) > MAX_NODES:
+            raise ValueError(f"it has more than {MAX_NODES} objects, arrays and keys")
         return pydantic_core.from_json(text, allow_inf_nan=False)
     except ValueError as error:
-        raise RequestError(f"{field or 'The body'} is not JSON: {error}.", field) from None
+        raise RequestError(f"{field or 'The body'} is not JSON that Baton takes: {error}.", field) from None
+
+
+def _count_nodes(text: bytes) -> int:
+    """Building millions of them would hold the GIL, and so every stream, for a second. Counting them does not."""
+    codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    bare = codes[~np.logical_xor.accumulate(codes == ord('"'))]
+    return sum(int(np.count_nonzero(bare == mark)) for mark in b"{[:")
 
 
 class TextPart(Body):

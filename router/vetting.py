@@ -1,12 +1,14 @@
 """Tries each new grammar in a process that may die, before any worker sees it.
 
 llguidance overflows its stack on long chains of rules, and some grammars take it seconds. A helper process holds the
-vocabulary, and forks once for each grammar. The fork has less stack than a worker's threads, and little time.
+vocabulary, and forks once for each grammar. The fork has less stack than a worker's threads, and little time
+and memory.
 """
 
 import contextlib
 import functools
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -16,6 +18,7 @@ import weakref
 
 import msgspec
 import numpy as np
+import psutil
 from llguidance import grammar_from
 
 from batonserve.children import start_module
@@ -25,6 +28,7 @@ from batonserve.models.source import ModelSource, find_model
 
 CPU_SECONDS = 0.75
 _STACK_BYTES = 2**20
+_HEAP_BYTES = 2**29
 _TRIAL_TOKENS = 48
 _WALL_SECONDS = 120
 
@@ -83,6 +87,7 @@ def _serve(grammars: Grammars) -> None:
         with socket.socket(fileno=descriptors[0]) as client:
             if os.fork() == 0:
                 os.nice(10)
+                resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + _HEAP_BYTES,) * 2)
                 signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
                 trial = threading.Thread(target=_answer, args=(grammars, client))
                 trial.start()

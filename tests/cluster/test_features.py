@@ -287,6 +287,24 @@ def test_a_bad_option_gets_400_before_any_stream(featured, body, param, words):
     assert caught.value.param == param
 
 
+def test_a_stream_is_the_same_while_oversized_requests_are_refused(featured, undivided):
+    chain = "".join(f"r{i}: r{i + 1}\n" for i in range(15000))
+    refusals = [
+        ({"prompt": "a" * 2**23}, "larger than"),
+        ({"prompt": [[]] * 2**16}, "objects, arrays and keys"),
+        ({"prompt": '\\"{[:' * 2**16 + "\\", "stop": "\\"}, "room for an answer"),  # in a string they are only text
+        ({"prompt": "a", "guided_json": {"enum": list(range(2**16))}}, "grammar of over"),
+        ({"prompt": "a", "guided_grammar": f'start: r0\n{chain}r15000: "a"'}, "nested too deeply"),
+    ]
+    options, workers = {"seed": 2, "max_tokens": 900, "ignore_eos": True}, {w["id"] for w in featured.workers()}
+    stream = iter(featured.complete(TEXT, True, **options))
+    text = next(stream).choices[0].text
+    for body, words in refusals:
+        assert words in featured.http.post("/v1/completions", json=body).json()["error"]["message"]
+    assert text + "".join(chunk.choices[0].text for chunk in stream) == undivided(TEXT, **options).outputs[0].text
+    assert workers == {worker["id"] for worker in featured.workers()}
+
+
 def test_the_key_guards_all_but_health_and_stays_out_of_logs(featured):
     with pytest.raises(openai.AuthenticationError):
         featured.client.with_options(api_key="a keY").models.list()
