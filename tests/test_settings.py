@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from batonserve import BatonError
+from batonserve import BatonError, SamplingParams
+from batonserve.router.requests import ChatRequest, CompletionRequest, DetokenizeRequest, StreamOptions, TokenizeRequest
 from batonserve.settings import Settings, make_settings, read_config
 
 
@@ -59,6 +60,13 @@ def test_spellings_of_lists_and_groups(load, text):
 def test_a_bad_config_names_the_cause(load, text, message):
     with pytest.raises(BatonError, match=message):
         load(text)
+
+
+def test_every_request_field_is_documented():
+    page = (Path(__file__).parents[1] / "docs/api.md").read_text()
+    bodies = ChatRequest, CompletionRequest, TokenizeRequest, DetokenizeRequest, StreamOptions
+    fields = {*SamplingParams.__struct_fields__, *(name for body in bodies for name in body.model_fields)}
+    assert not [name for name in fields if f"`{name}`" not in page]
 
 
 def test_every_setting_is_documented():
