@@ -16,6 +16,7 @@ from batonserve.settings import EngineSettings, make_settings
 app = typer.Typer(no_args_is_help=True, help="Measure Baton, or any OpenAI-compatible server.")
 Shape = Annotated[str, typer.Option(help="A built-in shape, or a model whose config gives one.")]
 _WORKLOADS = "single, batch16, decode, prefill, chat, a multiple such as 10xchat, or REQUESTSxIN/OUT."
+_TRANSPORTS = "cuda-ipc, shm, rdma or tcp; nixl or mooncake, if installed. Default: the device's own, and tcp."
 
 
 @app.command()
@@ -56,6 +57,39 @@ def tune(given: dict[str, Any], shape: Shape = "qwen3-8b") -> None:
 
 
 @app.command()
+@with_settings(["device", "backend"])
+def transfer(
+    given: dict[str, Any],
+    transport: Annotated[list[str] | None, typer.Option(help=_TRANSPORTS)] = None,
+    layers: Annotated[int, typer.Option(min=1, max=256)] = 32,
+    blocks: Annotated[int, typer.Option(min=1, max=2**16, help="Blocks to move, in each layer.")] = 256,
+    block_kib: Annotated[int, typer.Option(min=1, max=2**14)] = 64,
+    as_json: AsJson = False,
+) -> None:
+    """Time reads of scattered blocks from another process, beside a plain copy."""
+    from batonserve.bench import transfer
+
+    settings = make_settings(**{"model": "none"} | given)
+    _show(
+        transfer.run(transport, settings.device, settings.backend, layers, blocks, block_kib), transfer.table, as_json
+    )
+
+
+@app.command()
+def placement(
+    redis: Annotated[str | None, typer.Option(help="A URL. Default: a private redis-server.")] = None,
+    workers: Annotated[int, typer.Option(min=1, max=10**4)] = 1000,
+    prompts: Annotated[int, typer.Option(min=1, max=1000, help="Prompts that each worker has cached.")] = 32,
+    prompt_tokens: Annotated[int, typer.Option(min=1, max=2**17)] = 2048,
+    as_json: AsJson = False,
+) -> None:
+    """Time the placement of a request among many registered workers, with its look-up and claim in Redis."""
+    from batonserve.bench import placement
+
+    _show(placement.run(redis, workers, prompts, prompt_tokens), placement.table, as_json)
+
+
+@app.command()
 def serve(
     url: Annotated[str, typer.Option(help="The server's address.")] = "http://127.0.0.1:8000",
     model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
@@ -66,6 +100,7 @@ def serve(
     speed: Annotated[float, typer.Option(min=1e-3, help="Replay the trace this many times as fast.")] = 1.0,
     rate: Annotated[float | None, typer.Option(min=1e-3, help="Open loop: Poisson arrivals, per second.")] = None,
     concurrency: Annotated[int | None, typer.Option(min=1, help="Closed loop: this many clients.")] = None,
+    turns: Annotated[int, typer.Option(min=1, max=1000, help="Make each request a conversation of so many.")] = 1,
     vocabulary: Annotated[int, typer.Option(min=0, help="Prompts are ids below this. 0 sends words.")] = 10000,
     json_schema: Annotated[Path | None, typer.Option(help="Hold every answer to this JSON schema.")] = None,
     first_token_ms: Annotated[float, typer.Option(min=0, help="The objective for goodput.")] = 500,
@@ -80,6 +115,8 @@ def serve(
 
     if rate and concurrency:
         raise BatonError("Give --rate for an open loop or --concurrency for a closed one, not both.")
+    if turns > 1 and not concurrency:
+        raise BatonError("--turns needs --concurrency.")
     if workload:
         arrivals = [arrival for each in workloads.choose([workload], trace) for arrival in each.arrivals][:requests]
     elif trace:
@@ -88,7 +125,8 @@ def serve(
         raise BatonError("Give --workload, or a --trace to replay.")
     target = load.Target(url, model, api_key, read_json(json_schema) if json_schema else None)
     objective = serve.Objective(first_token_ms, gap_ms)
-    timings, cpu = serve.run(target, serve.pace(arrivals, rate, speed), concurrency, vocabulary, server_pid)
+    paced = serve.converse(arrivals, turns) if turns > 1 else serve.pace(arrivals, rate, speed)
+    timings, cpu = serve.run(target, paced, concurrency, vocabulary, server_pid)
     _show(serve.summarise(timings, objective, cpu), serve.table, as_json)
     if plot:
         serve.plot(timings, objective, plot)

@@ -16,6 +16,7 @@ from batonserve.bench.limits import Ceilings, graph_seconds, measure_ceilings
 from batonserve.engine.plan import Plan
 from batonserve.errors import BatonError
 from batonserve.kernels import draws
+from batonserve.kernels.gpu.blocks import BlockCopier
 from batonserve.kernels.tensor import Tensor
 from batonserve.kernels.torch_backend import as_torch
 
@@ -173,7 +174,8 @@ class Cases:
         theirs: dict[str, Work] = {
             "torch": lambda _: torch.index_select(as_torch(source), 1, order, out=as_torch(target))
         }
-        ours: Work = lambda _: self.kernels.copy_blocks(target, source, pairs)  # noqa: E731
+        copier = BlockCopier(backend)
+        ours: Work = lambda _: copier.copy(target, source, pairs)  # noqa: E731
         return Case("block copy", "128 blocks", 0, 2 * source.nbytes, ours, theirs)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,14 +33,23 @@ class Timing:
     chunks: list[float] = field(default_factory=list)
     tokens: int = 0
     error: str | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
 
 
 class _Choice(msgspec.Struct):
     text: str | None = None
+    token_ids: list[int] | None = None
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
 
 
 class _Usage(msgspec.Struct):
     completion_tokens: int = 0
+    prompt_tokens: int = 0
+    prompt_tokens_details: _Details | None = None
 
 
 class _Chunk(msgspec.Struct):
@@ -74,21 +84,38 @@ async def send_load(
             }
         pairs = zip(arrivals, prompts, strict=True)
         bodies = [msgspec.json.encode(common | {"prompt": prompt, "max_tokens": a.output}) for a, prompt in pairs]
+        histories: dict[int, Any] = {}
+        speaking: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         clients = asyncio.Semaphore(concurrency) if concurrency else contextlib.nullcontext()
         start = time.perf_counter()
 
-        async def request(arrival: Arrival, body: bytes) -> Timing:
-            await asyncio.sleep(0 if concurrency else start + arrival.seconds - time.perf_counter())
-            async with clients:
-                timing = Timing(time.perf_counter() - start if concurrency else arrival.seconds)
-                try:
-                    async with session.post(f"{base}/v1/completions", data=body) as response:
-                        timing.error = await _follow(response, timing, start)
-                except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError, ValueError) as error:
-                    timing.error = f"{type(error).__name__}: {error}"
+        async def post(arrival: Arrival, body: bytes, answer: list[_Choice] | None = None) -> Timing:
+            timing = Timing(time.perf_counter() - start if concurrency else arrival.seconds)
+            try:
+                async with session.post(f"{base}/v1/completions", data=body) as response:
+                    timing.error = await _follow(response, timing, start, answer)
+            except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError, ValueError) as error:
+                timing.error = f"{type(error).__name__}: {error}"
+            return timing
+
+        async def turn(arrival: Arrival, said: Any, number: int) -> Timing:
+            answer: list[_Choice] = []
+            async with speaking[number]:
+                prompt = histories.get(number, said[:0]) + said
+                body = common | {"prompt": prompt, "max_tokens": arrival.output, "return_token_ids": True}
+                timing = await post(arrival, msgspec.json.encode(body), answer)
+                for piece in answer:
+                    prompt += (piece.text or "") if isinstance(prompt, str) else (piece.token_ids or [])
+                histories[number] = prompt
                 return timing
 
-        return await asyncio.gather(*map(request, arrivals, bodies))
+        async def request(arrival: Arrival, prompt: Any, body: bytes) -> Timing:
+            await asyncio.sleep(0 if concurrency else start + arrival.seconds - time.perf_counter())
+            async with clients:
+                number = arrival.conversation
+                return await (post(arrival, body) if number is None else turn(arrival, prompt, number))
+
+        return await asyncio.gather(*map(request, arrivals, prompts, bodies))
 
 
 async def _model(session: aiohttp.ClientSession, base: str, given: str | None) -> str:
@@ -99,7 +126,9 @@ async def _model(session: aiohttp.ClientSession, base: str, given: str | None) -
         raise BatonError(f"No OpenAI-compatible server lists a model at {base}: {error}") from None
 
 
-async def _follow(response: aiohttp.ClientResponse, timing: Timing, start: float) -> str | None:
+async def _follow(
+    response: aiohttp.ClientResponse, timing: Timing, start: float, answer: list[_Choice] | None
+) -> str | None:
     """Read a stream to its end, and say what went wrong, if anything."""
     if response.status != 200:
         return f"HTTP {response.status}: {(await response.text(errors='replace'))[:200]}"
@@ -114,6 +143,9 @@ async def _follow(response: aiohttp.ClientResponse, timing: Timing, start: float
             return str(chunk.error)[:200]
         if chunk.choices:
             timing.chunks.append(time.perf_counter() - start)
-        if chunk.usage:
-            timing.tokens = chunk.usage.completion_tokens
+        if answer is not None:
+            answer += chunk.choices
+        if usage := chunk.usage:
+            timing.tokens, timing.prompt_tokens = usage.completion_tokens, usage.prompt_tokens
+            timing.cached_tokens = (usage.prompt_tokens_details or _Details()).cached_tokens or 0
     return "the stream ended without [DONE]"

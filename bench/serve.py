@@ -19,24 +19,7 @@ from batonserve.bench.workloads import draw_prompts
 from batonserve.errors import BatonError
 
 _PERCENTILES = (50, 90, 99, 100)
-_WORDS = (
-    " the",
-    " of",
-    " and",
-    " to",
-    " in",
-    " is",
-    " it",
-    " on",
-    " for",
-    " as",
-    " at",
-    " by",
-    " we",
-    " be",
-    " or",
-    " an",
-)
+_WORDS = re.findall(r" \w+", " the of and to in is it on for as at by we be or an")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +38,12 @@ def pace(arrivals: list[Arrival], rate: float | None, speed: float) -> list[Arri
         times = np.cumsum(np.random.default_rng(0).exponential(1 / rate, len(arrivals)))
         return [dataclasses.replace(a, seconds=float(t - times[0])) for a, t in zip(arrivals, times, strict=True)]
     return [dataclasses.replace(arrival, seconds=arrival.seconds / speed) for arrival in arrivals]
+
+
+def converse(arrivals: list[Arrival], turns: int) -> list[Arrival]:
+    """Make a conversation of each, and mix their turns at random."""
+    order = np.random.default_rng(0).permutation(len(arrivals) * turns) // turns
+    return [Arrival(arrivals[index].prompt, arrivals[index].output, conversation=index) for index in order.tolist()]
 
 
 def run(
@@ -89,6 +78,8 @@ def summarise(timings: list[Timing], objective: Objective, cpu_seconds: dict[str
         "seconds": seconds,
         "output_tokens_per_second": sum(timing.tokens for timing in served) / seconds,
         "tokens_per_chunk": sum(timing.tokens for timing in served) / chunks,
+        "prompt_tokens": sum(timing.prompt_tokens for timing in served),
+        "cached_tokens": sum(timing.cached_tokens for timing in served),
         **latencies,
         "objective": vars(objective),
         "share_meeting_objective": met / len(timings),
@@ -105,6 +96,7 @@ def table(report: dict[str, Any]) -> Table:
     lines = [
         f"{report['requests']} requests in {report['seconds']:.2f} s, {sum(report['errors'].values())} failed",
         f"{report['output_tokens_per_second']:,.1f} output tokens/s, {report['tokens_per_chunk']:.2f} in a chunk",
+        f"{report['cached_tokens']:,} of {report['prompt_tokens']:,} prompt tokens were cached",
         f"Goodput {report['goodput_requests_per_second']:.2f} requests/s: {report['share_meeting_objective']:.0%} "
         f"began within {objective['first_token_ms']:g} ms and had no gap over {objective['gap_ms']:g} ms",
         *(f"{count} failed with {error!r}" for error, count in Counter(report["errors"]).most_common(3)),

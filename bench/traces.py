@@ -27,6 +27,8 @@ class Arrival:
     """After the first request."""
     prefixes: tuple[int, ...] = ()
     """Equal ids mean equal runs of the prompt."""
+    conversation: int | None = None
+    """Its prompt follows the prompts and answers of the earlier requests with this number."""
 
 
 class _MooncakeRow(msgspec.Struct):

@@ -5,11 +5,12 @@ from typing import Any
 import ray
 
 from batonserve.messages import WorkerReport
+from batonserve.router.prefixes import Changes
 from batonserve.router.registry import Claim, Member, MemoryRegistry, RegistryError
 
 
-def start_registry_actor() -> Any:
-    return ray.remote(num_cpus=0, max_restarts=-1)(MemoryRegistry).remote()
+def start_registry_actor(ttl: float) -> Any:
+    return ray.remote(num_cpus=0, max_restarts=-1)(MemoryRegistry).remote(ttl)
 
 
 class ActorRegistry:
@@ -18,14 +19,17 @@ class ActorRegistry:
     def __init__(self, actor: Any) -> None:
         self._actor = actor
 
-    async def publish(self, report: WorkerReport, arrivals: list[str]) -> None:
-        await _answer(self._actor.publish.remote(report, arrivals))
+    async def publish(self, report: WorkerReport, arrivals: list[str], changes: Changes | None = None) -> bool:
+        return bool(await _answer(self._actor.publish.remote(report, arrivals, changes)))
 
     async def withdraw(self, worker: str) -> None:
         await _answer(self._actor.withdraw.remote(worker))
 
     async def snapshot(self) -> list[Member]:
         return list(await _answer(self._actor.snapshot.remote()))
+
+    async def shortlist(self, keys: list[bytes], each: int) -> list[Member]:
+        return list(await _answer(self._actor.shortlist.remote(keys, each)))
 
     async def claim(self, attempt: str, claims: list[Claim]) -> bool:
         return bool(await _answer(self._actor.claim.remote(attempt, claims)))

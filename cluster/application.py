@@ -6,6 +6,7 @@ Serve starts, watches and replaces the replicas. Requests reach workers over the
 import asyncio
 import logging
 import math
+import secrets
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -26,18 +27,21 @@ class RegistryAddress:
 
     url: str | None
     topic: str
+    ttl: float
     actor: Any = None
 
     def connect(self) -> Registry:
-        return RedisRegistry(self.url, self.topic) if self.url else ActorRegistry(self.actor)
+        return RedisRegistry(self.url, self.topic, self.ttl) if self.url else ActorRegistry(self.actor)
 
 
 class WorkerReplica:
-    async def __init__(self, plan: Plan, role: Role, registry: RegistryAddress, card_share: float) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, plan: Plan, role: Role, registry: RegistryAddress, card_share: float, secret: bytes
+    ) -> None:
         from batonserve.cluster.station import Station
 
         host = _prepare_replica()
-        station = await asyncio.to_thread(Station, plan, role, host, card_share)
+        station = await asyncio.to_thread(Station, plan, role, host, card_share, secret)
         await station.start(registry.connect())
         self._station = station
 
@@ -56,11 +60,13 @@ class IngressReplica:
         from batonserve.router.dispatch import Dispatcher
         from batonserve.router.fleet import Fleet
         from batonserve.router.intake import Intake
+        from batonserve.router.placement import Policy
 
         _prepare_replica()
         intake = await asyncio.to_thread(Intake, plan)
         intake.vetter.start()
-        self._api = Api(plan.settings, intake, Dispatcher(Fleet(registry.connect(), plan.min_remote_tokens)))
+        policy = Policy(plan.dimensions.block_size, plan.min_remote_tokens, plan.settings.scheduler_min_load_score)
+        self._api = Api(plan.settings, intake, Dispatcher(Fleet(registry.connect(), policy)))
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._api.app()
@@ -74,9 +80,10 @@ def build_application(plan: Plan, registry: RegistryAddress, environment: dict[s
     actor = {"num_cpus": 0, "runtime_env": {"env_vars": environment}}
     resources = actor | {"num_gpus": math.floor(card_share * 1e4) / 1e4}
     common = {"max_constructor_retry_count": 1, "logging_config": {"log_level": "WARNING", "enable_access_log": False}}
+    secret = secrets.token_bytes(32)
     workers = [
         serve.deployment(WorkerReplica, name=role, num_replicas=count, ray_actor_options=resources, **common).bind(
-            plan, role, registry, card_share
+            plan, role, registry, card_share, secret
         )
         for role, count in counts.items()
         if count

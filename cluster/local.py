@@ -15,10 +15,10 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from batonserve.cluster.pools import transport_on_one_host
 from batonserve.cluster.processes import no_survivors, start_redis
 from batonserve.engine.plan import Plan
 from batonserve.errors import BatonError
-from batonserve.kvtransfer.transports import choose_transport
 from batonserve.router.redis_registry import RedisRegistry
 from batonserve.router.registry import RegistryError
 from batonserve.settings import Settings
@@ -51,7 +51,7 @@ def check_before_download(settings: Settings) -> None:
 def local_cluster(plan: Plan, say: Callable[[str], None]) -> Iterator[Callable[[], None]]:
     """Serve while inside the context. It gives a function that blocks until Ray dies."""
     settings = plan.settings
-    transport = choose_transport(settings.kv_transport, plan.device).name
+    transport = transport_on_one_host(plan)
     parent = (
         tempfile.gettempdir()
         if len(tempfile.gettempdir()) + len("/baton-12345678") <= _LONGEST_TEMPORARY_PATH
@@ -84,7 +84,8 @@ def local_cluster(plan: Plan, say: Callable[[str], None]) -> Iterator[Callable[[
         try:
             _start_ray(folder, plan.gpus)
             topic = settings.scheduler_topic or secrets.token_hex(8)
-            registry = RegistryAddress(url, topic, None if url else start_registry_actor())
+            ttl = settings.scheduler_ttl
+            registry = RegistryAddress(url, topic, ttl, None if url else start_registry_actor(ttl))
             quiet = {"log_level": "WARNING", "enable_access_log": False}
             logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
             serve.start(http_options={"host": settings.host, "port": http_port}, logging_config=quiet)
@@ -161,9 +162,9 @@ def _claim_port(host: str, port: int) -> int:
 
 async def _check_redis(url: str) -> None:
     try:
-        async with contextlib.aclosing(RedisRegistry(url, "check")) as registry:
+        async with contextlib.aclosing(RedisRegistry(url, "check", ttl=1)) as registry:
             await registry.snapshot()
-    except (RegistryError, ValueError) as error:
+    except (RegistryError, ValueError, TypeError) as error:
         raise BatonError(f"Cannot use the Redis at {_without_secrets(url)}: {error}") from None
 
 

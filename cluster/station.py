@@ -8,12 +8,15 @@ import threading
 import time
 
 from batonserve.cluster.channel import Channel
+from batonserve.cluster.pools import make_pool, transfer_options
 from batonserve.cluster.worker import Worker
 from batonserve.engine.assembly import build_engine, load_kernels
 from batonserve.engine.plan import Plan
 from batonserve.errors import RequestError
-from batonserve.kvtransfer.transports import choose_transport
+from batonserve.kernels.tensor import Tensor
+from batonserve.kvtransfer import Endpoint, PoolLayout
 from batonserve.messages import Role, WorkerReport
+from batonserve.router.prefixes import PrefixFeed
 from batonserve.router.registry import HEARTBEAT_SECONDS, Registry, RegistryError
 
 _REPORT_SECONDS = 0.05
@@ -22,21 +25,26 @@ _log = logging.getLogger(__name__)
 
 
 class Station:
-    def __init__(self, plan: Plan, role: Role, host: str, card_share: float) -> None:
+    def __init__(self, plan: Plan, role: Role, host: str, card_share: float, secret: bytes) -> None:
         """Loads the model, so it takes a while."""
         kernels = load_kernels(plan)
-        self._transport = choose_transport(plan.settings.kv_transport, plan.device)(kernels)
+
+        def allocate(layout: PoolLayout) -> Tensor:
+            self._endpoint = Endpoint(make_pool(layout, kernels.backend), secret, transfer_options(plan, host), role)
+            return self._endpoint.pool.blocks
+
         engine = build_engine(
-            plan, kernels, self._transport.allocate, card_share, report=lambda stage: _log.info("%s: %s", role, stage)
+            plan, kernels, allocate, card_share, report=lambda stage: _log.info("%s: %s", role, stage)
         )
         with contextlib.suppress(RequestError):  # the ingress says so to each request that has a grammar
             engine.grammars.load()
         self._channel = channel = Channel(host)
-        self._worker = Worker(plan, role, engine, self._transport, channel.address, channel.post, channel.wake)
+        self._worker = Worker(plan, role, engine, self._endpoint, channel.address, channel.post, channel.wake)
         if not self._worker.probe.exact:
             _log.warning("Prefill and decode give different bits on this device, so answers are not exact.")
-        self._report = self._worker.report()
+        self._report: WorkerReport = self._worker.report()
         self._arrivals: list[str] = []
+        self._feed = PrefixFeed()
         self._changed = asyncio.Event()
         self._stopping = False
         self._failure: BaseException | None = None
@@ -62,7 +70,7 @@ class Station:
             await self._registry.withdraw(self._report.id)
         self._channel.wake()
         await asyncio.to_thread(self._thread.join)
-        self._transport.close()
+        self._endpoint.close()
         self._channel.close()
 
     def check_health(self) -> None:
@@ -86,13 +94,15 @@ class Station:
                     busy = True
                 if not busy or now - reported > _REPORT_SECONDS:
                     reported = now
-                    loop.call_soon_threadsafe(self._take_report, worker.report(), worker.take_arrivals())
+                    news = worker.report(), worker.take_arrivals(), worker.take_cache_changes()
+                    loop.call_soon_threadsafe(self._take_report, *news)
         except Exception as error:  # noqa: BLE001 - `check_health` raises it, and Serve replaces the replica
             _log.exception("The engine failed")
             self._failure = error
 
-    def _take_report(self, report: WorkerReport, arrivals: list[str]) -> None:
-        if arrivals or report != self._report:
+    def _take_report(self, report: WorkerReport, arrivals: list[str], cache_changes: dict[bytes, bool]) -> None:
+        self._feed.note(cache_changes)
+        if arrivals or self._feed.behind or report != self._report:
             self._report = report
             self._arrivals += arrivals
             self._changed.set()
@@ -103,8 +113,14 @@ class Station:
                 await asyncio.wait_for(self._changed.wait(), HEARTBEAT_SECONDS)
             self._changed.clear()
             arrivals, self._arrivals = self._arrivals, []
-            with contextlib.suppress(RegistryError):  # the ingresses log that, and the next report replaces this one
+            try:
                 if self._failure:
                     await self._registry.withdraw(self._report.id)
-                else:
-                    await self._registry.publish(self._report, arrivals)
+                    continue
+                if not await self._registry.publish(self._report, arrivals, self._feed.take()):
+                    self._feed.restart()
+            except RegistryError:  # the ingresses log that, and the next report replaces this one
+                self._feed.restart()
+                await asyncio.sleep(HEARTBEAT_SECONDS / 4)
+            if self._feed.behind:
+                self._changed.set()

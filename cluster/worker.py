@@ -5,18 +5,30 @@ Any worker can do either job. Its role is a label that placement reads.
 
 import itertools
 import os
-import secrets
 import socket
 from collections.abc import Callable
 
 from batonserve.decode.handoff import Link
+from batonserve.decode.imports import Imports
 from batonserve.decode.role import DecodeRole
 from batonserve.engine.core import Engine, fingerprint_digest
 from batonserve.engine.plan import Plan
 from batonserve.engine.probe import probe
 from batonserve.engine.sequence import Sequence, State
-from batonserve.kvtransfer.transport import Transport
-from batonserve.messages import Cancel, Message, Offer, Prefill, Refused, Release, Released, Resume, Role, WorkerReport
+from batonserve.kvtransfer import Endpoint
+from batonserve.messages import (
+    Cancel,
+    Message,
+    Offer,
+    Prefill,
+    Recall,
+    Refused,
+    Release,
+    Released,
+    Resume,
+    Role,
+    WorkerReport,
+)
 from batonserve.prefill.role import PrefillRole
 from batonserve.router.placement import load_score, tokens_ahead
 
@@ -27,26 +39,36 @@ class Worker:
         plan: Plan,
         role: Role,
         engine: Engine,
-        transport: Transport,
+        endpoint: Endpoint,
         address: str,
         post: Callable[[str, Message], None],
         wake: Callable[[], None],
     ) -> None:
-        self.id = f"{role}-{secrets.token_hex(4)}"
+        self.id = endpoint.descriptor.name
         self.role = role
         self.address = address
         self.engine = engine
         self.probe = probe(engine)
         settings = plan.settings
-        self._prefill = PrefillRole(engine, transport.descriptor, post, settings.kv_lease_seconds)
-        link = Link(engine.scheduler, transport, post, wake, settings.handoff_timeout_seconds)
-        self._decode = DecodeRole(engine, link, plan.min_remote_tokens)
+        link = Link(engine.scheduler, endpoint, post, wake, settings.handoff_timeout_seconds)
+        self._endpoint = endpoint
+        self._imports = imports = Imports(engine, link, plan.min_remote_tokens, self.probe.token_ms)
+        self._prefill = PrefillRole(engine, endpoint.descriptor, post, imports.admit, settings.kv_lease_seconds)
+        self._decode = DecodeRole(engine, link, imports)
         self._arrivals: list[str] = []
+        self._tiers = [tier for tier in (engine.scheduler.pool, engine.scheduler.swapped) if tier]
+        self._changed_keys: set[bytes] = set()
+        for tier in self._tiers:
+            tier.watchers.append(self._changed_keys.add)
+        if engine.swap:
+            engine.swap.wake = wake
 
     @property
     def deadline(self) -> float | None:
         """When `step` must be called even if nothing has arrived."""
-        return min((time for time in (self._prefill.deadline, self._decode.deadline) if time is not None), default=None)
+        return min(
+            (time for time in (self._prefill.deadline, self._imports.deadline) if time is not None), default=None
+        )
 
     def receive(self, sender: str, message: Message, now: float) -> None:
         match message:
@@ -55,11 +77,13 @@ class Worker:
                 self._decode.resume(sender, message, now)
             case Cancel():
                 self._decode.cancel(message.attempt)
+            case Recall():
+                self._decode.recall(message)
             case Offer() | Released() | Refused():
-                self._decode.answer(message)
+                self._imports.answer(message, now)
             case Prefill():
                 self._arrivals.append(message.attempt)
-                self._prefill.start(sender, message)
+                self._prefill.start(sender, message, now)
             case Release():
                 self._prefill.release(sender, message.attempt)
 
@@ -79,11 +103,17 @@ class Worker:
         arrivals, self._arrivals = self._arrivals, []
         return arrivals
 
+    def take_cache_changes(self) -> dict[bytes, bool]:
+        """For each key that has come or gone since the last call, whether any tier has it now."""
+        changes = {key: any(tier.match([key]) for tier in self._tiers) for key in self._changed_keys}
+        self._changed_keys.clear()
+        return changes
+
     def report(self) -> WorkerReport:
-        scheduler, unscheduled = self.engine.scheduler, self._decode.unscheduled()
-        scheduled = itertools.chain(scheduler.running, scheduler.waiting, scheduler.filling)
+        scheduler, swap = self.engine.scheduler, self.engine.swap
+        scheduled = itertools.chain(scheduler.running, scheduler.waiting, scheduler.filling, scheduler.restoring)
         tokens = sum(_tokens_ahead(s, max(s.computed, s.offered)) for s in scheduled if s.state is not State.DONE)
-        tokens += sum(_tokens_ahead(s, len(s.tokens) - 1) for s in unscheduled)
+        tokens += sum(_tokens_ahead(h.sequence, h.loan or h.sequence.reusable) for h in self._imports.unscheduled())
         return WorkerReport(
             id=self.id,
             role=self.role,
@@ -101,12 +131,16 @@ class Worker:
             blocks_held=scheduler.pool.held,
             prefill_tokens=scheduler.prefill_tokens,
             generated_tokens=scheduler.generated_tokens,
-            kv_bytes_received=self._decode.kv_bytes_received,
+            kv_bytes_received=self._imports.bytes_received,
+            kv_wait_seconds=self._imports.seconds_waited,
+            kv_transports=self._endpoint.routes,
+            swap_blocks=scheduler.swapped.total if scheduler.swapped else 0,
+            swap_restored_tokens=swap.restored_tokens if swap else 0,
         )
 
     def _advance(self, now: float) -> bool:
         """True if a lease or a handoff ended, which may give the engine work."""
-        return self._prefill.advance(now) | self._decode.advance(now)
+        return self._decode.advance(now) | self._imports.advance(now) | self._prefill.advance(now)
 
 
 def _tokens_ahead(sequence: Sequence, have: int) -> int:

@@ -1,11 +1,13 @@
 """The reader's side of one handoff.
 
-    ASKED ──offer──▶ QUEUED ──blocks reserved──▶ READING ──read ended──▶ CONFIRMING ──pin held──▶ done
+    ASKED ──first offer──▶ QUEUED ──blocks reserved──▶ READING ──all read──▶ CONFIRMING ──pin held──▶ done
 
-Every way out but the last leaves the sequence to compute its own KV, which gives the same bits.
+Each offer tells of more KV, which is read while the source computes the rest. Every way out but the last leaves the
+sequence to compute its own KV, which gives the same bits.
 """
 
 import enum
+import itertools
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,7 +15,7 @@ from dataclasses import dataclass
 
 from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import Sequence, State
-from batonserve.kvtransfer.transport import Transport
+from batonserve.kvtransfer import Endpoint, Receipt
 from batonserve.messages import Message, Offer, Release
 
 _log = logging.getLogger(__name__)
@@ -24,7 +26,7 @@ class Link:
     """What all of a worker's handoffs share."""
 
     scheduler: Scheduler
-    transport: Transport
+    endpoint: Endpoint
     post: Callable[[str, Message], None]
     wake: Callable[[], None]
     """Called from any thread when a read ends."""
@@ -42,30 +44,46 @@ class Phase(enum.Enum):
 
 class Handoff:
     _offer: Offer
-    _read: Future[int]
 
-    def __init__(self, link: Link, sequence: Sequence, source: str, now: float) -> None:
+    def __init__(self, link: Link, sequence: Sequence, source: str, now: float, patience: float, loan: int) -> None:
+        """`loan` is the tokens hoped for if the source only lends what it has cached, and else 0."""
         self.sequence = sequence
         self.source = source
+        self.loan = loan
         self.phase = Phase.ASKED
-        self.deadline: float | None = now + link.patience
-        self.bytes_received = 0
+        self.deadline: float | None = now + patience
+        self.receipts: list[Receipt] = []
+        """Once it has succeeded."""
+        self.waited = 0.0
+        """Seconds from when all of the KV could be read until it could be used."""
         self._link = link
+        self._patience = patience
+        self._reads: list[Future[Receipt]] = []
+        self._requested: list[int] = []  # for each layer, the blocks that are here or on their way
+        self._complete_at: float | None = None
+        self._failure: str | None = None
+        self._released = False
 
-    def offered(self, offer: Offer) -> None:
-        if self.phase is not Phase.ASKED:
-            return
-        scheduler, length = self._link.scheduler, len(self.sequence.tokens) - 1
-        if len(offer.blocks) != scheduler.blocks_for(length):
-            self.give_up(f"it offered {len(offer.blocks)} blocks for {length} tokens")
-            return
-        self._offer, self.sequence.offered = offer, length
-        self.phase, self.deadline = Phase.QUEUED, None
-        scheduler.add(self.sequence)
+    def offered(self, offer: Offer, now: float) -> None:
+        sequence, scheduler = self.sequence, self._link.scheduler
+        if self.phase is Phase.ASKED and sequence.state is not State.DONE:
+            fits = 0 <= offer.length <= sequence.reusable and len(offer.blocks) == scheduler.blocks_for(offer.length)
+            if not fits:
+                self.give_up(f"it offered {len(offer.blocks)} blocks for {offer.length} tokens")
+                return
+            self._offer, sequence.offered = offer, offer.length
+            self.phase, self.deadline = Phase.QUEUED, None
+            scheduler.add(sequence)
+        elif self.phase in (Phase.QUEUED, Phase.READING):
+            if (offer.pool, offer.blocks, offer.length) != (self._offer.pool, self._offer.blocks, self._offer.length):
+                self.give_up("its blocks changed")
+            self._offer = offer
+            if self.phase is Phase.READING:
+                self._read_more(now)
 
-    def released(self, held: bool) -> None:
+    def released(self, held: bool, now: float) -> None:
         if self.phase is Phase.CONFIRMING and held:
-            self.bytes_received = self._read.result()
+            self.receipts, self.waited = [read.result() for read in self._reads], now - self._completed(now)
             self.sequence.reused = max(self.sequence.reused or 0, self._offer.cached_tokens)
             self._link.scheduler.filled(self.sequence, valid=True)
             self.phase = Phase.ENDED
@@ -75,36 +93,75 @@ class Handoff:
     def advance(self, now: float) -> None:
         sequence, link = self.sequence, self._link
         if self.phase is Phase.QUEUED and sequence.state is State.FILLING:
-            cached = sequence.computed // link.scheduler.block_size
-            pairs = list(zip(sequence.blocks[cached:], self._offer.blocks[cached:], strict=False))
-            self.phase, self._read = Phase.READING, link.transport.read(self._offer.pool, pairs)
-            self._read.add_done_callback(lambda _: link.wake())
+            self.phase, self._requested = Phase.READING, [sequence.published] * link.endpoint.pool.layout.layers
+            self._read_more(now)
+        if self.deadline is not None and self.deadline <= now:
+            self.give_up(f"it did not answer within {self._patience:g} s")
         if self.phase is Phase.READING:
-            # Even a cancelled read is waited for: until it ends, its blocks must not go to another sequence.
-            if self._read.done():
-                link.post(self.source, Release(sequence.id))
-                self.phase, self.deadline = Phase.CONFIRMING, now + link.patience
-                if error := self._read.exception():
-                    self.give_up(str(error))
-        elif self.phase is Phase.QUEUED and sequence.state is not State.WAITING:
-            self._leave()  # it was cancelled, or the local cache has come to hold all that was offered
-        if self.phase in (Phase.ASKED, Phase.CONFIRMING):
             if sequence.state is State.DONE:
-                self._leave()
-            elif self.deadline is not None and self.deadline <= now:
-                self.give_up(f"it did not answer within {link.patience:g} s")
+                self._release()  # the source can stop at once, since nothing read will be used
+            # Even a cancelled read is waited for: until it ends, its blocks must not go to another sequence.
+            if all(read.done() for read in self._reads):
+                self._after_reads(now)
+        elif self.phase is Phase.QUEUED:
+            if sequence.state not in (State.WAITING, State.RESTORING):
+                self._leave()  # it was cancelled, or the local cache has come to hold all that was offered
+        elif self.phase is not Phase.ENDED and sequence.state is State.DONE:
+            self._leave()
 
     def give_up(self, reason: str) -> None:
-        if self.phase in (Phase.ASKED, Phase.CONFIRMING):
-            _log.warning("Computing KV here instead of taking it from %s: %s", self.source, reason)
+        if self.phase is Phase.ENDED or self._failure:
+            return
+        _log.warning("Computing KV here instead of taking it from %s: %s", self.source, reason)
+        self._failure, self.deadline = reason, None
+        if self.phase is not Phase.READING:
             self._leave()
+
+    def _read_more(self, now: float) -> None:
+        offer, sequence, link = self._offer, self.sequence, self._link
+        if self._failure or sequence.state is State.DONE:
+            return
+        if offer.ready < offer.length:
+            self.deadline = now + self._patience
+        else:
+            self.deadline, self._complete_at = None, self._completed(now)
+
+        def gap(layer: int) -> tuple[int, int]:
+            """A block that is partly filled is read only when no more will be written to it."""
+            tokens = max(offer.ready, offer.ahead if layer < offer.layers else 0)
+            blocks = len(offer.blocks) if tokens >= offer.length else tokens // link.scheduler.block_size
+            return self._requested[layer], blocks
+
+        gaps = [(gap, list(layers)) for gap, layers in itertools.groupby(range(len(self._requested)), gap)]
+        for (start, end), layers in gaps:
+            if start < end:
+                pairs = zip(sequence.blocks[start:end], offer.blocks[start:end], strict=True)
+                self._reads.append(link.endpoint.read(offer.pool, pairs, range(layers[0], layers[-1] + 1)))
+                self._reads[-1].add_done_callback(lambda _: link.wake())
+                self._requested[layers[0] : layers[-1] + 1] = [end] * len(layers)
+
+    def _completed(self, now: float) -> float:
+        return now if self._complete_at is None else self._complete_at
+
+    def _after_reads(self, now: float) -> None:
+        if error := next(filter(None, (read.exception() for read in self._reads)), None):
+            self.give_up(str(error))
+        if self._failure or self.sequence.state is State.DONE:
+            self._leave()
+        elif self._complete_at is not None:
+            self._release()
+            self.phase, self.deadline = Phase.CONFIRMING, now + self._link.patience
+
+    def _release(self) -> None:
+        if not self._released:
+            self._released = True
+            self._link.post(self.source, Release(self.sequence.id))
 
     def _leave(self) -> None:
         sequence, scheduler = self.sequence, self._link.scheduler
-        if self.phase is Phase.CONFIRMING:
+        self._release()
+        if sequence in scheduler.filling:
             scheduler.filled(sequence, valid=False)
-        else:
-            self._link.post(self.source, Release(sequence.id))
-        if self.phase is Phase.ASKED and sequence.state is not State.DONE:
+        elif self.phase is Phase.ASKED and sequence.state is not State.DONE:
             scheduler.add(sequence)
-        self.phase = Phase.ENDED
+        self.phase, self.deadline, sequence.offered = Phase.ENDED, None, 0

@@ -70,7 +70,9 @@ def build_engine(
     fingerprint = {part.name: str(getattr(config, part.name)) for part in fields(config) if part.compare}
     fingerprint |= {"weights": weights.fingerprint, "dtype": dimensions.dtype, "block_size": str(dimensions.block_size)}
     root = root_key(fingerprint_digest(fingerprint)) if settings.enable_prefix_caching else None
-    scheduler = Scheduler(BlockPool(blocks), dimensions.block_size, dimensions.max_rows, dimensions.max_seqs, root)
+    slots = int(settings.swap_space * GIB) // (config.layers * block_bytes) if root else 0
+    sizes = dimensions.block_size, dimensions.max_rows, dimensions.max_seqs
+    scheduler = Scheduler(BlockPool(blocks), *sizes, root, BlockPool(slots) if slots else None)
     return Engine(scheduler, runner, kernels, cache, fingerprint, Grammars(plan.source), overlap=pipelined)
 
 

@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 import numpy as np
 
 from batonserve.engine.grammars import Grammars
 from batonserve.engine.runner import Flight, Runner
-from batonserve.engine.scheduler import Scheduler
+from batonserve.engine.scheduler import Scheduler, Step
 from batonserve.engine.sequence import Sequence
 from batonserve.engine.steering import Steering
+from batonserve.engine.swap import Swap
 from batonserve.errors import RequestError
 from batonserve.kernels import draws
 from batonserve.kernels.interface import Kernels
@@ -40,6 +41,9 @@ class Engine:
         self.cache = cache
         self.fingerprint = fingerprint
         self.grammars = grammars
+        self.swap = Swap(scheduler, kernels.backend, cache) if scheduler.swapped else None
+        self.on_progress: Callable[[Step, int], None] = lambda *_: None
+        """Told that a step has stored the KV of so many layers: when it ends, and sooner if `by_layers` asks."""
         self.stalled = True
         """Whether the last call of `step` found nothing to do."""
         self._overlap = overlap
@@ -64,9 +68,11 @@ class Engine:
         return None
 
     def step(self) -> list[Output]:
+        self._advance_swap()
         step = self.scheduler.schedule()
-        flight = self.runner.launch(step) if step else None
-        self.stalled = not (flight or self._flight)
+        restored = self._advance_swap()
+        flight = self.runner.launch(step, None if self._overlap else self.on_progress) if step else None
+        self.stalled = not (flight or self._flight or restored)
         outputs = self._land(self._flight) if self._flight else []
         if flight:
             self.runner.steer(flight)  # masks are computed while the device runs the step's layers
@@ -79,19 +85,26 @@ class Engine:
             self.scheduler.add(sequence)
         try:
             self.stalled = False
-            while not self.stalled:
+            while not self.stalled or (self.swap and self.swap.wait()):
                 yield from self.step()
         finally:
             for sequence in sequences:
                 self.scheduler.remove(sequence)
 
+    def _advance_swap(self) -> bool:
+        return self.swap.advance() if self.swap else False
+
     def _land(self, flight: Flight) -> list[Output]:
+        for layers, mark in flight.marks:
+            mark.synchronize()
+            self.on_progress(flight.step, layers)
         step, results = flight.step, flight.wait()
         for (index, position), result in zip(step.scoring, results[len(step.drawing) :], strict=False):
             sequence = step.sequences[index]
             sequence.scores.append(Output("", sequence.tokens[position + 1]))
             _read_logprobs(sequence.scores[-1], result, sequence.prompt_logprobs or 0)
         outputs = self.scheduler.complete(step, results[: len(step.drawing), draws.TOKEN].tolist())
+        self.on_progress(step, len(self.cache))
         for row, output in enumerate(outputs):
             if output:
                 sequence = step.sequences[step.drawing[row]]

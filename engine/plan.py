@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import psutil
+
 from batonserve.errors import BatonError
 from batonserve.kernels.backend import backend_class
 from batonserve.kernels.interface import Dimensions
@@ -69,6 +71,8 @@ def make_plan(settings: Settings) -> Plan:
         max_seqs=min(settings.max_num_seqs, max_rows),
         max_length=settings.max_model_len or config.max_length,
     )
+    if settings.swap_space * 2**30 > (memory := psutil.virtual_memory().total):
+        raise BatonError(f"--swap-space is {settings.swap_space:g} GiB, and this host has {memory / 2**30:.0f}.")
     plan = Plan(settings, source, gpus, dimensions)
     if settings.num_gpu_blocks_override:
         plan.check_pool(settings.num_gpu_blocks_override, "--num-gpu-blocks-override")

@@ -27,7 +27,7 @@ def probe(engine: Engine) -> Probe:
     def run(tokens: list[int], count: int) -> list[tuple[int, object, object]]:
         params = SamplingParams(seed=0, max_tokens=count, logprobs=min(20, dimensions.vocabulary))
         outputs = list(engine.run([engine.prepare("probe", Record(tokens, len(tokens), params))]))
-        scheduler.pool.forget()
+        scheduler.forget()
         return [(output.token, output.logprob, output.top) for output in outputs]
 
     decoded = run(prompt[:-1], 2) if length else []

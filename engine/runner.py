@@ -16,6 +16,8 @@ from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor
 from batonserve.models.decoder import Decoder
 
+LAYER_GROUPS = 4
+
 
 @dataclass(slots=True)
 class Flight:
@@ -25,6 +27,8 @@ class Flight:
     results: Tensor
     """A row for each draw, then one for each score, then padding."""
     steered: list[tuple[int, Sequence]]
+    marks: list[tuple[int, Event]]
+    """Once an event has passed, this many layers have their KV."""
     done: Event | None = None
 
     def wait(self) -> np.ndarray:
@@ -86,7 +90,8 @@ class Runner:
             self._heads = {count: record(functools.partial(self._head, count)) for count in self._decode_sizes}
             self._samplers = {count: record(functools.partial(self._sample, count)) for count in self._decode_sizes}
 
-    def launch(self, step: Step) -> Flight:
+    def launch(self, step: Step, stored: Callable[[Step, int], None] | None = None) -> Flight:
+        """If the device has no queue, `stored` hears at once what the flight's marks would tell later."""
         self._staging.reverse()
         words, results = self._staging[0]
         starts, counts = np.array(step.starts), np.array(step.counts)
@@ -110,10 +115,15 @@ class Runner:
             self._layout.pack_draws(words.array, count, options, picked, np.array(ends))
 
         self._backend.copy(self._words[:used], words[:used])
-        self._trunks[rows, mixed]() if self._trunks else self._trunk(rows, mixed)
+        marks: list[tuple[int, Event]] = []
+        if mixed and 2 * len(step.tokens) >= self._layout.max_rows and any(s.by_layers for s in step.sequences):
+            # A graph has no events inside, and a step this large runs longer than it takes to launch without one.
+            self._trunk(rows, mixed, functools.partial(self._mark, step, marks, stored))
+        else:
+            self._trunks[rows, mixed]() if self._trunks else self._trunk(rows, mixed)
         if count:
             self._heads[count]() if self._heads else self._head(count)
-        flight = Flight(step, results[:count], steered)
+        flight = Flight(step, results[:count], steered, marks)
         if not steered:
             self._finish(flight)
         return flight
@@ -133,8 +143,14 @@ class Runner:
     def _trunk_sizes(self) -> list[tuple[int, bool]]:
         return [(rows, False) for rows in self._decode_sizes] + [(rows, True) for rows in self._mixed_sizes]
 
-    def _trunk(self, rows: int, mixed: bool) -> None:
-        self.model.trunk(self._layout.batch(self._words, rows, mixed), self._results, self._cache)
+    def _trunk(self, rows: int, mixed: bool, stored: Callable[[int], None] = lambda _: None) -> None:
+        self.model.trunk(self._layout.batch(self._words, rows, mixed), self._results, self._cache, stored)
+
+    def _mark(
+        self, step: Step, marks: list[tuple[int, Event]], stored: Callable[[Step, int], None] | None, layers: int
+    ) -> None:
+        if layers < len(self._cache) and layers % -(-len(self._cache) // LAYER_GROUPS) == 0:
+            stored(step, layers) if stored else marks.append((layers, self._backend.record()))
 
     def _head(self, count: int) -> None:
         self.model.head(self._layout.draws(self._words, count).rows)

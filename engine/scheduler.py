@@ -8,7 +8,7 @@ import bisect
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from batonserve.engine.blocks import BlockPool, block_key, salted_key
+from batonserve.engine.blocks import BlockPool, extend_keys, salted_key
 from batonserve.engine.sequence import Sequence, State
 from batonserve.messages import Output
 
@@ -34,14 +34,22 @@ class Step:
 
 class Scheduler:
     def __init__(
-        self, pool: BlockPool, block_size: int, max_rows: int, max_seqs: int, cache_root: bytes | None
+        self,
+        pool: BlockPool,
+        block_size: int,
+        max_rows: int,
+        max_seqs: int,
+        cache_root: bytes | None,
+        swapped: BlockPool | None = None,
     ) -> None:
-        """With no `cache_root`, prefixes are not cached."""
+        """With no `cache_root`, prefixes are not cached. `swapped` has the slots of the cache's second tier."""
         assert max_seqs <= max_rows, "every running sequence must be able to decode in every step"
         self.pool = pool
+        self.swapped = swapped
         self.block_size = block_size
         self.waiting: list[Sequence] = []  # in order
         self.running: dict[Sequence, None] = {}  # oldest first
+        self.restoring: dict[Sequence, list[int]] = {}  # the slots of its next blocks
         self.filling: dict[Sequence, None] = {}
         self.pinned: dict[Sequence, None] = {}
         self.prefill_tokens = 0
@@ -60,7 +68,7 @@ class Scheduler:
         bisect.insort(self.waiting, sequence, key=_order)
 
     def remove(self, sequence: Sequence) -> None:
-        """End a sequence, in whatever state. One that is filling keeps its blocks until `filled`."""
+        """End a sequence, in whatever state. One that is filling or restoring keeps its blocks until that ends."""
         at = bisect.bisect_left(self.waiting, sequence.order, key=_order)
         if self.waiting[at : at + 1] == [sequence]:
             del self.waiting[at]
@@ -74,21 +82,31 @@ class Scheduler:
         return -(-tokens // self.block_size)
 
     def cached_tokens(self, sequence: Sequence) -> int:
-        return len(self._match(sequence)) * self.block_size
+        return sum(map(len, self._match(sequence))) * self.block_size
+
+    def forget(self) -> None:
+        """Drop the prefix cache."""
+        for pool in filter(None, (self.pool, self.swapped)):
+            pool.forget()
+
+    def lend(self, sequence: Sequence) -> None:
+        """Cut a sequence that only wants KV to what is cached, and pin that, ahead of the queue."""
+        del sequence.tokens[self.cached_tokens(sequence) :]
+        if not self._start(sequence):  # there is no room to bring back the second tier's part
+            del sequence.tokens[len(self._match(sequence)[0]) * self.block_size :]
+            self._start(sequence)
+
+    def restored(self, sequence: Sequence) -> None:
+        slots = self.restoring.pop(sequence)
+        assert self.swapped
+        self.swapped.release(slots)
+        self._written(sequence, sequence.computed + len(slots) * self.block_size)
 
     def filled(self, sequence: Sequence, valid: bool) -> None:
         """Nothing writes to a filling sequence's blocks any more. Unless `valid`, their KV is computed here."""
         del self.filling[sequence]
-        sequence.writers -= 1
         offered, sequence.offered = sequence.offered, 0
-        if sequence.state is State.DONE:
-            self._release(sequence)
-            return
-        if valid:
-            sequence.computed = offered
-            self._publish(sequence, offered)
-        sequence.state = State.RUNNING
-        self.running[sequence] = None
+        self._written(sequence, offered if valid else sequence.computed)
 
     def schedule(self) -> Step | None:
         """The next step, or None if there is nothing to do before a step, a read or a lease ends."""
@@ -192,50 +210,76 @@ class Scheduler:
         self._release(sequence)
         sequence.state = State.WAITING
         bisect.insort(self.waiting, sequence, key=_order)
+        sequence.preemptions += 1
         self.preemptions += 1
         return sequence
 
     def _admit(self) -> Sequence | None:
         """Start waiting sequences in order, each with blocks for all its known tokens, until one has work to run."""
-        while self.waiting and len(self.running) + len(self.filling) < self._max_seqs:
-            sequence = self.waiting[0]
-            shared = self._match(sequence)
-            fresh = self.blocks_for(len(sequence.tokens)) - len(shared)
-            if not self.pool.can_take(shared, fresh):
+        while self.waiting and len(self.running) + len(self.filling) + len(self.restoring) < self._max_seqs:
+            if not self._start(self.waiting[0]):
                 break
-            del self.waiting[0]
-            sequence.blocks.extend(self.pool.take(shared, fresh))
-            sequence.published, sequence.computed = len(shared), len(shared) * self.block_size
-            if sequence.reused is None:
-                sequence.reused = sequence.computed
-            if sequence.offered <= sequence.computed:
-                sequence.state, sequence.offered = State.RUNNING, 0
-                self.running[sequence] = None
+            if (sequence := self.waiting.pop(0)).state is State.RUNNING:
                 return sequence
+        return None
+
+    def _start(self, sequence: Sequence) -> bool:
+        shared, slots = self._match(sequence)
+        fresh = self.blocks_for(len(sequence.tokens)) - len(shared)
+        if not self.pool.can_take(shared, fresh):
+            return False
+        sequence.blocks.extend(self.pool.take(shared, fresh))
+        sequence.published, sequence.computed = len(shared), len(shared) * self.block_size
+        if sequence.reused is None:
+            sequence.reused = (len(shared) + len(slots)) * self.block_size
+        if self.swapped and slots:
+            sequence.state = State.RESTORING
+            sequence.writers += 1
+            self.restoring[sequence] = self.swapped.take(slots, 0)
+        else:
+            self._go_on(sequence)
+        return True
+
+    def _written(self, sequence: Sequence, length: int) -> None:
+        """A copy into its blocks has ended, and they hold the KV of this many tokens."""
+        sequence.writers -= 1
+        if sequence.state is State.DONE:
+            self._release(sequence)
+        else:
+            sequence.computed = length
+            self._publish(sequence, length)
+            self._go_on(sequence)
+
+    def _go_on(self, sequence: Sequence) -> None:
+        if sequence.offered > sequence.computed:
             sequence.state = State.FILLING
             sequence.writers += 1
             self.filling[sequence] = None
-        return None
+        elif sequence.draw is None and sequence.computed == len(sequence.tokens):
+            sequence.state = State.PINNED
+            self.pinned[sequence] = None
+        else:
+            sequence.state, sequence.offered = State.RUNNING, 0
+            self.running[sequence] = None
 
-    def _match(self, sequence: Sequence) -> list[int]:
-        """Logits are not cached, so the last known token is always computed, and so is one that is to be scored."""
-        length = sequence.scored if sequence.scored < sequence.to_score else len(sequence.tokens) - 1
-        return self.pool.match(self._keys(sequence, length))
+    def _match(self, sequence: Sequence) -> tuple[list[int], list[int]]:
+        """The cached blocks of its longest prefix, and the second tier's slots that continue it."""
+        keys = self._keys(sequence, sequence.reusable)
+        shared = self.pool.match(keys)
+        return shared, self.swapped.match(keys[len(shared) :]) if self.swapped else []
 
     def _publish(self, sequence: Sequence, length: int) -> None:
         keys = self._keys(sequence, length)
         for index in range(sequence.published, len(keys)):
-            self.pool.publish(sequence.blocks[index], keys[index])
+            self.pool.publish(sequence.blocks[index], keys[index], keys[index - 1] if index else b"")
         sequence.published = length // self.block_size
 
     def _keys(self, sequence: Sequence, length: int) -> list[bytes]:
         if self._cache_root is None:
             return []
-        keys, size = sequence.keys, self.block_size
-        for start in range(len(keys) * size, length - size + 1, size):
-            parent = keys[-1] if keys else salted_key(self._cache_root, sequence.cache_salt)
-            keys.append(block_key(parent, sequence.tokens[start : start + size]))
-        return keys[: length // size]
+        root = salted_key(self._cache_root, sequence.cache_salt)
+        extend_keys(sequence.keys, root, sequence.tokens, length, self.block_size)
+        return sequence.keys[: length // self.block_size]
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)

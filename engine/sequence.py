@@ -14,6 +14,8 @@ from batonserve.messages import Output, Record
 class State(enum.Enum):
     WAITING = enum.auto()
     """Holds no blocks."""
+    RESTORING = enum.auto()
+    """Holds blocks, into which a prefix is coming back from host memory."""
     FILLING = enum.auto()
     """Holds blocks, into which KV is being read from elsewhere."""
     RUNNING = enum.auto()
@@ -42,9 +44,12 @@ class Sequence:
     prompt_logprobs: int | None = None
     to_score: int = 0
     """Leading positions whose logits are wanted, to score the tokens that follow them."""
+    by_layers: bool = False
+    """Whether its reader wants to hear of each group of layers."""
 
     order: tuple[int, int] = (0, 0)
     """The lowest starts first, and is preempted last."""
+    preemptions: int = 0
     reused: int | None = None
     """Tokens that a prefix cache had when it first started."""
     scored: int = 0
@@ -63,6 +68,11 @@ class Sequence:
     """Tokens that steps in flight will draw."""
     result_row: int = 0
     """Where the latest of those steps leaves its token."""
+
+    @property
+    def reusable(self) -> int:
+        """Tokens whose KV need not be computed here. Logits are not cached, so a token that draws or scores is."""
+        return self.scored if self.scored < self.to_score else len(self.tokens) - (self.draw is not None)
 
     @classmethod
     def generating(cls, id: str, record: Record, steering: Steering | None) -> Sequence:

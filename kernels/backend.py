@@ -11,6 +11,7 @@ import numpy as np
 
 from batonserve.errors import BatonError
 from batonserve.kernels import cuda_driver
+from batonserve.kernels.blocks import Pairs, copy_host_blocks, runs
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.tensor import NUMPY_TYPES, DType, Tensor
 
@@ -126,6 +127,24 @@ class Backend(ABC):
             cuda_driver.copy(target.address, source.address, source.nbytes, self.stream())
         else:
             target.array[...] = source.array
+
+    def host_memory(self, size: int) -> Tensor:
+        """Like `pinned`, for large sizes, which a framework rounds up to a power of two. It is not zeroed."""
+        if self.device != "cuda":
+            return Tensor.over(np.empty(size, np.uint8))
+        pointer = cuda_driver.pinned_memory(size)
+        return Tensor(pointer.value or 0, (size,), "uint8", pointer)
+
+    def copy_blocks_aside(self, target: Tensor, source: Tensor, pairs: Pairs) -> None:
+        """Copy between a pool and host memory, and wait. A kernel would hold processors while it waited for the bus."""
+        if self.device != "cuda":
+            return copy_host_blocks(target.array, source.array, pairs)
+        joined = runs(pairs)
+        with self.aside():
+            for ours, theirs in ((target[layer], source[layer]) for layer in range(len(target))):
+                for to, origin, count in joined:
+                    self.copy(ours[to : to + count], theirs[origin : origin + count])
+            self.record().synchronize()
 
     def upload(self, array: np.ndarray) -> Tensor:
         source = Tensor.over(array)

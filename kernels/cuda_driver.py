@@ -5,6 +5,7 @@ They take addresses, which frameworks' copies do not, and they release the GIL w
 
 import ctypes
 import functools
+import weakref
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 
@@ -62,6 +63,14 @@ def copy(target: int, source: int, size: int, stream: int) -> None:
 
 def clear(target: int, size: int, stream: int) -> None:
     call("cuMemsetD8Async", c_uint64(target), 0, c_size_t(size), c_void_p(stream))
+
+
+def pinned_memory(size: int) -> c_void_p:
+    """It is freed with the pointer object."""
+    address = c_void_p()
+    call("cuMemHostAlloc", byref(address), c_size_t(size), 0)
+    weakref.finalize(address, call, "cuMemFreeHost", c_void_p(address.value)).atexit = False
+    return address
 
 
 def memory() -> tuple[int, int]:

@@ -114,7 +114,3 @@ class Kernels(ABC):
         Top-k cuts first, and top-p cuts what is left, renormalised. Tokens that tie with the last one kept are kept.
         Logprobs are those of the logits as they are, before temperature and filters.
         """
-
-    @abstractmethod
-    def copy_blocks(self, target: Tensor, source: Tensor, pairs: Tensor) -> None:
-        """For each (to, from) in `pairs`, `target[:, to] = source[:, from]`. Pools are [layers, blocks, words]."""

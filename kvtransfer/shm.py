@@ -1,4 +1,4 @@
-"""Shared memory, between CPU workers on one host.
+"""Pools in shared memory, for CPU workers on one host.
 
 A pool is an anonymous memory file, which peers open through /proc. It has no name in /dev/shm, so that folder's size
 does not limit it, and nothing is left behind however its owner dies.
@@ -12,24 +12,29 @@ import weakref
 
 import numpy as np
 
+from batonserve.kernels.blocks import Pairs
 from batonserve.kernels.tensor import Tensor
-from batonserve.kvtransfer.transport import MappedTransport, TransferError
+from batonserve.kvtransfer.pool import MappablePool
+from batonserve.kvtransfer.transport import TransferError
+from batonserve.messages import PoolLayout
 
+_LINE = 64
 _HANDLE = re.compile(rb"(/proc/\d+/fd/\d+) (baton-kv-[0-9a-f]{32})")
 
 
-class SharedMemory(MappedTransport):
-    name = "shm"
+class SharedPool(MappablePool):
+    transport = "shm"
 
-    def _create(self, size: int) -> tuple[Tensor, bytes]:
+    def __init__(self, layout: PoolLayout) -> None:
         label = f"baton-kv-{secrets.token_hex(16)}"
         file = os.memfd_create(label)
         weakref.finalize(self, os.close, file)
-        os.ftruncate(file, size)
-        memory = Tensor.over(np.frombuffer(mmap.mmap(file, size), np.uint8))
-        return memory, f"/proc/{os.getpid()}/fd/{file} {label}".encode()
+        os.ftruncate(file, layout.nbytes)
+        super().__init__(Tensor.over(np.frombuffer(mmap.mmap(file, layout.nbytes), np.uint8)), layout)
+        self.handle = f"/proc/{os.getpid()}/fd/{file} {label}".encode()
+        self.copy_mapped(self.blocks[:1], self.blocks[:1], [(0, 0)])  # compiles the loop
 
-    def _map(self, handle: bytes, size: int) -> Tensor:
+    def map(self, handle: bytes, size: int) -> Tensor:
         if not (parts := _HANDLE.fullmatch(handle)):
             raise TransferError("the handle is not that of a shared-memory pool")
         try:
@@ -37,10 +42,17 @@ class SharedMemory(MappedTransport):
             pinned = os.open(parts[1], os.O_PATH)
             try:
                 if os.readlink(f"/proc/self/fd/{pinned}") != f"/memfd:{parts[2].decode()} (deleted)":
-                    raise TransferError("the pool's owner is gone, or on another host")
+                    raise TransferError("the pool's owner is gone, or in another container")
                 with open(f"/proc/self/fd/{pinned}", "rb") as file:
                     return Tensor.over(np.frombuffer(mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ), np.uint8))
             finally:
                 os.close(pinned)
         except (OSError, ValueError) as error:
             raise TransferError(f"cannot map the peer's pool: {error}") from error
+
+    def copy_mapped(self, target: Tensor, source: Tensor, pairs: Pairs) -> None:
+        if self.layout.block_bytes % _LINE:
+            return self.copy(target, source, pairs)
+        from batonserve.kernels.cpu.streaming import stream_blocks
+
+        stream_blocks(target.array, source.array, np.array(pairs, np.int64))

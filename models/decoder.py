@@ -4,6 +4,7 @@ A step has two parts. `trunk` runs every row up to the last layer's attention, w
 runs the rest, for the rows that sample. All activations live in buffers made once, so that graphs can be captured.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,8 +62,13 @@ class Decoder:
         self._sampling_rows = _Activations.allocate(config, kernels, dimensions.max_seqs)
         self.logits = kernels.backend.zeros((dimensions.max_seqs, config.vocabulary), dimensions.dtype)
 
-    def trunk(self, batch: Batch, results: Tensor, cache: list[Tensor]) -> None:
-        """Run as many layers as `cache` has. Two are enough to make every kernel compile."""
+    def trunk(
+        self, batch: Batch, results: Tensor, cache: list[Tensor], stored: Callable[[int], None] = lambda _: None
+    ) -> None:
+        """Run as many layers as `cache` has. Two are enough to make every kernel compile.
+
+        `stored` is told how many layers' KV has been queued.
+        """
         kernels, epsilon = self._kernels, self.config.epsilon
         rows = self._all_rows.first(len(batch.tokens))
         kernels.embed(batch, results, self._embedding, rows.residual)
@@ -72,6 +78,7 @@ class Decoder:
             kernels.add_norm(rows.residual, rows.update if index else None, layer.attention_gain, epsilon, rows.normed)
             kernels.linear(rows.normed, layer.qkv, rows.qkv)
             kernels.rope_store(rows.qkv, layer.head_gains, epsilon, self._rotations, batch, layer_cache)
+            stored(index + 1)
             kernels.attention(rows.qkv, layer_cache, batch, rows.attended)
 
     def head(self, picked: Tensor) -> Tensor:

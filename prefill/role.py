@@ -2,22 +2,41 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from batonserve.engine.core import Engine
+from batonserve.engine.scheduler import Step
 from batonserve.engine.sequence import Sequence, State
-from batonserve.messages import Message, Offer, PoolDescriptor, Prefill, Refused, Released
+from batonserve.messages import Donor, Message, Offer, PoolDescriptor, Prefill, Refused, Released
+
+
+@dataclass
+class _Job:
+    reader: str
+    sequence: Sequence
+    lends: bool
+    preemptions: int | None = None
+    """The sequence's, at the first offer."""
 
 
 class PrefillRole:
     def __init__(
-        self, engine: Engine, pool: PoolDescriptor, post: Callable[[str, Message], None], lease_seconds: float
+        self,
+        engine: Engine,
+        pool: PoolDescriptor,
+        post: Callable[[str, Message], None],
+        admit: Callable[[Sequence, float, Donor | None], None],
+        lease_seconds: float,
     ) -> None:
+        """`admit` brings a sequence to the scheduler."""
         self._engine = engine
         self._pool = pool
         self._post = post
+        self._admit = admit
         self._lease_seconds = lease_seconds
-        self._jobs: dict[str, tuple[str, Sequence]] = {}  # attempt: (reader, sequence)
+        self._jobs: dict[str, _Job] = {}
         self._leases: dict[str, float] = {}  # attempt: expiry, earliest first
+        engine.on_progress = self._progress
 
     @property
     def requests(self) -> int:
@@ -27,46 +46,66 @@ class PrefillRole:
     def deadline(self) -> float | None:
         return next(iter(self._leases.values()), None)
 
-    def start(self, reader: str, job: Prefill) -> None:
-        if job.attempt in self._jobs:
+    def start(self, reader: str, asked: Prefill, now: float) -> None:
+        if asked.attempt in self._jobs:
             return
-        sequence, ours = (
-            Sequence.kv_only(job.attempt, job.tokens, job.cache_salt, job.priority),
-            self._engine.fingerprint,
-        )
-        differing = sorted(name for name in ours | job.fingerprint if ours.get(name) != job.fingerprint.get(name))
+        sequence = Sequence.kv_only(asked.attempt, asked.tokens, asked.cache_salt, asked.priority)
+        sequence.by_layers, ours = asked.by_layers, self._engine.fingerprint
+        differing = sorted(name for name in ours | asked.fingerprint if ours.get(name) != asked.fingerprint.get(name))
         objection = self._engine.objection(sequence.tokens, sequence.limit)
         if differing:
             objection = f"the workers differ in {', '.join(differing)}"
         if objection:
-            self._post(reader, Refused(job.attempt, objection))
+            self._post(reader, Refused(asked.attempt, objection))
+            return
+        self._jobs[asked.attempt] = _Job(reader, sequence, asked.cached_only)
+        if asked.cached_only:
+            self._engine.scheduler.lend(sequence)
         else:
-            self._jobs[job.attempt] = reader, sequence
-            self._engine.scheduler.add(sequence)
+            self._admit(sequence, now, asked.donor)
 
     def release(self, reader: str, attempt: str) -> None:
         """A lease that expired, or that the scheduler revoked to make room, did not hold."""
-        held = attempt in self._leases and self._jobs[attempt][1].state is State.PINNED
+        held = attempt in self._leases and self._jobs[attempt].sequence.state is State.PINNED
+        lent = self._jobs[attempt].sequence.blocks.tolist() if held and self._jobs[attempt].lends else []
         self._end(attempt)
+        self._engine.scheduler.pool.demote(lent)  # the reader has it now, and two copies would crowd out another prefix
         self._post(reader, Released(attempt, held))
 
     def abandon(self, reader: str) -> None:
-        for attempt in [attempt for attempt, job in self._jobs.items() if job[0] == reader]:
+        for attempt in [attempt for attempt, job in self._jobs.items() if job.reader == reader]:
             self._end(attempt)
 
     def advance(self, now: float) -> bool:
-        """Offer what the last step finished, before the next could revoke it. True if a lease expired."""
-        for sequence in self._engine.scheduler.pinned:
-            if sequence.id not in self._leases:
-                self._leases[sequence.id] = now + self._lease_seconds
-                offer = Offer(sequence.id, self._pool, sequence.blocks.tolist(), sequence.reused or 0)
-                self._post(self._jobs[sequence.id][0], offer)
+        """Offer what has been finished, before a step could revoke it. True if a lease expired."""
+        for sequence in [sequence for sequence in self._engine.scheduler.pinned if sequence.id not in self._leases]:
+            self._leases[sequence.id] = now + self._lease_seconds
+            self._offer(self._jobs[sequence.id], len(sequence.tokens))
         expired = list(itertools.takewhile(lambda attempt: self._leases[attempt] <= now, self._leases))
         for attempt in expired:
             self._end(attempt)
         return bool(expired)
 
+    def _progress(self, step: Step, layers: int) -> None:
+        """The step has stored the KV of this many layers."""
+        for sequence, start, count in zip(step.sequences, step.starts, step.counts, strict=True) if self._jobs else ():
+            if sequence.draw is None and sequence.state is State.RUNNING:
+                if layers < self._pool.layout.layers:
+                    self._offer(self._jobs[sequence.id], start, start + count, layers)
+                else:
+                    self._offer(self._jobs[sequence.id], start + count)
+
+    def _offer(self, job: _Job, ready: int, ahead: int = 0, layers: int = 0) -> None:
+        sequence = job.sequence
+        if job.preemptions not in (None, sequence.preemptions):  # what has been read may have been another's
+            self._end(sequence.id)
+            self._post(job.reader, Refused(sequence.id, "its prefill was preempted"))
+            return
+        job.preemptions, blocks, length = sequence.preemptions, sequence.blocks.tolist(), len(sequence.tokens)
+        offer = Offer(sequence.id, self._pool, blocks, length, ready, ahead, layers, sequence.reused or 0)
+        self._post(job.reader, offer)
+
     def _end(self, attempt: str) -> None:
         self._leases.pop(attempt, None)
         if job := self._jobs.pop(attempt, None):
-            self._engine.scheduler.remove(job[1])
+            self._engine.scheduler.remove(job.sequence)

@@ -35,7 +35,8 @@ from batonserve.settings import Settings
 
 _WORKER_FIELDS = (
     *("id", "role", "state", "host", "pid", "load_score", "running", "waiting", "blocks_total", "blocks_held"),
-    *("prefill_tokens", "generated_tokens", "kv_bytes_received"),
+    *("prefill_tokens", "generated_tokens", "kv_bytes_received", "kv_wait_seconds", "kv_transports"),
+    *("swap_blocks", "swap_restored_tokens"),
 )
 _ANY_MODEL = (None, "", "default", "null")  # FastDeploy's examples send "null"
 _LARGE_BODY = 2**17

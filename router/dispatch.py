@@ -1,4 +1,4 @@
-"""Sends requests to workers and brings their tokens back. If a worker leaves, its requests resume on another."""
+"""Sends requests to workers and brings their tokens back. They resume elsewhere if theirs leaves or is too busy."""
 
 import asyncio
 import logging
@@ -11,10 +11,24 @@ import zmq.asyncio
 
 from batonserve import messages
 from batonserve.errors import RequestError
-from batonserve.messages import Cancel, Message, Output, Outputs, Record, Refused, Resume, WorkerReport
+from batonserve.messages import (
+    Cancel,
+    Message,
+    Output,
+    Outputs,
+    Recall,
+    Recalled,
+    Record,
+    Refused,
+    Resume,
+    WorkerReport,
+)
 from batonserve.router.fleet import Fleet
+from batonserve.router.placement import Placement, choose_moves
 
 MAX_ATTEMPTS = 3
+MAX_MOVES = 3
+"""A move costs a request its place in the queue, so after this many it stays."""
 MAX_BACKLOG = 1024
 """Tokens that may wait for a reader. Then the worker drops the request, which resumes once they have been read."""
 _log = logging.getLogger(__name__)
@@ -23,7 +37,14 @@ _log = logging.getLogger(__name__)
 class _Inbox:
     """One attempt's tokens. A slow reader finds several at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, placement: Placement, priority: int, movable: bool) -> None:
+        self.placement = placement
+        self.priority = priority
+        self.movable = movable
+        self.silent_beats = 0
+        self.recalled_from: str | None = None
+        """The worker whose queue it was last asked to leave."""
+        self.moved = False
         self.failure: str | None = None
         self.full = False
         self._outputs: list[Output] = []
@@ -31,6 +52,7 @@ class _Inbox:
 
     def put(self, output: Output) -> None:
         self._outputs.append(output)
+        self.silent_beats = 0
         self.full = len(self._outputs) >= MAX_BACKLOG
         self._news.set()
 
@@ -38,9 +60,13 @@ class _Inbox:
         self.failure = reason
         self._news.set()
 
+    def move(self) -> None:
+        self.moved = True
+        self._news.set()
+
     async def take(self) -> list[Output]:
-        """Empty once the attempt has failed, or was ended for being full."""
-        if not (self.failure or self.full):
+        """Empty once the attempt has failed or moved, or was ended for being full."""
+        if not (self.failure or self.moved or self.full):
             await self._news.wait()
             self._news.clear()
         outputs, self._outputs = self._outputs, []
@@ -82,6 +108,8 @@ class _Connection:
                             self.send(Cancel(output.attempt))
             elif isinstance(message, Refused) and (inbox := self.inboxes.get(message.attempt)):
                 inbox.fail(message.reason)
+            elif isinstance(message, Recalled) and (inbox := self.inboxes.get(message.attempt)):
+                inbox.move()
 
 
 class Dispatcher:
@@ -90,7 +118,7 @@ class Dispatcher:
         self.fleet = fleet
         self._context = zmq.asyncio.Context()
         self._connections: dict[str, _Connection] = {}
-        self._watcher = asyncio.create_task(fleet.watch(self._disconnect))
+        self._watcher = asyncio.create_task(fleet.watch(self._disconnect, self._recall))
 
     def close(self) -> None:
         self._watcher.cancel()
@@ -101,21 +129,17 @@ class Dispatcher:
     async def generate(self, record: Record) -> AsyncGenerator[list[Output], None]:
         """Yield tokens up to the one that finishes the request, adding them to `record`. Closing cancels the work."""
         failed: set[str] = set()
-        weights, cause = None, "no worker is available"
-
-        def eligible(worker: WorkerReport) -> bool:  # an answer is finished on the weights that it began with
-            return worker.id not in failed and weights in (None, worker.model_fingerprint)
-
+        weights = left = None  # an answer is finished on the weights that it began with
+        moves, cause = 0, "no worker is available"
         while len(failed) < MAX_ATTEMPTS:
-            attempt = secrets.token_hex(8)
-            if not (placement := await self.fleet.place(attempt, record, eligible)):
+            attempt, place = secrets.token_hex(8), self.fleet.place
+            placement = await place(attempt, record, {*failed, left}, weights) if left else None
+            if not (placement := placement or await place(attempt, record, failed, weights)):
                 break
-            worker = placement.decode.member.report
+            worker, source = placement.decode.member.report, placement.prefill
             weights, connection = worker.model_fingerprint, self._connect(worker)
-            inbox = connection.inboxes[attempt] = _Inbox()
-            connection.send(
-                Resume(attempt, record, placement.prefill.member.report.address if placement.prefill else None)
-            )
+            inbox = connection.inboxes[attempt] = _Inbox(placement, record.params.priority, moves < MAX_MOVES)
+            connection.send(Resume(attempt, record, source.member.report.address if source else None, placement.donor))
             finished = False
             try:
                 while outputs := await inbox.take():
@@ -130,11 +154,27 @@ class Dispatcher:
                 del connection.inboxes[attempt]
                 if not finished:
                     connection.send(Cancel(attempt))
+            left, moves = inbox.recalled_from if inbox.moved else None, moves + inbox.moved
             if inbox.failure:
                 failed.add(worker.id)
                 cause = inbox.failure
                 _log.warning("A request leaves %s: %s", worker.id, cause)
         raise RequestError(f"The request could not be served: {cause}.", status=503)
+
+    def _recall(self) -> None:
+        """Ask for the requests that should move. The newest of a priority go first, since they would wait longest."""
+        stalled: dict[str, tuple[_Inbox, _Connection]] = {}
+        for connection in self._connections.values():
+            for attempt, inbox in reversed(connection.inboxes.items()):
+                inbox.silent_beats += 1
+                if inbox.movable and inbox.silent_beats > 1:
+                    stalled[attempt] = inbox, connection
+        ordered = sorted(stalled, key=lambda attempt: stalled[attempt][0].priority)
+        candidates = [(attempt, stalled[attempt][0].placement) for attempt in ordered]
+        for attempt, queue in choose_moves(self.fleet.members, candidates, self.fleet.policy):
+            inbox, connection = stalled[attempt]
+            inbox.recalled_from = getattr(inbox.placement, queue).member.report.id
+            connection.send(Recall(attempt, queue))
 
     def _connect(self, worker: WorkerReport) -> _Connection:
         if worker.id not in self._connections:

@@ -1,12 +1,15 @@
-"""Load scores, and the choice of workers for a request. Pure functions of a snapshot."""
+"""Load scores, the choice of workers for a request, and the choice of requests to move. Pure functions."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from batonserve.messages import Donor, Role
 from batonserve.router.registry import Member
 
 _HORIZON = 256
 """Few requests run to their `max_tokens`, so no more than this many of a request's future tokens are counted."""
+_READ_COST = 0.25
+"""Of a token's KV that is read from a prefill worker, against computing it. It counts the second copy's room too."""
 
 
 def tokens_ahead(to_prefill: int, to_generate: int) -> int:
@@ -30,38 +33,89 @@ class Share:
 class Placement:
     decode: Share
     prefill: Share | None
+    donor: Donor | None
+    """It has cached more of the prompt than the worker that is to compute it."""
 
     @property
     def shares(self) -> list[Share]:
         return [self.decode, self.prefill] if self.prefill else [self.decode]
 
 
-def place(members: Iterable[Member], known: int, to_generate: int, min_remote_tokens: int) -> Placement | None:
-    """Choose for a request with `known` tokens. With no decode worker left, a prefill worker does the whole job."""
+@dataclass(frozen=True)
+class Policy:
+    block_size: int
+    min_remote_tokens: int
+    min_load_score: float
+
+
+def place(
+    members: Iterable[Member], known: int, to_generate: int, policy: Policy, avoid: Collection[str] = ()
+) -> Placement | None:
+    """Choose for a request with `known` tokens. With no decode worker left, a prefill worker does the whole job.
+
+    Workers in `avoid` get no share, but may lend their cache.
+    """
+
+    def missing(member: Member) -> int:
+        return known - 1 - member.cached_blocks * policy.block_size
+
+    def cost(member: Member, weight: float = 1.0) -> tuple[float, int]:  # idle workers take turns
+        return member.load + weight * missing(member) * member.report.token_ms, member.claims_made
+
     members = list(members)
-    decoders = [member for member in members if member.report.role == "decode"] or members
+    usable = [member for member in members if member.report.id not in avoid]
+    sources = [member for member in usable if member.report.role == "prefill"]
+    if not (decoders := [member for member in usable if member.report.role == "decode"]):
+        decoders, sources = sources, []
     if not decoders:
         return None
-    decoder = min(decoders, key=_busyness)
+    decoder = min(decoders, key=lambda member: cost(member, _READ_COST if sources else 1.0))
     report = decoder.report
-    sources = [
-        m for m in members if m.report.role == "prefill" and m.report.model_fingerprint == report.model_fingerprint
-    ]
-    if not sources or report.role == "prefill" or known - 1 < min_remote_tokens:
-        return Placement(Share(decoder, tokens_ahead(known, to_generate) * report.token_ms), None)
-    source = min(sources, key=lambda m: (m.report.numerics_fingerprint != report.numerics_fingerprint, _busyness(m)))
+    sources = [member for member in sources if member.report.model_fingerprint == report.model_fingerprint]
+    richest = min((member for member in members if _arithmetic(member) == _arithmetic(decoder)), key=missing)
+    source = None
+    if sources and missing(richest) >= policy.min_remote_tokens:
+        source = min(sources, key=lambda member: (_arithmetic(member) != _arithmetic(decoder), cost(member)))
+    donor = None
+    if missing(richest) < missing(source or decoder):
+        donor = Donor(richest.report.address, richest.cached_blocks * policy.block_size)
     return Placement(
-        Share(decoder, tokens_ahead(1, to_generate) * report.token_ms),
-        Share(source, (known - 1) * source.report.token_ms),
+        Share(decoder, tokens_ahead(1 if source else 1 + missing(decoder), to_generate) * report.token_ms),
+        Share(source, missing(source) * source.report.token_ms) if source else None,
+        donor,
     )
+
+
+def choose_moves(
+    members: list[Member], stalled: Iterable[tuple[str, Placement]], policy: Policy
+) -> list[tuple[str, Role]]:
+    """Which of the `stalled` attempts, taken in order, should leave which queue for a worker that has none."""
+    loads = {member.report.id: member.load for member in members}
+    queued = {member.report.id: member.report.waiting for member in members}
+    idle = [member for member in members if not member.report.waiting]
+    moves: list[tuple[str, Role]] = []
+    for attempt, placement in stalled:
+        for share in reversed(placement.shares):
+            source = share.member.report
+            if not queued.get(source.id) or loads[source.id] <= policy.min_load_score:
+                continue
+            kind = source.role, source.model_fingerprint
+            alike = (m.report.id for m in idle if (m.report.role, m.report.model_fingerprint) == kind)
+            target = min(alike, key=loads.__getitem__, default=None)
+            if target and 2 * loads[target] < loads[source.id] - share.cost_ms:  # a move must at least halve the wait
+                loads[target] += share.cost_ms
+                loads[source.id] -= share.cost_ms
+                queued[source.id] -= 1
+                moves.append((attempt, "prefill" if share is placement.prefill else "decode"))
+                break
+    return moves
 
 
 def is_exact(members: Iterable[Member]) -> bool:
     """Whether it makes no difference which of these workers computes a token."""
-    reports = [member.report for member in members]
-    return all(r.exact for r in reports) and len({(r.model_fingerprint, r.numerics_fingerprint) for r in reports}) <= 1
+    members = list(members)
+    return all(member.report.exact for member in members) and len(set(map(_arithmetic, members))) <= 1
 
 
-def _busyness(member: Member) -> tuple[float, int]:
-    """Idle workers take turns."""
-    return member.load, member.claims_made
+def _arithmetic(member: Member) -> tuple[str, str]:
+    return member.report.model_fingerprint, member.report.numerics_fingerprint

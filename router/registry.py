@@ -1,20 +1,22 @@
-"""The registry: which workers exist, how loaded they are, and what has just been sent their way.
+"""The registry: which workers exist, how loaded they are, what they have cached, and what has just been sent their way.
 
 A worker's report lags behind the requests placed on it. So an ingress records a *claim* for each, which counts as load
 until the worker reports its arrival. A claim succeeds only if no other was made on its workers since the ingress
 last looked, which stops several ingresses from picking the same idle worker together.
 """
 
+import itertools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
+import msgspec
+
 from batonserve.messages import WorkerReport
+from batonserve.router.prefixes import Changes
 
 HEARTBEAT_SECONDS = 1.0
-WORKER_SECONDS = 10.0
-"""A worker that has not reported for this long is gone."""
 CLAIM_SECONDS = 3.0
 """A claim whose request never arrives stops counting after this long."""
 
@@ -23,11 +25,12 @@ class RegistryError(Exception):
     """The registry did not answer."""
 
 
-@dataclass
-class Member:
+class Member(msgspec.Struct, array_like=True):
     report: WorkerReport
     claimed_ms: float = 0.0
     claims_made: int = 0
+    cached_blocks: int = 0
+    """Of the prefix that was asked about."""
 
     @property
     def load(self) -> float:
@@ -45,48 +48,78 @@ class Claim:
 class Registry(Protocol):
     kind: str
 
-    async def publish(self, report: WorkerReport, arrivals: list[str]) -> None:
-        """Replace a worker's report, and drop the claims of the attempts that it now includes."""
+    async def publish(self, report: WorkerReport, arrivals: list[str], changes: Changes | None = None) -> bool:
+        """Replace a worker's report, and drop the claims of the attempts that it now includes.
+
+        False if `changes` does not follow what the index has of this worker, and was left out.
+        """
 
     async def withdraw(self, worker: str) -> None: ...
 
     async def snapshot(self) -> list[Member]: ...
 
+    async def shortlist(self, keys: list[bytes], each: int) -> list[Member]:
+        """At least the `each` least loaded for every role and fingerprint, and those with the most of a prefix."""
+
     async def claim(self, attempt: str, claims: list[Claim]) -> bool:
         """Make all of the claims, or none."""
 
 
+@dataclass
+class _Entry:
+    report: WorkerReport
+    expiry: float = 0.0
+    claims: dict[str, tuple[float, float]] = field(default_factory=dict)  # attempt: (cost, expiry)
+    claims_made: int = 0
+    keys: set[bytes] = field(default_factory=set)
+    batches: int = 0
+
+
 class MemoryRegistry:
+    """For the few workers of one host, so its shortlist has them all."""
+
     kind = "memory"
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, ttl: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self._ttl = ttl
         self._clock = clock
-        self._reports: dict[str, tuple[WorkerReport, float]] = {}  # worker: (report, expiry)
-        self._claims: dict[tuple[str, str], tuple[float, float]] = {}  # (worker, attempt): (cost, expiry)
-        self._claims_made: dict[str, int] = {}
+        self._entries: dict[str, _Entry] = {}
 
-    async def publish(self, report: WorkerReport, arrivals: list[str]) -> None:
-        self._reports[report.id] = report, self._clock() + WORKER_SECONDS
+    async def publish(self, report: WorkerReport, arrivals: list[str], changes: Changes | None = None) -> bool:
+        entry = self._entries.setdefault(report.id, _Entry(report))
+        entry.report, entry.expiry = report, self._clock() + self._ttl
         for attempt in arrivals:
-            self._claims.pop((report.id, attempt), None)
+            entry.claims.pop(attempt, None)
+        if not changes or changes.number not in (0, entry.batches):
+            return not changes
+        if changes.number == 0:
+            entry.keys.clear()
+        entry.keys.difference_update(changes.evicted)
+        entry.keys.update(changes.stored)
+        entry.batches = changes.number + 1
+        return True
 
     async def withdraw(self, worker: str) -> None:
-        self._reports.pop(worker, None)
+        self._entries.pop(worker, None)
 
     async def snapshot(self) -> list[Member]:
-        now = self._clock()
-        self._reports = {worker: entry for worker, entry in self._reports.items() if entry[1] > now}
-        self._claims = {key: entry for key, entry in self._claims.items() if entry[1] > now and key[0] in self._reports}
-        self._claims_made = {worker: self._claims_made.get(worker, 0) for worker in self._reports}
-        members = {worker: Member(entry[0], 0.0, self._claims_made[worker]) for worker, entry in self._reports.items()}
-        for (worker, _), (cost, _) in self._claims.items():
-            members[worker].claimed_ms += cost
-        return list(members.values())
+        return await self.shortlist([], 0)
+
+    async def shortlist(self, keys: list[bytes], each: int) -> list[Member]:
+        now, members = self._clock(), []
+        self._entries = {worker: entry for worker, entry in self._entries.items() if entry.expiry > now}
+        for entry in self._entries.values():
+            entry.claims = {attempt: claim for attempt, claim in entry.claims.items() if claim[1] > now}
+            cached = len(list(itertools.takewhile(entry.keys.__contains__, keys)))
+            claimed = sum(cost for cost, _ in entry.claims.values())
+            members.append(Member(entry.report, claimed, entry.claims_made, cached))
+        return members
 
     async def claim(self, attempt: str, claims: list[Claim]) -> bool:
-        if any(claim.claims_seen not in (None, self._claims_made.get(claim.worker, 0)) for claim in claims):
+        known = [(claim, self._entries[claim.worker]) for claim in claims if claim.worker in self._entries]
+        if any(claim.claims_seen not in (None, entry.claims_made) for claim, entry in known):
             return False
-        for claim in claims:
-            self._claims_made[claim.worker] = self._claims_made.get(claim.worker, 0) + 1
-            self._claims[claim.worker, attempt] = claim.cost_ms, self._clock() + CLAIM_SECONDS
+        for claim, entry in known:
+            entry.claims_made += 1
+            entry.claims[attempt] = claim.cost_ms, self._clock() + CLAIM_SECONDS
         return True

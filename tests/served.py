@@ -117,12 +117,13 @@ class Served:
 
 
 @contextlib.contextmanager
-def redis_server(folder):
-    port = free_port()
-    command = ["redis-server", "--port", str(port), "--bind", "127.0.0.1", "--save", "", "--dir", folder]
+def redis_server(folder, *flags):
+    port, tls = str(free_port()), "--tls-key-file" in flags
+    ports = ["--port", "0", "--tls-port", port] if tls else ["--port", port]
+    command = ["redis-server", *ports, "--bind", "127.0.0.1", "--save", "", "--dir", folder, *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert any("ready to accept" in line.lower() for line in process.stdout)
-            yield f"redis://127.0.0.1:{port}"
+            yield f"redis{'s' * tls}://127.0.0.1:{port}"
         finally:
             process.kill()

@@ -121,6 +121,6 @@ def alone(engine, records):
     """What exactness is measured against: each request by itself, with a cold cache."""
     answers = []
     for each in records:
-        engine.scheduler.pool.forget()
+        engine.scheduler.forget()
         answers += generate(engine, [each])
     return answers

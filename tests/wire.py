@@ -1,66 +1,75 @@
-"""Real workers and real shared memory in one process, with a network and a clock that the test controls."""
+"""Real workers and real transports in one process, with a network and a clock that the test controls."""
 
 import functools
+import weakref
 from collections import defaultdict, deque
 from concurrent.futures import Future, wait
 
 from tiny import essence, plan_for
 
 from batonserve import messages
+from batonserve.cluster.pools import make_pool, transfer_options
 from batonserve.cluster.worker import Worker
 from batonserve.engine.assembly import build_engine, load_kernels
-from batonserve.kvtransfer.shm import SharedMemory
+from batonserve.kvtransfer import Endpoint
 
 
-class SlowLink(SharedMemory):
+class SlowLink(Endpoint):
     """While `stalled`, reads neither copy nor end."""
 
     stalled = False
 
-    def __init__(self, kernels):
-        super().__init__(kernels)
-        self.reads = deque()
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.reads, self.asked = deque(), []
 
-    def read(self, peer, pairs):
-        self.reads.append((peer, pairs, future := Future()))
+    def read(self, peer, pairs, layers):
+        self.reads.append((peer, list(pairs), layers, future := Future()))
+        self.asked.append((len(self.reads[-1][1]), layers))
         self.flow()
         return future
 
     def flow(self):
         while self.reads and not self.stalled:
-            peer, pairs, future = self.reads.popleft()
-            read = super().read(peer, pairs)
+            peer, pairs, layers, future = self.reads.popleft()
+            read = super().read(peer, pairs, layers)
             future.set_exception(read.exception()) if read.exception() else future.set_result(read.result())
 
 
 class Wire:
-    def __init__(self, folder, prefill=(), decode=(), **both):
+    def __init__(self, folder, prefill=(), decode=(), pipelined=True, **both):
         self.now, self.lose = 0.0, lambda message: False
-        self.answers, self.refusals = defaultdict(list), {}
+        self.answers, self.refusals, self.recalled = defaultdict(list), {}, []
         self.workers, self.links, self._mail = {}, {}, deque()
         for role, changes in (("prefill", prefill), ("decode", decode)):
             plan = plan_for(folder, **{"min_remote_prefill_tokens": 1} | both | dict(changes))
             kernels = load_kernels(plan)
-            link = self.links[role] = SlowLink(kernels)
-            engine = build_engine(plan, kernels, link.allocate, pipelined=True)
-            self.workers[role] = Worker(
-                plan, role, engine, link, role, functools.partial(self.post, role), lambda: None
-            )
+            allocate = functools.partial(self._allocate, role, plan, kernels.backend)
+            engine = build_engine(plan, kernels, allocate, pipelined=pipelined)
+            post = functools.partial(self.post, role)
+            self.workers[role] = Worker(plan, role, engine, self.links[role], role, post, lambda: None)
+            weakref.finalize(self, self.links[role].close)
         self.prefill, self.decode, self.link = self.workers["prefill"], self.workers["decode"], self.links["decode"]
+
+    def _allocate(self, role, plan, backend, layout):
+        options = transfer_options(plan, "127.0.0.1")
+        self.links[role] = SlowLink(make_pool(layout, backend), b"s" * 16, options, role)
+        return self.links[role].pool.blocks
 
     def post(self, sender, receiver, message):
         if not self.lose(message):
             self._mail.append((sender, receiver, messages.encode(message)))
 
-    def send(self, attempt, record, to="decode", prefill="prefill"):
-        self.post("ingress", to, messages.Resume(attempt, record, prefill))
+    def send(self, attempt, record, to="decode", prefill="prefill", donor=None):
+        self.post("ingress", to, messages.Resume(attempt, record, prefill, donor))
 
     def cancel(self, attempt):
         self.post("ingress", "decode", messages.Cancel(attempt))
 
     def turn(self):
         """Deliver the mail, and let each worker take one step. False once nothing moves."""
-        self.link.flow()
+        for link in self.links.values():
+            link.flow()
         wait(future for *_, future in self.decode._decode._compiling.values())
         while self._mail:
             sender, receiver, data = self._mail.popleft()
@@ -69,10 +78,13 @@ class Wire:
                 self.workers[receiver].receive(sender, message, self.now)
             elif isinstance(message, messages.Refused):
                 self.refusals[message.attempt] = message.reason
+            elif isinstance(message, messages.Recalled):
+                self.recalled.append(message.attempt)
             else:
                 for output in message.outputs:
                     self.answers[output.attempt].append(essence(output))
         busy = [worker.step(lambda: self.now) for worker in self.workers.values()]
+        busy += [worker.engine.swap and worker.engine.swap.wait() for worker in self.workers.values()]
         return any(busy) or bool(self._mail) or bool(self.decode._decode._compiling)
 
     def settle(self):

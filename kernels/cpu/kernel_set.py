@@ -66,10 +66,6 @@ class CpuKernels(Kernels):
     def sample(self, logits: Tensor, draws: Draws, results: Tensor) -> None:
         sampling.sample(logits.array, draws.options.array, draws.positions.array, results.array)
 
-    def copy_blocks(self, target: Tensor, source: Tensor, pairs: Tensor) -> None:
-        for to, origin in pairs.array:
-            target.array[:, to] = source.array[:, origin]
-
 
 def _paging(batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return batch.positions.array, batch.tables.array, batch.words.array

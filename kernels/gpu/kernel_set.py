@@ -8,14 +8,13 @@ from batonserve.kernels.batch import Batch, Draws
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.edits import Edits
 from batonserve.kernels.gpu import editing, rowwise, sampling
-from batonserve.kernels.gpu.launch import INTERPRETED, Launcher
+from batonserve.kernels.gpu.launch import INTERPRETED, Launcher, card_of
 from batonserve.kernels.gpu.paged import PagedAttention
 from batonserve.kernels.gpu.products import Products
 from batonserve.kernels.interface import Dimensions, Kernels, Matrix
 from batonserve.kernels.tensor import Tensor
 
 SEGMENT = 512
-_INTERPRETER = Card("interpreter", (0, 0), 1, 0)
 
 
 class TritonKernels(Kernels):
@@ -23,7 +22,7 @@ class TritonKernels(Kernels):
 
     def __init__(self, backend: Backend, dimensions: Dimensions, segment: int = SEGMENT) -> None:
         super().__init__(backend, dimensions)
-        self._card = _INTERPRETER if INTERPRETED else backend.card()
+        self._card = card_of(backend)
         _check(dimensions, self._card)
         self._launch = Launcher(backend, self._card)
         self.products = Products(backend, self._launch, self._card, dimensions.dtype)
@@ -96,11 +95,6 @@ class TritonKernels(Kernels):
             sampling.choose, (rows,), *inputs, results, vocabulary, next_power_of_2(self._chunks), num_warps=16
         )
 
-    def copy_blocks(self, target: Tensor, source: Tensor, pairs: Tensor) -> None:
-        layers, blocks, words = target.shape
-        grid = len(pairs), layers, cdiv(words, 4096)
-        self._launch(rowwise.copy_blocks, grid, target, source, pairs, blocks, source.shape[1], words, TILE=4096)
-
     def _gather(self, source: Tensor, indices: Tensor, results: Tensor | None, out: Tensor) -> None:
         rows, width = out.shape
         self._launch.for_rows(rows)(
@@ -113,5 +107,5 @@ def _check(dimensions: Dimensions, card: Card) -> None:
         raise BatonError(f"The Triton kernels take head sizes 16, 32, 64, 128 and 256, not {dimensions.head_size}.")
     if dimensions.block_size not in (16, 32, 64, 128):
         raise BatonError(f"The Triton kernels take --block-size 16, 32, 64 or 128, not {dimensions.block_size}.")
-    if card is not _INTERPRETER and card.capability < (8, 0):
+    if not INTERPRETED and card.capability < (8, 0):
         raise BatonError(f"The Triton kernels need an Ampere GPU or a later one, not {card.name}. Try --device cpu.")

@@ -42,6 +42,10 @@ class Pointer:
     untyped_storage = cpu = new_empty = set_ = storage_offset = size = stride = copy_ = _in_place
 
 
+def card_of(backend: Backend) -> Card:
+    return Card("interpreter", (0, 0), 1, 0) if INTERPRETED else backend.card()
+
+
 def tiled(tensor: Tensor, *tile: int) -> TensorDescriptor:
     """Describe a tensor to the copy engine, which reads zeros and writes nothing past its edges."""
     strides = [math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape))]

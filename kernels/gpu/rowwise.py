@@ -121,24 +121,6 @@ def rope_store(
     tl.store(slot + half, new_high, live & (head >= HEADS))
 
 
-@triton.jit(do_not_specialize=["target_blocks", "source_blocks"])
-def copy_blocks(
-    target: tl.tensor,
-    source: tl.tensor,
-    pairs: tl.tensor,
-    target_blocks: tl.tensor,
-    source_blocks: tl.tensor,
-    WORDS: tl.constexpr,
-    TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:
-    await_inputs(CHAINED)
-    pair, layer = pairs + 2 * tl.program_id(0), tl.program_id(1).to(tl.int64)
-    words = tl.program_id(2) * TILE + tl.arange(0, TILE)
-    values = tl.load(source + (layer * source_blocks + tl.load(pair + 1)) * WORDS + words, words < WORDS)
-    tl.store(target + (layer * target_blocks + tl.load(pair)) * WORDS + words, values, words < WORDS)
-
-
 @triton.jit(do_not_specialize=["size"])
 def count_differences(
     left: tl.tensor, right: tl.tensor, count: tl.tensor, size: tl.tensor, TILE: tl.constexpr, CHAINED: tl.constexpr

@@ -1,7 +1,7 @@
 """What ingresses and workers tell each other. Messages are msgpack, checked against these types; none is pickled.
 
-    ingress ── Resume, Cancel ──▶ decode worker ── Prefill, Release ──▶ prefill worker
-            ◀─ Outputs, Refused ─               ◀─ Offer, Released, Refused ─
+    ingress ── Resume, Cancel, Recall ────▶ any worker ── Prefill, Release ──────────▶ any worker
+            ◀─ Outputs, Refused, Recalled ─            ◀─ Offer, Released, Refused ──
 """
 
 from typing import Literal
@@ -83,11 +83,19 @@ class PoolLayout(msgspec.Struct, frozen=True):
 
 
 class PoolDescriptor(msgspec.Struct, frozen=True):
-    """What a peer needs to read a pool."""
+    """What a peer needs to read a pool, besides the secret."""
 
-    transport: str
-    handle: bytes
+    name: str
+    host: str
+    port: int
     layout: PoolLayout
+
+
+class Donor(msgspec.Struct, frozen=True):
+    """A worker that is thought to have cached a request's first tokens."""
+
+    address: str
+    tokens: int
 
 
 class _Message(msgspec.Struct, tag=True):
@@ -101,9 +109,21 @@ class Resume(_Message):
     record: Record
     prefill: str | None = None
     """The address of a worker that may compute the known tokens' KV."""
+    donor: Donor | None = None
 
 
 class Cancel(_Message):
+    attempt: str
+
+
+class Recall(_Message):
+    """Give up a request, but only if it still waits for a worker of this role."""
+
+    attempt: str
+    queue: Role
+
+
+class Recalled(_Message):
     attempt: str
 
 
@@ -126,12 +146,25 @@ class Prefill(_Message):
     fingerprint: dict[str, str]
     cache_salt: str | None = None
     priority: int = 0
+    donor: Donor | None = None
+    by_layers: bool = False
+    """Make offers within large steps too, and not only after each."""
+    cached_only: bool = False
+    """Compute nothing, and lend what the cache has."""
 
 
 class Offer(_Message):
+    """How far the KV of `length` tokens has come. Each offer replaces the one before."""
+
     attempt: str
     pool: PoolDescriptor
     blocks: list[int]
+    length: int
+    ready: int
+    """Tokens that have KV in every layer."""
+    ahead: int = 0
+    """Tokens that have it in the first `layers`."""
+    layers: int = 0
     cached_tokens: int = 0
 
 
@@ -147,7 +180,7 @@ class Released(_Message):
     """Whether the blocks stayed pinned from the offer to the release. If not, what was read is worthless."""
 
 
-Message = Resume | Cancel | Outputs | Refused | Prefill | Offer | Release | Released
+Message = Resume | Cancel | Recall | Recalled | Outputs | Refused | Prefill | Offer | Release | Released
 
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(Message).decode
@@ -175,3 +208,7 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     prefill_tokens: int
     generated_tokens: int
     kv_bytes_received: int
+    kv_wait_seconds: float = 0.0
+    kv_transports: dict[str, str] = {}
+    swap_blocks: int = 0
+    swap_restored_tokens: int = 0

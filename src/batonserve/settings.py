@@ -64,6 +64,7 @@ class EngineSettings(BaseModel):
     )
     num_gpu_blocks_override: int | None = Field(None, ge=1, description="A worker's KV blocks, on any device.")
     enable_prefix_caching: bool = Field(True, description="Reuse the KV of tokens seen before.")
+    swap_space: float = Field(0, ge=0, description="GiB of host memory in which each worker keeps evicted prefixes.")
     enforce_eager: bool = Field(False, description="Do not capture CUDA graphs.")
     cpu_threads: int | None = Field(None, ge=1, description="A CPU worker's threads. Default: every core.")
 
@@ -99,9 +100,17 @@ class Settings(EngineSettings):
     scheduler_topic: str | None = Field(
         None, pattern=r"^[\w.-]{1,64}$", description="Names this cluster's keys in Redis. Default: new at each start."
     )
-    kv_transport: Literal["auto", "cuda-ipc", "shm"] = Field(
-        "auto", description="How KV moves. 'auto' is CUDA IPC on GPUs and shared memory on the CPU."
+    scheduler_ttl: float = Field(10, ge=3, le=86400, description="Seconds of silence after which a worker is dead.")
+    scheduler_min_load_score: float = Field(
+        500, ge=0, description="Waiting requests move to an idle worker from one with more milliseconds of work ahead."
     )
+    kv_transport: Literal["auto", "cuda-ipc", "shm", "rdma", "tcp"] = Field(
+        "auto", description="How KV moves. 'auto' takes the best that works for each pair of workers."
+    )
+    kv_max_rate: float | None = Field(None, ge=1e-6, description="GB/s of KV that a worker may read. Default: no limit.")
+    rdma_device: str | None = Field(None, description="NAME or NAME:PORT. Default: the first active port.")
+    rdma_gid_index: int | None = Field(None, ge=0, le=255, description="Default: RoCE v2's, for the node's address.")
+    rdma_direct: bool = Field(True, description="Let the NIC reach the KV cache itself, if the driver allows.")
     min_remote_prefill_tokens: int | None = Field(
         None, ge=0, description="Prompts with fewer uncached tokens skip the prefill pool. Default: one block."
     )

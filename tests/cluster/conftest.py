@@ -5,7 +5,7 @@ KEY = "a key"
 
 @pytest.fixture(scope="session")
 def featured(checkpoints):
-    """A cluster on IPv6 with every option of the API turned on, over a model that reasons and calls tools."""
+    """A cluster on IPv6 with KV over TCP and every option turned on, over a model that reasons and calls tools."""
     from served import Served
 
     flags = {
@@ -14,6 +14,9 @@ def featured(checkpoints):
         "--decode": 2,
         "--max-num-seqs": 8,
         "--num-gpu-blocks-override": 600,
+        "--kv-transport": "tcp",
+        "--swap-space": 0.05,
+        "--scheduler-ttl": 8,
         "--host": "::1",
         "--api-key": KEY,
         "--allowed-origins": "https://a.example, https://b.example/",

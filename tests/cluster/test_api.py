@@ -82,6 +82,12 @@ def test_the_load_generator(served):
     assert not report["errors"] and round(report["output_tokens_per_second"] * report["seconds"]) == 30
 
 
+def test_the_load_generators_conversations_carry_their_answers(served):
+    flags = "--workload", "3x20/28", "--turns", 3, "--concurrency", 2, "--vocabulary", 500
+    report = json.loads(baton("bench", "serve", "--url", served.url, *flags, "--json").stdout)
+    assert (report["prompt_tokens"], report["cached_tokens"]) == (3 * (20 + 68 + 116), 3 * (32 + 80))
+
+
 def test_requests_without_a_seed_differ(served):
     assert len({served.complete("a", ignore_eos=True).choices[0].text for _ in range(3)}) == 3
 

@@ -134,6 +134,15 @@ def test_cached_tokens_count_reuse_and_not_transfer(featured):
     assert [cached(), cached(), cached(), cached(cache_salt="mine"), cached(cache_salt="mine")] == [0, 96, 96, 0, 96]
 
 
+def test_the_cluster_tells_how_kv_moves(featured):
+    featured.complete(TEXT, cache_salt="a salt of its own")
+    source = featured.workers("prefill")[0]["id"]
+    assert eventually(
+        lambda: {source: "tcp"}.items() <= {i for w in featured.workers() for i in w["kv_transports"].items()}
+    )
+    assert featured.total("kv_wait_seconds") > 0 and all(worker["swap_blocks"] for worker in featured.workers())
+
+
 def test_a_reply_tells_how_to_reproduce_it(featured, undivided):
     first = featured.complete("a", return_token_ids=True)
     again = featured.http.post("/v1/completions", json={"prompt": "a", "seed": first.seed}).json()

@@ -1,7 +1,5 @@
 """Whatever happens to a handoff, the answer is that of one undivided worker, and no block is left held."""
 
-import functools
-
 import msgspec
 import numpy as np
 import pytest
@@ -13,17 +11,6 @@ from batonserve.messages import Offer, Prefill, Record, Release, Released
 
 B = 16
 SMALL = {"max_model_len": 8 * B, "num_gpu_blocks_override": 8}
-
-
-@pytest.fixture(scope="module")
-def split(checkpoints):
-    return functools.partial(Wire, checkpoints.get())
-
-
-@pytest.fixture(scope="module")
-def undivided(checkpoints):
-    engine = engine_for(checkpoints.get())
-    return lambda each: alone(engine, [each])[0]
 
 
 def received(wire):
@@ -150,7 +137,7 @@ def test_a_handoff_lost_again_and_again_is_clean_by_its_deadline(split, undivide
     [
         lambda offer: {"blocks": offer.blocks[:-1]},
         lambda offer: {"blocks": [10**6] * len(offer.blocks)},
-        lambda offer: {"pool": msgspec.structs.replace(offer.pool, handle=offer.pool.handle[:-32] + b"0" * 32)},
+        lambda offer: {"pool": msgspec.structs.replace(offer.pool, name="prefill-before")},
     ],
     ids=["too few blocks", "blocks out of range", "a pool that is gone"],
 )

@@ -2,12 +2,17 @@
 
 import random
 from collections import Counter, defaultdict, deque
+from concurrent.futures import Future
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from batonserve.engine.blocks import BlockPool, block_key, root_key
+from batonserve.engine.blocks import BlockPool, extend_keys, root_key
 from batonserve.engine.scheduler import ARRIVALS_PER_PRIORITY, Scheduler
 from batonserve.engine.sequence import Sequence, State
+from batonserve.engine.swap import Swap
+from batonserve.kernels.tensor import Tensor
 
 EOS = 0
 
@@ -27,6 +32,21 @@ def right_answer(tokens, limit):
             return tokens
 
 
+class SlowSwap(Swap):
+    """The real tier, whose copies end when the world says, and touch memory only then."""
+
+    def __init__(self, world):
+        self.world = world
+        backend = SimpleNamespace(host_memory=lambda size: Tensor.over(np.empty(size, np.uint8)))
+        super().__init__(world.scheduler, backend, Tensor.over(np.empty((1, world.blocks, 1), np.uint8)))
+
+    def _copy(self, thread, target, source, pairs):
+        world = self.world
+        memories = (world.host, world.memory) if thread is self._saver else (world.memory, world.host)
+        world.copies.append((future := Future(), *memories, pairs))
+        return future
+
+
 class World:
     def __init__(self, seed):
         self.random = pick = random.Random(seed)
@@ -34,7 +54,12 @@ class World:
         self.rows = pick.choice([1, 3, 8, 64])
         root = pick.choice([None, b"root", b"root"])
         self.seats, self.scored = pick.randint(1, self.rows), defaultdict(list)
-        self.scheduler = Scheduler(BlockPool(self.blocks), self.size, self.rows, self.seats, root)
+        slots = pick.choice([0, 1, 5, 40]) if root else 0
+        self.scheduler = Scheduler(
+            BlockPool(self.blocks), self.size, self.rows, self.seats, root, BlockPool(slots) if slots else None
+        )
+        self.copies, self.host = [], {}
+        self.swap = slots and SlowSwap(self)
         self.overlap = pick.random() < 0.7
         self.memory, self.flights, self.drawn = {}, deque(), []
         self.sequences, self.expected = [], {}
@@ -48,6 +73,7 @@ class World:
         tokens = (earlier[: pick.randint(0, room)] + pick.choices(range(3), k=room))[: pick.randint(1, room)]
         if pick.random() < 0.2:
             sequence = Sequence.kv_only(str(len(self.sequences)), tokens)
+            sequence.offered = pick.choice([0, pick.randint(0, len(tokens))])
         else:
             limit = pick.randint(len(tokens) + 1, room + 1)
             sequence = Sequence(str(len(self.sequences)), tokens, limit, b"draw", None, frozenset([EOS]))
@@ -55,7 +81,8 @@ class World:
             self.expected[sequence] = right_answer(tokens, limit)
         sequence.priority = pick.choice([0, 0, -1, 1])
         self.sequences.append(sequence)
-        self.scheduler.add(sequence)
+        lent = sequence.draw is None and not sequence.offered and pick.random() < 0.5
+        self.scheduler.lend(sequence) if lent else self.scheduler.add(sequence)
 
     def cancel(self):
         if self.sequences and (sequence := self.random.choice(self.sequences)).state is not State.DONE:
@@ -71,6 +98,13 @@ class World:
                 self.memory[self.slot(sequence.blocks, position)] = hashes[position] if valid else None
             self.scheduler.filled(sequence, valid)
 
+    def end_copy(self):
+        if self.copies:
+            future, target, source, pairs = self.copies.pop(self.random.randrange(len(self.copies)))
+            for to, origin in pairs:
+                target.update({(to, at): source.get((origin, at)) for at in range(self.size)})
+            future.set_result(None)
+
     def end_lease(self):
         if sequence := next(iter(self.scheduler.pinned), None):
             held = [self.memory[self.slot(sequence.blocks, at)] for at in range(len(sequence.tokens))]
@@ -78,6 +112,8 @@ class World:
             self.scheduler.remove(sequence)
 
     def step(self):
+        if self.swap:
+            self.swap.advance()
         if step := self.scheduler.schedule():
             assert 0 < len(step.tokens) <= self.rows and step.counts == sorted(step.counts, key=lambda n: n > 1)
             assert len(step.drawing) + len(step.scoring) <= self.seats
@@ -112,14 +148,14 @@ class World:
 
 @pytest.mark.parametrize("seeds", [range(start, start + 100) for start in range(0, 400, 100)], ids=str)
 def test_no_leak_no_stall_and_no_wrong_token(seeds):
-    preemptions = 0
+    preemptions = restored = 0
     for seed in seeds:
         world = World(seed)
-        actions = [world.submit, world.cancel, world.end_read, world.end_lease, world.step]
-        for action in world.random.choices(actions, [2, 1, 2, 1, 12], k=200):
+        actions = [world.submit, world.cancel, world.end_read, world.end_copy, world.end_lease, world.step]
+        for action in world.random.choices(actions, [2, 1, 2, 4, 1, 12], k=200):
             action()
             world.check()
-        for _ in range(4 * sum(sequence.limit for sequence in world.sequences)):
+        for _ in range(8 * sum(sequence.limit for sequence in world.sequences)):
             if not world.flights and all(s.state is State.DONE and not s.writers for s in world.sequences):
                 break
             for action in actions[2:]:
@@ -129,7 +165,12 @@ def test_no_leak_no_stall_and_no_wrong_token(seeds):
         assert all(sequence.tokens == tokens for sequence, tokens in world.expected.items()), f"seed {seed}"
         assert all(world.scored[sequence] == list(range(sequence.to_score)) for sequence in world.expected)
         preemptions += world.scheduler.preemptions
-    assert preemptions > 20
+        while world.swap and (world.swap.advance() or world.copies):
+            world.end_copy()
+        if world.swap:
+            assert world.scheduler.swapped.held == 0, f"seed {seed} leaks slots"
+            restored += world.swap.restored_tokens
+    assert preemptions > 20 and restored > 100
 
 
 def test_a_long_prompt_is_chunked_beside_decoding_sequences():
@@ -172,6 +213,21 @@ def test_the_pool_evicts_the_least_recently_used_prefix_from_its_end():
     assert (len(pool.match([b"a1", b"a2"])), len(pool.match([b"b1", b"b2"]))) == (2, 1)
 
 
+def test_a_demoted_prefix_goes_first_but_not_the_part_that_another_shares():
+    scheduler, evicted = Scheduler(BlockPool(4), 1, 8, 4, b"root"), []
+    for tokens in ([1, 2], [1, 3, 4]):
+        scheduler.add(sequence := Sequence.kv_only("id", tokens))
+        scheduler.complete(scheduler.schedule(), [])
+        blocks = list(sequence.blocks)
+        scheduler.remove(sequence)
+    scheduler.pool.demote(blocks)
+    scheduler.pool.watchers.append(evicted.append)
+    scheduler.pool.take([], 4)
+    assert [evicted.index(key) for key in sequence.keys] == [3, 1, 0] and not scheduler.pool._children
+
+
 def test_block_keys_depend_on_the_model_and_the_prefix():
-    keys = {block_key(root_key(model), tokens) for model in "ab" for tokens in ([1, 2], [2, 1])}
-    assert len(keys | {block_key(key, [1, 2]) for key in keys}) == 8
+    chains = {(model, start): [] for model in "ab" for start in ((1, 2), (2, 1))}
+    for (model, start), keys in chains.items():
+        extend_keys(keys, root_key(model), [*start, 1, 2, 3], 5, 2)
+    assert len({key for keys in chains.values() for key in keys}) == 8

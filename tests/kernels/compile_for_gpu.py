@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 from batonserve.engine.plan import make_plan
 from batonserve.engine.runner import Runner
 from batonserve.kernels.cuda_driver import Card
+from batonserve.kernels.gpu.blocks import BlockCopier
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.torch_backend import TorchBackend
 from batonserve.models.decoder import Decoder
@@ -42,7 +43,7 @@ def compile_all(capability, dtype, shape):
         model = Decoder(dataclasses.replace(plan.source.config, layers=2), kernels, DummyWeights(kernels, 0))
         Runner(model, kernels, padded=True).warm_up(plan.block_shape)
         pool = backend.empty((2, 2, 4096), "int32")
-        kernels.copy_blocks(pool, pool, backend.empty((1, 2), "int32"))
+        BlockCopier(backend).copy(pool, pool, backend.empty((1, 2), "int32"))
     return list(compiled.values())
 
 

@@ -67,20 +67,21 @@ def test_a_replay_reads_the_inputs_of_its_time(rig):
     rig.assert_close(rig.get(out), (later @ weight.T)[[3, 0]])
 
 
-def test_another_thread_copies_blocks_aside_by_their_address(rig):
+def test_another_thread_copies_blocks_aside_through_host_memory(rig):
     backend = rig.backend
-    source, target, pairs = rig.ints([[[1, 2], [3, 4]]]), backend.zeros((1, 2, 2), "int32"), rig.ints([[0, 1]])
+    source, target = rig.ints([[[1], [2], [3]], [[4], [5], [6]]]), backend.zeros((2, 3, 1), "int32")
+    host = backend.host_memory(16).view((2, 2, 1), "int32")
     backend.record().synchronize()
 
     def read():
+        backend.copy_blocks_aside(host, source, [(0, 1), (1, 2)])
+        backend.copy_blocks_aside(target, host, [(2, 0), (0, 1)])
         with backend.aside():
-            rig.kernels.copy_blocks(target, Tensor(source.address, source.shape, "int32", None), pairs)
-            backend.record().synchronize()
             return backend.device == "cuda" and backend.stream()
 
     with ThreadPoolExecutor(1) as pool:
         side = pool.submit(read).result()
-    assert backend.download(target).tolist() == [[[3, 4], [0, 0]]]
+    assert backend.download(target).tolist() == [[[3], [0], [2]], [[6], [0], [5]]]
     assert not side or side != backend.stream()
 
 

@@ -3,6 +3,7 @@ import pytest
 from rig import ALL_SETS, EXACT_SETS, Rig
 
 from batonserve.kernels.draws import RESULT_WORDS
+from batonserve.kernels.gpu.blocks import BlockCopier
 
 every_set = pytest.mark.parametrize("kind", ALL_SETS)
 
@@ -102,13 +103,12 @@ def test_embed_takes_ids_and_the_last_steps_results(kind):
     assert np.array_equal(rig.get(out), table[[5, 5, 1]])
 
 
-@every_set
-def test_copy_blocks(kind):
-    rig = Rig(kind)
-    source, before = rig.random.integers(-(2**31), 2**31, (2, 5, 4100)), np.zeros((2, 3, 4100), np.int32)
+def test_copy_blocks_of_some_layers():
+    rig = Rig(("triton", "float32"))
+    source, before = rig.random.integers(-(2**31), 2**31, (3, 5, 4100)), np.zeros((3, 3, 4100), np.int32)
     target = rig.ints(before)
-    rig.kernels.copy_blocks(target, rig.ints(source), rig.ints([[2, 4], [0, 1]]))
-    before[:, [2, 0]] = source[:, [4, 1]]
+    BlockCopier(rig.backend).copy(target[1:], rig.ints(source)[1:], rig.ints([[2, 4], [0, 1]]))
+    before[1:, [2, 0]] = source[1:, [4, 1]]
     assert np.array_equal(rig.backend.download(target), before)
 
 

@@ -4,32 +4,32 @@ import asyncio
 import threading
 
 import httpx
-import msgspec
 import pytest
 import zmq
 import zmq.asyncio
+from reports import report
 from tiny import plan_for
 
 from batonserve import messages
-from batonserve.messages import Cancel, Resume, WorkerReport
+from batonserve.messages import Cancel, Resume
 from batonserve.router import http
 from batonserve.router.api import Api
 from batonserve.router.dispatch import Dispatcher
 from batonserve.router.fleet import Fleet
 from batonserve.router.intake import Intake
+from batonserve.router.placement import Policy
 from batonserve.router.registry import MemoryRegistry
 
 
 @pytest.fixture
 def run(checkpoints):
     async def serve(scenario, settings):
-        plan, registry = plan_for(checkpoints.get(), **settings), MemoryRegistry()
+        plan, registry = plan_for(checkpoints.get(), **settings), MemoryRegistry(600)
         intake = Intake(plan)
         with zmq.asyncio.Context() as context, context.socket(zmq.ROUTER) as worker:
             address = f"tcp://127.0.0.1:{worker.bind_to_random_port('tcp://127.0.0.1')}"
-            blank = {field.name: 0 for field in msgspec.structs.fields(WorkerReport)}
-            await registry.publish(WorkerReport(**blank | {"id": "w", "role": "decode", "address": address}), [])
-            dispatcher = Dispatcher(Fleet(registry, 1))
+            await registry.publish(report("decode-a", address=address), [])
+            dispatcher = Dispatcher(Fleet(registry, Policy(16, 1, 500)))
             transport = httpx.ASGITransport(Api(plan.settings, intake, dispatcher).app())
 
             async def heard():

@@ -1,129 +1,74 @@
-"""Placement, and one contract for both registries."""
+"""The choice of workers, and of requests to move."""
 
-import asyncio
-import secrets
-from collections import Counter
+from reports import report
 
-import pytest
-import redis
-from served import eventually, redis_server
-from tiny import record
+from batonserve.messages import Donor
+from batonserve.router.placement import Placement, Policy, Share, choose_moves, is_exact, load_score, place
+from batonserve.router.registry import Member
 
-from batonserve.messages import WorkerReport
-from batonserve.router.fleet import Fleet
-from batonserve.router.placement import is_exact, load_score, place
-from batonserve.router.redis_registry import RedisRegistry
-from batonserve.router.registry import CLAIM_SECONDS, WORKER_SECONDS, Claim, Member, MemoryRegistry
+POLICY = Policy(block_size=10, min_remote_tokens=16, min_load_score=500)
 
 
-def report(name, load=0.0, **changes):
-    counters = "pid running waiting blocks_total blocks_held prefill_tokens generated_tokens kv_bytes_received"
-    fields = dict.fromkeys(counters.split(), 0) | {"host": "h", "address": name, "exact": True, "token_ms": 1.0}
-    fields |= {"role": name.split("-")[0], "model_fingerprint": "m", "numerics_fingerprint": "n"}
-    return WorkerReport(id=name, load_score=load, **fields | changes)
+def member(name, load=0.0, cached=0, **changes):
+    return Member(report(name, load, **changes), cached_blocks=cached)
 
 
-def placed(reports, known=100):
-    return [share.member.report.id for share in place(map(Member, reports), known, 10, 16).shares]
+def placed(members, known=100, avoid=()):
+    placement = place(members, known, 10, POLICY, avoid)
+    return [share.member.report.id for share in placement.shares] + [placement.donor] * bool(placement.donor)
 
 
 def test_the_least_loaded_of_each_pool():
-    reports = [report("decode-a", 9), report("decode-b", 5), report("prefill-a", 1), report("prefill-b", 2)]
-    assert placed(reports) == ["decode-b", "prefill-a"]
-    assert placed(reports, known=16) == placed(reports[:2]) == ["decode-b"]
-    assert placed(reports[2:]) == ["prefill-a"]
-    assert place([], 100, 10, 16) is None
+    members = [member("decode-a", 9), member("decode-b", 5), member("prefill-a", 1), member("prefill-b", 2)]
+    assert placed(members) == ["decode-b", "prefill-a"]
+    assert placed(members, known=16) == placed(members[:2]) == ["decode-b"]
+    assert placed(members[2:]) == ["prefill-a"]
+    assert placed(members, avoid={"decode-b", "prefill-a"}) == ["decode-a", "prefill-b"]
+    assert place([], 100, 10, POLICY) is None
+
+
+def test_a_cached_prefix_is_worth_the_time_to_compute_it_and_is_otherwise_lent():
+    assert placed([member("decode-a"), member("decode-b", 79, cached=8)]) == ["decode-b"]
+    assert placed([member("decode-a"), member("decode-b", 81, cached=8)]) == ["decode-a", Donor("decode-b", 80)]
+    assert placed([member("decode-a"), member("decode-b", cached=8)], avoid={"decode-b"})[1] == Donor("decode-b", 80)
+    sources = [member("prefill-a"), member("prefill-b", 30, cached=4)]
+    assert placed([member("decode-a"), *sources]) == ["decode-a", "prefill-b"]
+    assert placed([member("decode-a", cached=6), *sources]) == ["decode-a", "prefill-b", Donor("decode-a", 60)]
+    assert [share.cost_ms for share in place([member("decode-a"), *sources], 100, 10, POLICY).shares] == [11, 59]
+
+
+def test_a_prompt_that_is_mostly_cached_anywhere_skips_the_prefill_pool():
+    assert placed([member("decode-a", cached=9), member("prefill-a")]) == ["decode-a"]
+    assert placed([member("decode-a"), member("prefill-a", cached=9)]) == ["decode-a", Donor("prefill-a", 90)]
 
 
 def test_fingerprints():
-    decoder, stranger = report("decode-a"), report("prefill-a", model_fingerprint="other")
-    cousin, twin = report("prefill-b", numerics_fingerprint="other"), report("prefill-c", 99)
+    decoder, stranger = member("decode-a"), member("prefill-a", cached=5, model_fingerprint="other")
+    cousin, twin = member("prefill-b", cached=5, numerics_fingerprint="other"), member("prefill-c", 99)
     assert placed([decoder, stranger]) == ["decode-a"]
     assert placed([decoder, cousin]) == ["decode-a", "prefill-b"]
     assert placed([decoder, cousin, twin]) == ["decode-a", "prefill-c"]
-    assert [is_exact(map(Member, [decoder, other])) for other in (twin, cousin, stranger)] == [True, False, False]
+    assert [is_exact([decoder, other]) for other in (twin, cousin, stranger)] == [True, False, False]
 
 
 def test_kv_pressure_raises_the_score_of_a_busy_worker_only():
     assert load_score(0, 1, 1) == 0 < load_score(10, 1, 0.1) < load_score(10, 1, 0.9)
 
 
-@pytest.fixture(scope="module")
-def redis_url(tmp_path_factory):
-    with redis_server(tmp_path_factory.mktemp("redis")) as url:
-        yield url
+def test_waiting_requests_move_only_from_past_the_threshold_to_a_like_worker_with_no_queue():
+    def moved(source, *others):
+        stalled = [(str(index), Placement(Share(source, 100), None, None)) for index in range(20)]
+        return len(choose_moves([source, *others], stalled, POLICY))
+
+    busy, idle = member("decode-a", 2000, waiting=19), member("decode-b")
+    assert moved(busy, idle) == 7  # until a move would no longer halve the wait
+    assert moved(member("decode-a", 2000, waiting=2), idle) == 2
+    assert moved(member("decode-a", 500, waiting=19), idle) == moved(member("decode-a", 2000), idle) == 0
+    unfit = member("decode-c", waiting=1), member("prefill-a"), member("decode-d", model_fingerprint="other")
+    assert moved(busy, *unfit) == 0
 
 
-@pytest.fixture(params=["memory", "redis"])
-def connect(request, redis_url):
-    memory, topic = MemoryRegistry(), secrets.token_hex(4)
-    return lambda: memory if request.param == "memory" else RedisRegistry(redis_url, topic, 600, 600)
-
-
-def test_claims_count_until_their_request_arrives_and_stale_ones_fail(connect):
-    async def scenario():
-        registry = connect()
-
-        async def loads():
-            return {member.report.id: member.load for member in await registry.snapshot()}
-
-        await registry.publish(report("decode-a", 1), [])
-        await registry.publish(report("prefill-a"), [])
-        assert await registry.claim("x", [Claim("decode-a", 2.5, 0)])
-        assert not await registry.claim("y", [Claim("prefill-a", 7, 0), Claim("decode-a", 7, 0)])
-        assert await registry.claim("z", [Claim("decode-a", 4, None)])
-        assert await loads() == {"decode-a": 7.5, "prefill-a": 0}
-        await registry.publish(report("decode-a", 3), ["x"])
-        await registry.withdraw("prefill-a")
-        assert await loads() == {"decode-a": 7}
-
-    asyncio.run(scenario())
-
-
-def test_ingresses_that_place_together_pick_different_workers(connect):
-    async def scenario():
-        for name in "abc":
-            await connect().publish(report(f"decode-{name}"), [])
-        fleets = [Fleet(connect(), 16) for _ in range(3)]
-        await asyncio.gather(*(fleet.refresh() for fleet in fleets))
-        placing = (fleet.place(str(index), record([1]), lambda _: True) for index, fleet in enumerate(fleets))
-        return Counter(placement.decode.member.report.id for placement in await asyncio.gather(*placing))
-
-    assert set(asyncio.run(scenario()).values()) == {1}
-
-
-def test_claims_and_silent_workers_expire_in_memory():
-    async def scenario():
-        now = 0.0
-        registry = MemoryRegistry(lambda: now)
-        await registry.publish(report("decode-a"), [])
-        await registry.claim("x", [Claim("decode-a", 5, 0)])
-        now = CLAIM_SECONDS
-        assert [member.load for member in await registry.snapshot()] == [0]
-        now = WORKER_SECONDS
-        assert await registry.snapshot() == []
-
-    asyncio.run(scenario())
-
-
-def test_claims_and_every_key_of_a_silent_cluster_expire_in_redis(redis_url):
-    async def scenario(topic, worker_seconds):
-        registry = RedisRegistry(redis_url, topic, worker_seconds, claim_seconds=0)
-        await registry.publish(report("decode-a"), [])
-        await registry.claim("x", [Claim("decode-a", 5, None)])
-        return [member.load for member in await registry.snapshot()]
-
-    assert asyncio.run(scenario("lasting", 600)) == [0]
-    asyncio.run(scenario("brief", 0.2))
-    assert eventually(lambda: not redis.from_url(redis_url).keys("*brief*"))
-
-
-def test_placement_goes_on_from_the_last_snapshot_without_redis(tmp_path):
-    async def scenario():
-        with redis_server(tmp_path) as url:
-            fleet = Fleet(RedisRegistry(url, "topic"), 16)
-            await fleet.registry.publish(report("decode-a"), [])
-            await fleet.refresh()
-        return await fleet.place("x", record([1]), lambda _: True)
-
-    assert asyncio.run(scenario()).decode.member.report.id == "decode-a"
+def test_a_request_leaves_the_prefill_queue_too():
+    members = [member("decode-a"), member("prefill-a", 900, waiting=3), member("prefill-b")]
+    placement = Placement(Share(members[0], 10), Share(members[1], 300), None)
+    assert choose_moves(members, [("x", placement), ("y", placement)], POLICY) == [("x", "prefill")]

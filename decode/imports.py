@@ -1,0 +1,98 @@
+"""Decides where a sequence's KV comes from: a prefill worker, a peer's cache, or this engine."""
+
+from dataclasses import dataclass
+
+from batonserve.decode.handoff import Handoff, Link, Phase
+from batonserve.engine.core import Engine
+from batonserve.engine.sequence import Sequence
+from batonserve.messages import Donor, Offer, Prefill, Refused, Released
+
+_LOAN_SECONDS = 0.002
+"""What a loan's messages are taken to cost."""
+_LEAST_PATIENCE = 2.0
+_ROUTE_SECONDS = 60
+"""A link that was slow is tried again after this long."""
+
+
+@dataclass(frozen=True)
+class _Route:
+    """How the last handoff from a worker went."""
+
+    transport: str
+    seconds_per_byte: float
+    time: float
+
+
+class Imports:
+    def __init__(self, engine: Engine, link: Link, min_remote_tokens: int, token_ms: float) -> None:
+        self.handoffs: dict[str, Handoff] = {}
+        self.bytes_received = 0
+        self.seconds_waited = 0.0
+        self._engine = engine
+        self._link = link
+        self._min_remote_tokens = min_remote_tokens
+        self._token_seconds = token_ms / 1e3
+        self._routes: dict[str, _Route] = {}
+
+    @property
+    def deadline(self) -> float | None:
+        return min((h.deadline for h in self.handoffs.values() if h.deadline is not None), default=None)
+
+    def unscheduled(self) -> list[Handoff]:
+        """Those that wait for a first offer. The scheduler has not seen their sequences yet."""
+        return [handoff for handoff in self.handoffs.values() if handoff.phase is Phase.ASKED]
+
+    def admit(self, sequence: Sequence, now: float, donor: Donor | None, prefill: str | None = None) -> None:
+        link, scheduler = self._link, self._engine.scheduler
+        if sequence.to_score or sequence.id in self.handoffs or not (prefill or donor):
+            return scheduler.add(sequence)
+        cached = scheduler.cached_tokens(sequence)
+        tokens, fingerprint = sequence.tokens[: sequence.reusable], self._engine.fingerprint
+        asked = Prefill(sequence.id, tokens, fingerprint, sequence.cache_salt, sequence.priority)
+        if prefill and len(tokens) - cached >= self._min_remote_tokens:
+            asked.donor, asked.by_layers = donor, not self._is_instant(prefill)
+            handoff = Handoff(link, sequence, prefill, now, link.patience, 0)
+        elif donor and (saved := self._saving(donor.tokens - cached, donor.address, now)) > 0:
+            asked.cached_only, patience = True, min(max(saved, _LEAST_PATIENCE), link.patience)
+            handoff = Handoff(link, sequence, donor.address, now, patience, donor.tokens)
+        else:
+            return scheduler.add(sequence)
+        self.handoffs[sequence.id] = handoff
+        link.post(handoff.source, asked)
+
+    def answer(self, message: Offer | Released | Refused, now: float) -> None:
+        """Take in what a source said. It may be late, about a handoff that is over."""
+        if not (handoff := self.handoffs.get(message.attempt)):
+            return
+        if isinstance(message, Refused):
+            handoff.give_up(message.reason)
+        elif isinstance(message, Released):
+            handoff.released(message.held, now)
+        else:
+            handoff.offered(message, now)
+
+    def advance(self, now: float) -> bool:
+        """True if a handoff ended."""
+        for handoff in self.handoffs.values():
+            handoff.advance(now)
+        ended = [attempt for attempt, handoff in self.handoffs.items() if handoff.phase is Phase.ENDED]
+        for handoff in map(self.handoffs.pop, ended):
+            if nbytes := sum(receipt.nbytes for receipt in handoff.receipts):
+                self.bytes_received += nbytes
+                self.seconds_waited += handoff.waited
+                pace = sum(receipt.seconds for receipt in handoff.receipts) / nbytes
+                self._routes[handoff.source] = _Route(handoff.receipts[-1].transport, pace, now)
+        return bool(ended)
+
+    def _saving(self, tokens: int, source: str, now: float) -> float:
+        """Seconds gained by reading these tokens' KV instead of computing it. A link is fast until it is measured."""
+        layout, route = self._link.endpoint.pool.layout, self._routes.get(source)
+        pace = route.seconds_per_byte if route and now - route.time < _ROUTE_SECONDS else 0.0
+        reading = pace * layout.layers * layout.block_bytes / self._engine.scheduler.block_size
+        return max(tokens, 0) * (self._token_seconds - reading) - _LOAN_SECONDS
+
+    def _is_instant(self, source: str) -> bool:
+        """CUDA IPC moves a step's KV in less time than the source would lose by reporting its layers."""
+        endpoint, route = self._link.endpoint, self._routes.get(source)
+        transport = route.transport if route else next(iter(endpoint.transports))
+        return transport == "cuda-ipc" and not endpoint.options.max_rate

@@ -1,0 +1,137 @@
+"""The reader's side of an endpoint: one peer's reads, in order, on a thread of their own."""
+
+import contextlib
+import logging
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from batonserve.kernels.blocks import Pairs
+from batonserve.kvtransfer.line import Line
+from batonserve.kvtransfer.server import Open, Opened
+from batonserve.kvtransfer.transport import Link, Options, TransferError, Transport
+from batonserve.messages import PoolDescriptor
+
+_WATCH_SECONDS = 0.5
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Receipt:
+    nbytes: int
+    seconds: float
+    """Without the wait for earlier reads, and without connecting."""
+    transport: str
+
+
+class Throttle:
+    """Makes reads take as long as they would on one link of this many bytes a second."""
+
+    def __init__(self, rate: float | None) -> None:
+        self._rate = rate
+        self._free_at = 0.0
+        self._lock = threading.Lock()
+
+    def pace(self, started: float, nbytes: int) -> None:
+        if self._rate:
+            with self._lock:
+                end = self._free_at = max(self._free_at, started) + nbytes / self._rate
+            time.sleep(max(end - time.monotonic(), 0))
+
+
+@dataclass(frozen=True)
+class Means:
+    """What all of an endpoint's peers share."""
+
+    secret: bytes
+    transports: Mapping[str, Transport]
+    options: Options
+    throttle: Throttle
+    retire: Callable[["Peer"], bool]
+    """Drops a peer, unless a read for it has just come."""
+
+
+class Peer:
+    """It connects for its first read, and again after a failure. With no link and nothing to read, it retires."""
+
+    def __init__(self, descriptor: PoolDescriptor, means: Means) -> None:
+        self.descriptor = descriptor
+        self.transport: str | None = None
+        self.reads: queue.SimpleQueue[tuple[Pairs, range, Future[Receipt]] | None] = queue.SimpleQueue()
+        self._means = means
+        self._line: Line | None = None
+        self._link: Link | None = None
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="kv-read", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing = True
+        self.reads.put(None)
+        if line := self._line:
+            line.interrupt()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._closing:
+            read = None
+            with contextlib.suppress(queue.Empty):
+                read = self.reads.get(timeout=_WATCH_SECONDS)
+            if self._line and self._line.stirs(wait=False):  # an owner says nothing unasked, so it has left
+                self._disconnect()
+            if read:
+                self._read(*read)
+            elif not self._link and self._means.retire(self):
+                return
+        self._disconnect()
+        self._fail_waiting("the endpoint is closed")
+
+    def _read(self, pairs: Pairs, layers: range, future: Future[Receipt]) -> None:
+        nbytes = len(pairs) * len(layers) * self.descriptor.layout.block_bytes
+        try:
+            link = self._link or self._connect()
+            started = time.monotonic()
+            if pairs:
+                link.read(pairs, layers)
+        except Exception as error:  # noqa: BLE001 - whatever it is, the caller must hear of it
+            self._disconnect()
+            reason = f"cannot read {self.descriptor.name}: {error}"
+            self._fail_waiting(reason)  # or each would wait out a frozen peer in turn
+            future.set_exception(TransferError(reason))
+        else:
+            self._means.throttle.pace(started, nbytes)
+            future.set_result(Receipt(nbytes, time.monotonic() - started, self.transport or ""))
+
+    def _connect(self) -> Link:
+        means, peer, objections = self._means, self.descriptor, []
+        for name, transport in means.transports.items():
+            connection = socket.create_connection((peer.host, peer.port), means.options.timeout)
+            line = self._line = Line(connection, means.options.timeout)
+            line.prove(means.secret, peer.name)
+            try:
+                line.send(Open(name))
+                if line.receive(Opened).layout != peer.layout:
+                    raise TransferError("the pool's layout is not the descriptor's")
+                self._link, self.transport = transport.connect(line, peer.layout), name
+            except TransferError as error:
+                objections.append(f"{name}: {error}")
+                self._disconnect()
+                continue
+            _log.info("Reading KV from %s by %s%s", peer.name, name, "".join(f"; not {each}" for each in objections))
+            return self._link
+        raise TransferError("; ".join(objections))
+
+    def _disconnect(self) -> None:
+        for part in (self._link, self._line):
+            if part:
+                part.close()
+        self._link = self._line = self.transport = None
+
+    def _fail_waiting(self, reason: str) -> None:
+        while not self.reads.empty():
+            if read := self.reads.get():
+                read[2].set_exception(TransferError(reason))

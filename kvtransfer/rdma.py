@@ -1,0 +1,121 @@
+"""One-sided RDMA reads. The NIC holds each to the registered range.
+
+A pool that the driver will not register (GPU memory without GPUDirect, or more than may be locked) is reached through a
+stage: its owner fills one on request, and its reader empties one. The two sides decide apart.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from typing import TYPE_CHECKING, Any
+
+from batonserve.kernels.blocks import Pairs, runs
+from batonserve.kvtransfer.line import Line, Note
+from batonserve.kvtransfer.pool import Pool
+from batonserve.kvtransfer.stage import Stage, Wanted, pieces, requests
+from batonserve.kvtransfer.transport import Options, TransferError
+from batonserve.messages import PoolLayout
+
+if TYPE_CHECKING:
+    from batonserve.kvtransfer.verbs import Port
+
+_log = logging.getLogger(__name__)
+
+
+class _Region(Note):
+    address: int
+    key: int
+    staged: bool
+
+
+class _Staged(Note):
+    pass
+
+
+class Rdma:
+    def __init__(self, pool: Pool, options: Options) -> None:
+        try:
+            from batonserve.kvtransfer.verbs import Port
+        except ImportError as error:
+            raise TransferError(f"it needs pyverbs, such as Debian's python3-pyverbs ({error})") from None
+        self._pool = pool
+        self._port = Port(options)
+        self._registered = None
+        try:
+            self._registered = self._port.register(pool.blocks) if options.rdma_direct else None
+        except TransferError as error:
+            _log.info("RDMA passes through host memory: %s", error)
+
+    def serve(self, line: Line) -> None:
+        with contextlib.closing(_End(self._port, self._pool, self._registered, line, readable=True)) as end:
+            line.send(_Region(end.region.buf, end.region.rkey, bool(end.stage)))
+            for layers, blocks in requests(line, self._pool.layout):
+                if end.stage:
+                    end.stage.load(layers, blocks)
+                line.send(_Staged())
+
+    def connect(self, line: Line, theirs: PoolLayout) -> _RdmaLink:
+        end = _End(self._port, self._pool, self._registered, line, readable=False)
+        try:
+            return _RdmaLink(end, self._pool, line, theirs)
+        except BaseException:
+            end.close()
+            raise
+
+
+class _End:
+    """A connected queue pair, and the memory at this end of it."""
+
+    def __init__(self, port: Port, pool: Pool, registered: Any, line: Line, readable: bool) -> None:
+        from batonserve.kvtransfer.verbs import QueueAddress, QueuePair
+
+        self.port = port
+        self.stage = None if registered else Stage(pool)
+        with contextlib.ExitStack() as made:
+            self.region = made.enter_context(port.register(self.stage.memory)) if self.stage else registered
+            self.queue = made.enter_context(contextlib.closing(QueuePair(port)))
+            line.send(self.queue.address)
+            self.queue.connect(line.receive(QueueAddress), readable)
+            self.close = made.pop_all().close
+
+
+class _RdmaLink:
+    def __init__(self, end: _End, pool: Pool, line: Line, theirs: PoolLayout) -> None:
+        self._end = end
+        self._pool = pool
+        self._line = line
+        self._their_blocks = theirs.blocks
+        self._theirs = line.receive(_Region)
+        self._probe = pool.host_memory(64)
+        with end.port.register(self._probe) as probe:  # two NICs may be on different fabrics
+            end.queue.read([(probe.buf, self._theirs.address, 1)], probe.lkey, self._theirs.key, line.timeout)
+
+    def read(self, pairs: Pairs, layers: range) -> None:
+        end, layout, size = self._end, self._pool.layout, self._pool.layout.block_bytes
+        for piece in pieces(layout, layers, pairs):
+            ours, theirs = [to for to, _ in piece], [origin for _, origin in piece]
+            if self._theirs.staged:
+                self._line.send(Wanted(layers.start, layers.stop, theirs))
+                self._line.receive(_Staged)
+            our_rows, our_places = _places(bool(end.stage), layout.blocks, layers, ours)
+            their_rows, their_places = _places(self._theirs.staged, self._their_blocks, layers, theirs)
+            joined, here, there = runs(zip(our_places, their_places, strict=True)), end.region.buf, self._theirs.address
+            spans = [
+                (here + (our_row + to) * size, there + (their_row + origin) * size, count * size)
+                for our_row, their_row in zip(our_rows, their_rows, strict=True)
+                for to, origin, count in joined
+            ]
+            end.queue.read(spans, end.region.lkey, self._theirs.key, self._line.timeout)
+            if end.stage:
+                end.stage.unload(layers, ours)
+
+    def close(self) -> None:
+        self._end.close()
+
+
+def _places(staged: bool, total: int, layers: range, blocks: list[int]) -> tuple[list[int], list[int]]:
+    """Where each layer starts in a region, and each block in a layer, both counted in blocks."""
+    if staged:
+        return [row * len(blocks) for row in range(len(layers))], list(range(len(blocks)))
+    return [layer * total for layer in layers], blocks

@@ -1,0 +1,57 @@
+"""Blocks on the line itself. Host memory goes to and from the socket with no copy of ours."""
+
+from collections.abc import Sequence
+
+from batonserve.kernels.blocks import Pairs, runs
+from batonserve.kvtransfer.line import Line, Note
+from batonserve.kvtransfer.pool import Pool
+from batonserve.kvtransfer.stage import Stage, Wanted, pieces, requests
+from batonserve.kvtransfer.transport import Options
+from batonserve.messages import PoolLayout
+
+
+class _Coming(Note):
+    pass
+
+
+class Tcp:
+    def __init__(self, pool: Pool, _: Options) -> None:
+        self._pool = pool
+
+    def serve(self, line: Line) -> None:
+        pool = self._pool
+        stage = None if pool.on_host else Stage(pool)
+        for layers, blocks in requests(line, pool.layout):
+            line.send(_Coming())
+            for piece in pieces(pool.layout, layers, blocks):
+                staged = stage and stage.load(layers, piece).array.data.cast("B")
+                line.send_buffers([staged] if staged else _buffers(pool, layers, piece))
+
+    def connect(self, line: Line, _: PoolLayout) -> "_TcpLink":
+        return _TcpLink(self._pool, line)
+
+
+class _TcpLink:
+    def __init__(self, pool: Pool, line: Line) -> None:
+        self._pool = pool
+        self._line = line
+        self._stage = None if pool.on_host else Stage(pool)
+
+    def read(self, pairs: Pairs, layers: range) -> None:
+        self._line.send(Wanted(layers.start, layers.stop, [origin for _, origin in pairs]))
+        self._line.receive(_Coming)
+        for piece in pieces(self._pool.layout, layers, [to for to, _ in pairs]):
+            if stage := self._stage:
+                self._line.fill_buffers([stage.view(layers, len(piece)).array.data.cast("B")])
+                stage.unload(layers, piece)
+            else:
+                self._line.fill_buffers(_buffers(self._pool, layers, piece))
+
+    def close(self) -> None:
+        """Bytes land only inside `read`."""
+
+
+def _buffers(pool: Pool, layers: range, blocks: Sequence[int]) -> list[memoryview]:
+    memory, size, joined = pool.blocks.array.data.cast("B"), pool.layout.block_bytes, runs(enumerate(blocks))
+    starts = [layer * pool.layout.blocks for layer in layers]
+    return [memory[(at + block) * size : (at + block + count) * size] for at in starts for _, block, count in joined]

@@ -1,0 +1,102 @@
+"""The global scheduler over real workers, channels and Redis, in one process so that a test can slow a worker down."""
+
+import asyncio
+import contextlib
+import copy
+import gc
+import time
+
+import pytest
+import redis
+from served import redis_server
+from tiny import alone, engine_for, essence, plan_for, prompt, record
+
+from batonserve.cluster.station import Station
+from batonserve.router.dispatch import Dispatcher
+from batonserve.router.fleet import Fleet
+from batonserve.router.placement import Policy
+from batonserve.router.redis_registry import RedisRegistry
+
+
+class Cluster:
+    def __init__(self, folder, url, ending):
+        self.folder, self.url, self.ending = folder, url, ending
+        self.dispatcher = Dispatcher(Fleet(RedisRegistry(url, "topic", 600), Policy(16, 16, 0)))
+        ending.callback(self.dispatcher.close)
+
+    async def start(self, role, **settings):
+        station = await asyncio.to_thread(Station, plan_for(self.folder, **settings), role, "127.0.0.1", 0, b"s" * 16)
+        await station.start(RedisRegistry(self.url, "topic", 600))
+        self.ending.push_async_callback(station.stop)
+        station._worker._imports._token_seconds = 10.0  # so that borrowing beats computing on any machine
+        return station._worker
+
+    async def answer(self, request):
+        return [output async for batch in self.dispatcher.generate(copy.deepcopy(request)) for output in batch]
+
+    async def indexed(self, tokens, blocks):
+        fleet = self.dispatcher.fleet
+        await fleet.refresh()
+        keys = fleet._keys(record(tokens), fleet._weights)
+        while max((m.cached_blocks for m in await fleet.registry.shortlist(keys, 1)), default=0) < blocks:
+            await asyncio.sleep(0.02)
+
+
+@pytest.fixture
+def run(checkpoints, tmp_path):
+    async def within(scenario, url):
+        async with contextlib.AsyncExitStack() as ending:
+            await scenario(Cluster(checkpoints.get(), url, ending))
+
+    with redis_server(tmp_path) as url:
+        yield lambda scenario: asyncio.run(within(scenario, url))
+    gc.unfreeze()  # which a worker froze
+
+
+@pytest.fixture(scope="module")
+def undivided(checkpoints):
+    engine = engine_for(checkpoints.get())
+    return lambda each: alone(engine, [each])[0]
+
+
+@pytest.mark.parametrize("role", ["decode", "prefill"])
+def test_waiting_requests_move_to_a_worker_that_joins(run, undivided, role):
+    requests = [record(prompt(40, seed), 20, seed) for seed in range(5)]
+    expected = list(map(undivided, requests))
+
+    async def scenario(cluster):
+        busy = await cluster.start(role, max_num_seqs=1)
+        if role == "prefill":
+            await cluster.start("decode")
+        busy.engine.step, step = lambda: time.sleep(0.01) or [], busy.engine.step  # it hears, and does not compute
+        answers = [asyncio.create_task(cluster.answer(request)) for request in requests]
+        while sum(m.report.waiting for m in cluster.dispatcher.fleet.members if m.report.role == role) < 5:
+            await asyncio.sleep(0.05)
+        idle = await cluster.start(role)
+        await asyncio.wait(answers, return_when=asyncio.FIRST_COMPLETED)
+        assert idle.engine.scheduler.prefill_tokens and not busy.engine.scheduler.prefill_tokens
+        busy.engine.step = step
+        assert [list(map(essence, await answer)) for answer in answers] == expected
+
+    run(scenario)
+
+
+def test_each_turn_finds_the_last_also_after_redis_lost_everything(run, undivided):
+    async def scenario(cluster):
+        source, *readers = [await cluster.start(role) for role in ("prefill", "decode", "decode")]
+        tokens = []
+        for turn in range(3):
+            request = record(tokens + prompt(33, turn), 47, seed=turn)
+            answer = await cluster.answer(request)
+            assert list(map(essence, answer)) == undivided(request)
+            assert answer[0].opening.cached_tokens == max(len(tokens) - 16, 0)
+            tokens = request.tokens + [output.token for output in answer]
+            if turn == 1:
+                redis.from_url(cluster.url).flushall()
+            await cluster.indexed(tokens, len(tokens) // 16 - 1)
+            while len(cluster.dispatcher.fleet.members) < 3 or any(m.load for m in cluster.dispatcher.fleet.members):
+                await asyncio.sleep(0.05)
+        assert sorted(reader.engine.scheduler.generated_tokens for reader in readers) == [0, 3 * 47]
+        assert source.engine.scheduler.prefill_tokens == 32 + 2 * 48  # it borrowed what the reader had generated
+
+    run(scenario)

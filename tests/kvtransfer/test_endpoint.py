@@ -1,0 +1,128 @@
+"""The choice of a transport, the guards of an owner, and the throttle."""
+
+import contextlib
+import socket
+import threading
+
+import numpy as np
+import pytest
+from owner import LAYOUT, SECRET, make_pool, pattern
+
+from batonserve.kvtransfer import Endpoint, Options, Pool, PoolDescriptor, PoolLayout, TransferError, line, mapped, peer
+from batonserve.kvtransfer.server import MAX_STRANGERS, Open, Opened
+from batonserve.kvtransfer.stage import Wanted
+
+
+@pytest.fixture
+def endpoint():
+    with contextlib.ExitStack() as made:
+        yield lambda memory="shared", secret=SECRET, **options: made.enter_context(
+            Endpoint(make_pool(memory, pattern()), secret, Options(**options))
+        )
+
+
+def connect(descriptor):
+    return socket.create_connection((descriptor.host, descriptor.port), 60)
+
+
+def test_auto_picks_for_each_pair(endpoint, monkeypatch):
+    reader, near, plain, only_tcp, far = (
+        endpoint(),
+        endpoint(),
+        endpoint("plain"),
+        endpoint(transport="tcp"),
+        endpoint(),
+    )
+    far.pool.handle = far.pool.handle[:-32] + b"0" * 32  # as from another container
+    owners = near, plain, only_tcp, far, endpoint("plain", host="::1")
+    expected = ["shm", *["rdma" if "rdma" in reader.transports else "tcp"] * 4]
+    expected[2] = "tcp"
+    assert [reader.read(owner.descriptor, [(1, 0)]).result().transport for owner in owners] == expected
+    assert list(reader.routes.values()) == expected
+
+    monkeypatch.setattr(mapped, "_machine", lambda: threading.current_thread().name)
+    with pytest.raises(TransferError, match="shm: the peer is on another machine"):
+        endpoint(transport="shm").read(near.descriptor, [(1, 0)]).result()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"transport": "pigeon"}, "no transport 'pigeon'"),
+        ({"transport": "cuda-ipc"}, "cannot share a SharedPool"),
+        ({"transport": "shm", "memory": "plain"}, "cannot share a Pool"),
+        ({"rdma_device": "absent0"}, "rdma does not work here"),
+        ({"secret": b"short"}, "at least 16 bytes"),
+        ({"port": 99999}, "Cannot listen"),
+    ],
+)
+def test_an_endpoint_that_cannot_work_says_why(endpoint, arguments, message):
+    with pytest.raises(TransferError, match=message):
+        endpoint(**arguments)
+
+
+def test_shared_blocks_of_whole_cache_lines():
+    theirs = pattern(PoolLayout(3, 5, 192))
+    with (
+        Endpoint(make_pool("shared", theirs), SECRET) as owner,
+        Endpoint(make_pool("shared", 0 * theirs), SECRET) as reader,
+    ):
+        reader.read(owner.descriptor, [(3, 4), (0, 1)], range(1, 3)).result()
+    expected = 0 * theirs
+    expected[1:, [3, 0]] = theirs[1:, [4, 1]]
+    assert np.array_equal(reader.pool.blocks.array, expected)
+
+
+def test_an_array_of_any_type_is_registered_in_place():
+    theirs, ours = np.arange(48, dtype=np.float16).reshape(2, 3, 2, 4), np.zeros((2, 1, 8), np.float16)
+    with Endpoint(Pool.over(theirs), SECRET) as owner, Endpoint(Pool.over(ours), SECRET) as reader:
+        reader.read(owner.descriptor, [(0, 2)]).result()
+    assert np.array_equal(ours[:, 0], theirs[:, 2].reshape(2, 8))
+    assert "closed" in str(reader.read(owner.descriptor, [(0, 2)]).exception())
+    with pytest.raises(TransferError, match="contiguous"):
+        Pool.over(theirs[:, ::2])
+
+
+@pytest.mark.parametrize("wanted", [Wanted(0, 4, [700]), Wanted(0, 4, [-1]), Wanted(0, 5, [0]), Wanted(2, 2, [0])])
+def test_the_owner_checks_ranges_too(endpoint, wanted):
+    owner = endpoint().descriptor
+    with contextlib.closing(line.Line(connect(owner), 60)) as asking:
+        asking.prove(SECRET, owner.name)
+        asking.send(Open("tcp"))
+        asking.receive(Opened)
+        asking.send(wanted)
+        with pytest.raises(TransferError, match="outside"):
+            asking.receive(Opened)
+
+
+def test_strangers_get_no_handle_and_keep_out_no_peer(endpoint):
+    owner = endpoint(timeout=600)
+    with contextlib.ExitStack() as made:
+        silent = [made.enter_context(connect(owner.descriptor)) for _ in range(MAX_STRANGERS + 5)]
+        for noise in (b"GET / HTTP/1.1\r\n\r\n", b"\0\0\0\1\xc1", b"\0\0\0\0"):
+            with connect(owner.descriptor) as stranger, contextlib.suppress(ConnectionResetError):
+                stranger.sendall(noise)
+                assert b"/proc" not in stranger.makefile("rb").read()
+        assert endpoint().read(owner.descriptor, [(0, 1)]).result().transport == "shm"
+        assert b"/proc" not in silent[0].makefile("rb").read()  # it was closed to make room
+
+
+def test_an_owner_without_the_secret_is_not_believed(endpoint):
+    def pose(listener):
+        with contextlib.closing(line.Line(listener.accept()[0], 60)) as posing:
+            posing.send(line._Hello("pool", b"nonce"))
+            posing.send(posing.receive(line._Proof))
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=pose, args=[listener]).start()
+        read = endpoint().read(PoolDescriptor("pool", *listener.getsockname(), LAYOUT), [(0, 0)])
+        assert "the owner's secret" in str(read.exception())
+
+
+def test_the_throttle_shares_one_rate_among_reads(monkeypatch):
+    naps = []
+    monkeypatch.setattr(peer, "time", type("Clock", (), {"monotonic": lambda: 10.0, "sleep": naps.append}))
+    throttle = peer.Throttle(100)
+    for started in (5, 10, 10):
+        throttle.pace(started, 200)
+    assert naps == [0, 2, 4]
