@@ -1,8 +1,12 @@
 """The choice of a transport, the guards of an owner, and the throttle."""
 
 import contextlib
+import os
 import socket
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +23,9 @@ def endpoint():
         yield lambda memory="shared", secret=SECRET, **options: made.enter_context(
             Endpoint(make_pool(memory, pattern()), secret, Options(**options))
         )
+
+
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2] / "src")}
 
 
 def connect(descriptor):
@@ -59,6 +66,12 @@ def test_auto_picks_for_each_pair(endpoint, monkeypatch):
 def test_an_endpoint_that_cannot_work_says_why(endpoint, arguments, message):
     with pytest.raises(TransferError, match=message):
         endpoint(**arguments)
+
+
+def test_the_manuals_example_runs_without_a_framework_or_the_cluster():
+    example = (Path(__file__).parents[2] / "docs/transfer.md").read_text().split("```")[1].removeprefix("python")
+    check = "import sys; assert not {'torch', 'paddle', 'triton', 'ray', 'redis', 'zmq'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", example + check], env=ENVIRONMENT, check=True)
 
 
 def test_shared_blocks_of_whole_cache_lines():
