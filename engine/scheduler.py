@@ -4,17 +4,12 @@ A step may be scheduled while the one before is in flight, its drawn tokens stil
 only when nothing in flight writes to them, so whoever takes a block may fill it from any stream.
 """
 
-import bisect
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 from batonserve.engine.blocks import BlockPool, extend_keys, salted_key
 from batonserve.engine.sequence import Sequence, State
+from batonserve.engine.waiting import Waiting, by_order
 from batonserve.messages import Output
-
-ARRIVALS_PER_PRIORITY = 4096
-"""A step of priority is worth this many places in the queue, so the worst priority still has its turn."""
-_order = attrgetter("order")
 
 
 @dataclass(slots=True)
@@ -47,7 +42,7 @@ class Scheduler:
         self.pool = pool
         self.swapped = swapped
         self.block_size = block_size
-        self.waiting: list[Sequence] = []  # in order
+        self.waiting = Waiting()
         self.running: dict[Sequence, None] = {}  # oldest first
         self.restoring: dict[Sequence, list[int]] = {}  # the slots of its next blocks
         self.filling: dict[Sequence, None] = {}
@@ -59,19 +54,14 @@ class Scheduler:
         self._max_seqs = max_seqs
         self._cache_root = cache_root
         self._steps_in_flight = 0
-        self._arrivals = 0
 
     def add(self, sequence: Sequence) -> None:
         assert self.blocks_for(sequence.limit - 1) <= self.pool.total, "a sequence must fit the pool alone"
-        self._arrivals += 1
-        sequence.order = self._arrivals + ARRIVALS_PER_PRIORITY * sequence.priority, self._arrivals
-        bisect.insort(self.waiting, sequence, key=_order)
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """End a sequence, in whatever state. One that is filling or restoring keeps its blocks until that ends."""
-        at = bisect.bisect_left(self.waiting, sequence.order, key=_order)
-        if self.waiting[at : at + 1] == [sequence]:
-            del self.waiting[at]
+        self.waiting.discard(sequence)
         for queue in (self.running, self.pinned):
             queue.pop(sequence, None)
         sequence.state = State.DONE
@@ -205,11 +195,11 @@ class Scheduler:
 
     def _preempt_last(self) -> Sequence:
         """Its tokens stay, so it resumes like a new request, from whatever the cache still has."""
-        sequence = max(self.running, key=_order)
+        sequence = max(self.running, key=by_order)
         del self.running[sequence]
         self._release(sequence)
         sequence.state = State.WAITING
-        bisect.insort(self.waiting, sequence, key=_order)
+        self.waiting.put_back(sequence)
         sequence.preemptions += 1
         self.preemptions += 1
         return sequence
@@ -217,9 +207,9 @@ class Scheduler:
     def _admit(self) -> Sequence | None:
         """Start waiting sequences in order, each with blocks for all its known tokens, until one has work to run."""
         while self.waiting and len(self.running) + len(self.filling) + len(self.restoring) < self._max_seqs:
-            if not self._start(self.waiting[0]):
+            if not self._start(self.waiting.first):
                 break
-            if (sequence := self.waiting.pop(0)).state is State.RUNNING:
+            if (sequence := self.waiting.pop()).state is State.RUNNING:
                 return sequence
         return None
 

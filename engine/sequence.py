@@ -47,7 +47,7 @@ class Sequence:
     by_layers: bool = False
     """Whether its reader wants to hear of each group of layers."""
 
-    order: tuple[int, int] = (0, 0)
+    order: tuple[float, int] = (0, 0)
     """The lowest starts first, and is preempted last."""
     preemptions: int = 0
     reused: int | None = None

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from batonserve.engine.blocks import BlockPool, extend_keys, root_key
-from batonserve.engine.scheduler import ARRIVALS_PER_PRIORITY, Scheduler
+from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import Sequence, State
 from batonserve.engine.swap import Swap
+from batonserve.engine.waiting import MOST_OVERTAKES
 from batonserve.kernels.tensor import Tensor
 
 EOS = 0
@@ -183,13 +184,13 @@ def test_a_long_prompt_is_chunked_beside_decoding_sequences():
 
 
 def test_a_lower_priority_goes_first_but_not_for_ever():
-    scheduler = Scheduler(BlockPool(1), 4, 1, 1, None)
-    scheduler.add(patient := Sequence("patient", [1], 2, b"draw", priority=1))
-    for index in range(2 * ARRIVALS_PER_PRIORITY):
-        scheduler.add(Sequence(str(index), [1], 2, b"draw"))
-    scheduler.add(urgent := Sequence("urgent", [1], 2, b"draw", priority=-3))
-    assert scheduler.schedule().sequences == [urgent]
-    assert scheduler.waiting.index(patient) == ARRIVALS_PER_PRIORITY - 1
+    scheduler, started = Scheduler(BlockPool(1), 4, 1, 1, None), []
+    for name, priority in (("last", 2**31 - 1), ("patient", 1), ("urgent", -(2**31))):
+        scheduler.add(Sequence(name, [1], 2, b"draw", priority=priority))
+    for _ in range(3 * MOST_OVERTAKES):
+        scheduler.add(Sequence("ordinary", [1], 2, b"draw"))
+        started += [output.attempt for output in scheduler.complete(scheduler.schedule(), [5])]
+    assert [started.index(name) for name in ("urgent", "last", "patient")] == [0, 64, 129]
 
 
 def test_the_worst_priority_is_preempted_first():
@@ -198,7 +199,7 @@ def test_the_worst_priority_is_preempted_first():
     scheduler.complete(scheduler.schedule(), [5])
     scheduler.add(new := Sequence("new", [1, 1], 4, b"draw"))
     scheduler.complete(scheduler.schedule(), [5, 5])
-    assert (scheduler.schedule().sequences, scheduler.waiting) == ([new], [old])
+    assert (scheduler.schedule().sequences, list(scheduler.waiting)) == ([new], [old])
 
 
 def test_the_pool_evicts_the_least_recently_used_prefix_from_its_end():
