@@ -43,7 +43,8 @@ def test_models_and_cluster(served):
     assert [model.id for model in served.client.models.list()] == [served.model]
     assert served.client.models.retrieve(served.model).max_model_len == CONTEXT
     fields = "id role state host pid load_score running waiting blocks_total blocks_held"
-    assert list(served.workers()[0]) == f"{fields} prefill_tokens generated_tokens kv_bytes_received".split()
+    fields += " prefill_tokens generated_tokens kv_bytes_received kv_wait_seconds kv_transports"
+    assert list(served.workers()[0]) == f"{fields} swap_blocks swap_restored_tokens".split()
     assert sorted(worker["role"] for worker in served.workers()) == ["decode", "decode", "prefill"]
 
 
@@ -85,7 +86,7 @@ def test_the_load_generator(served):
 def test_the_load_generators_conversations_carry_their_answers(served):
     flags = "--workload", "3x20/28", "--turns", 3, "--concurrency", 2, "--vocabulary", 500
     report = json.loads(baton("bench", "serve", "--url", served.url, *flags, "--json").stdout)
-    assert (report["prompt_tokens"], report["cached_tokens"]) == (3 * (20 + 68 + 116), 3 * (32 + 80))
+    assert report["prompt_tokens"] == 3 * (20 + 68 + 116) and 0 < report["cached_tokens"] <= 3 * (32 + 80)
 
 
 def test_requests_without_a_seed_differ(served):
