@@ -56,7 +56,7 @@ class Api:
         self._readers = ThreadPoolExecutor(32, "intake"), ThreadPoolExecutor(2, "large-intake")
 
     def app(self) -> FastAPI:
-        app, settings = FastAPI(docs_url=None, redoc_url=None), self._settings
+        app, settings = FastAPI(openapi_url=None), self._settings
         posts: dict[str, tuple[Callable[..., Any], Any]] = {
             "/v1/chat/completions": (self.chat, ChatRequest),
             "/v1/completions": (self.complete, CompletionRequest),
@@ -70,7 +70,8 @@ class Api:
         app.get("/v1/cluster")(self.cluster)
         for route in (app.get("/health"), app.get("/ping"), app.post("/ping")):
             route(self.health)
-        app.openapi_schema = openapi.describe(app, {path: body for path, (_, body) in posts.items()})
+        page = openapi.describe(app, {path: body for path, (_, body) in posts.items()})
+        app.get("/openapi.json")(lambda: json_response(page))
         for kind in (RequestError, HTTPException, ClientDisconnect):
             app.add_exception_handler(kind, _refuse)
         key = settings.api_key.get_secret_value() if settings.api_key else None

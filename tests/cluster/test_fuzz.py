@@ -1,8 +1,11 @@
 """Seeded schemathesis runs against the cluster's own OpenAPI page."""
 
+import json
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 from served import eventually
@@ -20,7 +23,7 @@ def map_body(context, body):
 """
 
 
-@pytest.mark.parametrize(("seed", "examples"), [(1, 40), pytest.param(2, 400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("seed", "examples"), [(1, 40), pytest.param(2, 100, marks=pytest.mark.slow)])
 def test_no_request_gets_a_server_error(featured, tmp_path, monkeypatch, seed, examples):
     (tmp_path / "hooks.py").write_text(_HOOKS)
     monkeypatch.setenv("SCHEMATHESIS_HOOKS", "hooks")
@@ -29,7 +32,12 @@ def test_no_request_gets_a_server_error(featured, tmp_path, monkeypatch, seed, e
     command += ["--max-examples", examples, "--header", f"Authorization: Bearer {featured.client.api_key}"]
     command += ["--checks", "not_a_server_error,response_schema_conformance", "--request-timeout", 120]
     command += ["--phases", "fuzzing" if seed == 1 else "coverage,fuzzing", "--suppress-health-check", "all"]
+    command += ["--report-har-path", "traffic.har"]
     run = subprocess.run(list(map(str, command)), cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
+    traffic = json.loads((tmp_path / "traffic.har").read_text())["log"]["entries"]
+    answers = Counter((urlsplit(entry["request"]["url"]).path, entry["response"]["status"]) for entry in traffic)
+    for path in ("/v1/completions", "/v1/chat/completions"):  # or the run has shown nothing
+        assert min(answers[path, 200], answers[path, 400]) >= examples // 20, answers
     assert eventually(featured.clean) and workers <= {worker["id"] for worker in featured.workers()}
     assert "Traceback" not in featured.log
