@@ -27,8 +27,8 @@ class Ours:
         self.greeting = msgspec.msgpack.encode(self._endpoint.descriptor)
 
     def connect(self, greeting: bytes, pairs: Pairs) -> Callable[[], object]:
-        peer = msgspec.msgpack.decode(greeting, type=PoolDescriptor)
-        return lambda: self._endpoint.read(peer, pairs).result()
+        peer, listed = msgspec.msgpack.decode(greeting, type=PoolDescriptor), np.array(pairs)
+        return lambda: self._endpoint.read(peer, listed).result()
 
 
 class Nixl:

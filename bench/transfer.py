@@ -93,8 +93,8 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def _content(layout: PoolLayout, layer: int) -> np.ndarray:
-    noise = np.random.default_rng(layer).bytes(layout.blocks * layout.block_bytes)
-    return np.frombuffer(noise, np.uint8).reshape(layout.blocks, -1)
+    noise = np.random.SFC64(layer).random_raw(layout.blocks * layout.block_bytes // 8)
+    return noise.view(np.uint8).reshape(layout.blocks, -1)
 
 
 @contextlib.contextmanager

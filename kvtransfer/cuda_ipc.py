@@ -56,7 +56,7 @@ class CudaPool(GpuPool, MappablePool):
         self._pairs = backend.empty((layout.blocks, 2), "int32")
         self._copying = threading.Lock()
         backend.record().synchronize()
-        self.copy_mapped(self.blocks, self.blocks, [(0, 0)])  # compiles the kernel
+        self.copy_mapped(self.blocks, self.blocks, np.zeros((1, 2), np.int64))  # compiles the kernel
 
     def map(self, handle: bytes, size: int) -> Tensor:
         if len(handle) != ctypes.sizeof(_IpcHandle):
@@ -73,11 +73,11 @@ class CudaPool(GpuPool, MappablePool):
             raise TransferError(f"the peer's pool has {mapped.value} bytes, not {size}")
         return memory
 
-    def copy_mapped(self, target: Tensor, source: Tensor, pairs: Pairs) -> None:
+    def copy_mapped(self, target: Tensor, source: Tensor, pairs: np.ndarray) -> None:
         backend = self._backend
         with self._copying, backend.aside():
             listed = self._pairs[: len(pairs)]
-            backend.copy(listed, Tensor.over(np.array(pairs, np.int32)))
+            backend.copy(listed, Tensor.over(pairs.astype(np.int32)))
             self._copier.copy(target, source, listed)
             backend.record().synchronize()
 

@@ -7,6 +7,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Self
 
+import numpy as np
+
 from batonserve.kvtransfer.mapped import Mapped
 from batonserve.kvtransfer.peer import Means, Peer, Receipt, Throttle
 from batonserve.kvtransfer.pool import Pool, check_range
@@ -49,7 +51,7 @@ class Endpoint:
             return {peer.name: name for peer, reader in self._peers.items() if (name := reader.transport)}
 
     def read(
-        self, peer: PoolDescriptor, pairs: Iterable[tuple[int, int]], layers: range | None = None
+        self, peer: PoolDescriptor, pairs: Iterable[tuple[int, int]] | np.ndarray, layers: range | None = None
     ) -> Future[Receipt]:
         """Copy blocks, given as (ours, theirs), in all layers or some. Once the future is done nothing writes to ours.
 
@@ -57,14 +59,15 @@ class Endpoint:
         """
         future: Future[Receipt] = Future()
         future.set_running_or_notify_cancel()
-        ours, theirs, listed = self.pool.layout, peer.layout, [(int(to), int(origin)) for to, origin in pairs]
+        ours, theirs = self.pool.layout, peer.layout
+        listed = np.array(pairs if isinstance(pairs, np.ndarray) else list(pairs), np.int64).reshape(-1, 2)
         layers = range(ours.layers) if layers is None else layers
         try:
             if (theirs.layers, theirs.block_bytes) != (ours.layers, ours.block_bytes):
                 raise TransferError(f"the peer has {theirs}, and we have {ours}")
-            check_range(ours, layers, targets := [to for to, _ in listed])
-            check_range(theirs, layers, [origin for _, origin in listed])
-            if len(set(targets)) < len(targets):
+            check_range(ours, layers, listed[:, 0])
+            check_range(theirs, layers, listed[:, 1])
+            if np.bincount(listed[:, 0]).max(initial=0) > 1:
                 raise TransferError("two blocks are aimed at one")
             with self._lock:
                 if self._closed:

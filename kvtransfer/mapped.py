@@ -3,7 +3,8 @@
 import functools
 from pathlib import Path
 
-from batonserve.kernels.blocks import Pairs
+import numpy as np
+
 from batonserve.kernels.tensor import Tensor
 from batonserve.kvtransfer.line import Line, Note
 from batonserve.kvtransfer.pool import MappablePool, Pool, as_blocks
@@ -38,7 +39,7 @@ class _MappedLink:
         self._pool = pool
         self._theirs = theirs
 
-    def read(self, pairs: Pairs, layers: range) -> None:
+    def read(self, pairs: np.ndarray, layers: range) -> None:
         chosen = slice(layers.start, layers.stop)
         self._pool.copy_mapped(self._pool.blocks[chosen], self._theirs[chosen], pairs)
 

@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from batonserve.kernels.blocks import Pairs
+import numpy as np
+
 from batonserve.kvtransfer.line import Line
 from batonserve.kvtransfer.server import Open, Opened
 from batonserve.kvtransfer.transport import Link, Options, TransferError, Transport
@@ -61,7 +62,7 @@ class Peer:
     def __init__(self, descriptor: PoolDescriptor, means: Means) -> None:
         self.descriptor = descriptor
         self.transport: str | None = None
-        self.reads: queue.SimpleQueue[tuple[Pairs, range, Future[Receipt]] | None] = queue.SimpleQueue()
+        self.reads: queue.SimpleQueue[tuple[np.ndarray, range, Future[Receipt]] | None] = queue.SimpleQueue()
         self._means = means
         self._line: Line | None = None
         self._link: Link | None = None
@@ -90,12 +91,12 @@ class Peer:
         self._disconnect()
         self._fail_waiting("the endpoint is closed")
 
-    def _read(self, pairs: Pairs, layers: range, future: Future[Receipt]) -> None:
+    def _read(self, pairs: np.ndarray, layers: range, future: Future[Receipt]) -> None:
         nbytes = len(pairs) * len(layers) * self.descriptor.layout.block_bytes
         try:
             link = self._link or self._connect()
             started = time.monotonic()
-            if pairs:
+            if len(pairs):
                 link.read(pairs, layers)
         except Exception as error:  # noqa: BLE001 - whatever it is, the caller must hear of it
             self._disconnect()

@@ -47,7 +47,7 @@ class MappablePool(Pool, ABC):
         """A peer's pool of this kind. It is unmapped with its last view."""
 
     @abstractmethod
-    def copy_mapped(self, target: Tensor, source: Tensor, pairs: Pairs) -> None:
+    def copy_mapped(self, target: Tensor, source: Tensor, pairs: np.ndarray) -> None:
         """Into layers of this pool, from those of a mapped one. It has ended when it returns."""
 
 
@@ -55,8 +55,8 @@ def as_blocks(memory: Tensor, layout: PoolLayout) -> Tensor:
     return memory.view((layout.layers, layout.blocks, layout.block_bytes), "uint8")
 
 
-def check_range(layout: PoolLayout, layers: range, blocks: list[int]) -> None:
+def check_range(layout: PoolLayout, layers: range, blocks: list[int] | np.ndarray) -> None:
     if not (layers.step == 1 and 0 <= layers.start < layers.stop <= layout.layers):
         raise TransferError(f"layers {layers.start} to {layers.stop} are outside a pool of {layout.layers}")
-    if blocks and not 0 <= min(blocks) <= max(blocks) < layout.blocks:
+    if len(blocks) and not 0 <= np.min(blocks) <= np.max(blocks) < layout.blocks:
         raise TransferError(f"a block is outside a pool of {layout.blocks}")

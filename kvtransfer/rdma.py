@@ -10,7 +10,9 @@ import contextlib
 import logging
 from typing import TYPE_CHECKING, Any
 
-from batonserve.kernels.blocks import Pairs, runs
+import numpy as np
+
+from batonserve.kernels.blocks import runs
 from batonserve.kvtransfer.line import Line, Note
 from batonserve.kvtransfer.pool import Pool
 from batonserve.kvtransfer.stage import Stage, Wanted, pieces, requests
@@ -91,9 +93,9 @@ class _RdmaLink:
         with end.port.register(self._probe) as probe:  # two NICs may be on different fabrics
             end.queue.read([(probe.buf, self._theirs.address, 1)], probe.lkey, self._theirs.key, line.timeout)
 
-    def read(self, pairs: Pairs, layers: range) -> None:
+    def read(self, pairs: np.ndarray, layers: range) -> None:
         end, layout, size = self._end, self._pool.layout, self._pool.layout.block_bytes
-        for piece in pieces(layout, layers, pairs):
+        for piece in pieces(layout, layers, pairs.tolist()):
             ours, theirs = [to for to, _ in piece], [origin for _, origin in piece]
             if self._theirs.staged:
                 self._line.send(Wanted(layers.start, layers.stop, theirs))

@@ -12,7 +12,6 @@ import weakref
 
 import numpy as np
 
-from batonserve.kernels.blocks import Pairs
 from batonserve.kernels.tensor import Tensor
 from batonserve.kvtransfer.pool import MappablePool
 from batonserve.kvtransfer.transport import TransferError
@@ -32,7 +31,7 @@ class SharedPool(MappablePool):
         os.ftruncate(file, layout.nbytes)
         super().__init__(Tensor.over(np.frombuffer(mmap.mmap(file, layout.nbytes), np.uint8)), layout)
         self.handle = f"/proc/{os.getpid()}/fd/{file} {label}".encode()
-        self.copy_mapped(self.blocks[:1], self.blocks[:1], [(0, 0)])  # compiles the loop
+        self.copy_mapped(self.blocks[:1], self.blocks[:1], np.zeros((1, 2), np.int64))  # compiles the loop
 
     def map(self, handle: bytes, size: int) -> Tensor:
         if not (parts := _HANDLE.fullmatch(handle)):
@@ -50,9 +49,9 @@ class SharedPool(MappablePool):
         except (OSError, ValueError) as error:
             raise TransferError(f"cannot map the peer's pool: {error}") from error
 
-    def copy_mapped(self, target: Tensor, source: Tensor, pairs: Pairs) -> None:
+    def copy_mapped(self, target: Tensor, source: Tensor, pairs: np.ndarray) -> None:
         if self.layout.block_bytes % _LINE:
-            return self.copy(target, source, pairs)
+            return self.copy(target, source, pairs.tolist())
         from batonserve.kernels.cpu.streaming import stream_blocks
 
-        stream_blocks(target.array, source.array, np.array(pairs, np.int64))
+        stream_blocks(target.array, source.array, pairs)

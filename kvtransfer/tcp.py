@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from batonserve.kernels.blocks import Pairs, runs
+import numpy as np
+
+from batonserve.kernels.blocks import runs
 from batonserve.kvtransfer.line import Line, Note
 from batonserve.kvtransfer.pool import Pool
 from batonserve.kvtransfer.stage import Stage, Wanted, pieces, requests
@@ -37,10 +39,10 @@ class _TcpLink:
         self._line = line
         self._stage = None if pool.on_host else Stage(pool)
 
-    def read(self, pairs: Pairs, layers: range) -> None:
-        self._line.send(Wanted(layers.start, layers.stop, [origin for _, origin in pairs]))
+    def read(self, pairs: np.ndarray, layers: range) -> None:
+        self._line.send(Wanted(layers.start, layers.stop, pairs[:, 1].tolist()))
         self._line.receive(_Coming)
-        for piece in pieces(self._pool.layout, layers, [to for to, _ in pairs]):
+        for piece in pieces(self._pool.layout, layers, pairs[:, 0].tolist()):
             if stage := self._stage:
                 self._line.fill_buffers([stage.view(layers, len(piece)).array.data.cast("B")])
                 stage.unload(layers, piece)

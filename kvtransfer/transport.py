@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+import numpy as np
+
 from batonserve.errors import BatonError
-from batonserve.kernels.blocks import Pairs
 from batonserve.messages import PoolLayout
 
 if TYPE_CHECKING:
@@ -38,8 +39,8 @@ class Options:
 class Link(Protocol):
     """A reader's way into one peer's pool. One thread uses it, and closes it after any failure."""
 
-    def read(self, pairs: Pairs, layers: range) -> None:
-        """Copy blocks, given as (ours, theirs) and already checked against both layouts."""
+    def read(self, pairs: np.ndarray, layers: range) -> None:
+        """Copy blocks, given as rows of (ours, theirs) and already checked against both layouts."""
 
     def close(self) -> None:
         """From here on nothing writes to our pool, and nothing of the peer's is mapped."""
