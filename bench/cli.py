@@ -1,6 +1,7 @@
 """The subcommands of `baton bench`. Each imports what it needs, so that none needs what another does."""
 
 import json
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +17,8 @@ from batonserve.settings import EngineSettings, make_settings
 app = typer.Typer(no_args_is_help=True, help="Measure Baton, or any OpenAI-compatible server.")
 Shape = Annotated[str, typer.Option(help="A built-in shape, or a model whose config gives one.")]
 _WORKLOADS = "single, batch16, decode, prefill, chat, a multiple such as 10xchat, or REQUESTSxIN/OUT."
+_FAULTS = "kill-, freeze- or drain- with prefill or decode; restart-redis; freeze-redis. Default: all."
+_CHAOS_SETTINGS = "prefill", "decode", "kv_transport", "kv_max_rate", "worker_timeout_seconds"
 _TRANSPORTS = "cuda-ipc, shm, rdma or tcp; nixl or mooncake, if installed. Default: the device's own, and tcp."
 
 
@@ -87,6 +90,30 @@ def placement(
     from batonserve.bench import placement
 
     _show(placement.run(redis, workers, prompts, prompt_tokens), placement.table, as_json)
+
+
+@app.command()
+@with_settings([*(name for name in EngineSettings.model_fields if name != "model"), *_CHAOS_SETTINGS])
+def chaos(
+    given: dict[str, Any],
+    shape: Shape = "toy",
+    workload: Annotated[str, typer.Option(help="The distinct requests, as REQUESTSxIN/OUT.")] = "63x200/200",
+    requests: Annotated[int, typer.Option(min=1, help="Send at least this many.")] = 2000,
+    concurrency: Annotated[int, typer.Option(min=1, max=4096, help="Clients.")] = 16,
+    faults: Annotated[int, typer.Option(min=1, max=10**5, help="How many to inflict.")] = 56,
+    fault: Annotated[list[str] | None, typer.Option(help=_FAULTS)] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Start a cluster, upset it under load, and fail if a request does, a token changes or a block leaks."""
+    from batonserve.bench import chaos, workloads
+
+    settings = make_settings(**{"model": shape, "load_format": "dummy", "decode": 2} | given)
+    (chosen,) = workloads.choose([workload], None)
+    report = chaos.run(
+        settings, chosen, requests, concurrency, fault, faults, lambda line: print(line, file=sys.stderr)
+    )
+    _show(report, chaos.table, as_json)
+    raise typer.Exit(not chaos.passed(report))
 
 
 @app.command()

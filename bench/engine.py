@@ -17,7 +17,6 @@ from batonserve.engine.assembly import build_engine, load_kernels
 from batonserve.engine.core import Engine
 from batonserve.engine.plan import Plan
 from batonserve.engine.runner import Flight
-from batonserve.engine.scheduler import Step
 from batonserve.errors import BatonError
 from batonserve.kernels.cuda_driver import CudaEvent
 from batonserve.messages import Record
@@ -106,8 +105,8 @@ def _launch_times(engine: Engine) -> Iterator[list[tuple[CudaEvent, CudaEvent]]]
     """For each step, when the host had finished queueing it, and when the GPU had finished running it."""
     backend, launch, events = engine.kernels.backend, engine.runner.launch, []
 
-    def timed(step: Step) -> Flight:
-        flight = launch(step)
+    def timed(*arguments: Any) -> Flight:
+        flight = launch(*arguments)
         with backend.aside():
             queued = CudaEvent(backend.stream(), timed=True)
         events.append((queued, CudaEvent(backend.stream(), timed=True)))

@@ -37,9 +37,10 @@ class Timing:
     cached_tokens: int = 0
 
 
-class _Choice(msgspec.Struct):
+class Piece(msgspec.Struct):
     text: str | None = None
     token_ids: list[int] | None = None
+    logprobs: Any = None
 
 
 class _Details(msgspec.Struct):
@@ -53,7 +54,7 @@ class _Usage(msgspec.Struct):
 
 
 class _Chunk(msgspec.Struct):
-    choices: list[_Choice] = []
+    choices: list[Piece] = []
     usage: _Usage | None = None
     error: Any = None
 
@@ -89,17 +90,13 @@ async def send_load(
         clients = asyncio.Semaphore(concurrency) if concurrency else contextlib.nullcontext()
         start = time.perf_counter()
 
-        async def post(arrival: Arrival, body: bytes, answer: list[_Choice] | None = None) -> Timing:
+        async def post(arrival: Arrival, body: bytes, answer: list[Piece] | None = None) -> Timing:
             timing = Timing(time.perf_counter() - start if concurrency else arrival.seconds)
-            try:
-                async with session.post(f"{base}/v1/completions", data=body) as response:
-                    timing.error = await _follow(response, timing, start, answer)
-            except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError, ValueError) as error:
-                timing.error = f"{type(error).__name__}: {error}"
+            await post_stream(session, base, body, timing, start, answer)
             return timing
 
         async def turn(arrival: Arrival, said: Any, number: int) -> Timing:
-            answer: list[_Choice] = []
+            answer: list[Piece] = []
             async with speaking[number]:
                 prompt = histories.get(number, said[:0]) + said
                 body = common | {"prompt": prompt, "max_tokens": arrival.output, "return_token_ids": True}
@@ -118,6 +115,17 @@ async def send_load(
         return await asyncio.gather(*map(request, arrivals, prompts, bodies))
 
 
+async def post_stream(
+    session: aiohttp.ClientSession, base: str, body: bytes, timing: Timing, start: float, answer: list[Piece] | None
+) -> None:
+    """Fills in `timing`, and `answer` if there is one."""
+    try:
+        async with session.post(f"{base}/v1/completions", data=body) as response:
+            timing.error = await _follow(response, timing, start, answer)
+    except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError, ValueError) as error:
+        timing.error = f"{type(error).__name__}: {error}"
+
+
 async def _model(session: aiohttp.ClientSession, base: str, given: str | None) -> str:
     try:
         async with session.get(f"{base}/v1/models", raise_for_status=not given) as response:
@@ -127,7 +135,7 @@ async def _model(session: aiohttp.ClientSession, base: str, given: str | None) -
 
 
 async def _follow(
-    response: aiohttp.ClientResponse, timing: Timing, start: float, answer: list[_Choice] | None
+    response: aiohttp.ClientResponse, timing: Timing, start: float, answer: list[Piece] | None
 ) -> str | None:
     """Read a stream to its end, and say what went wrong, if anything."""
     if response.status != 200:

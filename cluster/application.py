@@ -6,7 +6,6 @@ Serve starts, watches and replaces the replicas. Requests reach workers over the
 import asyncio
 import logging
 import math
-import secrets
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -36,12 +35,12 @@ class RegistryAddress:
 
 class WorkerReplica:
     async def __init__(  # type: ignore[misc]
-        self, plan: Plan, role: Role, registry: RegistryAddress, card_share: float, secret: bytes
+        self, plan: Plan, role: Role, registry: RegistryAddress, card_share: float
     ) -> None:
         from batonserve.cluster.station import Station
 
         host = _prepare_replica()
-        station = await asyncio.to_thread(Station, plan, role, host, card_share, secret)
+        station = await asyncio.to_thread(Station, plan, role, host, card_share)
         await station.start(registry.connect())
         self._station = station
 
@@ -60,13 +59,16 @@ class IngressReplica:
         from batonserve.router.dispatch import Dispatcher
         from batonserve.router.fleet import Fleet
         from batonserve.router.intake import Intake
+        from batonserve.router.lines import Exchange
         from batonserve.router.placement import Policy
 
         _prepare_replica()
         intake = await asyncio.to_thread(Intake, plan)
         intake.vetter.start()
-        policy = Policy(plan.dimensions.block_size, plan.min_remote_tokens, plan.settings.scheduler_min_load_score)
-        self._api = Api(plan.settings, intake, Dispatcher(Fleet(registry.connect(), policy)))
+        settings = plan.settings
+        policy = Policy(plan.dimensions.block_size, plan.min_remote_tokens, settings.scheduler_min_load_score)
+        fleet, exchange = Fleet(registry.connect(), policy), Exchange(settings.secret, settings.worker_timeout_seconds)
+        self._api = Api(settings, intake, Dispatcher(fleet, exchange, settings.max_waiting_time))
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._api.app()
@@ -80,10 +82,16 @@ def build_application(plan: Plan, registry: RegistryAddress, environment: dict[s
     actor = {"num_cpus": 0, "runtime_env": {"env_vars": environment}}
     resources = actor | {"num_gpus": math.floor(card_share * 1e4) / 1e4}
     common = {"max_constructor_retry_count": 1, "logging_config": {"log_level": "WARNING", "enable_access_log": False}}
-    secret = secrets.token_bytes(32)
+    watched = {
+        "ray_actor_options": resources,
+        "health_check_period_s": 1,
+        "health_check_timeout_s": settings.worker_timeout_seconds,
+        "graceful_shutdown_wait_loop_s": 0.01,  # it waits for calls by handle, of which there are none
+        "graceful_shutdown_timeout_s": settings.drain_timeout_seconds + settings.worker_timeout_seconds,
+    }
     workers = [
-        serve.deployment(WorkerReplica, name=role, num_replicas=count, ray_actor_options=resources, **common).bind(
-            plan, role, registry, card_share, secret
+        serve.deployment(WorkerReplica, name=role, num_replicas=count, **watched, **common).bind(
+            plan, role, registry, card_share
         )
         for role, count in counts.items()
         if count

@@ -1,76 +1,101 @@
-"""A worker's sockets: one that ingresses and readers connect to, and one for each prefill worker that it asks."""
+"""A worker's sockets: one that ingresses and readers connect to, and one for each worker that it asks for KV."""
 
 import contextlib
-import logging
 import math
 import os
+import time
 from collections.abc import Iterator
 
-import msgspec
 import zmq
 
-from batonserve import messages
+from batonserve import messages, sockets
 from batonserve.messages import Message
 
-MAX_MESSAGE_BYTES = 2**26
-_log = logging.getLogger(__name__)
+_KNOCK_SECONDS = 1.0
 
 
 class Channel:
-    """A peer is named by its `tcp://` address if we connected to it, and by its routing id if it connected to us."""
+    """A peer is named by its address if we connected to it, and by its routing id if it connected to us."""
 
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, secret: bytes, timeout: float, port: int = 0) -> None:
         self.departed: set[str] = set()
-        """Peers whose connection was found closed."""
+        """Peers whose connection has ended, could not be made, or was silent for `timeout` seconds."""
+        self._secret = secret
         self._context = zmq.Context()
-        for option, value in ((zmq.LINGER, 0), (zmq.SNDHWM, 0), (zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)):
-            self._context.setsockopt(option, value)
-        self._listener = self._context.socket(zmq.ROUTER)
-        self._listener.router_mandatory = True
-        self._listener.bind(f"tcp://{host}:*")
-        self.address: str = self._listener.getsockopt_string(zmq.LAST_ENDPOINT)
-        self._outbound: dict[str, zmq.Socket] = {}
-        self._alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        sockets.configure(self._context, timeout)
+        self._listener = sockets.Listener(self._context, host, port, secret)
+        self.address = self._listener.address
+        self._inbound: set[str] = set()
+        self._outbound: dict[str, tuple[zmq.Socket, zmq.Socket]] = {}  # address: (connection, alarm)
+        self._addresses: dict[zmq.Socket, str] = {}
+        self._knocked = 0.0
+        self._bell = os.fdopen(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "rb", 0)
+        """Open for as long as this object lives, since a thread may ring it after `close`."""
         self._poller = zmq.Poller()
-        self._poller.register(self._listener, zmq.POLLIN)
-        self._poller.register(self._alarm, zmq.POLLIN)
+        self._poller.register(self._listener.socket, zmq.POLLIN)
+        self._poller.register(self._bell.fileno(), zmq.POLLIN)
 
     def wake(self) -> None:
         """End a `receive` that is waiting. Safe from any thread."""
-        os.eventfd_write(self._alarm, 1)
+        os.eventfd_write(self._bell.fileno(), 1)
 
     def post(self, peer: str, message: Message) -> None:
         """Never blocks. A message may be lost, which is why every wait has a deadline."""
-        try:
-            if peer.startswith("tcp://"):
-                self._connection(peer).send(messages.encode(message), zmq.NOBLOCK)
-            else:
-                self._listener.send_multipart([bytes.fromhex(peer), messages.encode(message)], zmq.NOBLOCK)
-        except (zmq.ZMQError, ValueError):
-            self.departed.add(peer)
+        self._send(peer, messages.encode(message))
 
     def receive(self, timeout: float) -> Iterator[tuple[str, Message]]:
         """Wait up to `timeout` seconds for the first message, and give all that have arrived."""
+        ended = []
         for source, _ in self._poller.poll(math.ceil(timeout * 1e3)):
-            if source == self._alarm:
-                os.eventfd_read(self._alarm)
-                continue
-            with contextlib.suppress(zmq.Again):
-                while frames := source.recv_multipart(zmq.NOBLOCK):
-                    peer = frames[0].hex() if source is self._listener else source.getsockopt_string(zmq.LAST_ENDPOINT)
-                    try:
-                        yield peer, messages.decode(frames[-1])
-                    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-                        _log.warning("Dropped a message that is not ours (%s)", type(error).__name__)
+            address = self._addresses.get(source)
+            if source == self._bell.fileno():
+                os.eventfd_read(source)
+            elif address and source is self._outbound[address][1]:
+                ended.append(address)
+            else:
+                yield from self._read(source, address)
+        for address in ended:
+            self._hang_up(address)
+        if (now := time.monotonic()) > self._knocked + _KNOCK_SECONDS:
+            self._knocked = now
+            for peer in list(self._inbound):  # a listener learns who has left only by sending
+                self._send(peer, b"")
 
     def close(self) -> None:
-        self._context.destroy()
-        os.close(self._alarm)
+        for address in list(self._outbound):
+            self._hang_up(address)
+        self._listener.close()
+        self._context.term()
+
+    def _read(self, source: zmq.Socket, address: str | None) -> Iterator[tuple[str, Message]]:
+        with contextlib.suppress(zmq.Again):
+            while frames := source.recv_multipart(zmq.NOBLOCK):
+                if not (peer := address):
+                    self._inbound.add(peer := frames[0].hex())
+                if frames[-1] and (message := sockets.read(frames[-1])):
+                    yield peer, message
+
+    def _send(self, peer: str, data: bytes) -> None:
+        try:
+            if peer.startswith("tcp://"):
+                self._connection(peer).send(data, zmq.NOBLOCK)
+            else:
+                self._listener.socket.send_multipart([bytes.fromhex(peer), data], zmq.NOBLOCK)
+        except (zmq.ZMQError, ValueError):
+            self._inbound.discard(peer)
+            self.departed.add(peer)
 
     def _connection(self, address: str) -> zmq.Socket:
         if address not in self._outbound:
-            connection = self._context.socket(zmq.DEALER)
-            connection.connect(address)
-            self._poller.register(connection, zmq.POLLIN)
-            self._outbound[address] = connection
-        return self._outbound[address]
+            self._outbound[address] = sockets.dial(self._context, address, self._secret)
+            for socket in self._outbound[address]:
+                self._poller.register(socket, zmq.POLLIN)
+                self._addresses[socket] = address
+        return self._outbound[address][0]
+
+    def _hang_up(self, address: str) -> None:
+        for socket in self._outbound[address]:
+            self._poller.unregister(socket)
+            del self._addresses[socket]
+        sockets.hang_up(*self._outbound.pop(address))
+        self.departed.add(address)

@@ -32,6 +32,7 @@ _RAY_ENVIRONMENT = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen worker cannot drain, and holds its replacement's GPU
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve warns of its own use of Ray
     "HF_HUB_OFFLINE": "1",  # the model is on disk by now
@@ -49,7 +50,7 @@ def check_before_download(settings: Settings) -> None:
 
 @contextlib.contextmanager
 def local_cluster(plan: Plan, say: Callable[[str], None]) -> Iterator[Callable[[], None]]:
-    """Serve while inside the context. It gives a function that blocks until Ray dies."""
+    """Serve while inside the context. It gives a function that restarts a private Redis that dies, until Ray does."""
     settings = plan.settings
     transport = transport_on_one_host(plan)
     parent = (
@@ -58,11 +59,11 @@ def local_cluster(plan: Plan, say: Callable[[str], None]) -> Iterator[Callable[[
         else "/tmp"
     )
     with tempfile.TemporaryDirectory(prefix="baton-", dir=parent) as name, no_survivors():
-        folder, url = Path(name), settings.redis
+        folder, url, private = Path(name), settings.redis, None
         if url:
             say(f"Registry: the Redis at {_without_secrets(url)}")
         elif program := shutil.which("redis-server"):
-            _redis, url = start_redis(program, folder)
+            private, url = start_redis(program, folder)
             say(f"Registry: a private Redis ({program})")
         else:
             say("Registry: in memory, because there is no redis-server on PATH")
@@ -96,7 +97,16 @@ def local_cluster(plan: Plan, say: Callable[[str], None]) -> Iterator[Callable[[
                 deployments = serve.status().applications["baton"].deployments.values()
                 causes = re.findall(r"^[\w.]+Error: (.*)", "\n".join(d.message for d in deployments), re.MULTILINE)
                 raise BatonError(causes[-1] if causes else str(error)) from None
-            yield _wait_for_ray
+
+            def wait() -> None:
+                nonlocal private
+                while any(node["Alive"] for node in ray.nodes()):
+                    time.sleep(1)
+                    if private and program and private.poll() is not None:
+                        say("The private Redis has died. Starting another.")
+                        private, _ = start_redis(program, folder)
+
+            yield wait
         finally:
             ray.shutdown()
 
@@ -127,13 +137,6 @@ def _start_ray(folder: Path, gpus: int) -> None:
         os.environ["HOME"] = home
         for number, handler in handlers.items():
             signal.signal(number, handler)
-
-
-def _wait_for_ray() -> None:
-    import ray
-
-    while any(node["Alive"] for node in ray.nodes()):
-        time.sleep(5)
 
 
 def _choose_http_path(settings: Settings) -> int:

@@ -17,6 +17,7 @@ def transfer_options(plan: Plan, host: str) -> Options:
     return Options(
         transport=settings.kv_transport,
         host=host,
+        timeout=settings.worker_timeout_seconds,
         max_rate=settings.kv_max_rate and settings.kv_max_rate * 1e9,
         rdma_device=settings.rdma_device,
         rdma_gid_index=settings.rdma_gid_index,

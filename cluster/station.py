@@ -12,6 +12,7 @@ from batonserve.cluster.pools import make_pool, transfer_options
 from batonserve.cluster.worker import Worker
 from batonserve.engine.assembly import build_engine, load_kernels
 from batonserve.engine.plan import Plan
+from batonserve.engine.probe import probe
 from batonserve.errors import RequestError
 from batonserve.kernels.tensor import Tensor
 from batonserve.kvtransfer import Endpoint, PoolLayout
@@ -20,14 +21,13 @@ from batonserve.router.prefixes import PrefixFeed
 from batonserve.router.registry import HEARTBEAT_SECONDS, Registry, RegistryError
 
 _REPORT_SECONDS = 0.05
-_STUCK_SECONDS = 600
 _log = logging.getLogger(__name__)
 
 
 class Station:
-    def __init__(self, plan: Plan, role: Role, host: str, card_share: float, secret: bytes) -> None:
-        """Loads the model, so it takes a while."""
-        kernels = load_kernels(plan)
+    def __init__(self, plan: Plan, role: Role, host: str, card_share: float, port: int = 0) -> None:
+        """Loads the model, so it takes a while. Port 0 is any."""
+        kernels, secret = load_kernels(plan), plan.settings.secret
 
         def allocate(layout: PoolLayout) -> Tensor:
             self._endpoint = Endpoint(make_pool(layout, kernels.backend), secret, transfer_options(plan, host), role)
@@ -38,9 +38,10 @@ class Station:
         )
         with contextlib.suppress(RequestError):  # the ingress says so to each request that has a grammar
             engine.grammars.load()
-        self._channel = channel = Channel(host)
-        self._worker = Worker(plan, role, engine, self._endpoint, channel.address, channel.post, channel.wake)
-        if not self._worker.probe.exact:
+        found = probe(engine)
+        self._channel = channel = Channel(host, secret, plan.settings.worker_timeout_seconds, port)
+        self._worker = Worker(plan, role, engine, found, self._endpoint, channel.address, channel.post, channel.wake)
+        if not found.exact:
             _log.warning("Prefill and decode give different bits on this device, so answers are not exact.")
         self._report: WorkerReport = self._worker.report()
         self._arrivals: list[str] = []
@@ -48,13 +49,14 @@ class Station:
         self._changed = asyncio.Event()
         self._stopping = False
         self._failure: BaseException | None = None
-        self._last_turn = time.monotonic()
         gc.collect()
         gc.freeze()  # a full collection that walked the libraries' objects would stall a step
 
     async def start(self, registry: Registry) -> None:
         self._registry = registry
-        await registry.publish(self._report, [])
+        with contextlib.suppress(RegistryError):  # it joins when the registry is back
+            await registry.publish(self._report, [])
+        self._last_turn = time.monotonic()
         self._thread = threading.Thread(target=self._run, args=[asyncio.get_running_loop()], name="engine", daemon=True)
         self._thread.start()
         self._publisher = asyncio.create_task(self._publish())
@@ -64,30 +66,32 @@ class Station:
         _log.info("%s: ready, %s kernels, %d graphs, KV cache of %d tokens", self._report.id, kernels, graphs, tokens)
 
     async def stop(self) -> None:
+        """Drain, and then leave."""
         self._stopping = True
+        self._channel.wake()
+        await asyncio.to_thread(self._thread.join)
         self._publisher.cancel()
         with contextlib.suppress(RegistryError):
             await self._registry.withdraw(self._report.id)
-        self._channel.wake()
-        await asyncio.to_thread(self._thread.join)
         self._endpoint.close()
-        self._channel.close()
 
     def check_health(self) -> None:
         """Healthy means that the loop turns, not that the process exists."""
         if self._failure:
             raise RuntimeError("The engine failed.") from self._failure
-        if time.monotonic() - self._last_turn > _STUCK_SECONDS:
-            raise RuntimeError(f"The engine has been in one step for {_STUCK_SECONDS} s.")
+        if time.monotonic() - self._last_turn > self._worker.patience + HEARTBEAT_SECONDS:
+            raise RuntimeError(f"The engine has been in one step for over {self._worker.patience:.3g} s.")
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         worker, channel, busy, reported = self._worker, self._channel, False, 0.0
         try:
-            while not self._stopping:
+            while not (self._stopping and worker.state == "drained"):
                 self._last_turn = now = time.monotonic()
                 rest = 0 if busy else min(max((worker.deadline or float("inf")) - now, 0), HEARTBEAT_SECONDS)
                 for sender, message in channel.receive(rest):
                     worker.receive(sender, message, time.monotonic())
+                if self._stopping:
+                    worker.drain(time.monotonic())
                 busy = worker.step(time.monotonic)
                 while channel.departed:
                     worker.abandon(channel.departed.pop())
@@ -99,6 +103,8 @@ class Station:
         except Exception as error:  # noqa: BLE001 - `check_health` raises it, and Serve replaces the replica
             _log.exception("The engine failed")
             self._failure = error
+        finally:
+            channel.close()  # which tells the ingresses at once
 
     def _take_report(self, report: WorkerReport, arrivals: list[str], cache_changes: dict[bytes, bool]) -> None:
         self._feed.note(cache_changes)

@@ -4,6 +4,7 @@ Any worker can do either job. Its role is a label that placement reads.
 """
 
 import itertools
+import math
 import os
 import socket
 from collections.abc import Callable
@@ -13,13 +14,16 @@ from batonserve.decode.imports import Imports
 from batonserve.decode.role import DecodeRole
 from batonserve.engine.core import Engine, fingerprint_digest
 from batonserve.engine.plan import Plan
-from batonserve.engine.probe import probe
+from batonserve.engine.probe import Probe
 from batonserve.engine.sequence import Sequence, State
 from batonserve.kvtransfer import Endpoint
 from batonserve.messages import (
     Cancel,
+    Drain,
     Message,
     Offer,
+    Ping,
+    Pong,
     Prefill,
     Recall,
     Refused,
@@ -27,10 +31,15 @@ from batonserve.messages import (
     Released,
     Resume,
     Role,
+    Stay,
     WorkerReport,
+    WorkerState,
 )
 from batonserve.prefill.role import PrefillRole
 from batonserve.router.placement import load_score, tokens_ahead
+
+_SLOWEST_STEP = 20
+"""A full step is allowed this many times what the probe suggests, for long contexts and shared processors."""
 
 
 class Worker:
@@ -39,6 +48,7 @@ class Worker:
         plan: Plan,
         role: Role,
         engine: Engine,
+        probe: Probe,
         endpoint: Endpoint,
         address: str,
         post: Callable[[str, Message], None],
@@ -48,15 +58,24 @@ class Worker:
         self.role = role
         self.address = address
         self.engine = engine
-        self.probe = probe(engine)
-        settings = plan.settings
+        self.probe = probe
+        settings, slowest = plan.settings, _SLOWEST_STEP * plan.dimensions.max_rows * probe.token_ms / 1e3
+        self.patience = max(settings.worker_timeout_seconds, slowest)
+        self._post = post
+        self._ingresses: dict[str, None] = {}
+        self._drain_seconds = settings.drain_timeout_seconds
+        self._drain_deadline: float | None = None
         link = Link(engine.scheduler, endpoint, post, wake, settings.handoff_timeout_seconds)
         self._endpoint = endpoint
         self._imports = imports = Imports(engine, link, plan.min_remote_tokens, self.probe.token_ms)
-        self._prefill = PrefillRole(engine, endpoint.descriptor, post, imports.admit, settings.kv_lease_seconds)
-        self._decode = DecodeRole(engine, link, imports)
+        self._decode = decode = DecodeRole(engine, link, imports, 2 * settings.worker_timeout_seconds)
+        self._prefill = PrefillRole(
+            engine, endpoint.descriptor, post, imports.admit, decode.surrender, settings.kv_lease_seconds
+        )
         self._arrivals: list[str] = []
         self._tiers = [tier for tier in (engine.scheduler.pool, engine.scheduler.swapped) if tier]
+        self._host, self._pid = socket.gethostname(), os.getpid()
+        self._model_fingerprint = fingerprint_digest(engine.fingerprint)
         self._changed_keys: set[bytes] = set()
         for tier in self._tiers:
             tier.watchers.append(self._changed_keys.add)
@@ -65,10 +84,23 @@ class Worker:
 
     @property
     def deadline(self) -> float | None:
-        """When `step` must be called even if nothing has arrived."""
-        return min(
-            (time for time in (self._prefill.deadline, self._imports.deadline) if time is not None), default=None
-        )
+        """When `step` must be called even if nothing has arrived. Ingresses' leases can wait for the next heartbeat."""
+        times = [self._prefill.deadline, self._imports.deadline, self._decode.shedding.deadline]
+        times.append(self._drain_deadline if self._decode.requests or self._prefill.requests else None)
+        return min((time for time in times if time is not None), default=None)
+
+    @property
+    def state(self) -> WorkerState:
+        if self._drain_deadline is None:
+            return "ready"
+        return "draining" if self._decode.requests or self._prefill.requests or self._imports.handoffs else "drained"
+
+    def drain(self, now: float) -> None:
+        """The ingresses move its requests when they hear. What is left at the deadline is dropped, and resumes."""
+        if self._drain_deadline is None:
+            self._drain_deadline = now + self._drain_seconds
+            for ingress in self._ingresses:
+                self._pong(ingress, [])
 
     def receive(self, sender: str, message: Message, now: float) -> None:
         match message:
@@ -79,22 +111,38 @@ class Worker:
                 self._decode.cancel(message.attempt)
             case Recall():
                 self._decode.recall(message)
+            case Stay():
+                self._decode.shedding.refused(message.attempt)
+            case Ping():
+                self._ingresses[sender] = None
+                self._pong(sender, self._decode.renew(message.attempts, now))
+            case Drain(draining=True):
+                self.drain(now)
+            case Drain():
+                self._drain_deadline = None
             case Offer() | Released() | Refused():
                 self._imports.answer(message, now)
             case Prefill():
                 self._arrivals.append(message.attempt)
                 self._prefill.start(sender, message, now)
             case Release():
-                self._prefill.release(sender, message.attempt)
+                self._prefill.release(sender, message)
 
     def abandon(self, peer: str) -> None:
-        """Drop the work of an ingress or a reader that has gone."""
+        """Drop the work of an ingress or a reader that has gone, and wait no longer for a source that has."""
+        self._ingresses.pop(peer, None)
+        self._imports.abandon(peer)
         self._decode.abandon(peer)
         self._prefill.abandon(peer)
 
     def step(self, clock: Callable[[], float]) -> bool:
         """Run one engine step. False if nothing more can happen before a message, a read's end or the deadline."""
-        self._advance(clock())
+        now = clock()
+        self._decode.expire(now)  # only here, when the pings that came during the last step have been read
+        if self._drain_deadline is not None and self._drain_deadline <= now:
+            self._decode.expire(math.inf)
+            self._prefill.evict("it is being drained")
+        self._advance(now)
         self._decode.deliver(self.engine.step())
         return self._advance(clock()) or not self.engine.stalled
 
@@ -117,10 +165,11 @@ class Worker:
         return WorkerReport(
             id=self.id,
             role=self.role,
-            host=socket.gethostname(),
-            pid=os.getpid(),
+            state=self.state,
+            host=self._host,
+            pid=self._pid,
             address=self.address,
-            model_fingerprint=fingerprint_digest(self.engine.fingerprint),
+            model_fingerprint=self._model_fingerprint,
             numerics_fingerprint=self.probe.numerics,
             exact=self.probe.exact,
             token_ms=self.probe.token_ms,
@@ -136,7 +185,13 @@ class Worker:
             kv_transports=self._endpoint.routes,
             swap_blocks=scheduler.swapped.total if scheduler.swapped else 0,
             swap_restored_tokens=swap.restored_tokens if swap else 0,
+            patience_seconds=self.patience,
+            migrated_requests=self._imports.migrated,
+            preemptions=scheduler.preemptions,
         )
+
+    def _pong(self, ingress: str, unknown: list[str]) -> None:
+        self._post(ingress, Pong(unknown, self.report(), self.engine.fingerprint))
 
     def _advance(self, now: float) -> bool:
         """True if a lease or a handoff ended, which may give the engine work."""

@@ -16,8 +16,9 @@ from dataclasses import dataclass
 from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import Sequence, State
 from batonserve.kvtransfer import Endpoint, Receipt
-from batonserve.messages import Message, Offer, Release
+from batonserve.messages import Message, Offer, Release, Released
 
+_tickets = itertools.count(1)
 _log = logging.getLogger(__name__)
 
 
@@ -45,11 +46,21 @@ class Phase(enum.Enum):
 class Handoff:
     _offer: Offer
 
-    def __init__(self, link: Link, sequence: Sequence, source: str, now: float, patience: float, loan: int) -> None:
+    def __init__(
+        self,
+        link: Link,
+        sequence: Sequence,
+        source: str,
+        now: float,
+        patience: float,
+        loan: int,
+        migration: bool = False,
+    ) -> None:
         """`loan` is the tokens hoped for if the source only lends what it has cached, and else 0."""
         self.sequence = sequence
         self.source = source
         self.loan = loan
+        self.migration = migration
         self.phase = Phase.ASKED
         self.deadline: float | None = now + patience
         self.receipts: list[Receipt] = []
@@ -61,8 +72,8 @@ class Handoff:
         self._reads: list[Future[Receipt]] = []
         self._requested: list[int] = []  # for each layer, the blocks that are here or on their way
         self._complete_at: float | None = None
-        self._failure: str | None = None
-        self._released = False
+        self._lease, self._ticket = 0, next(_tickets)
+        self._failed = self._released = False
 
     def offered(self, offer: Offer, now: float) -> None:
         sequence, scheduler = self.sequence, self._link.scheduler
@@ -71,23 +82,28 @@ class Handoff:
             if not fits:
                 self.give_up(f"it offered {len(offer.blocks)} blocks for {offer.length} tokens")
                 return
-            self._offer, sequence.offered = offer, offer.length
+            self._offer, self._lease, sequence.offered = offer, offer.lease, offer.length
             self.phase, self.deadline = Phase.QUEUED, None
             scheduler.add(sequence)
         elif self.phase in (Phase.QUEUED, Phase.READING):
-            if (offer.pool, offer.blocks, offer.length) != (self._offer.pool, self._offer.blocks, self._offer.length):
+            last = self._offer
+            if (offer.pool, offer.lease, offer.blocks) != (last.pool, last.lease, last.blocks):
                 self.give_up("its blocks changed")
-            self._offer = offer
-            if self.phase is Phase.READING:
-                self._read_more(now)
+            elif (offer.ready, offer.layers) > (last.ready, last.layers):
+                self._offer = offer
+                if self.phase is Phase.READING:
+                    self._read_more(now)
 
-    def released(self, held: bool, now: float) -> None:
-        if self.phase is Phase.CONFIRMING and held:
-            self.receipts, self.waited = [read.result() for read in self._reads], now - self._completed(now)
+    def released(self, message: Released, now: float) -> None:
+        if self.phase is not Phase.CONFIRMING or message.ticket != self._ticket:
+            return
+        if message.held:
+            assert self._complete_at is not None
+            self.receipts, self.waited = [read.result() for read in self._reads], now - self._complete_at
             self.sequence.reused = max(self.sequence.reused or 0, self._offer.cached_tokens)
             self._link.scheduler.filled(self.sequence, valid=True)
             self.phase = Phase.ENDED
-        elif self.phase is Phase.CONFIRMING:
+        else:
             self.give_up("its lease ended before the read did")
 
     def advance(self, now: float) -> None:
@@ -110,21 +126,21 @@ class Handoff:
             self._leave()
 
     def give_up(self, reason: str) -> None:
-        if self.phase is Phase.ENDED or self._failure:
+        if self.phase is Phase.ENDED or self._failed:
             return
         _log.warning("Computing KV here instead of taking it from %s: %s", self.source, reason)
-        self._failure, self.deadline = reason, None
+        self._failed, self.deadline = True, None
         if self.phase is not Phase.READING:
             self._leave()
 
     def _read_more(self, now: float) -> None:
         offer, sequence, link = self._offer, self.sequence, self._link
-        if self._failure or sequence.state is State.DONE:
+        if self._failed or sequence.state is State.DONE:
             return
         if offer.ready < offer.length:
             self.deadline = now + self._patience
         else:
-            self.deadline, self._complete_at = None, self._completed(now)
+            self.deadline, self._complete_at = None, now
 
         def gap(layer: int) -> tuple[int, int]:
             """A block that is partly filled is read only when no more will be written to it."""
@@ -132,7 +148,7 @@ class Handoff:
             blocks = len(offer.blocks) if tokens >= offer.length else tokens // link.scheduler.block_size
             return self._requested[layer], blocks
 
-        gaps = [(gap, list(layers)) for gap, layers in itertools.groupby(range(len(self._requested)), gap)]
+        gaps = [(span, list(layers)) for span, layers in itertools.groupby(range(len(self._requested)), gap)]
         for (start, end), layers in gaps:
             if start < end:
                 pairs = zip(sequence.blocks[start:end], offer.blocks[start:end], strict=True)
@@ -140,13 +156,10 @@ class Handoff:
                 self._reads[-1].add_done_callback(lambda _: link.wake())
                 self._requested[layers[0] : layers[-1] + 1] = [end] * len(layers)
 
-    def _completed(self, now: float) -> float:
-        return now if self._complete_at is None else self._complete_at
-
     def _after_reads(self, now: float) -> None:
         if error := next(filter(None, (read.exception() for read in self._reads)), None):
             self.give_up(str(error))
-        if self._failure or self.sequence.state is State.DONE:
+        if self._failed or self.sequence.state is State.DONE:
             self._leave()
         elif self._complete_at is not None:
             self._release()
@@ -155,7 +168,7 @@ class Handoff:
     def _release(self) -> None:
         if not self._released:
             self._released = True
-            self._link.post(self.source, Release(self.sequence.id))
+            self._link.post(self.source, Release(self.sequence.id, self._lease, self._ticket))
 
     def _leave(self) -> None:
         sequence, scheduler = self.sequence, self._link.scheduler

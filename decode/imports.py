@@ -28,6 +28,7 @@ class Imports:
         self.handoffs: dict[str, Handoff] = {}
         self.bytes_received = 0
         self.seconds_waited = 0.0
+        self.migrated = 0
         self._engine = engine
         self._link = link
         self._min_remote_tokens = min_remote_tokens
@@ -52,6 +53,9 @@ class Imports:
         if prefill and len(tokens) - cached >= self._min_remote_tokens:
             asked.donor, asked.by_layers = donor, not self._is_instant(prefill)
             handoff = Handoff(link, sequence, prefill, now, link.patience, 0)
+        elif donor and donor.attempt:
+            asked.cached_only, asked.takes = True, donor.attempt
+            handoff = Handoff(link, sequence, donor.address, now, link.patience, donor.tokens, migration=True)
         elif donor and (saved := self._saving(donor.tokens - cached, donor.address, now)) > 0:
             asked.cached_only, patience = True, min(max(saved, _LEAST_PATIENCE), link.patience)
             handoff = Handoff(link, sequence, donor.address, now, patience, donor.tokens)
@@ -67,9 +71,15 @@ class Imports:
         if isinstance(message, Refused):
             handoff.give_up(message.reason)
         elif isinstance(message, Released):
-            handoff.released(message.held, now)
+            handoff.released(message, now)
         else:
             handoff.offered(message, now)
+
+    def abandon(self, source: str) -> None:
+        self._routes.pop(source, None)
+        for handoff in self.handoffs.values():
+            if handoff.source == source:
+                handoff.give_up("it has gone")
 
     def advance(self, now: float) -> bool:
         """True if a handoff ended."""
@@ -79,6 +89,7 @@ class Imports:
         for handoff in map(self.handoffs.pop, ended):
             if nbytes := sum(receipt.nbytes for receipt in handoff.receipts):
                 self.bytes_received += nbytes
+                self.migrated += handoff.migration
                 self.seconds_waited += handoff.waited
                 pace = sum(receipt.seconds for receipt in handoff.receipts) / nbytes
                 self._routes[handoff.source] = _Route(handoff.receipts[-1].transport, pace, now)

@@ -1,5 +1,6 @@
 """Owns the requests that this worker generates for, and returns their tokens."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,6 +8,7 @@ from functools import partial
 
 from batonserve.decode.handoff import Link, Phase
 from batonserve.decode.imports import Imports
+from batonserve.decode.shedding import Shedding
 from batonserve.engine.core import Engine
 from batonserve.engine.sequence import Sequence, State
 from batonserve.errors import BatonError
@@ -14,22 +16,27 @@ from batonserve.messages import Output, Outputs, Recall, Recalled, Refused, Resu
 
 
 class DecodeRole:
-    def __init__(self, engine: Engine, link: Link, imports: Imports) -> None:
+    def __init__(self, engine: Engine, link: Link, imports: Imports, lease_seconds: float) -> None:
+        """A request is dropped once its ingress has not spoken for it for `lease_seconds`."""
         self._engine = engine
         self._link = link
         self._imports = imports
         self._requests: dict[str, tuple[str, Sequence]] = {}  # attempt: (ingress, sequence)
         self._compiling: dict[str, tuple[str, Resume, Future[Sequence]]] = {}  # attempt: (ingress, message, result)
         self._compilers = ThreadPoolExecutor(4, thread_name_prefix="grammar")
+        self._lease_seconds = lease_seconds
+        self._leases: dict[str, float] = {}  # attempt: expiry, earliest first
+        self.shedding = Shedding(engine.scheduler, self._requests, link.post)
 
     @property
     def requests(self) -> int:
-        return len(self._requests) + len(self._compiling)
+        return len(self._leases)
 
     def resume(self, ingress: str, message: Resume, now: float) -> None:
         attempt, prepare = message.attempt, partial(self._engine.prepare, message.attempt, message.record)
-        if attempt in self._requests or attempt in self._compiling:
+        if attempt in self._leases:
             return
+        self._leases[attempt] = now + self._lease_seconds
         if message.record.grammar is None:
             self._start(ingress, message, prepare, now)
         else:
@@ -37,11 +44,27 @@ class DecodeRole:
             compiled.add_done_callback(lambda _: self._link.wake())
             self._compiling[attempt] = ingress, message, compiled
 
+    def renew(self, attempts: list[str], now: float) -> list[str]:
+        """Gives those that are not here."""
+        for attempt in attempts:
+            if self._leases.pop(attempt, None) is not None:
+                self._leases[attempt] = now + self._lease_seconds
+        return [attempt for attempt in attempts if attempt not in self._leases]
+
+    def expire(self, now: float) -> None:
+        for attempt in list(itertools.takewhile(lambda attempt: self._leases[attempt] <= now, self._leases)):
+            self.cancel(attempt)
+
     def cancel(self, attempt: str) -> None:
+        if sequence := self.surrender(attempt):
+            self._engine.scheduler.remove(sequence)
+
+    def surrender(self, attempt: str) -> Sequence | None:
+        """Forget a request. Its sequence, if it has one yet, is the caller's to end."""
+        self._leases.pop(attempt, None)
         if compiling := self._compiling.pop(attempt, None):
             compiling[2].cancel()
-        if request := self._requests.pop(attempt, None):
-            self._engine.scheduler.remove(request[1])
+        return self._requests.pop(attempt)[1] if attempt in self._requests else None
 
     def recall(self, message: Recall) -> None:
         """Give a request back, if it is still in the queue that the ingress means."""
@@ -57,17 +80,18 @@ class DecodeRole:
                 self.cancel(attempt)
 
     def advance(self, now: float) -> bool:
-        """True if a grammar's compilation ended."""
+        """True if a grammar's compilation, or the wait for a move, ended."""
         compiled = [attempt for attempt, (_, _, future) in self._compiling.items() if future.done()]
         for ingress, message, future in map(self._compiling.pop, compiled):
             self._start(ingress, message, future.result, now)
-        return bool(compiled)
+        return self.shedding.advance(now) or bool(compiled)
 
     def deliver(self, outputs: list[Output]) -> None:
         by_ingress: dict[str, list[Output]] = defaultdict(list)
         for output in outputs:
-            ingress, _ = self._requests.pop(output.attempt) if output.finish else self._requests[output.attempt]
-            by_ingress[ingress].append(output)
+            by_ingress[self._requests[output.attempt][0]].append(output)
+            if output.finish:
+                self.surrender(output.attempt)
         for ingress, batch in by_ingress.items():
             self._link.post(ingress, Outputs(batch))
 
@@ -75,6 +99,7 @@ class DecodeRole:
         try:
             sequence = prepare()
         except BatonError as error:
+            self.surrender(message.attempt)
             self._link.post(ingress, Refused(message.attempt, str(error)))
             return
         self._requests[message.attempt] = ingress, sequence

@@ -79,6 +79,7 @@ class Runner:
         for count in self._decode_sizes:
             self._head(count)
             self._sample(count)
+        for count in self._decode_sizes or [1]:
             self._editor.warm_up(self.model.logits, count)
         self._backend.record().synchronize()
 

@@ -4,6 +4,7 @@ A step may be scheduled while the one before is in flight, its drawn tokens stil
 only when nothing in flight writes to them, so whoever takes a block may fill it from any stream.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from batonserve.engine.blocks import BlockPool, extend_keys, salted_key
@@ -50,6 +51,8 @@ class Scheduler:
         self.prefill_tokens = 0
         self.generated_tokens = 0
         self.preemptions = 0
+        self.await_room: Callable[[], bool] = lambda: False
+        """Asked before a preemption. While it is true, the sequences that lack a block wait, and the others go on."""
         self._max_rows = max_rows
         self._max_seqs = max_seqs
         self._cache_root = cache_root
@@ -86,6 +89,18 @@ class Scheduler:
             del sequence.tokens[len(self._match(sequence)[0]) * self.block_size :]
             self._start(sequence)
 
+    def bequeath(self, sequence: Sequence, heir: Sequence) -> None:
+        """End a sequence, and lend `heir` its KV, up to a last block that is partly filled."""
+        length = min(sequence.settled, len(heir.tokens)) if sequence.state is State.RUNNING else 0
+        if length and heir.tokens[:length] == sequence.tokens[:length]:
+            del heir.tokens[length:]
+            heir.blocks.extend(self.pool.take(sequence.blocks[: self.blocks_for(length)].tolist(), 0))
+            heir.computed = length
+            self._go_on(heir)
+        else:
+            self.lend(heir)
+        self.remove(sequence)
+
     def restored(self, sequence: Sequence) -> None:
         slots = self.restoring.pop(sequence)
         assert self.swapped
@@ -100,11 +115,11 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, or None if there is nothing to do before a step, a read or a lease ends."""
-        if not self._grow():
+        if (starved := self._grow()) is None:
             return None
         decoding: list[tuple[Sequence, int]] = []
         behind: list[Sequence] = []
-        for sequence in self.running:
+        for sequence in (s for s in self.running if s not in starved) if starved else self.running:
             known = len(sequence.tokens) + sequence.awaited
             if known - sequence.computed > 1:
                 behind.append(sequence)
@@ -113,7 +128,7 @@ class Scheduler:
 
         chunks: list[tuple[Sequence, int]] = []
         budget, logits, queue = self._max_rows - len(decoding), self._max_seqs - len(decoding), iter(behind)
-        while budget and logits and (chosen := next(queue, None) or self._admit()):
+        while budget and logits and (chosen := next(queue, None) or (None if starved else self._admit())):
             count = min(len(chosen.tokens) - chosen.computed, budget)
             if chosen.scored < chosen.to_score:
                 count = min(count, chosen.scored - chosen.computed + logits)
@@ -133,6 +148,7 @@ class Scheduler:
                 if not sequence.writers:
                     self._release(sequence)
                 continue
+            sequence.settled = start + count
             if start + count >= (sequence.published + 1) * self.block_size:
                 self._publish(sequence, start + count)
             if sequence.draw is None and start + count == len(sequence.tokens):
@@ -170,28 +186,34 @@ class Scheduler:
         if sequence.state is State.DONE:
             return None
         sequence.awaited -= 1
+        output = Output(sequence.id, token, position=len(sequence.tokens))
         sequence.tokens.append(token)
         self.generated_tokens += 1
-        output = Output(sequence.id, token)
         if token in sequence.stop_tokens or len(sequence.tokens) == sequence.limit:
             output.finish = "stop" if token in sequence.stop_tokens else "length"
             self.remove(sequence)
         return output
 
-    def _grow(self) -> bool:
-        """Give a block to each sequence that has filled its last. False if that must wait for a step in flight."""
-        size = self.block_size
+    def _grow(self) -> set[Sequence] | None:
+        """Give a block to each sequence that has filled its last, and name those that must go without for now.
+
+        None if all must wait for a step in flight.
+        """
+        size, starved = self.block_size, set[Sequence]()
         full = [s for s in self.running if s.computed == len(s.blocks) * size and s.computed + 1 < s.limit]
         while len(full) > self.pool.available:
             if self._steps_in_flight:
-                return False
-            if self.pinned:
+                return None
+            if self.await_room():
+                full.sort(key=by_order)
+                full, starved = full[: self.pool.available], set(full[self.pool.available :])
+            elif self.pinned:
                 self.remove(next(iter(self.pinned)))
             elif (victim := self._preempt_last()) in full:
                 full.remove(victim)
         for sequence in full:
             sequence.blocks.extend(self.pool.take([], 1))
-        return True
+        return starved
 
     def _preempt_last(self) -> Sequence:
         """Its tokens stay, so it resumes like a new request, from whatever the cache still has."""
@@ -249,7 +271,7 @@ class Scheduler:
             sequence.state = State.PINNED
             self.pinned[sequence] = None
         else:
-            sequence.state, sequence.offered = State.RUNNING, 0
+            sequence.state, sequence.offered, sequence.settled = State.RUNNING, 0, sequence.computed
             self.running[sequence] = None
 
     def _match(self, sequence: Sequence) -> tuple[list[int], list[int]]:
@@ -267,7 +289,7 @@ class Scheduler:
     def _keys(self, sequence: Sequence, length: int) -> list[bytes]:
         if self._cache_root is None:
             return []
-        root = salted_key(self._cache_root, sequence.cache_salt)
+        root = b"" if sequence.keys else salted_key(self._cache_root, sequence.cache_salt)
         extend_keys(sequence.keys, root, sequence.tokens, length, self.block_size)
         return sequence.keys[: length // self.block_size]
 

@@ -46,6 +46,8 @@ class Sequence:
     """Leading positions whose logits are wanted, to score the tokens that follow them."""
     by_layers: bool = False
     """Whether its reader wants to hear of each group of layers."""
+    resumed: bool = False
+    """Whether its answer began elsewhere."""
 
     order: tuple[float, int] = (0, 0)
     """The lowest starts first, and is preempted last."""
@@ -58,6 +60,8 @@ class Sequence:
     state: State = State.WAITING
     computed: int = 0
     """Tokens whose KV exists, or will once the steps in flight end."""
+    settled: int = 0
+    """While it runs, the tokens whose KV exists already."""
     blocks: array[int] = field(default_factory=lambda: array("i"))
     keys: list[bytes] = field(default_factory=list)
     published: int = 0
@@ -93,6 +97,7 @@ class Sequence:
             priority=params.priority,
             steering=steering,
             opens=opens,
+            resumed=not opens,
             prompt_logprobs=params.prompt_logprobs,
             to_score=record.prompt_length - 1 if opens and params.prompt_logprobs is not None else 0,
         )

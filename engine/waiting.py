@@ -31,7 +31,8 @@ class Waiting:
         return self._ordered[0]
 
     def add(self, sequence: Sequence) -> None:
-        sequence.order = sequence.priority, next(self._arrivals)
+        """An answer that is under way counts as older than any that is not, as it would after a preemption."""
+        sequence.order = sequence.priority, next(self._arrivals) - 2**62 * sequence.resumed
         self.put_back(sequence)
 
     def put_back(self, sequence: Sequence) -> None:

@@ -37,4 +37,5 @@ SHAPES = {
         rms_norm_eps=1e-5,
     ),
     "ernie-4.5-0.3b": _shape("Ernie4_5ForCausalLM", (18, 1024, 16, 2, 3072, 103424), 131072, 5e5),
+    "toy": _shape("Qwen3ForCausalLM", (2, 128, 2, 1, 256, 1024), 4096, 1e6),  # for trying a cluster, not a model
 }

@@ -7,7 +7,17 @@ from dataclasses import dataclass
 from batonserve.engine.core import Engine
 from batonserve.engine.scheduler import Step
 from batonserve.engine.sequence import Sequence, State
-from batonserve.messages import Donor, Message, Offer, PoolDescriptor, Prefill, Refused, Released
+from batonserve.messages import (
+    Donor,
+    Message,
+    Offer,
+    PoolDescriptor,
+    Prefill,
+    Refused,
+    Release,
+    Released,
+    differing_fields,
+)
 
 
 @dataclass
@@ -15,6 +25,7 @@ class _Job:
     reader: str
     sequence: Sequence
     lends: bool
+    lease: int
     preemptions: int | None = None
     """The sequence's, at the first offer."""
 
@@ -26,13 +37,16 @@ class PrefillRole:
         pool: PoolDescriptor,
         post: Callable[[str, Message], None],
         admit: Callable[[Sequence, float, Donor | None], None],
+        surrender: Callable[[str], Sequence | None],
         lease_seconds: float,
     ) -> None:
-        """`admit` brings a sequence to the scheduler."""
+        """`admit` brings a sequence to the scheduler. `surrender` takes an attempt's sequence from the decode role."""
         self._engine = engine
         self._pool = pool
         self._post = post
         self._admit = admit
+        self._surrender = surrender
+        self._serials = itertools.count(1)
         self._lease_seconds = lease_seconds
         self._jobs: dict[str, _Job] = {}
         self._leases: dict[str, float] = {}  # attempt: expiry, earliest first
@@ -50,31 +64,38 @@ class PrefillRole:
         if asked.attempt in self._jobs:
             return
         sequence = Sequence.kv_only(asked.attempt, asked.tokens, asked.cache_salt, asked.priority)
-        sequence.by_layers, ours = asked.by_layers, self._engine.fingerprint
-        differing = sorted(name for name in ours | asked.fingerprint if ours.get(name) != asked.fingerprint.get(name))
+        sequence.by_layers = asked.by_layers
         objection = self._engine.objection(sequence.tokens, sequence.limit)
-        if differing:
-            objection = f"the workers differ in {', '.join(differing)}"
+        if differing := differing_fields(self._engine.fingerprint, asked.fingerprint):
+            objection = f"the workers differ in {differing}"
         if objection:
             self._post(reader, Refused(asked.attempt, objection))
             return
-        self._jobs[asked.attempt] = _Job(reader, sequence, asked.cached_only)
-        if asked.cached_only:
+        self._jobs[asked.attempt] = _Job(reader, sequence, asked.cached_only, next(self._serials))
+        if asked.takes and (migrant := self._surrender(asked.takes)):
+            self._engine.scheduler.bequeath(migrant, sequence)
+        elif asked.cached_only:
             self._engine.scheduler.lend(sequence)
         else:
             self._admit(sequence, now, asked.donor)
 
-    def release(self, reader: str, attempt: str) -> None:
+    def release(self, reader: str, message: Release) -> None:
         """A lease that expired, or that the scheduler revoked to make room, did not hold."""
-        held = attempt in self._leases and self._jobs[attempt].sequence.state is State.PINNED
-        lent = self._jobs[attempt].sequence.blocks.tolist() if held and self._jobs[attempt].lends else []
+        job = self._jobs[attempt] if (attempt := message.attempt) in self._leases else None
+        held = bool(job and job.lease == message.lease and job.sequence.state is State.PINNED)
+        lent = job.sequence.blocks.tolist() if job and held and job.lends else []
         self._end(attempt)
         self._engine.scheduler.pool.demote(lent)  # the reader has it now, and two copies would crowd out another prefix
-        self._post(reader, Released(attempt, held))
+        self._post(reader, Released(attempt, held, message.ticket))
 
     def abandon(self, reader: str) -> None:
         for attempt in [attempt for attempt, job in self._jobs.items() if job.reader == reader]:
             self._end(attempt)
+
+    def evict(self, reason: str) -> None:
+        for attempt, job in list(self._jobs.items()):
+            self._end(attempt)
+            self._post(job.reader, Refused(attempt, reason))
 
     def advance(self, now: float) -> bool:
         """Offer what has been finished, before a step could revoke it. True if a lease expired."""
@@ -102,7 +123,7 @@ class PrefillRole:
             self._post(job.reader, Refused(sequence.id, "its prefill was preempted"))
             return
         job.preemptions, blocks, length = sequence.preemptions, sequence.blocks.tolist(), len(sequence.tokens)
-        offer = Offer(sequence.id, self._pool, blocks, length, ready, ahead, layers, sequence.reused or 0)
+        offer = Offer(sequence.id, self._pool, blocks, length, ready, ahead, layers, sequence.reused or 0, job.lease)
         self._post(job.reader, offer)
 
     def _end(self, attempt: str) -> None:

@@ -15,6 +15,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from batonserve.errors import RequestError
+from batonserve.messages import WorkerReport
 from batonserve.router import openapi
 from batonserve.router.answer import Answer, Delta
 from batonserve.router.choices import generate_all
@@ -36,7 +37,7 @@ from batonserve.settings import Settings
 _WORKER_FIELDS = (
     *("id", "role", "state", "host", "pid", "load_score", "running", "waiting", "blocks_total", "blocks_held"),
     *("prefill_tokens", "generated_tokens", "kv_bytes_received", "kv_wait_seconds", "kv_transports"),
-    *("swap_blocks", "swap_restored_tokens"),
+    *("swap_blocks", "swap_restored_tokens", "migrated_requests", "preemptions"),
 )
 _ANY_MODEL = (None, "", "default", "null")  # FastDeploy's examples send "null"
 _LARGE_BODY = 2**17
@@ -68,14 +69,15 @@ class Api:
         app.get("/v1/models")(self.models)
         app.get("/v1/models/{name:path}")(self.model)
         app.get("/v1/cluster")(self.cluster)
+        app.post("/v1/cluster/workers/{worker}/drain")(self.drain)
+        app.delete("/v1/cluster/workers/{worker}/drain")(self.undrain)
         for route in (app.get("/health"), app.get("/ping"), app.post("/ping")):
             route(self.health)
         page = openapi.describe(app, {path: body for path, (_, body) in posts.items()})
         app.get("/openapi.json")(lambda: json_response(page))
         for kind in (RequestError, HTTPException, ClientDisconnect):
             app.add_exception_handler(kind, _refuse)
-        key = settings.api_key.get_secret_value() if settings.api_key else None
-        app.add_middleware(Gate, key, settings.max_concurrency)
+        app.add_middleware(Gate, settings)
         if origins := settings.allowed_origins:
             app.add_middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=["retry-after"])
         return app
@@ -102,17 +104,23 @@ class Api:
     async def cluster(self) -> Response:
         await self._fleet.refresh()
         members = sorted(self._fleet.members, key=lambda member: member.report.id)
-        workers = [{name: getattr(member.report, name) for name in _WORKER_FIELDS} for member in members]
+        workers = [_describe(member.report) for member in members]
         registry = self._fleet.registry.kind
         return json_response(
             {"model": self._model, "exact": is_exact(members), "registry": registry, "workers": workers}
         )
 
+    async def drain(self, worker: str) -> Response:
+        return json_response(_describe(await self._dispatcher.drain(worker, True)))
+
+    async def undrain(self, worker: str) -> Response:
+        return json_response(_describe(await self._dispatcher.drain(worker, False)))
+
     async def health(self) -> Response:
         """Healthy once the workers asked for have all joined, and from then on while any is left."""
         if not self._assembled:
             await self._fleet.refresh()
-        roles = Counter(member.report.role for member in self._fleet.members)
+        roles = Counter(member.report.role for member in self._fleet.members if member.report.state == "ready")
         self._assembled |= roles["prefill"] >= self._settings.prefill and roles["decode"] >= self._settings.decode
         if not (self._assembled and roles):
             raise RequestError(f"{roles['prefill']} prefill and {roles['decode']} decode workers are up.", status=503)
@@ -196,6 +204,10 @@ class Api:
             yield reply.whole(joined) if plain else await asyncio.to_thread(reply.whole, joined)
         elif request.stream_options.include_usage:
             yield reply.usage_chunk()
+
+
+def _describe(report: WorkerReport) -> Json:
+    return {name: getattr(report, name) for name in _WORKER_FIELDS}
 
 
 async def _refuse(_: Request, error: Exception) -> Response:

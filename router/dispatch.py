@@ -1,186 +1,220 @@
-"""Sends requests to workers and brings their tokens back. They resume elsewhere if theirs leaves or is too busy."""
+"""Sends requests to workers and brings tokens back. They resume elsewhere if theirs dies, leaves or is too busy."""
 
 import asyncio
+import dataclasses
 import logging
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Coroutine
 
-import msgspec
-import zmq
-import zmq.asyncio
-
-from batonserve import messages
 from batonserve.errors import RequestError
-from batonserve.messages import (
-    Cancel,
-    Message,
-    Output,
-    Outputs,
-    Recall,
-    Recalled,
-    Record,
-    Refused,
-    Resume,
-    WorkerReport,
-)
+from batonserve.messages import Cancel, Donor, Drain, Output, Pong, Recall, Record, Resume, Role, Stay, WorkerReport
+from batonserve.router.attempt import Attempt, Ending
+from batonserve.router.contact import TICK_SECONDS, Contact
 from batonserve.router.fleet import Fleet
-from batonserve.router.placement import Placement, choose_moves
+from batonserve.router.journey import MAX_MOVES, Journey
+from batonserve.router.lines import Dial
+from batonserve.router.placement import Needs, choose_moves
+from batonserve.router.registry import HEARTBEAT_SECONDS
 
-MAX_ATTEMPTS = 3
-MAX_MOVES = 3
-"""A move costs a request its place in the queue, so after this many it stays."""
-MAX_BACKLOG = 1024
-"""Tokens that may wait for a reader. Then the worker drops the request, which resumes once they have been read."""
+WORKER_WAIT_SECONDS = 300.0
+"""How long a request waits while no worker could take it, unless told otherwise. A large model loads in less."""
 _log = logging.getLogger(__name__)
 
 
-class _Inbox:
-    """One attempt's tokens. A slow reader finds several at once."""
-
-    def __init__(self, placement: Placement, priority: int, movable: bool) -> None:
-        self.placement = placement
-        self.priority = priority
-        self.movable = movable
-        self.silent_beats = 0
-        self.recalled_from: str | None = None
-        """The worker whose queue it was last asked to leave."""
-        self.moved = False
-        self.failure: str | None = None
-        self.full = False
-        self._outputs: list[Output] = []
-        self._news = asyncio.Event()
-
-    def put(self, output: Output) -> None:
-        self._outputs.append(output)
-        self.silent_beats = 0
-        self.full = len(self._outputs) >= MAX_BACKLOG
-        self._news.set()
-
-    def fail(self, reason: str) -> None:
-        self.failure = reason
-        self._news.set()
-
-    def move(self) -> None:
-        self.moved = True
-        self._news.set()
-
-    async def take(self) -> list[Output]:
-        """Empty once the attempt has failed or moved, or was ended for being full."""
-        if not (self.failure or self.moved or self.full):
-            await self._news.wait()
-            self._news.clear()
-        outputs, self._outputs = self._outputs, []
-        return outputs
-
-
-class _Connection:
-    """The one channel between this ingress and one worker."""
-
-    def __init__(self, context: zmq.asyncio.Context, address: str) -> None:
-        self.inboxes: dict[str, _Inbox] = {}
-        self._socket = context.socket(zmq.DEALER)
-        self._socket.sndhwm = self._socket.linger = 0
-        self._socket.connect(address)
-        self._listener = asyncio.create_task(self._listen())
-
-    def send(self, message: Message) -> None:
-        if not self._socket.closed:
-            self._socket.send(messages.encode(message), zmq.NOBLOCK)
-
-    def close(self) -> None:
-        self._listener.cancel()
-        self._socket.close()
-        for inbox in self.inboxes.values():
-            inbox.fail("its worker left the cluster")
-
-    async def _listen(self) -> None:
-        while True:
-            try:
-                message = messages.decode(await self._socket.recv())
-            except msgspec.DecodeError:
-                _log.warning("Dropped a message that is not ours")
-                continue
-            if isinstance(message, Outputs):
-                for output in message.outputs:
-                    if (inbox := self.inboxes.get(output.attempt)) and not inbox.full:
-                        inbox.put(output)
-                        if inbox.full:
-                            self.send(Cancel(output.attempt))
-            elif isinstance(message, Refused) and (inbox := self.inboxes.get(message.attempt)):
-                inbox.fail(message.reason)
-            elif isinstance(message, Recalled) and (inbox := self.inboxes.get(message.attempt)):
-                inbox.move()
-
-
 class Dispatcher:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, dial: Dial, max_waiting_time: float | None = None) -> None:
         """Needs a running event loop."""
         self.fleet = fleet
-        self._context = zmq.asyncio.Context()
-        self._connections: dict[str, _Connection] = {}
-        self._watcher = asyncio.create_task(fleet.watch(self._disconnect, self._recall))
+        self._dial = dial
+        self._patience = max_waiting_time or WORKER_WAIT_SECONDS
+        self._contacts: dict[str, Contact] = {}
+        self._trial = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._spawn(self._beat())
+        self._spawn(self._tick())
 
     def close(self) -> None:
-        self._watcher.cancel()
-        for worker in list(self._connections):
-            self._disconnect(worker)
-        self._context.destroy()
+        for task in self._tasks:
+            task.cancel()
+        while self._contacts:
+            self._contacts.popitem()[1].close()
 
     async def generate(self, record: Record) -> AsyncGenerator[list[Output], None]:
         """Yield tokens up to the one that finishes the request, adding them to `record`. Closing cancels the work."""
-        failed: set[str] = set()
-        weights = left = None  # an answer is finished on the weights that it began with
-        moves, cause = 0, "no worker is available"
-        while len(failed) < MAX_ATTEMPTS:
-            attempt, place = secrets.token_hex(8), self.fleet.place
-            placement = await place(attempt, record, {*failed, left}, weights) if left else None
-            if not (placement := placement or await place(attempt, record, failed, weights)):
-                break
-            worker, source = placement.decode.member.report, placement.prefill
-            weights, connection = worker.model_fingerprint, self._connect(worker)
-            inbox = connection.inboxes[attempt] = _Inbox(placement, record.params.priority, moves < MAX_MOVES)
-            connection.send(Resume(attempt, record, source.member.report.address if source else None, placement.donor))
-            finished = False
+        journey, last = Journey(record), None
+        while True:
+            attempt = last.successor if last and last.successor else await self._place(journey, last)
+            worker, on_trial = attempt.placement.decode.member.report, bool(attempt.on_proof)
+            giver = last if last and last.successor else None
+            contact = self._start(attempt, giver)
             try:
-                while outputs := await inbox.take():
+                while outputs := await attempt.take():
+                    self._dismiss(giver)
+                    giver = None
                     if error := outputs[-1].error:
                         raise RequestError(error, code="invalid_grammar")
+                    journey.served_by(worker)
                     record.tokens += (output.token for output in outputs)
-                    finished = outputs[-1].finish is not None
                     yield outputs
-                    if finished:
-                        return
+            except BaseException:
+                contact.end(attempt, Ending.DROPPED)
+                self._dismiss(attempt if attempt.successor else None)
+                raise
             finally:
-                del connection.inboxes[attempt]
-                if not finished:
-                    connection.send(Cancel(attempt))
-            left, moves = inbox.recalled_from if inbox.moved else None, moves + inbox.moved
-            if inbox.failure:
-                failed.add(worker.id)
-                cause = inbox.failure
-                _log.warning("A request leaves %s: %s", worker.id, cause)
-        raise RequestError(f"The request could not be served: {cause}.", status=503)
+                self._dismiss(giver)
+            match (last := attempt).ending:
+                case Ending.FINISHED:
+                    return
+                case Ending.DIED:
+                    journey.died(on_trial)
+                case Ending.REFUSED:
+                    _log.warning("%s refused a request", worker.id)  # its reason may quote the request
+                    journey.refused(worker.id, attempt.refusal)
+                case Ending.RECALLED:
+                    journey.moves += 1
+
+    async def drain(self, worker: str, draining: bool) -> WorkerReport:
+        """Have a worker give up its requests and take no more, or take some again. Returns once it has heard."""
+        await self.fleet.refresh()
+        reports = {member.report.id: member.report for member in self.fleet.members}
+        if worker not in reports:
+            raise RequestError(f"There is no worker {worker!r:.80}.", status=404, code="worker_not_found")
+        if draining and not any(report.state == "ready" and name != worker for name, report in reports.items()):
+            raise RequestError(f"{worker} is the last worker that takes requests.", status=409)
+        contact = self._contact(reports[worker])
+        while self._contacts.get(worker) is contact:
+            contact.send(Drain(draining))
+            contact.probe()
+            await asyncio.sleep(TICK_SECONDS)
+            if (contact.report.state != "ready") == draining:
+                return contact.report
+        raise RequestError(f"{worker} does not answer.", status=503)
+
+    def heard(self, contact: Contact, pong: Pong) -> None:
+        self.fleet.hear(pong.report, pong.fingerprint)
+        if pong.report.state != "ready":
+            for attempt in contact.attempts.values():
+                self._relocate(contact, attempt, for_room=False)
+
+    def shed(self, contact: Contact, attempt: Attempt) -> None:
+        self._relocate(contact, attempt, for_room=True)
+
+    def lost(self, contact: Contact, cause: str) -> None:
+        worker = contact.report.id
+        if worker not in self.fleet.lost and contact.report.state == "ready":
+            _log.warning(
+                "Lost %s, because %s. Requests that resume elsewhere: %d", worker, cause, len(contact.attempts)
+            )
+        self._contacts.pop(worker).close()
+        self.fleet.lose(worker)
+
+    async def _place(self, journey: Journey, last: Attempt | None) -> Attempt:
+        """Wait for a worker, and a suspect for its turn too."""
+        leaving = last.recalled_from if last and last.ending is Ending.RECALLED else None
+        waited = 0.0
+        while True:
+            for needs in [journey.needs(leaving)] * bool(leaving) + [journey.needs()]:
+                if attempt := await (self._try_alone if journey.suspect else self._try)(journey, needs):
+                    return attempt
+            while True:
+                if journey.refusals or waited >= self._patience:
+                    raise journey.unserved(self._patience)
+                await asyncio.sleep(TICK_SECONDS)
+                waited += TICK_SECONDS
+                if self.fleet.offers(journey.needs()):
+                    break
+
+    async def _try(self, journey: Journey, needs: Needs) -> Attempt | None:
+        placement = await self.fleet.place(name := secrets.token_hex(8), journey.record, needs)
+        return Attempt(name, journey, placement) if placement else None
+
+    async def _try_alone(self, journey: Journey, needs: Needs) -> Attempt | None:
+        await self._trial.acquire()
+        attempt = None
+        try:
+            attempt = await self._try(journey, needs)
+        finally:
+            if attempt:
+                attempt.on_proof = self._trial.release
+            else:
+                self._trial.release()
+        return attempt
+
+    def _start(self, attempt: Attempt, giver: Attempt | None) -> Contact:
+        placement, record, donor = attempt.placement, attempt.journey.record, attempt.placement.donor
+        if giver:
+            donor = Donor(giver.placement.decode.member.report.address, len(record.tokens) - 1, giver.id)
+        contact, source = self._contact(placement.decode.member.report), placement.prefill
+        contact.start(attempt, Resume(attempt.id, record, source.member.report.address if source else None, donor))
+        return contact
+
+    def _dismiss(self, giver: Attempt | None) -> None:
+        """End an attempt that has migrated, in case nobody came for it."""
+        if giver and (contact := self._contacts.get(giver.placement.decode.member.report.id)):
+            contact.send(Cancel(giver.id))
+
+    def _relocate(self, contact: Contact, attempt: Attempt, for_room: bool) -> None:
+        """Its tokens flow on while a place is sought, and if there is none. So even its first may yet come."""
+        journey = attempt.journey
+        needs = journey.needs(contact.report.id, like=contact.report)
+        needs = dataclasses.replace(needs, undivided=needs.undivided or bool(attempt.received), room=for_room)
+
+        async def move() -> None:
+            allowed = self.fleet.offers(needs) and not (for_room and journey.moves >= MAX_MOVES)
+            successor = await self._try(journey, needs) if allowed else None
+            attempt.relocating = False
+            if successor and not attempt.ending:
+                attempt.successor, journey.moves = successor, journey.moves + for_room
+                contact.end(attempt, Ending.MIGRATED)
+            elif for_room:
+                contact.send(Stay(attempt.id))
+
+        if not attempt.relocating:
+            attempt.relocating = True
+            self._spawn(move())
+
+    async def _beat(self) -> None:
+        """Every worker has a line, so that a death is noticed before a request is sent after it."""
+        while True:
+            await self.fleet.refresh()
+            self.fleet.age()
+            for worker in [name for name, c in self._contacts.items() if not (c.attempts or name in self.fleet.known)]:
+                self._contacts.pop(worker).close()
+            for member in self.fleet.known.values():
+                self._contact(member.report)
+            self._recall()
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            for worker, contact in list(self._contacts.items()):
+                contact.tick(wanted=not self.fleet.is_listed(worker))
 
     def _recall(self) -> None:
         """Ask for the requests that should move. The newest of a priority go first, since they would wait longest."""
-        stalled: dict[str, tuple[_Inbox, _Connection]] = {}
-        for connection in self._connections.values():
-            for attempt, inbox in reversed(connection.inboxes.items()):
-                inbox.silent_beats += 1
-                if inbox.movable and inbox.silent_beats > 1:
-                    stalled[attempt] = inbox, connection
-        ordered = sorted(stalled, key=lambda attempt: stalled[attempt][0].priority)
-        candidates = [(attempt, stalled[attempt][0].placement) for attempt in ordered]
-        for attempt, queue in choose_moves(self.fleet.members, candidates, self.fleet.policy):
-            inbox, connection = stalled[attempt]
-            inbox.recalled_from = getattr(inbox.placement, queue).member.report.id
-            connection.send(Recall(attempt, queue))
+        moves: list[tuple[str, Role]] = []
+        stalled: dict[str, Attempt] = {}
+        ready = {member.report.id for member in self.fleet.members if member.report.state == "ready"}
+        everything = {name: a for contact in self._contacts.values() for name, a in reversed(contact.attempts.items())}
+        for name, attempt in everything.items():
+            attempt.silent_beats += 1
+            if not attempt.received and (source := attempt.placement.prefill) and source.member.report.id not in ready:
+                moves.append((name, "prefill"))
+            elif attempt.journey.moves < MAX_MOVES and attempt.silent_beats > 1:
+                stalled[name] = attempt
+        ordered = sorted(stalled.values(), key=lambda attempt: attempt.journey.record.params.priority)
+        moves += choose_moves(self.fleet.members, [(a.id, a.placement) for a in ordered], self.fleet.policy)
+        for name, queue in moves:
+            attempt = everything[name]
+            attempt.recalled_from = getattr(attempt.placement, queue).member.report.id
+            self._contacts[attempt.placement.decode.member.report.id].send(Recall(name, queue))
 
-    def _connect(self, worker: WorkerReport) -> _Connection:
-        if worker.id not in self._connections:
-            self._connections[worker.id] = _Connection(self._context, worker.address)
-        return self._connections[worker.id]
+    def _contact(self, worker: WorkerReport) -> Contact:
+        if worker.id not in self._contacts:
+            self._contacts[worker.id] = Contact(worker, self._dial, self)
+        return self._contacts[worker.id]
 
-    def _disconnect(self, worker: str) -> None:
-        if connection := self._connections.pop(worker, None):
-            connection.close()
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)

@@ -1,18 +1,21 @@
 """An ingress's view of the workers, and placement. A request costs two calls to the registry, whatever their number."""
 
 import asyncio
+import dataclasses
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection
 
 from batonserve.engine.blocks import extend_keys, root_key, salted_key
-from batonserve.messages import Record
-from batonserve.router.placement import Placement, Policy, place
+from batonserve.messages import Record, WorkerReport, differing_fields
+from batonserve.router.placement import Needs, Placement, Policy, place
 from batonserve.router.prefixes import KEY_BYTES
-from batonserve.router.registry import HEARTBEAT_SECONDS, Claim, Member, Registry, RegistryError
+from batonserve.router.registry import Claim, Member, Registry, RegistryError
 
 _CLAIM_TRIES = 3
+_GRACE_BEATS = 2
+"""A worker has left once it is missing from the registry for longer than a restarted Redis needs to refill."""
+_ANY = Needs()
 _log = logging.getLogger(__name__)
 
 
@@ -20,11 +23,16 @@ class Fleet:
     def __init__(self, registry: Registry, policy: Policy) -> None:
         self.registry = registry
         self.policy = policy
+        self.known: dict[str, Member] = {}
+        """The latest snapshot, with what workers have since said themselves."""
+        self.lost: set[str] = set()
+        """Those of them that have stopped answering this ingress."""
         self.members: list[Member] = []
-        """The latest snapshot."""
-        self._weights = ""  # the commonest model fingerprint
+        """The rest."""
+        self._weights = ""  # the commonest model fingerprint, which new requests get
         self._kinds: list[str] = []
-        self._absences: dict[str, int] = {}  # worker: heartbeats since it was last seen
+        self._fingerprints: dict[str, dict[str, str]] = {}  # model fingerprint: its fields
+        self._absences: dict[str, int] = {}  # worker that the registry lacks: beats since it was last heard
         self._reachable = True
         self._placing = asyncio.Lock()
 
@@ -32,47 +40,89 @@ class Fleet:
         """Changes with whatever could change an answer: the weights, or the workers' arithmetic."""
         return f"fp_{hashlib.sha256(''.join(self._kinds).encode()).hexdigest()[:16]}"
 
+    def is_listed(self, worker: str) -> bool:
+        """Whether the registry brings its reports."""
+        return self._reachable and worker not in self._absences
+
+    def offers(self, needs: Needs) -> bool:
+        """Whether some worker might do, without asking the registry."""
+        return place(self.members, 1, 1, self.policy, self._definite(needs)) is not None
+
     async def refresh(self) -> None:
         """If the registry does not answer, the last snapshot stands."""
         try:
-            self.members = await self.registry.snapshot()
-            self._reachable = True
+            listed = {member.report.id: member for member in await self.registry.snapshot()}
         except RegistryError as error:
-            self._lost_registry(error)
-        if reports := [member.report for member in self.members]:
-            self._weights = Counter(report.model_fingerprint for report in reports).most_common(1)[0][0]
-            self._kinds = sorted({report.model_fingerprint + report.numerics_fingerprint for report in reports})
+            return self._lost_registry(error)
+        if not self._reachable:
+            _log.info("The registry answers again")
+        self._reachable = True
+        self._absences = {worker: self._absences.get(worker, 0) for worker in self.known if worker not in listed}
+        self.known |= listed
+        self._tally()
 
-    async def watch(self, on_departure: Callable[[str], None], on_refresh: Callable[[], None]) -> None:
-        """Keep the snapshot current. A worker has left once it is missing for longer than a restarted Redis needs."""
-        while True:
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-            await self.refresh()
-            self._absences = {worker: count + 1 for worker, count in self._absences.items()}
-            self._absences |= dict.fromkeys((member.report.id for member in self.members), 0)
-            for worker in [worker for worker, count in self._absences.items() if count > 2]:
-                del self._absences[worker]
-                on_departure(worker)
-            if self._reachable:
-                on_refresh()
+    def age(self) -> None:
+        """Call this once a heartbeat."""
+        for worker in list(self._absences) if self._reachable else ():
+            self._absences[worker] += 1
+            if self._absences[worker] > _GRACE_BEATS:
+                del self._absences[worker], self.known[worker]
+        self.lost &= self.known.keys()
+        self._tally()
 
-    async def place(
-        self, attempt: str, record: Record, avoid: Collection[str] = (), weights: str | None = None
-    ) -> Placement | None:
-        """`weights` is the model fingerprint that the workers must have, if any."""
+    def hear(self, report: WorkerReport, fingerprint: dict[str, str]) -> None:
+        """Take in what a worker has said itself."""
+        before = self.known.get(report.id)
+        changed = not before or before.report.state != report.state or report.id in self.lost
+        if before and self.is_listed(report.id):
+            before.report = report
+        elif before:
+            before.report, before.claimed_ms, self._absences[report.id] = report, 0.0, 0
+        else:
+            self.known[report.id], self._absences[report.id] = Member(report), 0
+        if report.id in self.lost:
+            _log.info("%s answers again", report.id)
+            self.lost.remove(report.id)
+        if report.model_fingerprint not in self._fingerprints:
+            if usual := self._fingerprints.get(self._weights) or next(iter(self._fingerprints.values()), None):
+                fields = differing_fields(usual, fingerprint)
+                _log.warning("%s differs from other workers in %s, and shares nothing with them", report.id, fields)
+            self._fingerprints[report.model_fingerprint] = fingerprint
+        if changed:
+            self._tally()
+
+    def lose(self, worker: str) -> None:
+        self.lost.add(worker)
+        self._tally()
+
+    async def place(self, attempt: str, record: Record, needs: Needs = _ANY) -> Placement | None:
         known = len(record.tokens)
         to_generate = record.prompt_length + (record.params.max_tokens or 0) - known
         if self._reachable and not self.members:
             await self.refresh()
-        keys = self._keys(record, weights or self._weights)
+        needs = self._definite(needs)
+        keys = self._keys(record, needs.weights or "")
         async with self._placing:
             for tried in range(1, _CLAIM_TRIES + 1):
-                listed = await self._shortlist(keys, 1 + len(avoid))
-                eligible = (member for member in listed if weights in (None, member.report.model_fingerprint))
-                placement = place(eligible, known, to_generate, self.policy, avoid)
+                listed = await self._shortlist(keys, 1 + len(needs.avoid) + len(self.lost))
+                placement = place(listed, known, to_generate, self.policy, needs)
+                if placement is None:  # the registry may have restarted empty
+                    merged = {member.report.id: member for member in (*self.members, *listed)}
+                    placement = place(merged.values(), known, to_generate, self.policy, needs)
                 if placement is None or await self._claim(attempt, placement, insist=tried == _CLAIM_TRIES):
                     break
             return placement
+
+    def _definite(self, needs: Needs) -> Needs:
+        return needs if needs.weights else dataclasses.replace(needs, weights=self._weights)
+
+    def _tally(self) -> None:
+        self.members = [member for worker, member in self.known.items() if worker not in self.lost]
+        if reports := [member.report for member in self.members if member.report.state == "ready"]:
+            counts = Counter(report.model_fingerprint for report in reports)
+            self._weights = max(counts, key=lambda weights: (counts[weights], weights == self._weights))
+            serving = (report for report in reports if report.model_fingerprint == self._weights)
+            self._kinds = sorted({report.model_fingerprint + report.numerics_fingerprint for report in serving})
 
     def _keys(self, record: Record, weights: str) -> list[bytes]:
         keys: list[bytes] = []
@@ -84,7 +134,7 @@ class Fleet:
     async def _shortlist(self, keys: list[bytes], each: int) -> list[Member]:
         try:
             if self._reachable:
-                return await self.registry.shortlist(keys, each)
+                return [m for m in await self.registry.shortlist(keys, each) if m.report.id not in self.lost]
         except RegistryError as error:
             self._lost_registry(error)
         return self.members
@@ -101,10 +151,9 @@ class Fleet:
         for share in placement.shares:
             share.member.claimed_ms += share.cost_ms
             share.member.claims_made += 1
-            self._absences.setdefault(share.member.report.id, 0)  # it may come and go between two snapshots
         return True
 
     def _lost_registry(self, error: RegistryError) -> None:
         if self._reachable:
-            _log.warning("The registry does not answer, so placement uses its last snapshot: %s", error)
+            _log.warning("The registry does not answer, so placement goes by the workers' own reports: %s", error)
         self._reachable = False

@@ -1,26 +1,30 @@
-"""What a request must pass before its body is read: the API key, and the limit on concurrency."""
+"""What a request must pass before its body is read: a key, and the limit on concurrency."""
 
 import hmac
 
+from pydantic import SecretStr
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from batonserve.errors import RequestError
 from batonserve.router.http import error_response
+from batonserve.settings import Settings
 
 _OPEN_PATHS = ("/health", "/ping", "/openapi.json")
+_ADMIN_PATHS = "/v1/cluster/"
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_key: str | None, max_concurrency: int) -> None:
+    """The admin key alone opens the routes that change the cluster, and also opens its report."""
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
-        self._key = api_key and api_key.encode()
-        self._most = max_concurrency
+        self._settings = settings
         self._held = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in _OPEN_PATHS:
             return await self._app(scope, receive, send)
-        counts = scope["method"] == "POST"
+        counts = scope["method"] == "POST" and not scope["path"].startswith(_ADMIN_PATHS)
         if refusal := self._refusal(scope, counts):
             return await error_response(refusal)(scope, receive, send)
         self._held += counts
@@ -30,11 +34,21 @@ class Gate:
             self._held -= counts
 
     def _refusal(self, scope: Scope, counts: bool) -> RequestError | None:
-        if self._key:
-            scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-            if scheme.lower() != b"bearer" or not hmac.compare_digest(key.strip(), self._key):
-                message = "Send the API key as 'Authorization: Bearer KEY'."
-                return RequestError(message, status=401, code="invalid_api_key")
-        if counts and self._held >= self._most:
+        settings, path = self._settings, scope["path"]
+        if f"{path}/".startswith(_ADMIN_PATHS) and _bears(scope, settings.admin_key):
+            return None
+        if path.startswith(_ADMIN_PATHS):
+            message = "Changing the cluster needs the admin key, as 'Authorization: Bearer KEY'."
+            return RequestError(message, status=401, code="invalid_admin_key")
+        if settings.api_key and not _bears(scope, settings.api_key):
+            return RequestError("Send the API key as 'Authorization: Bearer KEY'.", status=401, code="invalid_api_key")
+        if counts and self._held >= settings.max_concurrency:
             return RequestError(f"This ingress already holds {self._held} requests.", status=429)
         return None
+
+
+def _bears(scope: Scope, key: SecretStr | None) -> bool:
+    scheme, _, sent = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+    return bool(
+        key and scheme.lower() == b"bearer" and hmac.compare_digest(sent.strip(), key.get_secret_value().encode())
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from batonserve.messages import Donor, Role
+from batonserve.messages import Donor, Role, WorkerReport
 from batonserve.router.registry import Member
 
 _HORIZON = 256
@@ -48,13 +48,21 @@ class Policy:
     min_load_score: float
 
 
-def place(
-    members: Iterable[Member], known: int, to_generate: int, policy: Policy, avoid: Collection[str] = ()
-) -> Placement | None:
-    """Choose for a request with `known` tokens. With no decode worker left, a prefill worker does the whole job.
+@dataclass(frozen=True)
+class Needs:
+    avoid: Collection[str] = ()
+    """Workers that get no share, but may lend their cache."""
+    weights: str | None = None
+    """The model fingerprint that the workers must have."""
+    numerics: str | None = None
+    """The numerics fingerprint that they should have."""
+    undivided: bool = False
+    room: bool = False
+    """Only a decode worker will do, with no queue, and with blocks to spare after this request's."""
 
-    Workers in `avoid` get no share, but may lend their cache.
-    """
+
+def place(members: Iterable[Member], known: int, to_generate: int, policy: Policy, needs: Needs) -> Placement | None:
+    """Choose for a request with `known` tokens. With no decode worker left, a prefill worker does the whole job."""
 
     def missing(member: Member) -> int:
         return known - 1 - member.cached_blocks * policy.block_size
@@ -62,13 +70,20 @@ def place(
     def cost(member: Member, weight: float = 1.0) -> tuple[float, int]:  # idle workers take turns
         return member.load + weight * missing(member) * member.report.token_ms, member.claims_made
 
-    members = list(members)
-    usable = [member for member in members if member.report.id not in avoid]
+    def has_room(report: WorkerReport) -> bool:
+        spare = report.blocks_total - report.blocks_held - report.running
+        return report.role == "decode" and not report.waiting and spare > known // policy.block_size + 1
+
+    members = [m for m in members if m.report.state == "ready" and needs.weights in (None, m.report.model_fingerprint)]
+    usable = [m for m in members if m.report.id not in needs.avoid and (not needs.room or has_room(m.report))]
+    usable = [member for member in usable if member.report.numerics_fingerprint == needs.numerics] or usable
     sources = [member for member in usable if member.report.role == "prefill"]
     if not (decoders := [member for member in usable if member.report.role == "decode"]):
         decoders, sources = sources, []
     if not decoders:
         return None
+    if needs.undivided:
+        sources = []
     decoder = min(decoders, key=lambda member: cost(member, _READ_COST if sources else 1.0))
     report = decoder.report
     sources = [member for member in sources if member.report.model_fingerprint == report.model_fingerprint]
@@ -92,7 +107,7 @@ def choose_moves(
     """Which of the `stalled` attempts, taken in order, should leave which queue for a worker that has none."""
     loads = {member.report.id: member.load for member in members}
     queued = {member.report.id: member.report.waiting for member in members}
-    idle = [member for member in members if not member.report.waiting]
+    idle = [member for member in members if not member.report.waiting and member.report.state == "ready"]
     moves: list[tuple[str, Role]] = []
     for attempt, placement in stalled:
         for share in reversed(placement.shares):

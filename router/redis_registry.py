@@ -31,7 +31,7 @@ class RedisRegistry:
         self._claim_seconds = claim_seconds
 
     async def publish(self, report: WorkerReport, arrivals: list[str], changes: Changes | None = None) -> bool:
-        kind = f"{report.role}:{report.model_fingerprint}:{report.numerics_fingerprint}"
+        kind = f"{report.role}:{report.state}:{report.model_fingerprint}:{report.numerics_fingerprint}"
         batch = (changes.number, b"".join(changes.stored), b"".join(changes.evicted)) if changes else ("",) * 3
         return bool(await self._run("publish", report.id, encode(report), kind, report.load_score, *batch, *arrivals))
 

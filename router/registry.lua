@@ -3,7 +3,7 @@
 -- Keys, under `baton:1:{TOPIC}:`, where 1 is the version of this layout:
 --
 --   alive      zset  worker, by the time at which it dies
---   kinds      set   role and fingerprints
+--   kinds      set   role, state and fingerprints
 --   load:KIND  zset  worker, by its load with claims
 --   claims     zset  "worker attempt", by the time at which it lapses
 --   index      hash  block key -> "worker worker", the latest few to have stored it

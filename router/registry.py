@@ -59,7 +59,7 @@ class Registry(Protocol):
     async def snapshot(self) -> list[Member]: ...
 
     async def shortlist(self, keys: list[bytes], each: int) -> list[Member]:
-        """At least the `each` least loaded for every role and fingerprint, and those with the most of a prefix."""
+        """At least the `each` least loaded by role, state and fingerprint, and those with the most of a prefix."""
 
     async def claim(self, attempt: str, claims: list[Claim]) -> bool:
         """Make all of the claims, or none."""

@@ -17,6 +17,7 @@ import psutil
 from rig import BACKEND
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1] / "src"), *sys.path[1:]])}
+SECRET = "the secret of the tests' clusters"
 BATON = [sys.executable, "-m", "batonserve"]
 
 

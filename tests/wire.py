@@ -11,6 +11,7 @@ from batonserve import messages
 from batonserve.cluster.pools import make_pool, transfer_options
 from batonserve.cluster.worker import Worker
 from batonserve.engine.assembly import build_engine, load_kernels
+from batonserve.engine.probe import probe
 from batonserve.kvtransfer import Endpoint
 
 
@@ -42,12 +43,14 @@ class Wire:
         self.answers, self.refusals, self.recalled = defaultdict(list), {}, []
         self.workers, self.links, self._mail = {}, {}, deque()
         for role, changes in (("prefill", prefill), ("decode", decode)):
-            plan = plan_for(folder, **{"min_remote_prefill_tokens": 1} | both | dict(changes))
+            plan = plan_for(
+                folder, **{"min_remote_prefill_tokens": 1, "worker_timeout_seconds": 3600} | both | dict(changes)
+            )
             kernels = load_kernels(plan)
             allocate = functools.partial(self._allocate, role, plan, kernels.backend)
             engine = build_engine(plan, kernels, allocate, pipelined=pipelined)
             post = functools.partial(self.post, role)
-            self.workers[role] = Worker(plan, role, engine, self.links[role], role, post, lambda: None)
+            self.workers[role] = Worker(plan, role, engine, probe(engine), self.links[role], role, post, lambda: None)
             weakref.finalize(self, self.links[role].close)
         self.prefill, self.decode, self.link = self.workers["prefill"], self.workers["decode"], self.links["decode"]
 
@@ -80,6 +83,8 @@ class Wire:
                 self.refusals[message.attempt] = message.reason
             elif isinstance(message, messages.Recalled):
                 self.recalled.append(message.attempt)
+            elif isinstance(message, messages.Shed):
+                self.post("ingress", sender, messages.Stay(message.attempt))
             else:
                 for output in message.outputs:
                     self.answers[output.attempt].append(essence(output))

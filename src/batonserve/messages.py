@@ -1,7 +1,9 @@
 """What ingresses and workers tell each other. Messages are msgpack, checked against these types; none is pickled.
 
-    ingress ── Resume, Cancel, Recall ────▶ any worker ── Prefill, Release ──────────▶ any worker
-            ◀─ Outputs, Refused, Recalled ─            ◀─ Offer, Released, Refused ──
+    ingress ── Resume, Cancel, Recall, Stay, Ping, Drain ──▶ any worker ── Prefill, Release ──────────▶ any worker
+            ◀─ Outputs, Refused, Recalled, Shed, Pong ──────            ◀─ Offer, Released, Refused ──
+
+Any of them may be lost, late or repeated, and that costs only time.
 """
 
 from typing import Literal
@@ -11,6 +13,7 @@ import msgspec
 from batonserve.sampling_params import SamplingParams
 
 Role = Literal["prefill", "decode"]
+WorkerState = Literal["ready", "draining", "drained"]
 FinishReason = Literal["stop", "length"]
 Section = Literal["undecided", "reasoning", "answer"]
 
@@ -60,6 +63,8 @@ class Output(msgspec.Struct, array_like=True, gc=False):
     opening: "Opening | None" = None
     error: str | None = None
     """Why the answer cannot go on. The token then means nothing."""
+    position: int = 0
+    """A generated token's place among the record's."""
 
 
 class Opening(msgspec.Struct, array_like=True):
@@ -96,6 +101,8 @@ class Donor(msgspec.Struct, frozen=True):
 
     address: str
     tokens: int
+    attempt: str | None = None
+    """In a migration, the attempt there whose KV is taken over."""
 
 
 class _Message(msgspec.Struct, tag=True):
@@ -127,6 +134,37 @@ class Recalled(_Message):
     attempt: str
 
 
+class Shed(_Message):
+    """This worker lacks memory. Move the request, if another has room."""
+
+    attempt: str
+
+
+class Stay(_Message):
+    """None has."""
+
+    attempt: str
+
+
+class Ping(_Message):
+    """Renew these attempts' leases."""
+
+    attempts: list[str]
+
+
+class Pong(_Message):
+    """Also sent unasked, when a drain begins."""
+
+    unknown: list[str]
+    """The ping's attempts that the worker does not have."""
+    report: "WorkerReport"
+    fingerprint: dict[str, str]
+
+
+class Drain(_Message):
+    draining: bool
+
+
 class Outputs(_Message):
     """One engine step's tokens for one ingress."""
 
@@ -151,6 +189,8 @@ class Prefill(_Message):
     """Make offers within large steps too, and not only after each."""
     cached_only: bool = False
     """Compute nothing, and lend what the cache has."""
+    takes: str | None = None
+    """End this attempt, and lend all of its KV instead."""
 
 
 class Offer(_Message):
@@ -166,24 +206,24 @@ class Offer(_Message):
     """Tokens that have it in the first `layers`."""
     layers: int = 0
     cached_tokens: int = 0
+    lease: int = 0
+    """Tells this job from an earlier one for the same attempt."""
 
 
 class Release(_Message):
     """The read has ended, or will never start."""
 
     attempt: str
+    lease: int = 0
+    ticket: int = 0
+    """Tells this handoff from an earlier one for the same attempt."""
 
 
 class Released(_Message):
     attempt: str
     held: bool
     """Whether the blocks stayed pinned from the offer to the release. If not, what was read is worthless."""
-
-
-Message = Resume | Cancel | Recall | Recalled | Outputs | Refused | Prefill | Offer | Release | Released
-
-encode = msgspec.msgpack.Encoder().encode
-decode = msgspec.msgpack.Decoder(Message).decode
+    ticket: int = 0
 
 
 class WorkerReport(msgspec.Struct, kw_only=True):
@@ -191,7 +231,7 @@ class WorkerReport(msgspec.Struct, kw_only=True):
 
     id: str
     role: Role
-    state: Literal["ready"] = "ready"
+    state: WorkerState = "ready"
     host: str
     pid: int
     address: str
@@ -212,3 +252,20 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     kv_transports: dict[str, str] = {}
     swap_blocks: int = 0
     swap_restored_tokens: int = 0
+    patience_seconds: float = 5.0
+    """Its engine is taken to hang once it has been silent for so long."""
+    migrated_requests: int = 0
+    """Those that it took over with their KV."""
+    preemptions: int = 0
+
+
+_ToWorker = Resume | Cancel | Recall | Stay | Ping | Drain | Prefill | Release
+Message = _ToWorker | Outputs | Refused | Recalled | Shed | Pong | Offer | Released
+
+encode = msgspec.msgpack.Encoder().encode
+decode = msgspec.msgpack.Decoder(Message).decode
+
+
+def differing_fields(one: dict[str, str], other: dict[str, str]) -> str:
+    """Of two model fingerprints."""
+    return ", ".join(sorted(name for name in one | other if one.get(name) != other.get(name)))

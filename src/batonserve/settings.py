@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator, model_validator
 
 from batonserve.errors import BatonError
 
@@ -100,7 +100,7 @@ class Settings(EngineSettings):
     scheduler_topic: str | None = Field(
         None, pattern=r"^[\w.-]{1,64}$", description="Names this cluster's keys in Redis. Default: new at each start."
     )
-    scheduler_ttl: float = Field(10, ge=3, le=86400, description="Seconds of silence after which a worker is dead.")
+    scheduler_ttl: float = Field(10, ge=3, le=86400, description="Seconds of silence after which Redis drops a worker.")
     scheduler_min_load_score: float = Field(
         500, ge=0, description="Waiting requests move to an idle worker from one with more milliseconds of work ahead."
     )
@@ -118,12 +118,24 @@ class Settings(EngineSettings):
     handoff_timeout_seconds: float = Field(
         60, gt=0, description="How long a decode worker waits for an answer from a prefill worker before it recomputes."
     )
+    worker_timeout_seconds: float = Field(
+        5, ge=1, le=3600, description="A worker that is silent for so long is frozen, and its requests resume elsewhere."
+    )
+    drain_timeout_seconds: float = Field(
+        30, ge=0, le=86400, description="How long a draining worker keeps the requests that could not be moved."
+    )
     max_concurrency: int = Field(4096, ge=1, description="Requests that one ingress holds at once. More get 429.")
     max_waiting_time: float | None = Field(
-        None, gt=0, description="A request with no token after so many seconds gets 503. Default: no limit."
+        None, gt=0, description="Seconds that a request waits for its first token, or for a worker. Default: no limit; 300."
     )
     api_key: SecretStr | None = Field(
         None, min_length=1, description="The bearer token that requests need. Default: $BATON_API_KEY, else none."
+    )
+    admin_key: SecretStr | None = Field(
+        None, min_length=16, description="The token that changes the cluster. Default: $BATON_ADMIN_KEY, else a new one."
+    )
+    cluster_secret: SecretStr | None = Field(
+        None, min_length=16, description="What workers and ingresses prove. Default: $BATON_CLUSTER_SECRET, else new."
     )
     allowed_origins: tuple[Origin, ...] | None = Field(
         None, description="Origins whose pages may call the API, separated by commas, or '*'."
@@ -140,6 +152,19 @@ class Settings(EngineSettings):
         if isinstance(value, str):
             value = json.loads(value) if value.lstrip().startswith("[") else value.replace(",", " ").split()
         return [str(origin).lower().rstrip("/") for origin in value] if isinstance(value, list | tuple) else value
+
+    @model_validator(mode="after")
+    def _distinct_keys(self) -> "Settings":
+        keys = [key for key in (self.api_key, self.admin_key, self.cluster_secret) if key]
+        if len(set(keys)) < len(keys):
+            raise BatonError("The API key, the admin key and the cluster's secret must differ.")
+        return self
+
+    @property
+    def secret(self) -> bytes:
+        if not self.cluster_secret:
+            raise BatonError("A member of a cluster needs the setting cluster_secret.")
+        return self.cluster_secret.get_secret_value().encode()
 
     @property
     def early_stop(self) -> EarlyStop | None:

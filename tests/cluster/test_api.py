@@ -13,7 +13,7 @@ from served import Served, baton, eventually
 from tiny import VOCABULARY, alone, engine_for, prompt, record
 
 from batonserve import LLM, SamplingParams
-from batonserve.router.dispatch import MAX_BACKLOG
+from batonserve.router.attempt import MAX_BACKLOG
 
 CONTEXT = 2048
 USER = [{"role": "user", "content": "hello"}]
@@ -44,7 +44,9 @@ def test_models_and_cluster(served):
     assert served.client.models.retrieve(served.model).max_model_len == CONTEXT
     fields = "id role state host pid load_score running waiting blocks_total blocks_held"
     fields += " prefill_tokens generated_tokens kv_bytes_received kv_wait_seconds kv_transports"
-    assert list(served.workers()[0]) == f"{fields} swap_blocks swap_restored_tokens".split()
+    assert (
+        list(served.workers()[0]) == f"{fields} swap_blocks swap_restored_tokens migrated_requests preemptions".split()
+    )
     assert sorted(worker["role"] for worker in served.workers()) == ["decode", "decode", "prefill"]
 
 

@@ -8,12 +8,13 @@ import time
 
 import pytest
 import redis
-from served import redis_server
+from served import SECRET, redis_server
 from tiny import alone, engine_for, essence, plan_for, prompt, record
 
 from batonserve.cluster.station import Station
 from batonserve.router.dispatch import Dispatcher
 from batonserve.router.fleet import Fleet
+from batonserve.router.lines import Exchange
 from batonserve.router.placement import Policy
 from batonserve.router.redis_registry import RedisRegistry
 
@@ -21,11 +22,14 @@ from batonserve.router.redis_registry import RedisRegistry
 class Cluster:
     def __init__(self, folder, url, ending):
         self.folder, self.url, self.ending = folder, url, ending
-        self.dispatcher = Dispatcher(Fleet(RedisRegistry(url, "topic", 600), Policy(16, 16, 0)))
+        self.dispatcher = Dispatcher(
+            Fleet(RedisRegistry(url, "topic", 600), Policy(16, 16, 0)), Exchange(SECRET.encode(), 60)
+        )
         ending.callback(self.dispatcher.close)
 
     async def start(self, role, **settings):
-        station = await asyncio.to_thread(Station, plan_for(self.folder, **settings), role, "127.0.0.1", 0, b"s" * 16)
+        plan = plan_for(self.folder, cluster_secret=SECRET, worker_timeout_seconds=60, **settings)
+        station = await asyncio.to_thread(Station, plan, role, "127.0.0.1", 0)
         await station.start(RedisRegistry(self.url, "topic", 600))
         self.ending.push_async_callback(station.stop)
         station._worker._imports._token_seconds = 10.0  # so that borrowing beats computing on any machine
@@ -94,7 +98,7 @@ def test_each_turn_finds_the_last_also_after_redis_lost_everything(run, undivide
             if turn == 1:
                 redis.from_url(cluster.url).flushall()
             await cluster.indexed(tokens, len(tokens) // 16 - 1)
-            while len(cluster.dispatcher.fleet.members) < 3 or any(m.load for m in cluster.dispatcher.fleet.members):
+            while [member.load for member in await cluster.dispatcher.fleet.registry.snapshot()] != [0] * 3:
                 await asyncio.sleep(0.05)
         assert sorted(reader.engine.scheduler.generated_tokens for reader in readers) == [0, 3 * 47]
         assert source.engine.scheduler.prefill_tokens == 32 + 2 * 48  # it borrowed what the reader had generated

@@ -2,16 +2,14 @@
 
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import httpx
 import pytest
-import zmq
-import zmq.asyncio
 from reports import report
 from tiny import plan_for
 
-from batonserve import messages
-from batonserve.messages import Cancel, Resume
+from batonserve.messages import Cancel, Ping, Resume
 from batonserve.router import http
 from batonserve.router.api import Api
 from batonserve.router.dispatch import Dispatcher
@@ -26,18 +24,14 @@ def run(checkpoints):
     async def serve(scenario, settings):
         plan, registry = plan_for(checkpoints.get(), **settings), MemoryRegistry(600)
         intake = Intake(plan)
-        with zmq.asyncio.Context() as context, context.socket(zmq.ROUTER) as worker:
-            address = f"tcp://127.0.0.1:{worker.bind_to_random_port('tcp://127.0.0.1')}"
-            await registry.publish(report("decode-a", address=address), [])
-            dispatcher = Dispatcher(Fleet(registry, Policy(16, 1, 500)))
-            transport = httpx.ASGITransport(Api(plan.settings, intake, dispatcher).app())
-
-            async def heard():
-                return type(messages.decode((await worker.recv_multipart())[-1]))
-
-            async with httpx.AsyncClient(transport=transport, base_url="http://ingress") as client:
-                await scenario(client, heard, intake)
-            dispatcher.close()
+        await registry.publish(report("decode-a", patience_seconds=600), [])
+        sent = asyncio.Queue()
+        line = SimpleNamespace(send=lambda m: isinstance(m, Ping) or sent.put_nowait(type(m)), close=lambda: None)
+        dispatcher = Dispatcher(Fleet(registry, Policy(16, 1, 500)), lambda *_: line)
+        transport = httpx.ASGITransport(Api(plan.settings, intake, dispatcher).app())
+        async with httpx.AsyncClient(transport=transport, base_url="http://ingress") as client:
+            await scenario(client, sent.get, intake)
+        dispatcher.close()
 
     return lambda scenario, **settings: asyncio.run(serve(scenario, settings))
 

@@ -3,7 +3,7 @@
 from reports import report
 
 from batonserve.messages import Donor
-from batonserve.router.placement import Placement, Policy, Share, choose_moves, is_exact, load_score, place
+from batonserve.router.placement import Needs, Placement, Policy, Share, choose_moves, is_exact, load_score, place
 from batonserve.router.registry import Member
 
 POLICY = Policy(block_size=10, min_remote_tokens=16, min_load_score=500)
@@ -13,8 +13,8 @@ def member(name, load=0.0, cached=0, **changes):
     return Member(report(name, load, **changes), cached_blocks=cached)
 
 
-def placed(members, known=100, avoid=()):
-    placement = place(members, known, 10, POLICY, avoid)
+def placed(members, known=100, **needs):
+    placement = place(members, known, 10, POLICY, Needs(**needs))
     return [share.member.report.id for share in placement.shares] + [placement.donor] * bool(placement.donor)
 
 
@@ -24,7 +24,7 @@ def test_the_least_loaded_of_each_pool():
     assert placed(members, known=16) == placed(members[:2]) == ["decode-b"]
     assert placed(members[2:]) == ["prefill-a"]
     assert placed(members, avoid={"decode-b", "prefill-a"}) == ["decode-a", "prefill-b"]
-    assert place([], 100, 10, POLICY) is None
+    assert place([], 100, 10, POLICY, Needs()) is None
 
 
 def test_a_cached_prefix_is_worth_the_time_to_compute_it_and_is_otherwise_lent():
@@ -34,7 +34,8 @@ def test_a_cached_prefix_is_worth_the_time_to_compute_it_and_is_otherwise_lent()
     sources = [member("prefill-a"), member("prefill-b", 30, cached=4)]
     assert placed([member("decode-a"), *sources]) == ["decode-a", "prefill-b"]
     assert placed([member("decode-a", cached=6), *sources]) == ["decode-a", "prefill-b", Donor("decode-a", 60)]
-    assert [share.cost_ms for share in place([member("decode-a"), *sources], 100, 10, POLICY).shares] == [11, 59]
+    shares = place([member("decode-a"), *sources], 100, 10, POLICY, Needs()).shares
+    assert [share.cost_ms for share in shares] == [11, 59]
 
 
 def test_a_prompt_that_is_mostly_cached_anywhere_skips_the_prefill_pool():
@@ -49,6 +50,25 @@ def test_fingerprints():
     assert placed([decoder, cousin]) == ["decode-a", "prefill-b"]
     assert placed([decoder, cousin, twin]) == ["decode-a", "prefill-c"]
     assert [is_exact([decoder, other]) for other in (twin, cousin, stranger)] == [True, False, False]
+
+
+def test_a_request_that_is_under_way_keeps_its_weights_and_if_it_can_its_arithmetic():
+    other, cousin = member("decode-a", model_fingerprint="other"), member("decode-b", 1, numerics_fingerprint="other")
+    assert placed([other, cousin, member("decode-c", 99)], weights="m", numerics="n") == ["decode-c"]
+    assert placed([other, cousin], weights="m", numerics="n") == ["decode-b"]
+    assert place([other], 100, 10, POLICY, Needs(weights="m")) is None
+
+
+def test_a_draining_worker_gets_no_share_and_lends_nothing():
+    leaving = [member(name, cached=9, state="draining") for name in ("decode-a", "prefill-a")]
+    assert placed([*leaving, member("decode-b", 999)]) == ["decode-b"]
+
+
+def test_a_shed_request_needs_a_decode_worker_with_room_and_no_queue():
+    changes = {"decode-a": {"blocks_held": 80, "running": 9}, "decode-b": {"waiting": 1}, "prefill-a": {}}
+    unfit = [member(name, blocks_total=100, **change) for name, change in changes.items()]
+    assert place(unfit, 100, 10, POLICY, Needs(room=True)) is None
+    assert placed([*unfit, member("decode-c", 999, blocks_total=100)], room=True) == ["decode-c"]
 
 
 def test_kv_pressure_raises_the_score_of_a_busy_worker_only():

@@ -14,7 +14,7 @@ from tiny import prompt, record
 
 from batonserve.engine.blocks import extend_keys, root_key
 from batonserve.router.fleet import Fleet
-from batonserve.router.placement import Policy
+from batonserve.router.placement import Needs, Policy
 from batonserve.router.prefixes import BATCH, Changes, PrefixFeed
 from batonserve.router.redis_registry import RedisRegistry
 from batonserve.router.registry import CLAIM_SECONDS, Claim, MemoryRegistry, RegistryError
@@ -78,7 +78,7 @@ def test_idle_workers_take_turns_and_avoided_ones_are_passed_over(connect):
         for name in "abc":
             await fleet.registry.publish(report(f"decode-{name}"), [])
         for avoid in [()] * 4 + [{"decode-b", "decode-c"}]:
-            chosen.append((await fleet.place("x", record([1]), avoid)).decode.member.report.id)
+            chosen.append((await fleet.place("x", record([1]), Needs(avoid))).decode.member.report.id)
             await fleet.registry.publish(report(chosen[-1]), ["x"])
         return "".join(name[-1] for name in chosen)
 

@@ -1,0 +1,65 @@
+"""The command line's calls to a running cluster."""
+
+import http.client
+import json
+import time
+import urllib.error
+import urllib.request
+from typing import Any
+from urllib.parse import quote
+
+from batonserve.errors import BatonError
+
+_TIMEOUT_SECONDS = 60
+
+
+class Refusal(BatonError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Client:
+    def __init__(self, url: str, key: str | None = None) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._key = key
+
+    def cluster(self) -> Any:
+        return self._call("GET", "/v1/cluster")
+
+    def drain(self, worker: str, draining: bool = True) -> Any:
+        """Returns once the worker has heard."""
+        return self._call("POST" if draining else "DELETE", f"/v1/cluster/workers/{quote(worker, safe='')}/drain")
+
+    def await_drained(self, worker: str) -> str:
+        """Gives the state that it has come to, or "gone"."""
+        while True:
+            state = next((w["state"] for w in self.cluster()["workers"] if w["id"] == worker), "gone")
+            if state != "draining":
+                return state
+            time.sleep(0.1)
+
+    def await_health(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                self._call("GET", "/health")
+                return
+            except BatonError as error:
+                if time.monotonic() > deadline:
+                    raise BatonError(f"{self.url}/health still fails after {seconds:g} s. {error}") from None
+                time.sleep(0.1)
+
+    def _call(self, method: str, path: str) -> Any:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            request = urllib.request.Request(self.url + path, method=method)
+            if self._key:
+                request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+            try:
+                with opener.open(request, timeout=_TIMEOUT_SECONDS) as response:
+                    return json.load(response)
+            except urllib.error.HTTPError as refusal:
+                raise Refusal(refusal.code, str(json.load(refusal)["error"]["message"])) from None
+        except (OSError, ValueError, LookupError, TypeError, http.client.HTTPException) as error:
+            raise BatonError(f"No cluster answers at {self.url}: {error}") from None

@@ -1,0 +1,49 @@
+"""Under memory pressure, asks that a request be moved to another worker, before the scheduler preempts one."""
+
+from collections.abc import Callable, Mapping
+
+from batonserve.engine.scheduler import Scheduler
+from batonserve.engine.sequence import Sequence
+from batonserve.engine.waiting import by_order
+from batonserve.messages import Message, Shed
+
+SHED_SECONDS = 1.0
+"""How long sequences that lack a block wait for a move. After one that came to nothing, none is asked for as long."""
+
+
+class Shedding:
+    def __init__(
+        self, scheduler: Scheduler, requests: Mapping[str, tuple[str, Sequence]], post: Callable[[str, Message], None]
+    ) -> None:
+        """`requests` has the ingress and the sequence of each attempt, for as long as the worker does."""
+        self.deadline: float | None = None
+        self._scheduler = scheduler
+        self._requests = requests
+        self._post = post
+        self._asked: str | None = None
+        self._now = self._resting_until = 0.0
+        scheduler.await_room = self._ask
+
+    def refused(self, attempt: str) -> None:
+        if attempt == self._asked:
+            self.deadline = self._now
+
+    def advance(self, now: float) -> bool:
+        """True if the wait for a move has ended. A request's blocks stay pinned until its next worker has read them."""
+        self._now = now
+        if self.deadline is None:
+            return False
+        if self._asked in self._requests or self._scheduler.pinned:
+            if now < self.deadline:
+                return False
+            self._resting_until = now + SHED_SECONDS
+        self._asked = self.deadline = None
+        return True
+
+    def _ask(self) -> bool:
+        if not self._asked and self._now >= self._resting_until:
+            ours = (sequence for sequence in self._scheduler.running if sequence.draw)
+            if last := max(ours, key=by_order, default=None):
+                self._asked, self.deadline = last.id, self._now + SHED_SECONDS
+                self._post(self._requests[last.id][0], Shed(last.id))
+        return bool(self._asked)

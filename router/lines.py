@@ -1,0 +1,66 @@
+"""An ingress's connections to workers."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol
+
+import zmq
+import zmq.asyncio
+
+from batonserve import messages, sockets
+from batonserve.messages import Message
+
+
+class Line(Protocol):
+    def send(self, message: Message) -> None:
+        """Never blocks. A message may be lost."""
+
+    def close(self) -> None: ...
+
+
+Dial = Callable[[str, Callable[[Message], None], Callable[[], None]], Line]
+"""Takes an address, what to tell each message, and what to tell when the line fails or ends."""
+
+
+class Exchange:
+    """Dials over ZeroMQ. Needs a running event loop."""
+
+    def __init__(self, secret: bytes, timeout: float) -> None:
+        self._secret = secret
+        self._context = zmq.asyncio.Context()
+        sockets.configure(self._context, timeout)
+
+    def __call__(self, address: str, on_message: Callable[[Message], None], on_end: Callable[[], None]) -> Line:
+        return _ZeroMqLine(*sockets.dial(self._context, address, self._secret), on_message, on_end)
+
+
+class _ZeroMqLine:
+    def __init__(
+        self,
+        connection: zmq.asyncio.Socket,
+        alarm: zmq.asyncio.Socket,
+        on_message: Callable[[Message], None],
+        on_end: Callable[[], None],
+    ) -> None:
+        self._connection = connection
+        self._alarm = alarm
+        self._tasks = asyncio.create_task(self._listen(on_message)), asyncio.create_task(self._watch(on_end))
+
+    def send(self, message: Message) -> None:
+        if not self._connection.closed:
+            sent = asyncio.ensure_future(self._connection.send(messages.encode(message), zmq.NOBLOCK))
+            sent.exception()  # it fails only after a failed handshake, which the alarm is about to tell
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        sockets.hang_up(self._connection, self._alarm)
+
+    async def _listen(self, on_message: Callable[[Message], None]) -> None:
+        while True:
+            if (data := await self._connection.recv()) and (message := sockets.read(data)):
+                on_message(message)
+
+    async def _watch(self, on_end: Callable[[], None]) -> None:
+        await self._alarm.recv_multipart()
+        on_end()

@@ -1,0 +1,239 @@
+"""Real dispatchers, workers and registry on a clock and a network that a seed controls."""
+
+import asyncio
+import itertools
+import random
+import zlib
+from types import SimpleNamespace
+
+from sim_device import CONTEXT, Device, Reads, engine_over
+
+from batonserve import messages
+from batonserve.cluster.worker import Worker
+from batonserve.engine.probe import Probe
+from batonserve.router.dispatch import Dispatcher
+from batonserve.router.fleet import Fleet
+from batonserve.router.placement import Policy
+from batonserve.router.prefixes import PrefixFeed
+from batonserve.router.registry import HEARTBEAT_SECONDS, MemoryRegistry, RegistryError
+from batonserve.settings import Settings
+
+TIMEOUT = 2.0
+SETTINGS = Settings(
+    model="none", worker_timeout_seconds=TIMEOUT, drain_timeout_seconds=1, kv_lease_seconds=1, handoff_timeout_seconds=2
+)
+
+
+class VirtualLoop(asyncio.BaseEventLoop):
+    """Where another loop would sleep, its clock jumps."""
+
+    def __init__(self):
+        super().__init__()
+        self._now, self._selector = 0.0, self
+
+    def time(self):
+        return self._now
+
+    def select(self, timeout):
+        self._now += timeout
+
+    def _process_events(self, _):
+        pass
+
+
+class Connection:
+    """Between one that has `hear(peer, message)` and `lose(peer)`, and the node at an address."""
+
+    def __init__(self, world, address, hear, lose, owner):
+        self.world, self.node, self.owner, self.open = world, world.nodes[address], owner, True
+        self.name, self._hear, self._lose = f"peer-{next(world.serials)}", hear, lose
+        self.node.inbound[self.name] = self
+        world.connections[self] = None
+        if self.node.dead:
+            world.loop.call_later(0.001, self.cut)
+
+    def send(self, message):
+        self.world.carry(message, lambda copy: self.node.hear(self.name, copy))
+
+    def reply(self, message):
+        self.world.carry(message, lambda copy: self.open and self._hear(copy))
+
+    def cut(self):
+        if self.open:
+            self.close()
+            self._lose()
+
+    def close(self):
+        self.open = False
+        self.world.connections.pop(self, None)
+        if self.node.inbound.pop(self.name, None):
+            self.node.lose(self.name)
+
+
+class Node:
+    """What a station does for its worker."""
+
+    def __init__(self, world, role, weights):
+        pick, self.world = world.random, world
+        self.name, self.role = f"{role}-{next(world.serials)}", role
+        self.device = Device(weights, CONTEXT // world.block_size * pick.choice([1, 1, 2, 4]), world.block_size)
+        rows = pick.choice([4, 16, 64])
+        engine = engine_over(self.device, rows, pick.choice([2, 4]), world.chance(0.8), world.chance(0.7))
+        plan = SimpleNamespace(settings=SETTINGS, dimensions=SimpleNamespace(max_rows=rows), min_remote_tokens=4)
+        reads = Reads(world, self.name, self.device)
+        self.worker = Worker(plan, role, engine, Probe("n", True, 1.0), reads, self.name, self.post, self.wake)
+        self.inbound, self.outbound, self.mail, self.departed, self.feed = {}, {}, [], [], PrefixFeed()
+        self.dead = self.stopping = False
+        self.frozen_until, self.skew, self._timer, self._published = 0.0, pick.choice([0, 3600]), None, -1.0
+        world.nodes[self.name] = self
+        self.wake()
+
+    def clock(self):
+        return self.world.loop.time() + self.skew
+
+    def post(self, peer, message):
+        if peer in self.world.nodes:
+            if peer not in self.outbound:
+                hear, lose = lambda reply: self.hear(peer, reply), lambda: self.lose(peer)
+                self.outbound[peer] = Connection(self.world, peer, hear, lose, self)
+            self.outbound[peer].send(message)
+        elif peer in self.inbound:
+            self.inbound[peer].reply(message)
+        else:
+            self.departed.append(peer)
+
+    def hear(self, peer, message):
+        self.mail.append((peer, message))
+        self.wake()
+
+    def lose(self, peer):
+        self.outbound.pop(peer, None)
+        self.departed.append(peer)
+        self.wake()
+
+    def wake(self, after=0.0):
+        when = max(self.world.loop.time() + after, self.frozen_until)
+        if not self.dead and not (self._timer and self._timer.when() <= when):
+            if self._timer:
+                self._timer.cancel()
+            self._timer = self.world.loop.call_at(when, self._turn)
+
+    def die(self):
+        self.dead = True
+        for connection in [*self.inbound.values(), *self.outbound.values()]:
+            self.world.loop.call_later(self.world.random.uniform(0, 0.05), connection.cut)
+
+    def _turn(self):
+        world, worker, self._timer = self.world, self.worker, None
+        if self.dead or world.loop.time() < self.frozen_until - 1e-6:
+            return self.wake()
+        mail, self.mail = self.mail, []
+        for peer, message in mail:
+            worker.receive(peer, message, self.clock())
+        if self.stopping:
+            worker.drain(self.clock())
+        busy = worker.step(self.clock)
+        while self.departed:
+            worker.abandon(self.departed.pop())
+            busy = True
+        if not busy or world.loop.time() - self._published > 0.05:
+            self._publish()
+        if world.poisoned(worker) or (self.stopping and worker.state == "drained"):
+            return world.replace(self)
+        if busy:  # a step takes time, and nothing is heard during it
+            self.frozen_until = world.loop.time() + world.random.uniform(0.005, 0.03)
+        self.wake(0 if busy else min(max((worker.deadline or 1e9) - self.clock(), 1e-3), HEARTBEAT_SECONDS))
+
+    def _publish(self):
+        worker, registry, self._published = self.worker, self.world.registry, self.world.loop.time()
+        self.feed.note(worker.take_cache_changes())
+        if not registry.publish_now(worker.report(), worker.take_arrivals(), self.feed.take()):
+            self.feed.restart()
+
+
+class Redis:
+    """The in-memory registry, at a distance. It can be away, and come back empty."""
+
+    kind = "memory"
+
+    def __init__(self, world):
+        self.world, self.away_until = world, 0.0
+        self.restart()
+
+    def restart(self):
+        self.store = MemoryRegistry(4, self.world.loop.time)
+
+    def publish_now(self, *arguments):
+        try:
+            return self.world.loop.time() >= self.away_until and self.store.publish(*arguments).send(None)
+        except StopIteration as done:
+            return done.value
+
+    def __getattr__(self, operation):
+        async def call(*arguments):
+            await asyncio.sleep(0.001)
+            if self.world.loop.time() < self.away_until:
+                await asyncio.sleep(0.5)
+                raise RegistryError("away")
+            return await getattr(self.store, operation)(*arguments)
+
+        return call
+
+
+class World:
+    def __init__(self, seed):
+        self.random, self.loop = (pick := random.Random(seed)), VirtualLoop()
+        self.block_size = pick.choice([2, 4, 8])
+        self.loss, self.lateness, self.repetition = (pick.choice([0, 0.02, 0.15]) for _ in range(3))
+        self.serials, self.nodes, self.connections, self.registry = itertools.count(), {}, {}, Redis(self)
+        self.poisoned, self.deaths, self.trace = lambda _: False, 0, 0
+
+    def run(self, scenario):
+        """An exception in any callback or task ends it."""
+        problems = []
+        self.loop.set_exception_handler(lambda loop, context: problems.append(context) or loop.stop())
+        try:
+            return self.loop.run_until_complete(scenario)
+        except RuntimeError:
+            raise problems[0].get("exception") or AssertionError(problems[0]) from None
+        finally:
+            for task in (tasks := asyncio.all_tasks(self.loop)):
+                task.cancel()
+            if tasks:
+                self.loop.run_until_complete(asyncio.wait(tasks))
+            self.loop.close()
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def delay(self):
+        return self.random.uniform(0, self.random.choice([0.05, 0.05, 3])) if self.chance(self.lateness) else 0.001
+
+    def carry(self, message, deliver):
+        data = messages.encode(message)
+        self.trace = zlib.crc32(f"{self.loop.time()} {type(message).__name__}".encode(), self.trace)
+        if not self.chance(self.loss):
+            self.loop.call_later(self.delay() + 1e-9 * next(self.serials), deliver, messages.decode(data))
+        if self.chance(self.repetition):
+            self.loop.call_later(self.random.expovariate(self.random.choice([100, 1])), deliver, messages.decode(data))
+
+    def ingress(self, **options):
+        def dial(address, hear, lose):
+            return Connection(self, address, hear, lose, dispatcher)
+
+        dispatcher = Dispatcher(Fleet(self.registry, Policy(self.block_size, 4, 20)), dial, **options)
+        return dispatcher
+
+    def living(self):
+        return [node for node in self.nodes.values() if not node.dead]
+
+    def replace(self, node):
+        node.die()
+        self.deaths += not node.stopping
+        self.loop.call_later(self.random.uniform(0.2, 2), Node, self, node.role, node.device.weights)
+
+    def clean(self):
+        reports = [node.worker.report() for node in self.living()]
+        return not any(
+            r.blocks_held or r.running or r.waiting or r.load_score or r.state == "draining" for r in reports
+        )
