@@ -91,7 +91,7 @@ class Station:
                 for sender, message in channel.receive(rest):
                     worker.receive(sender, message, time.monotonic())
                 if self._stopping:
-                    worker.drain(time.monotonic())
+                    worker.drain(time.monotonic(), for_good=True)
                 busy = worker.step(time.monotonic)
                 while channel.departed:
                     worker.abandon(channel.departed.pop())

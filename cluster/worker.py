@@ -65,6 +65,7 @@ class Worker:
         self._ingresses: dict[str, None] = {}
         self._drain_seconds = settings.drain_timeout_seconds
         self._drain_deadline: float | None = None
+        self._leaving = False
         link = Link(engine.scheduler, endpoint, post, wake, settings.handoff_timeout_seconds)
         self._endpoint = endpoint
         self._imports = imports = Imports(engine, link, plan.min_remote_tokens, self.probe.token_ms)
@@ -95,8 +96,9 @@ class Worker:
             return "ready"
         return "draining" if self._decode.requests or self._prefill.requests or self._imports.handoffs else "drained"
 
-    def drain(self, now: float) -> None:
+    def drain(self, now: float, for_good: bool = False) -> None:
         """The ingresses move its requests when they hear. What is left at the deadline is dropped, and resumes."""
+        self._leaving |= for_good
         if self._drain_deadline is None:
             self._drain_deadline = now + self._drain_seconds
             for ingress in self._ingresses:
@@ -118,7 +120,7 @@ class Worker:
                 self._pong(sender, self._decode.renew(message.attempts, now))
             case Drain(draining=True):
                 self.drain(now)
-            case Drain():
+            case Drain() if not self._leaving:
                 self._drain_deadline = None
             case Offer() | Released() | Refused():
                 self._imports.answer(message, now)

@@ -82,13 +82,13 @@ class Dispatcher:
         if draining and not any(report.state == "ready" and name != worker for name, report in reports.items()):
             raise RequestError(f"{worker} is the last worker that takes requests.", status=409)
         contact = self._contact(reports[worker])
-        while self._contacts.get(worker) is contact:
+        for _ in range(int(contact.report.patience_seconds / TICK_SECONDS)):
             contact.send(Drain(draining))
             contact.probe()
             await asyncio.sleep(TICK_SECONDS)
             if (contact.report.state != "ready") == draining:
                 return contact.report
-        raise RequestError(f"{worker} does not answer.", status=503)
+        raise RequestError(f"{worker} is still {contact.report.state}: it is silent, or is being stopped.", status=503)
 
     def heard(self, contact: Contact, pong: Pong) -> None:
         self.fleet.hear(pong.report, pong.fingerprint)

@@ -17,6 +17,8 @@ import psutil
 from rig import BACKEND
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1] / "src"), *sys.path[1:]])}
+_STATE = tempfile.TemporaryDirectory()
+ENVIRONMENT["XDG_STATE_HOME"] = _STATE.name
 SECRET = "the secret of the tests' clusters"
 BATON = [sys.executable, "-m", "batonserve"]
 
@@ -118,8 +120,8 @@ class Served:
 
 
 @contextlib.contextmanager
-def redis_server(folder, *flags):
-    port, tls = str(free_port()), "--tls-key-file" in flags
+def redis_server(folder, *flags, port=None):
+    port, tls = str(port or free_port()), "--tls-key-file" in flags
     ports = ["--port", "0", "--tls-port", port] if tls else ["--port", port]
     command = ["redis-server", *ports, "--bind", "127.0.0.1", "--save", "", "--dir", folder, *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:

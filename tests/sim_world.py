@@ -36,6 +36,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
 
     def select(self, timeout):
         self._now += timeout
+        assert self._now < 600, "something waits for ever"
 
     def _process_events(self, _):
         pass
@@ -131,7 +132,7 @@ class Node:
         for peer, message in mail:
             worker.receive(peer, message, self.clock())
         if self.stopping:
-            worker.drain(self.clock())
+            worker.drain(self.clock(), for_good=True)
         busy = worker.step(self.clock)
         while self.departed:
             worker.abandon(self.departed.pop())

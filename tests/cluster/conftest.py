@@ -1,3 +1,7 @@
+import asyncio
+import contextlib
+import gc
+
 import pytest
 
 KEY = "a key"
@@ -27,3 +31,18 @@ def featured(checkpoints):
         checkpoints.chatty(), *(part for flag in flags.items() for part in flag), host="[::1]", key=KEY
     ) as served:
         yield served
+
+
+@pytest.fixture
+def run(checkpoints, tmp_path):
+    """Runs a scenario against a `stations.Cluster`."""
+    from served import redis_server
+    from stations import Cluster
+
+    async def within(scenario, url, folder):
+        async with contextlib.AsyncExitStack() as ending:
+            await scenario(Cluster(folder or checkpoints.get(), url, ending))
+
+    with redis_server(tmp_path) as url:
+        yield lambda scenario, folder=None: asyncio.run(within(scenario, url, folder))
+    gc.unfreeze()  # which a worker froze

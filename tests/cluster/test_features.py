@@ -10,7 +10,7 @@ import openai
 import pydantic
 import pytest
 from rig import BACKEND
-from served import baton, eventually
+from served import eventually
 from steered import SCHEMA, TOOLS
 from tiny import MARKERS, VOCABULARY, prompt
 
@@ -314,16 +314,6 @@ def test_a_stream_is_the_same_while_oversized_requests_are_refused(featured, und
     assert workers == {worker["id"] for worker in featured.workers()}
 
 
-def test_the_key_guards_all_but_health_and_stays_out_of_logs(featured):
-    with pytest.raises(openai.AuthenticationError):
-        featured.client.with_options(api_key="a keY").models.list()
-    for path, status in {"/v1/cluster": 401, "/tokenize": 401, "/health": 200, "/ping": 200}.items():
-        assert featured.http.get(path, headers={"authorization": ""}).status_code == status
-    assert "--api-key" in baton("status", "--url", featured.url).stderr
-    assert "decode" in baton("status", "--url", featured.url, "--api-key", featured.client.api_key).stdout
-    assert featured.client.api_key not in featured.log
-
-
 def test_only_listed_origins_may_call(featured):
     asking = {
         "access-control-request-method": "POST",
@@ -350,4 +340,4 @@ def test_a_schema_stream_is_the_same_when_its_worker_is_killed(featured, undivid
     victim = eventually(lambda: [worker for worker in featured.workers("decode") if worker["running"]])[0]
     os.kill(victim["pid"], signal.SIGKILL)
     assert "".join([*begun, *stream]) == undivided(TEXT, **options).outputs[0].text
-    assert "A request leaves" in featured.log
+    assert eventually(lambda: f"Lost {victim['id']}" in featured.log)

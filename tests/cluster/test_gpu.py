@@ -1,6 +1,8 @@
 """The whole cluster on a GPU: Triton kernels, graphs, and KV by CUDA IPC between workers that may share a card."""
 
+import os
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -25,3 +27,26 @@ def test_the_split_gives_the_undivided_bits_at_full_size():
         assert served.chat("Hello", max_tokens=5).usage.completion_tokens == 5
     with Served("qwen3-8b", *flags, "--prefill", 0) as served:
         assert split == [list(served.answer(each)) for each in records]
+
+
+@pytest.mark.gpu
+def test_a_worker_of_either_kind_dies_mid_transfer_at_full_size():
+    """At this rate a prompt's KV takes 0.15 s to move, so 16 are in transfer for over two seconds."""
+    records = [record(prompt(1024, seed), 64, seed) for seed in range(16)]
+    flags = "--load-format", "dummy", "--max-model-len", 2048, "--num-gpu-blocks-override", 400, "--decode", 2
+    with Served("qwen3-8b", *flags, "--kv-max-rate", 1, "--no-enable-prefix-caching") as served:
+
+        def answers():
+            return pool.map(lambda each: list(served.answer(each, stream=True)), records)
+
+        def reading():
+            return [w for w in served.workers("decode") if w["waiting"] and w["blocks_held"] > 18 * w["running"]]
+
+        with ThreadPoolExecutor(len(records)) as pool:
+            expected = list(answers())
+            for role in ("decode", "prefill"):
+                eventually(served.clean)
+                streams, reader = answers(), eventually(reading)[0]
+                os.kill((reader if role == "decode" else served.workers(role)[0])["pid"], signal.SIGKILL)
+                assert list(streams) == expected
+        assert eventually(served.clean) and "it has gone" in served.log

@@ -1,60 +1,11 @@
-"""The global scheduler over real workers, channels and Redis, in one process so that a test can slow a worker down."""
+"""The global scheduler over real workers, channels and Redis."""
 
 import asyncio
-import contextlib
-import copy
-import gc
 import time
 
 import pytest
 import redis
-from served import SECRET, redis_server
-from tiny import alone, engine_for, essence, plan_for, prompt, record
-
-from batonserve.cluster.station import Station
-from batonserve.router.dispatch import Dispatcher
-from batonserve.router.fleet import Fleet
-from batonserve.router.lines import Exchange
-from batonserve.router.placement import Policy
-from batonserve.router.redis_registry import RedisRegistry
-
-
-class Cluster:
-    def __init__(self, folder, url, ending):
-        self.folder, self.url, self.ending = folder, url, ending
-        self.dispatcher = Dispatcher(
-            Fleet(RedisRegistry(url, "topic", 600), Policy(16, 16, 0)), Exchange(SECRET.encode(), 60)
-        )
-        ending.callback(self.dispatcher.close)
-
-    async def start(self, role, **settings):
-        plan = plan_for(self.folder, cluster_secret=SECRET, worker_timeout_seconds=60, **settings)
-        station = await asyncio.to_thread(Station, plan, role, "127.0.0.1", 0)
-        await station.start(RedisRegistry(self.url, "topic", 600))
-        self.ending.push_async_callback(station.stop)
-        station._worker._imports._token_seconds = 10.0  # so that borrowing beats computing on any machine
-        return station._worker
-
-    async def answer(self, request):
-        return [output async for batch in self.dispatcher.generate(copy.deepcopy(request)) for output in batch]
-
-    async def indexed(self, tokens, blocks):
-        fleet = self.dispatcher.fleet
-        await fleet.refresh()
-        keys = fleet._keys(record(tokens), fleet._weights)
-        while max((m.cached_blocks for m in await fleet.registry.shortlist(keys, 1)), default=0) < blocks:
-            await asyncio.sleep(0.02)
-
-
-@pytest.fixture
-def run(checkpoints, tmp_path):
-    async def within(scenario, url):
-        async with contextlib.AsyncExitStack() as ending:
-            await scenario(Cluster(checkpoints.get(), url, ending))
-
-    with redis_server(tmp_path) as url:
-        yield lambda scenario: asyncio.run(within(scenario, url))
-    gc.unfreeze()  # which a worker froze
+from tiny import alone, engine_for, essence, prompt, record
 
 
 @pytest.fixture(scope="module")

@@ -31,6 +31,8 @@ def test_undivided_with_the_registry_in_memory_from_a_config_file(checkpoints, t
         (["--max-model-len", "99999"], "the model's context is 2048"),
         (["--num-gpu-blocks-override", "4"], "Lower --max-model-len"),
         (["--kv-transport", "cuda-ipc"], "Use auto or shm"),
+        (["--admin-key", "short"], "Setting admin_key"),
+        (["--admin-key", "k" * 16, "--api-key", "k" * 16], "must differ"),
         (["--config", "absent.yaml"], "Cannot read the config file"),
     ],
 )
