@@ -1,6 +1,7 @@
 """`baton bench transfer`: scattered blocks from another process's pool, beside a plain copy of as many bytes."""
 
 import contextlib
+import functools
 import secrets
 import socket
 import statistics
@@ -17,7 +18,7 @@ from batonserve.bench.movers import MOVERS, Mover
 from batonserve.children import start_module
 from batonserve.cluster.pools import make_pool
 from batonserve.errors import BatonError
-from batonserve.kernels.backend import Backend, backend_class
+from batonserve.kernels.backend import Backend, backend_class, count_gpus
 from batonserve.kernels.tensor import Tensor
 from batonserve.kvtransfer import Pool, PoolLayout
 
@@ -34,15 +35,16 @@ class Setup(msgspec.Struct):
     def build(self, filled: bool) -> tuple[Backend, Pool, Mover]:
         backend = backend_class(self.backend)(self.device)
         pool = make_pool(self.layout, backend)
+        zeros = np.zeros(pool.blocks.shape[1:], np.uint8)
         for layer in range(self.layout.layers):
-            backend.copy(pool.blocks[layer], Tensor.over(_content(self.layout, layer) * np.uint8(filled)))
+            backend.copy(pool.blocks[layer], Tensor.over(_content(self.layout, layer) if filled else zeros))
         backend.record().synchronize()
         return backend, pool, MOVERS[self.mover](pool, self.mover, self.secret)
 
 
 def run(names: list[str] | None, device: str, backend: str, layers: int, blocks: int, kib: int) -> dict[str, Any]:
     """Each pool has twice the `blocks` that move."""
-    gpus = device != "cpu" and backend_class(backend).gpu_count()
+    gpus = device != "cpu" and count_gpus(backend)
     if device == "cuda" and not gpus:
         raise BatonError(f"--device cuda was asked for, and {backend} finds no GPU.")
     if unknown := [name for name in names or () if name not in MOVERS]:
@@ -93,8 +95,14 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def _content(layout: PoolLayout, layer: int) -> np.ndarray:
-    noise = np.random.SFC64(layer).random_raw(layout.blocks * layout.block_bytes // 8)
-    return noise.view(np.uint8).reshape(layout.blocks, -1)
+    """Each layer starts one byte further into the same noise."""
+    size = layout.blocks * layout.block_bytes
+    return _noise(size + layout.layers)[layer : layer + size].reshape(layout.blocks, -1)
+
+
+@functools.lru_cache(1)
+def _noise(size: int) -> np.ndarray:
+    return np.random.SFC64(0).random_raw(size // 8 + 1).view(np.uint8)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ Serve starts, watches and replaces the replicas. Requests reach workers over the
 import asyncio
 import logging
 import math
+import os
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -35,11 +36,11 @@ class RegistryAddress:
 
 class WorkerReplica:
     async def __init__(  # type: ignore[misc]
-        self, plan: Plan, role: Role, registry: RegistryAddress, card_share: float
+        self, plan: Plan, role: Role, registry: RegistryAddress, card_share: float, environment: dict[str, str]
     ) -> None:
+        host = _prepare_replica(environment)
         from batonserve.cluster.station import Station
 
-        host = _prepare_replica()
         station = await asyncio.to_thread(Station, plan, role, host, card_share)
         await station.start(registry.connect())
         self._station = station
@@ -53,8 +54,11 @@ class WorkerReplica:
 
 
 class IngressReplica:
-    async def __init__(self, plan: Plan, registry: RegistryAddress, *_workers: Any) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, plan: Plan, registry: RegistryAddress, environment: dict[str, str], *_workers: Any
+    ) -> None:
         """Binding the worker deployments as arguments is what makes them part of the application."""
+        _prepare_replica(environment)
         from batonserve.router.api import Api
         from batonserve.router.dispatch import Dispatcher
         from batonserve.router.fleet import Fleet
@@ -62,7 +66,6 @@ class IngressReplica:
         from batonserve.router.lines import Exchange
         from batonserve.router.placement import Policy
 
-        _prepare_replica()
         intake = await asyncio.to_thread(Intake, plan)
         intake.vetter.start()
         settings = plan.settings
@@ -79,7 +82,7 @@ def build_application(plan: Plan, registry: RegistryAddress, environment: dict[s
     counts: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
     card_share = 1 / math.ceil(sum(counts.values()) / plan.gpus) if plan.gpus else 0.0
     # Replicas reserve no CPU, so that a cluster fits on a small machine.
-    actor = {"num_cpus": 0, "runtime_env": {"env_vars": environment}}
+    actor = {"num_cpus": 0.0}
     resources = actor | {"num_gpus": math.floor(card_share * 1e4) / 1e4}
     common = {"max_constructor_retry_count": 1, "logging_config": {"log_level": "WARNING", "enable_access_log": False}}
     watched = {
@@ -91,7 +94,7 @@ def build_application(plan: Plan, registry: RegistryAddress, environment: dict[s
     }
     workers = [
         serve.deployment(WorkerReplica, name=role, num_replicas=count, **watched, **common).bind(
-            plan, role, registry, card_share
+            plan, role, registry, card_share, environment
         )
         for role, count in counts.items()
         if count
@@ -104,17 +107,20 @@ def build_application(plan: Plan, registry: RegistryAddress, environment: dict[s
         ray_actor_options=actor,
         **common,
     )
-    return ingress.bind(plan, registry, *workers)
+    return ingress.bind(plan, registry, environment, *workers)
 
 
-def _prepare_replica() -> str:
-    """Send our log to the driver's terminal, and give the node's address.
+def _prepare_replica(environment: dict[str, str]) -> str:
+    """Set the environment, send our log to the driver's terminal, and give the node's address.
+
+    With a `runtime_env` for that, a replica could not take one of the processes that Ray has started ahead.
 
     Serve opens a gRPC port in each replica on every interface, with no setting to prevent it. It does so after the
     replica's constructor, so this is in time to keep that port on the node's address, which may be loopback.
     """
     from ray.serve._private import replica
 
+    os.environ.update(environment)
     host: str = ray.util.get_node_ip_address()
     add_port = replica.add_port_to_grpc_server
     replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", host))

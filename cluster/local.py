@@ -76,14 +76,15 @@ def local_cluster(plan: Plan, say: Callable[[str], None]) -> Iterator[Callable[[
         os.environ.update(_RAY_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # CPU workers share cores, so idle threads must soon sleep
         import ray
-        from ray import serve
-
-        from batonserve.cluster.actor_registry import start_registry_actor
-        from batonserve.cluster.application import RegistryAddress, build_application
 
         say(f"Starting Ray, with logs in {folder}")
         try:
-            _start_ray(folder, plan.gpus)
+            _start_ray(folder, plan)
+            from ray import serve  # only now, while Ray's processes import it too
+
+            from batonserve.cluster.actor_registry import start_registry_actor
+            from batonserve.cluster.application import RegistryAddress, build_application
+
             topic = settings.scheduler_topic or secrets.token_hex(8)
             ttl = settings.scheduler_ttl
             registry = RegistryAddress(url, topic, ttl, None if url else start_registry_actor(ttl))
@@ -111,22 +112,22 @@ def local_cluster(plan: Plan, say: Callable[[str], None]) -> Iterator[Callable[[
             ray.shutdown()
 
 
-def _start_ray(folder: Path, gpus: int) -> None:
+def _start_ray(folder: Path, plan: Plan) -> None:
     """Ray probes cloud metadata addresses unless its home folder has this file, so it gets a home of its own.
 
     Replicas are given the real one back, which holds the compiled kernels.
     """
     import ray
 
-    home = os.path.expanduser("~")
+    home, replicas = os.path.expanduser("~"), plan.settings.ingress + plan.settings.prefill + plan.settings.decode
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     os.environ["HOME"], os.environ["PYTHONUSERBASE"] = str(folder), site.getuserbase()
     try:
         ray.init(
             address="local",
-            num_cpus=2,  # nothing reserves them; Ray starts two processes ahead, for Serve's controller and proxy
-            num_gpus=gpus,
+            num_cpus=2 + replicas,  # nothing reserves them, but Ray starts so many processes ahead; two are for Serve
+            num_gpus=plan.gpus,
             object_store_memory=80 * 2**20,
             include_dashboard=False,
             logging_level=logging.WARNING,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import psutil
 
 from batonserve.errors import BatonError
-from batonserve.kernels.backend import backend_class
+from batonserve.kernels.backend import count_gpus
 from batonserve.kernels.interface import Dimensions
 from batonserve.kernels.tensor import DType
 from batonserve.models.source import ModelSource, find_model
@@ -51,7 +51,7 @@ class Plan:
 def make_plan(settings: Settings) -> Plan:
     source = find_model(settings.model, dummy=settings.load_format == "dummy")
     config = source.config
-    gpus = 0 if settings.device == "cpu" else backend_class(settings.backend).gpu_count()
+    gpus = 0 if settings.device == "cpu" else count_gpus(settings.backend)
     if settings.device == "cuda" and not gpus:
         raise BatonError(f"--device cuda was asked for, and {settings.backend} finds no GPU.")
     if (settings.max_model_len or 0) > config.max_length:

@@ -1,10 +1,11 @@
 """The tensor seam: what Baton asks of a tensor framework. Arithmetic is not part of it, except the vendor's product."""
 
 import contextlib
-import importlib
+import importlib.util
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -156,6 +157,15 @@ class Backend(ABC):
         array = np.empty(tensor.shape, NUMPY_TYPES[tensor.dtype])
         self.copy(Tensor.over(array), tensor)
         return array
+
+
+def count_gpus(name: str) -> int:
+    """What that backend's `gpu_count` would give, where possible without the seconds that importing it takes."""
+    if (spec := importlib.util.find_spec(name)) and spec.origin:
+        cards = cuda_driver.count()
+        if not cards or (Path(spec.origin).parent / "lib" / "libtorch_cuda.so").exists():
+            return cards
+    return backend_class(name).gpu_count()
 
 
 def backend_class(name: str) -> type[Backend]:

@@ -3,6 +3,7 @@
 They take addresses, which frameworks' copies do not, and they release the GIL while they wait, which Paddle's do not.
 """
 
+import contextlib
 import ctypes
 import functools
 import weakref
@@ -71,6 +72,15 @@ def pinned_memory(size: int) -> c_void_p:
     call("cuMemHostAlloc", byref(address), c_size_t(size), 0)
     weakref.finalize(address, call, "cuMemFreeHost", c_void_p(address.value)).atexit = False
     return address
+
+
+def count() -> int:
+    """The visible cards. It takes none of their memory."""
+    found = c_int()
+    with contextlib.suppress(OSError, CudaError):
+        _checked("cuInit", 0)
+        _checked("cuDeviceGetCount", byref(found))
+    return found.value
 
 
 def memory() -> tuple[int, int]:
