@@ -37,7 +37,19 @@ def engine(
     from batonserve.bench import engine, workloads
 
     chosen = workloads.choose(workload, trace)
-    _show(engine.run(_plan(shape, given), chosen, top_p, transformers), engine.table, as_json)
+    show(engine.run(_plan(shape, given), chosen, top_p, transformers), engine.table, as_json)
+
+
+@app.command()
+@with_settings(name for name in EngineSettings.model_fields if name not in ("model", "served_model_name"))
+def profile(
+    given: dict[str, Any], output: Annotated[Path, typer.Argument(help="The file to write.")], shape: Shape = "qwen3-8b"
+) -> None:
+    """Fit what a step costs on this device, for `baton plan --profile`."""
+    from batonserve.bench import profile
+
+    profile.write_profile(profile.measure(_plan(shape, given)), output)
+    print(f"Stored in {output}")
 
 
 @app.command()
@@ -46,7 +58,7 @@ def kernels(given: dict[str, Any], shape: Shape = "qwen3-8b", as_json: AsJson = 
     """Time each GPU kernel beside torch's best and the card's limit."""
     from batonserve.bench import kernels
 
-    _show(kernels.run(_plan(shape, given | {"max_num_batched_tokens": kernels.MOST_ROWS})), kernels.table, as_json)
+    show(kernels.run(_plan(shape, given | {"max_num_batched_tokens": kernels.MOST_ROWS})), kernels.table, as_json)
 
 
 @app.command()
@@ -73,9 +85,7 @@ def transfer(
     from batonserve.bench import transfer
 
     settings = make_settings(**{"model": "none"} | given)
-    _show(
-        transfer.run(transport, settings.device, settings.backend, layers, blocks, block_kib), transfer.table, as_json
-    )
+    show(transfer.run(transport, settings.device, settings.backend, layers, blocks, block_kib), transfer.table, as_json)
 
 
 @app.command()
@@ -89,7 +99,7 @@ def placement(
     """Time the placement of a request among many registered workers, with its look-up and claim in Redis."""
     from batonserve.bench import placement
 
-    _show(placement.run(redis, workers, prompts, prompt_tokens), placement.table, as_json)
+    show(placement.run(redis, workers, prompts, prompt_tokens), placement.table, as_json)
 
 
 @app.command()
@@ -112,7 +122,7 @@ def chaos(
     report = chaos.run(
         settings, chosen, requests, concurrency, fault, faults, lambda line: print(line, file=sys.stderr)
     )
-    _show(report, chaos.table, as_json)
+    show(report, chaos.table, as_json)
     raise typer.Exit(not chaos.passed(report))
 
 
@@ -154,7 +164,7 @@ def serve(
     objective = serve.Objective(first_token_ms, gap_ms)
     paced = serve.converse(arrivals, turns) if turns > 1 else serve.pace(arrivals, rate, speed)
     timings, cpu = serve.run(target, paced, concurrency, vocabulary, server_pid)
-    _show(serve.summarise(timings, objective, cpu), serve.table, as_json)
+    show(serve.summarise(timings, objective, cpu), serve.table, as_json)
     if plot:
         serve.plot(timings, objective, plot)
 
@@ -165,7 +175,7 @@ def _plan(shape: str, given: dict[str, Any]) -> Any:
     return make_plan(make_settings(**{"load_format": "dummy"} | given | {"model": shape}))
 
 
-def _show(report: dict[str, Any], table: Callable[[dict[str, Any]], Table], as_json: bool) -> None:
+def show(report: dict[str, Any], table: Callable[[dict[str, Any]], Table], as_json: bool) -> None:
     if as_json:
         print(json.dumps(report, indent=2))
     else:

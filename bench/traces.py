@@ -1,20 +1,19 @@
-"""Reads public request traces: Azure's CSV files and Mooncake's JSON lines."""
+"""Reads request traces: Azure's CSV files, and the JSON lines of Mooncake and of Baton's request log."""
 
 import csv
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
 from batonserve.errors import BatonError
 
-PREFIX_TOKENS = 512
-"""The tokens that one of Mooncake's hash ids stands for."""
 _COLUMNS = ("contexttokens", "generatedtokens")
 _Count = Annotated[int, msgspec.Meta(ge=1, le=10**9)]
 
@@ -36,6 +35,7 @@ class _MooncakeRow(msgspec.Struct):
     input_length: _Count
     output_length: _Count
     hash_ids: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()
+    version: Literal[1] = 1
 
 
 def read_trace(path: Path, limit: int | None, timed: bool = False) -> list[Arrival]:
@@ -48,7 +48,9 @@ def read_trace(path: Path, limit: int | None, timed: bool = False) -> list[Arriv
     rows = _azure(path, lines, timed) if start is None else _mooncake(path, lines, start)
     if not (arrivals := list(itertools.islice(rows, limit))):
         raise BatonError(f"{path} has a header and no requests.")
-    first = min(arrival.seconds for arrival in arrivals)
+    if timed:  # a log is in the order in which requests ended
+        arrivals.sort(key=lambda arrival: arrival.seconds)
+    first = arrivals[0].seconds
     return [Arrival(a.prompt, a.output, round(a.seconds - first, 6) if timed else 0.0, a.prefixes) for a in arrivals]
 
 
@@ -59,6 +61,8 @@ def _mooncake(path: Path, lines: list[str], start: int) -> Iterator[Arrival]:
                 row = msgspec.json.decode(line, type=_MooncakeRow, strict=False)
             except (msgspec.DecodeError, RecursionError) as error:
                 raise BatonError(f"{path}, line {number}: {error}.") from None
+            if not math.isfinite(row.timestamp):
+                raise BatonError(f"{path}, line {number}: timestamp must be a number of milliseconds.")
             yield Arrival(row.input_length, row.output_length, row.timestamp / 1e3, row.hash_ids)
 
 

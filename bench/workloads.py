@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from batonserve.bench.traces import PREFIX_TOKENS, Arrival, read_trace
+from batonserve.bench.traces import Arrival, read_trace
 from batonserve.errors import BatonError
+from batonserve.router.prefixes import PREFIX_TOKENS
 
 _FIXED = {"single": "1x1024/256", "batch16": "16x1024/1024", "decode": "256x128/512", "prefill": "64x2048/1"}
 _CHAT_REQUESTS = 512

@@ -34,6 +34,13 @@ class ActorRegistry:
     async def claim(self, attempt: str, claims: list[Claim]) -> bool:
         return bool(await _answer(self._actor.claim.remote(attempt, claims)))
 
+    async def attend(self, ingress: str, report: bytes) -> tuple[str, list[bytes]]:
+        leader, reports = await _answer(self._actor.attend.remote(ingress, report))
+        return leader, reports
+
+    async def agree(self, name: str, revision: int, document: bytes) -> bytes:
+        return bytes(await _answer(self._actor.agree.remote(name, revision, document)))
+
 
 async def _answer(call: Any) -> Any:
     try:

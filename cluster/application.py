@@ -5,20 +5,26 @@ Serve starts, watches and replaces the replicas. Requests reach workers over the
 
 import asyncio
 import logging
-import math
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 from ray import serve
 
 from batonserve.cluster.actor_registry import ActorRegistry
-from batonserve.engine.plan import Plan
+from batonserve.cluster.policy import ServeReplicas
+from batonserve.engine.plan import Plan, make_plan
 from batonserve.messages import Role
 from batonserve.router.redis_registry import RedisRegistry
 from batonserve.router.registry import Registry
+from batonserve.router.roles import ROLES, Capacity
+from batonserve.scaling import MOST_REPLICAS
+from batonserve.settings import Settings
+
+_INGRESS_DRAIN_SECONDS = 600
+"""A stream cannot move to another ingress, so one that is being stopped gets this long to finish its own."""
 
 
 @dataclass(frozen=True)
@@ -29,20 +35,40 @@ class RegistryAddress:
     topic: str
     ttl: float
     actor: Any = None
+    lasting: bool = False
+    """Whether a later cluster may have this topic, and so want its live settings."""
 
     def connect(self) -> Registry:
-        return RedisRegistry(self.url, self.topic, self.ttl) if self.url else ActorRegistry(self.actor)
+        if self.url:
+            return RedisRegistry(self.url, self.topic, self.ttl, lasting=self.lasting)
+        return ActorRegistry(self.actor)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What every replica is given."""
+
+    settings: Settings
+    registry: RegistryAddress
+    resources: dict[str, float]
+    """That Ray reserves for a worker."""
+    capacity: Capacity
+    plan: Plan | None = None
+    """Without one, each node fetches the model for itself."""
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def plan_here(self, weights: bool) -> Plan:
+        return self.plan or make_plan(self.settings, int("num_gpus" in self.resources), weights)
 
 
 class WorkerReplica:
-    async def __init__(  # type: ignore[misc]
-        self, plan: Plan, role: Role, registry: RegistryAddress, card_share: float, environment: dict[str, str]
-    ) -> None:
-        host = _prepare_replica(environment)
+    async def __init__(self, blueprint: Blueprint, role: Role) -> None:  # type: ignore[misc]
+        host = _prepare_replica(blueprint.environment)
         from batonserve.cluster.station import Station
 
-        station = await asyncio.to_thread(Station, plan, role, host, card_share)
-        await station.start(registry.connect())
+        plan = await asyncio.to_thread(blueprint.plan_here, True)
+        station = await asyncio.to_thread(Station, plan, role, host, blueprint.resources.get("num_gpus", 0))
+        await station.start(blueprint.registry.connect())
         self._station = station
 
     async def check_health(self) -> None:
@@ -54,60 +80,74 @@ class WorkerReplica:
 
 
 class IngressReplica:
-    async def __init__(  # type: ignore[misc]
-        self, plan: Plan, registry: RegistryAddress, environment: dict[str, str], *_workers: Any
-    ) -> None:
+    async def __init__(self, blueprint: Blueprint, *_workers: Any) -> None:  # type: ignore[misc]
         """Binding the worker deployments as arguments is what makes them part of the application."""
-        _prepare_replica(environment)
+        _prepare_replica(blueprint.environment)
         from batonserve.router.api import Api
         from batonserve.router.dispatch import Dispatcher
         from batonserve.router.fleet import Fleet
         from batonserve.router.intake import Intake
         from batonserve.router.lines import Exchange
         from batonserve.router.placement import Policy
+        from batonserve.router.steward import Steward
 
+        plan = await asyncio.to_thread(blueprint.plan_here, False)
         intake = await asyncio.to_thread(Intake, plan)
         intake.vetter.start()
-        settings = plan.settings
+        settings, registry = plan.settings, blueprint.registry
         policy = Policy(plan.dimensions.block_size, plan.min_remote_tokens, settings.scheduler_min_load_score)
         fleet, exchange = Fleet(registry.connect(), policy), Exchange(settings.secret, settings.worker_timeout_seconds)
-        self._api = Api(settings, intake, Dispatcher(fleet, exchange, settings.max_waiting_time))
+        dispatcher = Dispatcher(fleet, exchange, settings.max_waiting_time)
+        self._steward = Steward(dispatcher, ServeReplicas(registry.topic), blueprint.capacity, settings)
+        self._api = Api(settings, intake, self._steward)
+
+    async def reconfigure(self, user_config: object) -> None:
+        """Serve calls this before the first request, and after each edit."""
+        self._steward.declare(user_config)
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._api.app()
 
 
-def build_application(plan: Plan, registry: RegistryAddress, environment: dict[str, str]) -> Any:
-    settings = plan.settings
-    counts: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
-    card_share = 1 / math.ceil(sum(counts.values()) / plan.gpus) if plan.gpus else 0.0
-    # Replicas reserve no CPU, so that a cluster fits on a small machine.
-    actor = {"num_cpus": 0.0}
-    resources = actor | {"num_gpus": math.floor(card_share * 1e4) / 1e4}
+def build_application(blueprint: Blueprint) -> Any:
+    """Needs a running Ray."""
+    settings, topic = blueprint.settings, blueprint.registry.topic
+    counts = ServeReplicas(topic).seed(settings.replicas)
+    following = {
+        "policy": {"policy_function": "batonserve.cluster.policy:FollowPlanner", "policy_kwargs": {"topic": topic}},
+        "max_replicas": 2 * MOST_REPLICAS,
+        "upscale_delay_s": 0,  # the planner has waited
+        "downscale_delay_s": 0,
+    }
     common = {"max_constructor_retry_count": 1, "logging_config": {"log_level": "WARNING", "enable_access_log": False}}
     watched = {
-        "ray_actor_options": resources,
+        "ray_actor_options": {"num_cpus": 0} | blueprint.resources,
         "health_check_period_s": 1,
         "health_check_timeout_s": settings.worker_timeout_seconds,
         "graceful_shutdown_wait_loop_s": 0.01,  # it waits for calls by handle, of which there are none
         "graceful_shutdown_timeout_s": settings.drain_timeout_seconds + settings.worker_timeout_seconds,
     }
     workers = [
-        serve.deployment(WorkerReplica, name=role, num_replicas=count, **watched, **common).bind(
-            plan, role, registry, card_share, environment
-        )
-        for role, count in counts.items()
-        if count
+        serve.deployment(
+            WorkerReplica,
+            name=role,
+            autoscaling_config=following | {"min_replicas": 0, "initial_replicas": counts[role]},
+            **watched,
+            **common,
+        ).bind(blueprint, role)
+        for role in ROLES
     ]
     ingress = serve.deployment(
         serve.ingress()(IngressReplica),
         name="ingress",
-        num_replicas=settings.ingress,
+        autoscaling_config=following,  # Serve would go back to `initial_replicas` at each edit of `user_config`
+        user_config={},
         max_ongoing_requests=2 * settings.max_concurrency + 64,  # the ingress answers 429 before Serve would queue
-        ray_actor_options=actor,
+        graceful_shutdown_timeout_s=_INGRESS_DRAIN_SECONDS,
+        ray_actor_options={"num_cpus": 0},
         **common,
     )
-    return ingress.bind(plan, registry, environment, *workers)
+    return ingress.bind(blueprint, *workers)
 
 
 def _prepare_replica(environment: dict[str, str]) -> str:

@@ -31,6 +31,13 @@ class Client:
         """Returns once the worker has heard."""
         return self._call("POST" if draining else "DELETE", f"/v1/cluster/workers/{quote(worker, safe='')}/drain")
 
+    def config(self, changes: Any = None) -> Any:
+        return self._call("GET" if changes is None else "PATCH", "/v1/cluster/config", changes)
+
+    def assign(self, worker: str, role: str) -> Any:
+        """Returns once the worker has the role."""
+        return self._call("PUT", f"/v1/cluster/workers/{quote(worker, safe='')}/role", {"role": role})
+
     def await_drained(self, worker: str) -> str:
         """Gives the state that it has come to, or "gone"."""
         while True:
@@ -50,10 +57,11 @@ class Client:
                     raise BatonError(f"{self.url}/health still fails after {seconds:g} s. {error}") from None
                 time.sleep(0.1)
 
-    def _call(self, method: str, path: str) -> Any:
+    def _call(self, method: str, path: str, body: Any = None) -> Any:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            request = urllib.request.Request(self.url + path, method=method)
+            data = None if body is None else json.dumps(body).encode()
+            request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"}, method=method)
             if self._key:
                 request.add_unredirected_header("Authorization", f"Bearer {self._key}")
             try:

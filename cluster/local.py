@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import re
 import secrets
@@ -14,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from batonserve.cluster.pools import transport_on_one_host
 from batonserve.cluster.processes import no_survivors, start_redis
@@ -21,7 +23,11 @@ from batonserve.engine.plan import Plan
 from batonserve.errors import BatonError
 from batonserve.router.redis_registry import RedisRegistry
 from batonserve.router.registry import RegistryError
+from batonserve.router.roles import Capacity
 from batonserve.settings import Settings
+
+if TYPE_CHECKING:
+    from batonserve.cluster.application import Blueprint, RegistryAddress
 
 _RAY_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -68,7 +74,7 @@ def local_cluster(plan: Plan, say: Callable[[str], None]) -> Iterator[Callable[[
         else:
             say("Registry: in memory, because there is no redis-server on PATH")
         place = f"{plan.gpus} GPU{'s' * (plan.gpus > 1)}" if plan.gpus else "the CPU"
-        workers = f"{settings.prefill} prefill and {settings.decode} decode"
+        workers = f"{settings.replicas['prefill']} prefill and {settings.replicas['decode']} decode"
         say(f"Workers: {workers} on {place}, {plan.dimensions.dtype}, KV by {transport}")
 
         # Ray reads its environment when it is imported.
@@ -87,13 +93,14 @@ def local_cluster(plan: Plan, say: Callable[[str], None]) -> Iterator[Callable[[
 
             topic = settings.scheduler_topic or secrets.token_hex(8)
             ttl = settings.scheduler_ttl
-            registry = RegistryAddress(url, topic, ttl, None if url else start_registry_actor(ttl))
+            actor = None if url else start_registry_actor(ttl)
+            registry = RegistryAddress(url, topic, ttl, actor, lasting=bool(settings.scheduler_topic))
             quiet = {"log_level": "WARNING", "enable_access_log": False}
             logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
             serve.start(http_options={"host": settings.host, "port": http_port}, logging_config=quiet)
             say("Starting the workers. The first start compiles kernels, which takes a minute.")
             try:
-                serve.run(build_application(plan, registry, {"HOME": os.path.expanduser("~")}), name="baton")
+                serve.run(build_application(local_blueprint(plan, registry)), name="baton")
             except RuntimeError as error:
                 deployments = serve.status().applications["baton"].deployments.values()
                 causes = re.findall(r"^[\w.]+Error: (.*)", "\n".join(d.message for d in deployments), re.MULTILINE)
@@ -112,6 +119,17 @@ def local_cluster(plan: Plan, say: Callable[[str], None]) -> Iterator[Callable[[
             ray.shutdown()
 
 
+def local_blueprint(plan: Plan, registry: "RegistryAddress") -> "Blueprint":
+    """Workers reserve no CPU, so that they fit on a small machine. Cards are divided for the most that are allowed."""
+    from batonserve.cluster.application import Blueprint
+
+    scaling = plan.settings.live()
+    sharers = math.ceil(scaling.most_workers / plan.gpus) if plan.gpus else 0
+    resources = {"num_gpus": math.floor(1e4 / sharers) / 1e4} if sharers else {}
+    capacity = Capacity(sharers * plan.gpus or None, 1 if scaling.ingress.max_replicas == 1 else None)
+    return Blueprint(plan.settings, registry, resources, capacity, plan, {"HOME": os.path.expanduser("~")})
+
+
 def _start_ray(folder: Path, plan: Plan) -> None:
     """Ray probes cloud metadata addresses unless its home folder has this file, so it gets a home of its own.
 
@@ -119,7 +137,7 @@ def _start_ray(folder: Path, plan: Plan) -> None:
     """
     import ray
 
-    home, replicas = os.path.expanduser("~"), plan.settings.ingress + plan.settings.prefill + plan.settings.decode
+    home, replicas = os.path.expanduser("~"), sum(plan.settings.replicas.values())
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     os.environ["HOME"], os.environ["PYTHONUSERBASE"] = str(folder), site.getuserbase()
@@ -142,7 +160,7 @@ def _start_ray(folder: Path, plan: Plan) -> None:
 
 def _choose_http_path(settings: Settings) -> int:
     """Set the fastest of Serve's modes that listens on `host` alone, and give the port for Serve's proxy."""
-    if settings.ingress == 1:
+    if settings.live().ingress.max_replicas == 1:
         os.environ.update(
             RAY_SERVE_ENABLE_DIRECT_INGRESS="1",
             RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT=str(settings.port),

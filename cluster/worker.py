@@ -18,6 +18,7 @@ from batonserve.engine.probe import Probe
 from batonserve.engine.sequence import Sequence, State
 from batonserve.kvtransfer import Endpoint
 from batonserve.messages import (
+    Assign,
     Cancel,
     Drain,
     Message,
@@ -55,7 +56,7 @@ class Worker:
         wake: Callable[[], None],
     ) -> None:
         self.id = endpoint.descriptor.name
-        self.role = role
+        self.role = self._home = role
         self.address = address
         self.engine = engine
         self.probe = probe
@@ -66,6 +67,7 @@ class Worker:
         self._drain_seconds = settings.drain_timeout_seconds
         self._drain_deadline: float | None = None
         self._leaving = False
+        self._busy_seconds, self._seats = 0.0, plan.dimensions.max_seqs
         link = Link(engine.scheduler, endpoint, post, wake, settings.handoff_timeout_seconds)
         self._endpoint = endpoint
         self._imports = imports = Imports(engine, link, plan.min_remote_tokens, self.probe.token_ms)
@@ -122,6 +124,10 @@ class Worker:
                 self.drain(now)
             case Drain() if not self._leaving:
                 self._drain_deadline = None
+            case Assign():
+                self.role = message.role
+                for ingress in self._ingresses:
+                    self._pong(ingress, [])
             case Offer() | Released() | Refused():
                 self._imports.answer(message, now)
             case Prefill():
@@ -139,14 +145,16 @@ class Worker:
 
     def step(self, clock: Callable[[], float]) -> bool:
         """Run one engine step. False if nothing more can happen before a message, a read's end or the deadline."""
-        now = clock()
+        now = self.engine.scheduler.now = clock()
         self._decode.expire(now)  # only here, when the pings that came during the last step have been read
         if self._drain_deadline is not None and self._drain_deadline <= now:
             self._decode.expire(math.inf)
             self._prefill.evict("it is being drained")
         self._advance(now)
-        self._decode.deliver(self.engine.step())
-        return self._advance(clock()) or not self.engine.stalled
+        outputs, later = self.engine.step(), clock()
+        self._decode.deliver(outputs, later)
+        self._busy_seconds += 0 if self.engine.stalled else later - now
+        return self._advance(later) or not self.engine.stalled
 
     def take_arrivals(self) -> list[str]:
         """The attempts that came since the last call. Reports count them from now on, so their claims can go."""
@@ -162,8 +170,9 @@ class Worker:
     def report(self) -> WorkerReport:
         scheduler, swap = self.engine.scheduler, self.engine.swap
         scheduled = itertools.chain(scheduler.running, scheduler.waiting, scheduler.filling, scheduler.restoring)
-        tokens = sum(_tokens_ahead(s, max(s.computed, s.offered)) for s in scheduled if s.state is not State.DONE)
-        tokens += sum(_tokens_ahead(h.sequence, h.loan or h.sequence.reusable) for h in self._imports.unscheduled())
+        work = [_work(s, max(s.computed, s.offered)) for s in scheduled if s.state is not State.DONE]
+        work += (_work(h.sequence, h.loan or h.sequence.reusable) for h in self._imports.unscheduled())
+        tokens = sum(itertools.starmap(tokens_ahead, work))
         return WorkerReport(
             id=self.id,
             role=self.role,
@@ -190,6 +199,11 @@ class Worker:
             patience_seconds=self.patience,
             migrated_requests=self._imports.migrated,
             preemptions=scheduler.preemptions,
+            home=self._home,
+            seats=self._seats,
+            queued_tokens=sum(to_prefill for to_prefill, _ in work if to_prefill > 1),
+            steps=self.engine.steps,
+            busy_seconds=self._busy_seconds,
         )
 
     def _pong(self, ingress: str, unknown: list[str]) -> None:
@@ -200,6 +214,7 @@ class Worker:
         return self._decode.advance(now) | self._imports.advance(now) | self._prefill.advance(now)
 
 
-def _tokens_ahead(sequence: Sequence, have: int) -> int:
+def _work(sequence: Sequence, have: int) -> tuple[int, int]:
+    """Tokens to prefill, and to generate."""
     known = len(sequence.tokens)
-    return tokens_ahead(max(known - have, 0), sequence.limit - known if sequence.draw else 0)
+    return max(known - have, 0), sequence.limit - known if sequence.draw else 0

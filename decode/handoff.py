@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import Sequence, State
 from batonserve.kvtransfer import Endpoint, Receipt
-from batonserve.messages import Message, Offer, Release, Released
+from batonserve.messages import Message, Offer, Release, Released, Spent
 
 _tickets = itertools.count(1)
 _log = logging.getLogger(__name__)
@@ -101,6 +101,7 @@ class Handoff:
             assert self._complete_at is not None
             self.receipts, self.waited = [read.result() for read in self._reads], now - self._complete_at
             self.sequence.reused = max(self.sequence.reused or 0, self._offer.cached_tokens)
+            self.sequence.spent = Spent(self._offer.queued, 0.0, self.waited, self._offer.pool.name)
             self._link.scheduler.filled(self.sequence, valid=True)
             self.phase = Phase.ENDED
         else:

@@ -45,6 +45,7 @@ class Imports:
 
     def admit(self, sequence: Sequence, now: float, donor: Donor | None, prefill: str | None = None) -> None:
         link, scheduler = self._link, self._engine.scheduler
+        sequence.arrived = now
         if sequence.to_score or sequence.id in self.handoffs or not (prefill or donor):
             return scheduler.add(sequence)
         cached = scheduler.cached_tokens(sequence)

@@ -86,10 +86,14 @@ class DecodeRole:
             self._start(ingress, message, future.result, now)
         return self.shedding.advance(now) or bool(compiled)
 
-    def deliver(self, outputs: list[Output]) -> None:
+    def deliver(self, outputs: list[Output], now: float) -> None:
         by_ingress: dict[str, list[Output]] = defaultdict(list)
         for output in outputs:
-            by_ingress[self._requests[output.attempt][0]].append(output)
+            ingress, sequence = self._requests[output.attempt]
+            by_ingress[ingress].append(output)
+            if output.opening:
+                spent = output.opening.spent = sequence.spent
+                spent.prefill = max(now - sequence.arrived - spent.queue - spent.transfer, 0)
             if output.finish:
                 self.surrender(output.attempt)
         for ingress, batch in by_ingress.items():

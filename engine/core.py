@@ -46,6 +46,7 @@ class Engine:
         """Told that a step has stored the KV of so many layers: when it ends, and sooner if `by_layers` asks."""
         self.stalled = True
         """Whether the last call of `step` found nothing to do."""
+        self.steps = 0
         self._overlap = overlap
         self._flight: Flight | None = None
 
@@ -99,6 +100,7 @@ class Engine:
             mark.synchronize()
             self.on_progress(flight.step, layers)
         step, results = flight.step, flight.wait()
+        self.steps += 1
         for (index, position), result in zip(step.scoring, results[len(step.drawing) :], strict=False):
             sequence = step.sequences[index]
             sequence.scores.append(Output("", sequence.tokens[position + 1]))

@@ -48,10 +48,12 @@ class Plan:
             )
 
 
-def make_plan(settings: Settings) -> Plan:
-    source = find_model(settings.model, dummy=settings.load_format == "dummy")
+def make_plan(settings: Settings, gpus: int | None = None, weights: bool = True) -> Plan:
+    """A process that runs no engine is told the workers' `gpus`, and need not download the `weights`."""
+    source = find_model(settings.model, settings.load_format == "dummy", weights)
     config = source.config
-    gpus = 0 if settings.device == "cpu" else count_gpus(settings.backend)
+    if gpus is None:
+        gpus = 0 if settings.device == "cpu" else count_gpus(settings.backend)
     if settings.device == "cuda" and not gpus:
         raise BatonError(f"--device cuda was asked for, and {settings.backend} finds no GPU.")
     if (settings.max_model_len or 0) > config.max_length:

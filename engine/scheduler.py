@@ -51,6 +51,8 @@ class Scheduler:
         self.prefill_tokens = 0
         self.generated_tokens = 0
         self.preemptions = 0
+        self.now = 0.0
+        """Set by whoever wants to know how long sequences wait. Nothing is decided by it."""
         self.await_room: Callable[[], bool] = lambda: False
         """Asked before a preemption. While it is true, the sequences that lack a block wait, and the others go on."""
         self._max_rows = max_rows
@@ -244,6 +246,7 @@ class Scheduler:
         sequence.published, sequence.computed = len(shared), len(shared) * self.block_size
         if sequence.reused is None:
             sequence.reused = (len(shared) + len(slots)) * self.block_size
+            sequence.spent.queue = max(self.now - sequence.arrived, 0)
         if self.swapped and slots:
             sequence.state = State.RESTORING
             sequence.writers += 1

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from batonserve.engine.steering import Steering
 from batonserve.kernels.draws import noise_key, pack_draw
-from batonserve.messages import Output, Record
+from batonserve.messages import Output, Record, Spent
 
 
 class State(enum.Enum):
@@ -51,6 +51,8 @@ class Sequence:
 
     order: tuple[float, int] = (0, 0)
     """The lowest starts first, and is preempted last."""
+    arrived: float = 0.0
+    spent: Spent = field(default_factory=Spent)
     preemptions: int = 0
     reused: int | None = None
     """Tokens that a prefix cache had when it first started."""

@@ -17,7 +17,7 @@ class ModelSource:
     """None for a built-in shape."""
 
 
-def find_model(model: str, dummy: bool) -> ModelSource:
+def find_model(model: str, dummy: bool, weights: bool = True) -> ModelSource:
     """Download what is missing. The config comes first, so that a model we cannot run costs no large download."""
     folder = Path(model).expanduser()
     if folder.is_dir():
@@ -30,9 +30,9 @@ def find_model(model: str, dummy: bool) -> ModelSource:
         raise BatonError(f"{model} is not a folder.")
     folder = _download(model, _SMALL_FILES)
     config = read_config(folder)
-    return ModelSource(
-        config, folder if dummy else _download(model, [*_SMALL_FILES, "model*.safetensors", "model_state*.pdparams"])
-    )
+    if weights and not dummy:
+        folder = _download(model, [*_SMALL_FILES, "model*.safetensors", "model_state*.pdparams"])
+    return ModelSource(config, folder)
 
 
 def _download(name: str, patterns: list[str]) -> Path:

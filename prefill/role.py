@@ -64,7 +64,7 @@ class PrefillRole:
         if asked.attempt in self._jobs:
             return
         sequence = Sequence.kv_only(asked.attempt, asked.tokens, asked.cache_salt, asked.priority)
-        sequence.by_layers = asked.by_layers
+        sequence.by_layers, sequence.arrived = asked.by_layers, now
         objection = self._engine.objection(sequence.tokens, sequence.limit)
         if differing := differing_fields(self._engine.fingerprint, asked.fingerprint):
             objection = f"the workers differ in {differing}"
@@ -124,6 +124,7 @@ class PrefillRole:
             return
         job.preemptions, blocks, length = sequence.preemptions, sequence.blocks.tolist(), len(sequence.tokens)
         offer = Offer(sequence.id, self._pool, blocks, length, ready, ahead, layers, sequence.reused or 0, job.lease)
+        offer.queued = sequence.spent.queue
         self._post(job.reader, offer)
 
     def _end(self, attempt: str) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -15,16 +14,15 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from batonserve.errors import RequestError
-from batonserve.messages import WorkerReport
 from batonserve.router import openapi
 from batonserve.router.answer import Answer, Delta
 from batonserve.router.choices import generate_all
-from batonserve.router.dispatch import Dispatcher
 from batonserve.router.gate import Gate
 from batonserve.router.http import Generated, error_response, json_response, read_body
 from batonserve.router.intake import Intake, Job
-from batonserve.router.placement import is_exact
+from batonserve.router.operations import Operations
 from batonserve.router.replies import ChatReply, CompletionReply, Json, Reply
+from batonserve.router.request_log import RequestLog
 from batonserve.router.requests import (
     ChatRequest,
     CompletionRequest,
@@ -32,27 +30,29 @@ from batonserve.router.requests import (
     GenerationRequest,
     TokenizeRequest,
 )
+from batonserve.router.roles import ROLES
+from batonserve.router.steward import Steward
 from batonserve.settings import Settings
 
-_WORKER_FIELDS = (
-    *("id", "role", "state", "host", "pid", "load_score", "running", "waiting", "blocks_total", "blocks_held"),
-    *("prefill_tokens", "generated_tokens", "kv_bytes_received", "kv_wait_seconds", "kv_transports"),
-    *("swap_blocks", "swap_restored_tokens", "migrated_requests", "preemptions"),
-)
 _ANY_MODEL = (None, "", "default", "null")  # FastDeploy's examples send "null"
 _LARGE_BODY = 2**17
 Result = TypeVar("Result")
 
 
 class Api:
-    def __init__(self, settings: Settings, intake: Intake, dispatcher: Dispatcher) -> None:
+    def __init__(self, settings: Settings, intake: Intake, steward: Steward) -> None:
         self._settings = settings
         self._model = settings.served_model_name or settings.model
         self._intake = intake
-        self._dispatcher = dispatcher
-        self._fleet = dispatcher.fleet
+        self._steward = steward
+        self._fleet = steward.dispatcher.fleet
+        if settings.request_log:
+            steward.meter.sinks.append(RequestLog(settings.request_log, settings.secret))
+        if settings.otlp_traces_endpoint:
+            from batonserve.router.tracing import Tracing
+
+            steward.meter.sinks.append(Tracing(settings.otlp_traces_endpoint, self._model))
         self._started = int(time.time())
-        self._assembled = False
         # Bodies are read off the event loop, and large ones queue only behind each other.
         self._readers = ThreadPoolExecutor(32, "intake"), ThreadPoolExecutor(2, "large-intake")
 
@@ -68,11 +68,7 @@ class Api:
             app.post(path)(handler)
         app.get("/v1/models")(self.models)
         app.get("/v1/models/{name:path}")(self.model)
-        app.get("/v1/cluster")(self.cluster)
-        app.post("/v1/cluster/workers/{worker}/drain")(self.drain)
-        app.delete("/v1/cluster/workers/{worker}/drain")(self.undrain)
-        for route in (app.get("/health"), app.get("/ping"), app.post("/ping")):
-            route(self.health)
+        Operations(self._steward, self._model, sum(map(settings.replicas.__getitem__, ROLES))).add_to(app)
         page = openapi.describe(app, {path: body for path, (_, body) in posts.items()})
         app.get("/openapi.json")(lambda: json_response(page))
         for kind in (RequestError, HTTPException, ClientDisconnect):
@@ -83,10 +79,10 @@ class Api:
         return app
 
     async def chat(self, http: Request) -> Response:
-        return self._respond(await self._read(http, self._chat))
+        return self._respond(await self._read(http, self._chat), http)
 
     async def complete(self, http: Request) -> Response:
-        return self._respond(await self._read(http, self._complete))
+        return self._respond(await self._read(http, self._complete), http)
 
     async def tokenize(self, http: Request) -> Response:
         return await self._read(http, self._tokenize)
@@ -100,31 +96,6 @@ class Api:
     async def model(self, name: str) -> Response:
         self._check_model(name)
         return json_response(self._model_card())
-
-    async def cluster(self) -> Response:
-        await self._fleet.refresh()
-        members = sorted(self._fleet.members, key=lambda member: member.report.id)
-        workers = [_describe(member.report) for member in members]
-        registry = self._fleet.registry.kind
-        return json_response(
-            {"model": self._model, "exact": is_exact(members), "registry": registry, "workers": workers}
-        )
-
-    async def drain(self, worker: str) -> Response:
-        return json_response(_describe(await self._dispatcher.drain(worker, True)))
-
-    async def undrain(self, worker: str) -> Response:
-        return json_response(_describe(await self._dispatcher.drain(worker, False)))
-
-    async def health(self) -> Response:
-        """Healthy once the workers asked for have all joined, and from then on while any is left."""
-        if not self._assembled:
-            await self._fleet.refresh()
-        roles = Counter(member.report.role for member in self._fleet.members if member.report.state == "ready")
-        self._assembled |= roles["prefill"] >= self._settings.prefill and roles["decode"] >= self._settings.decode
-        if not (self._assembled and roles):
-            raise RequestError(f"{roles['prefill']} prefill and {roles['decode']} decode workers are up.", status=503)
-        return json_response({"status": "ok"})
 
     async def _read(self, http: Request, work: Callable[[bytes], Result]) -> Result:
         body = await read_body(http)
@@ -177,14 +148,15 @@ class Api:
         answers = [Answer(tokenizer, record, job.markup, early_stop) for job in jobs for record in job.choices()]
         return kind(request, answers, tokenizer, self._model, self._fleet.fingerprint)
 
-    def _respond(self, reply: Reply) -> Response:
-        return Generated(functools.partial(self._bodies, reply), reply.request.stream)
+    def _respond(self, reply: Reply, http: Request) -> Response:
+        parent = {name: http.headers[name] for name in ("traceparent", "tracestate") if name in http.headers}
+        return Generated(functools.partial(self._bodies, reply, parent), reply.request.stream)
 
-    async def _bodies(self, reply: Reply) -> AsyncGenerator[Json, None]:
+    async def _bodies(self, reply: Reply, parent: dict[str, str]) -> AsyncGenerator[Json, None]:
         """A body with the logprobs of a whole answer or prompt is large, so it is made on a thread."""
         request, params, joined = reply.request, reply.params, [Delta() for _ in reply.answers]
         patience = self._settings.max_waiting_time
-        deltas = generate_all(self._dispatcher, reply.answers, request.max_streaming_response_tokens)
+        deltas = generate_all(self._steward, reply.answers, request.max_streaming_response_tokens, parent)
         async with contextlib.aclosing(deltas):
             try:
                 item: tuple[int, Delta] | None = await asyncio.wait_for(anext(deltas), patience)
@@ -204,10 +176,6 @@ class Api:
             yield reply.whole(joined) if plain else await asyncio.to_thread(reply.whole, joined)
         elif request.stream_options.include_usage:
             yield reply.usage_chunk()
-
-
-def _describe(report: WorkerReport) -> Json:
-    return {name: getattr(report, name) for name in _WORKER_FIELDS}
 
 
 async def _refuse(_: Request, error: Exception) -> Response:

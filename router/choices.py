@@ -2,33 +2,38 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncGenerator
 
 from batonserve.router.answer import Answer, Delta
-from batonserve.router.dispatch import Dispatcher
+from batonserve.router.steward import Steward
 
 _MOST_TOKENS = 64
 """In one delta, so that a backlog does not hold up the event loop."""
 Deltas = AsyncGenerator[tuple[int, Delta], None]
 
 
-def generate_all(dispatcher: Dispatcher, answers: list[Answer], most_tokens: int | None) -> Deltas:
+def generate_all(steward: Steward, answers: list[Answer], most_tokens: int | None, parent: dict[str, str]) -> Deltas:
     """Yields (index in `answers`, delta). Closing it cancels whatever is unfinished."""
     most = min(most_tokens or _MOST_TOKENS, _MOST_TOKENS)
-    streams = [_generate(dispatcher, answer, index, most) for index, answer in enumerate(answers)]
+    streams = [_generate(steward, answer, index, most, parent) for index, answer in enumerate(answers)]
     return streams[0] if len(streams) == 1 else _merge(streams, answers)
 
 
-async def _generate(dispatcher: Dispatcher, answer: Answer, index: int, most: int) -> Deltas:
-    async with contextlib.aclosing(dispatcher.generate(answer.record)) as batches:
-        async for outputs in batches:
-            for start in range(0, len(outputs), most):
-                if start:
-                    await asyncio.sleep(0)
-                delta = answer.extend(outputs[start : start + most])
-                yield index, delta
-                if delta.finish:
-                    return
+async def _generate(steward: Steward, answer: Answer, index: int, most: int, parent: dict[str, str]) -> Deltas:
+    with steward.meter.watch(answer, parent) as timeline:
+        batches = steward.dispatcher.generate(answer.record, functools.partial(steward.meter.attempt, timeline))
+        async with contextlib.aclosing(batches):
+            async for outputs in batches:
+                for start in range(0, len(outputs), most):
+                    if start:
+                        await asyncio.sleep(0)
+                    delta = answer.extend(outputs[start : start + most])
+                    steward.meter.tokens(timeline, len(delta.outputs))
+                    timeline.outcome = delta.finish or timeline.outcome
+                    yield index, delta
+                    if delta.finish:
+                        return
 
 
 async def _merge(streams: list[Deltas], answers: list[Answer]) -> Deltas:

@@ -2,12 +2,26 @@
 
 import asyncio
 import dataclasses
+import itertools
 import logging
 import secrets
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 
 from batonserve.errors import RequestError
-from batonserve.messages import Cancel, Donor, Drain, Output, Pong, Recall, Record, Resume, Role, Stay, WorkerReport
+from batonserve.messages import (
+    Assign,
+    Cancel,
+    Donor,
+    Drain,
+    Output,
+    Pong,
+    Recall,
+    Record,
+    Resume,
+    Role,
+    Stay,
+    WorkerReport,
+)
 from batonserve.router.attempt import Attempt, Ending
 from batonserve.router.contact import TICK_SECONDS, Contact
 from batonserve.router.fleet import Fleet
@@ -18,6 +32,8 @@ from batonserve.router.registry import HEARTBEAT_SECONDS
 
 WORKER_WAIT_SECONDS = 300.0
 """How long a request waits while no worker could take it, unless told otherwise. A large model loads in less."""
+_MOVES_A_TICK = 8
+"""From a worker that has turned to prefill. Reports lag, so more could all be sent to the same room."""
 _log = logging.getLogger(__name__)
 
 
@@ -39,7 +55,9 @@ class Dispatcher:
         while self._contacts:
             self._contacts.popitem()[1].close()
 
-    async def generate(self, record: Record) -> AsyncGenerator[list[Output], None]:
+    async def generate(
+        self, record: Record, on_attempt: Callable[[Attempt], None] = lambda _: None
+    ) -> AsyncGenerator[list[Output], None]:
         """Yield tokens up to the one that finishes the request, adding them to `record`. Closing cancels the work."""
         journey, last = Journey(record), None
         while True:
@@ -47,6 +65,7 @@ class Dispatcher:
             worker, on_trial = attempt.placement.decode.member.report, bool(attempt.on_proof)
             giver = last if last and last.successor else None
             contact = self._start(attempt, giver)
+            on_attempt(attempt)
             try:
                 while outputs := await attempt.take():
                     self._dismiss(giver)
@@ -73,15 +92,17 @@ class Dispatcher:
                 case Ending.RECALLED:
                     journey.moves += 1
 
+    async def find(self, worker: str) -> WorkerReport:
+        await self.fleet.refresh()
+        if worker not in self.fleet.known or worker in self.fleet.lost:
+            raise RequestError(f"There is no worker {worker!r:.80}.", status=404, code="worker_not_found")
+        return self.fleet.known[worker].report
+
     async def drain(self, worker: str, draining: bool) -> WorkerReport:
         """Have a worker give up its requests and take no more, or take some again. Returns once it has heard."""
-        await self.fleet.refresh()
-        reports = {member.report.id: member.report for member in self.fleet.members}
-        if worker not in reports:
-            raise RequestError(f"There is no worker {worker!r:.80}.", status=404, code="worker_not_found")
-        if draining and not any(report.state == "ready" and name != worker for name, report in reports.items()):
+        contact = self._contact(await self.find(worker))
+        if draining and not any(m.report.state == "ready" and m.report.id != worker for m in self.fleet.members):
             raise RequestError(f"{worker} is the last worker that takes requests.", status=409)
-        contact = self._contact(reports[worker])
         for _ in range(int(contact.report.patience_seconds / TICK_SECONDS)):
             contact.send(Drain(draining))
             contact.probe()
@@ -90,11 +111,19 @@ class Dispatcher:
                 return contact.report
         raise RequestError(f"{worker} is still {contact.report.state}: it is silent, or is being stopped.", status=503)
 
+    def assign(self, worker: WorkerReport, role: Role) -> None:
+        """Its report tells whether it has heard."""
+        self._contact(worker).send(Assign(role))
+
     def heard(self, contact: Contact, pong: Pong) -> None:
         self.fleet.hear(pong.report, pong.fingerprint)
         if pong.report.state != "ready":
             for attempt in contact.attempts.values():
                 self._relocate(contact, attempt, for_room=False)
+        elif pong.report.role == "prefill":  # prompts would hold up the answers that it was given before
+            stayers = (a for a in contact.attempts.values() if a.journey.moves < MAX_MOVES and not a.journey.deaths)
+            for attempt in itertools.islice(stayers, _MOVES_A_TICK):
+                self._relocate(contact, attempt, for_room=True)
 
     def shed(self, contact: Contact, attempt: Attempt) -> None:
         self._relocate(contact, attempt, for_room=True)

@@ -7,14 +7,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from batonserve.errors import RequestError
 from batonserve.router.http import error_response
+from batonserve.router.operations import PAGE
 from batonserve.settings import Settings
 
-_OPEN_PATHS = ("/health", "/ping", "/openapi.json")
+_OPEN_PATHS = ("/health", "/ping", "/openapi.json", *PAGE)
 _ADMIN_PATHS = "/v1/cluster/"
 
 
 class Gate:
-    """The admin key alone opens the routes that change the cluster, and also opens its report."""
+    """The admin key alone opens the routes that change the cluster, and also opens its reports."""
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
@@ -35,9 +36,9 @@ class Gate:
 
     def _refusal(self, scope: Scope, counts: bool) -> RequestError | None:
         settings, path = self._settings, scope["path"]
-        if f"{path}/".startswith(_ADMIN_PATHS) and _bears(scope, settings.admin_key):
+        if f"{path}/".startswith((_ADMIN_PATHS, "/metrics/")) and _bears(scope, settings.admin_key):
             return None
-        if path.startswith(_ADMIN_PATHS):
+        if path.startswith(_ADMIN_PATHS) and scope["method"] != "GET":
             message = "Changing the cluster needs the admin key, as 'Authorization: Bearer KEY'."
             return RequestError(message, status=401, code="invalid_admin_key")
         if settings.api_key and not _bears(scope, settings.api_key):

@@ -20,15 +20,15 @@ _LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028,
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
-async def read_body(request: Request) -> bytes:
-    body, too_large = bytearray(), RequestError(f"The body is larger than {MAX_BODY_BYTES} bytes.", status=413)
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def read_body(request: Request, most: int = MAX_BODY_BYTES) -> bytes:
+    body, too_large = bytearray(), RequestError(f"The body is larger than {most} bytes.", status=413)
+    if int(request.headers.get("content-length", 0)) > most:
         raise too_large
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > MAX_BODY_BYTES:
+                if len(body) > most:
                     raise too_large
     except TimeoutError:
         raise RequestError(f"The body did not arrive within {BODY_SECONDS} s.", status=408) from None

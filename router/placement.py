@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from batonserve.messages import Donor, Role, WorkerReport
 from batonserve.router.registry import Member
 
-_HORIZON = 256
+HORIZON = 256
 """Few requests run to their `max_tokens`, so no more than this many of a request's future tokens are counted."""
 _READ_COST = 0.25
 """Of a token's KV that is read from a prefill worker, against computing it. It counts the second copy's room too."""
 
 
 def tokens_ahead(to_prefill: int, to_generate: int) -> int:
-    return to_prefill + min(to_generate, _HORIZON)
+    return to_prefill + min(to_generate, HORIZON)
 
 
 def load_score(tokens: int, token_ms: float, kv_pressure: float) -> float:
@@ -58,7 +58,7 @@ class Needs:
     """The numerics fingerprint that they should have."""
     undivided: bool = False
     room: bool = False
-    """Only a decode worker will do, with no queue, and with blocks to spare after this request's."""
+    """Only a decode worker will do, with a seat and blocks to spare once those that wait there have theirs."""
 
 
 def place(members: Iterable[Member], known: int, to_generate: int, policy: Policy, needs: Needs) -> Placement | None:
@@ -71,8 +71,10 @@ def place(members: Iterable[Member], known: int, to_generate: int, policy: Polic
         return member.load + weight * missing(member) * member.report.token_ms, member.claims_made
 
     def has_room(report: WorkerReport) -> bool:
-        spare = report.blocks_total - report.blocks_held - report.running
-        return report.role == "decode" and not report.waiting and spare > known // policy.block_size + 1
+        blocks = known // policy.block_size + 1
+        promised = report.running + report.waiting * max(report.blocks_held / max(report.running, 1), blocks)
+        spare, seated = report.blocks_total - report.blocks_held - promised, report.running + report.waiting
+        return report.role == "decode" and seated < report.seats and spare > blocks
 
     members = [m for m in members if m.report.state == "ready" and needs.weights in (None, m.report.model_fingerprint)]
     usable = [m for m in members if m.report.id not in needs.avoid and (not needs.room or has_room(m.report))]

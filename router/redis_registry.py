@@ -11,7 +11,7 @@ import redis.exceptions
 
 from batonserve.messages import WorkerReport, encode
 from batonserve.router.prefixes import Changes
-from batonserve.router.registry import CLAIM_SECONDS, Claim, Member, RegistryError
+from batonserve.router.registry import ATTENDANCE_SECONDS, CLAIM_SECONDS, Claim, Member, RegistryError
 
 _TIMEOUT_SECONDS = 2.0
 _SCRIPT = (resources.files(__package__) / "registry.lua").read_bytes()
@@ -22,13 +22,17 @@ _read_members = msgspec.msgpack.Decoder(list[Member]).decode
 class RedisRegistry:
     kind = "redis"
 
-    def __init__(self, url: str, topic: str, ttl: float, claim_seconds: float = CLAIM_SECONDS) -> None:
+    def __init__(
+        self, url: str, topic: str, ttl: float, claim_seconds: float = CLAIM_SECONDS, lasting: bool = False
+    ) -> None:
+        """Unless `lasting`, the documents expire with the cluster's other keys."""
         # One bare connection: the client's pool and retries take several times as long as a call itself.
         self._connection = redis.asyncio.ConnectionPool.from_url(url, socket_timeout=None).make_connection()
         self._calling = asyncio.Lock()
         self._prefix = f"baton:1:{{{topic}}}:"
         self._ttl = ttl
         self._claim_seconds = claim_seconds
+        self._lasting = lasting
 
     async def publish(self, report: WorkerReport, arrivals: list[str], changes: Changes | None = None) -> bool:
         kind = f"{report.role}:{report.state}:{report.model_fingerprint}:{report.numerics_fingerprint}"
@@ -47,6 +51,13 @@ class RedisRegistry:
     async def claim(self, attempt: str, claims: list[Claim]) -> bool:
         fields = [(c.worker, round(c.cost_ms * 1e3), "" if c.claims_seen is None else c.claims_seen) for c in claims]
         return bool(await self._run("claim", attempt, self._claim_seconds, *(part for f in fields for part in f)))
+
+    async def attend(self, ingress: str, report: bytes) -> tuple[str, list[bytes]]:
+        leader, *reports = await self._run("attend", ingress, report, ATTENDANCE_SECONDS)
+        return leader.decode(), reports
+
+    async def agree(self, name: str, revision: int, document: bytes) -> bytes:
+        return bytes(await self._run("agree", name, revision, document, int(self._lasting)))
 
     async def aclose(self) -> None:
         await self._connection.disconnect()

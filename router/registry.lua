@@ -10,6 +10,10 @@
 --   dead       zset  worker whose entries are still in `index`, by the time at which `held` must be prolonged
 --   worker:ID  hash  report, kind, score, claimed (µs), made, turn, batches, and ">attempt" for each claim (µs)
 --   held:ID    set   block key
+--   leader     text  the ingress that plans
+--   attending  zset  ingress, by the time at which its report lapses
+--   ingresses  hash  ingress -> report
+--   doc:NAME   hash  revision, document. Those of a named topic never expire
 --
 -- Shared keys last one TTL from the last report. A worker's own last two, so that a survivor finds them and can take
 -- its entries out of the shared ones. All refill from the workers if Redis restarts empty.
@@ -208,5 +212,30 @@ local function snapshot()
   return members(call('ZRANGE', alive, 0, -1), {})
 end
 
-local operations = {publish = publish, withdraw = bury, snapshot = snapshot, shortlist = shortlist, claim = claim}
+local function attend(ingress, report, seconds)
+  local leader, attending, reports = prefix .. 'leader', prefix .. 'attending', prefix .. 'ingresses'
+  for _, gone in ipairs(call('ZRANGEBYSCORE', attending, '-inf', now)) do
+    call('ZREM', attending, gone)
+    call('HDEL', reports, gone)
+  end
+  call('ZADD', attending, now + seconds, ingress)
+  call('HSET', reports, ingress, report)
+  if not call('ZSCORE', attending, call('GET', leader) or '') then call('SET', leader, ingress) end
+  for _, key in ipairs({leader, attending, reports}) do prolong(key, 1) end
+  return {call('GET', leader), unpack(call('HVALS', reports))}
+end
+
+local function agree(name, revision, document, lasting)
+  local key = prefix .. 'doc:' .. name
+  if tonumber(call('HGET', key, 'revision') or -1) < tonumber(revision) then
+    call('HSET', key, 'revision', revision, 'document', document)
+  end
+  if lasting == '0' then prolong(key, 1) end
+  return call('HGET', key, 'document')
+end
+
+local operations = {
+  publish = publish, withdraw = bury, snapshot = snapshot, shortlist = shortlist, claim = claim,
+  attend = attend, agree = agree,
+}
 return operations[operation](unpack(ARGV, 3, math.min(#ARGV, 9)))

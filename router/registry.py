@@ -19,6 +19,8 @@ from batonserve.router.prefixes import Changes
 HEARTBEAT_SECONDS = 1.0
 CLAIM_SECONDS = 3.0
 """A claim whose request never arrives stops counting after this long."""
+ATTENDANCE_SECONDS = 3.0
+"""An ingress's report, and its lead, last so long."""
 
 
 class RegistryError(Exception):
@@ -64,6 +66,12 @@ class Registry(Protocol):
     async def claim(self, attempt: str, claims: list[Claim]) -> bool:
         """Make all of the claims, or none."""
 
+    async def attend(self, ingress: str, report: bytes) -> tuple[str, list[bytes]]:
+        """Replace an ingress's report. Gives the ingress that leads, which is this one if none did, and all reports."""
+
+    async def agree(self, name: str, revision: int, document: bytes) -> bytes:
+        """Store a document unless one of that revision or a later is there. Gives the one that is there now."""
+
 
 @dataclass
 class _Entry:
@@ -84,6 +92,8 @@ class MemoryRegistry:
         self._ttl = ttl
         self._clock = clock
         self._entries: dict[str, _Entry] = {}
+        self._ingresses: dict[str, tuple[float, bytes]] = {}  # expiry and report, the longest in attendance first
+        self._documents: dict[str, tuple[int, bytes]] = {}
 
     async def publish(self, report: WorkerReport, arrivals: list[str], changes: Changes | None = None) -> bool:
         entry = self._entries.setdefault(report.id, _Entry(report))
@@ -123,3 +133,14 @@ class MemoryRegistry:
             entry.claims_made += 1
             entry.claims[attempt] = claim.cost_ms, self._clock() + CLAIM_SECONDS
         return True
+
+    async def attend(self, ingress: str, report: bytes) -> tuple[str, list[bytes]]:
+        now = self._clock()
+        self._ingresses = {name: entry for name, entry in self._ingresses.items() if entry[0] > now}
+        self._ingresses[ingress] = now + ATTENDANCE_SECONDS, report
+        return next(iter(self._ingresses)), [report for _, report in self._ingresses.values()]
+
+    async def agree(self, name: str, revision: int, document: bytes) -> bytes:
+        if name not in self._documents or self._documents[name][0] < revision:
+            self._documents[name] = revision, document
+        return self._documents[name][1]

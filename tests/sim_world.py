@@ -78,9 +78,10 @@ class Node:
         pick, self.world = world.random, world
         self.name, self.role = f"{role}-{next(world.serials)}", role
         self.device = Device(weights, CONTEXT // world.block_size * pick.choice([1, 1, 2, 4]), world.block_size)
-        rows = pick.choice([4, 16, 64])
-        engine = engine_over(self.device, rows, pick.choice([2, 4]), world.chance(0.8), world.chance(0.7))
-        plan = SimpleNamespace(settings=SETTINGS, dimensions=SimpleNamespace(max_rows=rows), min_remote_tokens=4)
+        rows, seats = pick.choice([4, 16, 64]), pick.choice([2, 4])
+        engine = engine_over(self.device, rows, seats, world.chance(0.8), world.chance(0.7))
+        plan = SimpleNamespace(settings=SETTINGS, dimensions=SimpleNamespace(max_rows=rows, max_seqs=seats))
+        plan.min_remote_tokens = 4
         reads = Reads(world, self.name, self.device)
         self.worker = Worker(plan, role, engine, Probe("n", True, 1.0), reads, self.name, self.post, self.wake)
         self.inbound, self.outbound, self.mail, self.departed, self.feed = {}, {}, [], [], PrefixFeed()

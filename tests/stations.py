@@ -17,10 +17,13 @@ from batonserve.router.redis_registry import RedisRegistry
 class Cluster:
     def __init__(self, folder, url, ending):
         self.folder, self.url, self.ending, self.stations = folder, url, ending, {}
-        self.dispatcher = Dispatcher(
-            Fleet(RedisRegistry(url, "topic", 600), Policy(16, 16, 0)), Exchange(SECRET.encode(), 60)
-        )
-        ending.callback(self.dispatcher.close)
+        self.dispatcher = self.another_dispatcher()
+
+    def another_dispatcher(self):
+        fleet = Fleet(RedisRegistry(self.url, "topic", 600), Policy(16, 16, 0))
+        dispatcher = Dispatcher(fleet, Exchange(SECRET.encode(), 60))
+        self.ending.callback(dispatcher.close)
+        return dispatcher
 
     async def start(self, role, **settings):
         plan = plan_for(self.folder, **{"cluster_secret": SECRET, "worker_timeout_seconds": 60} | settings)

@@ -1,7 +1,7 @@
 """What ingresses and workers tell each other. Messages are msgpack, checked against these types; none is pickled.
 
-    ingress ── Resume, Cancel, Recall, Stay, Ping, Drain ──▶ any worker ── Prefill, Release ──────────▶ any worker
-            ◀─ Outputs, Refused, Recalled, Shed, Pong ──────            ◀─ Offer, Released, Refused ──
+    ingress ── Resume, Cancel, Recall, Stay, Ping, Drain, Assign ──▶ any worker ── Prefill, Release ─────────▶ any worker
+            ◀─ Outputs, Refused, Recalled, Shed, Pong ──────────────            ◀─ Offer, Released, Refused ─
 
 Any of them may be lost, late or repeated, and that costs only time.
 """
@@ -67,12 +67,24 @@ class Output(msgspec.Struct, array_like=True, gc=False):
     """A generated token's place among the record's."""
 
 
+class Spent(msgspec.Struct, array_like=True):
+    """How the seconds went from a request's arrival at its decode worker until its first token."""
+
+    queue: float = 0.0
+    prefill: float = 0.0
+    transfer: float = 0.0
+    """From when the KV was all computed until it was all here."""
+    source: str | None = None
+    """The worker that the KV came from."""
+
+
 class Opening(msgspec.Struct, array_like=True):
     """What comes with an answer's first token."""
 
     cached_tokens: int
     prompt: list[Output]
     """If `prompt_logprobs` was set, the prompt's tokens from the second on."""
+    spent: Spent | None = None
 
 
 class PoolLayout(msgspec.Struct, frozen=True):
@@ -165,6 +177,10 @@ class Drain(_Message):
     draining: bool
 
 
+class Assign(_Message):
+    role: Role
+
+
 class Outputs(_Message):
     """One engine step's tokens for one ingress."""
 
@@ -208,6 +224,8 @@ class Offer(_Message):
     cached_tokens: int = 0
     lease: int = 0
     """Tells this job from an earlier one for the same attempt."""
+    queued: float = 0.0
+    """Seconds that the job waited to start."""
 
 
 class Release(_Message):
@@ -257,9 +275,17 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     migrated_requests: int = 0
     """Those that it took over with their KV."""
     preemptions: int = 0
+    home: Role | None = None
+    """The deployment that started it."""
+    seats: int = 1
+    """The sequences that it can run at once."""
+    queued_tokens: int = 0
+    """Of prompts, still to be computed here."""
+    steps: int = 0
+    busy_seconds: float = 0.0
 
 
-_ToWorker = Resume | Cancel | Recall | Stay | Ping | Drain | Prefill | Release
+_ToWorker = Resume | Cancel | Recall | Stay | Ping | Drain | Assign | Prefill | Release
 Message = _ToWorker | Outputs | Refused | Recalled | Shed | Pong | Offer | Released
 
 encode = msgspec.msgpack.Encoder().encode

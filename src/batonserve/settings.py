@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,13 +10,14 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator, model_validator
 
 from batonserve.errors import BatonError
+from batonserve.scaling import Deployment, Scaling, flatten
 
 CONFIG_VERSION = 1
 _CHOICES = (
     *("dtype", "device", "backend", "load_format", "checkpoint_layout", "kv_transport"),
     *("generation_config", "tool_call_parser", "reasoning_parser"),
 )
-_STRUCTURED = ("early_stop_config", "allowed_origins")
+_STRUCTURED = ("early_stop_config", "allowed_origins", "scaling")
 Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[^/\s]+)$")]
 
 
@@ -94,8 +96,11 @@ class Settings(EngineSettings):
     prefill: int = Field(1, ge=0, le=1024, description="Prefill workers. 0 is undivided serving.")
     decode: int = Field(1, ge=1, le=1024, description="Decode workers.")
     ingress: int = Field(1, ge=1, le=1024, description="Ingress replicas.")
+    scaling: dict[str, Any] | None = Field(
+        None, description='Live settings as JSON, such as {"decode": {"max_replicas": 4}}. Default: fixed pools.'
+    )
     redis: str | None = Field(
-        None, pattern=r"^(rediss?|unix)://", description="The registry's URL. Default: a private Redis, else memory."
+        None, pattern=r"^(rediss?|unix)://", description="The registry's URL. Default: $BATON_REDIS, a private one or memory."
     )
     scheduler_topic: str | None = Field(
         None, pattern=r"^[\w.-]{1,64}$", description="Names this cluster's keys in Redis. Default: new at each start."
@@ -140,8 +145,12 @@ class Settings(EngineSettings):
     allowed_origins: tuple[Origin, ...] | None = Field(
         None, description="Origins whose pages may call the API, separated by commas, or '*'."
     )
+    request_log: str | None = Field(None, min_length=1, description="A file that gets each answer's sizes and times.")
+    otlp_traces_endpoint: str | None = Field(
+        None, pattern=r"^https?://\S+$", description="Where spans go, such as http://localhost:4318/v1/traces."
+    )
 
-    @field_validator("early_stop_config", mode="before")
+    @field_validator("early_stop_config", "scaling", mode="before")
     @classmethod
     def _from_json(cls, value: object) -> object:
         return json.loads(value) if isinstance(value, str) else value
@@ -159,6 +168,24 @@ class Settings(EngineSettings):
         if len(set(keys)) < len(keys):
             raise BatonError("The API key, the admin key and the cluster's secret must differ.")
         return self
+
+    @model_validator(mode="after")
+    def _sound_scaling(self) -> "Settings":
+        self.live()
+        return self
+
+    def live(self, changes: object = None) -> Scaling:
+        """The live settings that a cluster starts with."""
+        return Scaling.around(self._counts, flatten(self.scaling or {}) | flatten(changes or {}))
+
+    @property
+    def replicas(self) -> dict[Deployment, int]:
+        """Those that a cluster starts with."""
+        return self.live().within(self._counts)
+
+    @property
+    def _counts(self) -> dict[Deployment, int]:
+        return {"prefill": self.prefill, "decode": self.decode, "ingress": self.ingress}
 
     @property
     def secret(self) -> bytes:
@@ -180,6 +207,16 @@ def make_settings(**values: Any) -> Settings:
         raise BatonError(" ".join(_explain(problem) for problem in error.errors())) from None
 
 
+def from_environment() -> dict[str, Any]:
+    """The settings that may hold a secret, as far as their variables are set."""
+    variables = {name: f"BATON_{name.upper()}" for name in ("api_key", "admin_key", "cluster_secret", "redis")}
+    return {name: os.environ[variable] for name, variable in variables.items() if os.environ.get(variable)}
+
+
+def spelled(key: str) -> str:
+    return key.strip().lstrip("-").lower().replace("-", "_")
+
+
 def read_config(path: Path) -> dict[str, Any]:
     """Read a YAML file of settings. Keys may be spelled as flags are, in any case; an empty value is the default."""
     try:
@@ -195,7 +232,7 @@ def read_config(path: Path) -> dict[str, Any]:
         if name in values:
             raise BatonError(f"{where}: {name} is set twice.")
         if name in _STRUCTURED and isinstance(value, yaml.MappingNode):
-            values[name] = {_name(inner, where): _plain(item, where) for inner, item in value.value}
+            values[name] = _group(value, where)
         elif name in _STRUCTURED and isinstance(value, yaml.SequenceNode):
             values[name] = [_plain(item, where) for item in value.value]
         else:
@@ -205,6 +242,14 @@ def read_config(path: Path) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def _group(node: yaml.MappingNode, where: str, depth: int = 2) -> dict[str, Any]:
+    nested = {_name(key, where): item for key, item in node.value}
+    return {
+        name: _group(item, where, 1) if depth > 1 and isinstance(item, yaml.MappingNode) else _plain(item, where)
+        for name, item in nested.items()
+    }
+
+
 def _plain(node: yaml.Node, where: str) -> str | None:
     if not isinstance(node, yaml.ScalarNode):
         raise BatonError(f"{where}: a setting takes one plain value.")
@@ -212,7 +257,7 @@ def _plain(node: yaml.Node, where: str) -> str | None:
 
 
 def _name(node: yaml.Node, where: str) -> str:
-    return (_plain(node, where) or "").strip().lstrip("-").lower().replace("-", "_")
+    return spelled(_plain(node, where) or "")
 
 
 def _explain(problem: Any) -> str:

@@ -1,6 +1,8 @@
 import asyncio
 import contextlib
 import gc
+import http.server
+import threading
 
 import pytest
 
@@ -8,11 +10,35 @@ KEY = "a key"
 
 
 @pytest.fixture(scope="session")
-def featured(checkpoints):
+def collector():
+    """Takes spans as an OpenTelemetry collector does, and keeps each with its service's name."""
+    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["content-length"]))
+            for group in ExportTraceServiceRequest.FromString(body).resource_spans:
+                (service,) = (a.value.string_value for a in group.resource.attributes if a.key == "service.name")
+                server.spans += [(service, span) for scope in group.scope_spans for span in scope.spans]
+            self.send_response_only(200)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.spans, server.url = [], f"http://127.0.0.1:{server.server_port}/v1/traces"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def featured(checkpoints, collector, tmp_path_factory):
     """A cluster on IPv6 with KV over TCP and every option turned on, over a model that reasons and calls tools."""
     from served import Served
 
+    request_log = tmp_path_factory.mktemp("log") / "requests.jsonl"
     flags = {
+        "--request-log": request_log,
+        "--otlp-traces-endpoint": collector.url,
         "--device": "cpu",
         "--cpu-threads": 1,
         "--decode": 2,
@@ -30,6 +56,7 @@ def featured(checkpoints):
     with Served(
         checkpoints.chatty(), *(part for flag in flags.items() for part in flag), host="[::1]", key=KEY
     ) as served:
+        served.request_log = request_log
         yield served
 
 

@@ -35,7 +35,7 @@ def test_only_the_admin_key_changes_the_cluster_and_the_command_line_finds_it(fe
     assert "needs the admin key" in baton("drain", worker, "--url", featured.url, "--admin-key", "a key").stderr
     assert "No admin key is stored" in baton("drain", worker, "--url", f"http://127.0.0.1:{featured.port}").stderr
     assert baton("drain", worker, "--url", featured.url).stdout == f"{worker} is drained.\n"
-    assert re.search(f"{worker} +drained", baton("status", "--url", featured.url).stdout)
+    assert re.search(f"{worker} +prefill +drained", baton("status", "--url", featured.url).stdout)
     assert featured.http.delete(f"/v1/cluster/workers/{worker}/drain", headers=admin).json()["state"] == "ready"
     assert eventually(lambda: featured.workers("prefill")[0]["state"] == "ready")
 

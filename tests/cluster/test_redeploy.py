@@ -12,8 +12,8 @@ from stations import until
 from tiny import alone, engine_for, essence, prompt, record
 
 _DRIVER = """
-import json, os, sys
-from batonserve.cluster.local import local_cluster
+import json, sys
+from batonserve.cluster.local import local_blueprint, local_cluster
 from batonserve.engine.plan import make_plan
 from batonserve.settings import make_settings
 
@@ -25,7 +25,7 @@ with local_cluster(make_plan(make_settings(**values)), print):
     input()
     registry = RegistryAddress(values["redis"], values["scheduler_topic"], 10)
     plan = make_plan(make_settings(**values | {"decode": 2}))
-    serve._run(build_application(plan, registry, {"HOME": os.environ["HOME"]}), name="baton", _blocking=False)
+    serve._run(build_application(local_blueprint(plan, registry)), name="baton", _blocking=False)
     input()
 """
 

@@ -17,6 +17,8 @@ from batonserve.router.fleet import Fleet
 from batonserve.router.intake import Intake
 from batonserve.router.placement import Policy
 from batonserve.router.registry import MemoryRegistry
+from batonserve.router.roles import Capacity
+from batonserve.router.steward import Steward
 
 
 @pytest.fixture
@@ -28,7 +30,8 @@ def run(checkpoints):
         sent = asyncio.Queue()
         line = SimpleNamespace(send=lambda m: isinstance(m, Ping) or sent.put_nowait(type(m)), close=lambda: None)
         dispatcher = Dispatcher(Fleet(registry, Policy(16, 1, 500)), lambda *_: line)
-        transport = httpx.ASGITransport(Api(plan.settings, intake, dispatcher).app())
+        steward = Steward(dispatcher, None, Capacity(), plan.settings)
+        transport = httpx.ASGITransport(Api(plan.settings, intake, steward).app())
         async with httpx.AsyncClient(transport=transport, base_url="http://ingress") as client:
             await scenario(client, sent.get, intake)
         dispatcher.close()

@@ -42,6 +42,18 @@ async def depths(registry, asked, each=9):
     return {member.report.id: member.cached_blocks for member in await registry.shortlist(asked, each)}
 
 
+def test_one_ingress_leads_and_the_latest_document_stands(connect):
+    async def scenario():
+        one, other = connect(), connect()
+        assert await one.attend("ingress-b", b"1") == ("ingress-b", [b"1"])
+        leader, reports = await other.attend("ingress-a", b"\xff")
+        assert (leader, sorted(reports)) == ("ingress-b", [b"1", b"\xff"])
+        writes = [(one, 0, b"first"), (other, 0, b"rival"), (other, 2, b"later"), (one, 1, b"stale")]
+        assert [await by.agree("goal", *write) for by, *write in writes] == [b"first", b"first", b"later", b"later"]
+
+    asyncio.run(scenario())
+
+
 def test_claims_count_until_their_request_arrives_and_stale_ones_fail(connect):
     async def scenario():
         registry = connect()

@@ -1,0 +1,25 @@
+"""Builds the application from a Serve config, for a Ray cluster of several nodes."""
+
+from typing import Any
+
+from batonserve.cluster.application import Blueprint, RegistryAddress, build_application
+from batonserve.errors import BatonError
+from batonserve.router.roles import Capacity
+from batonserve.settings import from_environment, make_settings, spelled
+
+
+def application(args: dict[str, Any]) -> Any:
+    """`args` are settings. Serve shows them, so the keys and Redis's URL are better given in the environment."""
+    given = {spelled(name): value for name, value in args.items() if value is not None}
+    settings = make_settings(**from_environment() | given)
+    if settings.device == "auto":
+        raise BatonError("Set device to cuda or cpu. The head cannot tell what the workers' nodes have.")
+    if not (settings.redis and settings.cluster_secret):
+        raise BatonError("A cluster of several nodes needs $BATON_REDIS and $BATON_CLUSTER_SECRET, or those settings.")
+    registry = RegistryAddress(
+        settings.redis, settings.scheduler_topic or "baton", settings.scheduler_ttl, lasting=True
+    )
+    resources = {"num_gpus": 1.0} if settings.device == "cuda" else {"num_cpus": float(settings.cpu_threads or 1)}
+    blueprint = Blueprint(settings, registry, resources, Capacity())
+    blueprint.plan_here(weights=False)  # so that a model which cannot run is refused before any replica starts
+    return build_application(blueprint)

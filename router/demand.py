@@ -1,0 +1,144 @@
+"""How many replicas each deployment needs, going by the last moments' reports. A need is a real number."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from batonserve.messages import WorkerReport
+from batonserve.router.readings import IngressReport
+from batonserve.scaling import Deployment, Scaling
+
+_SHORT, _LONG = 8.0, 40.0
+"""Seconds of the past in which overload shows, and lateness."""
+_BUSY = 0.85
+"""The share of its time for which a prefill worker can be busy before bursts queue for long."""
+_CATCH_UP_SECONDS = 120
+_LATE, _NEARLY_LATE = 0.1, 0.025
+_STEP_SHARE = 0.7
+"""Of the inter-token objective, which the mean step may take. The objective is for the longest."""
+
+
+@dataclass(frozen=True)
+class Need:
+    replicas: float
+    why: str
+
+
+@dataclass
+class _Sample:
+    """What happened since the one before, and how things stood then."""
+
+    time: float
+    seconds: float
+    prompt_seconds: float = 0.0
+    queued_seconds: float = 0.0
+    first_tokens: float = 0
+    late: float = 0
+    step_seconds: float = 0.0
+    steps: float = 0
+    full_caches: float = 0.0
+    full_batches: float = 0.0
+    streams: float = 0
+
+
+class Demand:
+    def __init__(self) -> None:
+        self._samples: deque[_Sample] = deque()
+        self._totals: dict[str, tuple[float, ...]] = {}
+        self._ready = {"prefill": 0, "decode": 0}
+        self._steady_since = 0.0
+
+    def observe(self, now: float, workers: list[WorkerReport], ingresses: list[IngressReport]) -> None:
+        sample = _Sample(now, now - self._samples[-1].time if self._samples else 0.0)
+        before, self._totals, ready = self._totals, {}, {"prefill": 0, "decode": 0}
+
+        def growth(name: str, *totals: float) -> list[float]:
+            self._totals[name] = totals
+            return [max(new - old, 0) for new, old in zip(totals, before.get(name, totals), strict=True)]
+
+        for worker in workers:
+            busy, steps, prefilled = growth(worker.id, worker.busy_seconds, worker.steps, worker.prefill_tokens)
+            ready[worker.role] += worker.state == "ready"
+            sample.queued_seconds += worker.queued_tokens * worker.token_ms / 1e3
+            if worker.role == "prefill":
+                sample.prompt_seconds += busy
+                continue
+            sample.prompt_seconds += min(prefilled * worker.token_ms / 1e3, busy)
+            sample.step_seconds += busy
+            sample.steps += steps
+            sample.full_caches += worker.blocks_held / worker.blocks_total
+            sample.full_batches += worker.running / worker.seats
+        for ingress in ingresses:
+            began, late = growth(ingress.id, ingress.first_tokens, ingress.late_first_tokens)
+            sample.first_tokens += began
+            sample.late += late
+            sample.streams += ingress.streams
+        if ready != self._ready:
+            self._ready, self._steady_since = ready, now
+        self._samples.append(sample)
+        while self._samples[0].time < now - _LONG:
+            self._samples.popleft()
+
+    def needs(self, scaling: Scaling) -> dict[Deployment, Need]:
+        streams = self._mean("streams", _SHORT)
+        ingress = Need(streams / scaling.ingress.streams, f"there are {streams:.0f} streams")
+        if scaling.prefill.max_replicas:
+            prefill = max(self._prompts(), self._lateness(scaling, "prefill"), key=_replicas)
+            return {"prefill": prefill, "decode": self._answers(scaling), "ingress": ingress}
+        decode = max(self._prompts(), self._lateness(scaling, "decode"), self._answers(scaling), key=_replicas)
+        return {"prefill": Need(0, ""), "decode": decode, "ingress": ingress}
+
+    def _prompts(self) -> Need:
+        """The work that arrives is what was done and what the queue grew by. The queue is to be worked off too."""
+        window = self._window(_LONG)
+        seconds = max(sum(sample.seconds for sample in window), _SHORT)
+        standing = min(sample.queued_seconds for sample in self._window(3))  # which a burst alone does not raise
+        grown = max(standing - max(sample.queued_seconds for sample in window[:3]), 0) if len(window) > 3 else standing
+        done = self._sum("prompt_seconds", _LONG) / seconds
+        if (
+            done + grown / seconds
+            < (lately := self._sum("prompt_seconds", _SHORT) / _SHORT)
+            > 0.95 * self._ready["prefill"]
+        ):
+            done, seconds = lately, _SHORT
+        load = done + grown / seconds + standing / _CATCH_UP_SECONDS
+        return Need(load / _BUSY, f"prompts keep {load:.1f} workers busy, with {standing:.1f} s of them queued")
+
+    def _lateness(self, scaling: Scaling, pool: str) -> Need:
+        """Bursts need more room than the mean load shows. Only what has happened on the present workers counts."""
+        seconds, ready = min(self._samples[-1].time - self._steady_since, _LONG), self._ready[pool]
+        late = self._sum("late", seconds)
+        share = late / max(self._sum("first_tokens", seconds), 1)
+        wait = 1e3 * max(sample.queued_seconds for sample in self._window(seconds)) / max(ready, 1)
+        why = f"{share:.0%} of first tokens are late, behind up to {wait:.0f} ms of queued tokens"
+        if share < _NEARLY_LATE or wait < scaling.prefill.first_token_ms / 2:
+            return Need(0, why)
+        return Need(ready + (share > _LATE and late >= 5 and seconds >= _LONG / 2), why)
+
+    def _answers(self, scaling: Scaling) -> Need:
+        ready, goal = max(self._ready["decode"], 1), scaling.decode
+        caches, batches = self._mean("full_caches", _SHORT), self._mean("full_batches", _SHORT)
+        step_ms = 1e3 * self._sum("step_seconds", _SHORT) / max(self._sum("steps", _SHORT), 1)
+        stepping = self._sum("step_seconds", _SHORT) / _SHORT
+        slow = step_ms / (_STEP_SHARE * goal.inter_token_ms)
+        needs = (
+            Need(caches / goal.kv_pressure, f"the KV caches are {caches / ready:.0%} full"),
+            Need(batches / goal.kv_pressure, f"the batches are {batches / ready:.0%} full"),
+            # A step for one sequence is no quicker with more workers.
+            Need(min(stepping * slow, self._mean("streams", _SHORT)), f"a step takes {step_ms:.0f} ms"),
+        )
+        return max(needs, key=_replicas)
+
+    def _window(self, seconds: float) -> list[_Sample]:
+        return [sample for sample in self._samples if sample.time >= self._samples[-1].time - seconds + 1e-6] or [
+            self._samples[-1]
+        ]
+
+    def _sum(self, name: str, seconds: float) -> float:
+        return float(sum(getattr(sample, name) for sample in self._window(seconds)))
+
+    def _mean(self, name: str, seconds: float) -> float:
+        return self._sum(name, seconds) / len(self._window(seconds))
+
+
+def _replicas(need: Need) -> float:
+    return need.replicas

@@ -1,0 +1,103 @@
+"""Turns needs into decisions, slowly enough not to flap. It takes the time as an argument, and sees only the past."""
+
+import math
+from collections import deque
+
+from batonserve.messages import Role, WorkerReport
+from batonserve.router.demand import Demand, Need
+from batonserve.router.readings import IngressReport
+from batonserve.router.roles import ROLES, Counts, other
+from batonserve.scaling import DEPLOYMENTS, Deployment, Scaling
+
+_SLACK = 0.05
+"""A pool gives up a worker only if the rest could carry this share more than it needs."""
+_SHIFT_SECONDS = 15
+"""After a change of roles, the needs take so long to show its effect."""
+_HELD_SECONDS = 180
+"""A size counts as a peak once it has been kept for so long."""
+
+
+class Planner:
+    def __init__(self) -> None:
+        self._demand = Demand()
+        self._needs: deque[tuple[float, dict[Deployment, Need]]] = deque()
+        self._sizes: dict[Deployment, list[tuple[float, int]]] = {}  # each with the time from which it was wanted
+        self._taken_at = dict.fromkeys(ROLES, -math.inf)  # when each pool last took a worker from the other
+
+    def plan(
+        self, now: float, scaling: Scaling, wanted: Counts, workers: list[WorkerReport], ingresses: list[IngressReport]
+    ) -> tuple[Counts, str] | None:
+        """A change and its reason, if there is to be one. It looks once a second, however often it is called."""
+        if self._needs and now - self._needs[-1][0] < 0.99:
+            return None
+        self._demand.observe(now, workers, ingresses)
+        self._remember(now, scaling, wanted)
+        for name in DEPLOYMENTS:
+            bounds = scaling.bounds(name)
+            if bounds.min_replicas == bounds.max_replicas:
+                continue
+            if need := self._least(now, name, bounds.upscale_delay_s):
+                count = bounds.clamp(math.ceil(need.replicas - 1e-6))
+                if count > wanted[name] and (grown := self._grow(now, scaling, wanted, name, count, need)):
+                    return grown
+            if need := self._most(now, name, bounds.downscale_delay_s):
+                count = max(self._floor(now, scaling, name), math.ceil(need.replicas * (1 + _SLACK) - 0.05))
+                if count < wanted[name] and now - self._sizes[name][-1][0] >= bounds.downscale_delay_s:
+                    return wanted | {name: count}, f"Less {name}: for {bounds.downscale_delay_s:g} s at most {need.why}"
+        return None
+
+    def _grow(
+        self, now: float, scaling: Scaling, wanted: Counts, name: Deployment, count: int, need: Need
+    ) -> tuple[Counts, str] | None:
+        if name == "ingress":
+            return wanted | {name: count}, f"More ingress: {need.why}"
+        if room := scaling.most_workers - wanted["prefill"] - wanted["decode"]:
+            return wanted | {name: min(count, wanted[name] + room)}, f"More {name}: {need.why}"
+        if not (theirs := self._can_take(now, scaling, wanted, name, need)):
+            return None
+        self._taken_at[name], giver = now, other(name)
+        reason = f"A worker turns from {giver} to {name}, within the budget: {need.why}, and {theirs.why}"
+        return wanted | {name: wanted[name] + 1, giver: wanted[giver] - 1}, reason
+
+    def _can_take(self, now: float, scaling: Scaling, wanted: Counts, role: Role, need: Need) -> Need | None:
+        """The other pool's need, if with one worker less it would still be under less strain than this one is."""
+        giver, bounds = other(role), scaling.bounds(other(role))
+        rested = now - self._taken_at[role] >= _SHIFT_SECONDS
+        rested &= now - self._taken_at[giver] >= max(bounds.downscale_delay_s, _SHIFT_SECONDS)
+        theirs = self._most(now, giver, min(_SHIFT_SECONDS, bounds.downscale_delay_s))
+        if not (rested and theirs and wanted[giver] > bounds.min_replicas):
+            return None
+        fairer = theirs.replicas * (1 + _SLACK) * wanted[role] <= need.replicas * (wanted[giver] - 1)
+        return theirs if fairer else None
+
+    def _floor(self, now: float, scaling: Scaling, name: Deployment) -> int:
+        """A load that has been seen may come back faster than workers start, so a share of the peak is kept."""
+        sizes, peak = self._sizes[name], 0
+        for (start, size), end in zip(sizes, [start for start, _ in sizes[1:]] + [now], strict=True):
+            if now - end < scaling.reserve_s and (end - start >= _HELD_SECONDS or start == -math.inf):
+                peak = max(peak, size)
+        return scaling.bounds(name).clamp(math.ceil(scaling.reserve * peak - 1e-6) if peak > 1 else 0)
+
+    def _remember(self, now: float, scaling: Scaling, wanted: Counts) -> None:
+        self._needs.append((now, self._demand.needs(scaling)))
+        longest = max(max(b.upscale_delay_s, b.downscale_delay_s) for b in map(scaling.bounds, DEPLOYMENTS))
+        while len(self._needs) > 1 and self._needs[1][0] <= now - longest:
+            self._needs.popleft()
+        for name in DEPLOYMENTS:
+            sizes = self._sizes.setdefault(name, [(-math.inf, wanted[name])])
+            if sizes[-1][1] != wanted[name]:
+                sizes.append((now, wanted[name]))
+            while len(sizes) > 1 and sizes[1][0] < now - scaling.reserve_s:
+                del sizes[0]
+
+    def _least(self, now: float, name: Deployment, seconds: float) -> Need | None:
+        return min(self._past(now, name, seconds), key=lambda need: need.replicas, default=None)
+
+    def _most(self, now: float, name: Deployment, seconds: float) -> Need | None:
+        return max(self._past(now, name, seconds), key=lambda need: need.replicas, default=None)
+
+    def _past(self, now: float, name: Deployment, seconds: float) -> list[Need]:
+        """Nothing, unless it has watched for that long."""
+        if self._needs[0][0] > now - seconds:
+            return []
+        return [needs[name] for time, needs in self._needs if time >= now - seconds]

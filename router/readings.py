@@ -1,0 +1,40 @@
+"""What an ingress reports of itself. Ingresses share these through the registry."""
+
+import bisect
+from collections import Counter
+
+import msgspec
+
+BOUNDS = tuple(round(step * 10.0**power, 6) for power in range(-3, 2) for step in (1, 1.5, 2, 3, 5, 7))
+"""Of every histogram's buckets, in seconds. One more bucket takes what is longer."""
+TIMES = {
+    "queue": "From a request's arrival at the worker that computes its prompt until that starts",
+    "prefill": "From then until its first token, but for the wait for KV",
+    "transfer": "From when a prompt's KV was all computed until its decode worker had it all",
+    "first_token": "From a request's placement until its first token, at the ingress",
+    "inter_token": "Between a request's tokens, at the ingress",
+}
+
+
+class Histogram(msgspec.Struct, array_like=True):
+    counts: list[int] = msgspec.field(default_factory=lambda: [0] * (len(BOUNDS) + 1))
+    total: float = 0.0
+
+    def add(self, seconds: float, times: int = 1) -> None:
+        self.counts[bisect.bisect_left(BOUNDS, seconds)] += times
+        self.total += seconds * times
+
+
+class IngressReport(msgspec.Struct):
+    """All but `streams` count from the ingress's start."""
+
+    id: str
+    streams: int = 0
+    first_tokens: int = 0
+    late_first_tokens: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    outcomes: dict[str, int] = msgspec.field(default_factory=Counter[str])
+    resumes: dict[str, int] = msgspec.field(default_factory=Counter[str])
+    """By how the attempt before ended."""
+    times: dict[str, Histogram] = msgspec.field(default_factory=lambda: {name: Histogram() for name in TIMES})

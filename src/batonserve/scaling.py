@@ -1,0 +1,136 @@
+"""The settings that may change while a cluster runs: each deployment's bounds, objectives and delays."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from batonserve.errors import BatonError
+
+Deployment = Literal["prefill", "decode", "ingress"]
+DEPLOYMENTS: tuple[Deployment, ...] = ("prefill", "decode", "ingress")
+MOST_REPLICAS = 1024
+
+
+class _Live(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_values(cls, value: object) -> object:
+        if isinstance(value, bool):
+            raise ValueError("it must be a number")
+        return value
+
+
+class Bounds(_Live):
+    """A deployment autoscales if its bounds differ."""
+
+    min_replicas: int = Field(default=1, ge=1, le=MOST_REPLICAS)
+    max_replicas: int = Field(default=1, ge=1, le=MOST_REPLICAS)
+    upscale_delay_s: float = Field(default=2, ge=0, le=3600)
+    downscale_delay_s: float = Field(default=180, ge=0, le=3600)
+
+    def clamp(self, count: int) -> int:
+        return max(self.min_replicas, min(count, self.max_replicas))
+
+
+class PrefillScaling(Bounds):
+    min_replicas: int = Field(default=1, ge=0, le=MOST_REPLICAS)
+    max_replicas: int = Field(default=1, ge=0, le=MOST_REPLICAS)
+    first_token_ms: float = Field(default=500, ge=1, le=3.6e6)
+
+
+class DecodeScaling(Bounds):
+    inter_token_ms: float = Field(default=50, ge=1, le=3.6e6)
+    kv_pressure: float = Field(default=0.85, ge=0.01, le=1)
+
+
+class IngressScaling(Bounds):
+    streams: int = Field(default=512, ge=1, le=10**6)
+
+
+class Scaling(_Live):
+    prefill: PrefillScaling = PrefillScaling()
+    decode: DecodeScaling = DecodeScaling()
+    ingress: IngressScaling = IngressScaling()
+    gpu_budget: int | None = Field(default=None, ge=1, le=2 * MOST_REPLICAS)
+    """Workers of both roles together."""
+    reserve: float = Field(default=0.7, ge=0, le=1)
+    """The share of each deployment's recent peak that is kept."""
+    reserve_s: float = Field(default=3600, ge=0, le=7 * 86400)
+
+    @classmethod
+    def around(cls, counts: Mapping[Deployment, int], changes: object) -> "Scaling":
+        """Fixed at these counts, but for the `changes`. A bound that is left out gives way to one that is given."""
+        given = flatten(changes)
+        for name, count in counts.items():
+            least, most = f"{name}.min_replicas", f"{name}.max_replicas"
+            asked = [_whole(given[key]) for key in (least, most) if key in given]
+            given = {least: min([count, *asked]), most: max([count, *asked])} | given
+        return cls().edited(given)
+
+    @property
+    def most_workers(self) -> int:
+        return min(self.prefill.max_replicas + self.decode.max_replicas, self.gpu_budget or 2 * MOST_REPLICAS)
+
+    def bounds(self, deployment: Deployment) -> Bounds:
+        found: Bounds = getattr(self, deployment)
+        return found
+
+    def within(self, counts: Mapping[Deployment, int]) -> dict[Deployment, int]:
+        """The nearest counts that the bounds and the budget allow."""
+        fitted = {name: self.bounds(name).clamp(counts[name]) for name in DEPLOYMENTS}
+        while fitted["prefill"] + fitted["decode"] > self.most_workers:
+            spare = [role for role in DEPLOYMENTS[:2] if fitted[role] > self.bounds(role).min_replicas]
+            fitted[max(spare, key=lambda role: fitted[role] / max(counts[role], 1))] -= 1
+        return fitted
+
+    def flat(self) -> dict[str, Any]:
+        return flatten(self.model_dump())
+
+    def edited(self, changes: object) -> "Scaling":
+        values, known = self.model_dump(), self.flat()
+        for key, value in flatten(changes).items():
+            if key not in known:
+                close = difflib.get_close_matches(key[:80], known, 1)
+                raise BatonError(f"There is no live setting {key!r:.80}." + "".join(f" Try {c!r}." for c in close))
+            group, _, name = key.rpartition(".")
+            (values[group] if group else values)[name] = value
+        try:
+            scaling = Scaling(**values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise BatonError(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
+        scaling._check()
+        return scaling
+
+    def first_token_limit(self, prefill_seconds: float) -> float:
+        """A prompt that takes long to compute is allowed three times that."""
+        return max(self.prefill.first_token_ms / 1e3, 3 * prefill_seconds)
+
+    def _check(self) -> None:
+        for name in DEPLOYMENTS:
+            least, most = self.bounds(name).min_replicas, self.bounds(name).max_replicas
+            if least > most:
+                raise BatonError(f"{name}.min_replicas is {least}, which is above {name}.max_replicas, {most}.")
+        least = self.prefill.min_replicas + self.decode.min_replicas
+        if self.gpu_budget and least > self.gpu_budget:
+            raise BatonError(f"The pools' minimums come to {least} workers, and gpu_budget is {self.gpu_budget}.")
+
+
+def flatten(changes: object, group: str = "") -> dict[str, Any]:
+    """Keys may be nested or dotted, with dashes, in any case."""
+    if not isinstance(changes, Mapping):
+        raise BatonError('Live settings are a mapping, such as {"decode": {"max_replicas": 4}}.')
+    flat: dict[str, Any] = {}
+    for key, value in changes.items():
+        name = group + str(key).strip().lower().replace("-", "_")
+        flat |= flatten(value, f"{name}.") if isinstance(value, Mapping) and not group else {name: value}
+    return flat
+
+
+def _whole(value: Any) -> int:
+    """What is no count is left for the validation to name."""
+    return min(int(value), MOST_REPLICAS) if str(value).isdecimal() and len(str(value)) < 10 else 1
