@@ -56,7 +56,7 @@ class Study:
             prefill += min(math.ceil(prefill / 4), self._most - prefill - decode)
         while True:
             fewer = [(prefill - 1, decode), (prefill, decode - 1), (prefill + 1, decode - 2), (prefill - 2, decode + 1)]
-            if not (found := next((fleet for fleet in fewer if min(fleet) and passes(*fleet)), None)):
+            if not (found := next((fleet for fleet in fewer if min(fleet) > 0 and passes(*fleet)), None)):
                 return prefill, decode, rows
             prefill, decode = found
 

@@ -11,6 +11,7 @@ _SHORT, _LONG = 8.0, 40.0
 """Seconds of the past in which overload shows, and lateness."""
 _BUSY = 0.85
 """The share of its time for which a prefill worker can be busy before bursts queue for long."""
+_FULL = 0.95
 _CATCH_UP_SECONDS = 120
 _LATE, _NEARLY_LATE = 0.1, 0.025
 _STEP_SHARE = 0.7
@@ -92,16 +93,18 @@ class Demand:
         window = self._window(_LONG)
         seconds = max(sum(sample.seconds for sample in window), _SHORT)
         standing = min(sample.queued_seconds for sample in self._window(3))  # which a burst alone does not raise
+        standing *= not self._blocked(_SHORT)
         grown = max(standing - max(sample.queued_seconds for sample in window[:3]), 0) if len(window) > 3 else standing
-        done = self._sum("prompt_seconds", _LONG) / seconds
-        if (
-            done + grown / seconds
-            < (lately := self._sum("prompt_seconds", _SHORT) / _SHORT)
-            > 0.95 * self._ready["prefill"]
-        ):
+        done, lately = self._sum("prompt_seconds", _LONG) / seconds, self._sum("prompt_seconds", _SHORT) / _SHORT
+        if lately > max(done + grown / seconds, _FULL * self._ready["prefill"]):  # an overload has just begun
             done, seconds = lately, _SHORT
         load = done + grown / seconds + standing / _CATCH_UP_SECONDS
         return Need(load / _BUSY, f"prompts keep {load:.1f} workers busy, with {standing:.1f} s of them queued")
+
+    def _blocked(self, seconds: float) -> bool:
+        """Prompts also queue when the decode pool has no room for them, and then more prefill workers do not help."""
+        fullest = max(max(sample.full_caches, sample.full_batches) for sample in self._window(seconds))
+        return fullest > _FULL * max(self._ready["decode"], 1)
 
     def _lateness(self, scaling: Scaling, pool: str) -> Need:
         """Bursts need more room than the mean load shows. Only what has happened on the present workers counts."""
@@ -110,9 +113,10 @@ class Demand:
         share = late / max(self._sum("first_tokens", seconds), 1)
         wait = 1e3 * max(sample.queued_seconds for sample in self._window(seconds)) / max(ready, 1)
         why = f"{share:.0%} of first tokens are late, behind up to {wait:.0f} ms of queued tokens"
-        if share < _NEARLY_LATE or wait < scaling.prefill.first_token_ms / 2:
+        if share < _NEARLY_LATE or wait < scaling.prefill.first_token_ms / 2 or self._blocked(seconds):
             return Need(0, why)
-        return Need(ready + (share > _LATE and late >= 5 and seconds >= _LONG / 2), why)
+        worse = share > _LATE and late >= 5 and seconds >= _LONG / 2
+        return Need(ready + 0.1 * worse, why)  # which asks for one more, but does not outweigh the other pool's load
 
     def _answers(self, scaling: Scaling) -> Need:
         ready, goal = max(self._ready["decode"], 1), scaling.decode
@@ -129,9 +133,8 @@ class Demand:
         return max(needs, key=_replicas)
 
     def _window(self, seconds: float) -> list[_Sample]:
-        return [sample for sample in self._samples if sample.time >= self._samples[-1].time - seconds + 1e-6] or [
-            self._samples[-1]
-        ]
+        start = self._samples[-1].time - max(seconds, 0.5)
+        return [sample for sample in self._samples if sample.time > start]
 
     def _sum(self, name: str, seconds: float) -> float:
         return float(sum(getattr(sample, name) for sample in self._window(seconds)))

@@ -11,17 +11,18 @@ from batonserve.scaling import DEPLOYMENTS, Deployment, Scaling
 
 _SLACK = 0.05
 """A pool gives up a worker only if the rest could carry this share more than it needs."""
+_MARGIN = 0.25
+"""A worker changes sides only for so much more strain, since neither pool's need shows in full while it is short."""
 _SHIFT_SECONDS = 15
 """After a change of roles, the needs take so long to show its effect."""
-_HELD_SECONDS = 180
-"""A size counts as a peak once it has been kept for so long."""
 
 
 class Planner:
     def __init__(self) -> None:
         self._demand = Demand()
         self._needs: deque[tuple[float, dict[Deployment, Need]]] = deque()
-        self._sizes: dict[Deployment, list[tuple[float, int]]] = {}  # each with the time from which it was wanted
+        self._sizes: dict[Deployment, tuple[float, int]] = {}  # since when, and how many
+        self._peaks: dict[Deployment, deque[tuple[float, float]]] = {}  # each later and lower than the one before
         self._taken_at = dict.fromkeys(ROLES, -math.inf)  # when each pool last took a worker from the other
 
     def plan(
@@ -41,8 +42,8 @@ class Planner:
                 if count > wanted[name] and (grown := self._grow(now, scaling, wanted, name, count, need)):
                     return grown
             if need := self._most(now, name, bounds.downscale_delay_s):
-                count = max(self._floor(now, scaling, name), math.ceil(need.replicas * (1 + _SLACK) - 0.05))
-                if count < wanted[name] and now - self._sizes[name][-1][0] >= bounds.downscale_delay_s:
+                count = max(self._floor(scaling, name), math.ceil(need.replicas * (1 + _SLACK) - 0.05))
+                if count < wanted[name] and now - self._sizes[name][0] >= bounds.downscale_delay_s:
                     return wanted | {name: count}, f"Less {name}: for {bounds.downscale_delay_s:g} s at most {need.why}"
         return None
 
@@ -67,28 +68,30 @@ class Planner:
         theirs = self._most(now, giver, min(_SHIFT_SECONDS, bounds.downscale_delay_s))
         if not (rested and theirs and wanted[giver] > bounds.min_replicas):
             return None
-        fairer = theirs.replicas * (1 + _SLACK) * wanted[role] <= need.replicas * (wanted[giver] - 1)
+        if self._taken_at[giver] > self._taken_at[role] and theirs.replicas > wanted[giver] - 1:
+            return None  # or a load beyond the budget would send a worker to and fro
+        fairer = theirs.replicas * (1 + _MARGIN) * wanted[role] <= need.replicas * (wanted[giver] - 1)
         return theirs if fairer else None
 
-    def _floor(self, now: float, scaling: Scaling, name: Deployment) -> int:
+    def _floor(self, scaling: Scaling, name: Deployment) -> int:
         """A load that has been seen may come back faster than workers start, so a share of the peak is kept."""
-        sizes, peak = self._sizes[name], 0
-        for (start, size), end in zip(sizes, [start for start, _ in sizes[1:]] + [now], strict=True):
-            if now - end < scaling.reserve_s and (end - start >= _HELD_SECONDS or start == -math.inf):
-                peak = max(peak, size)
-        return scaling.bounds(name).clamp(math.ceil(scaling.reserve * peak - 1e-6) if peak > 1 else 0)
+        return scaling.bounds(name).clamp(math.ceil(scaling.reserve * self._peaks[name][0][1] - 0.05))
 
     def _remember(self, now: float, scaling: Scaling, wanted: Counts) -> None:
-        self._needs.append((now, self._demand.needs(scaling)))
+        self._needs.append((now, needs := self._demand.needs(scaling)))
         longest = max(max(b.upscale_delay_s, b.downscale_delay_s) for b in map(scaling.bounds, DEPLOYMENTS))
         while len(self._needs) > 1 and self._needs[1][0] <= now - longest:
             self._needs.popleft()
         for name in DEPLOYMENTS:
-            sizes = self._sizes.setdefault(name, [(-math.inf, wanted[name])])
-            if sizes[-1][1] != wanted[name]:
-                sizes.append((now, wanted[name]))
-            while len(sizes) > 1 and sizes[1][0] < now - scaling.reserve_s:
-                del sizes[0]
+            if name not in self._sizes or self._sizes[name][1] != wanted[name]:
+                self._sizes[name] = now, wanted[name]
+            peaks = self._peaks.setdefault(name, deque([(now, wanted[name])]))  # what it starts with was thought needed
+            used = min(needs[name].replicas, wanted[name])
+            while peaks and peaks[-1][1] <= used:
+                peaks.pop()
+            peaks.append((now, used))
+            while peaks[0][0] < now - scaling.reserve_s:
+                peaks.popleft()
 
     def _least(self, now: float, name: Deployment, seconds: float) -> Need | None:
         return min(self._past(now, name, seconds), key=lambda need: need.replicas, default=None)

@@ -74,3 +74,21 @@ def test_every_setting_is_documented():
     assert not [
         name for name in Settings.model_fields if name != "model" and f"`--{name.replace('_', '-')}`" not in page
     ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "scaling:\n  Decode:\n    max-replicas: 4\n    kv_pressure: 0.5\n  gpu_budget:",
+        "scaling:\n  decode.max_replicas: '4'\n  decode.kv-pressure: .5",
+        """scaling: '{"decode": {"max_replicas": 4, "kv_pressure": 0.5}}'""",
+    ],
+)
+def test_spellings_of_live_settings(load, text):
+    decode = load(f"model: m\ndecode: 2\n{text}").live().decode
+    assert (decode.min_replicas, decode.max_replicas, decode.kv_pressure) == (2, 4, 0.5)
+
+
+def test_every_live_setting_is_documented():
+    page = (Path(__file__).parents[1] / "docs/operating.md").read_text()
+    assert not [key for key in Settings(model="m").live().flat() if f"{key.rpartition('.')[2]}`" not in page]

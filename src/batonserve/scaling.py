@@ -57,7 +57,7 @@ class Scaling(_Live):
     ingress: IngressScaling = IngressScaling()
     gpu_budget: int | None = Field(default=None, ge=1, le=2 * MOST_REPLICAS)
     """Workers of both roles together."""
-    reserve: float = Field(default=0.7, ge=0, le=1)
+    reserve: float = Field(default=0, ge=0, le=1)
     """The share of each deployment's recent peak that is kept."""
     reserve_s: float = Field(default=3600, ge=0, le=7 * 86400)
 

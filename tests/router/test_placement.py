@@ -64,11 +64,12 @@ def test_a_draining_worker_gets_no_share_and_lends_nothing():
     assert placed([*leaving, member("decode-b", 999)]) == ["decode-b"]
 
 
-def test_a_shed_request_needs_a_decode_worker_with_room_and_no_queue():
-    changes = {"decode-a": {"blocks_held": 80, "running": 9}, "decode-b": {"waiting": 1}, "prefill-a": {}}
+def test_a_shed_request_needs_a_decode_worker_with_room_after_its_queue():
+    changes = {"decode-a": {"blocks_held": 80, "running": 9}, "decode-b": {"waiting": 14}, "prefill-a": {}}
+    changes["decode-d"] = {"running": 1, "waiting": 1, "seats": 2}
     unfit = [member(name, blocks_total=100, **change) for name, change in changes.items()]
     assert place(unfit, 100, 10, POLICY, Needs(room=True)) is None
-    assert placed([*unfit, member("decode-c", 999, blocks_total=100)], room=True) == ["decode-c"]
+    assert placed([*unfit, member("decode-c", 999, blocks_total=100, waiting=1)], room=True) == ["decode-c"]
 
 
 def test_kv_pressure_raises_the_score_of_a_busy_worker_only():

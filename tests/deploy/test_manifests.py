@@ -1,0 +1,55 @@
+"""The files that cannot be run here, against the schemas of what reads them."""
+
+import json
+from importlib import resources
+from pathlib import Path
+
+import dockerfile
+import jsonschema
+import kubernetes_validate
+import pytest
+import yaml
+from ray.serve.schema import ServeDeploySchema
+
+from batonserve import BatonError
+from batonserve.cluster.deployed import application
+from batonserve.settings import make_settings
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+
+
+def load(name):
+    return yaml.safe_load((DEPLOY / name).read_text())
+
+
+@pytest.mark.parametrize("name", ["cluster.yaml", "aws.yaml"])
+def test_the_launchers_configs(name):
+    jsonschema.validate(load(name), json.loads((resources.files("ray.autoscaler") / "ray-schema.json").read_text()))
+
+
+@pytest.mark.parametrize("config", [load("serve.yaml"), yaml.safe_load(load("kuberay.yaml")["spec"]["serveConfigV2"])])
+def test_the_serve_configs(config):
+    (app,) = ServeDeploySchema(**config).applications
+    assert app.import_path == f"{application.__module__}:{application.__name__}"
+    assert make_settings(**app.args).live(app.deployments[0].user_config).ingress.min_replicas == 2
+
+
+def test_kuberays_pods():
+    cluster = load("kuberay.yaml")["spec"]["rayClusterConfig"]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}} | group["template"]
+        kubernetes_validate.validate(pod, kubernetes_validate.latest_version(), strict=True)
+
+
+def test_the_dockerfile():
+    commands = dockerfile.parse_file(str(DEPLOY / "Dockerfile"))
+    assert commands[0].cmd == "FROM" and {command.cmd.lower() for command in commands} <= set(dockerfile.all_cmds())
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [({}, "Set device"), ({"Device": "cpu"}, "BATON_REDIS"), ({"max-model-length": 5}, "Did you mean")],
+)
+def test_bad_arguments_name_the_cause(args, message):
+    with pytest.raises(BatonError, match=message):
+        application({"model": "toy"} | args)
