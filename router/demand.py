@@ -60,13 +60,15 @@ class Demand:
             busy, steps, prefilled = growth(worker.id, worker.busy_seconds, worker.steps, worker.prefill_tokens)
             ready[worker.role] += worker.state == "ready"
             sample.queued_seconds += worker.queued_tokens * worker.token_ms / 1e3
+            pressure = worker.blocks_held / worker.blocks_total
             if worker.role == "prefill":
                 sample.prompt_seconds += busy
+                sample.full_caches += pressure * (pressure > 0.5)  # so much is finished prompts that wait for room
                 continue
             sample.prompt_seconds += min(prefilled * worker.token_ms / 1e3, busy)
             sample.step_seconds += busy
             sample.steps += steps
-            sample.full_caches += worker.blocks_held / worker.blocks_total
+            sample.full_caches += pressure
             sample.full_batches += worker.running / worker.seats
         for ingress in ingresses:
             began, late = growth(ingress.id, ingress.first_tokens, ingress.late_first_tokens)
@@ -92,10 +94,11 @@ class Demand:
         """The work that arrives is what was done and what the queue grew by. The queue is to be worked off too."""
         window = self._window(_LONG)
         seconds = max(sum(sample.seconds for sample in window), _SHORT)
-        standing = min(sample.queued_seconds for sample in self._window(3))  # which a burst alone does not raise
-        standing *= not self._blocked(_SHORT)
-        grown = max(standing - max(sample.queued_seconds for sample in window[:3]), 0) if len(window) > 3 else standing
         done, lately = self._sum("prompt_seconds", _LONG) / seconds, self._sum("prompt_seconds", _SHORT) / _SHORT
+        standing = min(sample.queued_seconds for sample in self._window(3))  # which a burst alone does not raise
+        if self._blocked(_SHORT) or lately < _BUSY * self._ready["prefill"]:  # it is not for want of workers
+            standing = 0.0
+        grown = max(standing - max(sample.queued_seconds for sample in window[:3]), 0) if len(window) > 3 else standing
         if lately > max(done + grown / seconds, _FULL * self._ready["prefill"]):  # an overload has just begun
             done, seconds = lately, _SHORT
         load = done + grown / seconds + standing / _CATCH_UP_SECONDS
@@ -125,7 +128,7 @@ class Demand:
         stepping = self._sum("step_seconds", _SHORT) / _SHORT
         slow = step_ms / (_STEP_SHARE * goal.inter_token_ms)
         needs = (
-            Need(caches / goal.kv_pressure, f"the KV caches are {caches / ready:.0%} full"),
+            Need(caches / goal.kv_pressure, f"the KV caches are {min(caches / ready, 1):.0%} full"),
             Need(batches / goal.kv_pressure, f"the batches are {batches / ready:.0%} full"),
             # A step for one sequence is no quicker with more workers.
             Need(min(stepping * slow, self._mean("streams", _SHORT)), f"a step takes {step_ms:.0f} ms"),
