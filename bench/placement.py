@@ -97,7 +97,8 @@ async def _measure(url: str, count: int, prompts: int, tokens: int) -> tuple[lis
 
 
 def _report(index: int, load: float) -> WorkerReport:
-    role, counts = "prefill" if index % 4 == 3 else "decode", {f.name: 0 for f in msgspec.structs.fields(WorkerReport)}
-    fields = {"id": f"{role}-{index:08x}", "role": role, "state": "ready", "host": "host", "address": f"tcp://{index}"}
-    kinds = {"model_fingerprint": "model", "numerics_fingerprint": "numerics", "exact": True, "kv_transports": {}}
+    role = "prefill" if index % 4 == 3 else "decode"
+    counts = {field.name: 0 for field in msgspec.structs.fields(WorkerReport) if field.required}
+    fields = {"id": f"{role}-{index:08x}", "role": role, "host": "host", "address": f"tcp://{index}"}
+    kinds = {"model_fingerprint": "model", "numerics_fingerprint": "numerics", "exact": True}
     return msgspec.convert({**counts, **fields, **kinds, "token_ms": 0.025, "load_score": load}, WorkerReport)

@@ -79,7 +79,7 @@ def test_every_setting_is_documented():
 @pytest.mark.parametrize(
     "text",
     [
-        "scaling:\n  Decode:\n    max-replicas: 4\n    kv_pressure: 0.5\n  gpu_budget:",
+        "scaling:\n  Decode:\n    max-replicas: 4\n    kv_pressure: 0.5\n    min_replicas:\n  gpu_budget:",
         "scaling:\n  decode.max_replicas: '4'\n  decode.kv-pressure: .5",
         """scaling: '{"decode": {"max_replicas": 4, "kv_pressure": 0.5}}'""",
     ],

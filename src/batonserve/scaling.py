@@ -64,7 +64,7 @@ class Scaling(_Live):
     @classmethod
     def around(cls, counts: Mapping[Deployment, int], changes: object) -> "Scaling":
         """Fixed at these counts, but for the `changes`. A bound that is left out gives way to one that is given."""
-        given = flatten(changes)
+        given = {key: value for key, value in flatten(changes).items() if value is not None}
         for name, count in counts.items():
             least, most = f"{name}.min_replicas", f"{name}.max_replicas"
             asked = [_whole(given[key]) for key in (least, most) if key in given]

@@ -42,7 +42,7 @@ def open_request(served, body):
 def test_models_and_cluster(served):
     assert [model.id for model in served.client.models.list()] == [served.model]
     assert served.client.models.retrieve(served.model).max_model_len == CONTEXT
-    fields = "id role state host pid load_score running waiting blocks_total blocks_held"
+    fields = "id role home state host pid load_score running waiting queued_tokens blocks_total blocks_held"
     fields += " prefill_tokens generated_tokens kv_bytes_received kv_wait_seconds kv_transports"
     assert (
         list(served.workers()[0]) == f"{fields} swap_blocks swap_restored_tokens migrated_requests preemptions".split()

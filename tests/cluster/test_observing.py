@@ -88,9 +88,17 @@ def test_the_request_log_has_no_text_and_can_be_planned_for(featured):
 
 
 def test_status_goes_on_until_ctrl_c(featured):
-    command = [*BATON, "status", "--watch", "--url", featured.url]
+    command = [
+        "env",
+        "--default-signal=INT",
+        *BATON,
+        "status",
+        "--watch",
+        "--url",
+        featured.url,
+    ]  # a background job ignores it
     with subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as watch:
         pictures = (line for line in watch.stdout if line.startswith("Wanted"))
         assert [next(pictures), next(pictures)] == ["Wanted: 1 prefill, 2 decode and 1 ingress\n"] * 2
         watch.send_signal(signal.SIGINT)
-        assert "Traceback" not in watch.communicate()[1]
+        assert "Traceback" not in watch.communicate(timeout=60)[1]

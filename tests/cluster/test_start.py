@@ -8,6 +8,10 @@ import pytest
 from served import ENVIRONMENT, Served, baton, free_port
 from tiny import alone, engine_for, prompt, record
 
+from batonserve.cluster.local import local_blueprint
+from batonserve.engine.plan import make_plan
+from batonserve.settings import make_settings
+
 
 def test_undivided_with_the_registry_in_memory_from_a_config_file(checkpoints, tmp_path):
     config = tmp_path / "baton.yaml"
@@ -33,12 +37,23 @@ def test_undivided_with_the_registry_in_memory_from_a_config_file(checkpoints, t
         (["--kv-transport", "cuda-ipc"], "Use auto or shm"),
         (["--admin-key", "short"], "Setting admin_key"),
         (["--admin-key", "k" * 16, "--api-key", "k" * 16], "must differ"),
+        (["--scaling", '{"decode": {"max_replica": 2}}'], "Try 'decode.max_replicas'"),
         (["--config", "absent.yaml"], "Cannot read the config file"),
     ],
 )
 def test_a_bad_setting_is_one_line(checkpoints, flags, message):
     result = baton("serve", checkpoints.get(), "--device", "cpu", "--port", free_port(), *flags)
     assert result.returncode == 1 and message in result.stderr and result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("gpus", "scaling", "share", "room"),
+    [(1, {}, 0.5, 2), (4, {}, 1, 4), (2, {"decode.max_replicas": 9, "gpu_budget": 5}, 0.3333, 6)],
+)
+def test_cards_are_divided_for_the_most_workers_allowed(gpus, scaling, share, room):
+    plan = make_plan(make_settings(model="toy", load_format="dummy", scaling=scaling), gpus)
+    blueprint = local_blueprint(plan, None)
+    assert (blueprint.resources, blueprint.capacity.workers) == ({"num_gpus": share}, room)
 
 
 def test_a_taken_port_and_an_absent_redis(checkpoints):
