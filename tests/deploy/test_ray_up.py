@@ -117,7 +117,13 @@ def test_with_a_redis_off_the_head_serving_survives_its_restart(launched):
     (survivor,) = (name for name, worker in launched.workers().items() if worker["host"] == "host-11")
     edit = launched.call("/v1/cluster/config", {"decode.inter_token_ms": 7}, method="PATCH", key="BATON_ADMIN_KEY")
 
+    def answerers():
+        """A report names the ingress that gave it first. Each node's HAProxy takes a moment to learn or forget one."""
+        return {launched.call("/v1/cluster", at=WORKER).get("ingresses", [{}])[0].get("id") for _ in range(10)}
+
+    eventually(lambda: len(answerers() - {None}) == 2)
     hosts.crash(HEAD)
+    eventually(lambda: None not in answerers())
     launched.check_an_answer(3, at=WORKER)
     hosts.boot(HEAD)
     hosts.ssh(HEAD, f"{NODE} head --autoscaling-config ray_bootstrap_config.yaml --num-cpus 1")
