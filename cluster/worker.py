@@ -103,8 +103,7 @@ class Worker:
         self._leaving |= for_good
         if self._drain_deadline is None:
             self._drain_deadline = now + self._drain_seconds
-            for ingress in self._ingresses:
-                self._pong(ingress, [])
+            self._announce()
 
     def receive(self, sender: str, message: Message, now: float) -> None:
         match message:
@@ -126,8 +125,7 @@ class Worker:
                 self._drain_deadline = None
             case Assign():
                 self.role = message.role
-                for ingress in self._ingresses:
-                    self._pong(ingress, [])
+                self._announce()
             case Offer() | Released() | Refused():
                 self._imports.answer(message, now)
             case Prefill():
@@ -205,6 +203,10 @@ class Worker:
             steps=self.engine.steps,
             busy_seconds=self._busy_seconds,
         )
+
+    def _announce(self) -> None:
+        for ingress in self._ingresses:
+            self._pong(ingress, [])
 
     def _pong(self, ingress: str, unknown: list[str]) -> None:
         self._post(ingress, Pong(unknown, self.report(), self.engine.fingerprint))

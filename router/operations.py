@@ -79,12 +79,11 @@ class Operations:
 
     async def config(self) -> Response:
         await self._steward.confer()
-        goal = self._steward.goal
-        return json_response({"revision": goal.revision, "settings": goal.settings, "refusal": self._steward.refusal})
+        return self._settings()
 
     async def configure(self, http: Request) -> Response:
         await self._steward.edit(await _parse(http, dict[str, Any]))
-        return await self.config()
+        return self._settings()
 
     async def role(self, worker: str, http: Request) -> Response:
         return json_response(_describe(await self._steward.move(worker, (await _parse(http, _RoleBody)).role)))
@@ -109,6 +108,10 @@ class Operations:
     async def metrics(self) -> Response:
         scrape = Scrape(self._steward.workers, self._steward.ingresses, self._steward.orders.wanted)
         return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    def _settings(self) -> Response:
+        goal = self._steward.goal
+        return json_response({"revision": goal.revision, "settings": goal.settings, "refusal": self._steward.refusal})
 
 
 async def _page(http: Request) -> Response:

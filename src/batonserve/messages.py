@@ -165,7 +165,7 @@ class Ping(_Message):
 
 
 class Pong(_Message):
-    """Also sent unasked, when a drain begins."""
+    """Also sent unasked, when a drain begins or the role changes."""
 
     unknown: list[str]
     """The ping's attempts that the worker does not have."""
