@@ -91,7 +91,7 @@ class Study:
 
     def _scaling(self, start: Counts, most: int | None) -> Scaling:
         if most is None:
-            objectives = {key: value for key, value in self._changes.items() if key.endswith("_ms")}
+            objectives = {key: value for key, value in self._changes.items() if key.endswith(("_ms", "defer_s"))}
             return Scaling.around(start, objectives)
         bounds = {"prefill.min_replicas": min(start["prefill"], 1), "decode.min_replicas": 1, "gpu_budget": most}
         bounds |= {"prefill.max_replicas": most, "decode.max_replicas": most}

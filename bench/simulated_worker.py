@@ -75,7 +75,7 @@ class SimulatedWorker:
         self.link_free_at = 0.0
         self.pending_tokens = 0
         """To generate, for requests that are still with a prefill worker."""
-        self.pending = 0
+        self.pending = self.pending_blocks = 0
         probed = min(600 if profile.pipelined else 24, profile.max_length)
         names = dict.fromkeys(("host", "model_fingerprint", "numerics_fingerprint"), "")
         counters = "pid load_score running waiting blocks_held prefill_tokens generated_tokens kv_bytes_received"
@@ -122,6 +122,7 @@ class SimulatedWorker:
         near = bisect.bisect_left(ends, scheduler.steps + HORIZON)
         ahead += max(sum(ends[:near]) - near * scheduler.steps, 0) + HORIZON * (len(ends) - near)
         report.blocks_held, report.queued_tokens = scheduler.pool.held, queued
+        report.blocks_wanted = self.pending_blocks + sum(scheduler.blocks_for(len(s.tokens)) for s in scheduler.waiting)
         report.running = len(scheduler.running) + len(scheduler.parked)
         report.waiting = len(self.parts) + self.pending - report.running
         report.load_score = load_score(queued + ahead, report.token_ms, report.blocks_held / report.blocks_total)

@@ -6,7 +6,7 @@ Left out are failures, the swap space, and moves of requests for the sake of loa
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,11 +17,12 @@ from batonserve.bench.simulated_worker import Clock, Part, SimulatedWorker, Surr
 from batonserve.bench.traces import Arrival
 from batonserve.engine.sequence import Sequence, State
 from batonserve.messages import Donor, Role
-from batonserve.router.placement import HORIZON, Needs, Policy, place
+from batonserve.router.placement import HORIZON, Needs, Placement, Policy, place
 from batonserve.router.planner import Planner
 from batonserve.router.prefixes import PREFIX_TOKENS
 from batonserve.router.readings import IngressReport
 from batonserve.router.roles import ROLES, Counts, house, relabel
+from batonserve.router.triage import POLL_SECONDS, has_slack, in_time
 from batonserve.scaling import Scaling
 
 _HOP_SECONDS = 0.002
@@ -69,7 +70,6 @@ class Outcome:
 class _Request:
     """Its way through the workers. `known` and `keys` are all that a resume needs."""
 
-    __slots__ = ("arrival", "cluster", "decoder", "first", "keys", "known", "late", "limit", "moved_at", "sequence")
     decoder: SimulatedWorker
     sequence: Sequence
 
@@ -78,7 +78,7 @@ class _Request:
         self.known, self.limit = arrival.prompt, arrival.prompt + arrival.output
         self.first: float | None = None
         self.moved_at: float | None = None
-        self.late = False
+        self.late = self.deferred = False
 
     def start(self, decoder: SimulatedWorker, source: SimulatedWorker | None, donor: Donor | None) -> None:
         self.decoder = decoder
@@ -129,6 +129,7 @@ class _Handoff:
 
     def _hold(self, sign: int) -> None:
         self._decoder.pending += sign
+        self._decoder.pending_blocks += sign * self._decoder.scheduler.blocks_for(self._request.known)
         self._decoder.pending_tokens += sign * min(self._request.arrival.output, HORIZON)
 
     def _offer(self) -> None:
@@ -176,6 +177,7 @@ class Simulation:
         self._names, self._fresh_keys = itertools.count(), 0
         self._workers: dict[str, SimulatedWorker] = {}
         self._starting: list[tuple[float, Role]] = []
+        self._deferred: deque[_Request] = deque()
         self._allowed: dict[int, float] = {}
         for role in ROLES:
             for _ in range(start[role]):
@@ -198,7 +200,7 @@ class Simulation:
                 second += 1
             self.clock.run(arrival.seconds)
             self._ingress.streams += 1
-            self._place(_Request(self, arrival, self._keys(arrival)), _SPLIT)
+            self._arrive(_Request(self, arrival, self._keys(arrival)))
             if give_up and not outcome.passed:
                 outcome.whole = False
                 return outcome
@@ -226,7 +228,7 @@ class Simulation:
         self.outcome.first_tokens.append(request.first)
         self._ingress.first_tokens += 1
         if request.first > limit:
-            self._ingress.late_first_tokens += 1
+            self._ingress.found_late += not request.deferred
             request.miss()
 
     def missed(self, request: _Request) -> None:
@@ -245,15 +247,38 @@ class Simulation:
             for part in [part for part in worker.parts.values() if part.last_step is not None]:
                 part.owner.leave()
                 part.owner.moved_at = self.clock.now
-                self._place(part.owner, _UNDIVIDED, Donor("", part.owner.known - 1, "moved"))
+                self._start(part.owner, self._place(part.owner, _UNDIVIDED), Donor("", part.owner.known - 1, "moved"))
 
-    def _place(self, request: _Request, needs: Needs, giver: Donor | None = None) -> None:
+    def _arrive(self, request: _Request) -> None:
+        placement, blocks = self._place(request, _SPLIT), request.known // self._size + 1
+        if not self._scaling.defer_s or in_time(placement, blocks, self._scaling, bool(self._deferred)):
+            return self._start(request, placement)
+        if not self._deferred:
+            self.clock.at(self.clock.now + POLL_SECONDS, self._release)
+        self._deferred.append(request)
+        request.deferred = True
+        self._ingress.found_late += 1
+        self._ingress.deferred_tokens += request.known
+
+    def _release(self) -> None:
+        while self._deferred:
+            placement = self._place(request := self._deferred[0], _SPLIT)
+            overdue = self.clock.now >= request.arrival.seconds + self._scaling.defer_s
+            if not (overdue or has_slack(placement, request.known // self._size + 1, self._scaling)):
+                return self.clock.at(self.clock.now + POLL_SECONDS, self._release)
+            self._ingress.deferred_tokens -= self._deferred.popleft().known
+            self._start(request, placement)
+
+    def _place(self, request: _Request, needs: Needs) -> Placement:
         members = [worker.refresh() for worker in self._workers.values()]
         shared = request.keys[: (request.known - 1) // self._size] if request.arrival.prefixes else ()
         for worker in self._workers.values():
             worker.member.cached_blocks = len(worker.scheduler.pool.match(shared)) if shared else 0
         placement = place(members, request.known, request.limit - request.known, self._policy, needs)
         assert placement, "some worker is always ready"
+        return placement
+
+    def _start(self, request: _Request, placement: Placement, giver: Donor | None = None) -> None:
         for share in placement.shares:
             share.member.claimed_ms += share.cost_ms
             share.member.claims_made += 1

@@ -171,6 +171,7 @@ class Worker:
         work = [_work(s, max(s.computed, s.offered)) for s in scheduled if s.state is not State.DONE]
         work += (_work(h.sequence, h.loan or h.sequence.reusable) for h in self._imports.unscheduled())
         tokens = sum(itertools.starmap(tokens_ahead, work))
+        unhoused = itertools.chain(scheduler.waiting, (handoff.sequence for handoff in self._imports.unscheduled()))
         return WorkerReport(
             id=self.id,
             role=self.role,
@@ -200,6 +201,7 @@ class Worker:
             home=self._home,
             seats=self._seats,
             queued_tokens=sum(to_prefill for to_prefill, _ in work if to_prefill > 1),
+            blocks_wanted=sum(scheduler.blocks_for(len(sequence.tokens)) for sequence in unhoused),
             steps=self.engine.steps,
             busy_seconds=self._busy_seconds,
         )

@@ -13,7 +13,11 @@ _BUSY = 0.85
 """The share of its time for which a prefill worker can be busy before bursts queue for long."""
 _FULL = 0.95
 _CATCH_UP_SECONDS = 120
-_LATE, _NEARLY_LATE = 0.1, 0.025
+_DECODE_GROWTH = 0.7
+"""Decode's load grows more slowly than the prompts', because it is the long prompts that are deferred."""
+_SURGE = 1.4
+"""So many times the load that is served is no burst, but a change, and is answered at once."""
+_LATE, _NEARLY_LATE = 0.15, 0.025
 _STEP_SHARE = 0.7
 """Of the inter-token objective, which the mean step may take. The objective is for the longest."""
 
@@ -32,6 +36,7 @@ class _Sample:
     seconds: float
     prompt_seconds: float = 0.0
     queued_seconds: float = 0.0
+    deferred_seconds: float = 0.0
     first_tokens: float = 0
     late: float = 0
     step_seconds: float = 0.0
@@ -70,11 +75,13 @@ class Demand:
             sample.steps += steps
             sample.full_caches += pressure
             sample.full_batches += worker.running / worker.seats
+        token_ms = min((worker.token_ms for worker in workers), default=0)
         for ingress in ingresses:
-            began, late = growth(ingress.id, ingress.first_tokens, ingress.late_first_tokens)
+            began, late = growth(ingress.id, ingress.first_tokens, ingress.found_late)
             sample.first_tokens += began
             sample.late += late
             sample.streams += ingress.streams
+            sample.deferred_seconds += ingress.deferred_tokens * token_ms / 1e3
         if ready != self._ready:
             self._ready, self._steady_since = ready, now
         self._samples.append(sample)
@@ -84,11 +91,30 @@ class Demand:
     def needs(self, scaling: Scaling) -> dict[Deployment, Need]:
         streams = self._mean("streams", _SHORT)
         ingress = Need(streams / scaling.ingress.streams, f"there are {streams:.0f} streams")
-        if scaling.prefill.max_replicas:
-            prefill = max(self._prompts(), self._lateness(scaling, "prefill"), key=_replicas)
-            return {"prefill": prefill, "decode": self._answers(scaling), "ingress": ingress}
-        decode = max(self._prompts(), self._lateness(scaling, "decode"), self._answers(scaling), key=_replicas)
-        return {"prefill": Need(0, ""), "decode": decode, "ingress": ingress}
+        pool: Deployment = "prefill" if scaling.prefill.max_replicas else "decode"
+        needs: dict[Deployment, Need] = {"prefill": Need(0, ""), "decode": self._answers(scaling), "ingress": ingress}
+        prompts = self._prompts()
+        if backlog := min(sample.deferred_seconds for sample in self._window(2)):
+            served, arriving = self._arriving(_SHORT)
+            if arriving < _SURGE * served:
+                served, arriving = self._arriving(_LONG)
+            # Deferred prompts fill the gaps between bursts, so they need no room for bursts of their own.
+            offered = max(arriving, _BUSY * (arriving + backlog / max(scaling.defer_s, _SHORT)))
+            why = (
+                f"{backlog:.1f} s of prompts are deferred, and the load is {offered / served:.1f} times what is served"
+            )
+            prompts = Need(offered / _BUSY, why)
+            needs["decode"] = Need(needs["decode"].replicas * max(offered / served, 1) ** _DECODE_GROWTH, why)
+        needs[pool] = max(needs[pool], prompts, self._lateness(scaling, pool), key=_replicas)
+        return needs
+
+    def _arriving(self, seconds: float) -> tuple[float, float]:
+        """The workers that prompts keep busy, and that they would if none were deferred."""
+        window = self._window(seconds)
+        seconds = max(window[-1].time - window[0].time, 1)
+        served = max(sum(sample.prompt_seconds for sample in window[1:]) / seconds, 0.1)
+        grown = (window[-1].deferred_seconds - window[0].deferred_seconds) / seconds
+        return served, served + grown
 
     def _prompts(self) -> Need:
         """The work that arrives is what was done and what the queue grew by. The queue is to be worked off too."""
@@ -114,11 +140,12 @@ class Demand:
         seconds, ready = min(self._samples[-1].time - self._steady_since, _LONG), self._ready[pool]
         late = self._sum("late", seconds)
         share = late / max(self._sum("first_tokens", seconds), 1)
-        wait = 1e3 * max(sample.queued_seconds for sample in self._window(seconds)) / max(ready, 1)
+        wait = 1e3 * max(s.queued_seconds + s.deferred_seconds for s in self._window(seconds)) / max(ready, 1)
         why = f"{share:.0%} of first tokens are late, behind up to {wait:.0f} ms of queued tokens"
         if share < _NEARLY_LATE or wait < scaling.prefill.first_token_ms / 2 or self._blocked(seconds):
             return Need(0, why)
         worse = share > _LATE and late >= 5 and seconds >= _LONG / 2
+        worse &= not self._samples[-1].deferred_seconds  # a backlog tells more exactly what is needed
         return Need(ready + 0.1 * worse, why)  # which asks for one more, but does not outweigh the other pool's load
 
     def _answers(self, scaling: Scaling) -> Need:

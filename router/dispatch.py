@@ -6,6 +6,7 @@ import itertools
 import logging
 import secrets
 from collections.abc import AsyncGenerator, Callable, Coroutine
+from functools import partial
 
 from batonserve.errors import RequestError
 from batonserve.messages import (
@@ -29,6 +30,7 @@ from batonserve.router.journey import MAX_MOVES, Journey
 from batonserve.router.lines import Dial
 from batonserve.router.placement import Needs, choose_moves
 from batonserve.router.registry import HEARTBEAT_SECONDS
+from batonserve.router.triage import Test, Triage
 
 WORKER_WAIT_SECONDS = 300.0
 """How long a request waits while no worker could take it, unless told otherwise. A large model loads in less."""
@@ -41,6 +43,7 @@ class Dispatcher:
     def __init__(self, fleet: Fleet, dial: Dial, max_waiting_time: float | None = None) -> None:
         """Needs a running event loop."""
         self.fleet = fleet
+        self.triage = Triage(fleet.policy.block_size)
         self._dial = dial
         self._patience = max_waiting_time or WORKER_WAIT_SECONDS
         self._contacts: dict[str, Contact] = {}
@@ -139,6 +142,8 @@ class Dispatcher:
 
     async def _place(self, journey: Journey, last: Attempt | None) -> Attempt:
         """Wait for a worker, and a suspect for its turn too."""
+        if not last and (timely := await self.triage.admit(journey, partial(self._try, journey, journey.needs()))):
+            return timely
         leaving = last.recalled_from if last and last.ending is Ending.RECALLED else None
         waited = 0.0
         while True:
@@ -153,8 +158,8 @@ class Dispatcher:
                 if self.fleet.offers(journey.needs()):
                     break
 
-    async def _try(self, journey: Journey, needs: Needs) -> Attempt | None:
-        placement = await self.fleet.place(name := secrets.token_hex(8), journey.record, needs)
+    async def _try(self, journey: Journey, needs: Needs, test: Test = bool) -> Attempt | None:
+        placement = await self.fleet.place(name := secrets.token_hex(8), journey.record, needs, test)
         return Attempt(name, journey, placement) if placement else None
 
     async def _try_alone(self, journey: Journey, needs: Needs) -> Attempt | None:

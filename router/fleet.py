@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import logging
 from collections import Counter
+from collections.abc import Callable
 
 from batonserve.engine.blocks import extend_keys, root_key, salted_key
 from batonserve.messages import Record, WorkerReport, differing_fields
@@ -95,7 +96,10 @@ class Fleet:
         self.lost.add(worker)
         self._tally()
 
-    async def place(self, attempt: str, record: Record, needs: Needs = _ANY) -> Placement | None:
+    async def place(
+        self, attempt: str, record: Record, needs: Needs = _ANY, test: Callable[[Placement], bool] = bool
+    ) -> Placement | None:
+        """Claim the best place, if there is one and it passes the `test`."""
         known = len(record.tokens)
         to_generate = record.prompt_length + (record.params.max_tokens or 0) - known
         if self._reachable and not self.members:
@@ -109,7 +113,9 @@ class Fleet:
                 if placement is None:  # the registry may have restarted empty
                     merged = {member.report.id: member for member in (*self.members, *listed)}
                     placement = place(merged.values(), known, to_generate, self.policy, needs)
-                if placement is None or await self._claim(attempt, placement, insist=tried == _CLAIM_TRIES):
+                if not (placement and test(placement)):
+                    return None
+                if await self._claim(attempt, placement, insist=tried == _CLAIM_TRIES):
                     break
             return placement
 

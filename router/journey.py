@@ -23,6 +23,7 @@ MAX_MOVES = 3
 class Journey:
     record: Record
     moves: int = 0
+    deferred: bool = False
     refusals: dict[str, str] = field(default_factory=dict)
     """Each worker's reason."""
     _first: WorkerReport | None = None

@@ -76,8 +76,10 @@ class Meter:
             report.times[name].add(value)
         if spent.source:
             report.times["transfer"].add(spent.transfer)
-        alone = answer.record.prompt_length * timeline.attempts[-1][1].placement.decode.member.report.token_ms / 1e3
+        attempt = timeline.attempts[-1][1]
+        alone = answer.record.prompt_length * attempt.placement.decode.member.report.token_ms / 1e3
         report.first_tokens += 1
-        report.late_first_tokens += seconds > self.scaling.first_token_limit(alone)
+        report.late_first_tokens += (late := seconds > self.scaling.first_token_limit(alone))
+        report.found_late += late and not attempt.journey.deferred
         report.prompt_tokens += answer.record.prompt_length
         report.cached_tokens += answer.opening.cached_tokens

@@ -31,6 +31,7 @@ _INGRESS_COUNTERS = {
     "prompt_tokens": "Prompt tokens of the answers that began",
     "cached_tokens": "Those of them that a cache had",
     "late_first_tokens": "Answers that missed the first-token objective",
+    "deferrals": "Answers that were made to wait for slack",
 }
 
 

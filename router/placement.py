@@ -35,6 +35,8 @@ class Placement:
     prefill: Share | None
     donor: Donor | None
     """It has cached more of the prompt than the worker that is to compute it."""
+    prompt_ms: float = 0.0
+    """Of the work, what computing the known tokens takes."""
 
     @property
     def shares(self) -> list[Share]:
@@ -100,6 +102,7 @@ def place(members: Iterable[Member], known: int, to_generate: int, policy: Polic
         Share(decoder, tokens_ahead(1 if source else 1 + missing(decoder), to_generate) * report.token_ms),
         Share(source, missing(source) * source.report.token_ms) if source else None,
         donor,
+        missing(source or decoder) * (source or decoder).report.token_ms,
     )
 
 

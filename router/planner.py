@@ -9,8 +9,8 @@ from batonserve.router.readings import IngressReport
 from batonserve.router.roles import ROLES, Counts, other
 from batonserve.scaling import DEPLOYMENTS, Deployment, Scaling
 
-_SLACK = 0.05
-"""A pool gives up a worker only if the rest could carry this share more than it needs."""
+_SLACKS = (3, 0.25), (1, 1.0)
+"""A pool shrinks to what it needed for so many of its delays, and so many times the root of that for fluctuations."""
 _MARGIN = 0.25
 """A worker changes sides only for so much more strain, since neither pool's need shows in full while it is short."""
 _SHIFT_SECONDS = 15
@@ -41,10 +41,14 @@ class Planner:
                 count = bounds.clamp(math.ceil(need.replicas - 1e-6))
                 if count > wanted[name] and (grown := self._grow(now, scaling, wanted, name, count, need)):
                     return grown
-            if need := self._most(now, name, bounds.downscale_delay_s):
-                count = max(self._floor(scaling, name), math.ceil(need.replicas * (1 + _SLACK) - 0.05))
-                if count < wanted[name] and now - self._sizes[name][0] >= bounds.downscale_delay_s:
-                    return wanted | {name: count}, f"Less {name}: for {bounds.downscale_delay_s:g} s at most {need.why}"
+            for delays, slack in _SLACKS:
+                seconds = delays * bounds.downscale_delay_s
+                if now - self._sizes[name][0] >= bounds.downscale_delay_s and (need := self._most(now, name, seconds)):
+                    count = max(
+                        self._floor(scaling, name), math.ceil(need.replicas + slack * need.replicas**0.5 - 0.05)
+                    )
+                    if count < wanted[name]:
+                        return wanted | {name: count}, f"Less {name}: for {seconds:g} s at most {need.why}"
         return None
 
     def _grow(
@@ -79,7 +83,9 @@ class Planner:
 
     def _remember(self, now: float, scaling: Scaling, wanted: Counts) -> None:
         self._needs.append((now, needs := self._demand.needs(scaling)))
-        longest = max(max(b.upscale_delay_s, b.downscale_delay_s) for b in map(scaling.bounds, DEPLOYMENTS))
+        longest = max(
+            max(b.upscale_delay_s, _SLACKS[0][0] * b.downscale_delay_s) for b in map(scaling.bounds, DEPLOYMENTS)
+        )
         while len(self._needs) > 1 and self._needs[1][0] <= now - longest:
             self._needs.popleft()
         for name in DEPLOYMENTS:

@@ -26,10 +26,15 @@ class Histogram(msgspec.Struct, array_like=True):
 
 
 class IngressReport(msgspec.Struct):
-    """All but `streams` count from the ingress's start."""
+    """All but `streams` and `deferred_tokens` count from the ingress's start."""
 
     id: str
     streams: int = 0
+    deferred_tokens: int = 0
+    """Of the prompts that wait here for slack."""
+    deferrals: int = 0
+    found_late: int = 0
+    """Requests that were deferred, or else had a late first token. So a backlog counts as it grows, and not as it goes."""
     first_tokens: int = 0
     late_first_tokens: int = 0
     prompt_tokens: int = 0

@@ -38,6 +38,7 @@ class Steward:
     def __init__(self, dispatcher: Dispatcher, replicas: Replicas, capacity: Capacity, settings: Settings) -> None:
         self.dispatcher = dispatcher
         self.meter = Meter()
+        dispatcher.triage.report = self.meter.report
         self.goal = Goal(settings={}, declared={})
         self.orders = Orders(wanted=settings.replicas)
         self.refusal: str | None = None
@@ -136,7 +137,8 @@ class Steward:
                 await self._revise(lambda goal: goal.redeclared(declared))
                 self._declared = None if self._declared is declared else self._declared
             await self._revise(revise)
-            self.meter.scaling, self._leading = self.goal.scaling, leader == own.id
+            self.meter.scaling = self.dispatcher.triage.scaling = self.goal.scaling
+            self._leading = leader == own.id
         self._conferred.set()
 
     async def _revise(self, revise: Callable[[Goal], Goal]) -> None:

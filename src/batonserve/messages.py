@@ -281,6 +281,8 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     """The sequences that it can run at once."""
     queued_tokens: int = 0
     """Of prompts, still to be computed here."""
+    blocks_wanted: int = 0
+    """By the sequences that hold none yet."""
     steps: int = 0
     busy_seconds: float = 0.0
 

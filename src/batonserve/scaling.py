@@ -30,7 +30,7 @@ class Bounds(_Live):
     min_replicas: int = Field(default=1, ge=1, le=MOST_REPLICAS)
     max_replicas: int = Field(default=1, ge=1, le=MOST_REPLICAS)
     upscale_delay_s: float = Field(default=2, ge=0, le=3600)
-    downscale_delay_s: float = Field(default=180, ge=0, le=3600)
+    downscale_delay_s: float = Field(default=60, ge=0, le=3600)
 
     def clamp(self, count: int) -> int:
         return max(self.min_replicas, min(count, self.max_replicas))
@@ -60,6 +60,8 @@ class Scaling(_Live):
     reserve: float = Field(default=0, ge=0, le=1)
     """The share of each deployment's recent peak that is kept."""
     reserve_s: float = Field(default=3600, ge=0, le=7 * 86400)
+    defer_s: float = Field(default=0, ge=0, le=3600)
+    """How long a request that would be late anyway may be made to wait for those that need not be."""
 
     @classmethod
     def around(cls, counts: Mapping[Deployment, int], changes: object) -> "Scaling":

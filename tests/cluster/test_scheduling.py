@@ -5,7 +5,10 @@ import time
 
 import pytest
 import redis
+from stations import until
 from tiny import alone, engine_for, essence, prompt, record
+
+from batonserve.scaling import Scaling
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +35,27 @@ def test_waiting_requests_move_to_a_worker_that_joins(run, undivided, role):
         assert idle.engine.scheduler.prefill_tokens and not busy.engine.scheduler.prefill_tokens
         busy.engine.step = step
         assert [list(map(essence, await answer)) for answer in answers] == expected
+
+    run(scenario)
+
+
+def test_deferred_requests_go_to_a_worker_that_joins(run, undivided):
+    first, *others = [record(prompt(40, seed), 20, seed) for seed in range(4)]
+    expected = list(map(undivided, others))
+
+    async def scenario(cluster):
+        full, triage = await cluster.start("decode", max_num_seqs=1), cluster.dispatcher.triage
+        source, triage.scaling = await cluster.start("prefill"), Scaling(defer_s=600)
+        full.engine.step, step = lambda: time.sleep(0.01) or [], full.engine.step
+        stuck = asyncio.create_task(cluster.answer(first))
+        await until(lambda: sum(member.report.waiting for member in cluster.dispatcher.fleet.members) == 2)
+        answers = asyncio.gather(*map(cluster.answer, others))
+        await until(lambda: triage.report.deferred_tokens == 120)
+        await cluster.start("decode")
+        assert [list(map(essence, answer)) for answer in await answers] == expected
+        assert source.engine.scheduler.prefill_tokens >= 4 * 39 and not triage.report.deferred_tokens
+        full.engine.step = step
+        await stuck
 
     run(scenario)
 

@@ -47,10 +47,13 @@ def steady(prompt, output, rate, start, seconds):
     return [Arrival(prompt, output, start + index / rate) for index in range(int(rate * seconds))]
 
 
-def decide(arrivals, changes, start=ONE_EACH):
+def simulate(arrivals, changes, start=ONE_EACH):
     scaling = Scaling.around(start, FREE | changes)
-    outcome = Simulation(Conditions(read_profile("h100"), start_seconds=20), scaling, start).run(arrivals)
-    return [(time, (wanted["prefill"], wanted["decode"]), why) for time, wanted, why in outcome.decisions]
+    return Simulation(Conditions(read_profile("h100"), start_seconds=20), scaling, start).run(arrivals)
+
+
+def decide(*arguments):
+    return [(time, (want["prefill"], want["decode"]), why) for time, want, why in simulate(*arguments).decisions]
 
 
 @pytest.mark.parametrize(
@@ -67,9 +70,16 @@ def test_each_pool_grows_for_its_own_cause_and_returns_to_its_minimum(load, chan
     assert max(sizes[pool] for _, sizes, _ in decisions) > 1 == max(sizes[1 - pool] for _, sizes, _ in decisions)
 
 
+def test_deferring_keeps_most_of_a_surge_on_time_and_its_backlog_starts_workers():
+    arrivals = sorted(steady(500, 20, 30, 0, 40) + steady(8000, 20, 6, 0, 40), key=lambda arrival: arrival.seconds)
+    queued, deferring = (simulate(arrivals, {"defer_s": seconds}) for seconds in (0, 60))
+    assert queued.shares[0] < 0.5 < 0.8 < deferring.shares[0] and max(deferring.first_tokens) < 60
+    assert "are deferred" in deferring.decisions[1][2] and len(deferring.first_tokens) == len(arrivals)
+
+
 def test_a_reserve_is_kept_for_a_time_and_no_longer():
     decisions = decide([Arrival(1, 1, 900)], {"reserve": 0.5, "reserve_s": 600}, ONE_EACH | {"decode": 6})
-    assert [(round(time, -1), sizes) for time, sizes, _ in decisions] == [(0, (1, 6)), (180, (1, 3)), (600, (1, 1))]
+    assert [(round(time, -1), sizes) for time, sizes, _ in decisions] == [(0, (1, 6)), (60, (1, 3)), (600, (1, 1))]
 
 
 def test_within_a_budget_roles_follow_the_load_without_flapping():

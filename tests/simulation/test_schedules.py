@@ -14,6 +14,7 @@ from batonserve.errors import RequestError
 from batonserve.messages import Drain, Record
 from batonserve.router.journey import MAX_DEATHS
 from batonserve.sampling_params import SamplingParams
+from batonserve.scaling import Scaling
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +43,7 @@ async def answer(dispatcher, record, pause=0.0):
 
 class Schedule:
     def __init__(self, seed):
-        self.world = World(seed)
+        self.world, self.deferring = World(seed), seed % 4 == 3
         self.pick, self.clients, self.chores, self.counts = self.world.random, {}, [], Counter()
 
     async def run(self):
@@ -50,6 +51,8 @@ class Schedule:
         for role in ["prefill"] * pick.randint(0, 2) + ["decode"] * pick.randint(1, 3):
             Node(world, role, weights=int(world.chance(0.1)))
         self.ingresses = [world.ingress() for _ in range(pick.randint(1, 2))]
+        if self.deferring:
+            self.ingresses[0].triage.scaling = Scaling().edited({"defer_s": 1, "prefill.first_token_ms": 20})
         faults = [self.kill, self.freeze, self.hang, self.drain, self.stop, self.cut, self.redis, self.lose_ingress]
         for action in pick.choices([self.submit, self.cancel, *faults], [24, 2, *[1] * len(faults)], k=20):
             action()
@@ -68,6 +71,8 @@ class Schedule:
         assert world.clean(), "something leaks"
         for ingress in self.ingresses:
             assert not ingress._trial.locked() and not any(c.attempts for c in ingress._contacts.values())
+            assert not ingress.triage.report.deferred_tokens
+            self.counts["deferred"] += ingress.triage.report.deferrals
         self.judge()
 
     def judge(self):
@@ -172,7 +177,7 @@ def test_no_wrong_token_no_stall_and_no_leak(seeds):
     counts = sum((simulate(seed).counts for seed in seeds), Counter())
     print(counts)
     assert counts["answers"] > 10 * len(seeds) and counts["blamed"] <= len(seeds) / 500
-    assert min(counts[name] for name in ("migrated", "preempted", "read")) > len(seeds) / 5
+    assert min(counts[name] for name in ("migrated", "preempted", "read", "deferred")) > len(seeds) / 5
 
 
 def test_a_seed_gives_one_schedule():
@@ -227,6 +232,28 @@ def test_with_no_worker_left_a_request_waits_up_to_its_limit(returns, limit):
         else:
             await asyncio.sleep(1)
             assert "no worker with the weights that it began on was available for 7 s" in str(client.exception())
+
+    world, (node,) = calm(0, "decode")
+    world.run(scenario())
+
+
+def test_a_request_is_deferred_until_its_time_is_up_unless_it_has_priority():
+    sizes = (30, 0), (9, 0), (9, -1)
+
+    async def scenario():
+        ingress, records = world.ingress(), [request(world.random, [1] * n, priority=p) for n, p in sizes]
+        ingress.triage.scaling = Scaling().edited({"defer_s": 5, "prefill.first_token_ms": 5})
+        node.worker.engine.step = lambda: []
+        clients = []
+        for record in records:
+            clients.append(asyncio.create_task(answer(ingress, record)))
+            await asyncio.sleep(1)
+        await asyncio.sleep(2.9)
+        assert (node.worker.report().waiting, ingress.triage.report.deferred_tokens) == (2, 9)
+        await asyncio.sleep(0.2)
+        assert (node.worker.report().waiting, ingress.triage.report.deferred_tokens) == (3, 0)
+        del node.worker.engine.step
+        assert await asyncio.gather(*clients) == [right_answer(record, 0) for record in records]
 
     world, (node,) = calm(0, "decode")
     world.run(scenario())
