@@ -4,14 +4,17 @@ Serve starts, watches and replaces the replicas. Requests reach workers over the
 """
 
 import asyncio
+import functools
 import logging
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 from ray import serve
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from batonserve.cluster.actor_registry import ActorRegistry
 from batonserve.cluster.policy import ServeReplicas
@@ -51,11 +54,21 @@ class Blueprint:
     settings: Settings
     registry: RegistryAddress
     resources: dict[str, float]
-    """That Ray reserves for a worker."""
+    """That Ray reserves for each rank of a worker."""
     capacity: Capacity
     plan: Plan | None = None
     """Without one, each node fetches the model for itself."""
     environment: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def card_share(self) -> float:
+        return self.resources.get("num_gpus", 0)
+
+    def bundles(self, role: Role) -> dict[str, Any]:
+        """Serve's options for a placement group with a bundle for each rank. A bundle must reserve something."""
+        bundle = {"CPU": self.resources.get("num_cpus", 0.001)} | ({"GPU": self.card_share} if self.card_share else {})
+        ranks = self.settings.ranks(role)
+        return {"placement_group_bundles": [bundle] * ranks, "placement_group_strategy": "PACK"} if ranks > 1 else {}
 
     def plan_here(self, weights: bool) -> Plan:
         return self.plan or make_plan(self.settings, int("num_gpus" in self.resources), weights)
@@ -66,8 +79,10 @@ class WorkerReplica:
         host = _prepare_replica(blueprint.environment)
         from batonserve.cluster.station import Station
 
-        plan = await asyncio.to_thread(blueprint.plan_here, True)
-        station = await asyncio.to_thread(Station, plan, role, host, blueprint.resources.get("num_gpus", 0))
+        plan = (await asyncio.to_thread(blueprint.plan_here, True)).for_rank(role, 0)
+        self._ranks: list[Any] = []  # an actor lives as long as its handle
+        spawn = functools.partial(self._spawn, blueprint, role, ray.util.get_current_placement_group())
+        station = await asyncio.to_thread(Station, plan, role, host, blueprint.card_share, 0, spawn)
         await station.start(blueprint.registry.connect())
         self._station = station
 
@@ -77,6 +92,31 @@ class WorkerReplica:
     async def __del__(self) -> None:
         if station := vars(self).pop("_station", None):
             await station.stop()
+
+    def _spawn(self, blueprint: Blueprint, role: Role, group: Any, invitation: Any) -> Callable[[], str | None]:
+        bundle = PlacementGroupSchedulingStrategy(group, invitation.rank)
+        actor = (
+            ray.remote(LaterRank).options(scheduling_strategy=bundle, **{"num_cpus": 0} | blueprint.resources).remote()
+        )
+        self._ranks.append(actor)
+        life = actor.live.remote(blueprint, role, invitation).future()
+        return lambda: str(life.exception()).strip().splitlines()[-1] if life.done() else None
+
+
+class LaterRank:
+    """It ends with the gang's first rank, which is the replica. So Serve replaces a gang whole."""
+
+    async def live(self, blueprint: Blueprint, role: Role, invitation: Any) -> None:
+        host = _prepare_process(blueprint.environment)
+        from batonserve.cluster.follower import run_follower
+        from batonserve.cluster.station import Station
+
+        plan = (await asyncio.to_thread(blueprint.plan_here, True)).for_rank(role, invitation.rank)
+        if plan.settings.data_parallel_size == 1:
+            return await asyncio.to_thread(run_follower, plan, invitation, host, blueprint.card_share)
+        station = await asyncio.to_thread(Station, plan, role, host, blueprint.card_share, 0, invitation)
+        await station.start(blueprint.registry.connect())
+        await station.ended()
 
 
 class IngressReplica:
@@ -132,6 +172,7 @@ def build_application(blueprint: Blueprint) -> Any:
             WorkerReplica,
             name=role,
             autoscaling_config=following | {"min_replicas": 0, "initial_replicas": counts[role]},
+            **blueprint.bundles(role),
             **watched,
             **common,
         ).bind(blueprint, role)
@@ -151,19 +192,24 @@ def build_application(blueprint: Blueprint) -> Any:
 
 
 def _prepare_replica(environment: dict[str, str]) -> str:
-    """Set the environment, send our log to the driver's terminal, and give the node's address.
+    """Serve opens a gRPC port in each replica on every interface, with no setting to prevent it.
 
-    With a `runtime_env` for that, a replica could not take one of the processes that Ray has started ahead.
-
-    Serve opens a gRPC port in each replica on every interface, with no setting to prevent it. It does so after the
-    replica's constructor, so this is in time to keep that port on the node's address, which may be loopback.
+    It does so after the replica's constructor, so this is in time to keep that port on the node's address.
     """
     from ray.serve._private import replica
 
+    host, add_port = _prepare_process(environment), replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", host))
+    return host
+
+
+def _prepare_process(environment: dict[str, str]) -> str:
+    """Set the environment, send our log to the driver's terminal, and give the node's address.
+
+    With a `runtime_env` for that, an actor could not take one of the processes that Ray has started ahead.
+    """
     os.environ.update(environment)
     host: str = ray.util.get_node_ip_address()
-    add_port = replica.add_port_to_grpc_server
-    replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", host))
     log = logging.getLogger("batonserve")
     log.addHandler(logging.StreamHandler(sys.__stderr__))
     log.setLevel(logging.INFO)

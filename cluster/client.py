@@ -38,6 +38,11 @@ class Client:
         """Returns once the worker has the role."""
         return self._call("PUT", f"/v1/cluster/workers/{quote(worker, safe='')}/role", {"role": role})
 
+    def update_weights(self, folder: str | None, seconds: float) -> Any:
+        """Returns once every worker has them."""
+        body = {"folder": folder, "timeout_seconds": seconds}
+        return self._call("PUT", "/v1/cluster/weights", body, seconds + 2 * _TIMEOUT_SECONDS)
+
     def await_drained(self, worker: str) -> str:
         """Gives the state that it has come to, or "gone"."""
         while True:
@@ -57,7 +62,7 @@ class Client:
                     raise BatonError(f"{self.url}/health still fails after {seconds:g} s. {error}") from None
                 time.sleep(0.1)
 
-    def _call(self, method: str, path: str, body: Any = None) -> Any:
+    def _call(self, method: str, path: str, body: Any = None, timeout: float = _TIMEOUT_SECONDS) -> Any:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
             data = None if body is None else json.dumps(body).encode()
@@ -65,7 +70,7 @@ class Client:
             if self._key:
                 request.add_unredirected_header("Authorization", f"Bearer {self._key}")
             try:
-                with opener.open(request, timeout=_TIMEOUT_SECONDS) as response:
+                with opener.open(request, timeout=timeout) as response:
                     return json.load(response)
             except urllib.error.HTTPError as refusal:
                 raise Refusal(refusal.code, str(json.load(refusal)["error"]["message"])) from None

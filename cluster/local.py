@@ -23,7 +23,7 @@ from batonserve.engine.plan import Plan
 from batonserve.errors import BatonError
 from batonserve.router.redis_registry import RedisRegistry
 from batonserve.router.registry import RegistryError
-from batonserve.router.roles import Capacity
+from batonserve.router.roles import ROLES, Capacity
 from batonserve.settings import Settings
 
 if TYPE_CHECKING:
@@ -124,9 +124,10 @@ def local_blueprint(plan: Plan, registry: "RegistryAddress") -> "Blueprint":
     from batonserve.cluster.application import Blueprint
 
     scaling = plan.settings.live()
-    sharers = math.ceil(scaling.most_workers / plan.gpus) if plan.gpus else 0
+    sizes = [plan.settings.ranks(role) for role in ROLES if role == "decode" or scaling.prefill.max_replicas]
+    sharers = math.ceil(scaling.most_workers * max(sizes) / plan.gpus) if plan.gpus else 0
     resources = {"num_gpus": math.floor(1e4 / sharers) / 1e4} if sharers else {}
-    capacity = Capacity(sharers * plan.gpus or None, 1 if scaling.ingress.max_replicas == 1 else None)
+    capacity = Capacity(sharers * plan.gpus // max(sizes) or None, 1 if scaling.ingress.max_replicas == 1 else None)
     return Blueprint(plan.settings, registry, resources, capacity, plan, {"HOME": os.path.expanduser("~")})
 
 
@@ -137,14 +138,15 @@ def _start_ray(folder: Path, plan: Plan) -> None:
     """
     import ray
 
-    home, replicas = os.path.expanduser("~"), sum(plan.settings.replicas.values())
+    home, counts = os.path.expanduser("~"), plan.settings.replicas
+    actors = counts["ingress"] + sum(counts[role] * plan.settings.ranks(role) for role in ROLES)
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     os.environ["HOME"], os.environ["PYTHONUSERBASE"] = str(folder), site.getuserbase()
     try:
         ray.init(
             address="local",
-            num_cpus=2 + replicas,  # nothing reserves them, but Ray starts so many processes ahead; two are for Serve
+            num_cpus=2 + actors,  # nothing reserves them, but Ray starts so many processes ahead; two are for Serve
             num_gpus=plan.gpus,
             object_store_memory=80 * 2**20,
             include_dashboard=False,

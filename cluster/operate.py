@@ -1,6 +1,7 @@
 """The commands that see and change a running cluster."""
 
 import json
+import os
 import re
 import time
 from typing import Annotated, Any
@@ -94,6 +95,23 @@ def drain(
     client = _admin(url, admin_key)
     client.drain(worker, not undo)
     _console.print(f"{worker} is {'ready' if undo else client.await_drained(worker)}.")
+
+
+@app.command()
+def weights(
+    folder: Annotated[
+        str | None, typer.Argument(help="A checkpoint of the same shape, at this path on every node.")
+    ] = None,
+    original: Annotated[bool, typer.Option("--original", help="Go back to the weights of the start.")] = False,
+    timeout: Annotated[float, typer.Option(help="Seconds for the answers under way and the load.")] = 600,
+    url: Url = _LOCAL,
+    admin_key: AdminKey = None,
+) -> None:
+    """Pause new requests, let answers end, load other weights in place, drop the caches, and go on."""
+    if bool(folder) == original or not 0 < timeout <= 86400:
+        raise BatonError("Give either a folder or --original, and a --timeout of up to a day.")
+    answer = _admin(url, admin_key).update_weights(os.path.abspath(folder) if folder else None, timeout)
+    _console.print(f"Every worker has the weights. The system fingerprint is {answer['system_fingerprint']}.")
 
 
 @config.command("get")

@@ -3,13 +3,19 @@
 from batonserve.engine.plan import Plan
 from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
-from batonserve.kvtransfer import CudaPool, Options, Pool, PoolLayout, SharedPool
+from batonserve.kvtransfer import CudaPool, Endpoint, Options, Pool, PoolLayout, SharedPool
+from batonserve.kvtransfer.sharded import in_pieces
 
 _MAPPING = {"cpu": SharedPool.transport, "cuda": CudaPool.transport}
 
 
 def make_pool(layout: PoolLayout, backend: Backend) -> Pool:
     return CudaPool(layout, backend) if backend.device == "cuda" else SharedPool(layout)
+
+
+def open_endpoint(plan: Plan, layout: PoolLayout, backend: Backend, host: str, label: str) -> Endpoint:
+    pool = make_pool(in_pieces(layout, plan.grain, plan.shard.size), backend)
+    return Endpoint(pool, plan.settings.secret, transfer_options(plan, host), label)
 
 
 def transfer_options(plan: Plan, host: str) -> Options:

@@ -6,17 +6,24 @@ import gc
 import logging
 import threading
 import time
+from functools import partial
 
 from batonserve.cluster.channel import Channel
-from batonserve.cluster.pools import make_pool, transfer_options
+from batonserve.cluster.gang import Gang
+from batonserve.cluster.lockstep import Lockstep
+from batonserve.cluster.muster import Invitation, Spawn, attend, gather
+from batonserve.cluster.pools import open_endpoint
 from batonserve.cluster.worker import Worker
 from batonserve.engine.assembly import build_engine, load_kernels
+from batonserve.engine.crew import Crew
 from batonserve.engine.plan import Plan
 from batonserve.engine.probe import probe
 from batonserve.errors import RequestError
+from batonserve.kernels.backend import Backend
 from batonserve.kernels.tensor import Tensor
 from batonserve.kvtransfer import Endpoint, PoolLayout
-from batonserve.messages import Role, WorkerReport
+from batonserve.kvtransfer.sharded import ShardedEndpoint
+from batonserve.messages import Assign, Grain, Role, WorkerReport
 from batonserve.router.prefixes import PrefixFeed
 from batonserve.router.registry import HEARTBEAT_SECONDS, Registry, RegistryError
 
@@ -25,22 +32,32 @@ _log = logging.getLogger(__name__)
 
 
 class Station:
-    def __init__(self, plan: Plan, role: Role, host: str, card_share: float, port: int = 0) -> None:
-        """Loads the model, so it takes a while. Port 0 is any."""
-        kernels, secret = load_kernels(plan), plan.settings.secret
+    def __init__(
+        self,
+        plan: Plan,
+        role: Role,
+        host: str,
+        card_share: float,
+        port: int = 0,
+        gang: Spawn | Invitation | None = None,
+    ) -> None:
+        """Loads the model, so it takes a while. Port 0 is any. In a `gang`, it starts the others or is one of them."""
+        kernels, secret, opened = load_kernels(plan), plan.settings.secret, list[Endpoint]()
+        self._crew = crew = _enlist(plan, kernels.backend, host, gang)
 
         def allocate(layout: PoolLayout) -> Tensor:
-            self._endpoint = Endpoint(make_pool(layout, kernels.backend), secret, transfer_options(plan, host), role)
-            return self._endpoint.pool.blocks
+            opened.append(open_endpoint(plan, layout, kernels.backend, host, role))
+            return opened[0].pool.blocks
 
-        engine = build_engine(
-            plan, kernels, allocate, card_share, report=lambda stage: _log.info("%s: %s", role, stage)
-        )
+        engine = build_engine(plan, kernels, allocate, card_share, None, partial(_log.info, "%s: %s", role), crew)
+        others = crew.readers() if isinstance(crew, Gang) else []
+        self._endpoint = opened[0] if plan.grain == Grain() else ShardedEndpoint(opened[0], others, plan.grain)
         with contextlib.suppress(RequestError):  # the ingress says so to each request that has a grammar
             engine.grammars.load()
         found = probe(engine)
         self._channel = channel = Channel(host, secret, plan.settings.worker_timeout_seconds, port)
         self._worker = Worker(plan, role, engine, found, self._endpoint, channel.address, channel.post, channel.wake)
+        crew.wake = channel.wake
         if not found.exact:
             _log.warning("Prefill and decode give different bits on this device, so answers are not exact.")
         self._report: WorkerReport = self._worker.report()
@@ -69,6 +86,10 @@ class Station:
         """Drain, and then leave."""
         self._stopping = True
         self._channel.wake()
+        await self.ended()
+
+    async def ended(self) -> None:
+        """Wait until its loop has stopped or failed, and then leave."""
         await asyncio.to_thread(self._thread.join)
         self._publisher.cancel()
         with contextlib.suppress(RegistryError):
@@ -84,15 +105,24 @@ class Station:
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         worker, channel, busy, reported = self._worker, self._channel, False, 0.0
+        lockstep = self._crew if isinstance(self._crew, Lockstep) else None
         try:
-            while not (self._stopping and worker.state == "drained"):
+            while not (self._stopping and worker.state == "drained" and (not lockstep or lockstep.may_leave())):
                 self._last_turn = now = time.monotonic()
                 rest = 0 if busy else min(max((worker.deadline or float("inf")) - now, 0), HEARTBEAT_SECONDS)
                 for sender, message in channel.receive(rest):
                     worker.receive(sender, message, time.monotonic())
+                self._crew.check()
+                if lockstep:
+                    role, stopping = lockstep.heed(worker.role, self._stopping)
+                    self._stopping |= stopping
+                    if role != worker.role:
+                        worker.receive("", Assign(role), now)
                 if self._stopping:
                     worker.drain(time.monotonic(), for_good=True)
                 busy = worker.step(time.monotonic)
+                if lockstep and lockstep.awaited and worker.engine.stalled:
+                    worker.engine.runner.idle()
                 while channel.departed:
                     worker.abandon(channel.departed.pop())
                     busy = True
@@ -105,6 +135,7 @@ class Station:
             self._failure = error
         finally:
             channel.close()  # which tells the ingresses at once
+            self._crew.close()
 
     def _take_report(self, report: WorkerReport, arrivals: list[str], cache_changes: dict[bytes, bool]) -> None:
         self._feed.note(cache_changes)
@@ -130,3 +161,10 @@ class Station:
                 await asyncio.sleep(HEARTBEAT_SECONDS / 4)
             if self._feed.behind:
                 self._changed.set()
+
+
+def _enlist(plan: Plan, backend: Backend, host: str, gang: Spawn | Invitation | None) -> Crew:
+    if gang is None or plan.ranks == 1:
+        return Crew()
+    muster = attend(plan, backend, host, gang) if isinstance(gang, Invitation) else gather(plan, backend, host, gang)
+    return Lockstep(muster, plan.rank) if plan.settings.data_parallel_size > 1 else Gang(muster)

@@ -3,24 +3,28 @@
 Any worker can do either job. Its role is a label that placement reads.
 """
 
+import dataclasses
 import itertools
 import math
 import os
 import socket
 from collections.abc import Callable
 
+from batonserve.cluster.reloading import Reloading
 from batonserve.decode.handoff import Link
 from batonserve.decode.imports import Imports
 from batonserve.decode.role import DecodeRole
 from batonserve.engine.core import Engine, fingerprint_digest
 from batonserve.engine.plan import Plan
-from batonserve.engine.probe import Probe
+from batonserve.engine.probe import Probe, probe
 from batonserve.engine.sequence import Sequence, State
 from batonserve.kvtransfer import Endpoint
+from batonserve.kvtransfer.sharded import ShardedEndpoint
 from batonserve.messages import (
     Assign,
     Cancel,
     Drain,
+    Inspect,
     Message,
     Offer,
     Ping,
@@ -30,6 +34,7 @@ from batonserve.messages import (
     Refused,
     Release,
     Released,
+    Reload,
     Resume,
     Role,
     Stay,
@@ -49,8 +54,8 @@ class Worker:
         plan: Plan,
         role: Role,
         engine: Engine,
-        probe: Probe,
-        endpoint: Endpoint,
+        found: Probe,
+        endpoint: Endpoint | ShardedEndpoint,
         address: str,
         post: Callable[[str, Message], None],
         wake: Callable[[], None],
@@ -59,8 +64,8 @@ class Worker:
         self.role = self._home = role
         self.address = address
         self.engine = engine
-        self.probe = probe
-        settings, slowest = plan.settings, _SLOWEST_STEP * plan.dimensions.max_rows * probe.token_ms / 1e3
+        self.probe = found
+        settings, slowest = plan.settings, _SLOWEST_STEP * plan.dimensions.max_rows * found.token_ms / 1e3
         self.patience = max(settings.worker_timeout_seconds, slowest)
         self._post = post
         self._ingresses: dict[str, None] = {}
@@ -75,6 +80,8 @@ class Worker:
         self._prefill = PrefillRole(
             engine, endpoint.descriptor, post, imports.admit, decode.surrender, settings.kv_lease_seconds
         )
+        self._reloading = Reloading(engine, post, wake)
+        self._gang = plan.ranks, plan.rank, settings.data_parallel_size > 1
         self._arrivals: list[str] = []
         self._tiers = [tier for tier in (engine.scheduler.pool, engine.scheduler.swapped) if tier]
         self._host, self._pid = socket.gethostname(), os.getpid()
@@ -95,8 +102,12 @@ class Worker:
     @property
     def state(self) -> WorkerState:
         if self._drain_deadline is None:
-            return "ready"
-        return "draining" if self._decode.requests or self._prefill.requests or self._imports.handoffs else "drained"
+            return "loading" if self._reloading.order else "ready"
+        return "draining" if self._occupied else "drained"
+
+    @property
+    def _occupied(self) -> bool:
+        return bool(self._decode.requests or self._prefill.requests or self._imports.handoffs)
 
     def drain(self, now: float, for_good: bool = False) -> None:
         """The ingresses move its requests when they hear. What is left at the deadline is dropped, and resumes."""
@@ -107,6 +118,17 @@ class Worker:
 
     def receive(self, sender: str, message: Message, now: float) -> None:
         match message:
+            case Resume() if self._reloading.order or message.weights not in (None, self._model_fingerprint):
+                self._arrivals.append(message.attempt)
+                self._pong(sender, [message.attempt])
+            case Prefill() if self._reloading.order and not (message.takes and self._occupied):
+                self._arrivals.append(message.attempt)
+                self._post(sender, Refused(message.attempt, "it is loading other weights"))
+            case Inspect():
+                self._reloading.inspect(sender, message)
+            case Reload():
+                self._reloading.reload(message, now)
+                self._announce()
             case Resume():
                 self._arrivals.append(message.attempt)
                 self._decode.resume(sender, message, now)
@@ -152,7 +174,12 @@ class Worker:
         outputs, later = self.engine.step(), clock()
         self._decode.deliver(outputs, later)
         self._busy_seconds += 0 if self.engine.stalled else later - now
-        return self._advance(later) or not self.engine.stalled
+        busy = self._advance(later) or not self.engine.stalled
+        if self._reloading.advance(later, idle=not (busy or self._occupied or self._swapping())):
+            self.probe = dataclasses.replace(probe(self.engine), token_ms=self.probe.token_ms)
+            self._model_fingerprint = fingerprint_digest(self.engine.fingerprint)
+            self._announce()
+        return busy
 
     def take_arrivals(self) -> list[str]:
         """The attempts that came since the last call. Reports count them from now on, so their claims can go."""
@@ -204,7 +231,15 @@ class Worker:
             blocks_wanted=sum(scheduler.blocks_for(len(sequence.tokens)) for sequence in unhoused),
             steps=self.engine.steps,
             busy_seconds=self._busy_seconds,
+            weights_serial=self._reloading.serial,
+            weights_error=self._reloading.error,
+            ranks=self._gang[0],
+            rank=self._gang[1],
+            data_parallel=self._gang[2],
         )
+
+    def _swapping(self) -> bool:
+        return any(tier.held for tier in self._tiers[1:])
 
     def _announce(self) -> None:
         for ingress in self._ingresses:

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import Sequence, State
 from batonserve.kvtransfer import Endpoint, Receipt
+from batonserve.kvtransfer.sharded import ShardedEndpoint
 from batonserve.messages import Message, Offer, Release, Released, Spent
 
 _tickets = itertools.count(1)
@@ -27,7 +28,7 @@ class Link:
     """What all of a worker's handoffs share."""
 
     scheduler: Scheduler
-    endpoint: Endpoint
+    endpoint: Endpoint | ShardedEndpoint
     post: Callable[[str, Message], None]
     wake: Callable[[], None]
     """Called from any thread when a read ends."""
@@ -110,7 +111,7 @@ class Handoff:
     def advance(self, now: float) -> None:
         sequence, link = self.sequence, self._link
         if self.phase is Phase.QUEUED and sequence.state is State.FILLING:
-            self.phase, self._requested = Phase.READING, [sequence.published] * link.endpoint.pool.layout.layers
+            self.phase, self._requested = Phase.READING, [sequence.published] * link.endpoint.layout.layers
             self._read_more(now)
         if self.deadline is not None and self.deadline <= now:
             self.give_up(f"it did not answer within {self._patience:g} s")

@@ -98,7 +98,7 @@ class Imports:
 
     def _saving(self, tokens: int, source: str, now: float) -> float:
         """Seconds gained by reading these tokens' KV instead of computing it. A link is fast until it is measured."""
-        layout, route = self._link.endpoint.pool.layout, self._routes.get(source)
+        layout, route = self._link.endpoint.layout, self._routes.get(source)
         pace = route.seconds_per_byte if route and now - route.time < _ROUTE_SECONDS else 0.0
         reading = pace * layout.layers * layout.block_bytes / self._engine.scheduler.block_size
         return max(tokens, 0) * (self._token_seconds - reading) - _LOAN_SECONDS

@@ -6,8 +6,10 @@ from collections.abc import Callable, Generator
 
 import numpy as np
 
+from batonserve.engine.blocks import root_key
 from batonserve.engine.grammars import Grammars
-from batonserve.engine.runner import Flight, Runner
+from batonserve.engine.rank import Rank
+from batonserve.engine.runner import Flight
 from batonserve.engine.scheduler import Scheduler, Step
 from batonserve.engine.sequence import Sequence
 from batonserve.engine.steering import Steering
@@ -15,7 +17,6 @@ from batonserve.engine.swap import Swap
 from batonserve.errors import RequestError
 from batonserve.kernels import draws
 from batonserve.kernels.interface import Kernels
-from batonserve.kernels.tensor import Tensor
 from batonserve.messages import Opening, Output, Record
 
 
@@ -27,21 +28,21 @@ class Engine:
     def __init__(
         self,
         scheduler: Scheduler,
-        runner: Runner,
+        rank: Rank,
         kernels: Kernels,
-        cache: Tensor,
         fingerprint: dict[str, str],
         grammars: Grammars,
         overlap: bool,
     ) -> None:
         """`fingerprint` has all that must match for another engine's KV to be of use to this one."""
         self.scheduler = scheduler
-        self.runner = runner
+        self.rank = rank
+        self.runner = rank.runner
         self.kernels = kernels
-        self.cache = cache
+        self.cache = rank.cache
         self.fingerprint = fingerprint
         self.grammars = grammars
-        self.swap = Swap(scheduler, kernels.backend, cache) if scheduler.swapped else None
+        self.swap = Swap(scheduler, rank.swap) if scheduler.swapped else None
         self.on_progress: Callable[[Step, int], None] = lambda *_: None
         """Told that a step has stored the KV of so many layers: when it ends, and sooner if `by_layers` asks."""
         self.stalled = True
@@ -58,6 +59,11 @@ class Engine:
         if objection := self.objection(record.tokens, record.prompt_length + params.max_tokens):
             raise RequestError(objection)
         return Sequence.generating(id, record, Steering.of(record, self.grammars))
+
+    def adopt(self, fingerprint: dict[str, str]) -> None:
+        """After the rank has loaded other weights, for which no cached KV is of use."""
+        self.fingerprint = fingerprint
+        self.scheduler.forget(root_key(fingerprint_digest(fingerprint)))
 
     def objection(self, tokens: list[int], limit: int) -> str | None:
         """Why this engine cannot take a sequence, if it cannot."""
@@ -105,6 +111,7 @@ class Engine:
             sequence = step.sequences[index]
             sequence.scores.append(Output("", sequence.tokens[position + 1]))
             _read_logprobs(sequence.scores[-1], result, sequence.prompt_logprobs or 0)
+        routes = self._routes(step)  # before an answer that ends gives up its blocks
         outputs = self.scheduler.complete(step, results[: len(step.drawing), draws.TOKEN].tolist())
         self.on_progress(step, len(self.cache))
         for row, output in enumerate(outputs):
@@ -112,6 +119,7 @@ class Engine:
                 sequence = step.sequences[step.drawing[row]]
                 if sequence.logprobs is not None:
                     _read_logprobs(output, results[row], sequence.logprobs)
+                output.routes = routes.get(row)
                 if sequence.opens:
                     output.opening, sequence.opens = Opening(sequence.reused or 0, sequence.scores), False
         for row, sequence in flight.steered:
@@ -119,6 +127,22 @@ class Engine:
                 output.finish, output.error = "stop", f"The grammar failed during the answer: {error}."
                 self.scheduler.remove(sequence)
         return [output for output in outputs if output]
+
+    def _routes(self, step: Step) -> dict[int, bytes]:
+        """By the rows that drew: the experts of the token before, or of the whole prompt."""
+        if not (reader := self.rank.routes):
+            return {}
+        size, places = self.scheduler.block_size, {}
+        for row, index in enumerate(step.drawing):
+            if (sequence := step.sequences[index]).routed:
+                end = step.starts[index] + step.counts[index]
+                block, offset = np.divmod(np.arange(0 if sequence.opens else end - 1, end), size)
+                places[row] = np.array(sequence.blocks)[block], offset
+        if not places:
+            return {}
+        found = reader.read(*map(np.concatenate, zip(*places.values(), strict=True)))
+        ends = np.cumsum([len(offsets) for _, offsets in places.values()])
+        return {row: piece.tobytes() for row, piece in zip(places, np.split(found, ends[:-1]), strict=True)}
 
 
 def _read_logprobs(output: Output, result: np.ndarray, count: int) -> None:

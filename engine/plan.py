@@ -1,6 +1,7 @@
 """Turns settings that say "auto" into a definite plan, which every worker of a cluster is given."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import psutil
 
@@ -8,6 +9,9 @@ from batonserve.errors import BatonError
 from batonserve.kernels.backend import count_gpus
 from batonserve.kernels.interface import Dimensions
 from batonserve.kernels.tensor import DType
+from batonserve.messages import Grain, Role
+from batonserve.models.routes import RouteLayout
+from batonserve.models.shard import Shard
 from batonserve.models.source import ModelSource, find_model
 from batonserve.settings import Settings
 
@@ -19,6 +23,39 @@ class Plan:
     gpus: int
     """0 on the CPU."""
     dimensions: Dimensions
+    rank: int = 0
+    ranks: int = 1
+
+    def for_rank(self, home: Role, rank: int) -> "Plan":
+        """With the heads that this rank of a gang has."""
+        plan, config = replace(self, rank=rank, ranks=self.settings.ranks(home)), self.source.config
+        heads, kv_heads = (len(plan.shard.heads(count)) for count in (config.heads, config.kv_heads))
+        return replace(plan, dimensions=replace(self.dimensions, heads=heads, kv_heads=kv_heads))
+
+    @property
+    def shard(self) -> Shard:
+        return Shard() if self.settings.data_parallel_size > 1 else Shard(self.rank, self.ranks)
+
+    @property
+    def owners(self) -> Shard:
+        """Of whole experts."""
+        return Shard(self.rank, self.ranks) if self.settings.enable_expert_parallel else Shard()
+
+    @property
+    def grain(self) -> Grain:
+        """Gangs of one size move each rank's block whole. Between sizes, K and V move apart, in groups of heads."""
+        settings = self.settings
+        sizes = {settings.prefill_tensor_parallel_size or settings.tensor_parallel_size, settings.tensor_parallel_size}
+        return Grain(1, *sizes) if len(sizes) == 1 else Grain(2, min(math.lcm(*sizes), self.source.config.kv_heads))
+
+    @property
+    def routes(self) -> RouteLayout | None:
+        wanted = self.settings.enable_return_routed_experts
+        return RouteLayout(self.source.config.experts, self.dimensions) if wanted else None
+
+    @property
+    def dtype(self) -> DType:
+        return self.dimensions.dtype
 
     @property
     def device(self) -> str:
@@ -76,6 +113,21 @@ def make_plan(settings: Settings, gpus: int | None = None, weights: bool = True)
     if settings.swap_space * 2**30 > (memory := psutil.virtual_memory().total):
         raise BatonError(f"--swap-space is {settings.swap_space:g} GiB, and this host has {memory / 2**30:.0f}.")
     plan = Plan(settings, source, gpus, dimensions)
+    for ranks in {settings.ranks("prefill"), settings.ranks("decode")}:
+        _check_gang(plan, ranks)
+    if settings.enable_return_routed_experts:
+        RouteLayout(config.experts, dimensions)
     if settings.num_gpu_blocks_override:
         plan.check_pool(settings.num_gpu_blocks_override, "--num-gpu-blocks-override")
     return plan
+
+
+def _check_gang(plan: Plan, ranks: int) -> None:
+    config, size = plan.source.config, ranks // plan.settings.data_parallel_size
+    if config.heads % size or config.hidden % size or (config.kv_heads % size and size % config.kv_heads):
+        raise BatonError(
+            f"{size} ranks cannot share {config.heads} heads, {config.kv_heads} KV heads and a hidden size of "
+            f"{config.hidden} evenly. Choose another tensor-parallel size."
+        )
+    if plan.settings.enable_expert_parallel and (not config.experts or config.experts.count < ranks):
+        raise BatonError("--enable-expert-parallel needs a model with at least one expert for each rank.")

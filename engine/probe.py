@@ -20,6 +20,7 @@ class Probe:
 
 def probe(engine: Engine) -> Probe:
     dimensions, scheduler = engine.kernels.dimensions, engine.scheduler
+    counted = scheduler.prefill_tokens, scheduler.generated_tokens
     # On a GPU, long enough to cross a segment of keys and to be limited by arithmetic.
     length = min(600 if engine.kernels.backend.device == "cuda" else 24, dimensions.max_length - 2)
     prompt = [(7919 * position + 13) % dimensions.vocabulary for position in range(length + 1)]
@@ -35,5 +36,5 @@ def probe(engine: Engine) -> Probe:
     started = time.perf_counter()
     prefilled = run(whole, 1)
     token_ms = (time.perf_counter() - started) * 1e3 / len(whole)
-    scheduler.prefill_tokens = scheduler.generated_tokens = 0
+    scheduler.prefill_tokens, scheduler.generated_tokens = counted
     return Probe(hashlib.sha256(encode(prefilled)).hexdigest()[:16], decoded[1:] in ([], prefilled), token_ms)

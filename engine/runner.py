@@ -2,11 +2,13 @@
 
 import bisect
 import functools
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from batonserve.engine.crew import Crew
 from batonserve.engine.editor import Editor
 from batonserve.engine.scheduler import Step
 from batonserve.engine.sequence import Sequence
@@ -44,8 +46,9 @@ def padded_sizes(least: int, most: int) -> list[int]:
 
 
 class Runner:
-    def __init__(self, model: Decoder, kernels: Kernels, padded: bool) -> None:
+    def __init__(self, model: Decoder, kernels: Kernels, padded: bool, crew: Crew | None = None) -> None:
         self.model = model
+        self._crew = crew or Crew()
         self._kernels = kernels
         self._backend = backend = kernels.backend
         self._layout = layout = kernels.layout
@@ -58,6 +61,7 @@ class Runner:
         self._staging = [
             (backend.pinned(self._words.shape, "int32"), backend.pinned(self._results.shape, "int32")) for _ in "ab"
         ]
+        self._followed: deque[Event] = deque()
         self._cache: list[Tensor] = []
         self._trunks: dict[tuple[int, bool], Callable[[], None]] = {}
         self._heads: dict[int, Callable[[], None]] = {}
@@ -69,12 +73,12 @@ class Runner:
 
     def warm_up(self, block_shape: tuple[int, ...]) -> None:
         """Run every padded size once on rows of padding, so that nothing compiles later. Needs no cache yet."""
-        cache = [self._backend.zeros((1, *block_shape), self._kernels.dimensions.dtype)] * 2
+        block = self._backend.zeros((1, *block_shape), self._kernels.dimensions.dtype)
         words, nothing = self._staging[0][0], np.empty(0, np.int64)
         for rows, mixed in self._trunk_sizes():
             self._layout.pack_rows(words.array, rows, [], nothing, nothing, [])
             self._backend.copy(self._words, words)
-            self.model.trunk(self._layout.batch(self._words, rows, mixed), self._results, cache)
+            self.model.rehearse(self._layout.batch(self._words, rows, mixed), self._results, block)
             self._backend.record().synchronize()
         for count in self._decode_sizes:
             self._head(count)
@@ -96,8 +100,7 @@ class Runner:
         self._staging.reverse()
         words, results = self._staging[0]
         starts, counts = np.array(step.starts), np.array(step.counts)
-        mixed = step.counts[-1] > 1
-        rows = _pad(len(step.tokens), self._mixed_sizes if mixed else self._decode_sizes)
+        rows, mixed = self._size(len(step.tokens), step.counts[-1] > 1)
         tables = [sequence.blocks.tobytes() for sequence in step.sequences]
         used = self._layout.pack_rows(words.array, rows, step.tokens, starts, counts, tables)
         drawing = [step.sequences[index] for index in step.drawing]
@@ -115,25 +118,55 @@ class Runner:
             picked = (np.cumsum(counts) - counts - starts - 1)[owners] + ends
             self._layout.pack_draws(words.array, count, options, picked, np.array(ends))
 
-        self._backend.copy(self._words[:used], words[:used])
+        self._crew.announce(words.array[:used], rows, mixed, count)
         marks: list[tuple[int, Event]] = []
-        if mixed and 2 * len(step.tokens) >= self._layout.max_rows and any(s.by_layers for s in step.sequences):
-            # A graph has no events inside, and a step this large runs longer than it takes to launch without one.
-            self._trunk(rows, mixed, functools.partial(self._mark, step, marks, stored))
-        else:
-            self._trunks[rows, mixed]() if self._trunks else self._trunk(rows, mixed)
-        if count:
-            self._heads[count]() if self._heads else self._head(count)
+        # A graph has no events inside, and a step this large runs longer than it takes to launch without one.
+        marked = mixed and 2 * len(step.tokens) >= self._layout.max_rows and any(s.by_layers for s in step.sequences)
+        self._run(
+            words[:used], rows, mixed, count, functools.partial(self._mark, step, marks, stored) if marked else None
+        )
         flight = Flight(step, results[:count], steered, marks)
         if not steered:
             self._finish(flight)
         return flight
+
+    def follow(self, words: np.ndarray, rows: int, mixed: bool, count: int) -> None:
+        """Run this rank's part of a step that the gang's first has packed."""
+        if len(self._followed) == len(self._staging):
+            self._followed.popleft().synchronize()
+        self._staging.reverse()
+        (staged := self._staging[0][0][: len(words)]).array[:] = words
+        self._run(staged, rows, mixed, count)
+        self._followed.append(self._backend.record())
+
+    def idle(self) -> None:
+        """Take a step of padding, for other ranks that need this one's experts. No other step may be in flight."""
+        (rows, mixed), words, nothing = self._size(0, False), self._staging[0][0], np.empty(0, np.int64)
+        self._run(words[: self._layout.pack_rows(words.array, rows, [], nothing, nothing, [])], rows, mixed, 0)
+        self._backend.record().synchronize()
 
     def steer(self, flight: Flight) -> None:
         """Queue the rest of the step last launched. The tokens of the step before must be known by now."""
         if flight.steered:
             self._editor.draw(self.model.logits, flight.steered)
             self._finish(flight)
+
+    def _size(self, rows: int, mixed: bool) -> tuple[int, bool]:
+        rows, mixed = self._crew.agree(rows, mixed)
+        return _pad(rows, self._mixed_sizes if mixed else self._decode_sizes), mixed
+
+    def _run(
+        self, words: Tensor, rows: int, mixed: bool, count: int, stored: Callable[[int], None] | None = None
+    ) -> None:
+        self._backend.copy(self._words[: len(words)], words)
+        if self._decode_sizes and (group := self._crew.group) and self.model.ranks.shard.size > 1:
+            group.broadcast(self._results[: self._layout.max_seqs], 0)  # only the first rank drew the last tokens
+        if stored:
+            self._trunk(rows, mixed, stored)
+        else:
+            self._trunks[rows, mixed]() if self._trunks else self._trunk(rows, mixed)
+        if count:
+            self._heads[count]() if self._heads else self._head(count)
 
     def _finish(self, flight: Flight) -> None:
         if count := len(flight.results):

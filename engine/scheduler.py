@@ -79,8 +79,9 @@ class Scheduler:
     def cached_tokens(self, sequence: Sequence) -> int:
         return sum(map(len, self._match(sequence))) * self.block_size
 
-    def forget(self) -> None:
-        """Drop the prefix cache."""
+    def forget(self, root: bytes | None = None) -> None:
+        """Drop the prefix cache. With a `root`, keys start from that from now on."""
+        self._cache_root = self._cache_root and (root or self._cache_root)
         for pool in filter(None, (self.pool, self.swapped)):
             pool.forget()
 

@@ -46,6 +46,8 @@ class Sequence:
     """Leading positions whose logits are wanted, to score the tokens that follow them."""
     by_layers: bool = False
     """Whether its reader wants to hear of each group of layers."""
+    routed: bool = False
+    """Whether its tokens' experts are wanted."""
     resumed: bool = False
     """Whether its answer began elsewhere."""
 
@@ -99,6 +101,7 @@ class Sequence:
             priority=params.priority,
             steering=steering,
             opens=opens,
+            routed=params.return_routed_experts,
             resumed=not opens,
             prompt_logprobs=params.prompt_logprobs,
             to_score=record.prompt_length - 1 if opens and params.prompt_logprobs is not None else 0,

@@ -9,26 +9,22 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import Sequence
-from batonserve.kernels.backend import Backend
 from batonserve.kernels.blocks import Pairs
-from batonserve.kernels.tensor import Tensor, nbytes
 
 _BLOCKS_A_SAVE = 16
 """Saves are short, because a restore waits for the one ahead of it on the stream."""
 
 
 class Swap:
-    def __init__(self, scheduler: Scheduler, backend: Backend, cache: Tensor) -> None:
+    def __init__(self, scheduler: Scheduler, copy: Callable[[bool, Pairs], None]) -> None:
+        """`copy` is told whether to save or to restore."""
         assert scheduler.swapped, "the scheduler keeps the books of both tiers"
         self.wake: Callable[[], None] = lambda: None
         """Called from any thread when a copy ends."""
         self.restored_tokens = 0
         self._scheduler = scheduler
         self._slots = scheduler.swapped
-        self._backend = backend
-        self._cache = cache
-        shape = len(cache), self._slots.total, *cache.shape[2:]
-        self._memory = backend.host_memory(nbytes(shape, cache.dtype)).view(shape, cache.dtype)
+        self._copy_blocks = copy
         self._ahead = (self._slots.total + 1) // 2
         """The blocks next to be evicted that are kept saved. They are in both tiers, so more would waste slots."""
         self._saves: deque[tuple[Future[None], list[tuple[int, bytes]]]] = deque()  # (copy, [(slot, key)])
@@ -50,7 +46,7 @@ class Swap:
         for sequence, slots in scheduler.restoring.items():
             if sequence not in self._restores:
                 pairs = list(zip(sequence.blocks[sequence.published :], slots, strict=False))
-                self._restores[sequence] = self._copy(self._restorer, self._cache, self._memory, pairs)
+                self._restores[sequence] = self._copy(False, pairs)
         while cooled := scheduler.pool.cool(self._ahead, min(_BLOCKS_A_SAVE, self._slots.available)):
             self._save(cooled)
         return bool(ended)
@@ -70,7 +66,7 @@ class Swap:
                 slot = self._intact[key] = self._slots.take([], 1)[0]
                 pairs.append((slot, block))
             slots.append((slot, key))
-        self._saves.append((self._copy(self._saver, self._memory, self._cache, pairs), slots))
+        self._saves.append((self._copy(True, pairs), slots))
 
     def _saved(self, copy: Future[None], slots: list[tuple[int, bytes]]) -> None:
         copy.result()
@@ -79,7 +75,7 @@ class Swap:
                 self._slots.publish(self._intact.pop(key), key)
             self._slots.release([slot])
 
-    def _copy(self, thread: ThreadPoolExecutor, target: Tensor, source: Tensor, pairs: Pairs) -> Future[None]:
-        copy = thread.submit(self._backend.copy_blocks_aside, target, source, pairs)
+    def _copy(self, saving: bool, pairs: Pairs) -> Future[None]:
+        copy = (self._saver if saving else self._restorer).submit(self._copy_blocks, saving, pairs)
         copy.add_done_callback(lambda _: self.wake())
         return copy

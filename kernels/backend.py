@@ -25,7 +25,7 @@ class Event(Protocol):
 
 
 class Group(Protocol):
-    """Collectives over one process for each rank. They only move bytes: kernels do the sums, in a fixed order."""
+    """Collectives over one process for each rank. They only move bytes, and never sum."""
 
     def broadcast(self, tensor: Tensor, root: int) -> None: ...
 
@@ -72,8 +72,8 @@ class Backend(ABC):
         """The vendor's `x @ weight.T`, which promises no order of summation. Not for the side stream."""
 
     @abstractmethod
-    def join(self, rank: int, size: int, host: str, port: int) -> Group:
-        """Meet the other ranks at rank 0's address. A process joins once."""
+    def join(self, rank: int, size: int, host: str, port: int, own_host: str | None = None) -> Group:
+        """Meet the other ranks at rank 0's address, and be reached at `own_host`. It may work only once a process."""
 
     @abstractmethod
     def _main_stream(self) -> int:

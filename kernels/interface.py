@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch, BatchLayout, Draws
 from batonserve.kernels.edits import Edits
+from batonserve.kernels.experts import Groups, Routing
 from batonserve.kernels.tensor import DType, Tensor
 
 
@@ -47,6 +48,8 @@ class Kernels(ABC):
 
     name: str
     layout: BatchLayout
+    keeps_weights: bool
+    """Whether a `Matrix` is the tensor that it was made from, and not a copy."""
 
     def __init__(self, backend: Backend, dimensions: Dimensions) -> None:
         self.backend = backend
@@ -54,7 +57,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Prepare a weight of shape [outputs, inputs]."""
+        """Prepare a weight of shape [outputs, inputs], or a stack of them, one for each expert."""
 
     @abstractmethod
     def normal(self, shape: tuple[int, ...], key: int, deviation: float) -> Tensor:
@@ -69,12 +72,18 @@ class Kernels(ABC):
         """`out = x[rows]`."""
 
     @abstractmethod
-    def add_norm(self, residual: Tensor, update: Tensor | None, gain: Tensor, epsilon: float, out: Tensor) -> None:
-        """`residual += update`, then `out = RMSNorm(residual)`."""
+    def join_columns(self, parts: Tensor, out: Tensor) -> None:
+        """Put [parts, rows, columns] side by side, and drop what is beyond the width of `out`."""
+
+    @abstractmethod
+    def add_norm(
+        self, residual: Tensor, update: Tensor | None, gain: Tensor, epsilon: float, out: Tensor, share: float = 1.0
+    ) -> None:
+        """`residual += share * update`, then `out = RMSNorm(residual)`."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
-        """`out = x @ weight.T + bias`."""
+        """`out = x @ weight.T + bias`. `out` may be float32 whatever the others are."""
 
     @abstractmethod
     def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
@@ -84,6 +93,43 @@ class Kernels(ABC):
         """`linear`, then `swiglu`. A set may fuse them, if the bits stay the same."""
         self.linear(x, weight, scratch)
         self.swiglu(scratch, out)
+
+    @abstractmethod
+    def route(
+        self,
+        logits: Tensor,
+        bias: Tensor | None,
+        positions: Tensor | None,
+        rule: Routing,
+        choices: Tensor,
+        weights: Tensor,
+    ) -> None:
+        """Fill each row's slots with the experts whose softmax plus `bias` is greatest, the lowest first in a tie.
+
+        A row of `logits` may have several terms for each expert, which are added. Padding rows get empty slots.
+        """
+
+    @abstractmethod
+    def group(self, choices: Tensor, groups: Groups) -> None:
+        """List each expert's slots."""
+
+    @abstractmethod
+    def grouped_linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor) -> None:
+        """For each slot that is listed, its input times its expert's matrix. Others in `out` are left as they are.
+
+        `out` is [rows, slots, outputs], and gated if half as wide as the product. `x` is like it, or [rows, inputs].
+        """
+
+    @abstractmethod
+    def combine(self, parts: Tensor, choices: Tensor, weights: Tensor, out: Tensor) -> None:
+        """Sum each row's slots by weight, in their order, but for the empty.
+
+        `parts` is [owners, rows, slots, width], and expert `e`'s results are in `parts[e % owners]`.
+        """
+
+    @abstractmethod
+    def store_choices(self, choices: Tensor, top_k: int, batch: Batch, cache: Tensor, at: int) -> None:
+        """Write each row's first choices as bytes, from byte `at` of its K and V taken together, for every head."""
 
     @abstractmethod
     def rope_store(

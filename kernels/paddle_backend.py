@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import psutil
+
 from batonserve.kernels.backend import Backend, Group
 from batonserve.kernels.tensor import DType, Tensor, nbytes
 
@@ -50,7 +52,8 @@ class PaddleBackend(Backend):
     def matmul(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
         self._deliver(out, paddle.matmul(_native(x), _native(weight), transpose_y=True, out=_native(out)))
 
-    def join(self, rank: int, size: int, host: str, port: int) -> Group:
+    def join(self, rank: int, size: int, host: str, port: int, own_host: str | None = None) -> Group:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface(own_host or host))
         os.environ.update(
             PADDLE_DISTRI_BACKEND="nccl" if self.device == "cuda" else "gloo",
             PADDLE_TRAINER_ID=str(rank),
@@ -118,6 +121,10 @@ class _PaddleGroup:
             everything = self._backend.empty((self._size, *parts.shape), parts.dtype)
             self.all_gather(everything, parts)
             out.array[...] = everything.array[:, self._rank]
+
+
+def _interface(host: str) -> str:
+    return next(name for name, addresses in psutil.net_if_addrs().items() if host in (a.address for a in addresses))
 
 
 def _whole_words(shape: tuple[int, ...], dtype: DType) -> int:

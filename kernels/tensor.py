@@ -78,6 +78,11 @@ def nbytes(shape: tuple[int, ...], dtype: DType) -> int:
     return math.prod(shape) * NUMPY_TYPES[dtype].itemsize
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Its last axis becomes one of bytes."""
+    return tensor.view((*tensor.shape[:-1], nbytes(tensor.shape[-1:], tensor.dtype)), "uint8")
+
+
 def dtype_of(array: np.ndarray) -> DType:
     return _NAMES[array.dtype]
 

@@ -1,8 +1,10 @@
 """The tensor seam on torch."""
 
 import contextlib
+import socket
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.distributed
@@ -36,11 +38,14 @@ class TorchBackend(Backend):
         with _whole_sums() if self.device == "cuda" else contextlib.nullcontext():
             torch.mm(as_torch(x), as_torch(weight).T, out=as_torch(out))
 
-    def join(self, rank: int, size: int, host: str, port: int) -> Group:
-        store = torch.distributed.TCPStore(host, port, size, is_master=rank == 0)
-        library = "nccl" if self.device == "cuda" else "gloo"
-        torch.distributed.init_process_group(library, store=store, rank=rank, world_size=size)
-        return _TorchGroup()
+    def join(self, rank: int, size: int, host: str, port: int, own_host: str | None = None) -> Group:
+        # Left to itself, the store would listen on every interface.
+        listener = None if rank else socket.create_server((host, port)).detach()
+        store = torch.distributed.TCPStore(host, port, size, is_master=rank == 0, master_listen_fd=listener)
+        if self.device != "cuda":
+            return _GlooGroup(store, rank, size, own_host or host)
+        torch.distributed.init_process_group("nccl", store=store, rank=rank, world_size=size)
+        return _NcclGroup()
 
     def _main_stream(self) -> int:
         return torch.cuda.current_stream().cuda_stream
@@ -71,7 +76,24 @@ class TorchBackend(Backend):
         return torch.cuda.Stream()
 
 
-class _TorchGroup:
+class _GlooGroup:
+    def __init__(self, store: torch.distributed.Store, rank: int, size: int, host: str) -> None:
+        gloo: Any = torch.distributed.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=host)]
+        self._group, self._store, self._size = gloo(store, rank, size, options), store, size
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        self._group.broadcast(_bytes(tensor), root).wait()
+
+    def all_gather(self, out: Tensor, part: Tensor) -> None:
+        self._group.allgather([list(_bytes(out).chunk(self._size))], [_bytes(part)]).wait()
+
+    def all_to_all(self, out: Tensor, parts: Tensor) -> None:
+        self._group.alltoall_base(_bytes(out), _bytes(parts), [], []).wait()
+
+
+class _NcclGroup:
     def broadcast(self, tensor: Tensor, root: int) -> None:
         torch.distributed.broadcast(_bytes(tensor), root)
 

@@ -33,7 +33,7 @@ class Endpoint:
         options = options or Options()
         if len(secret) < MIN_SECRET_BYTES:
             raise TransferError(f"The secret must have at least {MIN_SECRET_BYTES} bytes.")
-        self.pool = pool
+        self.pool, self.layout = pool, pool.layout
         self.options = options
         self.transports = _open_transports(pool, options)
         """Those that work here, best first."""

@@ -1,16 +1,48 @@
 """Reads a checkpoint's config.json into the numbers that the decoder needs."""
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from batonserve.errors import BatonError
+from batonserve.kernels.experts import Routing
 from batonserve.models.paddleformers_files import complete_config
 from batonserve.models.rope import Rope, read_rope
 
 Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    top_k: int
+    intermediate: int
+    layers: tuple[int, ...]
+    """The others are dense."""
+    floor: float | None
+    """As in `Routing`."""
+    shared: int = 0
+    biased: bool = False
+    """A bias sways which experts are chosen, but not their weights."""
+    wide_router: bool = False
+    """The router was trained in float32, and is given twice the model's bits."""
+
+    @property
+    def routing(self) -> Routing:
+        return Routing(self.count, self.top_k, self.floor, self.shared)
+
+
+@dataclass(frozen=True)
+class Scales:
+    embedding: float = 1.0
+    update: float = 1.0
+    """Of what attention and the MLP add to the residual."""
+    attention: float = 1.0
+    """Of its scores, against the usual."""
+    logits: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,10 +72,12 @@ class ModelConfig:
     mlp_bias: bool = False
     qk_norm: bool = False
     interleaved_rope: bool = False
+    experts: Experts | None = None
+    scales: Scales = Scales()
 
     @property
     def products(self) -> dict[str, tuple[int, int]]:
-        """The (outputs, inputs) of each kind of matrix."""
+        """The (outputs, inputs) of each kind of matrix, but for the experts'."""
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         return {
             "qkv": (queries + 2 * keys, self.hidden),
@@ -56,30 +90,81 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class Architecture:
-    features: Callable[[Json], dict[str, bool]]
+    features: Callable[[Json], Json]
     defaults: Json
     """What transformers assumes of this architecture where the file is silent."""
 
 
-def _llama(raw: Json) -> dict[str, bool]:
+def _llama(raw: Json) -> Json:
     biased = bool(raw.get("attention_bias"))
     return {"qkv_bias": biased, "output_bias": biased, "mlp_bias": bool(raw.get("mlp_bias"))}
 
 
-def _ernie(raw: Json) -> dict[str, bool]:
+def _ernie(raw: Json) -> Json:
     biased = bool(raw.get("use_bias"))
     return {"qkv_bias": biased, "output_bias": biased, "mlp_bias": biased, "interleaved_rope": True}
 
 
+def _qwen3(raw: Json) -> Json:
+    return _llama(raw) | {"qk_norm": True}
+
+
+def _qwen3_moe(raw: Json) -> Json:
+    step, dense = _count(raw, "decoder_sparse_step", 1), raw.get("mlp_only_layers") or ()
+    layers = tuple(index for index in range(step - 1, raw["num_hidden_layers"], step) if index not in dense)
+    keys = (
+        "num_experts" if "num_experts" in raw else "num_local_experts",
+        "num_experts_per_tok",
+        "moe_intermediate_size",
+    )
+    return _qwen3(raw) | {
+        "experts": Experts(*_expert_sizes(raw, *keys), layers, 0.0 if raw["norm_topk_prob"] else None)
+    }
+
+
+def _ernie_moe(raw: Json) -> Json:
+    if raw.get("use_bias") or raw.get("scoring_func", "softmax") != "softmax" or raw.get("moe_group_experts"):
+        raise BatonError("ERNIE's experts are not supported with use_bias, moe_group_experts or another scoring_func.")
+    step, last, count = _count(raw, "moe_layer_interval", 1), raw["moe_layer_end_index"], raw["num_hidden_layers"]
+    sparse = range(raw["moe_layer_start_index"], count if last == -1 else last + 1)
+    layers = tuple(index for index in range(step - 1, count, step) if index in sparse)
+    sizes, shared = _expert_sizes(raw, "moe_num_experts", "moe_k", "moe_intermediate_size"), "moe_num_shared_experts"
+    extras = _count(raw, shared) if raw[shared] else 0, bool(raw["moe_use_aux_free"])
+    return _ernie(raw) | {"experts": Experts(*sizes, layers, float(raw["moe_norm_min"]), *extras, wide_router=True)}
+
+
+def _granite_moe(raw: Json) -> Json:
+    sizes = _expert_sizes(raw, "num_local_experts", "num_experts_per_tok", "intermediate_size")
+    names = "embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling"
+    embedding, update, attention, divisor = factors = [float(raw.get(name, 1)) for name in names]
+    if not all(0 < factor < math.inf for factor in factors):
+        raise BatonError(f"In the model's config.json, {', '.join(names)} must be positive.")
+    head_size = _count(raw, "head_dim", raw["hidden_size"] // raw["num_attention_heads"])
+    scales = Scales(embedding, update, attention * head_size**0.5, 1 / divisor)
+    return _llama(raw) | {"experts": Experts(*sizes, tuple(range(raw["num_hidden_layers"])), 0.0), "scales": scales}
+
+
+def _expert_sizes(raw: Json, count: str, top_k: str, intermediate: str) -> tuple[int, int, int]:
+    if _count(raw, top_k) > _count(raw, count):
+        raise BatonError(f"In the model's config.json, {top_k} is more than {count}.")
+    return raw[count], raw[top_k], _count(raw, intermediate)
+
+
 _DEFAULTS: Json = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
-_ERNIE = Architecture(_ernie, {"rope_theta": 5e5, "rms_norm_eps": 1e-5, "tie_word_embeddings": True, "head_dim": 128})
+_ERNIE_DEFAULTS: Json = {"rope_theta": 5e5, "rms_norm_eps": 1e-5, "tie_word_embeddings": True}
+_ERNIE = Architecture(_ernie, _ERNIE_DEFAULTS | {"head_dim": 128})
+_ERNIE_MOE_DEFAULTS: Json = {"moe_layer_start_index": 1, "moe_layer_end_index": -1, "moe_num_shared_experts": 2}
+_ERNIE_MOE_DEFAULTS |= {"moe_norm_min": 1e-12, "moe_use_aux_free": True}
 
 ARCHITECTURES = {
     "LlamaForCausalLM": Architecture(_llama, {}),
     "Qwen2ForCausalLM": Architecture(lambda _: {"qkv_bias": True}, {}),
-    "Qwen3ForCausalLM": Architecture(lambda raw: _llama(raw) | {"qk_norm": True}, {"head_dim": 128}),
+    "Qwen3ForCausalLM": Architecture(_qwen3, {"head_dim": 128}),
+    "Qwen3MoeForCausalLM": Architecture(_qwen3_moe, {"norm_topk_prob": False}),
     "Ernie4_5ForCausalLM": _ERNIE,
     "Ernie4_5_ForCausalLM": _ERNIE,
+    "Ernie4_5_MoeForCausalLM": Architecture(_ernie_moe, _ERNIE_DEFAULTS | _ERNIE_MOE_DEFAULTS),
+    "GraniteMoeForCausalLM": Architecture(_granite_moe, {}),
 }
 
 

@@ -7,13 +7,25 @@
 Shapes are believed first. The layout settles only what they leave open: square matrices, and the order of a fused QKV.
 """
 
+import re
+
 import numpy as np
 
 from batonserve.errors import BatonError
-from batonserve.models.config import ModelConfig
+from batonserve.models.config import Experts, ModelConfig
 
 Arrays = dict[str, np.ndarray]
 _PUBLISHED_ERNIE = "Ernie4_5_ForCausalLM"
+_NAMES = {
+    "block_sparse_moe.router.layer.": "mlp.gate.",
+    "block_sparse_moe.router.": "mlp.gate.",
+    "block_sparse_moe.input_linear.weight": "mlp.experts.gate_up_proj",
+    "block_sparse_moe.output_linear.weight": "mlp.experts.down_proj",
+    "block_sparse_moe.": "mlp.",
+    "mlp.gate.moe_statics.": "mlp.gate.",
+    "mlp.moe_statics.": "mlp.gate.",
+}
+_RENAMING = re.compile("|".join(map(re.escape, _NAMES)))
 
 
 def standardise(arrays: Arrays, config: ModelConfig, layout: str) -> Arrays:
@@ -22,11 +34,12 @@ def standardise(arrays: Arrays, config: ModelConfig, layout: str) -> Arrays:
     arrays = {("model" + name[5:] if name.startswith("ernie.") else name): array for name, array in arrays.items()}
     if config.tied:
         arrays.pop("lm_head.weight", None)
+    arrays = {_RENAMING.sub(lambda found: _NAMES[found[0]], name): array for name, array in arrays.items()}
     turned = _turned(arrays, config, known)
     standard: Arrays = {}
     for name, array in arrays.items():
         stem, module, kind = _parts(name)
-        if kind == "weight" and turned.get(module):
+        if kind == "weight" and turned.get(module) and array.ndim == 2:
             array = array.T
         if module == "qkv_proj":
             pieces = zip(("q_proj", "k_proj", "v_proj"), _split_qkv(name, array, config, known), strict=True)
@@ -41,7 +54,27 @@ def standardise(arrays: Arrays, config: ModelConfig, layout: str) -> Arrays:
             standard.setdefault(
                 name.removesuffix("weight") + "bias", np.zeros(len(standard[name]), standard[name].dtype)
             )
-    return standard
+    return _by_expert(standard, config.experts) if config.experts else standard
+
+
+def _by_expert(arrays: Arrays, experts: Experts) -> Arrays:
+    """Give each expert matrices of its own. The shared MLP is cut into further experts of the same size."""
+    apart: Arrays = {}
+    for name, array in arrays.items():
+        stem, module, kind = _parts(name)
+        if name.endswith("e_score_correction_bias"):
+            apart[name] = array.reshape(-1)
+        elif module == "experts" and array.ndim == 3:
+            names = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+            for index, matrix in enumerate(array):
+                pieces = zip(names, np.array_split(matrix, len(names)), strict=True)
+                apart |= {f"{stem}.experts.{index}.{part}.weight": piece for part, piece in pieces}
+        elif stem.endswith(".shared_experts") and experts.shared and array.ndim == 2:
+            shared = enumerate(np.array_split(array, experts.shared, int(module == "down_proj")), experts.count)
+            apart |= {f"{stem.removesuffix('shared_experts')}experts.{i}.{module}.{kind}": x for i, x in shared}
+        else:
+            apart[name] = array
+    return apart
 
 
 def _parts(name: str) -> tuple[str, str, str]:
@@ -57,6 +90,8 @@ def _tell_layout(arrays: Arrays, config: ModelConfig) -> str | None:
         return None if fused else "torch"
     if not fused:
         return "torch" if config.writer == "transformers" else None
+    if config.experts:  # one name serves both, and Baidu's files do not name paddleformers
+        return "paddleformers" if config.writer == "paddleformers" else "paddle"
     if config.architecture == _PUBLISHED_ERNIE:
         return None if config.writer == "paddleformers" else "paddle"
     return "paddleformers" if config.writer == "paddleformers" else None
@@ -74,12 +109,14 @@ def _turned(arrays: Arrays, config: ModelConfig, layout: str | None) -> dict[str
     }
     plain |= {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}
     fused = {"qkv_proj": (queries + 2 * keys, hidden), "up_gate_proj": (2 * inner, hidden)}
-    shapes = {_parts(name)[1]: array.shape for name, array in arrays.items() if name.endswith(".weight")}
-    turned: dict[str, bool] = {}
+    router = {"gate": (config.experts.count, hidden)} if config.experts else {}
+    # Experts have other sizes than a dense MLP, and are turned as the matrices of their names are.
+    shapes = {_parts(n)[1]: x.shape for n, x in arrays.items() if n.endswith(".weight") and "experts." not in n}
+    modules, turned = {_parts(name)[1] for name in arrays if name.endswith(".weight")}, dict[str, bool]()
     # paddleformers' export turns the plain matrices and leaves the fused ones, so the two groups are judged apart.
-    for group in (plain, fused, {"lm_head": (config.vocabulary, hidden)}):
-        present = [module for module in group if module in shapes]
-        verdicts = [shapes[module] == group[module][::-1] for module in present if len(set(group[module])) == 2]
+    for group in (plain, fused, router, {"lm_head": (config.vocabulary, hidden)}):
+        present = [module for module in group if module in modules]
+        verdicts = [shapes[m] == group[m][::-1] for m in present if m in shapes and len(set(group[m])) == 2]
         if present and not verdicts:
             if layout is None:
                 raise _undecided(f"{present[0]} is square, so it could be stored either way round")

@@ -25,6 +25,9 @@ _LLAMA3_SCALING = {
     "original_max_position_embeddings": 8192,
 }
 
+_QWEN3_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+_ERNIE_EXPERTS = {"moe_num_experts": 64, "moe_k": 6, "moe_intermediate_size": 1536}
+
 SHAPES = {
     "qwen3-8b": _shape("Qwen3ForCausalLM", (36, 4096, 32, 8, 12288, 151936), 40960, 1e6),
     "qwen3-0.6b": _shape("Qwen3ForCausalLM", (28, 1024, 16, 8, 3072, 151936), 40960, 1e6, tie_word_embeddings=True),
@@ -37,5 +40,9 @@ SHAPES = {
         rms_norm_eps=1e-5,
     ),
     "ernie-4.5-0.3b": _shape("Ernie4_5ForCausalLM", (18, 1024, 16, 2, 3072, 103424), 131072, 5e5),
+    "qwen3-30b-a3b": _shape("Qwen3MoeForCausalLM", (48, 2048, 32, 4, 6144, 151936), 40960, 1e6, **_QWEN3_EXPERTS),
+    "ernie-4.5-21b-a3b": _shape(
+        "Ernie4_5_MoeForCausalLM", (28, 2560, 20, 4, 12288, 103424), 131072, 5e5, **_ERNIE_EXPERTS
+    ),
     "toy": _shape("Qwen3ForCausalLM", (2, 128, 2, 1, 256, 1024), 4096, 1e6),  # for trying a cluster, not a model
 }

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
 from tokenizers.decoders import DecodeStream
 
 from batonserve.messages import FinishReason, Opening, Output, Record
@@ -32,6 +33,10 @@ class Delta:
         self.add_calls(later.calls)
         self.outputs += later.outputs
         self.finish, self.stop_reason = later.finish, later.stop_reason
+
+    def routes(self, shape: tuple[int, int]) -> np.ndarray:
+        """[tokens, expert layers, top k]"""
+        return np.frombuffer(b"".join(output.routes or b"" for output in self.outputs), np.uint8).reshape(-1, *shape)
 
     def add_calls(self, calls: list[CallDelta]) -> None:
         for call in calls:

@@ -146,16 +146,19 @@ class Api:
     def _reply(self, kind: type[Reply], request: GenerationRequest, jobs: list[Job]) -> Reply:
         tokenizer, early_stop = self._intake.tokenizer, self._intake.early_stop
         answers = [Answer(tokenizer, record, job.markup, early_stop) for job in jobs for record in job.choices()]
-        return kind(request, answers, tokenizer, self._model, self._fleet.fingerprint)
+        return kind(request, answers, tokenizer, self._model, self._fleet.fingerprint, self._intake.route_shape)
 
     def _respond(self, reply: Reply, http: Request) -> Response:
         parent = {name: http.headers[name] for name in ("traceparent", "tracestate") if name in http.headers}
         return Generated(functools.partial(self._bodies, reply, parent), reply.request.stream)
 
     async def _bodies(self, reply: Reply, parent: dict[str, str]) -> AsyncGenerator[Json, None]:
-        """A body with the logprobs of a whole answer or prompt is large, so it is made on a thread."""
+        """A body with the logprobs or experts of a whole answer or prompt is large, so it is made on a thread."""
         request, params, joined = reply.request, reply.params, [Delta() for _ in reply.answers]
-        patience = self._settings.max_waiting_time
+        patience, bulky = (
+            self._settings.max_waiting_time,
+            params.prompt_logprobs is not None or params.return_routed_experts,
+        )
         deltas = generate_all(self._steward, reply.answers, request.max_streaming_response_tokens, parent)
         async with contextlib.aclosing(deltas):
             try:
@@ -166,13 +169,13 @@ class Api:
                 index, delta = item
                 if not request.stream:
                     joined[index].absorb(delta)
-                elif params.prompt_logprobs is not None and delta.outputs[0].opening:
+                elif bulky and delta.outputs[0].opening:
                     yield await asyncio.to_thread(reply.chunk, index, delta)
                 else:
                     yield reply.chunk(index, delta)
                 item = await anext(deltas, None)
         if not request.stream:
-            plain = params.logprobs is None and params.prompt_logprobs is None
+            plain = params.logprobs is None and not bulky
             yield reply.whole(joined) if plain else await asyncio.to_thread(reply.whole, joined)
         elif request.stream_options.include_usage:
             yield reply.usage_chunk()

@@ -46,6 +46,10 @@ class Attempt:
     _outputs: list[Output] = field(default_factory=list)
     _news: asyncio.Event = field(default_factory=asyncio.Event)
 
+    def __post_init__(self) -> None:
+        self.weights = self.placement.decode.member.report.model_fingerprint
+        """As it was at the placement."""
+
     def begin(self, heard_before: int) -> None:
         self.heard_before = heard_before
         self._position = len(self.journey.record.tokens)

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from batonserve.messages import (
     Cancel,
+    Inspected,
     Message,
     Outputs,
     Ping,
@@ -37,6 +38,8 @@ class Contact:
         self.report = report
         self.attempts: dict[str, Attempt] = {}
         """Those that have not ended."""
+        self.verdicts: dict[str, str | None] = {}
+        """For each folder that it has inspected, why it cannot be loaded."""
         self._heard = 0  # messages
         self._listener = listener
         self._silent_ticks = 0  # counted, not timed, so that an ingress does not blame a worker for its own stall
@@ -92,6 +95,8 @@ class Contact:
                     self.end(attempt, Ending.DROPPED)
                 self.report = message.report
                 self._listener.heard(self, message)
+            case Inspected():
+                self.verdicts[message.folder] = message.error
             case Shed() if attempt := self.attempts.get(message.attempt):
                 self._listener.shed(self, attempt)
             case Recalled() if attempt := self.attempts.get(message.attempt):

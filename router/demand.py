@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from batonserve.messages import WorkerReport
 from batonserve.router.readings import IngressReport
+from batonserve.router.roles import ROLES
 from batonserve.scaling import Deployment, Scaling
 
 _SHORT, _LONG = 8.0, 40.0
@@ -52,6 +53,7 @@ class Demand:
         self._totals: dict[str, tuple[float, ...]] = {}
         self._ready = {"prefill": 0, "decode": 0}
         self._steady_since = 0.0
+        self._gang = 1  # workers in a replica
 
     def observe(self, now: float, workers: list[WorkerReport], ingresses: list[IngressReport]) -> None:
         sample = _Sample(now, now - self._samples[-1].time if self._samples else 0.0)
@@ -63,6 +65,7 @@ class Demand:
 
         for worker in workers:
             busy, steps, prefilled = growth(worker.id, worker.busy_seconds, worker.steps, worker.prefill_tokens)
+            self._gang = worker.ranks if worker.data_parallel else 1
             ready[worker.role] += worker.state == "ready"
             sample.queued_seconds += worker.queued_tokens * worker.token_ms / 1e3
             pressure = worker.blocks_held / worker.blocks_total
@@ -106,7 +109,7 @@ class Demand:
             prompts = Need(offered / _BUSY, why)
             needs["decode"] = Need(needs["decode"].replicas * max(offered / served, 1) ** _DECODE_GROWTH, why)
         needs[pool] = max(needs[pool], prompts, self._lateness(scaling, pool), key=_replicas)
-        return needs
+        return needs | {role: Need(needs[role].replicas / self._gang, needs[role].why) for role in ROLES}
 
     def _arriving(self, seconds: float) -> tuple[float, float]:
         """The workers that prompts keep busy, and that they would if none were deferred."""

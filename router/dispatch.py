@@ -14,10 +14,12 @@ from batonserve.messages import (
     Cancel,
     Donor,
     Drain,
+    Inspect,
     Output,
     Pong,
     Recall,
     Record,
+    Reload,
     Resume,
     Role,
     Stay,
@@ -34,6 +36,7 @@ from batonserve.router.triage import Test, Triage
 
 WORKER_WAIT_SECONDS = 300.0
 """How long a request waits while no worker could take it, unless told otherwise. A large model loads in less."""
+_INSPECTION_SECONDS = 60
 _MOVES_A_TICK = 8
 """From a worker that has turned to prefill. Reports lag, so more could all be sent to the same room."""
 _log = logging.getLogger(__name__)
@@ -47,6 +50,7 @@ class Dispatcher:
         self._dial = dial
         self._patience = max_waiting_time or WORKER_WAIT_SECONDS
         self._contacts: dict[str, Contact] = {}
+        self._journeys = set[Journey]()
         self._trial = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._spawn(self._beat())
@@ -63,37 +67,42 @@ class Dispatcher:
     ) -> AsyncGenerator[list[Output], None]:
         """Yield tokens up to the one that finishes the request, adding them to `record`. Closing cancels the work."""
         journey, last = Journey(record), None
-        while True:
-            attempt = last.successor if last and last.successor else await self._place(journey, last)
-            worker, on_trial = attempt.placement.decode.member.report, bool(attempt.on_proof)
-            giver = last if last and last.successor else None
-            contact = self._start(attempt, giver)
-            on_attempt(attempt)
-            try:
-                while outputs := await attempt.take():
+        self._journeys.add(journey)
+        try:
+            while True:
+                attempt = last.successor if last and last.successor else await self._place(journey, last)
+                worker, on_trial = attempt.placement.decode.member.report, bool(attempt.on_proof)
+                giver = last if last and last.successor else None
+                contact, journey.weights_serial = self._start(attempt, giver), worker.weights_serial
+                on_attempt(attempt)
+                try:
+                    while outputs := await attempt.take():
+                        self._dismiss(giver)
+                        giver = None
+                        if error := outputs[-1].error:
+                            raise RequestError(error, code="invalid_grammar")
+                        journey.served_by(worker)
+                        record.tokens += (output.token for output in outputs)
+                        yield outputs
+                except BaseException:
+                    contact.end(attempt, Ending.DROPPED)
+                    self._dismiss(attempt if attempt.successor else None)
+                    raise
+                finally:
                     self._dismiss(giver)
-                    giver = None
-                    if error := outputs[-1].error:
-                        raise RequestError(error, code="invalid_grammar")
-                    journey.served_by(worker)
-                    record.tokens += (output.token for output in outputs)
-                    yield outputs
-            except BaseException:
-                contact.end(attempt, Ending.DROPPED)
-                self._dismiss(attempt if attempt.successor else None)
-                raise
-            finally:
-                self._dismiss(giver)
-            match (last := attempt).ending:
-                case Ending.FINISHED:
-                    return
-                case Ending.DIED:
-                    journey.died(on_trial)
-                case Ending.REFUSED:
-                    _log.warning("%s refused a request", worker.id)  # its reason may quote the request
-                    journey.refused(worker.id, attempt.refusal)
-                case Ending.RECALLED:
-                    journey.moves += 1
+                journey.left()
+                match (last := attempt).ending:
+                    case Ending.FINISHED:
+                        return
+                    case Ending.DIED:
+                        journey.died(on_trial)
+                    case Ending.REFUSED:
+                        _log.warning("%s refused a request", worker.id)  # its reason may quote the request
+                        journey.refused(worker.id, attempt.refusal)
+                    case Ending.RECALLED:
+                        journey.moves += 1
+        finally:
+            self._journeys.remove(journey)
 
     async def find(self, worker: str) -> WorkerReport:
         await self.fleet.refresh()
@@ -114,9 +123,23 @@ class Dispatcher:
                 return contact.report
         raise RequestError(f"{worker} is still {contact.report.state}: it is silent, or is being stopped.", status=503)
 
-    def assign(self, worker: WorkerReport, role: Role) -> None:
+    def tell(self, worker: WorkerReport, message: Assign | Reload) -> None:
         """Its report tells whether it has heard."""
-        self._contact(worker).send(Assign(role))
+        self._contact(worker).send(message)
+
+    async def inspect(self, worker: WorkerReport, folder: str) -> str | None:
+        """Why it could not load the weights there."""
+        (contact := self._contact(worker)).verdicts.pop(folder, None)
+        for _ in range(int(_INSPECTION_SECONDS / TICK_SECONDS)):
+            contact.send(Inspect(folder))
+            await asyncio.sleep(TICK_SECONDS)
+            if folder in contact.verdicts or worker.id in self.fleet.lost:
+                break
+        return contact.verdicts.pop(folder, "It did not answer.")
+
+    def older_answers(self) -> int:
+        """Those that are under way on other weights than new requests get."""
+        return sum(journey.weights_serial not in (None, self.fleet.weights_serial) for journey in self._journeys)
 
     def heard(self, contact: Contact, pong: Pong) -> None:
         self.fleet.hear(pong.report, pong.fingerprint)
@@ -178,8 +201,9 @@ class Dispatcher:
         placement, record, donor = attempt.placement, attempt.journey.record, attempt.placement.donor
         if giver:
             donor = Donor(giver.placement.decode.member.report.address, len(record.tokens) - 1, giver.id)
-        contact, source = self._contact(placement.decode.member.report), placement.prefill
-        contact.start(attempt, Resume(attempt.id, record, source.member.report.address if source else None, donor))
+        contact = self._contact(placement.decode.member.report)
+        source = placement.prefill.member.report.address if placement.prefill else None
+        contact.start(attempt, Resume(attempt.id, record, source, donor, attempt.weights))
         return contact
 
     def _dismiss(self, giver: Attempt | None) -> None:

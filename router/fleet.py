@@ -17,6 +17,7 @@ _CLAIM_TRIES = 3
 _GRACE_BEATS = 2
 """A worker has left once it is missing from the registry for longer than a restarted Redis needs to refill."""
 _ANY = Needs()
+_AWAITED = "those that no worker has yet"
 _log = logging.getLogger(__name__)
 
 
@@ -30,6 +31,8 @@ class Fleet:
         """Those of them that have stopped answering this ingress."""
         self.members: list[Member] = []
         """The rest."""
+        self.weights_serial = 0
+        """New requests go only to weights that were loaded under it."""
         self._weights = ""  # the commonest model fingerprint, which new requests get
         self._kinds: list[str] = []
         self._fingerprints: dict[str, dict[str, str]] = {}  # model fingerprint: its fields
@@ -40,6 +43,11 @@ class Fleet:
     def fingerprint(self) -> str:
         """Changes with whatever could change an answer: the weights, or the workers' arithmetic."""
         return f"fp_{hashlib.sha256(''.join(self._kinds).encode()).hexdigest()[:16]}"
+
+    def want(self, weights_serial: int) -> None:
+        if weights_serial != self.weights_serial:
+            self.weights_serial, self._weights = weights_serial, _AWAITED
+            self._tally()
 
     def is_listed(self, worker: str) -> bool:
         """Whether the registry brings its reports."""
@@ -74,7 +82,7 @@ class Fleet:
     def hear(self, report: WorkerReport, fingerprint: dict[str, str]) -> None:
         """Take in what a worker has said itself."""
         before = self.known.get(report.id)
-        changed = not before or before.report.state != report.state or report.id in self.lost
+        changed = not before or _standing(before.report) != _standing(report) or report.id in self.lost
         if before and self.is_listed(report.id):
             before.report = report
         elif before:
@@ -85,7 +93,8 @@ class Fleet:
             _log.info("%s answers again", report.id)
             self.lost.remove(report.id)
         if report.model_fingerprint not in self._fingerprints:
-            if usual := self._fingerprints.get(self._weights) or next(iter(self._fingerprints.values()), None):
+            usual = self._fingerprints.get(self._weights) or next(iter(self._fingerprints.values()), None)
+            if usual and not (self.weights_serial or report.weights_serial):
                 fields = differing_fields(usual, fingerprint)
                 _log.warning("%s differs from other workers in %s, and shares nothing with them", report.id, fields)
             self._fingerprints[report.model_fingerprint] = fingerprint
@@ -124,7 +133,7 @@ class Fleet:
 
     def _tally(self) -> None:
         self.members = [member for worker, member in self.known.items() if worker not in self.lost]
-        if reports := [member.report for member in self.members if member.report.state == "ready"]:
+        if reports := [m.report for m in self.members if _standing(m.report) == ("ready", self.weights_serial)]:
             counts = Counter(report.model_fingerprint for report in reports)
             self._weights = max(counts, key=lambda weights: (counts[weights], weights == self._weights))
             serving = (report for report in reports if report.model_fingerprint == self._weights)
@@ -163,3 +172,7 @@ class Fleet:
         if self._reachable:
             _log.warning("The registry does not answer, so placement goes by the workers' own reports: %s", error)
         self._reachable = False
+
+
+def _standing(report: WorkerReport) -> tuple[str, int]:
+    return report.state, report.weights_serial

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from batonserve.errors import BatonError
-from batonserve.messages import Role
+from batonserve.messages import Reload, Role
 from batonserve.router.registry import Registry, RegistryError
 from batonserve.router.roles import Counts
 from batonserve.scaling import Scaling
@@ -27,6 +27,8 @@ class Goal(_Document, frozen=True, kw_only=True):
     moves: dict[str, tuple[Role, int]] = {}
     """Workers that were named for a role, each with the revision that asked for it."""
     cause: str = ""
+    weights: dict[str, Reload] = {}
+    """By the model that was started, since a topic may outlive it."""
 
     @property
     def scaling(self) -> Scaling:

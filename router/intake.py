@@ -52,6 +52,7 @@ class Intake:
         self.early_stop = settings.early_stop
         self.defaults = _read_defaults(config.generation if settings.generation_config == "auto" else {})
         """The model's own sampling options."""
+        self.route_shape = plan.routes.shape if plan.routes else (0, 0)
         self._vocabulary = config.vocabulary
         ends = {*config.eos_tokens, tokenizer.eos_token}
         self._eos_tokens = {token for token in ends if token is not None and 0 <= token < config.vocabulary}
@@ -116,6 +117,9 @@ class Intake:
         for field in ("logprobs", "prompt_logprobs"):
             if (getattr(params, field) or 0) > self._vocabulary:
                 raise RequestError(f"{field} exceeds the vocabulary of {self._vocabulary}.", field)
+        if params.return_routed_experts and not all(self.route_shape):
+            message = "return_routed_experts needs a server with --enable-return-routed-experts."
+            raise RequestError(message, "return_routed_experts")
         stops = {*(() if params.ignore_eos else self._eos_tokens), *(params.stop_token_ids or ())}
         grammar = None
         if draft := self._writer.write(params, chat):

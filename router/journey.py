@@ -24,6 +24,8 @@ class Journey:
     record: Record
     moves: int = 0
     deferred: bool = False
+    weights_serial: int | None = None
+    """Of its present worker, or else of the last that gave it a token."""
     refusals: dict[str, str] = field(default_factory=dict)
     """Each worker's reason."""
     _first: WorkerReport | None = None
@@ -37,6 +39,10 @@ class Journey:
     @property
     def suspect(self) -> bool:
         return self.deaths >= MAX_DEATHS - 1
+
+    def left(self) -> None:
+        """An attempt has ended."""
+        self.weights_serial = self.weights_serial if self._first else None
 
     def served_by(self, worker: WorkerReport) -> None:
         self._first = self._first or worker

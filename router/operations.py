@@ -1,7 +1,8 @@
 """The routes through which operators see and change a cluster."""
 
+import asyncio
 from importlib import resources
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -28,7 +29,7 @@ _PAGE_HEADERS = {
 _WORKER_FIELDS = (
     *("id", "role", "home", "state", "host", "pid", "load_score", "running", "waiting", "queued_tokens"),
     *("blocks_total", "blocks_held", "prefill_tokens", "generated_tokens", "kv_bytes_received", "kv_wait_seconds"),
-    *("kv_transports", "swap_blocks", "swap_restored_tokens", "migrated_requests", "preemptions"),
+    *("kv_transports", "swap_blocks", "swap_restored_tokens", "migrated_requests", "preemptions", "ranks", "rank"),
 )
 _MOST_BYTES = 2**14
 Body = TypeVar("Body")
@@ -36,6 +37,11 @@ Body = TypeVar("Body")
 
 class _RoleBody(msgspec.Struct):
     role: Role
+
+
+class _WeightsBody(msgspec.Struct, forbid_unknown_fields=True):
+    folder: Annotated[str, msgspec.Meta(pattern=r"^/[^\x00-\x1f]*\Z", max_length=4096)] | None
+    timeout_seconds: Annotated[float, msgspec.Meta(gt=0, le=86400)] = 600
 
 
 class Operations:
@@ -49,6 +55,7 @@ class Operations:
         app.get("/v1/cluster")(self.cluster)
         app.get("/v1/cluster/config")(self.config)
         app.patch("/v1/cluster/config")(self.configure)
+        app.put("/v1/cluster/weights")(self.weights)
         app.put("/v1/cluster/workers/{worker}/role")(self.role)
         app.post("/v1/cluster/workers/{worker}/drain")(self.drain)
         app.delete("/v1/cluster/workers/{worker}/drain")(self.undrain)
@@ -68,6 +75,7 @@ class Operations:
         body = {
             "model": self._model,
             "exact": is_exact(self._fleet.members),
+            "weights": steward.weights.folder,
             "registry": self._fleet.registry.kind,
             "workers": list(map(_describe, steward.workers)),
             "ingresses": [{"id": report.id, "streams": report.streams} for report in steward.ingresses],
@@ -85,6 +93,12 @@ class Operations:
         await self._steward.edit(await _parse(http, dict[str, Any]))
         return self._settings()
 
+    async def weights(self, http: Request) -> Response:
+        body = await _parse(http, _WeightsBody)
+        # A client that hangs up must not leave the cluster paused with nobody to turn it back.
+        await asyncio.shield(self._steward.update_weights(body.folder, body.timeout_seconds))
+        return json_response({"folder": body.folder, "system_fingerprint": self._fleet.fingerprint()})
+
     async def role(self, worker: str, http: Request) -> Response:
         return json_response(_describe(await self._steward.move(worker, (await _parse(http, _RoleBody)).role)))
 
@@ -100,7 +114,7 @@ class Operations:
             await self._fleet.refresh()
         wanted, workers = self._steward.orders.wanted, self._steward.workers
         awaited = min(self._awaited, wanted["prefill"] + wanted["decode"])
-        if len(workers) < awaited or not any(worker.state == "ready" for worker in workers):
+        if len(workers) < awaited or not any(worker.state in ("ready", "loading") for worker in workers):
             raise RequestError(f"{len(workers)} of {awaited} workers have joined, or none is ready.", status=503)
         self._awaited = 1
         return json_response({"status": "ok"})

@@ -26,15 +26,19 @@ class Histogram(msgspec.Struct, array_like=True):
 
 
 class IngressReport(msgspec.Struct):
-    """All but `streams` and `deferred_tokens` count from the ingress's start."""
+    """Up to `deferred_tokens`, how things stand. The rest count from the ingress's start."""
 
     id: str
     streams: int = 0
+    weights_serial: int = 0
+    """Of the weights that it gives new requests."""
+    older_answers: int = 0
+    """Those that are under way on others."""
     deferred_tokens: int = 0
     """Of the prompts that wait here for slack."""
     deferrals: int = 0
     found_late: int = 0
-    """Requests that were deferred, or else had a late first token. So a backlog counts as it grows, and not as it goes."""
+    """Requests that were deferred, or else had a late first token. So a backlog counts as it grows, not as it goes."""
     first_tokens: int = 0
     late_first_tokens: int = 0
     prompt_tokens: int = 0

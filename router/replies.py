@@ -1,10 +1,14 @@
 """The shapes of OpenAI's replies. An unstreamed reply is made from the joined stream."""
 
+import base64
+import io
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from batonserve.errors import RequestError
 from batonserve.messages import Output
@@ -43,6 +47,7 @@ class Reply(ABC):
         tokenizer: Tokenizer,
         model: str,
         fingerprint: Callable[[], str],
+        route_shape: tuple[int, int],
     ) -> None:
         self.request = request
         self.answers = answers
@@ -55,6 +60,7 @@ class Reply(ABC):
         self._head |= {"object": self._chunk_object if request.stream else self._whole_object, "seed": self.params.seed}
         self._tokenizer = tokenizer
         self._fingerprint = fingerprint
+        self._route_shape = route_shape
         self._begun: set[int] = set()
         self._lists_prompt_logprobs = self.params.prompt_logprobs is not None
         self._counts_answers = True
@@ -89,6 +95,9 @@ class Reply(ABC):
         self._begun.add(index)
         choice: Json = {"index": index, "finish_reason": delta.finish, "stop_reason": delta.stop_reason}
         choice |= self._content(index, delta, first)
+        if self.params.return_routed_experts:
+            np.save(file := io.BytesIO(), delta.routes(self._route_shape))
+            choice["routed_experts"] = base64.b64encode(file.getbuffer()).decode()
         if first and self._lists_prompt_logprobs:
             choice["prompt_logprobs"] = [None, *by_token_id(self._tokenizer, self._scores(index))]
         if self.request.return_token_ids:

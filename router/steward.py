@@ -9,7 +9,8 @@ from typing import Protocol
 import msgspec
 
 from batonserve.errors import BatonError, RequestError
-from batonserve.messages import Role, WorkerReport, encode
+from batonserve.messages import Assign, Reload, Role, WorkerReport, encode
+from batonserve.router import rollout
 from batonserve.router.dispatch import Dispatcher
 from batonserve.router.goal import Decision, Goal, Orders, agree
 from batonserve.router.meter import Meter
@@ -62,6 +63,10 @@ class Steward:
     def ingresses(self) -> list[IngressReport]:
         return [self.meter.report, *self._others]
 
+    @property
+    def weights(self) -> Reload:
+        return self._weights(self.goal)
+
     def declare(self, user_config: object) -> None:
         """Take in the Serve config's live settings. The first call starts the steward."""
         try:
@@ -91,11 +96,36 @@ class Steward:
     async def edit(self, changes: object) -> None:
         await self._ask(lambda goal: goal.edited(self._capacity.check(goal.scaling.edited(changes)), "An operator"))
 
+    async def update_weights(self, folder: str | None, seconds: float) -> None:
+        """None stands for the weights of the start. After a failure, the cluster goes back to those that it had."""
+        if folder:
+            await rollout.inspect(self.dispatcher, folder)
+        before = ours = Reload()
+
+        def forward(goal: Goal) -> Goal:
+            nonlocal before, ours
+            before, ours = self._weights(goal), Reload(goal.revision + 1, folder)
+            return self._with_weights(goal, ours, "An operator changed the weights")
+
+        def back(goal: Goal) -> Goal:
+            return (
+                self._with_weights(goal, before, "A change of weights failed") if self._weights(goal) == ours else goal
+            )
+
+        await self._ask(forward)
+        try:
+            await rollout.await_loaded(self.dispatcher, ours.serial, seconds)
+        except RequestError:
+            await self._ask(back)
+            raise
+
     async def move(self, name: str, role: Role) -> WorkerReport:
         """Relabel one worker. A pool of a fixed size gets the new size; one that autoscales must have room for it."""
         worker = await self.dispatcher.find(name)
         if worker.state != "ready":
             raise RequestError(f"{name} is {worker.state}.", status=409)
+        if worker.rank:
+            raise RequestError(f"{name} has the role of its gang's rank 0. Name that one.", status=409)
 
         def shifted(goal: Goal) -> Goal:
             scaling, changes = goal.scaling, {}
@@ -118,6 +148,12 @@ class Steward:
             await asyncio.sleep(0.05)
         return worker
 
+    def _weights(self, goal: Goal) -> Reload:
+        return goal.weights.get(self._settings.model, Reload())
+
+    def _with_weights(self, goal: Goal, weights: Reload, cause: str) -> Goal:
+        return goal.edited(goal.scaling, "", weights={self._settings.model: weights}, cause=cause)
+
     async def _ask(self, revise: Callable[[Goal], Goal]) -> None:
         try:
             await self._confer(revise)
@@ -128,7 +164,8 @@ class Steward:
 
     async def _confer(self, revise: Callable[[Goal], Goal]) -> None:
         async with self._conferring:
-            own = self.meter.report
+            own, fleet = self.meter.report, self.dispatcher.fleet
+            own.weights_serial, own.older_answers = fleet.weights_serial, self.dispatcher.older_answers()
             leader, reports = await self._registry.attend(own.id, encode(own))
             everyone = (msgspec.msgpack.decode(report, type=IngressReport) for report in reports)
             self._others = [report for report in everyone if report.id != own.id]
@@ -139,6 +176,7 @@ class Steward:
             await self._revise(revise)
             self.meter.scaling = self.dispatcher.triage.scaling = self.goal.scaling
             self._leading = leader == own.id
+            fleet.want(self.weights.serial)
         self._conferred.set()
 
     async def _revise(self, revise: Callable[[Goal], Goal]) -> None:
@@ -165,10 +203,12 @@ class Steward:
                 continue
             try:
                 labels |= await self._order(planner)
-                labels = relabel(workers := self.workers, self.orders.wanted, labels)
+                rollout.lead(self.dispatcher, self.weights, self.workers, self.ingresses)
+                workers = [worker for worker in self.workers if not worker.rank]  # a gang follows its first rank
+                labels = relabel(workers, self.orders.wanted, labels)
                 for worker in workers:
                     if labels.get(worker.id, worker.role) != worker.role:
-                        self.dispatcher.assign(worker, labels[worker.id])
+                        self.dispatcher.tell(worker, Assign(labels[worker.id]))
                 before = replicas or await self._replicas.read()
                 if (after := house(before, workers, self.orders.wanted, labels)) != before:
                     await self._replicas.write(after)

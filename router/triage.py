@@ -1,7 +1,7 @@
 """In an overload, tells the requests that can still be on time from those that are to wait for slack.
 
-In a first-come queue, a backlog makes every request late until it has gone. So it is kept at the ingress, where it holds
-up nobody, and from where it can go to workers that have yet to start.
+In a first-come queue, a backlog makes every request late until it has gone. So it is kept at the ingress, where it
+holds up nobody, and from where it can go to workers that have yet to start.
 """
 
 import asyncio

@@ -75,7 +75,8 @@ def engine_over(device, rows, seats, caching, overlap):
     root = root_key(fingerprint_digest(fingerprint)) if caching else None
     scheduler = Scheduler(BlockPool(len(device.memory[0])), device.size, rows, seats, root)
     kernels = SimpleNamespace(dimensions=SimpleNamespace(max_length=CONTEXT, vocabulary=VOCABULARY))
-    return Engine(scheduler, device, kernels, device.memory, fingerprint, None, overlap)
+    rank = SimpleNamespace(runner=device, cache=device.memory, routes=None)
+    return Engine(scheduler, rank, kernels, fingerprint, None, overlap)
 
 
 class Reads:
@@ -83,8 +84,8 @@ class Reads:
 
     def __init__(self, world, name, device):
         self.world, self.device = world, device
-        self.pool = SimpleNamespace(layout=PoolLayout(LAYERS, len(device.memory[0]), device.size))
-        self.descriptor = PoolDescriptor(name, "", 0, self.pool.layout)
+        self.layout = PoolLayout(LAYERS, len(device.memory[0]), device.size)
+        self.descriptor = PoolDescriptor(name, "", 0, self.layout)
         self.transports, self.options, self.routes = {"shm": None}, Options(), {}
 
     def read(self, peer, pairs, layers):

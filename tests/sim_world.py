@@ -81,7 +81,7 @@ class Node:
         rows, seats = pick.choice([4, 16, 64]), pick.choice([2, 4])
         engine = engine_over(self.device, rows, seats, world.chance(0.8), world.chance(0.7))
         plan = SimpleNamespace(settings=SETTINGS, dimensions=SimpleNamespace(max_rows=rows, max_seqs=seats))
-        plan.min_remote_tokens = 4
+        plan.min_remote_tokens, plan.ranks, plan.rank = 4, 1, 0
         reads = Reads(world, self.name, self.device)
         self.worker = Worker(plan, role, engine, Probe("n", True, 1.0), reads, self.name, self.post, self.wake)
         self.inbound, self.outbound, self.mail, self.departed, self.feed = {}, {}, [], [], PrefixFeed()

@@ -2,16 +2,37 @@
 
 import asyncio
 import copy
+import threading
+from concurrent.futures import Future
 
 from served import SECRET
 from tiny import plan_for, record
 
+from batonserve.cluster.follower import run_follower
 from batonserve.cluster.station import Station
 from batonserve.router.dispatch import Dispatcher
 from batonserve.router.fleet import Fleet
 from batonserve.router.lines import Exchange
 from batonserve.router.placement import Policy
 from batonserve.router.redis_registry import RedisRegistry
+
+
+def in_thread(work, *arguments):
+    def run():
+        try:
+            result.set_result(work(*arguments))
+        except Exception as error:  # noqa: BLE001
+            result.set_exception(error)
+
+    result = Future()
+    threading.Thread(target=run, daemon=True).start()
+    return result
+
+
+def follower_thread(plan, invitation, pipelined=None):
+    """A rank's lines and its Gloo group are real, and only its process is shared."""
+    life = in_thread(run_follower, plan, invitation, "127.0.0.1", 0, pipelined)
+    return lambda: repr(life.exception()) if life.done() else None
 
 
 class Cluster:
@@ -27,7 +48,21 @@ class Cluster:
 
     async def start(self, role, **settings):
         plan = plan_for(self.folder, **{"cluster_secret": SECRET, "worker_timeout_seconds": 60} | settings)
-        station = await asyncio.to_thread(Station, plan, role, "127.0.0.1", 0)
+        later = []
+
+        def spawn(invitation):
+            ours = plan.for_rank(role, invitation.rank)
+            if plan.settings.data_parallel_size == 1:
+                return follower_thread(ours, invitation)
+            later.append(in_thread(Station, ours, role, "127.0.0.1", 0, 0, invitation))
+            return lambda: None
+
+        first = await asyncio.to_thread(Station, plan.for_rank(role, 0), role, "127.0.0.1", 0, 0, spawn)
+        for station in [await asyncio.wrap_future(other) for other in later]:
+            await self._enter(station)
+        return await self._enter(first)
+
+    async def _enter(self, station):
         await station.start(RedisRegistry(self.url, "topic", 600))
         self.ending.push_async_callback(station.stop)
         station._worker._imports._token_seconds = 10.0  # so that borrowing beats computing on any machine

@@ -44,6 +44,13 @@ _SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_FACTORS = {"embedding_multiplier": 3.0, "residual_multiplier": 0.7, "attention_multiplier": 0.3, "logits_scaling": 2.0}
+_INNER = {"moe_intermediate_size": 44}
+MIXTURES = {
+    "qwen3-moe": ("Qwen3Moe", {"num_experts": 8, "num_experts_per_tok": 3, "norm_topk_prob": True, **_INNER}),
+    "ernie-moe": ("Ernie4_5_Moe", {"num_hidden_layers": 3, "moe_num_experts": 7, "moe_k": 2, **_INNER}),
+    "granite-moe": ("GraniteMoe", {"num_local_experts": 5, "num_experts_per_tok": 2, **_FACTORS}),
+}
 
 
 class Checkpoints:
@@ -55,6 +62,9 @@ class Checkpoints:
         if key not in self._folders:
             self._folders[key] = self._save(self._root / str(len(self._folders)), family, changes)
         return self._folders[key]
+
+    def mixture(self, name="ernie-moe", **changes):
+        return self.get(MIXTURES[name][0], **MIXTURES[name][1] | changes)
 
     def chatty(self):
         """With the marker tokens, chat template and generation defaults of a model that reasons and calls tools."""
@@ -73,11 +83,11 @@ class Checkpoints:
 
     def _save(self, folder, family, changes):
         """Weights are large enough for attention to be sharp, so that a wrong rotation changes the logits."""
-        torch.manual_seed(0)
+        torch.manual_seed(changes.pop("seed", 0))
         config = getattr(transformers, f"{family}Config")(**_SIZES | json.loads(json.dumps(changes)))
         model = transformers.AutoModelForCausalLM.from_config(config)
         for name, weight in model.named_parameters():
-            deviation = 1.2 * weight.shape[-1] ** -0.5 if weight.ndim == 2 else 0.3
+            deviation = 1.2 * weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.3
             weight.data.normal_(1.0 if "norm" in name else 0.0, deviation)
         model.save_pretrained(folder, max_shard_size="600KB")
         stand_in(VOCABULARY).save_pretrained(folder)
@@ -106,7 +116,7 @@ def record(tokens, max_tokens=12, seed=0, **options):
 
 def essence(output):
     scores = output.opening.prompt if output.opening else []
-    return output.token, output.logprob, output.top, output.finish, output.rank, scores
+    return output.token, output.logprob, output.top, output.finish, output.rank, scores, output.routes
 
 
 def generate(engine, records):

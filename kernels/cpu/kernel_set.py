@@ -6,14 +6,16 @@ import numpy as np
 from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch, Draws
-from batonserve.kernels.cpu import attention, editing, matmul, rowwise, sampling
+from batonserve.kernels.cpu import attention, editing, experts, matmul, rowwise, sampling
 from batonserve.kernels.edits import Edits
+from batonserve.kernels.experts import Groups, Routing
 from batonserve.kernels.interface import Dimensions, Kernels, Matrix
-from batonserve.kernels.tensor import NUMPY_TYPES, Tensor, convert
+from batonserve.kernels.tensor import NUMPY_TYPES, Tensor, as_bytes, convert
 
 
 class CpuKernels(Kernels):
     name = "cpu"
+    keeps_weights = False
 
     def __init__(self, backend: Backend, dimensions: Dimensions, threads: int | None = None) -> None:
         if dimensions.dtype == "float16":
@@ -25,7 +27,7 @@ class CpuKernels(Kernels):
         self._no_rows = self._no_vector.reshape(0, 0)
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        outputs, inputs = weight.shape
+        outputs, inputs = weight.shape[-2:]
         return Matrix(self.backend.upload(matmul.to_panels(weight.array)), outputs, inputs, bias)
 
     def normal(self, shape: tuple[int, ...], key: int, deviation: float) -> Tensor:
@@ -40,9 +42,14 @@ class CpuKernels(Kernels):
     def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         np.take(x.array, rows.array, axis=0, out=out.array)
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, gain: Tensor, epsilon: float, out: Tensor) -> None:
+    def join_columns(self, parts: Tensor, out: Tensor) -> None:
+        out.array[...] = np.hstack(list(parts.array))[:, : out.shape[1]]
+
+    def add_norm(
+        self, residual: Tensor, update: Tensor | None, gain: Tensor, epsilon: float, out: Tensor, share: float = 1.0
+    ) -> None:
         added = self._no_rows if update is None else update.array
-        rowwise.add_norm(residual.array, added, gain.array, epsilon, out.array)
+        rowwise.add_norm(residual.array, added, gain.array, epsilon, out.array, share)
 
     def linear(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
         bias = self._no_vector if weight.bias is None else weight.bias.array
@@ -50,6 +57,42 @@ class CpuKernels(Kernels):
 
     def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
         rowwise.swiglu(gate_up.array, out.array)
+
+    def route(
+        self,
+        logits: Tensor,
+        bias: Tensor | None,
+        positions: Tensor | None,
+        rule: Routing,
+        choices: Tensor,
+        weights: Tensor,
+    ) -> None:
+        biases = np.empty(0, np.float32) if bias is None else bias.array
+        places = np.empty(0, np.int32) if positions is None else positions.array
+        floor = -1.0 if rule.floor is None else rule.floor
+        experts.route(logits.array, biases, places, rule.experts, rule.top_k, floor, choices.array, weights.array)
+
+    def group(self, choices: Tensor, groups: Groups) -> None:
+        experts.group(choices.array.ravel(), groups.first, groups.stride, groups.counts.array, groups.order.array)
+
+    def grouped_linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor) -> None:
+        counts, order = groups.counts.array, groups.order.array[:, : len(out)]
+        slots, outputs = order[np.arange(len(out)) < counts[:, None]], out.shape[-1]
+        inputs = x.array.reshape(-1, weight.inputs)[slots // (out.shape[1] if len(x.shape) == 2 else 1)]
+        product = np.empty((len(slots), weight.outputs), out.array.dtype)
+        experts.grouped_linear(convert(inputs, "float32"), weight.data.array, counts, product, self._threads)
+        if outputs != weight.outputs:
+            whole, product = product, np.empty((len(slots), outputs), product.dtype)
+            rowwise.swiglu(whole, product)
+        out.array.reshape(-1, outputs)[slots] = product
+
+    def combine(self, parts: Tensor, choices: Tensor, weights: Tensor, out: Tensor) -> None:
+        experts.combine(parts.array, choices.array, weights.array, out.array)
+
+    def store_choices(self, choices: Tensor, top_k: int, batch: Batch, cache: Tensor, at: int) -> None:
+        plane, first = divmod(at, as_bytes(cache).shape[-1])
+        target = as_bytes(cache).array[:, plane, ..., first : first + top_k]
+        experts.store_choices(choices.array[:, :top_k], *_paging(batch), target)
 
     def rope_store(
         self, qkv: Tensor, gains: Tensor | None, epsilon: float, rotations: Tensor, batch: Batch, cache: Tensor

@@ -14,11 +14,12 @@ _ROW_GROUP = 96
 
 def to_panels(weight: np.ndarray) -> np.ndarray:
     """Lay out a weight. float32 values that are all bfloat16 values are stored as such: half the bytes, same sums."""
-    if weight.dtype == np.float32 and not weight.view(np.uint16)[:, ::2].any():
-        weight = weight.view(np.uint16)[:, 1::2]
-    if padding := -len(weight) % (2 * LANES):
-        weight = np.pad(weight, ((0, padding), (0, 0)))
-    return np.ascontiguousarray(weight.reshape(-1, LANES, weight.shape[1]).transpose(0, 2, 1))
+    if weight.dtype == np.float32 and not weight.view(np.uint16)[..., ::2].any():
+        weight = weight.view(np.uint16)[..., 1::2]
+    *experts, outputs, inputs = weight.shape
+    if padding := -outputs % (2 * LANES):
+        weight = np.pad(weight, [*[(0, 0)] * len(experts), (0, padding), (0, 0)])
+    return np.ascontiguousarray(weight.reshape(*experts, -1, LANES, inputs).swapaxes(-1, -2))
 
 
 @compiled
@@ -58,7 +59,7 @@ def _one_row(x: np.ndarray, row: int, panels: np.ndarray, panel: int, sums: np.n
 
 
 @compiled
-def _share(x: np.ndarray, panels: np.ndarray, bias: np.ndarray, out: np.ndarray, first: int, stop: int) -> None:
+def product_share(x: np.ndarray, panels: np.ndarray, bias: np.ndarray, out: np.ndarray, first: int, stop: int) -> None:
     """Compute the outputs of panel pairs `first` to `stop`."""
     rows, outputs = out.shape
     sums = np.empty(12 * LANES, np.float32)
@@ -87,7 +88,7 @@ def linear(x: np.ndarray, panels: np.ndarray, bias: np.ndarray, out: np.ndarray,
     """`x` is float32, and `bias` is empty where there is none."""
     pairs = len(panels) // 2
     for thread in prange(threads):
-        _share(x, panels, bias, out, thread * pairs // threads, (thread + 1) * pairs // threads)
+        product_share(x, panels, bias, out, thread * pairs // threads, (thread + 1) * pairs // threads)
 
 
 @compiled

@@ -11,11 +11,13 @@ def _inverse_rms(x: np.ndarray, at: int, size: int, epsilon: float) -> np.float3
 
 
 @compiled
-def add_norm(residual: np.ndarray, update: np.ndarray, gain: np.ndarray, epsilon: float, out: np.ndarray) -> None:
+def add_norm(
+    residual: np.ndarray, update: np.ndarray, gain: np.ndarray, epsilon: float, out: np.ndarray, share: float
+) -> None:
     """`update` has no rows where there is nothing to add."""
     width = residual.shape[1]
     for i in range(update.size):
-        put(residual, i, get(residual, i) + get(update, i))
+        put(residual, i, get(residual, i) + np.float32(share) * get(update, i))
     for at in range(0, residual.size, width):
         scale = _inverse_rms(residual, at, width, epsilon)
         for i in range(width):

@@ -7,18 +7,21 @@ from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch, Draws
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.edits import Edits
+from batonserve.kernels.experts import Groups, Routing
 from batonserve.kernels.gpu import editing, rowwise, sampling
 from batonserve.kernels.gpu.launch import INTERPRETED, Launcher, card_of
+from batonserve.kernels.gpu.mixture import Mixture
 from batonserve.kernels.gpu.paged import PagedAttention
 from batonserve.kernels.gpu.products import Products
 from batonserve.kernels.interface import Dimensions, Kernels, Matrix
-from batonserve.kernels.tensor import Tensor
+from batonserve.kernels.tensor import Tensor, as_bytes
 
 SEGMENT = 512
 
 
 class TritonKernels(Kernels):
     name = "triton"
+    keeps_weights = True
 
     def __init__(self, backend: Backend, dimensions: Dimensions, segment: int = SEGMENT) -> None:
         super().__init__(backend, dimensions)
@@ -27,12 +30,13 @@ class TritonKernels(Kernels):
         self._launch = Launcher(backend, self._card)
         self.products = Products(backend, self._launch, self._card, dimensions.dtype)
         self.paged = PagedAttention(backend, self._launch, self._card, dimensions, segment)
+        self.mixture = Mixture(self._launch, self._card)
         self.layout = self.paged.layout
         self._chunks = cdiv(dimensions.vocabulary, sampling.CHUNK)
         self._summaries = backend.zeros((dimensions.max_seqs, self._chunks, sampling.SUMMARY_WORDS), "float32")
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return Matrix(weight, weight.shape[0], weight.shape[1], bias)
+        return Matrix(weight, weight.shape[-2], weight.shape[-1], bias)
 
     def normal(self, shape: tuple[int, ...], key: int, deviation: float) -> Tensor:
         out = self.backend.empty(shape, self.dimensions.dtype)
@@ -45,14 +49,22 @@ class TritonKernels(Kernels):
     def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         self._gather(x, rows, None, out)
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, gain: Tensor, epsilon: float, out: Tensor) -> None:
+    def join_columns(self, parts: Tensor, out: Tensor) -> None:
+        (rows, width), part = out.shape, parts.shape[2]
+        self._launch(rowwise.join_columns, (rows, cdiv(width, 1024)), parts, out, part, width, TILE=1024)
+
+    def add_norm(
+        self, residual: Tensor, update: Tensor | None, gain: Tensor, epsilon: float, out: Tensor, share: float = 1.0
+    ) -> None:
         rows, width = residual.shape
         tile = next_power_of_2(width)
-        arguments = residual, update, gain, out, epsilon, width, tile
+        arguments = residual, update, gain, out, epsilon, share, width, tile
         self._launch.for_rows(rows)(rowwise.add_norm, (rows,), *arguments, num_warps=min(16, max(1, tile // 512)))
 
     def linear(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
-        if tile := self.products.choose(x, weight, gated=False):
+        if out.dtype != x.dtype:
+            self.products.run(x, weight, out, self.products.tiles.narrow(len(x)))
+        elif tile := self.products.choose(x, weight, gated=False):
             self.products.run(x, weight, out, tile)
         else:
             self.backend.matmul(x, weight.data, out)
@@ -67,6 +79,29 @@ class TritonKernels(Kernels):
     def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
         rows, width = out.shape
         self._launch.for_rows(rows)(rowwise.swiglu, (rows * cdiv(width, 2048),), gate_up, out, width, TILE=2048)
+
+    def route(
+        self,
+        logits: Tensor,
+        bias: Tensor | None,
+        positions: Tensor | None,
+        rule: Routing,
+        choices: Tensor,
+        weights: Tensor,
+    ) -> None:
+        self.mixture.route(logits, bias, positions, rule, choices, weights)
+
+    def group(self, choices: Tensor, groups: Groups) -> None:
+        self.mixture.group(choices, groups)
+
+    def grouped_linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor) -> None:
+        self.mixture.linear(x, weight, groups, out)
+
+    def combine(self, parts: Tensor, choices: Tensor, weights: Tensor, out: Tensor) -> None:
+        self.mixture.combine(parts, choices, weights, out)
+
+    def store_choices(self, choices: Tensor, top_k: int, batch: Batch, cache: Tensor, at: int) -> None:
+        self.mixture.store_choices(choices, top_k, batch, as_bytes(cache), at)
 
     def rope_store(
         self, qkv: Tensor, gains: Tensor | None, epsilon: float, rotations: Tensor, batch: Batch, cache: Tensor

@@ -31,12 +31,23 @@ def gather(
 
 
 @triton.jit
+def join_columns(
+    parts: tl.tensor, out: tl.tensor, PART: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    await_inputs(CHAINED)
+    values = tl.load(parts + (columns // PART * tl.num_programs(0) + row) * PART + columns % PART, columns < WIDTH)
+    tl.store(out + row * WIDTH + columns, values, columns < WIDTH)
+
+
+@triton.jit
 def add_norm(
     residual: tl.tensor,
     update: tl.tensor,
     gain: tl.tensor,
     out: tl.tensor,
     epsilon: tl.tensor,
+    SHARE: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -48,7 +59,8 @@ def add_norm(
     await_inputs(CHAINED)
     x = tl.load(residual + at, inside, other=0.0)
     if update is not None:
-        x = (x.to(tl.float32) + tl.load(update + at, inside, other=0.0).to(tl.float32)).to(x.dtype)
+        added = tl.load(update + at, inside, other=0.0).to(tl.float32)
+        x = (x.to(tl.float32) + (added if SHARE == 1.0 else added * SHARE)).to(x.dtype)
         tl.store(residual + at, x, inside)
     x = x.to(tl.float32)
     tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * gains, inside)

@@ -99,6 +99,10 @@ class Tiles:
             return Tile(m, 32, 256 if roomy and m <= 32 and not gated else 128 if m <= 64 else 64, 4, stages)
         return Tile(m, 64, 128 if m <= 64 else 64, 4, stages)
 
+    def narrow(self, rows: int) -> Tile:
+        """For a router, whose few outputs would leave most processors idle in wider tiles."""
+        return Tile(16, 16, 256, 2, 3) if rows <= 256 else Tile(64, 32, 128, 4, 3)
+
 
 def candidates(card: Card, rows: int, gated: bool) -> Iterator[Tile]:
     """The tiles worth timing. A gated tile has `n` columns of each half, so it is given half the width."""

@@ -1,18 +1,23 @@
 """Offline generation in this process, with the engine and the text handling that a cluster uses."""
 
 import contextlib
+import functools
 import math
+import os
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from batonserve.engine.assembly import build_engine
-from batonserve.engine.plan import make_plan
-from batonserve.errors import RequestError
+from batonserve.engine.assembly import build_engine, load_kernels
+from batonserve.engine.core import Engine
+from batonserve.engine.plan import Plan, make_plan
+from batonserve.errors import BatonError, RequestError
 from batonserve.router.answer import Answer, Delta, Finish, best
 from batonserve.router.conversation import Conversation
 from batonserve.router.intake import Intake, Job
@@ -42,6 +47,8 @@ class CompletionOutput:
     cumulative_logprob: float | None
     reasoning_content: str | None
     tool_calls: list[ToolCall]
+    routed_experts: np.ndarray | None = None
+    """[the prompt's tokens and all but the last of these, expert layers, top k]"""
 
 
 @dataclass(frozen=True)
@@ -60,12 +67,21 @@ class LLM:
         """`settings` are those of `baton serve`, with underscores."""
         plan = make_plan(make_settings(model=str(model), **settings))
         self._intake = Intake(plan)
-        self._engine = build_engine(plan)
+        self._engine = _start(plan.for_rank("decode", 0))
+        weakref.finalize(self, self._engine.rank.crew.close)
         self._running = threading.Lock()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's own, which a call without `sampling_params` uses."""
         return SamplingParams(**self._intake.defaults)
+
+    def update_weights(self, folder: str | os.PathLike[str]) -> None:
+        """Load another checkpoint of the same shape in place, and drop the prefix cache."""
+        rank = self._engine.rank
+        rank.check(str(folder))
+        with self._running:
+            rank.load(str(folder))
+            self._engine.adopt(rank.fingerprint())
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, use_tqdm: bool = True
@@ -142,8 +158,22 @@ class LLM:
                 cumulative_logprob=math.fsum(output.logprob or 0.0 for output in delta.outputs) if listed else None,
                 reasoning_content=delta.reasoning or None,
                 tool_calls=[ToolCall(call.name or "", call.arguments) for call in delta.calls],
+                routed_experts=delta.routes(self._intake.route_shape) if params.return_routed_experts else None,
             )
             for place, delta in enumerate(joined[index] for index in best(joined, params.n))
         ]
         scores = None if params.prompt_logprobs is None else [None, *by_token_id(tokenizer, first.opening.prompt)]
         return RequestOutput(text, first.record.tokens, outputs, scores, params.seed, first.opening.cached_tokens)
+
+
+def _start(plan: Plan) -> Engine:
+    """Later ranks are child processes, which end when this one or the `LLM` does."""
+    if plan.ranks == 1:
+        return build_engine(plan)
+    if plan.settings.data_parallel_size > 1:
+        raise BatonError("data_parallel_size is for a cluster. Offline, use tensor_parallel_size.")
+    from batonserve.cluster import follower, gang, muster
+
+    kernels = load_kernels(plan)
+    crew = gang.Gang(muster.gather(plan, kernels.backend, "127.0.0.1", functools.partial(follower.start_child, plan)))
+    return build_engine(plan, kernels, card_share=follower.card_share(plan), crew=crew)

@@ -1,7 +1,8 @@
 """What ingresses and workers tell each other. Messages are msgpack, checked against these types; none is pickled.
 
     ingress ── Resume, Cancel, Recall, Stay, Ping, Drain, Assign ──▶ any worker ── Prefill, Release ─────────▶ any worker
-            ◀─ Outputs, Refused, Recalled, Shed, Pong ──────────────            ◀─ Offer, Released, Refused ─
+            ── Inspect, Reload ────────────────────────────────────▶            ◀─ Offer, Released, Refused ─
+            ◀─ Outputs, Refused, Recalled, Shed, Pong, Inspected ───
 
 Any of them may be lost, late or repeated, and that costs only time.
 """
@@ -13,7 +14,7 @@ import msgspec
 from batonserve.sampling_params import SamplingParams
 
 Role = Literal["prefill", "decode"]
-WorkerState = Literal["ready", "draining", "drained"]
+WorkerState = Literal["ready", "loading", "draining", "drained"]
 FinishReason = Literal["stop", "length"]
 Section = Literal["undecided", "reasoning", "answer"]
 
@@ -65,6 +66,8 @@ class Output(msgspec.Struct, array_like=True, gc=False):
     """Why the answer cannot go on. The token then means nothing."""
     position: int = 0
     """A generated token's place among the record's."""
+    routes: bytes | None = None
+    """The experts of the token before it, a byte for each. An answer's first token has those of the whole prompt."""
 
 
 class Spent(msgspec.Struct, array_like=True):
@@ -99,6 +102,13 @@ class PoolLayout(msgspec.Struct, frozen=True):
         return self.layers * self.blocks * self.block_bytes
 
 
+class Grain(msgspec.Struct, frozen=True):
+    """How finely a cluster's blocks are cut, so that each rank of any of its gangs has whole pieces."""
+
+    planes: int = 1
+    slices: int = 1
+
+
 class PoolDescriptor(msgspec.Struct, frozen=True):
     """What a peer needs to read a pool, besides the secret."""
 
@@ -106,6 +116,9 @@ class PoolDescriptor(msgspec.Struct, frozen=True):
     host: str
     port: int
     layout: PoolLayout
+    grain: Grain = Grain()
+    others: "tuple[PoolDescriptor, ...]" = ()
+    """Those of a gang's later ranks."""
 
 
 class Donor(msgspec.Struct, frozen=True):
@@ -129,6 +142,8 @@ class Resume(_Message):
     prefill: str | None = None
     """The address of a worker that may compute the known tokens' KV."""
     donor: Donor | None = None
+    weights: str | None = None
+    """The model fingerprint that the worker is thought to have. It may have loaded others since."""
 
 
 class Cancel(_Message):
@@ -179,6 +194,24 @@ class Drain(_Message):
 
 class Assign(_Message):
     role: Role
+
+
+class Inspect(_Message):
+    """Say whether the weights in this folder could be loaded."""
+
+    folder: str
+
+
+class Inspected(_Message):
+    folder: str
+    error: str | None
+
+
+class Reload(_Message):
+    """Take no more requests, and load these weights. The serial 0, with no folder, stands for those of the start."""
+
+    serial: int = 0
+    folder: str | None = None
 
 
 class Outputs(_Message):
@@ -285,10 +318,18 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     """By the sequences that hold none yet."""
     steps: int = 0
     busy_seconds: float = 0.0
+    weights_serial: int = 0
+    weights_error: tuple[int, str] | None = None
+    """Why it has not loaded the weights of that serial."""
+    ranks: int = 1
+    """In its gang."""
+    rank: int = 0
+    """Later ranks report only if the gang is `data_parallel`, where each is a worker."""
+    data_parallel: bool = False
 
 
-_ToWorker = Resume | Cancel | Recall | Stay | Ping | Drain | Assign | Prefill | Release
-Message = _ToWorker | Outputs | Refused | Recalled | Shed | Pong | Offer | Released
+_ToWorker = Resume | Cancel | Recall | Stay | Ping | Drain | Assign | Inspect | Reload | Prefill | Release
+Message = _ToWorker | Outputs | Refused | Recalled | Shed | Pong | Inspected | Offer | Released
 
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(Message).decode

@@ -84,6 +84,8 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     logprobs: int | None = None
     """Report each token's logprob, with this many of the likeliest alternatives."""
     prompt_logprobs: int | None = None
+    return_routed_experts: bool = False
+    """Report the experts that each token used in each layer."""
     truncate_prompt_tokens: int | None = None
     """Keep the prompt's last so many tokens. -1 keeps as many as leave room for the answer."""
     cache_salt: str | None = None

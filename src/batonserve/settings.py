@@ -66,8 +66,11 @@ class EngineSettings(BaseModel):
     )
     num_gpu_blocks_override: int | None = Field(None, ge=1, description="A worker's KV blocks, on any device.")
     enable_prefix_caching: bool = Field(True, description="Reuse the KV of tokens seen before.")
-    swap_space: float = Field(0, ge=0, description="GiB of host memory in which each worker keeps evicted prefixes.")
+    swap_space: float = Field(0, ge=0, description="GiB of host memory in which each rank keeps evicted prefixes.")
     enforce_eager: bool = Field(False, description="Do not capture CUDA graphs.")
+    tensor_parallel_size: int = Field(1, ge=1, le=64, description="Ranks that share each worker's weights and KV.")
+    enable_expert_parallel: bool = Field(False, description="Give each rank some experts whole, not a part of each.")
+    enable_return_routed_experts: bool = Field(False, description="Keep each token's experts, for requests that ask.")
     cpu_threads: int | None = Field(None, ge=1, description="A CPU worker's threads. Default: every core.")
 
     @field_validator(*_CHOICES, mode="before", check_fields=False)
@@ -95,6 +98,10 @@ class Settings(EngineSettings):
     port: int = Field(8000, ge=1, le=65535, description="The port that HTTP listens on.")
     prefill: int = Field(1, ge=0, le=1024, description="Prefill workers. 0 is undivided serving.")
     decode: int = Field(1, ge=1, le=1024, description="Decode workers.")
+    prefill_tensor_parallel_size: int | None = Field(
+        None, ge=1, le=64, description="For the workers that start as prefill. Default: --tensor-parallel-size."
+    )
+    data_parallel_size: int = Field(1, ge=1, le=64, description="Ranks with requests of their own, that share experts.")
     ingress: int = Field(1, ge=1, le=1024, description="Ingress replicas.")
     scaling: dict[str, Any] | None = Field(
         None, description='Live settings as JSON, such as {"decode": {"max_replicas": 4}}. Default: fixed pools.'
@@ -173,6 +180,19 @@ class Settings(EngineSettings):
     def _sound_scaling(self) -> "Settings":
         self.live()
         return self
+
+    @model_validator(mode="after")
+    def _sound_gangs(self) -> "Settings":
+        if self.data_parallel_size > 1 and not self.enable_expert_parallel:
+            raise BatonError("--data-parallel-size needs --enable-expert-parallel. For plain replicas, raise --decode.")
+        if self.data_parallel_size > 1 and max(self.tensor_parallel_size, self.prefill_tensor_parallel_size or 1) > 1:
+            raise BatonError("Attention is either data-parallel or tensor-parallel. Set only one of the sizes.")
+        return self
+
+    def ranks(self, home: Deployment) -> int:
+        """In each of a deployment's gangs."""
+        own = self.prefill_tensor_parallel_size if home == "prefill" else None
+        return (own or self.tensor_parallel_size) * self.data_parallel_size
 
     def live(self, changes: object = None) -> Scaling:
         """The live settings that a cluster starts with."""

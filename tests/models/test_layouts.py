@@ -8,7 +8,8 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.numpy
-from tiny import engine_for, generate, plan_for, prompt, record
+import transformers
+from tiny import MIXTURES, engine_for, generate, plan_for, prompt, record
 
 from batonserve import BatonError
 from batonserve.models.checkpoint import open_checkpoint
@@ -21,18 +22,18 @@ SQUARE = {"hidden_size": 256, "intermediate_size": 256, "num_key_value_heads": 4
 
 @pytest.fixture
 def rewrite(checkpoints, tmp_path):
-    def write(config, groups=None, prefix="model.", turn_head=True, pickled=False, **sizes):
+    def write(config, groups=None, prefix="model.", turn_head=True, pickled=False, original=None, **sizes):
         """With `groups`, QKV and the MLP's inputs are fused, QKV in that many runs."""
-        original = checkpoints.get("Ernie4_5", use_bias=True, tie_word_embeddings=False, **sizes)
+        original = original or checkpoints.get("Ernie4_5", use_bias=True, tie_word_embeddings=False, **sizes)
         arrays = open_checkpoint(original)
-        for layer, kind in [(f"model.layers.{i}", kind) for i in range(2) for kind in ("weight", "bias") if groups]:
-            runs = [np.split(arrays.pop(f"{layer}.self_attn.{part}_proj.{kind}"), groups) for part in "qkv"]
-            arrays[f"{layer}.self_attn.qkv_proj.{kind}"] = np.concatenate(
-                [x for run in zip(*runs, strict=True) for x in run]
-            )
-            halves = [arrays.pop(f"{layer}.mlp.{part}_proj.{kind}") for part in ("gate", "up")]
-            arrays[f"{layer}.mlp.up_gate_proj.{kind}"] = np.concatenate(halves)
-        turning = ("_proj.weight", "lm_head.weight") if turn_head else "_proj.weight"
+        for name in list(arrays) if groups else ():
+            if "q_proj" in name:
+                runs = [np.split(arrays.pop(name.replace("q_proj", f"{part}_proj")), groups) for part in "qkv"]
+                arrays[name.replace("q_", "qkv_")] = np.concatenate([x for run in zip(*runs, strict=True) for x in run])
+            elif "gate_proj" in name:
+                halves = [arrays.pop(name.replace("gate", part)) for part in ("gate", "up")]
+                arrays[name.replace("gate", "up_gate")] = np.concatenate(halves)
+        turning = ("_proj.weight", "gate.weight", *["lm_head.weight"] * turn_head)
         arrays = {
             name.replace("model.", prefix): (x.T if name.endswith(turning) else x).copy() for name, x in arrays.items()
         }
@@ -85,6 +86,20 @@ def test_a_layout_that_cannot_be_told_needs_the_setting(rewrite, layout, setting
     with pytest.raises(BatonError, match="Set --checkpoint-layout"):
         engine_for(rewritten)
     assert_same(original, rewritten, checkpoint_layout=setting)
+
+
+@pytest.mark.parametrize(
+    ("config", "groups", "prefix"), [({}, None, "model."), ({}, 1, "ernie."), ({}, 1, "model."), (NATIVE, 2, "model.")]
+)
+def test_ernies_experts_in_paddles_layouts(rewrite, checkpoints, config, groups, prefix):
+    assert_same(*rewrite(config, groups, prefix, original=checkpoints.mixture(moe_intermediate_size=48)))
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_experts_that_are_stored_as_one_tensor(checkpoints, tmp_path, name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoints.mixture(name))
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert_same(checkpoints.mixture(name), tmp_path)
 
 
 def test_a_pickle_that_names_a_function_is_refused(rewrite):

@@ -243,7 +243,7 @@ def test_a_request_is_deferred_until_its_time_is_up_unless_it_has_priority():
     async def scenario():
         ingress, records = world.ingress(), [request(world.random, [1] * n, priority=p) for n, p in sizes]
         ingress.triage.scaling = Scaling().edited({"defer_s": 5, "prefill.first_token_ms": 5})
-        node.worker.engine.step = lambda: []
+        node.worker.engine.step = list
         clients = []
         for record in records:
             clients.append(asyncio.create_task(answer(ingress, record)))

@@ -1,0 +1,64 @@
+"""A later rank of a tensor-parallel gang, and the means to start one as a child process, where there is no Ray."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+
+import msgspec
+
+from batonserve.children import start_module
+from batonserve.cluster.gang import follow
+from batonserve.cluster.muster import Invitation, attend
+from batonserve.cluster.pools import open_endpoint
+from batonserve.engine.assembly import load_kernels
+from batonserve.engine.crew import Crew
+from batonserve.engine.plan import Plan, make_plan
+from batonserve.engine.rank import Rank
+from batonserve.kernels.tensor import Tensor
+from batonserve.kvtransfer import Endpoint, PoolLayout
+from batonserve.settings import EngineSettings, make_settings
+
+
+def run_follower(
+    plan: Plan, invitation: Invitation, host: str, card_share: float, pipelined: bool | None = None
+) -> None:
+    """Returns when the first rank has gone. In a cluster, its pool is open to peers."""
+    kernels, endpoints = load_kernels(plan), list[Endpoint]()
+    muster = attend(plan, kernels.backend, host, invitation)
+
+    def allocate(layout: PoolLayout) -> Tensor:
+        endpoints.append(open_endpoint(plan, layout, kernels.backend, host, f"rank{plan.rank}"))
+        return endpoints[0].pool.blocks
+
+    try:
+        crew, shared = Crew(muster.group, muster.graphs), allocate if plan.settings.cluster_secret else None
+        pipelined = bool(plan.gpus) if pipelined is None else pipelined
+        rank = Rank(plan, kernels, crew, shared, card_share, pipelined, lambda _: None)
+        follow(rank, next(iter(endpoints), None), muster.wires[0])
+    finally:
+        muster.wires[0].close()
+        for endpoint in endpoints:
+            endpoint.close()
+
+
+def card_share(plan: Plan) -> float:
+    """For ranks on this machine, which take its cards in turn."""
+    return 1 / -(-plan.ranks // plan.gpus) if plan.gpus else 1.0
+
+
+def start_child(plan: Plan, invitation: Invitation) -> Callable[[], str | None]:
+    cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(plan.gpus)))).split(",")
+    card = {"CUDA_VISIBLE_DEVICES": cards[invitation.rank % plan.gpus]} if plan.gpus else {}
+    child = start_module(__name__, env=card, stdin=subprocess.PIPE)
+    assert child.stdin
+    with child.stdin:
+        settings = plan.settings.model_dump(include=set(EngineSettings.model_fields))
+        child.stdin.write(msgspec.json.encode((settings, plan.gpus, invitation)))
+    return lambda: None if child.poll() is None else f"its process ended with status {child.returncode}."
+
+
+if __name__ == "__main__":
+    values, gpus, invited = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[dict, int, Invitation])
+    ours = make_plan(make_settings(**values), gpus).for_rank("decode", invited.rank)
+    run_follower(ours, invited, invited.host, card_share(ours))

@@ -1,0 +1,129 @@
+"""How a gang's ranks find each other. Each later rank has one line to the first, on which both prove a secret."""
+
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from batonserve.engine.plan import Plan
+from batonserve.errors import BatonError
+from batonserve.kernels.backend import Backend, Group
+from batonserve.kernels.staged_group import StagedGroup
+from batonserve.kvtransfer import TransferError
+from batonserve.kvtransfer.line import Line, Note
+
+_MUSTER_SECONDS = 1800
+"""A rank on another node may have the model to download."""
+_LINE_SECONDS = 30
+
+
+class Invitation(msgspec.Struct, frozen=True):
+    rank: int
+    host: str
+    port: int
+    secret: bytes
+
+
+Spawn = Callable[[Invitation], Callable[[], str | None]]
+"""Starts a rank. It gives a function that tells why the rank has ended, if it has."""
+
+
+class _Here(Note):
+    rank: int
+    card: str
+
+
+class _Meet(Note):
+    port: int
+    staged: bool
+
+
+class Wire:
+    """A line that any thread may send on."""
+
+    def __init__(self, line: Line) -> None:
+        self._line = line
+        self._sending = threading.Lock()
+
+    def send(self, note: Note) -> None:
+        with self._sending:
+            self._line.send(note)
+
+    def receive(self, kinds: Any) -> Any:
+        self._line.stirs(wait=True)
+        return self._line.receive(kinds)
+
+    def listen(self, kinds: Any, hear: Callable[[Any], None], lose: Callable[[str], None]) -> None:
+        """From now on a thread takes in what comes, until the line ends."""
+
+        def run() -> None:
+            try:
+                while True:
+                    hear(self.receive(kinds))
+            except (OSError, TransferError) as error:
+                lose(str(error))
+
+        threading.Thread(target=run, name="gang", daemon=True).start()
+
+    def close(self) -> None:
+        self._line.interrupt()
+
+
+@dataclass(frozen=True)
+class Muster:
+    wires: list[Wire]
+    """To the later ranks in their order, or to the first."""
+    group: Group
+    graphs: bool
+
+
+def gather(plan: Plan, backend: Backend, host: str, spawn: Spawn) -> Muster:
+    """The first rank's side."""
+    secret, deadline = secrets.token_bytes(32), time.monotonic() + _MUSTER_SECONDS
+    wires, cards = dict[int, Wire](), {_card()}
+    with socket.create_server((host, 0)) as server:
+        endings = [spawn(Invitation(rank, host, server.getsockname()[1], secret)) for rank in range(1, plan.ranks)]
+        server.settimeout(0.2)
+        while len(wires) < len(endings):
+            if cause := next(filter(None, (ending() for ending in endings)), None):
+                raise BatonError(f"A rank did not start: {cause}")
+            if time.monotonic() > deadline:
+                raise BatonError(f"Only {1 + len(wires)} of {plan.ranks} ranks started in {_MUSTER_SECONDS} s.")
+            try:
+                line = Line(server.accept()[0], _LINE_SECONDS)
+                line.admit(secret, "gang")
+                here = line.receive(_Here)
+            except (OSError, TransferError):  # nobody has come, or a stranger has
+                continue
+            wires[here.rank] = Wire(line)
+            cards.add(here.card)
+    with socket.create_server((host, 0)) as unused:
+        meet = _Meet(unused.getsockname()[1], staged=bool(plan.gpus) and len(cards) < plan.ranks)
+    for wire in wires.values():
+        wire.send(meet)
+    return _join(plan, backend, host, host, meet, [wires[rank] for rank in sorted(wires)])
+
+
+def attend(plan: Plan, backend: Backend, host: str, invitation: Invitation) -> Muster:
+    """A later rank's side."""
+    line = Line(socket.create_connection((invitation.host, invitation.port), _LINE_SECONDS), _LINE_SECONDS)
+    line.prove(invitation.secret, "gang")
+    line.send(_Here(invitation.rank, _card()))
+    wire = Wire(line)
+    return _join(plan, backend, invitation.host, host, wire.receive(_Meet), [wire])
+
+
+def _join(plan: Plan, backend: Backend, first_host: str, host: str, meet: _Meet, wires: list[Wire]) -> Muster:
+    """NCCL refuses ranks that share a card, so those exchange through host memory."""
+    group = (type(backend)("cpu") if meet.staged else backend).join(plan.rank, plan.ranks, first_host, meet.port, host)
+    return Muster(wires, StagedGroup(backend, group) if meet.staged else group, graphs=not meet.staged)
+
+
+def _card() -> str:
+    return f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES', '0').split(',')[0]}"

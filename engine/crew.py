@@ -1,0 +1,45 @@
+"""What an engine asks of the other ranks of its gang. The plain class is for a rank that has none to tell."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from batonserve.kernels.backend import Group
+from batonserve.kernels.blocks import Pairs
+
+
+class Crew:
+    def __init__(self, group: Group | None = None, graphs: bool = True) -> None:
+        self.group = group
+        self.graphs = graphs
+        """Whether the group's exchanges can be captured."""
+        self.wake: Callable[[], None] = lambda: None
+        """Called from any thread when the engine's loop is needed."""
+
+    def agree(self, rows: int, mixed: bool) -> tuple[int, bool]:
+        """The size and kind of the step that all ranks are to take together."""
+        return rows, mixed
+
+    def announce(self, words: np.ndarray, rows: int, mixed: bool, count: int) -> None:
+        """Have the others run the step that is about to be launched here."""
+
+    @contextmanager
+    def swapping(self, saving: bool, pairs: Pairs) -> Iterator[None]:
+        """The others copy these blocks while this rank does. They have ended when the context does."""
+        yield
+
+    @contextmanager
+    def loading(self, folder: str | None, only_checking: bool) -> Iterator[None]:
+        """The same for new weights."""
+        yield
+
+    def consent(self, willing: bool) -> bool:
+        """Whether this rank may load. Those that have requests of their own must all be done with them, and willing."""
+        return willing
+
+    def check(self) -> None:
+        """Raise if a rank has been lost."""
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,133 @@
+"""One process's part of an engine: its shard of the weights, its KV cache, and the runner over them."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+
+from batonserve.engine.crew import Crew
+from batonserve.engine.plan import Plan
+from batonserve.engine.runner import Runner
+from batonserve.errors import BatonError
+from batonserve.kernels.backend import Backend
+from batonserve.kernels.blocks import Pairs
+from batonserve.kernels.interface import Kernels
+from batonserve.kernels.tensor import Tensor, nbytes
+from batonserve.messages import PoolLayout, differing_fields
+from batonserve.models.config import ModelConfig, read_config
+from batonserve.models.decoder import Decoder
+from batonserve.models.routes import RouteReader
+from batonserve.models.shard import Ranks
+from batonserve.models.weights import CheckpointWeights, DummyWeights, Weights
+
+GIB = 2**30
+_UNTRACKED_GPU_BYTES = 3 * GIB // 2
+"""Left aside for the CUDA context, compiled kernels and graphs, which the framework does not count."""
+
+
+class Rank:
+    def __init__(
+        self,
+        plan: Plan,
+        kernels: Kernels,
+        crew: Crew,
+        allocate: Callable[[PoolLayout], Tensor] | None,
+        card_share: float,
+        pipelined: bool,
+        report: Callable[[str], None],
+    ) -> None:
+        """All of a gang's ranks are made at the same time."""
+        self._plan, self._kernels, self.crew = plan, kernels, crew
+        settings, config, backend, routes = plan.settings, plan.source.config, kernels.backend, plan.routes
+        report("loading weights")
+        self._weights = self._open(None)
+        model = Decoder(config, kernels, self._weights, Ranks(kernels, plan.shard, plan.owners, crew.group), routes)
+        self.runner = Runner(model, kernels, pipelined, crew)
+        report("compiling kernels")
+        self.runner.warm_up(plan.block_shape)
+
+        layers, block_bytes = config.layers + (routes.layers if routes else 0), nbytes(plan.block_shape, plan.dtype)
+        blocks = self._least(_count_blocks(plan, backend, layers * block_bytes, card_share))
+        layout = PoolLayout(layers, blocks, block_bytes)
+        memory = allocate(layout) if allocate else backend.empty((layout.nbytes,), "uint8")
+        self.cache = memory.view((layers, blocks, *plan.block_shape), plan.dtype)
+        self.routes = RouteReader(routes, kernels, self.cache) if routes else None
+        self.slots = int(settings.swap_space * GIB) // (layers * block_bytes) * settings.enable_prefix_caching
+        """Of the cache's second tier."""
+        if self.slots:
+            shape = layers, self.slots, *plan.block_shape
+            self._tier = backend.host_memory(nbytes(shape, plan.dtype)).view(shape, plan.dtype)
+        if capture := pipelined and crew.graphs and not settings.enforce_eager:
+            report("capturing graphs")
+        self.runner.attach(self.cache, capture)
+
+    def fingerprint(self) -> dict[str, str]:
+        """All that must match for another engine's KV to be of use. The number of ranks is not among it."""
+        plan = self._plan
+        storage = {"dtype": plan.dtype, "block_size": str(plan.dimensions.block_size), "routes": str(bool(plan.routes))}
+        return _compared(plan.source.config) | storage | {"weights": self._weights.fingerprint}
+
+    def swap(self, saving: bool, pairs: Pairs) -> None:
+        """Copy blocks to the second tier or back, and wait."""
+        target, source = (self._tier, self.cache) if saving else (self.cache, self._tier)
+        with self.crew.swapping(saving, pairs):
+            self._kernels.backend.copy_blocks_aside(target, source, pairs)
+
+    def check(self, folder: str | None) -> None:
+        """Raise unless `load` would take this folder."""
+        with self.crew.loading(folder, only_checking=True):
+            self._open(folder).check(self._weights.asked)
+
+    def load(self, folder: str | None) -> None:
+        """Overwrite the weights, while no step runs. None stands for those of the start."""
+        with self.crew.loading(folder, only_checking=False):
+            weights = self._open(folder)
+            weights.overwrite(self._weights)
+            self.runner.model.load(weights)
+            self._kernels.backend.record().synchronize()
+            self._weights = weights
+
+    def _open(self, folder: str | None) -> Weights:
+        settings, source = self._plan.settings, self._plan.source
+        if folder is None and (settings.load_format == "dummy" or not source.folder):
+            return DummyWeights(self._kernels, settings.seed)
+        path = Path(folder or source.folder or "")
+        config = source.config if folder is None else read_config(path)
+        if differing := differing_fields(_compared(config), _compared(source.config)):
+            raise BatonError(f"The model in {folder} differs from the one that is served in {differing}.")
+        return CheckpointWeights(self._kernels, path, config, settings.checkpoint_layout)
+
+    def _least(self, count: int) -> int:
+        """Ranks that share requests share block numbers too."""
+        backend, size = self._kernels.backend, self._plan.shard.size
+        if not self.crew.group or size == 1:
+            return count
+        counts = backend.empty((size, 1), "int32")
+        self.crew.group.all_gather(counts, backend.upload(np.array([count], np.int32)))
+        return int(backend.download(counts).min())
+
+
+def _compared(config: ModelConfig) -> dict[str, str]:
+    return {part.name: str(getattr(config, part.name)) for part in fields(config) if part.compare}
+
+
+def _count_blocks(plan: Plan, backend: Backend, block_bytes: int, card_share: float) -> int:
+    settings = plan.settings
+    if not plan.gpus:
+        if settings.num_gpu_blocks_override or settings.cpu_cache_gib is None:
+            return settings.num_gpu_blocks_override or max(2 * GIB // block_bytes, plan.context_blocks)
+        blocks = int(settings.cpu_cache_gib * GIB) // block_bytes
+        plan.check_pool(blocks, "--cpu-cache-gib")
+        return blocks
+    # Workers that share a card start together, so each counts its own memory and not what is free.
+    allowed = int(backend.card().memory * settings.gpu_memory_utilization * card_share)
+    left = allowed - backend.memory_in_use() - _UNTRACKED_GPU_BYTES
+    blocks = settings.num_gpu_blocks_override or left // block_bytes
+    plan.check_pool(blocks, "--gpu-memory-utilization")
+    if blocks * block_bytes > (free := backend.memory_free()):
+        raise BatonError(
+            f"The KV cache needs {blocks * block_bytes / GIB:.1f} GiB, and the GPU has {free / GIB:.1f} free. "
+            "Lower --gpu-memory-utilization, or stop what else is using the card."
+        )
+    return blocks

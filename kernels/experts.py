@@ -1,0 +1,37 @@
+"""What the kernels of a mixture-of-experts layer are told, and the buffers that pass between them.
+
+A row has one *slot* for each expert that it uses: its top k, and then the shared ones. Slots stay in this order in
+every buffer, and only `order` is permuted. So nothing that is summed depends on how rows were grouped.
+"""
+
+from dataclasses import dataclass
+
+from batonserve.kernels.tensor import Tensor
+
+EMPTY = -1
+"""The expert of a slot that has none."""
+
+
+@dataclass(frozen=True)
+class Routing:
+    experts: int
+    top_k: int
+    floor: float | None
+    """The chosen probabilities are divided by their sum, or by this if that is less. None leaves them."""
+    shared: int = 0
+    """Experts that every row uses, with a weight of 1. They are numbered after the others."""
+
+    @property
+    def slots(self) -> int:
+        return self.top_k + self.shared
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The slots of each of a rank's experts. Its `i`th is the expert `first + i * stride`."""
+
+    counts: Tensor
+    order: Tensor
+    """[experts, the most rows]. A row chooses an expert once at most, so this is the worst case."""
+    first: int = 0
+    stride: int = 1

@@ -1,0 +1,173 @@
+"""The Triton kernels of a mixture-of-experts layer. Grids and buffers fit the worst case, so the host is not asked."""
+
+import triton
+import triton.language as tl
+
+from batonserve.kernels import experts
+from batonserve.kernels.gpu.launch import await_inputs
+from batonserve.kernels.gpu.rowwise import gated
+
+_EMPTY = tl.constexpr(experts.EMPTY)
+
+
+@triton.jit
+def route(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    positions: tl.tensor,
+    choices: tl.tensor,
+    weights: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TERMS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SLOTS: tl.constexpr,
+    FLOOR: tl.constexpr,
+    EXPERT_TILE: tl.constexpr,
+    SLOT_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    row, expert, slot = tl.program_id(0).to(tl.int64), tl.arange(0, EXPERT_TILE), tl.arange(0, SLOT_TILE)
+    real = expert < EXPERTS
+    await_inputs(CHAINED)
+    values = tl.where(real, 0.0, -float("inf"))
+    for term in tl.static_range(TERMS):
+        values += tl.load(logits + (row * TERMS + term) * EXPERTS + expert, real, other=0.0)
+    shares = tl.exp(values - tl.max(values))
+    shares /= tl.sum(shares)
+    scores = shares if bias is None else shares + tl.load(bias + expert, real, other=0.0)
+    # Even with NaN no expert may be chosen twice, or its group would overflow.
+    scores = tl.where(real, tl.where(scores > -1e30, scores, -1e30), -float("inf"))
+    chosen, chosen_shares, mass = EXPERTS + slot - TOP_K, tl.full((SLOT_TILE,), 1.0, tl.float32), 0.0
+    for index in tl.static_range(TOP_K):
+        best = tl.argmax(scores, 0, tie_break_left=True)
+        share = tl.sum(tl.where(expert == best, shares, 0.0))
+        chosen, chosen_shares = tl.where(slot == index, best, chosen), tl.where(slot == index, share, chosen_shares)
+        scores, mass = tl.where(expert == best, -float("inf"), scores), mass + share
+    if FLOOR is not None:
+        chosen_shares = tl.where(slot < TOP_K, chosen_shares / tl.maximum(mass, FLOOR), 1.0)
+    if positions is not None:
+        chosen = tl.where(tl.load(positions + row) < 0, _EMPTY, chosen)
+    tl.store(choices + row * SLOTS + slot, chosen, slot < SLOTS)
+    tl.store(weights + row * SLOTS + slot, chosen_shares, slot < SLOTS)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def group(
+    choices: tl.tensor,
+    counts: tl.tensor,
+    order: tl.tensor,
+    slots: tl.tensor,
+    FIRST: tl.constexpr,
+    STRIDE: tl.constexpr,
+    MOST: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Each program looks through all the slots for one expert, so there are no atomics and no offsets to agree on."""
+    index, count = tl.program_id(0), 0
+    await_inputs(CHAINED)
+    for start in range(0, slots, TILE):
+        slot = start + tl.arange(0, TILE)
+        ours = (tl.load(choices + slot, slot < slots, other=_EMPTY) == FIRST + index * STRIDE).to(tl.int32)
+        tl.store(order + index * MOST + count + tl.cumsum(ours, 0) - 1, slot, ours != 0)
+        count += tl.sum(ours)
+    tl.store(counts + index, count)
+
+
+@triton.jit
+def grouped_linear(
+    x: tl.tensor,
+    weight: tl.tensor,
+    counts: tl.tensor,
+    order: tl.tensor,
+    out: tl.tensor,
+    EXPERTS: tl.constexpr,
+    MOST: tl.constexpr,
+    SLOTS_A_ROW: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    EXPERT_TILE: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Like `matmul.linear`, it walks K upward into one float32 sum. Experts that have no rows are not read."""
+    across: tl.constexpr = (OUTPUTS + TILE_N - 1) // TILE_N
+    tile, column = tl.program_id(0) // across, tl.program_id(0) % across * TILE_N + tl.arange(0, TILE_N)
+    each = tl.arange(0, EXPERT_TILE)
+    await_inputs(CHAINED)
+    sizes = tl.load(counts + each, each < EXPERTS, other=0)
+    tiles = tl.cdiv(sizes, TILE_M)
+    before = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(before.to(tl.int32))
+    if expert < EXPERTS:
+        member = (tile - tl.sum(tl.where(before, tiles, 0))) * TILE_M + tl.arange(0, TILE_M)
+        present = member < tl.sum(tl.where(each == expert, sizes, 0))
+        slot, depth = tl.load(order + expert * MOST + member, present, other=0).to(tl.int64), tl.arange(0, TILE_K)
+        x_at = x + (slot // SLOTS_A_ROW)[:, None] * INPUTS + depth[None, :]
+        weight_rows = expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + tl.minimum(column, OUTPUTS - 1)
+        weight_at = weight + weight_rows[None, :] * INPUTS + depth[:, None]
+        sums, up_sums = tl.zeros((TILE_M, TILE_N), tl.float32), tl.zeros((TILE_M, TILE_N), tl.float32)
+        for k in range(0, INPUTS, TILE_K):
+            values = tl.load(x_at + k, present[:, None] & (depth[None, :] < INPUTS - k), other=0.0)
+            weights = tl.load(weight_at + k, depth[:, None] < INPUTS - k, other=0.0)
+            sums = tl.dot(values, weights, sums, input_precision="ieee")
+            if GATED:
+                weights = tl.load(weight_at + (OUTPUTS * INPUTS + k), depth[:, None] < INPUTS - k, other=0.0)
+                up_sums = tl.dot(values, weights, up_sums, input_precision="ieee")
+        if GATED:
+            sums = gated(sums.to(out.dtype.element_ty), up_sums.to(out.dtype.element_ty))
+        inside = present[:, None] & (column[None, :] < OUTPUTS)
+        tl.store(out + slot[:, None] * OUTPUTS + column[None, :], sums, inside)
+
+
+@triton.jit
+def combine(
+    parts: tl.tensor,
+    choices: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    OWNERS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    sums = tl.zeros((TILE,), tl.float32)
+    await_inputs(CHAINED)
+    for slot in tl.static_range(SLOTS):
+        expert = tl.load(choices + row * SLOTS + slot)
+        at = ((tl.maximum(expert, 0) % OWNERS * tl.num_programs(0) + row) * SLOTS + slot) * WIDTH
+        values = tl.load(parts + at + columns, columns < tl.where(expert != _EMPTY, WIDTH, 0), other=0.0).to(tl.float32)
+        weight = tl.load(weights + row * SLOTS + slot, expert != _EMPTY, other=0.0)
+        sums = tl.fma(tl.broadcast_to(weight, (TILE,)), values, sums)
+    tl.store(out + row * WIDTH + columns, sums, columns < WIDTH)
+
+
+@triton.jit(do_not_specialize=["at"])
+def store_choices(
+    choices: tl.tensor,
+    positions: tl.tensor,
+    tables: tl.tensor,
+    words: tl.tensor,
+    cache: tl.tensor,
+    at: tl.tensor,
+    TOP_K: tl.constexpr,
+    SLOTS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BYTES: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    row, head, slot = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, TILE)
+    position = tl.load(positions + row)
+    live = slot < tl.where(position >= 0, TOP_K, 0)
+    position = tl.maximum(position, 0)
+    block = tl.load(words + tl.load(tables + row) + position // BLOCK).to(tl.int64)
+    await_inputs(CHAINED)
+    token = ((block * 2 + at // BYTES) * KV_HEADS + head) * BLOCK + position % BLOCK
+    tl.store(cache + token * BYTES + at % BYTES + slot, tl.load(choices + row * SLOTS + slot, live), live)

@@ -1,0 +1,63 @@
+"""Launches the mixture-of-experts kernels. The choice of tiles changes no bits."""
+
+from triton import cdiv, next_power_of_2
+
+from batonserve.kernels.batch import Batch
+from batonserve.kernels.cuda_driver import Card
+from batonserve.kernels.experts import Groups, Routing
+from batonserve.kernels.gpu import experts
+from batonserve.kernels.gpu.launch import Launcher
+from batonserve.kernels.gpu.tiles import Tile
+from batonserve.kernels.interface import Matrix
+from batonserve.kernels.tensor import Tensor
+
+
+class Mixture:
+    def __init__(self, launch: Launcher, card: Card) -> None:
+        self._launch = launch
+        self._roomy = card.capability[0] in (9, 10)
+
+    def route(
+        self, logits: Tensor, bias: Tensor | None, positions: Tensor | None, rule: Routing, *outputs: Tensor
+    ) -> None:
+        rows, width = logits.shape
+        shape = rule.experts, width // rule.experts, rule.top_k, rule.slots, rule.floor
+        tiles = next_power_of_2(rule.experts), next_power_of_2(rule.slots)
+        launch = self._launch.for_rows(rows)
+        launch(experts.route, (rows,), logits, bias, positions, *outputs, *shape, *tiles, num_warps=1)
+
+    def group(self, choices: Tensor, groups: Groups) -> None:
+        (count, most), tile = groups.order.shape, 128 if choices.size <= 128 else 2048
+        arguments = choices, groups.counts, groups.order, choices.size, groups.first, groups.stride, most, tile
+        self._launch.for_rows(len(choices))(experts.group, (count,), *arguments, num_warps=max(tile // 256, 1))
+
+    def linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor, tile: Tile | None = None) -> None:
+        (count, most), (rows, slots_a_row, outputs) = groups.order.shape, out.shape
+        slots, gated = rows * slots_a_row, outputs != weight.outputs
+        tile = tile or self._tile(slots / (count * groups.stride), slots, gated, x.dtype == "float32")
+        programs = min(slots, count + slots // tile.m) * cdiv(outputs, tile.n)
+        shape = count, most, slots_a_row if len(x.shape) == 2 else 1, outputs, weight.inputs, gated
+        arguments = x, weight.data, groups.counts, groups.order, out, *shape, next_power_of_2(count)
+        options = {"num_warps": tile.warps, "num_stages": tile.stages}
+        self._launch.for_rows(rows)(experts.grouped_linear, (programs,), *arguments, tile.m, tile.n, tile.k, **options)
+
+    def combine(self, parts: Tensor, choices: Tensor, weights: Tensor, out: Tensor) -> None:
+        owners, rows, slots, width = parts.shape
+        grid = rows, cdiv(width, 512)
+        self._launch.for_rows(rows)(experts.combine, grid, parts, choices, weights, out, owners, slots, width, TILE=512)
+
+    def store_choices(self, choices: Tensor, top_k: int, batch: Batch, cache: Tensor, at: int) -> None:
+        (rows, slots), (_, _, kv_heads, block, size) = choices.shape, cache.shape
+        arguments = choices, batch.positions, batch.tables, batch.words, cache, at, top_k, slots, kv_heads, block, size
+        self._launch.for_rows(rows)(experts.store_choices, (rows, kv_heads), *arguments, next_power_of_2(top_k))
+
+    def _tile(self, rows_an_expert: float, slots: int, gated: bool, wide: bool) -> Tile:
+        """With few slots, tiles are narrow so that every processor reads. These choices have not been timed."""
+        stages, halves = 4 if self._roomy else 3, 2 if gated else 1
+        if wide:
+            return Tile(16, 64, 32, 4, 2)
+        if rows_an_expert <= 12:
+            return Tile(16, 32, 256 // halves, 4, stages) if slots <= 32 else Tile(16, 64, 128 // halves, 4, stages)
+        if rows_an_expert <= 96:
+            return Tile(64, 128 // halves, 64, 4, stages)
+        return Tile(128, (256 if self._roomy else 128) // halves, 64, 8, stages)

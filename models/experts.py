@@ -1,0 +1,102 @@
+"""The mixture-of-experts layer. Shared experts are experts that every row uses, so the same kernels run them."""
+
+from dataclasses import dataclass
+
+from batonserve.kernels.experts import Groups
+from batonserve.kernels.interface import Kernels, Matrix
+from batonserve.kernels.tensor import Tensor
+from batonserve.models.config import Experts
+from batonserve.models.shard import Ranks, Shard
+from batonserve.models.weights import Parts, Weights
+
+
+@dataclass(frozen=True)
+class ExpertLayer:
+    router: Matrix
+    bias: Tensor | None
+    gate_up: Matrix
+    down: Matrix
+
+
+class Mixture:
+    """The buffers that all of a model's expert layers use."""
+
+    def __init__(self, experts: Experts, hidden: int, kernels: Kernels, ranks: Ranks) -> None:
+        self._experts, self._hidden, self._kernels, self._ranks = experts, hidden, kernels, ranks
+        self._rule, zeros = experts.routing, kernels.backend.zeros
+        self._owners = owners = ranks.owners.size
+        self._ours = range(ranks.owners.rank, experts.count + experts.shared, owners)
+        rows = self._share(kernels.dimensions.max_rows) * owners
+        slots, dtype = self._rule.slots, kernels.dimensions.dtype
+        if ranks.by_requests:
+            self._rows, self._positions = zeros((rows, hidden), dtype), zeros((rows,), "int32")
+        self._logits = zeros((rows, experts.count * (1 + experts.wide_router)), "float32")
+        self._choices, self._weights = zeros((rows, slots), "int32"), zeros((rows, slots), "float32")
+        counts, order = zeros((len(self._ours),), "int32"), zeros((len(self._ours), rows), "int32")
+        self._groups = Groups(counts, order, self._ours.start, owners)
+        self._gated, self._results = (zeros((rows, slots, width), dtype) for width in (experts.intermediate, hidden))
+        if owners > 1:
+            self._received, self._combined = zeros(self._results.shape, dtype), zeros((rows // owners, hidden), dtype)
+        else:
+            ranks.reserve(self._gated, self._results)
+
+    def read(self, weights: Weights, prefix: str) -> ExpertLayer:
+        experts, hidden, count = self._experts, self._hidden, len(self._ours)
+        cut = self._ranks.shard if self._owners == 1 else Shard()
+
+        def stack(names: tuple[str, ...], outputs: int, inputs: int) -> Matrix:
+            everyone = range(experts.count + experts.shared)
+            parts: Parts = {f"{prefix}.experts.{e}.{n}.weight": (outputs, inputs) for e in everyone for n in names}
+            joined = weights.read(parts, cut.rows(outputs, len(parts)).reshape(len(everyone), -1)[self._ours].ravel())
+            return self._kernels.matrix(joined.view((count, len(joined) // count, inputs)))
+
+        router = f"{prefix}.gate.weight", (experts.count, hidden)
+        bias = f"{prefix}.gate.e_score_correction_bias", (experts.count,)
+        return ExpertLayer(
+            self._kernels.matrix(weights.read_wide(*router) if experts.wide_router else weights.read(dict([router]))),
+            weights.read_float32(*bias) if experts.biased else None,
+            stack(("gate_proj", "up_proj"), experts.intermediate, hidden),
+            stack(("down_proj",), hidden, experts.intermediate),
+        )
+
+    def __call__(self, layer: ExpertLayer, x: Tensor, positions: Tensor | None, out: Tensor) -> Tensor:
+        """Gives each row's choices. Rows at a negative position are padding, and use no expert."""
+        kernels, ranks, share = self._kernels, self._ranks, self._share(len(x))
+        if ranks.by_requests and ranks.group and positions:
+            ranks.group.all_gather(everyone := self._rows[: self._owners * share], x)
+            ranks.group.all_gather(self._positions[: len(everyone)], positions)
+            x, positions = everyone, self._positions[: len(everyone)]
+        rows = len(x)
+        logits, choices, weights = self._logits[:rows], self._choices[:rows], self._weights[:rows]
+        gated, results = self._gated[:rows], self._results[:rows]
+        kernels.linear(x, layer.router, logits)
+        kernels.route(logits, layer.bias, positions, self._rule, choices, weights)
+        kernels.group(choices, self._groups)
+        if self._owners > 1:
+            kernels.grouped_linear(x, layer.gate_up, self._groups, gated)
+            kernels.grouped_linear(gated, layer.down, self._groups, results)
+            self._combine_across(share, out)
+        else:
+            kernels.grouped_linear(x, layer.gate_up, self._groups, ranks.part(gated))
+            ranks.join(gated)
+            results = results.view((rows, self._rule.slots, ranks.shard.width(self._hidden)))
+            kernels.grouped_linear(gated, layer.down, self._groups, results)
+            kernels.combine(results.view((1, *results.shape)), choices, weights, ranks.part(out))
+            ranks.join(out)
+        return choices[self._ours.start * share :][:share] if ranks.by_requests else choices
+
+    def _share(self, rows: int) -> int:
+        """The rows that each owner of experts combines, when each has so many."""
+        return rows if self._ranks.by_requests else -(-rows // self._owners)
+
+    def _combine_across(self, share: int, out: Tensor) -> None:
+        """Each rank is sent all slots of its share of the rows, and sums them as one rank would."""
+        group, hidden = self._ranks.group, self._hidden
+        assert group, "several owners have a group"
+        shape, ours = (self._owners, share, self._rule.slots, hidden), self._ours.start * share
+        group.all_to_all(received := self._received.view(shape), self._results.view(shape))
+        choices, weights = self._choices[ours : ours + share], self._weights[ours : ours + share]
+        self._kernels.combine(received, choices, weights, out if self._ranks.by_requests else self._combined[:share])
+        if not self._ranks.by_requests:  # the last share may reach into the rows that the decoder has to spare
+            rounded_up = Tensor(out.address, (self._owners * share, hidden), out.dtype, out.owner)
+            group.all_gather(rounded_up, self._combined[:share])

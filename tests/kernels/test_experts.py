@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+from rig import ALL_SETS, EXACT_SETS, Rig
+
+from batonserve.kernels.experts import EMPTY, Groups, Routing
+
+every_set = pytest.mark.parametrize("kind", ALL_SETS)
+
+
+def floats(rig, array):
+    return rig.backend.upload(np.asarray(array, np.float32))
+
+
+def route(rig, logits, rule, bias=None, positions=None):
+    choices, weights = (rig.backend.zeros((len(logits), rule.slots), dtype) for dtype in ("int32", "float32"))
+    given = None if bias is None else floats(rig, bias), None if positions is None else rig.ints(positions)
+    rig.kernels.route(floats(rig, logits), *given, rule, choices, weights)
+    return rig.backend.download(choices), rig.backend.download(weights)
+
+
+def through_experts(rig, x, matrices, choices, first=0, stride=1, gated=False):
+    count, matrix = len(matrices), rig.kernels.matrix(rig.put(matrices))
+    groups = Groups(rig.ints(np.full(count, 9)), rig.ints(np.zeros((count, len(choices) + 3))), first, stride)
+    out = rig.poison(*choices.shape, matrix.outputs // (1 + gated))
+    rig.kernels.group(rig.ints(choices), groups)
+    rig.kernels.grouped_linear(rig.put(x), matrix, groups, out)
+    return rig.get(out)
+
+
+def choose(rig, rows, experts, top_k):
+    return np.argsort(rig.random.random((rows, experts)))[:, :top_k]
+
+
+@every_set
+@pytest.mark.parametrize("rule", [Routing(11, 3, None), Routing(16, 5, 1e-12, shared=2), Routing(3, 3, 2.0)], ids=str)
+def test_routing(kind, rule):
+    rig, k = Rig(kind), rule.top_k
+    terms, bias = rig.values(4, 2, rule.experts), rig.values(rule.experts, scale=0.1)
+    shares = np.exp(terms.sum(1)) / np.exp(terms.sum(1)).sum(1, keepdims=True)
+    best = np.argsort(-(shares + bias))[:, :k]
+    kept = np.take_along_axis(shares, best, 1)
+    kept /= 1 if rule.floor is None else np.maximum(kept.sum(1, keepdims=True), rule.floor)
+    choices, weights = route(rig, terms.reshape(4, -1), rule, bias, [5, 0, 9, -1])
+    assert np.array_equal(choices[:3, :k], best[:3]) and (choices[3] == EMPTY).all()
+    assert (choices[:3, k:] == rule.experts + np.arange(rule.shared)).all() and (weights[:, k:] == 1).all()
+    np.testing.assert_allclose(weights[:, :k], kept, rtol=1e-5)
+
+
+@every_set
+def test_ties_and_nan_still_give_distinct_experts(kind):
+    choices, _ = route(Rig(kind), [[1.0] * 5, [np.nan] * 5, [0, np.inf, 0, 0, 0]], Routing(5, 3, 0.0))
+    assert choices[0].tolist() == [0, 1, 2] and all(len({*row} & {*range(5)}) == 3 for row in choices.tolist())
+
+
+@every_set
+@pytest.mark.parametrize(("rows", "first", "stride"), [(1, 0, 1), (37, 0, 1), (9, 1, 2)])
+def test_grouped_products_skip_empty_slots_and_others_experts(kind, rows, first, stride):
+    rig = Rig(kind)
+    matrices, choices = rig.values(4, 40, 72, scale=0.1), choose(rig, rows, 4, 3)
+    choices[0, 1] = EMPTY
+    ours = (choices != EMPTY) & (choices % stride == first)
+    for x, gated in ((rig.values(rows, 72), True), (rig.values(rows, 3, 72), False)):
+        expected = (matrices[choices] @ x.reshape(rows, -1, 72, 1))[..., 0]
+        if gated:
+            expected = expected[..., :20] / (1 + np.exp(-expected[..., :20])) * expected[..., 20:]
+        found = through_experts(rig, x, matrices[first::stride], choices, first, stride, gated)
+        rig.assert_close(found[ours], expected[ours])
+        assert np.isnan(found[~ours]).all()
+
+
+@pytest.mark.parametrize("kind", EXACT_SETS)
+def test_a_slot_has_the_same_bits_among_any_rows(kind):
+    rig = Rig(kind)
+    x, matrices, choices = rig.values(1024, 512), rig.values(8, 256, 512, scale=0.05), choose(rig, 1024, 8, 2)
+    whole = through_experts(rig, x, matrices, choices, gated=True)
+    for rows in (1, 2, 7, 17, 64, 300):
+        assert np.array_equal(through_experts(rig, x[-rows:], matrices, choices[-rows:], gated=True), whole[-rows:])
+
+
+@every_set
+@pytest.mark.parametrize("owners", [1, 3])
+def test_combining_takes_each_slot_from_its_owner(kind, owners):
+    rig = Rig(kind)
+    results, weights, choices = rig.values(4, 5, 600), rig.values(4, 5), choose(rig, 4, 9, 5)
+    choices[1, 2] = choices[3] = EMPTY
+    parts = np.where((choices % owners == np.arange(owners)[:, None, None])[..., None], results, np.nan)
+    parts[:, choices == EMPTY], out = np.nan, rig.poison(4, 600)
+    rig.kernels.combine(rig.put(parts), rig.ints(choices), floats(rig, np.where(choices < 0, np.nan, weights)), out)
+    rig.assert_close(rig.get(out), np.einsum("rs,rsw->rw", weights * (choices != EMPTY), results))
+
+
+@every_set
+def test_choices_are_stored_at_their_tokens_places(kind):
+    rig = Rig(kind)
+    cache, choices = rig.backend.zeros((3, 2, 2, 16, 32), rig.dtype), 1 + choose(rig, 6, 255, 4)
+    expected = rig.backend.download(cache).view(np.uint8)
+    rig.kernels.store_choices(rig.ints(choices), 3, rig.batch([(14, 4, [2, 1])], 2), cache, expected.shape[-1] + 9)
+    expected[[2, 2, 1, 1], 1, :, [14, 15, 0, 1], 9:12] = choices[:4, None, :3]
+    assert np.array_equal(rig.backend.download(cache).view(np.uint8), expected)
+
+
+@every_set
+def test_joining_columns(kind):
+    rig = Rig(kind)
+    parts, out = rig.values(3, 5, 400), rig.poison(5, 1198)
+    rig.kernels.join_columns(rig.put(parts), out)
+    assert np.array_equal(rig.get(out), np.hstack(list(parts))[:, :1198])
