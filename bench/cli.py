@@ -62,6 +62,16 @@ def kernels(given: dict[str, Any], shape: Shape = "qwen3-8b", as_json: AsJson = 
 
 
 @app.command()
+def experts(shape: Shape = "qwen3-30b-a3b", as_json: AsJson = False) -> None:
+    """Time the expert layer beside torch's grouped_mm, and a decode step beside the card's limit."""
+    from batonserve.bench import experts, inputs, limits
+
+    plan = _plan(shape, {"max_num_batched_tokens": max(experts.ROWS), "max_model_len": experts.CONTEXT})
+    kernels = inputs.gpu_kernels(plan)
+    show(experts.run(plan, kernels, limits.measure_ceilings(kernels)), experts.table, as_json)
+
+
+@app.command()
 @with_settings(["dtype", "backend"])
 def tune(given: dict[str, Any], shape: Shape = "qwen3-8b") -> None:
     """Find the fastest tiles for a model's matrix products on this card, and store them for later starts."""

@@ -13,7 +13,8 @@ from rich.table import Table
 from batonserve.bench.limits import Ceilings, least_seconds, measure_ceilings
 from batonserve.bench.traces import Arrival
 from batonserve.bench.workloads import Workload, draw_prompts
-from batonserve.engine.assembly import build_engine, load_kernels
+from batonserve.cluster.follower import start_engine
+from batonserve.engine.assembly import load_kernels
 from batonserve.engine.core import Engine
 from batonserve.engine.plan import Plan
 from batonserve.engine.runner import Flight
@@ -25,10 +26,10 @@ from batonserve.sampling_params import SamplingParams
 
 class Bench:
     def __init__(self, plan: Plan) -> None:
+        self.plan = plan = plan.for_rank("decode", 0)
         kernels = load_kernels(plan)
-        self.plan = plan
         self.ceilings = measure_ceilings(kernels) if plan.gpus else None
-        self.engine = build_engine(plan, kernels)
+        self.engine = start_engine(plan, kernels)
         self._random = np.random.default_rng(0)
 
     def measure(self, workload: Workload, top_p: float | None = None) -> dict[str, Any]:
@@ -40,7 +41,7 @@ class Bench:
         row = _row(workload, elapsed)
         if self.ceilings:
             least = least_seconds(plan.source.config, plan.dimensions, workload.lengths, self.ceilings)
-            row["share_of_limit"] = least / elapsed
+            row["share_of_limit"] = least / min(plan.ranks, plan.gpus) / elapsed
             row["gpu_busy"] = _busy_seconds(launches) / elapsed
             row["gpu_memory"] = 1 - backend.memory_free() / backend.card().memory
         return row

@@ -53,6 +53,18 @@ def measure_ceilings(kernels: Kernels) -> Ceilings:
     return Ceilings(2 * source.nbytes / copy, 2 * side**3 / product)
 
 
+def sizes_but_experts(config: ModelConfig) -> tuple[int, int]:
+    """The values in the layers' matrices, and in the unembedding."""
+    sizes = {name: outputs * inputs for name, (outputs, inputs) in config.products.items()}
+    sparse, router = (len(config.experts.layers), config.experts.count * config.hidden) if config.experts else (0, 0)
+    mlps = (config.layers - sparse) * (sizes["gate_up"] + sizes["down"]) + sparse * router
+    return config.layers * (sizes["qkv"] + sizes["output"]) + mlps, sizes["logits"]
+
+
+def expert_size(config: ModelConfig) -> int:
+    return 3 * config.hidden * config.experts.intermediate if config.experts else 0
+
+
 def least_seconds(
     config: ModelConfig, dimensions: Dimensions, lengths: list[tuple[int, int]], ceilings: Ceilings
 ) -> float:
@@ -60,9 +72,9 @@ def least_seconds(
     its arithmetic for prompts, and one read of the KV cache for each generated token.
     """
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-    sizes = {name: outputs * inputs for name, (outputs, inputs) in config.products.items()}
-    head, item = sizes.pop("logits"), nbytes((1,), dimensions.dtype)
-    body = config.layers * sum(sizes.values())
+    (body, head), item = sizes_but_experts(config), nbytes((1,), dimensions.dtype)
+    if experts := config.experts:  # a step reads at least one row's, and more in a batch
+        body += len(experts.layers) * experts.routing.slots * expert_size(config)
     slots = [0] * dimensions.max_seqs
     for _, output in lengths:  # the steps that the longest chain of requests needs
         heapq.heapreplace(slots, slots[0] + output)

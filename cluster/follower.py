@@ -1,5 +1,6 @@
 """A later rank of a tensor-parallel gang, and the means to start one as a child process, where there is no Ray."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -8,13 +9,16 @@ from collections.abc import Callable
 import msgspec
 
 from batonserve.children import start_module
-from batonserve.cluster.gang import follow
-from batonserve.cluster.muster import Invitation, attend
+from batonserve.cluster.gang import Gang, follow
+from batonserve.cluster.muster import Invitation, attend, gather
 from batonserve.cluster.pools import open_endpoint
-from batonserve.engine.assembly import load_kernels
+from batonserve.engine.assembly import build_engine, load_kernels
+from batonserve.engine.core import Engine
 from batonserve.engine.crew import Crew
 from batonserve.engine.plan import Plan, make_plan
 from batonserve.engine.rank import Rank
+from batonserve.errors import BatonError
+from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor
 from batonserve.kvtransfer import Endpoint, PoolLayout
 from batonserve.settings import EngineSettings, make_settings
@@ -42,12 +46,22 @@ def run_follower(
             endpoint.close()
 
 
-def card_share(plan: Plan) -> float:
+def start_engine(plan: Plan, kernels: Kernels) -> Engine:
+    """Outside a cluster. Later ranks are child processes, which end when this one does, or when its crew is closed."""
+    if plan.ranks == 1:
+        return build_engine(plan, kernels)
+    if plan.settings.data_parallel_size > 1:
+        raise BatonError("data_parallel_size is for a cluster. Without one, use tensor_parallel_size.")
+    gang = Gang(gather(plan, kernels.backend, "127.0.0.1", functools.partial(_start_child, plan)))
+    return build_engine(plan, kernels, card_share=_card_share(plan), crew=gang)
+
+
+def _card_share(plan: Plan) -> float:
     """For ranks on this machine, which take its cards in turn."""
     return 1 / -(-plan.ranks // plan.gpus) if plan.gpus else 1.0
 
 
-def start_child(plan: Plan, invitation: Invitation) -> Callable[[], str | None]:
+def _start_child(plan: Plan, invitation: Invitation) -> Callable[[], str | None]:
     cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(plan.gpus)))).split(",")
     card = {"CUDA_VISIBLE_DEVICES": cards[invitation.rank % plan.gpus]} if plan.gpus else {}
     child = start_module(__name__, env=card, stdin=subprocess.PIPE)
@@ -61,4 +75,4 @@ def start_child(plan: Plan, invitation: Invitation) -> Callable[[], str | None]:
 if __name__ == "__main__":
     values, gpus, invited = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[dict, int, Invitation])
     ours = make_plan(make_settings(**values), gpus).for_rank("decode", invited.rank)
-    run_follower(ours, invited, invited.host, card_share(ours))
+    run_follower(ours, invited, invited.host, _card_share(ours))

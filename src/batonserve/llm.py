@@ -1,7 +1,6 @@
 """Offline generation in this process, with the engine and the text handling that a cluster uses."""
 
 import contextlib
-import functools
 import math
 import os
 import threading
@@ -14,10 +13,10 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from batonserve.engine.assembly import build_engine, load_kernels
-from batonserve.engine.core import Engine
-from batonserve.engine.plan import Plan, make_plan
-from batonserve.errors import BatonError, RequestError
+from batonserve.cluster.follower import start_engine
+from batonserve.engine.assembly import load_kernels
+from batonserve.engine.plan import make_plan
+from batonserve.errors import RequestError
 from batonserve.router.answer import Answer, Delta, Finish, best
 from batonserve.router.conversation import Conversation
 from batonserve.router.intake import Intake, Job
@@ -67,7 +66,8 @@ class LLM:
         """`settings` are those of `baton serve`, with underscores."""
         plan = make_plan(make_settings(model=str(model), **settings))
         self._intake = Intake(plan)
-        self._engine = _start(plan.for_rank("decode", 0))
+        first = plan.for_rank("decode", 0)
+        self._engine = start_engine(first, load_kernels(first))
         weakref.finalize(self, self._engine.rank.crew.close)
         self._running = threading.Lock()
 
@@ -164,16 +164,3 @@ class LLM:
         ]
         scores = None if params.prompt_logprobs is None else [None, *by_token_id(tokenizer, first.opening.prompt)]
         return RequestOutput(text, first.record.tokens, outputs, scores, params.seed, first.opening.cached_tokens)
-
-
-def _start(plan: Plan) -> Engine:
-    """Later ranks are child processes, which end when this one or the `LLM` does."""
-    if plan.ranks == 1:
-        return build_engine(plan)
-    if plan.settings.data_parallel_size > 1:
-        raise BatonError("data_parallel_size is for a cluster. Offline, use tensor_parallel_size.")
-    from batonserve.cluster import follower, gang, muster
-
-    kernels = load_kernels(plan)
-    crew = gang.Gang(muster.gather(plan, kernels.backend, "127.0.0.1", functools.partial(follower.start_child, plan)))
-    return build_engine(plan, kernels, card_share=follower.card_share(plan), crew=crew)
