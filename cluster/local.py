@@ -17,8 +17,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import psutil
+
 from batonserve.cluster.pools import transport_on_one_host
-from batonserve.cluster.processes import no_survivors, start_redis
+from batonserve.cluster.processes import kill_descendants, no_survivors, start_redis
 from batonserve.engine.plan import Plan
 from batonserve.errors import BatonError
 from batonserve.router.redis_registry import RedisRegistry
@@ -85,7 +87,7 @@ def local_cluster(plan: Plan, say: Callable[[str], None]) -> Iterator[Callable[[
 
         say(f"Starting Ray, with logs in {folder}")
         try:
-            _start_ray(folder, plan)
+            _start_ray_twice(folder, plan, say)
             from ray import serve  # only now, while Ray's processes import it too
 
             from batonserve.cluster.actor_registry import start_registry_actor
@@ -129,6 +131,22 @@ def local_blueprint(plan: Plan, registry: "RegistryAddress") -> "Blueprint":
     resources = {"num_gpus": math.floor(1e4 / sharers) / 1e4} if sharers else {}
     capacity = Capacity(sharers * plan.gpus // max(sizes) or None, 1 if scaling.ingress.max_replicas == 1 else None)
     return Blueprint(plan.settings, registry, resources, capacity, plan, {"HOME": os.path.expanduser("~")})
+
+
+def _start_ray_twice(folder: Path, plan: Plan, say: Callable[[str], None]) -> None:
+    """Ray gives its own processes a fixed time to start, which a busy machine or a cold disk can exceed."""
+    import ray
+
+    earlier = psutil.Process().children(recursive=True)
+    try:
+        _start_ray(folder, plan)
+    except Exception as error:  # Ray raises nothing narrower
+        if "timed out during startup" not in str(error):
+            raise
+        say("Ray did not start in time. Trying once more.")
+        ray.shutdown()
+        kill_descendants(but=earlier)
+        _start_ray(folder, plan)
 
 
 def _start_ray(folder: Path, plan: Plan) -> None:

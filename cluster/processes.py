@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import signal
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import psutil
@@ -22,12 +22,16 @@ def no_survivors() -> Iterator[None]:
     try:
         yield
     finally:
-        for _ in range(5):  # a dying process may just have started another
-            descendants = psutil.Process().children(recursive=True)
-            for process in descendants:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-            psutil.wait_procs(descendants, timeout=10)
+        kill_descendants()
+
+
+def kill_descendants(but: Collection[psutil.Process] = ()) -> None:
+    for _ in range(5):  # a dying process may just have started another
+        descendants = [process for process in psutil.Process().children(recursive=True) if process not in but]
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(descendants, timeout=10)
 
 
 def start_redis(program: str, folder: Path) -> tuple[subprocess.Popen[bytes], str]:
