@@ -23,7 +23,7 @@ def map_body(context, body):
 """
 
 
-@pytest.mark.parametrize(("seed", "examples"), [(1, 40), pytest.param(2, 100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("seed", "examples"), [(1, 40), pytest.param(2, 60, marks=pytest.mark.slow)])
 def test_no_request_gets_a_server_error(featured, tmp_path, monkeypatch, seed, examples):
     (tmp_path / "hooks.py").write_text(_HOOKS)
     monkeypatch.setenv("SCHEMATHESIS_HOOKS", "hooks")

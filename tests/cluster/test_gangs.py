@@ -6,7 +6,7 @@ import functools
 import pytest
 from rig import BACKEND
 from stations import follower_thread, until
-from tiny import alone, engine_for, essence, generate, plan_for, prompt, record
+from tiny import DEVICES, alone, engine_for, essence, generate, plan_for, prompt, record
 
 from batonserve import LLM, BatonError, SamplingParams
 from batonserve.cluster.gang import Gang
@@ -110,11 +110,17 @@ def test_data_parallel_ranks_have_requests_of_their_own(run, checkpoints, expect
     run(scenario, checkpoints.mixture())
 
 
-def test_offline_ranks_are_child_processes(checkpoints):
+@pytest.mark.parametrize("device", DEVICES[::2])
+def test_offline_ranks_are_child_processes(checkpoints, device):
+    """With one card, the two share it."""
+
     def answer(llm):
         return llm.generate(prompt(30), SamplingParams(seed=1, max_tokens=6, logprobs=1), use_tqdm=False)
 
-    settings, other = {"device": "cpu", "backend": BACKEND, "cpu_threads": 1}, checkpoints.mixture(seed=1)
+    settings, other = (
+        device | {"backend": BACKEND, "cpu_threads": 1, "num_gpu_blocks_override": 200},
+        checkpoints.mixture(seed=1),
+    )
     llm = LLM(checkpoints.mixture(), tensor_parallel_size=2, **settings)
     llm.update_weights(other)
     assert answer(llm) == answer(LLM(other, **settings))

@@ -1,6 +1,5 @@
 """Baton as a user gets it: installed, away from the checkout, on a host that has a network."""
 
-import os
 import re
 import shutil
 import site
@@ -10,31 +9,33 @@ import venv
 from pathlib import Path
 
 import pytest
-from served import BATON, ENVIRONMENT, Served
+from served import BATON, ENVIRONMENT
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_serves(checkpoints, tmp_path, source):
-    clone, environment = tmp_path / "clone", tmp_path / "venv"
-    subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
-    target = f"git+file://{clone}"
-    if source == "wheel":  # built from the sdist, which so is checked too
-        subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", clone], check=True)
-        (target,) = (tmp_path / "dist").glob("*.whl")
-    venv.create(environment)
-    python = environment / "bin/python"
-    subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", target], check=True)
-    shutil.rmtree(clone)
-    # The dependencies are borrowed. A folder named in a .pth file has its own .pth files ignored, the checkout's too.
-    next(environment.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text("\n".join(site.getsitepackages()))
+@pytest.fixture
+def install(tmp_path):
+    """Gives the command of a copy that was installed from a "wheel" or from "git"."""
 
-    clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    with Served(checkpoints.get(), "--device", "cpu", command=[environment / "bin/baton"], environment=clean) as served:
-        assert served.complete("a" * 40, ignore_eos=True).usage.completion_tokens == 16
-    assert list(environment.glob("lib/*/site-packages/batonserve/kernels/cpu/__pycache__/*.nbi"))
+    def from_source(source):
+        clone, environment = tmp_path / "clone", tmp_path / "venv"
+        subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
+        target = f"git+file://{clone}"
+        if source == "wheel":  # built from the sdist, which so is checked too
+            subprocess.run([sys.executable, "-m", "build", "-n", "--outdir", tmp_path / "dist", clone], check=True)
+            (target,) = (tmp_path / "dist").glob("*.whl")
+        venv.create(environment)
+        python = environment / "bin/python"
+        subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", target], check=True)
+        shutil.rmtree(clone)
+        # The dependencies are borrowed. A folder in a .pth file has its own .pth files ignored, the checkout's too.
+        (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+        return environment / "bin/baton"
+
+    yield from_source
+    assert list(tmp_path.glob("venv/lib/*/site-packages/batonserve/kernels/cpu/__pycache__/*.nbi"))
 
 
 def in_a_network_of_its_own(script, *arguments):
@@ -70,9 +71,8 @@ def test_nothing_connects_or_listens_beyond_loopback(checkpoints, tmp_path):
     assert {address.strip("[]") for address in bound + reached} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
 
-@pytest.mark.parametrize("ingresses", ["1", "2"], ids=["direct", "haproxy"])
-def test_told_otherwise_it_serves_other_hosts(checkpoints, ingresses):
-    flags = "--device", "cpu", "--host", "0.0.0.0", "--ingress", ingresses
-    assert "[DONE]" in in_a_network_of_its_own(
-        f'ADDRESS=192.0.2.2; "$@" &\n{ASK}', *BATON, "serve", checkpoints.get(), *flags
-    )
+@pytest.mark.parametrize(("source", "ingresses"), [("git", "1"), ("wheel", "2")], ids=["direct", "haproxy"])
+def test_an_installed_copy_serves_other_hosts_when_told_to(checkpoints, install, source, ingresses):
+    flags = "--device", "cpu", "--host", "0.0.0.0", "--ingress", ingresses, "--prefill", "0"
+    script = f'unset PYTHONPATH; cd /; ADDRESS=192.0.2.2; "$@" &\n{ASK}'
+    assert "[DONE]" in in_a_network_of_its_own(script, install(source), "serve", checkpoints.get(), *flags)

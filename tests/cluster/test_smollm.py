@@ -79,6 +79,7 @@ def test_one_prefill_and_one_decode_from_start_to_ctrl_c(oracle):
         assert "Traceback" not in served.log
 
 
+@pytest.mark.slow
 def test_two_of_each_behind_two_ingresses_and_the_operators_redis(oracle, tmp_path):
     flags = "--device", "cpu", "--prefill", 2, "--decode", 2, "--ingress", 2, "--cpu-threads", 1
     with redis_server(tmp_path) as url, Served(SMOL, *flags, "--redis", url) as served:

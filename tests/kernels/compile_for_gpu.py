@@ -1,5 +1,7 @@
 """Compiles every kernel that a model uses for a GPU that need not be there, and prints each one's shared memory.
 
+The model's second layer is given experts.
+
 python tests/kernels/compile_for_gpu.py CAPABILITY DTYPE SHAPE
 """
 
@@ -16,7 +18,9 @@ from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.gpu.blocks import BlockCopier
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.torch_backend import TorchBackend
+from batonserve.models.config import Experts
 from batonserve.models.decoder import Decoder
+from batonserve.models.routes import RouteLayout
 from batonserve.models.weights import DummyWeights
 from batonserve.settings import make_settings
 
@@ -40,8 +44,14 @@ def compile_all(capability, dtype, shape):
     plan = make_plan(make_settings(model=shape, load_format="dummy", device="cpu", dtype=dtype, **sizes))
     with mock.patch.object(triton.JITFunction, "__getitem__", compile_only):
         kernels = TritonKernels(backend, plan.dimensions)
-        model = Decoder(dataclasses.replace(plan.source.config, layers=2), kernels, DummyWeights(kernels, 0))
+        experts = Experts(64, 6, 1536, (1,), 1e-12, shared=2, biased=True, wide_router=True)
+        config, routes = (
+            dataclasses.replace(plan.source.config, layers=2, experts=experts),
+            RouteLayout(experts, plan.dimensions),
+        )
+        model = Decoder(config, kernels, DummyWeights(kernels, 0), routes=routes)
         Runner(model, kernels, padded=True).warm_up(plan.block_shape)
+        kernels.join_columns(backend.empty((2, 1, 64), dtype), backend.empty((1, 128), dtype))
         pool = backend.empty((2, 2, 4096), "int32")
         BlockCopier(backend).copy(pool, pool, backend.empty((1, 2), "int32"))
     return list(compiled.values())

@@ -11,7 +11,13 @@ from pathlib import Path
 import numpy as np
 import paddle
 import sentencepiece
-from paddleformers.transformers import Ernie4_5Config, Ernie4_5ForCausalLM, Ernie4_5Tokenizer
+from paddleformers.transformers import (
+    Ernie4_5_MoeConfig,
+    Ernie4_5_MoeForCausalLM,
+    Ernie4_5Config,
+    Ernie4_5ForCausalLM,
+    Ernie4_5Tokenizer,
+)
 
 SAVES = {
     "default": {},
@@ -22,19 +28,33 @@ SAVES = {
 TEXT = "The answer never depends on what the cluster is doing, 你好."
 
 
+def randomise(model, random):
+    for name, weight in model.named_parameters():
+        values = random.normal(1.0 if "norm" in name else 0.0, 0.1, list(weight.shape))
+        weight.set_value(values.astype(np.float32))
+
+
 def save_model(folder, **options):
     sizes = {"vocab_size": 400, "hidden_size": 128, "intermediate_size": 160, "num_hidden_layers": 2, "head_dim": 32}
     config = Ernie4_5Config(**sizes, num_attention_heads=4, num_key_value_heads=2, fuse_rms_norm=False, **options)
     model, random = Ernie4_5ForCausalLM(config), np.random.default_rng(0)
     model.eval()
-    for name, weight in model.named_parameters():
-        values = random.normal(1.0 if "norm" in name else 0.0, 0.1, list(weight.shape))
-        weight.set_value(values.astype(np.float32))
+    randomise(model, random)
     tokens = random.integers(3, 400, 70)
     logits = model(paddle.to_tensor(tokens[None]))[0].numpy()[0]
     for name, how in SAVES.items():
         model.save_pretrained(str(folder / name), **how)
     np.savez(folder / "logits.npz", tokens=tokens, logits=logits)
+
+
+def save_mixture(folder):
+    """It cannot run on the CPU, so there are no logits. Its default save is in transformers' layout, as a reference."""
+    sizes = {"vocab_size": 400, "hidden_size": 128, "intermediate_size": 160, "num_hidden_layers": 2, "head_dim": 32}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "moe_num_experts": 4, "moe_intermediate_size": 64}
+    model = Ernie4_5_MoeForCausalLM(Ernie4_5_MoeConfig(**sizes, moe_group="dummy", num_nextn_predict_layers=0))
+    randomise(model, np.random.default_rng(0))
+    for name, how in SAVES.items():
+        model.save_pretrained(str(folder / name), **how)
 
 
 def save_published_style(folder, model):
@@ -60,4 +80,5 @@ if __name__ == "__main__":
     root = Path(sys.argv[1])
     save_model(root / "tied")
     save_model(root / "biased", tie_word_embeddings=False, use_bias=True)
+    save_mixture(root / "mixture")
     save_published_style(root / "published", root / "tied/native")

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+import transformers
 from served import Served
 from tiny import generate, plan_for, record
 
@@ -36,6 +38,15 @@ def test_its_own_logits(saved, model, save, backend):
     for length in (1, 33, 70):
         generate(engine, [record(theirs["tokens"][:length].tolist(), 1)])
         np.testing.assert_allclose(engine.runner.model.logits.array[0], theirs["logits"][length - 1], atol=1e-4)
+
+
+@pytest.mark.parametrize("save", ["default", "native", "exported", "pdparams"])
+def test_its_experts_give_transformers_logits(saved, save):
+    tokens, engine = list(range(5, 45)), build_engine(plan_for(saved / "mixture" / save, max_model_len=128))
+    generate(engine, [record(tokens, 1)])
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(saved / "mixture/default", dtype=torch.float32)
+    theirs = oracle(torch.tensor([tokens])).logits[0, -1].detach().numpy()
+    np.testing.assert_allclose(engine.runner.model.logits.array[0], theirs, atol=1e-4)
 
 
 def test_a_cluster_serves_the_config_and_tokenizer_that_only_it_reads(saved):

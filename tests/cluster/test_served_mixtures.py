@@ -1,0 +1,69 @@
+"""Mixture-of-experts models behind `baton serve`, on gangs of Ray actors."""
+
+import base64
+import io
+import os
+import signal
+
+import numpy as np
+import psutil
+import pytest
+import torch
+import transformers
+from served import Served, baton, eventually
+from tiny import alone, engine_for, prompt, record
+
+pytestmark = pytest.mark.slow
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def experts_of(choice):
+    return np.load(io.BytesIO(base64.b64decode(choice.routed_experts)))
+
+
+def test_a_gang_is_replaced_whole_and_comes_back_with_the_new_weights(checkpoints):
+    request, new = record(prompt(70), 1500, 1, return_routed_experts=True), checkpoints.mixture(seed=1)
+    (expected,) = alone(engine_for(new, enable_return_routed_experts=True), [request])
+    flags = "--device", "cpu", "--cpu-threads", 1, "--num-gpu-blocks-override", 200, "--worker-timeout-seconds", 30
+    gangs = "--tensor-parallel-size", 2, "--prefill-tensor-parallel-size", 1, "--enable-expert-parallel"
+    with Served(checkpoints.mixture(), *flags, *gangs, "--enable-return-routed-experts") as served:
+        before = served.complete("a").system_fingerprint
+        assert "Every worker has the weights" in baton("weights", new, "--url", served.url).stdout
+        options = {
+            "seed": 1,
+            "max_tokens": 1500,
+            "ignore_eos": True,
+            "return_routed_experts": True,
+            "return_token_ids": True,
+        }
+        options |= {name: getattr(request.params, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+        stream = served.complete(request.tokens, True, **options)
+        chunks, (gang,) = [next(stream)], served.workers("decode")
+        (rank,) = (process for process in served.processes() if process.name().startswith("ray::LaterRank"))
+        os.kill(rank.pid, signal.SIGKILL)
+        chunks += stream
+        assert [token for chunk in chunks for token in chunk.choices[0].token_ids] == [step[0] for step in expected]
+        experts = np.concatenate([experts_of(chunk.choices[0]) for chunk in chunks])
+        assert experts.shape == (70 + 1499, 2, 2) and experts.tobytes() == b"".join(step[-1] for step in expected)
+        assert chunks[0].system_fingerprint != before and served.total("generated_tokens", "prefill")
+
+        def same_by_the_new_gang():
+            choice = served.complete(request.tokens, **options | {"max_tokens": 9}).choices[0]
+            assert choice.token_ids == [step[0] for step in expected[:9]]
+            return any(w["id"] != gang["id"] and w["kv_bytes_received"] for w in served.workers("decode"))
+
+        eventually(same_by_the_new_gang)
+        assert not psutil.pid_exists(gang["pid"]) and served.cluster()["exact"]
+
+
+def test_granite_gives_transformers_greedy_tokens_through_the_split():
+    question = [{"role": "user", "content": "Why is the sky blue?"}]
+    with Served(GRANITE, "--device", "cpu", "--max-model-len", 256, "--num-gpu-blocks-override", 32) as served:
+        choice = served.chat(question, temperature=0, max_tokens=24, return_token_ids=True).choices[0]
+        assert eventually(lambda: served.total("kv_bytes_received", "decode"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
+    asked = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
+    with torch.no_grad():
+        greedy = oracle(torch.tensor([asked + choice.token_ids[:-1]])).logits[0, len(asked) - 1 :].argmax(-1)
+    assert (choice.prompt_token_ids, choice.token_ids) == (asked, greedy.tolist()) and len(greedy) == 24
