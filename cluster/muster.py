@@ -1,5 +1,6 @@
 """How a gang's ranks find each other. Each later rank has one line to the first, on which both prove a secret."""
 
+import contextlib
 import os
 import secrets
 import socket
@@ -21,6 +22,7 @@ from batonserve.kvtransfer.line import Line, Note
 _MUSTER_SECONDS = 1800
 """A rank on another node may have the model to download."""
 _LINE_SECONDS = 30
+"""Of silence, after which a rank is taken to be frozen. One that holds up a step is noticed sooner, as a hang."""
 
 
 class Invitation(msgspec.Struct, frozen=True):
@@ -44,6 +46,10 @@ class _Meet(Note):
     staged: bool
 
 
+class _Beat(Note):
+    pass
+
+
 class Wire:
     """A line that any thread may send on."""
 
@@ -60,16 +66,26 @@ class Wire:
         return self._line.receive(kinds)
 
     def listen(self, kinds: Any, hear: Callable[[Any], None], lose: Callable[[str], None]) -> None:
-        """From now on a thread takes in what comes, until the line ends."""
+        """From now on a thread takes in what comes, until the line ends or falls silent."""
 
-        def run() -> None:
+        def take() -> None:
             try:
+                note = self.receive(kinds | _Beat)  # the other side begins once it has loaded its weights
                 while True:
-                    hear(self.receive(kinds))
+                    if not isinstance(note, _Beat):
+                        hear(note)
+                    note = self._line.receive(kinds | _Beat)
             except (OSError, TransferError) as error:
                 lose(str(error))
 
-        threading.Thread(target=run, name="gang", daemon=True).start()
+        def beat() -> None:
+            with contextlib.suppress(OSError):
+                while True:
+                    self.send(_Beat())
+                    time.sleep(self._line.timeout / 10)
+
+        for work in (take, beat):
+            threading.Thread(target=work, name="gang", daemon=True).start()
 
     def close(self) -> None:
         self._line.interrupt()

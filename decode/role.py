@@ -90,10 +90,13 @@ class DecodeRole:
         by_ingress: dict[str, list[Output]] = defaultdict(list)
         for output in outputs:
             ingress, sequence = self._requests[output.attempt]
-            by_ingress[ingress].append(output)
             if output.opening:
                 spent = output.opening.spent = sequence.spent
                 spent.prefill = max(now - sequence.arrived - spent.queue - spent.transfer, 0)
+            if output.opening and output.routes:  # several prompts' experts could outgrow a message
+                self._link.post(ingress, Outputs([output]))
+            else:
+                by_ingress[ingress].append(output)
             if output.finish:
                 self.surrender(output.attempt)
         for ingress, batch in by_ingress.items():

@@ -12,13 +12,17 @@ from batonserve.kernels.tensor import Tensor, nbytes
 from batonserve.models.config import Experts
 
 _ROWS_A_READ = 8192
+_MOST_BYTES = 3 * 2**24
+"""Of a prompt's choices, which travel in one message."""
 
 
 class RouteLayout:
     def __init__(self, experts: Experts | None, dimensions: Dimensions) -> None:
         self.row_bytes = nbytes((dimensions.head_size,), dimensions.dtype)
-        if not experts or experts.count > 256 or experts.top_k > self.row_bytes:
+        if not (experts and experts.layers) or experts.count > 256 or experts.top_k > self.row_bytes:
             raise BatonError("--enable-return-routed-experts needs a mixture-of-experts model of up to 256 experts.")
+        if dimensions.max_length > (most := _MOST_BYTES // (len(experts.layers) * experts.top_k)):
+            raise BatonError(f"--enable-return-routed-experts needs a --max-model-len of at most {most} here.")
         self.shape = len(experts.layers), experts.top_k
         """Of one token's choices."""
         self.per_plane = self.row_bytes // experts.top_k

@@ -1,23 +1,21 @@
 """A pool's owner in a process of its own, which a test can freeze or kill. On the CPU it imports no framework."""
 
-import dataclasses
-import json
+import multiprocessing
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import msgspec
 import numpy as np
 
 from batonserve.kernels.backend import backend_class
 from batonserve.kernels.tensor import Tensor
-from batonserve.kvtransfer import CudaPool, Endpoint, Options, Pool, PoolDescriptor, PoolLayout, SharedPool, stage
+from batonserve.kvtransfer import CudaPool, Endpoint, Pool, PoolDescriptor, PoolLayout, SharedPool, stage
 
 SECRET = b"the cluster's secret"
 LAYOUT = PoolLayout(layers=4, blocks=700, block_bytes=260)
 PIECE_BYTES = 2**18
 """So that a read of the whole pool has several pieces."""
+_FORKS = multiprocessing.get_context("forkserver")  # under emulation, each owner's imports would take many seconds
+_FORKS.set_forkserver_preload(["numpy.random", "batonserve.kvtransfer", "batonserve.kernels.backend"])
 
 
 class Opaque(Pool):
@@ -52,22 +50,24 @@ def contents(pool):
 
 class Owner:
     def __init__(self, memory, options, blocks=LAYOUT.blocks):
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1] / "src"), *sys.path])}
+        cards = None
         if memory == "gpu":  # the last card, where the reader has the first
-            cards = os.environ.get("CUDA_VISIBLE_DEVICES", str(backend().gpu_count() - 1))
-            environment["CUDA_VISIBLE_DEVICES"] = cards.split(",")[-1]
-        command = [sys.executable, __file__, memory, json.dumps(dataclasses.asdict(options)), str(blocks)]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
-        self.descriptor = msgspec.json.decode(self.process.stdout.readline(), type=PoolDescriptor)
+            cards = os.environ.get("CUDA_VISIBLE_DEVICES", str(backend().gpu_count() - 1)).split(",")[-1]
+        self._pipe, theirs = _FORKS.Pipe()
+        self.process = _FORKS.Process(target=_serve, args=(memory, options, blocks, cards, theirs), daemon=True)
+        with theirs:
+            self.process.start()
+        self.descriptor = msgspec.json.decode(self._pipe.recv_bytes(), type=PoolDescriptor)
 
     def kill(self):
         self.process.kill()
-        self.process.wait()
+        self.process.join()
 
 
-if __name__ == "__main__":
+def _serve(memory, options, blocks, cards, pipe):
+    os.environ.update({"CUDA_VISIBLE_DEVICES": cards} if cards else {})
     stage.PIECE_BYTES = PIECE_BYTES
-    content = pattern(msgspec.structs.replace(LAYOUT, blocks=int(sys.argv[3])))
-    with Endpoint(make_pool(sys.argv[1], content), SECRET, Options(**json.loads(sys.argv[2]))) as endpoint:
-        print(msgspec.json.encode(endpoint.descriptor).decode(), flush=True)
-        sys.stdin.read()
+    content = pattern(msgspec.structs.replace(LAYOUT, blocks=blocks))
+    with Endpoint(make_pool(memory, content), SECRET, options) as endpoint:
+        pipe.send_bytes(msgspec.json.encode(endpoint.descriptor))
+        pipe.poll(None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import dataclasses
 import threading
 from concurrent.futures import Future
 
@@ -48,6 +49,8 @@ class Cluster:
 
     async def start(self, role, **settings):
         plan = plan_for(self.folder, **{"cluster_secret": SECRET, "worker_timeout_seconds": 60} | settings)
+        if max(map(plan.settings.ranks, ("prefill", "decode"))) > 1:  # under Paddle a process can be in only one gang
+            plan = dataclasses.replace(plan, settings=plan.settings.model_copy(update={"backend": "torch"}))
         later = []
 
         def spawn(invitation):

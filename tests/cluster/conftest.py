@@ -60,6 +60,18 @@ def featured(checkpoints, collector, tmp_path_factory):
         yield served
 
 
+@pytest.fixture(scope="session")
+def two_of_each(tmp_path_factory):
+    """SmolLM2 on two prefill and two decode workers, behind two ingresses and a Redis of the operator's."""
+    from served import Served, redis_server
+    from tiny import SMOL
+
+    flags = "--device", "cpu", "--prefill", 2, "--decode", 2, "--ingress", 2, "--cpu-threads", 1
+    with redis_server(tmp_path_factory.mktemp("redis")) as url, Served(SMOL, *flags, "--redis", url) as served:
+        served.redis = url
+        yield served
+
+
 @pytest.fixture
 def run(checkpoints, tmp_path):
     """Runs a scenario against a `stations.Cluster`."""

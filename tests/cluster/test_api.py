@@ -45,7 +45,8 @@ def test_models_and_cluster(served):
     fields = "id role home state host pid load_score running waiting queued_tokens blocks_total blocks_held"
     fields += " prefill_tokens generated_tokens kv_bytes_received kv_wait_seconds kv_transports"
     assert (
-        list(served.workers()[0]) == f"{fields} swap_blocks swap_restored_tokens migrated_requests preemptions".split()
+        list(served.workers()[0])
+        == f"{fields} swap_blocks swap_restored_tokens migrated_requests preemptions ranks rank".split()
     )
     assert sorted(worker["role"] for worker in served.workers()) == ["decode", "decode", "prefill"]
 

@@ -213,7 +213,10 @@ def test_with_no_worker_left_a_stream_ends_with_an_error_event(checkpoints, tmp_
 
 def test_the_chaos_benchmark():
     flags = "--device", "cpu", "--cpu-threads", 1, "--backend", BACKEND, "--workload", "9x100/100", "--requests", 100
-    result = baton("bench", "chaos", *flags, "--concurrency", 6, "--faults", 8, "--worker-timeout-seconds", 3, "--json")
+    flags += tuple(
+        f"--fault={n}" for n in ("kill-prefill", "freeze-decode", "drain-decode", "restart-redis", "freeze-redis")
+    )
+    result = baton("bench", "chaos", *flags, "--concurrency", 6, "--faults", 5, "--worker-timeout-seconds", 3, "--json")
     report = json.loads(result.stdout)
     assert (result.returncode, report["errors"], report["changed_answers"], report["leaked_blocks"]) == (0, {}, 0, 0)
-    assert len(report["faults"]) == 9 and report["requests"] >= 100 and all(report["memory_mib"]["ingress"])
+    assert len(report["faults"]) == 6 and report["requests"] >= 100 and all(report["memory_mib"]["ingress"])

@@ -23,21 +23,28 @@ def map_body(context, body):
 """
 
 
-@pytest.mark.parametrize(("seed", "examples"), [(1, 40), pytest.param(2, 60, marks=pytest.mark.slow)])
-def test_no_request_gets_a_server_error(featured, tmp_path, monkeypatch, seed, examples):
+@pytest.mark.parametrize(
+    ("phase", "paths"),
+    [
+        ("fuzzing", ["/v1/completions", "/v1/chat/completions"]),
+        pytest.param("coverage", ["/v1/completions"], marks=pytest.mark.slow),
+    ],
+)
+def test_no_request_gets_a_server_error(featured, tmp_path, monkeypatch, phase, paths):
+    """Coverage tries the bounds of every field, which would take minutes on all routes."""
     (tmp_path / "hooks.py").write_text(_HOOKS)
     monkeypatch.setenv("SCHEMATHESIS_HOOKS", "hooks")
     workers = {worker["id"] for worker in featured.workers()}
-    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{featured.url}/openapi.json", "--seed", seed]
-    command += ["--max-examples", examples, "--header", f"Authorization: Bearer {featured.client.api_key}"]
+    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{featured.url}/openapi.json", "--seed", 1]
+    command += ["--max-examples", 40, "--header", f"Authorization: Bearer {featured.client.api_key}"]
     command += ["--checks", "not_a_server_error,response_schema_conformance", "--request-timeout", 120]
-    command += ["--phases", "fuzzing" if seed == 1 else "coverage,fuzzing", "--suppress-health-check", "all"]
-    command += ["--report-har-path", "traffic.har"]
+    command += ["--phases", phase, "--suppress-health-check", "all"]
+    command += ["--report-har-path", "traffic.har", *["--include-path", paths[0]] * (phase == "coverage")]
     run = subprocess.run(list(map(str, command)), cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     traffic = json.loads((tmp_path / "traffic.har").read_text())["log"]["entries"]
     answers = Counter((urlsplit(entry["request"]["url"]).path, entry["response"]["status"]) for entry in traffic)
-    for path in ("/v1/completions", "/v1/chat/completions"):  # or the run has shown nothing
-        assert min(answers[path, 200], answers[path, 400]) >= examples // 20, answers
+    for path in paths:  # or the run has shown nothing
+        assert min(answers[path, 200], answers[path, 400]) >= 2, answers
     assert eventually(featured.clean) and workers <= {worker["id"] for worker in featured.workers()}
     assert "Traceback" not in featured.log

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import socket
 
 import pytest
 from rig import BACKEND
@@ -10,8 +11,10 @@ from tiny import DEVICES, alone, engine_for, essence, generate, plan_for, prompt
 
 from batonserve import LLM, BatonError, SamplingParams
 from batonserve.cluster.gang import Gang
-from batonserve.cluster.muster import gather
+from batonserve.cluster.muster import Muster, Wire, _Beat, gather
 from batonserve.engine.assembly import build_engine, load_kernels
+from batonserve.kernels.staged_group import StagedGroup
+from batonserve.kvtransfer.line import Line
 from batonserve.router.placement import is_exact
 
 ROUTED, BY_EXPERTS = {"enable_return_routed_experts": True}, {"enable_expert_parallel": True}
@@ -41,11 +44,15 @@ def test_an_engine_of_several_ranks(checkpoints, model, size, settings):
     folder = (
         checkpoints.get("Ernie4_5", use_bias=True, tie_word_embeddings=False) if dense else checkpoints.mixture(model)
     )
-    plan = plan_for(folder, tensor_parallel_size=size, max_num_batched_tokens=30, max_num_seqs=3, **settings)
+    plan = plan_for(
+        folder, backend="torch", tensor_parallel_size=size, max_num_batched_tokens=30, max_num_seqs=3, **settings
+    )
     first, pipelined = plan.for_rank("decode", 0), size == 2
     kernels = load_kernels(first)
     spawn = lambda invitation: follower_thread(plan.for_rank("decode", invitation.rank), invitation, pipelined)  # noqa: E731
     gang = Gang(gather(first, kernels.backend, "127.0.0.1", spawn))
+    if pipelined:
+        gang.group = StagedGroup(kernels.backend, gang.group)
     engine, lone = build_engine(first, kernels, pipelined=pipelined, crew=gang), engine_for(folder, **settings)
     requests = [*REQUESTS, record(prompt(9), 8, 1, repetition_penalty=1.3, prompt_logprobs=1)]
     assert generate(engine, requests) == alone(lone, requests) and engine.fingerprint == lone.fingerprint
@@ -91,6 +98,14 @@ def test_every_rank_swaps_and_a_lost_rank_ends_its_gang(run, checkpoints, expect
             cluster.stations[first].check_health()
 
     run(scenario, checkpoints.mixture())
+
+
+def test_a_rank_that_falls_silent_is_lost():
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as near:
+        far, gang = Wire(Line(server.accept()[0], 1)), Gang(Muster([Wire(Line(near, 0.2))], None, False))
+        far.send(_Beat())
+        with pytest.raises(BatonError, match="Rank 1 of the gang was lost: timed out"), gang.swapping(True, []):
+            pass
 
 
 def test_data_parallel_ranks_have_requests_of_their_own(run, checkpoints, expected):

@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-from served import Served
 from tiny import SMOL
 
 QUESTIONS = [
@@ -20,7 +19,7 @@ QUESTIONS = [
 
 
 @pytest.mark.slow
-def test_local_completions_scores_as_transformers_does(tmp_path):
+def test_local_completions_scores_as_transformers_does(two_of_each, tmp_path):
     rows = (json.dumps({"question": question, "choices": choices}) for question, choices in QUESTIONS)
     (tmp_path / "rows.jsonl").write_text("\n".join(rows))
     common = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(tmp_path / "rows.jsonl")}}}
@@ -58,8 +57,7 @@ def test_local_completions_scores_as_transformers_does(tmp_path):
         )
         return (results["pick"]["acc,none"], [greedy for _, greedy in pick], write), [float(score) for score, _ in pick]
 
-    with Served(SMOL, "--device", "cpu") as served:
-        ours, our_scores = evaluate("local-completions", f"model={SMOL},base_url={served.url}/v1/completions")
+    ours, our_scores = evaluate("local-completions", f"model={SMOL},base_url={two_of_each.url}/v1/completions")
     theirs, their_scores = evaluate("hf", f"pretrained={SMOL},dtype=float32")
     assert ours == theirs and len(our_scores) == 18
     assert our_scores == pytest.approx(their_scores, abs=1e-3)

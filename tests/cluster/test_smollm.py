@@ -14,7 +14,7 @@ import redis
 import torch
 import transformers
 from rig import BACKEND
-from served import Served, baton, eventually, redis_server
+from served import Served, baton, eventually
 from tiny import SMOL
 
 from batonserve import LLM, SamplingParams
@@ -80,23 +80,22 @@ def test_one_prefill_and_one_decode_from_start_to_ctrl_c(oracle):
 
 
 @pytest.mark.slow
-def test_two_of_each_behind_two_ingresses_and_the_operators_redis(oracle, tmp_path):
-    flags = "--device", "cpu", "--prefill", 2, "--decode", 2, "--ingress", 2, "--cpu-threads", 1
-    with redis_server(tmp_path) as url, Served(SMOL, *flags, "--redis", url) as served:
-        assert f"Registry: the Redis at {url}" in served.log and redis.from_url(url).keys("baton:1:*")
-        with ThreadPoolExecutor(8) as pool:
-            answers = list(pool.map(lambda question: greedy(served, question), QUESTIONS * 2))
-        assert answers == [oracle[question] for question in QUESTIONS * 2]
-        eventually(served.clean)
-        cluster = served.cluster()
-        assert (cluster["exact"], cluster["registry"], len(cluster["workers"])) == (True, "redis", 4)
-        assert all(worker["prefill_tokens"] for worker in served.workers("prefill"))
-        assert all(worker["kv_bytes_received"] and worker["generated_tokens"] for worker in served.workers("decode"))
+def test_two_of_each_behind_two_ingresses_and_the_operators_redis(oracle, two_of_each):
+    served, url = two_of_each, two_of_each.redis
+    assert f"Registry: the Redis at {url}" in served.log and redis.from_url(url).keys("baton:1:*")
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda question: greedy(served, question), QUESTIONS * 2))
+    assert answers == [oracle[question] for question in QUESTIONS * 2]
+    eventually(served.clean)
+    cluster = served.cluster()
+    assert (cluster["exact"], cluster["registry"], len(cluster["workers"])) == (True, "redis", 4)
+    assert all(worker["prefill_tokens"] for worker in served.workers("prefill"))
+    assert all(worker["kv_bytes_received"] and worker["generated_tokens"] for worker in served.workers("decode"))
 
-        with served.chat("Count to a million.", stream=True, max_tokens=4000, ignore_eos=True) as stream:
-            next(stream)
-        eventually(served.clean)
-        assert served.total("generated_tokens") < 4000
+    with served.chat("Count to a million.", stream=True, max_tokens=4000, ignore_eos=True) as stream:
+        next(stream)
+    eventually(served.clean)
+    assert served.total("generated_tokens") < 4000
 
 
 def test_offline(oracle, capfd):

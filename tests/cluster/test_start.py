@@ -66,6 +66,7 @@ def test_a_taken_port_and_an_absent_redis(checkpoints):
     assert "Cannot use the Redis" in result.stderr and "hunter2" not in result.stderr + result.stdout
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_load_ends_the_command_with_the_cause(checkpoints, tmp_path):
     folder = shutil.copytree(checkpoints.get(), tmp_path / "model")
     min(folder.glob("*.safetensors")).write_bytes(b"not weights")

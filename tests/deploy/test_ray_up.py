@@ -108,6 +108,17 @@ def test_kv_crosses_between_nodes_and_the_serve_config_is_edited_live(launched):
     launched.check_an_answer(2)
 
 
+def test_a_gang_spans_the_nodes(launched):
+    if not vars(launched).get("keys"):
+        launched.up()
+    launched.config["applications"][0]["args"]["tensor_parallel_size"] = 2
+    launched.live["prefill"] |= {"min_replicas": 0, "max_replicas": 0}
+    launched.live["decode"] |= {"min_replicas": 1, "max_replicas": 1}
+    launched.deploy()
+    eventually(lambda: [worker["ranks"] for worker in launched.workers().values()] == [2], 300)
+    launched.check_an_answer(6)
+
+
 def test_with_a_redis_off_the_head_serving_survives_its_restart(launched):
     hosts = launched.hosts
     hosts.run(f"cd; redis-server --bind {OPERATOR} --requirepass pw --save '' --logfile /dev/null --daemonize yes")

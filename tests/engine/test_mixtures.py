@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from rig import BACKEND
-from tiny import DEVICES, alone, engine_for, generate, prompt, record
+from rig import BACKEND, HAS_GPU
+from tiny import DEVICES, alone, engine_for, generate, plan_for, prompt, record
 
 from batonserve import LLM, BatonError, SamplingParams
+from batonserve.engine.assembly import build_engine
+from batonserve.kernels.backend import backend_class
+from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.messages import Record
 
 RECORDS = [record(prompt(n), 12, seed, return_routed_experts=True) for n in (1, 17, 64, 150) for seed in (0, 1)]
@@ -50,6 +53,20 @@ def test_asking_for_experts_needs_the_setting_and_a_model_that_has_some(checkpoi
         LLM(checkpoints.mixture(), **LLM_SETTINGS).generate([1], SamplingParams(return_routed_experts=True))
     with pytest.raises(BatonError, match="needs a mixture-of-experts model"):
         engine_for(checkpoints.get(), enable_return_routed_experts=True)
+
+
+def test_the_triton_set_takes_new_weights_at_the_same_addresses(checkpoints):
+    def engine_on(folder):
+        plan = plan_for(folder, device=device, dtype="float32", block_size=16)
+        return build_engine(plan, TritonKernels(backend_class(BACKEND)(device), plan.dimensions))
+
+    device, request = "cuda" if HAS_GPU else "cpu", record([7], 1)
+    old, new = (checkpoints.mixture("granite-moe", num_hidden_layers=1, head_dim=16, seed=seed) for seed in (0, 1))
+    engine = engine_on(old)
+    before = [tensor.address for tensor in engine.rank._weights.tensors]
+    engine.rank.load(str(new))
+    assert before and [tensor.address for tensor in engine.rank._weights.tensors] == before
+    assert generate(engine, [request]) == generate(engine_on(new), [request])
 
 
 def test_new_weights_replace_the_old_and_their_cache(checkpoints, tmp_path):

@@ -3,9 +3,7 @@
 import random
 from collections import Counter, defaultdict, deque
 from concurrent.futures import Future
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 from batonserve.engine.blocks import BlockPool, extend_keys, root_key
@@ -13,7 +11,6 @@ from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import Sequence, State
 from batonserve.engine.swap import Swap
 from batonserve.engine.waiting import MOST_OVERTAKES
-from batonserve.kernels.tensor import Tensor
 
 EOS = 0
 
@@ -38,12 +35,11 @@ class SlowSwap(Swap):
 
     def __init__(self, world):
         self.world = world
-        backend = SimpleNamespace(host_memory=lambda size: Tensor.over(np.empty(size, np.uint8)))
-        super().__init__(world.scheduler, backend, Tensor.over(np.empty((1, world.blocks, 1), np.uint8)))
+        super().__init__(world.scheduler, None)
 
-    def _copy(self, thread, target, source, pairs):
+    def _copy(self, saving, pairs):
         world = self.world
-        memories = (world.host, world.memory) if thread is self._saver else (world.memory, world.host)
+        memories = (world.host, world.memory) if saving else (world.memory, world.host)
         world.copies.append((future := Future(), *memories, pairs))
         return future
 

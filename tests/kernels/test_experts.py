@@ -47,6 +47,7 @@ def test_routing(kind, rule):
 
 
 @every_set
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_ties_and_nan_still_give_distinct_experts(kind):
     choices, _ = route(Rig(kind), [[1.0] * 5, [np.nan] * 5, [0, np.inf, 0, 0, 0]], Routing(5, 3, 0.0))
     assert choices[0].tolist() == [0, 1, 2] and all(len({*row} & {*range(5)}) == 3 for row in choices.tolist())

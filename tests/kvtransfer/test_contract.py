@@ -131,7 +131,8 @@ def test_a_frozen_owner_then_a_killed_one_then_another_at_its_address(pair):
     owner, reader = pair.start_owner(), pair.reader()
     assert_reads(reader, owner)
     os.kill(owner.process.pid, signal.SIGSTOP)
-    os.waitid(os.P_PID, owner.process.pid, os.WSTOPPED)
+    threads = Path(f"/proc/{owner.process.pid}/task")
+    until(lambda: all("(stopped)" in status.read_text() for status in threads.glob("*/status")))
     if pair.transport != "tcp" and pair.theirs != "opaque":
         assert_reads(reader, owner, [(5, 5)])  # one-sided
     else:

@@ -51,7 +51,7 @@ def test_its_experts_give_transformers_logits(saved, save):
 
 def test_a_cluster_serves_the_config_and_tokenizer_that_only_it_reads(saved):
     expected = json.loads((saved / "published/expected.json").read_text())
-    flags = "--backend", "paddle", "--device", "cpu", "--max-model-len", 128
+    flags = "--backend", "paddle", "--device", "cpu", "--max-model-len", 128, "--prefill", 0
     with Served(saved / "published", *flags, command=[PYTHON, "-m", "batonserve"], environment=ENVIRONMENT) as served:
         assert (
             served.chat(expected["text"], max_tokens=1, return_token_ids=True).choices[0].prompt_token_ids
