@@ -5,7 +5,9 @@ Left out are failures, the swap space, and moves of requests for the sake of loa
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +28,7 @@ from batonserve.router.triage import POLL_SECONDS, has_slack, in_time
 from batonserve.scaling import Scaling
 
 _HOP_SECONDS = 0.002
-"""Of a request's way through HTTP, placement and the channels."""
+"""Of a request's way through the network and the channels."""
 _SPLIT, _UNDIVIDED = Needs(), Needs(undivided=True)
 
 
@@ -39,6 +41,8 @@ class Conditions:
     window_seconds: float = 600
     share: float = 0.9
     """Of the requests that arrive in each window, which must meet the objectives."""
+    request_seconds: float = 0.0034
+    """Of an ingress's processor, for each request. There are taken to be enough ingresses for the streams."""
 
 
 @dataclass
@@ -117,7 +121,10 @@ class _Request:
 
 
 class _Handoff:
-    """The reader reserves blocks at the first offer, and reads beside the prefill. Then the source confirms."""
+    """The reader reserves blocks at the first offer, and reads beside the prefill. Then the source confirms.
+
+    A worker acts only between its steps, so a busy reader spends one on each of these.
+    """
 
     def __init__(self, request: _Request, source: SimulatedWorker, donor: Donor | None) -> None:
         self._request, self._source, self._decoder = request, source, request.decoder
@@ -125,7 +132,7 @@ class _Handoff:
         self._offered = self._computed = False
         self._read_at: float | None = None
         self._hold(1)
-        request.cluster.borrow(source, self._job, Part(on_step=self._offer), donor)
+        self._decoder.ask(request.cluster.borrow, source, self._job, Part(on_step=self._offer), donor)
 
     def _hold(self, sign: int) -> None:
         self._decoder.pending += sign
@@ -137,7 +144,8 @@ class _Handoff:
         if not self._offered:
             self._offered, request.sequence.offered = True, request.known - 1
             self._hold(-1)
-            self._decoder.add(request.sequence, Part(self._token, on_blocks=self._reserved, owner=request))
+            reserved = functools.partial(self._decoder.ask, self._reserved)
+            self._decoder.add(request.sequence, Part(self._token, on_blocks=reserved, owner=request))
         if self._job.state is State.PINNED:
             self._computed = True
             self._finish()
@@ -152,7 +160,7 @@ class _Handoff:
             cluster = self._request.cluster
             piece = min(self._request.known, cluster.conditions.profile.max_rows) / 4  # the last group of layers
             ended = max(self._read_at, cluster.clock.now + piece * cluster.token_seconds)
-            cluster.clock.at(ended, self._source.ask, self._release)
+            cluster.clock.at(ended, self._decoder.ask, self._source.ask, self._release)
 
     def _release(self) -> None:
         held = self._job.state is State.PINNED
@@ -187,7 +195,7 @@ class Simulation:
 
     def run(self, arrivals: list[Arrival], give_up: bool = False) -> Outcome:
         """`arrivals` are in order, and fit the context. With `give_up`, it ends as soon as it cannot pass."""
-        outcome, second = self.outcome, 0
+        outcome, second, read_at = self.outcome, 0, 0.0
         outcome.arrived.update(map(self._window, arrivals))
         self._allowed = {
             window: (1 - self.conditions.share) * count + 1e-9 for window, count in outcome.arrived.items()
@@ -200,7 +208,9 @@ class Simulation:
                 second += 1
             self.clock.run(arrival.seconds)
             self._ingress.streams += 1
-            self._arrive(_Request(self, arrival, self._keys(arrival)))
+            ingresses = max(self._wanted["ingress"], math.ceil(self._ingress.streams / self._scaling.ingress.streams))
+            read_at = max(read_at, arrival.seconds) + self.conditions.request_seconds / ingresses
+            self.clock.at(read_at, self._arrive, _Request(self, arrival, self._keys(arrival)))
             if give_up and not outcome.passed:
                 outcome.whole = False
                 return outcome

@@ -145,7 +145,7 @@ class Demand:
         share = late / max(self._sum("first_tokens", seconds), 1)
         wait = 1e3 * max(s.queued_seconds + s.deferred_seconds for s in self._window(seconds)) / max(ready, 1)
         why = f"{share:.0%} of first tokens are late, behind up to {wait:.0f} ms of queued tokens"
-        if share < _NEARLY_LATE or wait < scaling.prefill.first_token_ms / 2 or self._blocked(seconds):
+        if share < _NEARLY_LATE or wait < scaling.prefill.first_token_ms / 4 or self._blocked(seconds):
             return Need(0, why)
         worse = share > _LATE and late >= 5 and seconds >= _LONG / 2
         worse &= not self._samples[-1].deferred_seconds  # a backlog tells more exactly what is needed

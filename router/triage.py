@@ -15,11 +15,11 @@ from batonserve.scaling import Scaling
 
 POLL_SECONDS = 0.02
 """How often the longest waiter looks for slack."""
-_USABLE, _SLACK = 0.8, 0.15
+_USABLE, _SLACK = 0.72, 0.15
 """Shares of the first-token objective: what the estimate may take, and the queue that counts as none."""
 _FULL, _ROOMY = 0.96, 0.88
 """Of a decode worker. The rest is for its sequences to grow into."""
-_PROMPT_WEIGHT, _BLOCK_WEIGHT = 3, 4
+_PROMPT_WEIGHT, _BLOCK_WEIGHT = 2, 4
 Test = Callable[[Placement], bool]
 
 

@@ -20,7 +20,9 @@ H100 = read_profile("H100")
 
 def simulate(arrivals, prefill, decode, profile=H100, changes=None, **conditions):
     start = {"prefill": prefill, "decode": decode, "ingress": 1}
-    simulation = Simulation(Conditions(profile, **conditions), Scaling.around(start, changes or {}), start)
+    simulation = Simulation(
+        Conditions(profile, **{"request_seconds": 0} | conditions), Scaling.around(start, changes or {}), start
+    )
     return simulation, simulation.run(arrivals)
 
 
@@ -68,6 +70,8 @@ def test_one_request_takes_what_its_steps_cost():
     assert slow.first_tokens == [pytest.approx(1.022)] and not slow.passed
     _, cached = simulate([Arrival(5000, 2, seconds, tuple(range(10))) for seconds in (0, 9)], 0, 2, flat)
     assert cached.first_tokens == pytest.approx([0.032, 0.012])
+    _, burst = simulate([Arrival(9, 1)] * 3, 0, 1, flat, request_seconds=0.1)
+    assert burst.first_tokens == pytest.approx([0.112, 0.212, 0.312])
 
 
 def test_the_search_finds_what_trying_every_fleet_does():
