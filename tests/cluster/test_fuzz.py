@@ -27,7 +27,7 @@ def map_body(context, body):
     ("phase", "paths"),
     [
         ("fuzzing", ["/v1/completions", "/v1/chat/completions"]),
-        pytest.param("coverage", ["/v1/completions"], marks=pytest.mark.slow),
+        pytest.param("coverage,fuzzing", ["/v1/completions"], marks=pytest.mark.slow),
     ],
 )
 def test_no_request_gets_a_server_error(featured, tmp_path, monkeypatch, phase, paths):
@@ -39,7 +39,7 @@ def test_no_request_gets_a_server_error(featured, tmp_path, monkeypatch, phase, 
     command += ["--max-examples", 40, "--header", f"Authorization: Bearer {featured.client.api_key}"]
     command += ["--checks", "not_a_server_error,response_schema_conformance", "--request-timeout", 120]
     command += ["--phases", phase, "--suppress-health-check", "all"]
-    command += ["--report-har-path", "traffic.har", *["--include-path", paths[0]] * (phase == "coverage")]
+    command += ["--report-har-path", "traffic.har", *["--include-path", paths[0]] * ("coverage" in phase)]
     run = subprocess.run(list(map(str, command)), cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     traffic = json.loads((tmp_path / "traffic.har").read_text())["log"]["entries"]
