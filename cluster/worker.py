@@ -81,7 +81,7 @@ class Worker:
             engine, endpoint.descriptor, post, imports.admit, decode.surrender, settings.kv_lease_seconds
         )
         self._reloading = Reloading(engine, post, wake)
-        self._gang = plan.ranks, plan.rank, settings.data_parallel_size > 1
+        self._ranks, self._rank, self._data_parallel = plan.ranks, plan.rank, settings.data_parallel_size > 1
         self._arrivals: list[str] = []
         self._tiers = [tier for tier in (engine.scheduler.pool, engine.scheduler.swapped) if tier]
         self._host, self._pid = socket.gethostname(), os.getpid()
@@ -196,9 +196,10 @@ class Worker:
         scheduler, swap = self.engine.scheduler, self.engine.swap
         scheduled = itertools.chain(scheduler.running, scheduler.waiting, scheduler.filling, scheduler.restoring)
         work = [_work(s, max(s.computed, s.offered)) for s in scheduled if s.state is not State.DONE]
-        work += (_work(h.sequence, h.loan or h.sequence.reusable) for h in self._imports.unscheduled())
+        unscheduled = self._imports.unscheduled()
+        work += (_work(h.sequence, h.loan or h.sequence.reusable) for h in unscheduled)
         tokens = sum(itertools.starmap(tokens_ahead, work))
-        unhoused = itertools.chain(scheduler.waiting, (handoff.sequence for handoff in self._imports.unscheduled()))
+        unhoused = itertools.chain(scheduler.waiting, (handoff.sequence for handoff in unscheduled))
         return WorkerReport(
             id=self.id,
             role=self.role,
@@ -233,13 +234,14 @@ class Worker:
             busy_seconds=self._busy_seconds,
             weights_serial=self._reloading.serial,
             weights_error=self._reloading.error,
-            ranks=self._gang[0],
-            rank=self._gang[1],
-            data_parallel=self._gang[2],
+            ranks=self._ranks,
+            rank=self._rank,
+            data_parallel=self._data_parallel,
         )
 
     def _swapping(self) -> bool:
-        return any(tier.held for tier in self._tiers[1:])
+        swapped = self.engine.scheduler.swapped
+        return bool(swapped and swapped.held)
 
     def _announce(self) -> None:
         for ingress in self._ingresses:
