@@ -53,6 +53,44 @@ def profile(
 
 
 @app.command()
+@with_settings(["dtype", "device", "backend", "checkpoint_layout", "cpu_threads"])
+def quality(
+    given: dict[str, Any],
+    model: Annotated[str, typer.Argument(help="A hub name or a folder, unquantised.")],
+    variants: Annotated[list[str], typer.Argument(help="Formats, kv-fp8, kv-int8, or quantised checkpoints of it.")],
+    text: Annotated[Path, typer.Option(help="UTF-8 text to score.")],
+    tokens: Annotated[int, typer.Option(min=128, max=2**16, help="How much of it.")] = 4096,
+    as_json: AsJson = False,
+) -> None:
+    """Compare quantised forms of a model with it: perplexity, KL divergence, size and speed."""
+    from batonserve.bench import quality
+
+    show(quality.run(given | {"model": model}, text, tokens, variants), quality.table, as_json)
+
+
+@app.command()
+@with_settings(name for name in EngineSettings.model_fields if name not in ("model", "served_model_name"))
+def speculation(
+    given: dict[str, Any],
+    model: Annotated[str, typer.Argument(help="A hub name or a folder. With dummy weights, also a shape.")],
+    prompt: Annotated[
+        list[Path] | None, typer.Option(help="A file with a user's message. Default: two of ours.")
+    ] = None,
+    temperature: Annotated[float, typer.Option(min=0, max=2)] = 0,
+    max_tokens: Annotated[int, typer.Option(min=2)] = 200,
+    copies: Annotated[int, typer.Option(min=1, max=4096, help="Send each prompt so many times at once.")] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Time answers with and without --speculative-config, and a verification beside a plain step."""
+    from batonserve.bench import speculation
+    from batonserve.sampling_params import SamplingParams
+
+    params = SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=0)
+    plan = _plan(model, {"load_format": "auto"} | given)
+    show(speculation.run(plan, prompt or [], params, copies), speculation.table, as_json)
+
+
+@app.command()
 @with_settings(["dtype", "block_size"])
 def kernels(given: dict[str, Any], shape: Shape = "qwen3-8b", as_json: AsJson = False) -> None:
     """Time each GPU kernel beside torch's best and the card's limit."""

@@ -19,7 +19,7 @@ from batonserve.engine.core import Engine
 from batonserve.engine.plan import Plan
 from batonserve.engine.runner import Flight
 from batonserve.errors import BatonError
-from batonserve.kernels.cuda_driver import CudaEvent
+from batonserve.kernels.cuda_driver import CudaEvent, card
 from batonserve.messages import Record
 from batonserve.sampling_params import SamplingParams
 
@@ -39,9 +39,10 @@ class Bench:
         with _launch_times(self.engine) as launches:
             elapsed = self._time(workload.arrivals, top_p)
         row = _row(workload, elapsed)
-        if self.ceilings:
+        if self.ceilings and not (plan.format or plan.source.config.quantized or plan.settings.speculative_config):
             least = least_seconds(plan.source.config, plan.dimensions, workload.lengths, self.ceilings)
             row["share_of_limit"] = least / min(plan.ranks, plan.gpus) / elapsed
+        if self.ceilings:
             row["gpu_busy"] = _busy_seconds(launches) / elapsed
             row["gpu_memory"] = 1 - backend.memory_free() / backend.card().memory
         return row
@@ -73,10 +74,14 @@ def run(plan: Plan, workloads: list[Workload], top_p: float | None, with_transfo
     return {
         "shape": plan.settings.model,
         "dtype": plan.dimensions.dtype,
-        "card": bench.engine.kernels.backend.card().name if plan.gpus else f"CPU ({platform.machine()})",
+        "card": device_name(plan),
         "ceilings": bench.ceilings and vars(bench.ceilings),
         "results": results,
     }
+
+
+def device_name(plan: Plan) -> str:
+    return card().name if plan.gpus else f"CPU ({platform.machine()})"
 
 
 def table(report: dict[str, Any]) -> Table:

@@ -83,5 +83,6 @@ def least_seconds(
     prefill = 2 * body * (prompts - len(lengths)) + sum(2 * config.layers * queries * p * p for p, _ in lengths)
     decode = 2 * (body + head) * outputs / ceilings.operations_per_second
     weights = (body + head) * item * max(slots) / ceilings.bytes_per_second
-    cache = sum((o - 1) * (p + o / 2) for p, o in lengths) * 2 * config.layers * keys * item
+    cache = sum((o - 1) * (p + o / 2) for p, o in lengths) * 2 * config.layers * keys
+    cache *= nbytes(dimensions.block_shape[2:3], dimensions.kv_dtype) / dimensions.block_size
     return max(prefill / ceilings.operations_per_second + decode, weights) + cache / ceilings.bytes_per_second

@@ -6,6 +6,7 @@ import secrets
 import shlex
 import signal
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -57,6 +58,23 @@ def serve(
             raise BatonError("Ray has stopped.")
     except KeyboardInterrupt:
         _console.print("Stopped.")
+
+
+@app.command()
+@with_settings(["quantization", "checkpoint_layout", "dtype", "device", "backend", "cpu_threads"])
+def quantize(
+    given: dict[str, Any],
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    output: Annotated[Path, typer.Argument(help="The folder to write.")],
+    text: Annotated[Path | None, typer.Option(help="UTF-8 text to calibrate on.")] = None,
+    tokens: Annotated[int, typer.Option(min=128, max=2**22, help="How much of it to read.")] = 8192,
+) -> None:
+    """Write a quantised checkpoint, calibrated on a text."""
+    from batonserve.engine.calibration import quantize_model
+
+    quantize_model(
+        make_settings(**given | {"model": model, "load_format": "auto"}), text, tokens, output, _console.print
+    )
 
 
 def main() -> None:

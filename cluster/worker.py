@@ -226,6 +226,8 @@ class Worker:
             patience_seconds=self.patience,
             migrated_requests=self._imports.migrated,
             preemptions=scheduler.preemptions,
+            drafted_tokens=scheduler.drafted_tokens,
+            accepted_tokens=scheduler.accepted_tokens,
             home=self._home,
             seats=self._seats,
             queued_tokens=sum(to_prefill for to_prefill, _ in work if to_prefill > 1),

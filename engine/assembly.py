@@ -9,14 +9,19 @@ from batonserve.engine.grammars import Grammars
 from batonserve.engine.plan import Plan
 from batonserve.engine.rank import Rank
 from batonserve.engine.scheduler import Scheduler
-from batonserve.kernels.backend import backend_class
+from batonserve.engine.speculation.draft_model import DraftModel
+from batonserve.engine.speculation.drafter import Drafter, Ngrams
+from batonserve.engine.speculation.mtp import PredictingHead
+from batonserve.engine.speculation.pacing import Fixed, Pacing
+from batonserve.engine.speculation.speculator import Speculator
+from batonserve.kernels.backend import Backend, backend_class
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor
 from batonserve.messages import PoolLayout
 
 
-def load_kernels(plan: Plan) -> Kernels:
-    backend = backend_class(plan.settings.backend)(plan.device)
+def load_kernels(plan: Plan, backend: Backend | None = None) -> Kernels:
+    backend = backend or backend_class(plan.settings.backend)(plan.device)
     if plan.gpus:
         from batonserve.kernels.gpu.kernel_set import TritonKernels
 
@@ -41,9 +46,22 @@ def build_engine(
     """
     kernels, dimensions = kernels or load_kernels(plan), plan.dimensions
     pipelined = bool(plan.gpus) if pipelined is None else pipelined
+    drafter: Drafter | None = None
+    if (
+        config := plan.settings.speculative_config
+    ) and plan.draft:  # first, for the cache takes the memory that is left
+        small = Rank(plan.draft, load_kernels(plan.draft, kernels.backend), Crew(), None, card_share, pipelined, report)
+        drafter = DraftModel(small, plan.draft.dimensions, dimensions.vocabulary, config.num_speculative_tokens)
     rank = Rank(plan, kernels, crew or Crew(), allocate, card_share, pipelined, report)
     fingerprint = rank.fingerprint()
     root = root_key(fingerprint_digest(fingerprint)) if plan.settings.enable_prefix_caching else None
     sizes = dimensions.block_size, dimensions.max_rows, dimensions.max_seqs
     scheduler = Scheduler(BlockPool(rank.cache.shape[1]), *sizes, root, BlockPool(rank.slots) if rank.slots else None)
-    return Engine(scheduler, rank, kernels, fingerprint, Grammars(plan.source), overlap=pipelined)
+    speculator = None
+    if config:
+        drafter = PredictingHead(rank, kernels) if plan.predicts else drafter
+        drafter = drafter or Ngrams(config.prompt_lookup_min, config.prompt_lookup_max)
+        speculator = Speculator(
+            scheduler, drafter, (Pacing if config.adaptive else Fixed)(config.num_speculative_tokens)
+        )
+    return Engine(scheduler, rank, kernels, fingerprint, Grammars(plan.source), pipelined, speculator)

@@ -12,6 +12,7 @@ from batonserve.engine.rank import Rank
 from batonserve.engine.runner import Flight
 from batonserve.engine.scheduler import Scheduler, Step
 from batonserve.engine.sequence import Sequence
+from batonserve.engine.speculation.speculator import Speculator
 from batonserve.engine.steering import Steering
 from batonserve.engine.swap import Swap
 from batonserve.errors import RequestError
@@ -33,6 +34,7 @@ class Engine:
         fingerprint: dict[str, str],
         grammars: Grammars,
         overlap: bool,
+        speculator: Speculator | None = None,
     ) -> None:
         """`fingerprint` has all that must match for another engine's KV to be of use to this one."""
         self.scheduler = scheduler
@@ -42,6 +44,7 @@ class Engine:
         self.cache = rank.cache
         self.fingerprint = fingerprint
         self.grammars = grammars
+        self.speculator = speculator
         self.swap = Swap(scheduler, rank.swap) if scheduler.swapped else None
         self.on_progress: Callable[[Step, int], None] = lambda *_: None
         """Told that a step has stored the KV of so many layers: when it ends, and sooner if `by_layers` asks."""
@@ -75,16 +78,21 @@ class Engine:
         return None
 
     def step(self) -> list[Output]:
+        """Drafting needs the last token, so a step that verifies overlaps no other."""
         self._advance_swap()
-        step = self.scheduler.schedule()
+        outputs, drafts, landed = [], {}, self.steps
+        if self.speculator and (wanted := self.speculator.plan(self.stalled)):
+            outputs, self._flight = self._land(self._flight) if self._flight else [], None
+            drafts = self.speculator.draft(wanted)
+        step = self.scheduler.schedule(drafts)
         restored = self._advance_swap()
         flight = self.runner.launch(step, None if self._overlap else self.on_progress) if step else None
-        self.stalled = not (flight or self._flight or restored)
-        outputs = self._land(self._flight) if self._flight else []
+        self.stalled = not (flight or self._flight or restored or self.steps > landed)
+        outputs += self._land(self._flight) if self._flight else []
         if flight:
             self.runner.steer(flight)  # masks are computed while the device runs the step's layers
-        self._flight = flight if self._overlap else None
-        return self._land(flight) if flight and not self._overlap else outputs
+        self._flight = flight if flight and self._overlap and not flight.step.guesses else None
+        return outputs + self._land(flight) if flight and not self._flight else outputs
 
     def run(self, sequences: list[Sequence]) -> Generator[Output, None, None]:
         """Generate until nothing is left. Closing the iterator early ends the sequences."""
@@ -114,6 +122,8 @@ class Engine:
         routes = self._routes(step)  # before an answer that ends gives up its blocks
         outputs = self.scheduler.complete(step, results[: len(step.drawing), draws.TOKEN].tolist())
         self.on_progress(step, len(self.cache))
+        if self.speculator:
+            self.speculator.landed(step, outputs)
         for row, output in enumerate(outputs):
             if output:
                 sequence = step.sequences[step.drawing[row]]
@@ -122,10 +132,12 @@ class Engine:
                 output.routes = routes.get(row)
                 if sequence.opens:
                     output.opening, sequence.opens = Opening(sequence.reused or 0, sequence.scores), False
-        for row, sequence in flight.steered:
-            if (output := outputs[row]) and sequence.steering and (error := sequence.steering.error):
+        for row, error in flight.failures.items():
+            if output := outputs[row]:
                 output.finish, output.error = "stop", f"The grammar failed during the answer: {error}."
-                self.scheduler.remove(sequence)
+                self.scheduler.remove(step.sequences[step.drawing[row]])
+                while (row := row + 1) in step.guesses:
+                    outputs[row] = None
         return [output for output in outputs if output]
 
     def _routes(self, step: Step) -> dict[int, bytes]:

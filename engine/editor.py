@@ -8,7 +8,7 @@ import numpy as np
 from llguidance.numpy import fill_next_token_bitmask_par
 
 from batonserve.engine.sequence import Sequence, State
-from batonserve.engine.steering import Guide
+from batonserve.engine.steering import Guide, Steering
 from batonserve.kernels.batch import Draws
 from batonserve.kernels.draws import DRAW_WORDS, IDLE_DRAW
 from batonserve.kernels.edits import EDIT_WORDS, Edits
@@ -42,30 +42,42 @@ class Editor:
         self._run(logits, [_NO_EDIT] * rows, [IDLE_DRAW] * rows, [0] * rows, [], 0)
         self._backend.record().synchronize()
 
-    def draw(self, logits: Tensor, steered: list[tuple[int, Sequence]]) -> None:
-        """`steered` has (row of `logits`, sequence). The `i`th one's token goes to row `i` of the results."""
-        guides: list[Guide] = []
-        table, entries, first = [], [], 0
+    def draw(self, logits: Tensor, steered: list[tuple[int, Sequence]], guesses: dict[int, int]) -> dict[int, str]:
+        """`steered` has (row of `logits`, sequence). The `i`th one's token goes to row `i` of the results.
+
+        A row among the `guesses` is steered as if that token had followed the row before. Gives the rows that failed.
+        """
+        guides: dict[int, Guide] = {}
+        table, entries, positions, first = [], [], [], 0
+        tokens: list[int] = []
+        steering: Steering | None = None
         for row, sequence in steered:
-            if sequence.state is State.DONE or not (steering := sequence.steering):
+            if steering and row in guesses:
+                tokens, steering = [*tokens, guesses[row]], steering.fork()
+            else:
+                tokens, steering = sequence.tokens, sequence.steering
+            positions.append(len(tokens))
+            if sequence.state is State.DONE or not steering:
                 table.append(_NO_EDIT)
                 continue
-            steering.follow(sequence.tokens)
+            steering.follow(tokens)
             mask, shifts = -1, steering.shifts.entries
             if steering.guide.restricts:
                 mask = len(guides)
-                guides.append(steering.guide)
+                guides[row] = steering.guide
             table.append(_pack_edit(row, mask, first, len(shifts), steering.shifts.repetition))
             entries.append(shifts)
             first += len(shifts)
 
         masks = self._host_masks.array
-        if matchers := [(matcher, row) for row, guide in enumerate(guides) if (matcher := guide.active_matcher)]:
+        if matchers := [
+            (matcher, mask) for mask, guide in enumerate(guides.values()) if (matcher := guide.active_matcher)
+        ]:
             fill_next_token_bitmask_par(self._maskers, matchers, masks)
-        for guide, bits in zip(guides, masks.view(np.uint32), strict=False):
+        for guide, bits in zip(guides.values(), masks.view(np.uint32), strict=False):
             guide.complete(bits)
-        options, positions = [s.draw or b"" for _, s in steered], [len(s.tokens) for _, s in steered]
-        self._run(logits, table, options, positions, entries, len(guides))
+        self._run(logits, table, [s.draw or b"" for _, s in steered], positions, entries, len(guides))
+        return {row: guide.error for row, guide in guides.items() if guide.error}
 
     def _run(
         self,

@@ -10,10 +10,16 @@ from batonserve.kernels.backend import count_gpus
 from batonserve.kernels.interface import Dimensions
 from batonserve.kernels.tensor import DType
 from batonserve.messages import Grain, Role
+from batonserve.models.quantized.formats import FORMATS, Format
 from batonserve.models.routes import RouteLayout
 from batonserve.models.shard import Shard
 from batonserve.models.source import ModelSource, find_model
-from batonserve.settings import Settings
+from batonserve.models.tokenizer_files import differing_token
+from batonserve.settings import Settings, make_settings
+
+_KV_CODES: dict[str, DType] = {"fp8": "float8", "int8": "int8"}
+_DRAFT_TOKENS = 2**15
+"""What a draft model's cache holds, unless one context is more."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,8 @@ class Plan:
     dimensions: Dimensions
     rank: int = 0
     ranks: int = 1
+    draft: "Plan | None" = None
+    """Of the draft model, which a gang's first rank has whole."""
 
     def for_rank(self, home: Role, rank: int) -> "Plan":
         """With the heads that this rank of a gang has."""
@@ -63,7 +71,17 @@ class Plan:
 
     @property
     def block_shape(self) -> tuple[int, ...]:
-        return 2, self.dimensions.kv_heads, self.dimensions.block_size, self.dimensions.head_size
+        return self.dimensions.block_shape
+
+    @property
+    def format(self) -> Format | None:
+        """What the weights are quantised to while they load."""
+        asked = self.settings.quantization
+        return FORMATS[asked] if asked and not self.source.config.quantized else None
+
+    @property
+    def predicts(self) -> bool:
+        return bool(self.settings.speculative_config and self.settings.speculative_config.method == "mtp")
 
     @property
     def context_blocks(self) -> int:
@@ -109,6 +127,7 @@ def make_plan(settings: Settings, gpus: int | None = None, weights: bool = True)
         max_rows=max_rows,
         max_seqs=min(settings.max_num_seqs, max_rows),
         max_length=settings.max_model_len or config.max_length,
+        kv_codes=_KV_CODES.get(settings.kv_cache_dtype),
     )
     if settings.swap_space * 2**30 > (memory := psutil.virtual_memory().total):
         raise BatonError(f"--swap-space is {settings.swap_space:g} GiB, and this host has {memory / 2**30:.0f}.")
@@ -119,7 +138,57 @@ def make_plan(settings: Settings, gpus: int | None = None, weights: bool = True)
         RouteLayout(config.experts, dimensions)
     if settings.num_gpu_blocks_override:
         plan.check_pool(settings.num_gpu_blocks_override, "--num-gpu-blocks-override")
-    return plan
+    _check_quantization(plan)
+    _check_speculation(plan)
+    draft = settings.speculative_config and settings.speculative_config.model
+    return replace(plan, draft=_plan_draft(plan, draft, weights)) if draft else plan
+
+
+def _check_quantization(plan: Plan) -> None:
+    settings, config = plan.settings, plan.source.config
+    asked, stored, dummy = settings.quantization, config.quantized, settings.load_format == "dummy"
+    if stored and dummy:
+        raise BatonError("Dummy weights cannot stand in for a quantised checkpoint. Use a shape and --quantization.")
+    if stored and asked and (asked, stored.format) not in ((asked, asked), ("block_wise_fp8", "fp8")):
+        raise BatonError(f"The checkpoint is already quantised, as {stored.format}. Leave --quantization out.")
+    if plan.format and plan.format.experts and not config.experts:
+        raise BatonError(f"{asked} is a format for experts, and this model has none.")
+    if plan.format and plan.format.calibrated and not dummy:
+        raise BatonError(f"{asked} needs calibration. Make a checkpoint with `baton quantize`, and serve that.")
+    if plan.dimensions.kv_codes and config.head_size % 4:
+        raise BatonError(f"--kv-cache-dtype needs a head size that 4 divides, not {config.head_size}.")
+
+
+def _check_speculation(plan: Plan) -> None:
+    settings = plan.settings
+    if settings.speculative_config and plan.dimensions.max_seqs < 2:
+        raise BatonError("A drafted token takes a sequence's seat, so speculation needs --max-num-seqs of 2 or more.")
+    if plan.predicts and not plan.source.config.predicts:
+        raise BatonError("The method mtp needs an ERNIE-4.5 model whose config.json has num_nextn_predict_layers.")
+    if plan.predicts and max(settings.ranks("prefill"), settings.ranks("decode")) > 1:
+        raise BatonError("The method mtp does not run on several ranks. ngram and draft do.")
+
+
+def _plan_draft(plan: Plan, model: str, weights: bool) -> Plan:
+    """Its steps are small, so that catching up on a prompt holds no stream up for long."""
+    settings, dimensions = plan.settings, plan.dimensions
+    source = find_model(model, settings.load_format == "dummy", weights=False)
+    if token := differing_token(plan.source, source):
+        raise BatonError(f"The draft model {model} has another tokenizer: {token!r} is not the same token in both.")
+    length = min(dimensions.max_length, source.config.max_length)
+    shared = settings.model_dump(include={"load_format", "seed", "device", "backend", "enforce_eager", "cpu_threads"})
+    own = make_settings(
+        **shared,
+        model=model,
+        dtype=dimensions.dtype,
+        block_size=dimensions.block_size,
+        max_model_len=length,
+        max_num_seqs=min(dimensions.max_seqs, 64),
+        max_num_batched_tokens=min(dimensions.max_rows, 512),
+        num_gpu_blocks_override=settings.num_gpu_blocks_override
+        or -(-max(length, _DRAFT_TOKENS) // dimensions.block_size),
+    )
+    return make_plan(own, plan.gpus, weights)
 
 
 def _check_gang(plan: Plan, ranks: int) -> None:

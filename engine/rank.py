@@ -17,6 +17,7 @@ from batonserve.kernels.tensor import Tensor, nbytes
 from batonserve.messages import PoolLayout, differing_fields
 from batonserve.models.config import ModelConfig, read_config
 from batonserve.models.decoder import Decoder
+from batonserve.models.predictor import Predictor
 from batonserve.models.routes import RouteReader
 from batonserve.models.shard import Ranks
 from batonserve.models.weights import CheckpointWeights, DummyWeights, Weights
@@ -42,30 +43,38 @@ class Rank:
         settings, config, backend, routes = plan.settings, plan.source.config, kernels.backend, plan.routes
         report("loading weights")
         self._weights = self._open(None)
-        model = Decoder(config, kernels, self._weights, Ranks(kernels, plan.shard, plan.owners, crew.group), routes)
+        ranks, dtype = Ranks(kernels, plan.shard, plan.owners, crew.group), plan.dimensions.kv_dtype
+        model = Decoder(config, kernels, self._weights, ranks, routes, finishes=plan.predicts)
         self.runner = Runner(model, kernels, pipelined, crew)
+        self.predictor = Runner(Predictor(model, self._weights), kernels, pipelined) if plan.predicts else None
         report("compiling kernels")
-        self.runner.warm_up(plan.block_shape)
+        for runner in filter(None, (self.runner, self.predictor)):
+            runner.warm_up()
 
-        layers, block_bytes = config.layers + (routes.layers if routes else 0), nbytes(plan.block_shape, plan.dtype)
+        layers = config.layers + plan.predicts + (routes.layers if routes else 0)
+        block_bytes = nbytes(plan.block_shape, dtype)
         blocks = self._least(_count_blocks(plan, backend, layers * block_bytes, card_share))
         layout = PoolLayout(layers, blocks, block_bytes)
         memory = allocate(layout) if allocate else backend.empty((layout.nbytes,), "uint8")
-        self.cache = memory.view((layers, blocks, *plan.block_shape), plan.dtype)
+        self.cache = memory.view((layers, blocks, *plan.block_shape), dtype)
         self.routes = RouteReader(routes, kernels, self.cache) if routes else None
         self.slots = int(settings.swap_space * GIB) // (layers * block_bytes) * settings.enable_prefix_caching
         """Of the cache's second tier."""
         if self.slots:
             shape = layers, self.slots, *plan.block_shape
-            self._tier = backend.host_memory(nbytes(shape, plan.dtype)).view(shape, plan.dtype)
+            self._tier = backend.host_memory(nbytes(shape, dtype)).view(shape, dtype)
         if capture := pipelined and crew.graphs and not settings.enforce_eager:
             report("capturing graphs")
         self.runner.attach(self.cache, capture)
+        if self.predictor:
+            self.predictor.attach(self.cache[config.layers :], capture)
 
     def fingerprint(self) -> dict[str, str]:
         """All that must match for another engine's KV to be of use. The number of ranks is not among it."""
         plan = self._plan
         storage = {"dtype": plan.dtype, "block_size": str(plan.dimensions.block_size), "routes": str(bool(plan.routes))}
+        storage |= {"kv_cache_dtype": plan.dimensions.kv_dtype, "mtp": str(plan.predicts)}
+        storage["quantization"] = str(plan.format and plan.settings.quantization)
         return _compared(plan.source.config) | storage | {"weights": self._weights.fingerprint}
 
     def swap(self, saving: bool, pairs: Pairs) -> None:
@@ -84,19 +93,22 @@ class Rank:
         with self.crew.loading(folder, only_checking=False):
             weights = self._open(folder)
             weights.overwrite(self._weights)
-            self.runner.model.load(weights)
+            for runner in filter(None, (self.runner, self.predictor)):
+                runner.model.load(weights)
             self._kernels.backend.record().synchronize()
             self._weights = weights
 
     def _open(self, folder: str | None) -> Weights:
         settings, source = self._plan.settings, self._plan.source
         if folder is None and (settings.load_format == "dummy" or not source.folder):
-            return DummyWeights(self._kernels, settings.seed)
+            return DummyWeights(self._kernels, settings.seed, self._plan.format)
+        if folder and source.config.quantized:
+            raise BatonError("A quantised checkpoint's weights cannot be replaced in place. Start new workers.")
         path = Path(folder or source.folder or "")
         config = source.config if folder is None else read_config(path)
         if differing := differing_fields(_compared(config), _compared(source.config)):
             raise BatonError(f"The model in {folder} differs from the one that is served in {differing}.")
-        return CheckpointWeights(self._kernels, path, config, settings.checkpoint_layout)
+        return CheckpointWeights(self._kernels, path, config, settings.checkpoint_layout, self._plan.format)
 
     def _least(self, count: int) -> int:
         """Ranks that share requests share block numbers too."""

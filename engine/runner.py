@@ -4,7 +4,7 @@ import bisect
 import functools
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from batonserve.engine.editor import Editor
 from batonserve.engine.scheduler import Step
 from batonserve.engine.sequence import Sequence
 from batonserve.kernels.backend import Event
+from batonserve.kernels.batch import Batch
 from batonserve.kernels.draws import RESULT_WORDS, pack_given
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor
@@ -32,6 +33,8 @@ class Flight:
     marks: list[tuple[int, Event]]
     """Once an event has passed, this many layers have their KV."""
     done: Event | None = None
+    failures: dict[int, str] = field(default_factory=dict)
+    """By row, why a grammar could not go on."""
 
     def wait(self) -> np.ndarray:
         assert self.done, "a step is steered before it is waited for"
@@ -48,6 +51,8 @@ def padded_sizes(least: int, most: int) -> list[int]:
 class Runner:
     def __init__(self, model: Decoder, kernels: Kernels, padded: bool, crew: Crew | None = None) -> None:
         self.model = model
+        self.on_drawn: Callable[[Step, Batch, Tensor], None] | None = None
+        """May queue work that belongs to a step, after its draws. It is given their results."""
         self._crew = crew or Crew()
         self._kernels = kernels
         self._backend = backend = kernels.backend
@@ -61,6 +66,7 @@ class Runner:
         self._staging = [
             (backend.pinned(self._words.shape, "int32"), backend.pinned(self._results.shape, "int32")) for _ in "ab"
         ]
+        self._launched = 0, False  # the last step's rows, and whether it is mixed
         self._followed: deque[Event] = deque()
         self._cache: list[Tensor] = []
         self._trunks: dict[tuple[int, bool], Callable[[], None]] = {}
@@ -71,9 +77,9 @@ class Runner:
     def graphs(self) -> int:
         return len(self._trunks) + len(self._heads) + len(self._samplers)
 
-    def warm_up(self, block_shape: tuple[int, ...]) -> None:
+    def warm_up(self) -> None:
         """Run every padded size once on rows of padding, so that nothing compiles later. Needs no cache yet."""
-        block = self._backend.zeros((1, *block_shape), self._kernels.dimensions.dtype)
+        block = self._backend.zeros((1, *self._kernels.dimensions.block_shape), self._kernels.dimensions.kv_dtype)
         words, nothing = self._staging[0][0], np.empty(0, np.int64)
         for rows, mixed in self._trunk_sizes():
             self._layout.pack_rows(words.array, rows, [], nothing, nothing, [])
@@ -100,7 +106,7 @@ class Runner:
         self._staging.reverse()
         words, results = self._staging[0]
         starts, counts = np.array(step.starts), np.array(step.counts)
-        rows, mixed = self._size(len(step.tokens), step.counts[-1] > 1)
+        rows, mixed = self._launched = self._size(len(step.tokens), step.counts[-1] > 1)
         tables = [sequence.blocks.tobytes() for sequence in step.sequences]
         used = self._layout.pack_rows(words.array, rows, step.tokens, starts, counts, tables)
         drawing = [step.sequences[index] for index in step.drawing]
@@ -148,7 +154,7 @@ class Runner:
     def steer(self, flight: Flight) -> None:
         """Queue the rest of the step last launched. The tokens of the step before must be known by now."""
         if flight.steered:
-            self._editor.draw(self.model.logits, flight.steered)
+            flight.failures = self._editor.draw(self.model.logits, flight.steered, flight.step.guesses)
             self._finish(flight)
 
     def _size(self, rows: int, mixed: bool) -> tuple[int, bool]:
@@ -172,6 +178,8 @@ class Runner:
         if count := len(flight.results):
             self._samplers[count]() if self._samplers else self._sample(count)
             self._backend.copy(flight.results, self._results[:count])
+        if self.on_drawn:
+            self.on_drawn(flight.step, self._layout.batch(self._words, *self._launched), self._results)
         flight.done = self._backend.record()
 
     def _trunk_sizes(self) -> list[tuple[int, bool]]:

@@ -2,9 +2,12 @@
 
 A step may be scheduled while the one before is in flight, its drawn tokens still unknown. Blocks return to the pool
 only when nothing in flight writes to them, so whoever takes a block may fill it from any stream.
+
+A drafted token is verified as if its step had been launched early: it is one more decoding row of its sequence, in the
+same step as the row that draws its position. It counts if that row draws the same token.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from batonserve.engine.blocks import BlockPool, extend_keys, salted_key
@@ -26,6 +29,8 @@ class Step:
     """The sequences that reach their last known token and draw the next, by index."""
     scoring: list[tuple[int, int]] = field(default_factory=list)
     """(Sequence index, position) of each row that scores the known token after it."""
+    guesses: dict[int, int] = field(default_factory=dict)
+    """The drafted tokens, by their places among the drawing. Each follows the row of its sequence's token before."""
 
 
 class Scheduler:
@@ -51,6 +56,8 @@ class Scheduler:
         self.prefill_tokens = 0
         self.generated_tokens = 0
         self.preemptions = 0
+        self.drafted_tokens = 0
+        self.accepted_tokens = 0
         self.now = 0.0
         """Set by whoever wants to know how long sequences wait. Nothing is decided by it."""
         self.await_room: Callable[[], bool] = lambda: False
@@ -116,8 +123,23 @@ class Scheduler:
         offered, sequence.offered = sequence.offered, 0
         self._written(sequence, offered if valid else sequence.computed)
 
-    def schedule(self) -> Step | None:
-        """The next step, or None if there is nothing to do before a step, a read or a lease ends."""
+    @property
+    def free_seats(self) -> int:
+        return self._max_seqs - len(self.running)
+
+    def make_room(self, sequence: Sequence, drafted: int) -> int:
+        """For how many drafted tokens a decoding sequence has blocks, after taking those that nobody is short of."""
+        drafted = min(drafted, sequence.limit - len(sequence.tokens) - 1)
+        lacking = self.blocks_for(len(sequence.tokens) + drafted) - len(sequence.blocks)
+        if 0 < lacking <= self.pool.available - len(self.running):
+            sequence.blocks.extend(self.pool.take([], lacking))
+        return max(min(drafted, len(sequence.blocks) * self.block_size - len(sequence.tokens)), 0)
+
+    def schedule(self, drafts: Mapping[Sequence, list[int]] | None = None) -> Step | None:
+        """The next step, or None if there is nothing to do before a step, a read or a lease ends.
+
+        `drafts` get the rows that are left. No step may be in flight then, and their step must end before the next.
+        """
         if (starved := self._grow()) is None:
             return None
         decoding: list[tuple[Sequence, int]] = []
@@ -140,10 +162,16 @@ class Scheduler:
                 logits -= 1
             (chunks if count > 1 else decoding).append((chosen, count))
             budget -= count
-        return self._launch(decoding + chunks) if decoding or chunks else None
+        if drafts:
+            plain, decoding, spare = decoding, [], min(budget, logits)
+            for sequence, _ in plain:
+                count = self.make_room(sequence, min(len(drafts[sequence]), spare)) if sequence in drafts else 0
+                decoding += [(sequence, 1)] * (1 + count)
+                spare -= count
+        return self._launch(decoding + chunks, drafts or {}) if decoding or chunks else None
 
     def complete(self, step: Step, drawn: list[int]) -> list[Output | None]:
-        """Take in the oldest step in flight. For each of `drawn`, give an output, or None if its sequence has ended."""
+        """Take in the oldest step in flight. For each of `drawn`, give an output, or None if it does not count."""
         self._steps_in_flight -= 1
         for sequence, start, count in zip(step.sequences, step.starts, step.counts, strict=True):
             sequence.writers -= 1
@@ -151,26 +179,51 @@ class Scheduler:
                 if not sequence.writers:
                     self._release(sequence)
                 continue
-            sequence.settled = start + count
-            if start + count >= (sequence.published + 1) * self.block_size:
-                self._publish(sequence, start + count)
+            if start < len(sequence.tokens):  # and else it is a guess
+                self._settle(sequence, start + count)
             if sequence.draw is None and start + count == len(sequence.tokens):
                 del self.running[sequence]
                 sequence.state = State.PINNED
                 self.pinned[sequence] = None
-        return [self._append(step.sequences[index], token) for index, token in zip(step.drawing, drawn, strict=True)]
+        return [
+            self._append(step.sequences[index], token)
+            if row not in step.guesses or self._confirm(step.sequences[index], step.starts[index], step.guesses[row])
+            else None
+            for row, (index, token) in enumerate(zip(step.drawing, drawn, strict=True))
+        ]
 
-    def _launch(self, chunks: list[tuple[Sequence, int]]) -> Step:
+    def _settle(self, sequence: Sequence, length: int) -> None:
+        sequence.settled = length
+        if length >= (sequence.published + 1) * self.block_size:
+            self._publish(sequence, length)
+
+    def _confirm(self, sequence: Sequence, position: int, guess: int) -> bool:
+        """A wrong guess's KV lies beyond what is computed, where nothing reads it."""
+        if sequence.state is State.DONE:
+            return False
+        self.drafted_tokens += 1
+        if right := sequence.tokens[position:] == [guess]:
+            self.accepted_tokens += 1
+            self._settle(sequence, position + 1)
+        else:
+            sequence.computed -= 1
+            sequence.awaited -= 1
+        return right
+
+    def _launch(self, chunks: list[tuple[Sequence, int]], drafts: Mapping[Sequence, list[int]]) -> Step:
         step = Step()
         for index, (sequence, count) in enumerate(chunks):
             start = sequence.computed
             step.sequences.append(sequence)
             step.starts.append(start)
             step.counts.append(count)
-            if sequence.awaited:
-                step.tokens.append(-1 - sequence.result_row)
-            else:
+            if not sequence.awaited:
                 step.tokens += sequence.tokens[start : start + count]
+            elif drafts:
+                step.tokens.append(drafts[sequence][sequence.awaited - 1])
+                step.guesses[len(step.drawing)] = step.tokens[-1]
+            else:
+                step.tokens.append(-1 - sequence.result_row)
             sequence.computed += count
             sequence.writers += 1
             if sequence.scored < sequence.to_score:

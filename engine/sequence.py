@@ -76,6 +76,11 @@ class Sequence:
     """Tokens that steps in flight will draw."""
     result_row: int = 0
     """Where the latest of those steps leaves its token."""
+    spelled: str = ""
+    """Its leading tokens as characters, for the drafter that searches them."""
+    hits: float = 0.0
+    trials: float = 0.0
+    """Its drafted tokens that were right, and all that were put to the test, the older ones counting less."""
 
     @property
     def reusable(self) -> int:

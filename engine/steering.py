@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections import Counter, defaultdict
 
@@ -39,9 +40,11 @@ class Steering:
             raise RequestError(f"a token id is outside the vocabulary of {grammars.vocabulary}")
         return cls(record, grammars)
 
-    @property
-    def error(self) -> str | None:
-        return self.guide.error
+    def fork(self) -> Steering:
+        """One that can follow a drafted token, and leave this as it is."""
+        twin = copy.copy(self)
+        twin.shifts, twin.guide = self.shifts.fork(), self.guide.fork()
+        return twin
 
     def follow(self, tokens: list[int]) -> None:
         """Take in the tokens generated since the last call."""
@@ -80,6 +83,11 @@ class Shifts:
     @property
     def entries(self) -> np.ndarray:
         return self._entries[: len(self._slots)]
+
+    def fork(self) -> Shifts:
+        twin = copy.copy(self)
+        twin._counts, twin._slots, twin._entries = self._counts.copy(), self._slots.copy(), self._entries.copy()
+        return twin
 
     def take(self, token: int) -> None:
         if self._penalised:
@@ -126,6 +134,11 @@ class Guide:
     @property
     def active_matcher(self) -> LLMatcher | None:
         return None if self._section == "reasoning" else self._matcher
+
+    def fork(self) -> Guide:
+        twin = copy.copy(self)
+        twin._matcher = self._matcher and self._matcher.deep_copy()
+        return twin
 
     def take(self, token: int) -> None:
         before = self._section

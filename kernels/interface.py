@@ -6,13 +6,19 @@ rounded to the tensors' type once, where each operation ends.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+
+import numpy as np
 
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch, BatchLayout, Draws
 from batonserve.kernels.edits import Edits
 from batonserve.kernels.experts import Groups, Routing
+from batonserve.kernels.packing import Packed, Packing
 from batonserve.kernels.tensor import DType, Tensor
+
+Upload = Callable[[np.ndarray], Tensor]
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,15 @@ class Matrix:
     outputs: int
     inputs: int
     bias: Tensor | None = None
+    packing: Packing | None = None
+    """With it, `data` has codes."""
+    parts: tuple[str, ...] = ()
+    """The names of its tensors, if it is of a kind that can be quantised."""
+
+    @property
+    def nbytes(self) -> int:
+        scales = (self.packing.scales, self.packing.zeros, self.packing.lines) if self.packing else ()
+        return sum(tensor.nbytes for tensor in (self.data, self.bias, *scales) if tensor is not None)
 
 
 @dataclass(frozen=True)
@@ -38,13 +53,25 @@ class Dimensions:
     max_rows: int
     max_seqs: int
     max_length: int
+    kv_codes: DType | None = None
+    """int8 or float8, if the cache is quantised."""
+
+    @property
+    def kv_dtype(self) -> DType:
+        return self.kv_codes or self.dtype
+
+    @property
+    def block_shape(self) -> tuple[int, int, int, int]:
+        """Of one layer. A quantised head has further rows, which hold a float32 scale for each of its tokens."""
+        scale_rows = -(-4 * self.block_size // self.head_size) if self.kv_codes else 0
+        return 2, self.kv_heads, self.block_size + scale_rows, self.head_size
 
     def layout(self, tile_tokens: int, segment: int) -> BatchLayout:
         return BatchLayout(self.max_rows, self.max_seqs, self.max_length, self.block_size, tile_tokens, segment)
 
 
 class Kernels(ABC):
-    """A layer's cache has the shape [blocks, 2 (K and V), kv_heads, block_size, head_size]."""
+    """A layer's cache has the shape [blocks, 2 (K and V), kv_heads, block_size, head_size], but see `block_shape`."""
 
     name: str
     layout: BatchLayout
@@ -58,6 +85,10 @@ class Kernels(ABC):
     @abstractmethod
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """Prepare a weight of shape [outputs, inputs], or a stack of them, one for each expert."""
+
+    @abstractmethod
+    def packed_matrix(self, weight: Packed, experts: int, upload: Upload) -> Matrix:
+        """Prepare a quantised weight, whose rows are those of so many experts in turn."""
 
     @abstractmethod
     def normal(self, shape: tuple[int, ...], key: int, deviation: float) -> Tensor:

@@ -8,14 +8,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-DType = Literal["float32", "bfloat16", "float16", "int32", "uint8"]
+DType = Literal["float32", "bfloat16", "float16", "int32", "int8", "float8", "uint8"]
 
-# numpy has no bfloat16, so host arrays carry its bits as uint16.
+# numpy has neither bfloat16 nor float8 (E4M3), so host arrays carry their bits.
 NUMPY_TYPES: dict[DType, np.dtype] = {
     "float32": np.dtype(np.float32),
     "bfloat16": np.dtype(np.uint16),
     "float16": np.dtype(np.float16),
     "int32": np.dtype(np.int32),
+    "int8": np.dtype(np.int8),
+    "float8": np.dtype(np.uint8),
     "uint8": np.dtype(np.uint8),
 }
 _NAMES = {numpy_type: name for name, numpy_type in NUMPY_TYPES.items()}

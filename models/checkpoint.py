@@ -11,11 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from batonserve.errors import BatonError
-from batonserve.kernels.tensor import NUMPY_TYPES
+from batonserve.kernels.tensor import NUMPY_TYPES, DType
 from batonserve.models.config import read_json
 from batonserve.models.pdparams import read_pdparams
 
-_TYPES = {"F32": NUMPY_TYPES["float32"], "BF16": NUMPY_TYPES["bfloat16"], "F16": NUMPY_TYPES["float16"]}
+_NAMES: dict[str, DType] = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "I32": "int32", "I8": "int8"}
+_TYPES = {name: NUMPY_TYPES[dtype] for name, dtype in _NAMES.items()} | dict.fromkeys(("F8_E4M3", "U8"), np.dtype("u1"))
 
 
 def open_checkpoint(folder: Path) -> dict[str, np.ndarray]:
@@ -29,6 +30,21 @@ def open_checkpoint(folder: Path) -> dict[str, np.ndarray]:
     if not files:
         raise BatonError(f"{folder} has no .safetensors files. Use --load-format dummy to run without weights.")
     return {name: array for file in files for name, array in _open_file(file).items()}
+
+
+def write_safetensors(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    """The widest types go first, so that every tensor is aligned."""
+    names, header, end = {dtype: name for name, dtype in _TYPES.items()}, {}, 0
+    arrays = dict(sorted(arrays.items(), key=lambda item: -item[1].itemsize))
+    for name, array in arrays.items():
+        header[name] = {"dtype": names[array.dtype], "shape": array.shape, "data_offsets": [end, end + array.nbytes]}
+        end += array.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for array in arrays.values():
+            file.write(np.ascontiguousarray(array).data)
 
 
 def digest(arrays: dict[str, np.ndarray]) -> str:

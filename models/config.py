@@ -10,6 +10,7 @@ from typing import Any
 from batonserve.errors import BatonError
 from batonserve.kernels.experts import Routing
 from batonserve.models.paddleformers_files import complete_config
+from batonserve.models.quantized.formats import Stored, read_stored
 from batonserve.models.rope import Rope, read_rope
 
 Json = dict[str, Any]
@@ -74,6 +75,9 @@ class ModelConfig:
     interleaved_rope: bool = False
     experts: Experts | None = None
     scales: Scales = Scales()
+    quantized: Stored | None = None
+    predicts: bool = field(default=False, compare=False)
+    """Whether it comes with ERNIE's head for the token after next."""
 
     @property
     def products(self) -> dict[str, tuple[int, int]]:
@@ -201,8 +205,6 @@ def _parse(raw: Json, generation: Json) -> ModelConfig:
     raw = _DEFAULTS | ARCHITECTURES[name].defaults | raw
     if raw["hidden_act"] not in ("silu", "swish"):
         raise BatonError(f"The activation {raw['hidden_act']!r} is not supported; only SiLU is.")
-    if raw.get("quantization_config"):
-        raise BatonError("This checkpoint is quantised (quantization_config), which is not supported.")
 
     hidden, heads = _count(raw, "hidden_size"), _count(raw, "num_attention_heads")
     kv_heads, head_size = _count(raw, "num_key_value_heads", heads), _count(raw, "head_dim", hidden // heads)
@@ -231,6 +233,8 @@ def _parse(raw: Json, generation: Json) -> ModelConfig:
         stored_dtype=raw.get("dtype") or raw.get("torch_dtype"),
         eos_tokens=tuple(sorted({int(t) for end in ends for t in ([end] if isinstance(end, int) else end or ())})),
         generation=generation,
+        quantized=read_stored(raw.get("quantization_config")),
+        predicts=name.startswith("Ernie") and bool(raw.get("num_nextn_predict_layers")),
         **ARCHITECTURES[name].features(raw),
     )
 

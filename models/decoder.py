@@ -49,13 +49,17 @@ class Decoder:
         weights: Weights,
         ranks: Ranks | None = None,
         routes: RouteLayout | None = None,
+        finishes: bool = False,
     ) -> None:
-        """With `routes`, the cache has their layers too, and each token's choice of experts is stored there."""
+        """With `routes`, the cache ends with their layers, and each token's choice of experts is stored there.
+
+        A decoder that `finishes` takes every row through the whole of the last layer.
+        """
         self.config = config
         self._kernels = kernels
         self.ranks = ranks = ranks or Ranks(kernels, Shard())
         self._routes = routes
-        self._defers = not (routes or ranks.by_requests)
+        self._defers = not (routes or ranks.by_requests or finishes)
         """Whether the last layer's MLP is left to `head`."""
         dimensions, scales = kernels.dimensions, config.scales
         self._mixture = Mixture(config.experts, config.hidden, kernels, ranks) if config.experts else None
@@ -69,6 +73,10 @@ class Decoder:
         self.logits = kernels.backend.zeros((dimensions.max_seqs, config.vocabulary), dimensions.dtype)
         ranks.reserve(self._all_rows.update, self._all_rows.attended, self._all_rows.gated, self.logits)
 
+    @property
+    def layer_bytes(self) -> int:
+        return sum(matrix.nbytes for layer in self._parameters.layers for matrix in layer.matrices)
+
     def load(self, weights: Weights) -> None:
         self._parameters = read_parameters(self.config, self._kernels, weights, self.ranks.shard, self._mixture)
 
@@ -81,7 +89,7 @@ class Decoder:
     def rehearse(self, batch: Batch, results: Tensor, block: Tensor) -> None:
         """A trunk of padding with one layer of each kind, which is enough to make every kernel compile."""
         layers = list(enumerate(self._parameters.layers))
-        kinds = {type(layer.mlp): (index, layer) for index, layer in layers}
+        kinds = {layer.kind: (index, layer) for index, layer in layers}
         cache = [block] * (len(layers) + (self._routes.layers if self._routes else 0))
         self._run([*kinds.values(), layers[-1]], batch, results, cache, lambda _: None)
 
@@ -107,12 +115,9 @@ class Decoder:
         stored: Callable[[int], None],
     ) -> None:
         kernels, ranks, rows = self._kernels, self.ranks, self._all_rows.first(len(batch.tokens))
-        kernels.embed(batch, results, self._parameters.embedding, ranks.part(rows.residual))
-        ranks.join(rows.residual)
+        self._embed(batch, results, rows.residual)
         for count, (index, layer) in enumerate(layers, 1):
-            self._add_norm(rows, rows.update if count > 1 else None, layer.attention_gain)
-            kernels.linear(rows.normed, layer.qkv, rows.qkv)
-            kernels.rope_store(rows.qkv, layer.head_gains, self.config.epsilon, self._rotations, batch, cache[index])
+            self._store(layer, rows, rows.update if count > 1 else None, batch, cache[index])
             if ranks.shard.size == 1:
                 stored(index + 1)
             kernels.attention(rows.qkv, cache[index], batch, ranks.part(rows.attended))
@@ -124,9 +129,18 @@ class Decoder:
             choices = self._after_attention(layer, rows, batch.positions)
             if self._routes and choices and (experts := self.config.experts):
                 extra, at = self._routes.place(experts.layers.index(index))
-                kernels.store_choices(choices, experts.top_k, batch, cache[self.config.layers + extra], at)
+                kernels.store_choices(choices, experts.top_k, batch, cache[extra - self._routes.layers], at)
         if self._routes:
             ranks.meet()
+
+    def _embed(self, batch: Batch, results: Tensor, out: Tensor) -> None:
+        self._kernels.embed(batch, results, self._parameters.embedding, self.ranks.part(out))
+        self.ranks.join(out)
+
+    def _store(self, layer: Layer, rows: _Activations, update: Tensor | None, batch: Batch, cache: Tensor) -> None:
+        self._add_norm(rows, update, layer.attention_gain)
+        self._kernels.linear(rows.normed, layer.qkv, rows.qkv)
+        self._kernels.rope_store(rows.qkv, layer.head_gains, self.config.epsilon, self._rotations, batch, cache)
 
     def _after_attention(self, layer: Layer, rows: _Activations, positions: Tensor | None) -> Tensor | None:
         """Leaves the MLP's output in `update`, for the next norm to add. Gives the choice of experts, if any."""

@@ -47,8 +47,8 @@ class Mixture:
         def stack(names: tuple[str, ...], outputs: int, inputs: int) -> Matrix:
             everyone = range(experts.count + experts.shared)
             parts: Parts = {f"{prefix}.experts.{e}.{n}.weight": (outputs, inputs) for e in everyone for n in names}
-            joined = weights.read(parts, cut.rows(outputs, len(parts)).reshape(len(everyone), -1)[self._ours].ravel())
-            return self._kernels.matrix(joined.view((count, len(joined) // count, inputs)))
+            rows = cut.rows(outputs, len(parts)).reshape(len(everyone), -1)[self._ours].ravel()
+            return weights.read_matrix(parts, rows, experts=count)
 
         router = f"{prefix}.gate.weight", (experts.count, hidden)
         bias = f"{prefix}.gate.e_score_correction_bias", (experts.count,)

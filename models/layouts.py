@@ -30,7 +30,7 @@ _RENAMING = re.compile("|".join(map(re.escape, _NAMES)))
 
 def standardise(arrays: Arrays, config: ModelConfig, layout: str) -> Arrays:
     """`layout` is the user's word, or "auto"."""
-    known = _tell_layout(arrays, config) if layout == "auto" else layout
+    known = "torch" if config.quantized else _tell_layout(arrays, config) if layout == "auto" else layout
     arrays = {("model" + name[5:] if name.startswith("ernie.") else name): array for name, array in arrays.items()}
     if config.tied:
         arrays.pop("lm_head.weight", None)
@@ -39,7 +39,9 @@ def standardise(arrays: Arrays, config: ModelConfig, layout: str) -> Arrays:
     standard: Arrays = {}
     for name, array in arrays.items():
         stem, module, kind = _parts(name)
-        if kind == "weight" and turned.get(module) and array.ndim == 2:
+        if (kind == "weight" and turned.get(module) and array.ndim == 2) or f"{stem}.{module}.super_scales" in arrays:
+            array = array.T
+        if stem == "model.mtp_linear_proj" and array.shape == (2 * config.hidden, config.hidden):
             array = array.T
         if module == "qkv_proj":
             pieces = zip(("q_proj", "k_proj", "v_proj"), _split_qkv(name, array, config, known), strict=True)
@@ -69,7 +71,7 @@ def _by_expert(arrays: Arrays, experts: Experts) -> Arrays:
             for index, matrix in enumerate(array):
                 pieces = zip(names, np.array_split(matrix, len(names)), strict=True)
                 apart |= {f"{stem}.experts.{index}.{part}.weight": piece for part, piece in pieces}
-        elif stem.endswith(".shared_experts") and experts.shared and array.ndim == 2:
+        elif stem.endswith(".shared_experts") and experts.shared and kind == "weight" and array.itemsize > 1:
             shared = enumerate(np.array_split(array, experts.shared, int(module == "down_proj")), experts.count)
             apart |= {f"{stem.removesuffix('shared_experts')}experts.{i}.{module}.{kind}": x for i, x in shared}
         else:

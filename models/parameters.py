@@ -27,6 +27,16 @@ class Layer:
     mlp_gain: Tensor
     mlp: DenseLayer | ExpertLayer
 
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        """Those that can be quantised."""
+        return self.qkv, self.output, self.mlp.gate_up, self.mlp.down
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Layers of one kind run the same kernels. A checkpoint may have quantised only some."""
+        return type(self.mlp), *(m.packing and (m.packing.scheme, m.packing.prepares) for m in self.matrices)
+
 
 @dataclass(frozen=True)
 class Parameters:
@@ -42,7 +52,7 @@ def read_parameters(
     """A rank has some columns of the embedding and some rows of the unembedding, so only a lone rank ties them."""
     table, name = (config.vocabulary, config.hidden), "model.embed_tokens.weight"
     unembedding = embedding = kernels.matrix(weights.read_columns(name, table, shard.rank, shard.size))
-    layers = [_read_layer(config, kernels, weights, shard, mixture, index) for index in range(config.layers)]
+    layers = [read_layer(config, weights, shard, mixture, "model.layers", index) for index in range(config.layers)]
     if shard.size > 1 or not config.tied:
         rows = shard.rows(config.vocabulary)
         unembedding = kernels.matrix(weights.read({name if config.tied else "lm_head.weight": table}, rows))
@@ -50,14 +60,13 @@ def read_parameters(
     return Parameters(embedding, layers, final_gain, unembedding)
 
 
-def _read_layer(
-    config: ModelConfig, kernels: Kernels, weights: Weights, shard: Shard, mixture: Mixture | None, index: int
+def read_layer(
+    config: ModelConfig, weights: Weights, shard: Shard, mixture: Mixture | None, stack: str, index: int
 ) -> Layer:
     def matrix(outputs: dict[str, int], inputs: int, biased: bool, rows: np.ndarray | None = None) -> Matrix:
         rows = shard.rows(max(outputs.values()), len(outputs)) if rows is None else rows
-        weight = weights.read({f"{prefix}.{name}.weight": (count, inputs) for name, count in outputs.items()}, rows)
-        biases: Parts = {f"{prefix}.{name}.bias": (count,) for name, count in outputs.items()}
-        return kernels.matrix(weight, weights.read(biases, rows) if biased else None)
+        parts: Parts = {f"{prefix}.{name}.weight": (count, inputs) for name, count in outputs.items()}
+        return weights.read_matrix(parts, rows, biased)
 
     def gains(size: int, *names: str) -> Tensor:
         return weights.read({f"{prefix}.{name}.weight": (size,) for name in names})
@@ -68,7 +77,7 @@ def _read_layer(
         gate_up = matrix({"mlp.gate_proj": inner, "mlp.up_proj": inner}, hidden, config.mlp_bias)
         return DenseLayer(gate_up, matrix({"mlp.down_proj": hidden}, inner, config.mlp_bias))
 
-    prefix, size, hidden, inner = f"model.layers.{index}", config.head_size, config.hidden, config.intermediate
+    prefix, size, hidden, inner = f"{stack}.{index}", config.head_size, config.hidden, config.intermediate
     queries, keys = config.heads * size, config.kv_heads * size
     qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
     return Layer(

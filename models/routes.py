@@ -18,7 +18,7 @@ _MOST_BYTES = 3 * 2**24
 
 class RouteLayout:
     def __init__(self, experts: Experts | None, dimensions: Dimensions) -> None:
-        self.row_bytes = nbytes((dimensions.head_size,), dimensions.dtype)
+        self.row_bytes = nbytes((dimensions.head_size,), dimensions.kv_dtype)
         if not (experts and experts.layers) or experts.count > 256 or experts.top_k > self.row_bytes:
             raise BatonError("--enable-return-routed-experts needs a mixture-of-experts model of up to 256 experts.")
         if dimensions.max_length > (most := _MOST_BYTES // (len(experts.layers) * experts.top_k)):

@@ -7,7 +7,7 @@ from batonserve.errors import BatonError
 from batonserve.models.config import ModelConfig, parse_config, read_config
 from batonserve.models.shapes import SHAPES
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,10 @@ def find_model(model: str, dummy: bool, weights: bool = True) -> ModelSource:
         return ModelSource(parse_config(SHAPES[model.lower()], {}), None)
     if model.startswith(("/", ".", "~")) or folder.exists():
         raise BatonError(f"{model} is not a folder.")
-    folder = _download(model, _SMALL_FILES)
+    folder = _download(model, SMALL_FILES)
     config = read_config(folder)
     if weights and not dummy:
-        folder = _download(model, [*_SMALL_FILES, "model*.safetensors", "model_state*.pdparams"])
+        folder = _download(model, [*SMALL_FILES, "model*.safetensors", "model_state*.pdparams"])
     return ModelSource(config, folder)
 
 

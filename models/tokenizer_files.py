@@ -50,6 +50,18 @@ def stand_in_core(vocabulary: int) -> tokenizers.Tokenizer:
     return core
 
 
+def differing_token(one: ModelSource, other: ModelSource) -> str | None:
+    """A piece that has different ids in the two, as far as both have a tokenizer.json to tell by."""
+    files = [source.folder / "tokenizer.json" for source in (one, other) if source.folder]
+    if sum(file.exists() for file in files) < 2:
+        return None
+    try:
+        ours, theirs = (tokenizers.Tokenizer.from_file(str(file)).get_vocab(with_added_tokens=False) for file in files)
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise BatonError(f"Cannot compare {files[0]} with {files[1]}: {error}") from error
+    return min((piece for piece, token in ours.items() if theirs.get(piece, token) != token), default=None)
+
+
 def tokenizer_json(source: ModelSource) -> str:
     """Other formats are converted in another process, which keeps transformers and its framework out of a worker."""
     folder = source.folder

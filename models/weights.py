@@ -4,27 +4,34 @@ import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from batonserve.errors import BatonError
-from batonserve.kernels.interface import Kernels
+from batonserve.kernels.interface import Kernels, Matrix
+from batonserve.kernels.packing import Packed
 from batonserve.kernels.tensor import Tensor, convert
 from batonserve.models.checkpoint import digest, open_checkpoint
 from batonserve.models.config import ModelConfig
 from batonserve.models.layouts import standardise
+from batonserve.models.quantized.formats import Format
+from batonserve.models.quantized.rounding import quantize
+from batonserve.models.quantized.stored import read_packed, take_inputs
 
 Parts = dict[str, tuple[int, ...]]
 """Tensors by name, each with the shape that it must have."""
 
 
 class Weights(ABC):
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: Kernels, format: Format | None) -> None:
+        """With a `format`, matrices are quantised as they are read."""
         self.tensors: list[Tensor] = []
         """What has been read, in order, if the kernels use it as it is."""
         self.asked: Parts = {}
+        self._format = format
         self._kernels = kernels
         self._dtype = kernels.dimensions.dtype
         self._reusable: Iterator[Tensor] = iter(())
@@ -42,6 +49,10 @@ class Weights(ABC):
         """One of so many equal parts of each row."""
 
     @abstractmethod
+    def _packed(self, parts: Parts, rows: np.ndarray) -> Packed | None:
+        """Like `read`, if they are quantised."""
+
+    @abstractmethod
     def _values(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """Of a small tensor, in float32."""
 
@@ -52,6 +63,18 @@ class Weights(ABC):
     def overwrite(self, others: "Weights") -> None:
         """Read into the memory that `others` were read into, so that graphs stay valid. The reads must be the same."""
         self._reusable = iter(others.tensors)
+
+    def read_matrix(self, parts: Parts, rows: np.ndarray, biased: bool = False, experts: int = 0) -> Matrix:
+        """One of a layer's products, or a stack of so many `experts`."""
+        biases: Parts = {name.removesuffix("weight") + "bias": shape[:1] for name, shape in parts.items() if biased}
+        if (packed := self._packed(parts, rows)) is None:
+            weight = self.read(parts, rows)
+            weight = weight.view((experts, len(weight) // experts, weight.shape[1])) if experts else weight
+            return replace(self._kernels.matrix(weight, self.read(biases, rows) if biased else None), parts=(*parts,))
+        if biased:
+            bias = np.concatenate([self._values(name, shape) for name, shape in biases.items()])[rows]
+            packed = replace(packed, bias=bias if packed.bias is None else bias + packed.bias)
+        return self._kernels.packed_matrix(packed, experts or 1, self._upload)
 
     def read_float32(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return self._upload(self._values(name, shape))
@@ -81,9 +104,12 @@ class Weights(ABC):
 class CheckpointWeights(Weights):
     """The files are mapped, so only the rows that are asked for are read."""
 
-    def __init__(self, kernels: Kernels, folder: Path, config: ModelConfig, layout: str) -> None:
-        super().__init__(kernels)
+    def __init__(
+        self, kernels: Kernels, folder: Path, config: ModelConfig, layout: str, format: Format | None = None
+    ) -> None:
+        super().__init__(kernels, format)
         self._arrays = standardise(open_checkpoint(folder), config, layout)
+        self._config = config
 
     @cached_property
     def fingerprint(self) -> str:
@@ -95,24 +121,50 @@ class CheckpointWeights(Weights):
 
     def read(self, parts: Parts, rows: np.ndarray | None = None) -> Tensor:
         arrays = [self._find(name, shape) for name, shape in parts.items()]
-        starts = np.cumsum([0, *map(len, arrays)])
-        if rows is not None and not _are_all(rows, starts[-1]):
-            owners = np.searchsorted(starts, rows, "right") - 1
-            cuts = np.flatnonzero(np.diff(owners)) + 1
-            runs = zip(owners[[0, *cuts]], np.split(rows, cuts), strict=True)
-            arrays = [arrays[owner][run - starts[owner]] for owner, run in runs]
+        if rows is not None and not _are_all(rows, sum(map(len, arrays))):
+            arrays = [self._arrays[name][run] for name, run in _runs(parts, rows)]
         arrays = [convert(array, self._dtype) for array in arrays]
         return self._upload(arrays[0] if len(arrays) == 1 else np.concatenate(arrays))
 
     def read_columns(self, name: str, shape: tuple[int, int], part: int, parts: int) -> Tensor:
         return self._upload(convert(np.hsplit(self._find(name, shape), parts)[part], self._dtype))
 
+    def _packed(self, parts: Parts, rows: np.ndarray) -> Packed | None:
+        """Each part is quantised whole, so that its codes do not depend on the rows that a rank takes."""
+        if not (self._format or self._config.quantized):
+            return None
+        wholes = ((self._whole(name, parts[name]), run) for name, run in _runs(parts, rows))
+        pieces = [None if whole is None else whole[run] for whole, run in wholes]
+        if not (packed := [piece for piece in pieces if piece is not None]):
+            return None
+        if len(packed) < len(pieces) or not all(map(packed[0].can_join, packed)):
+            first = next(iter(parts)).removesuffix(".weight")
+            raise BatonError(f"{first} and the matrices that run with it are not quantised alike, or in one order.")
+        return Packed.join(packed)
+
+    def _whole(self, name: str, shape: tuple[int, ...]) -> Packed | None:
+        if self._format:
+            return quantize(self._find(name, shape), self._format.scheme(name))
+        stored, experts, stem = self._config.quantized, self._config.experts, name.removesuffix(".weight")
+        assert stored
+        mlp, _, rest = stem.partition(".experts.")
+        if name in self._arrays or stored.method == "baton" or not (experts and rest):
+            return read_packed(self._arrays, stored, stem, *shape)
+        number, module = rest.split(".")
+        if (index := int(number) - experts.count) < 0:
+            return read_packed(self._arrays, stored, stem, *shape)
+        # The shared MLP is stored whole, and runs as several experts.
+        down, size = module == "down_proj", experts.intermediate
+        sizes = (shape[0], size * experts.shared) if down else (size * experts.shared, shape[1])
+        whole = read_packed(self._arrays, stored, f"{mlp}.shared_experts.{module}", *sizes)
+        return whole and (take_inputs(whole, index * size, size) if down else whole[index * size : (index + 1) * size])
+
     def _values(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         return convert(self._find(name, shape), "float32")
 
     def _find(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         self.asked[name] = shape
-        if name not in self._arrays:
+        if name not in self._arrays or self._arrays[name].dtype.char in "ibB":
             raise BatonError(f"The checkpoint has no floating-point tensor {name}.")
         if self._arrays[name].shape != shape:
             raise BatonError(f"{name} has the shape {self._arrays[name].shape}, and config.json implies {shape}.")
@@ -122,8 +174,8 @@ class CheckpointWeights(Weights):
 class DummyWeights(Weights):
     """Matrices and biases from N(0, 0.02), and norm gains of 1. A rank draws each whole, and keeps its part."""
 
-    def __init__(self, kernels: Kernels, seed: int) -> None:
-        super().__init__(kernels)
+    def __init__(self, kernels: Kernels, seed: int, format: Format | None = None) -> None:
+        super().__init__(kernels, format)
         self._seed = seed
 
     @cached_property
@@ -146,9 +198,17 @@ class DummyWeights(Weights):
         pieces = shape[0] * parts, shape[1] // parts
         return self._keep(self._draw(name, pieces, np.arange(part, pieces[0], parts)))
 
+    def _packed(self, parts: Parts, rows: np.ndarray) -> Packed | None:
+        if not self._format:
+            return None
+        self.asked |= parts
+        name, first = next(iter(parts.items()))
+        whole = self._draw(name, (sum(part[0] for part in parts.values()), first[1]), None)
+        return quantize(self._kernels.backend.download(whole), self._format.scheme(name))[rows]
+
     def _values(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         self.asked[name] = shape
-        if name.endswith("norm.weight"):
+        if name.endswith(("norm.weight", "norm.0.weight")):
             return np.ones(shape, np.float32)
         deviation = 0.0 if name.endswith("correction_bias") else 0.02  # so that experts are used evenly
         return np.random.default_rng(self._key(name)).normal(0, deviation, shape).astype(np.float32)
@@ -163,6 +223,15 @@ class DummyWeights(Weights):
 
     def _key(self, name: str) -> int:
         return zlib.crc32(f"{self._seed} {name}".encode())
+
+
+def _runs(parts: Parts, rows: np.ndarray) -> list[tuple[str, np.ndarray]]:
+    """Cut rows of the joined parts into runs of one part's own."""
+    names, starts = list(parts), np.cumsum([0, *(shape[0] for shape in parts.values())])
+    owners = np.searchsorted(starts, rows, "right") - 1
+    cuts = np.flatnonzero(np.diff(owners)) + 1
+    runs = zip(owners[[0, *cuts]], np.split(rows, cuts), strict=True)
+    return [(names[owner], run - starts[owner]) for owner, run in runs]
 
 
 def _are_all(rows: np.ndarray, count: int) -> bool:

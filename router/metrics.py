@@ -26,6 +26,8 @@ _WORKER_COUNTERS = {
     "swap_restored_tokens": "Tokens whose KV came back from host memory",
     "migrated_requests": "Requests taken over with their KV",
     "preemptions": "Sequences that lost their blocks",
+    "drafted_tokens": "Drafted tokens that were verified",
+    "accepted_tokens": "Those of them that were right",
 }
 _INGRESS_COUNTERS = {
     "prompt_tokens": "Prompt tokens of the answers that began",

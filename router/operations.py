@@ -30,6 +30,7 @@ _WORKER_FIELDS = (
     *("id", "role", "home", "state", "host", "pid", "load_score", "running", "waiting", "queued_tokens"),
     *("blocks_total", "blocks_held", "prefill_tokens", "generated_tokens", "kv_bytes_received", "kv_wait_seconds"),
     *("kv_transports", "swap_blocks", "swap_restored_tokens", "migrated_requests", "preemptions", "ranks", "rank"),
+    *("drafted_tokens", "accepted_tokens"),
 )
 _MOST_BYTES = 2**14
 Body = TypeVar("Body")

@@ -12,6 +12,7 @@ from rig import BACKEND
 from batonserve.engine.assembly import build_engine
 from batonserve.engine.plan import make_plan
 from batonserve.messages import Record
+from batonserve.models.checkpoint import open_checkpoint, write_safetensors
 from batonserve.router.tokenizer import stand_in
 from batonserve.sampling_params import SamplingParams
 from batonserve.settings import make_settings
@@ -65,6 +66,20 @@ class Checkpoints:
 
     def mixture(self, name="ernie-moe", **changes):
         return self.get(MIXTURES[name][0], **MIXTURES[name][1] | changes)
+
+    def predicting(self):
+        """ERNIE's mixture with a head for the token after next, under the names of its published checkpoints."""
+        folder, source = self._root / "predicting", self.mixture()
+        if not folder.exists():
+            shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*"))
+            arrays, random = open_checkpoint(source), np.random.default_rng(0)
+            arrays |= {n.replace("layers.0.", "mtp_block.0."): a for n, a in arrays.items() if "layers.0." in n}
+            for name, shape in {"emb_norm": (96,), "hidden_norm": (96,), "linear_proj": (96, 192)}.items():
+                arrays[f"model.mtp_{name}.0.weight"] = random.normal(len(shape) == 1, 0.1, shape).astype(np.float32)
+            write_safetensors(folder / "model.safetensors", arrays)
+            config = json.loads((folder / "config.json").read_text()) | {"num_nextn_predict_layers": 1}
+            (folder / "config.json").write_text(json.dumps(config))
+        return folder
 
     def chatty(self):
         """With the marker tokens, chat template and generation defaults of a model that reasons and calls tools."""

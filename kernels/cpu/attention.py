@@ -32,38 +32,46 @@ def _weigh(weights: np.ndarray, slots: np.ndarray, cache: np.ndarray, values_at:
 def _share(
     qkv: np.ndarray,
     cache: np.ndarray,
+    scales: np.ndarray,
     positions: np.ndarray,
     tables: np.ndarray,
     words: np.ndarray,
     out: np.ndarray,
+    block_size: int,
     thread: int,
     threads: int,
 ) -> None:
-    _, _, kv_heads, block_size, size = cache.shape
-    heads, head_span = out.shape[1] // size, block_size * size
+    _, _, kv_heads, height, size = cache.shape
+    heads, head_span = out.shape[1] // size, height * size
     scale = np.float32(size**-0.5)
     longest = positions.max() + 1
     slots, weights = np.empty(longest + block_size, np.int64), np.empty(longest, np.float32)
+    scale_slots = np.empty_like(slots)
     ones, sums = np.ones(longest, np.float32), np.empty(size, np.float32)
     for row, position in enumerate(positions):
         keys = position + 1
         for index in range(-(-keys // block_size)):
+            block_at = words[tables[row] + index] * 2 * kv_heads * head_span
             for offset in range(block_size):
-                slots[index * block_size + offset] = (
-                    words[tables[row] + index] * 2 * kv_heads * head_span + offset * size
-                )
+                slots[index * block_size + offset] = block_at + offset * size
+                scale_slots[index * block_size + offset] = (block_at + block_size * size) // 4 + offset
         turn = (thread + row) % threads
         for head in range(turn * heads // threads, (turn + 1) * heads // threads if keys else 0):
             query_at, keys_at = row * qkv.shape[1] + head * size, head // (heads // kv_heads) * head_span
             top = np.float32(-np.inf)
             for key in range(keys):
                 score = dot(qkv, query_at, cache, slots[key] + keys_at, size) * scale
+                if scales.size:
+                    score *= scales[scale_slots[key] + keys_at // 4]
                 put(weights, key, score)
                 top = max(top, score)
             for key in range(keys):
                 put(weights, key, exp(get(weights, key) - top))
             mass = dot(weights, 0, ones, 0, keys)
-            _weigh(weights, slots[:keys], cache, keys_at + kv_heads * head_span, sums)
+            values_at = keys_at + kv_heads * head_span
+            for key in range(keys if scales.size else 0):
+                weights[key] *= scales[scale_slots[key] + values_at // 4]
+            _weigh(weights, slots[:keys], cache, values_at, sums)
             for i in range(size):
                 put(out, (row * heads + head) * size + i, sums[i] / mass)
 
@@ -72,11 +80,14 @@ def _share(
 def attention(
     qkv: np.ndarray,
     cache: np.ndarray,
+    scales: np.ndarray,
     positions: np.ndarray,
     tables: np.ndarray,
     words: np.ndarray,
     out: np.ndarray,
+    block_size: int,
     threads: int,
 ) -> None:
+    """`scales` is a quantised cache read as flat float32, and else empty."""
     for thread in prange(threads):
-        _share(qkv, cache, positions, tables, words, out, np.int64(thread), threads)
+        _share(qkv, cache, scales, positions, tables, words, out, block_size, np.int64(thread), threads)

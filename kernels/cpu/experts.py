@@ -65,7 +65,7 @@ def grouped_linear(x: np.ndarray, panels: np.ndarray, counts: np.ndarray, out: n
         for expert in range(len(counts)):
             start, end = ends[expert] - counts[expert], ends[expert]
             if start < end:
-                product_share(x[start:end], panels[expert], no_bias, out[start:end], first, stop)
+                product_share(x[start:end], panels[expert][2 * first : 2 * stop], no_bias, out[start:end], first)
 
 
 @compiled

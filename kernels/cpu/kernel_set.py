@@ -6,10 +6,11 @@ import numpy as np
 from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch, Draws
-from batonserve.kernels.cpu import attention, editing, experts, matmul, rowwise, sampling
+from batonserve.kernels.cpu import attention, editing, experts, matmul, packed, rowwise, sampling
 from batonserve.kernels.edits import Edits
 from batonserve.kernels.experts import Groups, Routing
-from batonserve.kernels.interface import Dimensions, Kernels, Matrix
+from batonserve.kernels.interface import Dimensions, Kernels, Matrix, Upload
+from batonserve.kernels.packing import SPAN, Packed, Packing, padded
 from batonserve.kernels.tensor import NUMPY_TYPES, Tensor, as_bytes, convert
 
 
@@ -25,10 +26,22 @@ class CpuKernels(Kernels):
         self._threads = min(threads or numba.config.NUMBA_NUM_THREADS, numba.config.NUMBA_NUM_THREADS)
         self._no_vector = np.empty(0, NUMPY_TYPES[dimensions.dtype])
         self._no_rows = self._no_vector.reshape(0, 0)
+        self._no_scales = np.empty(0, np.float32)
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         outputs, inputs = weight.shape[-2:]
         return Matrix(self.backend.upload(matmul.to_panels(weight.array)), outputs, inputs, bias)
+
+    def packed_matrix(self, weight: Packed, experts: int, upload: Upload) -> Matrix:
+        def panels(array: np.ndarray | None) -> Tensor:
+            array = np.empty((len(weight), 0), np.float32) if array is None else array
+            return Tensor.over(matmul.in_panels(array.reshape(experts, outputs, array.shape[1])))
+
+        outputs = len(weight) // experts
+        bias = np.empty((experts, 0), np.float32) if weight.bias is None else weight.bias.reshape(experts, -1)
+        inputs = (None if array is None else upload(array) for array in (weight.order, weight.smoothing))
+        packing = Packing(weight.scheme, panels(weight.scales), panels(weight.zeros), panels(weight.lines), *inputs)
+        return Matrix(panels(weight.dense_codes().view(np.uint8)), outputs, weight.inputs, Tensor.over(bias), packing)
 
     def normal(self, shape: tuple[int, ...], key: int, deviation: float) -> Tensor:
         out = self.backend.empty(shape, self.dimensions.dtype)
@@ -52,6 +65,8 @@ class CpuKernels(Kernels):
         rowwise.add_norm(residual.array, added, gain.array, epsilon, out.array, share)
 
     def linear(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
+        if weight.packing:
+            return self._packed_linear(x.array, weight, np.array([len(x)], np.int32), out.array)
         bias = self._no_vector if weight.bias is None else weight.bias.array
         matmul.linear(convert(x.array, "float32"), weight.data.array, bias, out.array, self._threads)
 
@@ -80,7 +95,10 @@ class CpuKernels(Kernels):
         slots, outputs = order[np.arange(len(out)) < counts[:, None]], out.shape[-1]
         inputs = x.array.reshape(-1, weight.inputs)[slots // (out.shape[1] if len(x.shape) == 2 else 1)]
         product = np.empty((len(slots), weight.outputs), out.array.dtype)
-        experts.grouped_linear(convert(inputs, "float32"), weight.data.array, counts, product, self._threads)
+        if weight.packing:
+            self._packed_linear(inputs, weight, counts, product)
+        else:
+            experts.grouped_linear(convert(inputs, "float32"), weight.data.array, counts, product, self._threads)
         if outputs != weight.outputs:
             whole, product = product, np.empty((len(slots), outputs), product.dtype)
             rowwise.swiglu(whole, product)
@@ -91,23 +109,49 @@ class CpuKernels(Kernels):
 
     def store_choices(self, choices: Tensor, top_k: int, batch: Batch, cache: Tensor, at: int) -> None:
         plane, first = divmod(at, as_bytes(cache).shape[-1])
-        target = as_bytes(cache).array[:, plane, ..., first : first + top_k]
+        target = as_bytes(cache).array[:, plane, :, : self.dimensions.block_size, first : first + top_k]
         experts.store_choices(choices.array[:, :top_k], *_paging(batch), target)
 
     def rope_store(
         self, qkv: Tensor, gains: Tensor | None, epsilon: float, rotations: Tensor, batch: Batch, cache: Tensor
     ) -> None:
         normalising = self._no_rows if gains is None else gains.array
-        rowwise.rope_store(qkv.array, normalising, epsilon, rotations.array, *_paging(batch), cache.array)
+        if not self.dimensions.kv_codes:
+            return rowwise.rope_store(qkv.array, normalising, epsilon, rotations.array, *_paging(batch), cache.array)
+        (blocks, _, kv_heads, _, size), block_size = cache.shape, self.dimensions.block_size
+        no_cache = self._no_vector.reshape(0, 2, kv_heads, block_size, size)
+        rowwise.rope_store(qkv.array, normalising, epsilon, rotations.array, *_paging(batch), no_cache)
+        heads = np.ascontiguousarray(convert(qkv.array.reshape(len(qkv), -1, size)[:, -2 * kv_heads :], "float32"))
+        stored = as_bytes(cache).array.reshape(blocks, 2 * kv_heads, -1)
+        packed.store_codes(heads, *_paging(batch), stored, block_size, cache.dtype == "float8")
 
     def attention(self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor) -> None:
-        attention.attention(qkv.array, cache.array, *_paging(batch), out.array, self._threads)
+        scales = cache.array.reshape(-1).view(np.float32) if self.dimensions.kv_codes else self._no_scales
+        size = self.dimensions.block_size
+        attention.attention(qkv.array, cache.array, scales, *_paging(batch), out.array, size, self._threads)
 
     def edit(self, logits: Tensor, edits: Edits, out: Tensor) -> None:
         editing.edit(logits.array, edits.table.array, edits.masks.array, edits.entries.array, out.array)
 
     def sample(self, logits: Tensor, draws: Draws, results: Tensor) -> None:
         sampling.sample(logits.array, draws.options.array, draws.positions.array, results.array)
+
+    def _packed_linear(self, x: np.ndarray, weight: Matrix, counts: np.ndarray, out: np.ndarray) -> None:
+        packing = weight.packing
+        assert packing and packing.zeros and packing.lines and weight.bias
+        scheme, inputs = packing.scheme, np.zeros((len(x), padded(weight.inputs)), np.float32)
+        values = convert(x[:, packing.order.array] if packing.order else x, "float32")
+        if packing.smoothing:
+            values = (values - packing.smoothing.array[0]) * packing.smoothing.array[1]
+        inputs[:, : weight.inputs] = values
+        if scheme.rotated:
+            packed.rotate(inputs.reshape(-1))
+        if scheme.activations:
+            is_float = scheme.activations == "float8"
+            packed.round_in_place(inputs.reshape(-1, SPAN) if is_float else inputs, is_float)
+        arrays = tuple(part.array for part in (weight.data, packing.scales, packing.zeros, packing.lines, weight.bias))
+        group = scheme.group or inputs.shape[1]
+        packed.linear(inputs, arrays, scheme.codes == "float8", group, counts, out, self._threads)
 
 
 def _paging(batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

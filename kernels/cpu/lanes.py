@@ -1,7 +1,8 @@
 """Sixteen float32 lanes as a numba type, and the few scalar operations that numba lacks.
 
 LLVM maps the lanes to whatever vectors the processor has. Nothing here may be reassociated or contracted, so results
-are the same with any of them. Arrays hold float32, or bfloat16 as uint16, and are indexed as if flat.
+are the same with any of them. Arrays hold float32, bfloat16 as uint16, int8, or float8 as uint8, and are indexed as if
+flat.
 """
 
 from collections.abc import Callable
@@ -46,19 +47,35 @@ def _constant(value: Any, number: int) -> Any:
 
 
 def _pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any, wide: bool) -> tuple[Any, Any]:
-    element = _FLOAT if array_type.dtype == types.float32 else _HALF_WORD
+    element = _FLOAT if array_type.dtype == types.float32 else ir.IntType(array_type.dtype.bitwidth)
     stored = ir.VectorType(element, LANES) if wide else element
     address = builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
     return builder.bitcast(address, stored.as_pointer()), stored
+
+
+def _from_float8(builder: Any, byte: Any) -> Any:
+    """Without a float32 subnormal on the way, which would be slow."""
+    bits, real = builder.zext(byte, _like(byte, _WORD)), _like(byte, _FLOAT)
+    size = builder.and_(bits, _constant(byte, 0x7F))
+    normal = builder.add(builder.shl(size, _constant(byte, 20)), _constant(byte, 120 << 23))
+    small = builder.fmul(builder.sitofp(size, real), builder.bitcast(_constant(byte, (127 - 9) << 23), real))
+    chosen = builder.select(
+        builder.icmp_signed("<", size, _constant(byte, 8)), builder.bitcast(small, bits.type), normal
+    )
+    return builder.bitcast(builder.or_(chosen, builder.shl(builder.xor(bits, size), _constant(byte, 24))), real)
 
 
 def _reader(result: Any) -> Any:
     def typer(_: Any, array: Any, index: Any) -> Lowering:
         def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
             pointer, stored = _pointer(context, builder, array, args[0], args[1], result is _LANES)
-            value = builder.load(pointer, align=2, typ=stored)
+            value = builder.load(pointer, align=1, typ=stored)
             if array.dtype == types.float32:
                 return value
+            if array.dtype == types.int8:
+                return builder.sitofp(value, _like(value, _FLOAT))
+            if array.dtype == types.uint8:
+                return _from_float8(builder, value)
             bits = builder.shl(builder.zext(value, _like(value, _WORD)), _constant(value, 16))
             return builder.bitcast(bits, _like(value, _FLOAT))
 
@@ -87,11 +104,15 @@ load, store = _reader(_LANES), _writer(_LANES)
 get, put = _reader(types.float32), _writer(types.float32)
 
 
+def _spread(builder: Any, vector: Any, value: Any) -> Any:
+    first = builder.insert_element(ir.Constant(vector, None), value, _WORD(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_WORD, LANES), None))
+
+
 @intrinsic
 def splat(_: Any, value: Any) -> Lowering:
     def emit(_: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = builder.insert_element(ir.Constant(_VECTOR, None), args[0], _WORD(0))
-        return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_WORD, LANES), None))
+        return _spread(builder, _VECTOR, args[0])
 
     return _LANES(types.float32), emit
 
@@ -106,6 +127,22 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Lowering:
         return builder.call(cgutils.get_or_insert_function(builder.module, function, name), args)
 
     return kind(kind, kind, kind), emit
+
+
+@intrinsic
+def field(_: Any, lanes: Any, shift: Any, mask: Any) -> Lowering:
+    """`floor(lanes) >> shift & mask`."""
+
+    def emit(_: Any, builder: Any, signature: Any, args: Any) -> Any:
+        words = ir.VectorType(_WORD, LANES)
+        floor = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(_VECTOR, [_VECTOR]), f"llvm.floor.v{LANES}f32"
+        )
+        shifts, masks = (_spread(builder, words, number) for number in args[1:])
+        whole = builder.fptosi(builder.call(floor, args[:1]), words)
+        return builder.sitofp(builder.and_(builder.ashr(whole, shifts), masks), _VECTOR)
+
+    return _LANES(_LANES, types.int32, types.int32), emit
 
 
 @intrinsic

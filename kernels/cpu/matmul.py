@@ -16,10 +16,14 @@ def to_panels(weight: np.ndarray) -> np.ndarray:
     """Lay out a weight. float32 values that are all bfloat16 values are stored as such: half the bytes, same sums."""
     if weight.dtype == np.float32 and not weight.view(np.uint16)[..., ::2].any():
         weight = weight.view(np.uint16)[..., 1::2]
+    return in_panels(weight)
+
+
+def in_panels(weight: np.ndarray) -> np.ndarray:
     *experts, outputs, inputs = weight.shape
     if padding := -outputs % (2 * LANES):
         weight = np.pad(weight, [*[(0, 0)] * len(experts), (0, padding), (0, 0)])
-    return np.ascontiguousarray(weight.reshape(*experts, -1, LANES, inputs).swapaxes(-1, -2))
+    return np.ascontiguousarray(weight.reshape(*experts, (outputs + padding) // LANES, LANES, inputs).swapaxes(-1, -2))
 
 
 @compiled
@@ -59,14 +63,14 @@ def _one_row(x: np.ndarray, row: int, panels: np.ndarray, panel: int, sums: np.n
 
 
 @compiled
-def product_share(x: np.ndarray, panels: np.ndarray, bias: np.ndarray, out: np.ndarray, first: int, stop: int) -> None:
-    """Compute the outputs of panel pairs `first` to `stop`."""
+def product_share(x: np.ndarray, panels: np.ndarray, bias: np.ndarray, out: np.ndarray, first: int) -> None:
+    """Compute the outputs of some pairs of panels, which are the matrix's from its pair `first` on."""
     rows, outputs = out.shape
     sums = np.empty(12 * LANES, np.float32)
     for group in range(0, rows, _ROW_GROUP):
         end = min(group + _ROW_GROUP, rows)
-        for pair in range(first, stop):
-            column, row = pair * 2 * LANES, group
+        for pair in range(len(panels) // 2):
+            column, row = (first + pair) * 2 * LANES, group
             while row < end:
                 done = min(6, end - row) if end - row > 2 else 1
                 if done == 1:
@@ -88,7 +92,8 @@ def linear(x: np.ndarray, panels: np.ndarray, bias: np.ndarray, out: np.ndarray,
     """`x` is float32, and `bias` is empty where there is none."""
     pairs = len(panels) // 2
     for thread in prange(threads):
-        product_share(x, panels, bias, out, thread * pairs // threads, (thread + 1) * pairs // threads)
+        first, stop = np.int64(thread * pairs // threads), np.int64((thread + 1) * pairs // threads)
+        product_share(x, panels[2 * first : 2 * stop], bias, out, first)
 
 
 @compiled

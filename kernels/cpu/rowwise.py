@@ -44,7 +44,7 @@ def rope_store(
     words: np.ndarray,
     cache: np.ndarray,
 ) -> None:
-    """`gains` has no rows where heads are not normalised."""
+    """`gains` has no rows where heads are not normalised. A `cache` without blocks only gives the shape."""
     _, _, kv_heads, block_size, size = cache.shape
     width, half = qkv.shape[1], size // 2
     heads = width // size - 2 * kv_heads
@@ -64,7 +64,7 @@ def rope_store(
                     cosine, sine = rotations[position, i], rotations[position, half + i]
                     put(qkv, at + i, low * cosine - high * sine)
                     put(qkv, at + half + i, high * cosine + low * sine)
-            if head >= heads:
+            if head >= heads and len(cache):
                 slot = ((block * 2 * kv_heads + head - heads) * block_size + position % block_size) * size
                 for i in range(size):
                     put(cache, slot + i, get(qkv, at + i))

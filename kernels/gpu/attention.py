@@ -5,6 +5,8 @@ Each segment starts a fresh softmax, and segments are folded left to right by on
 segments in turn; decode computes them side by side and folds them afterwards. A masked key changes nothing.
 A softmax under way is a tuple of each row's peak, its mass, and its weighted sum of values.
 
+A quantised cache is multiplied as codes. Its scales go on the scores and on the weights, which are far fewer.
+
 A row's sum must stay within one warp, or its order would differ: a tile has at least 16 rows for each warp.
 """
 
@@ -43,22 +45,29 @@ def _walk(
     """
     size: tl.constexpr = query.shape[1]
     scale: tl.constexpr = 1.4426950408889634 / size**0.5
+    quantised: tl.constexpr = cache.dtype.element_ty.primitive_bitwidth == 8
+    height: tl.constexpr = BLOCK + ((4 * BLOCK + size - 1) // size if quantised else 0)
     offsets = tl.arange(0, BLOCK)[:, None] * size + tl.arange(0, size)[None, :]
     peak, mass, sums = running
     for index in range(first, stop):
         # The compiler reads ahead of the loop's end, and does not mask a peek.
-        slot = (peek(table + tl.minimum(index, stop - 1)) * 2 * KV_HEADS + tl.program_id(0)) * BLOCK
+        slot = (peek(table + tl.minimum(index, stop - 1)) * 2 * KV_HEADS + tl.program_id(0)) * height
         keys_at = cache + slot.to(tl.int64) * size + offsets
         if positions is not None:
             key_positions = index * BLOCK + tl.arange(0, BLOCK)
             written = key_positions[:, None] < length  # later slots may hold NaN, which a weight of 0 does not remove
             keys = tl.load(keys_at, written, other=0.0)
-            values = tl.load(keys_at + KV_HEADS * BLOCK * size, written, other=0.0)
+            values = tl.load(keys_at + KV_HEADS * height * size, written, other=0.0)
         elif cache_tiles is not None:
-            keys, values = cache_tiles.load([slot, 0]), cache_tiles.load([slot + KV_HEADS * BLOCK, 0])
+            keys, values = cache_tiles.load([slot, 0]), cache_tiles.load([slot + KV_HEADS * height, 0])
         else:
-            keys, values = tl.load(keys_at), tl.load(keys_at + KV_HEADS * BLOCK * size)
-        scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+            keys, values = tl.load(keys_at), tl.load(keys_at + KV_HEADS * height * size)
+        scores = tl.dot(query, tl.trans(keys.to(query.dtype)), input_precision="ieee")
+        if quantised:
+            steps = (cache + (slot + BLOCK).to(tl.int64) * size).to(tl.pointer_type(tl.float32)) + tl.arange(0, BLOCK)
+            filled = tl.arange(0, BLOCK) < (BLOCK if positions is None else length - index * BLOCK)
+            scores *= tl.load(steps, filled, other=0.0)[None, :]
+            value_steps = tl.load(steps + KV_HEADS * height * size // 4, filled, other=0.0)
         if SPAN:  # noqa: SIM102 - the outer test is made when compiling
             if index % SPAN == 0:
                 folded = _fold(folded, (peak, mass, sums))
@@ -69,7 +78,9 @@ def _walk(
         weights = tl.exp2(tl.fma(scores, tl.full(scores.shape, scale, tl.float32), -new_peak[:, None]))
         shrink = tl.exp2(peak - new_peak)
         mass = tl.fma(mass, shrink, tl.sum(weights, 1))
-        sums = tl.dot(weights.to(values.dtype), values, sums * shrink[:, None], input_precision="ieee")
+        if quantised:
+            weights *= value_steps[None, :]
+        sums = tl.dot(weights.to(query.dtype), values.to(query.dtype), sums * shrink[:, None], input_precision="ieee")
         peak = new_peak
     return folded, (peak, mass, sums)
 

@@ -75,6 +75,20 @@ def group(
 
 
 @triton.jit
+def find_members(
+    counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, EXPERT_TILE: tl.constexpr, TILE_M: tl.constexpr
+) -> tl.tuple:
+    """A tile's expert, its places in that expert's list, and which of them are filled. A spare tile has none."""
+    each = tl.arange(0, EXPERT_TILE)
+    sizes = tl.load(counts + each, each < EXPERTS, other=0)
+    tiles = tl.cdiv(sizes, TILE_M)
+    before = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(before.to(tl.int32))
+    member = (tile - tl.sum(tl.where(before, tiles, 0))) * TILE_M + tl.arange(0, TILE_M)
+    return expert, member, member < tl.sum(tl.where(each == expert, sizes, 0))
+
+
+@triton.jit
 def grouped_linear(
     x: tl.tensor,
     weight: tl.tensor,
@@ -96,15 +110,9 @@ def grouped_linear(
     """Like `matmul.linear`, it walks K upward into one float32 sum. Experts that have no rows are not read."""
     across: tl.constexpr = (OUTPUTS + TILE_N - 1) // TILE_N
     tile, column = tl.program_id(0) // across, tl.program_id(0) % across * TILE_N + tl.arange(0, TILE_N)
-    each = tl.arange(0, EXPERT_TILE)
     await_inputs(CHAINED)
-    sizes = tl.load(counts + each, each < EXPERTS, other=0)
-    tiles = tl.cdiv(sizes, TILE_M)
-    before = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(before.to(tl.int32))
+    expert, member, present = find_members(counts, tile, EXPERTS, EXPERT_TILE, TILE_M)
     if expert < EXPERTS:
-        member = (tile - tl.sum(tl.where(before, tiles, 0))) * TILE_M + tl.arange(0, TILE_M)
-        present = member < tl.sum(tl.where(each == expert, sizes, 0))
         slot, depth = tl.load(order + expert * MOST + member, present, other=0).to(tl.int64), tl.arange(0, TILE_K)
         x_at = x + (slot // SLOTS_A_ROW)[:, None] * INPUTS + depth[None, :]
         weight_rows = expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + tl.minimum(column, OUTPUTS - 1)
@@ -159,6 +167,7 @@ def store_choices(
     SLOTS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
+    HEIGHT: tl.constexpr,
     BYTES: tl.constexpr,
     TILE: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -169,5 +178,5 @@ def store_choices(
     position = tl.maximum(position, 0)
     block = tl.load(words + tl.load(tables + row) + position // BLOCK).to(tl.int64)
     await_inputs(CHAINED)
-    token = ((block * 2 + at // BYTES) * KV_HEADS + head) * BLOCK + position % BLOCK
+    token = ((block * 2 + at // BYTES) * KV_HEADS + head) * HEIGHT + position % BLOCK
     tl.store(cache + token * BYTES + at % BYTES + slot, tl.load(choices + row * SLOTS + slot, live), live)

@@ -11,9 +11,11 @@ from batonserve.kernels.experts import Groups, Routing
 from batonserve.kernels.gpu import editing, rowwise, sampling
 from batonserve.kernels.gpu.launch import INTERPRETED, Launcher, card_of
 from batonserve.kernels.gpu.mixture import Mixture
+from batonserve.kernels.gpu.packed_products import PackedProducts, need_float8
 from batonserve.kernels.gpu.paged import PagedAttention
 from batonserve.kernels.gpu.products import Products
-from batonserve.kernels.interface import Dimensions, Kernels, Matrix
+from batonserve.kernels.interface import Dimensions, Kernels, Matrix, Upload
+from batonserve.kernels.packing import Packed
 from batonserve.kernels.tensor import Tensor, as_bytes
 
 SEGMENT = 512
@@ -29,6 +31,7 @@ class TritonKernels(Kernels):
         _check(dimensions, self._card)
         self._launch = Launcher(backend, self._card)
         self.products = Products(backend, self._launch, self._card, dimensions.dtype)
+        self.packed = PackedProducts(backend, self._launch, self._card, dimensions.dtype)
         self.paged = PagedAttention(backend, self._launch, self._card, dimensions, segment)
         self.mixture = Mixture(self._launch, self._card)
         self.layout = self.paged.layout
@@ -37,6 +40,9 @@ class TritonKernels(Kernels):
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         return Matrix(weight, weight.shape[-2], weight.shape[-1], bias)
+
+    def packed_matrix(self, weight: Packed, experts: int, upload: Upload) -> Matrix:
+        return self.packed.matrix(weight, experts, upload)
 
     def normal(self, shape: tuple[int, ...], key: int, deviation: float) -> Tensor:
         out = self.backend.empty(shape, self.dimensions.dtype)
@@ -62,7 +68,9 @@ class TritonKernels(Kernels):
         self._launch.for_rows(rows)(rowwise.add_norm, (rows,), *arguments, num_warps=min(16, max(1, tile // 512)))
 
     def linear(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
-        if out.dtype != x.dtype:
+        if weight.packing:
+            self.packed.run(x, weight, None, out)
+        elif out.dtype != x.dtype:
             self.products.run(x, weight, out, self.products.tiles.narrow(len(x)))
         elif tile := self.products.choose(x, weight, gated=False):
             self.products.run(x, weight, out, tile)
@@ -70,7 +78,9 @@ class TritonKernels(Kernels):
             self.backend.matmul(x, weight.data, out)
 
     def gated_linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
-        if tile := self.products.choose(x, weight, gated=True):
+        if weight.packing:
+            self.packed.run(x, weight, None, out)
+        elif tile := self.products.choose(x, weight, gated=True):
             self.products.run(x, weight, out, tile)
         else:
             self.backend.matmul(x, weight.data, scratch)
@@ -95,22 +105,30 @@ class TritonKernels(Kernels):
         self.mixture.group(choices, groups)
 
     def grouped_linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor) -> None:
-        self.mixture.linear(x, weight, groups, out)
+        (self.packed.run if weight.packing else self.mixture.linear)(x, weight, groups, out)
 
     def combine(self, parts: Tensor, choices: Tensor, weights: Tensor, out: Tensor) -> None:
         self.mixture.combine(parts, choices, weights, out)
 
     def store_choices(self, choices: Tensor, top_k: int, batch: Batch, cache: Tensor, at: int) -> None:
-        self.mixture.store_choices(choices, top_k, batch, as_bytes(cache), at)
+        self.mixture.store_choices(choices, top_k, batch, as_bytes(cache), at, self.dimensions.block_size)
 
     def rope_store(
         self, qkv: Tensor, gains: Tensor | None, epsilon: float, rotations: Tensor, batch: Batch, cache: Tensor
     ) -> None:
-        _, _, kv_heads, block, size = cache.shape
+        _, _, kv_heads, height, size = cache.shape
         grid = len(qkv), cdiv(qkv.shape[1] // size, 16)
         arguments = qkv, gains, rotations, batch.positions, batch.tables, batch.words, cache, epsilon
         self._launch.for_rows(len(qkv))(
-            rowwise.rope_store, grid, *arguments, self.dimensions.heads, kv_heads, size, block, TILE=16
+            rowwise.rope_store,
+            grid,
+            *arguments,
+            self.dimensions.heads,
+            kv_heads,
+            size,
+            self.dimensions.block_size,
+            height,
+            TILE=16,
         )
 
     def attention(self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor) -> None:
@@ -144,3 +162,5 @@ def _check(dimensions: Dimensions, card: Card) -> None:
         raise BatonError(f"The Triton kernels take --block-size 16, 32, 64 or 128, not {dimensions.block_size}.")
     if not INTERPRETED and card.capability < (8, 0):
         raise BatonError(f"The Triton kernels need an Ampere GPU or a later one, not {card.name}. Try --device cpu.")
+    if dimensions.kv_codes == "float8":
+        need_float8(card, "--kv-cache-dtype fp8")

@@ -30,7 +30,7 @@ class Pointer:
 
     def __init__(self, tensor: Tensor) -> None:
         self._address = tensor.address
-        self.dtype = getattr(tl, tensor.dtype)
+        self.dtype = tl.float8e4nv if tensor.dtype == "float8" else getattr(tl, tensor.dtype)
 
     def data_ptr(self) -> int:
         return self._address

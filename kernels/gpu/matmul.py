@@ -13,7 +13,7 @@ _BAND_ROWS = tl.constexpr(2048)
 
 
 @triton.jit
-def _corner(
+def corner(
     tile: tl.tensor, rows: tl.tensor, outputs: tl.tensor, TILE_M: tl.constexpr, TILE_N: tl.constexpr
 ) -> tl.tensor:
     """Tiles run down a band of rows and then across it, so that what programs share is in L2 when they need it."""
@@ -72,7 +72,7 @@ def linear(
     AHEAD: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    first_row, first_column = _corner(tl.program_id(0), rows, outputs, TILE_M, TILE_N)
+    first_row, first_column = corner(tl.program_id(0), rows, outputs, TILE_M, TILE_N)
     row, column, depth = first_row + tl.arange(0, TILE_M), first_column + tl.arange(0, TILE_N), tl.arange(0, TILE_K)
     x_at = x + row.to(tl.int64)[:, None] * inputs + depth[None, :]
     weight_at = weight + tl.minimum(column, outputs - 1).to(tl.int64)[None, :] * inputs + depth[:, None]
@@ -145,13 +145,13 @@ def linear_tma(
     CHAINED: tl.constexpr,
 ) -> None:
     """For Hopper's copy engine. `SWAPPED` makes the weight the left operand, whose 64 rows few tokens cannot fill."""
-    row, column = _corner(tl.program_id(0), rows, outputs, TILE_M, TILE_N)
+    row, column = corner(tl.program_id(0), rows, outputs, TILE_M, TILE_N)
     _prefetch_weights(weight, column, outputs, inputs, GATED, TILE_N, AHEAD)
     await_inputs(CHAINED)
     if PERSISTENT:
         tiles = tl.cdiv(rows, TILE_M) * tl.cdiv(outputs, TILE_N)
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-            top, left = _corner(tile, rows, outputs, TILE_M, TILE_N)
+            top, left = corner(tile, rows, outputs, TILE_M, TILE_N)
             _tma_tile(x_tiles, weight_tiles, out_tiles, bias, top, left, outputs, inputs, GATED, SWAPPED)
     else:
         _tma_tile(x_tiles, weight_tiles, out_tiles, bias, row, column, outputs, inputs, GATED, SWAPPED)

@@ -46,10 +46,11 @@ class Mixture:
         grid = rows, cdiv(width, 512)
         self._launch.for_rows(rows)(experts.combine, grid, parts, choices, weights, out, owners, slots, width, TILE=512)
 
-    def store_choices(self, choices: Tensor, top_k: int, batch: Batch, cache: Tensor, at: int) -> None:
-        (rows, slots), (_, _, kv_heads, block, size) = choices.shape, cache.shape
-        arguments = choices, batch.positions, batch.tables, batch.words, cache, at, top_k, slots, kv_heads, block, size
-        self._launch.for_rows(rows)(experts.store_choices, (rows, kv_heads), *arguments, next_power_of_2(top_k))
+    def store_choices(self, choices: Tensor, top_k: int, batch: Batch, cache: Tensor, at: int, block: int) -> None:
+        (rows, slots), (_, _, kv_heads, height, size) = choices.shape, cache.shape
+        arguments = choices, batch.positions, batch.tables, batch.words, cache, at, top_k, slots, kv_heads, block
+        launch = self._launch.for_rows(rows)
+        launch(experts.store_choices, (rows, kv_heads), *arguments, height, size, next_power_of_2(top_k))
 
     def _tile(self, rows_an_expert: float, slots: int, gated: bool, wide: bool) -> Tile:
         """With few slots, tiles are narrow so that every processor reads. These choices have not been timed."""

@@ -62,7 +62,7 @@ class PagedAttention:
     def _walk(
         self, kernel: Any, tile: QueryTile, programs: int, qkv: Tensor, cache: Tensor, batch: Batch, *more: Tensor
     ) -> None:
-        _, _, kv_heads, block, size = cache.shape
+        (_, _, kv_heads, _, size), block = cache.shape, self._dimensions.block_size
         cache_tiles = tiled(cache.view((cache.size // size, size)), block, size) if tile.tma else None
         arguments = qkv, cache, cache_tiles, batch.words, batch.positions, batch.tables, *more
         shape = self._dimensions.heads, kv_heads, size, block, self.layout.segment, tile.rows

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from batonserve.kernels import draws
 from batonserve.kernels.gpu.launch import await_inputs
+from batonserve.kernels.gpu.rounding import rounded, scale_for
 
 _RESULT_WORDS = tl.constexpr(draws.RESULT_WORDS)
 
@@ -98,6 +99,7 @@ def rope_store(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
+    HEIGHT: tl.constexpr,
     TILE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -126,9 +128,16 @@ def rope_store(
     turns = head < HEADS + KV_HEADS
     new_low = tl.where(turns, (low * cosine - high * sine).to(plain_low.dtype), plain_low)
     new_high = tl.where(turns, (high * cosine + low * sine).to(plain_low.dtype), plain_high)
-    slot = cache + ((block * 2 * KV_HEADS + head - HEADS) * BLOCK + position % BLOCK) * SIZE + pair
+    slot = cache + ((block * 2 * KV_HEADS + head - HEADS) * HEIGHT + position % BLOCK) * SIZE + pair
     tl.store(source, new_low, live & (head < HEADS))
     tl.store(source + half, new_high, live & (head < HEADS))
+    if HEIGHT > BLOCK:
+        kind: tl.constexpr = cache.dtype.element_ty
+        low, high = new_low.to(tl.float32), new_high.to(tl.float32)
+        step = scale_for(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True), kind)
+        new_low, new_high = rounded(low, step, kind), rounded(high, step, kind)
+        scales = cache + ((block * 2 * KV_HEADS + head - HEADS) * HEIGHT + BLOCK) * SIZE
+        tl.store(scales.to(tl.pointer_type(tl.float32)) + position % BLOCK, step, live & (head >= HEADS))
     tl.store(slot, new_low, live & (head >= HEADS))
     tl.store(slot + half, new_high, live & (head >= HEADS))
 

@@ -138,7 +138,8 @@ class LLM:
             for output in outputs:
                 if output.error:
                     raise RequestError(output.error, code="invalid_grammar")
-                index = int(output.attempt)
+                if joined[index := int(output.attempt)].finish:  # a step can give several tokens
+                    continue
                 joined[index].absorb(answers[index].extend([output]))
                 if joined[index].finish:
                     self._engine.scheduler.remove(sequences[index])

@@ -308,6 +308,8 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     migrated_requests: int = 0
     """Those that it took over with their KV."""
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     home: Role | None = None
     """The deployment that started it."""
     seats: int = 1

@@ -15,9 +15,9 @@ from batonserve.scaling import Deployment, Scaling, flatten
 CONFIG_VERSION = 1
 _CHOICES = (
     *("dtype", "device", "backend", "load_format", "checkpoint_layout", "kv_transport"),
-    *("generation_config", "tool_call_parser", "reasoning_parser"),
+    *("generation_config", "tool_call_parser", "reasoning_parser", "kv_cache_dtype"),
 )
-_STRUCTURED = ("early_stop_config", "allowed_origins", "scaling")
+_STRUCTURED = ("early_stop_config", "speculative_config", "allowed_origins", "scaling")
 Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[^/\s]+)$")]
 
 
@@ -30,6 +30,30 @@ class EarlyStop(BaseModel):
     strategy: Literal["repetition"] = "repetition"
     window_size: int = Field(default=3000, ge=1)
     threshold: float = Field(default=0.99, gt=0, lt=1)
+
+
+class Speculative(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    method: Literal["ngram", "draft", "mtp"]
+    num_speculative_tokens: int = Field(default=4, ge=1, le=32)
+    model: str | None = Field(default=None, min_length=1)
+    prompt_lookup_min: int = Field(default=2, ge=1, le=32)
+    prompt_lookup_max: int = Field(default=8, ge=1, le=32)
+    adaptive: bool = True
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _any_spelling(cls, value: object) -> object:
+        return value.strip().lower().removesuffix("_model") if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _sound(self) -> "Speculative":
+        if (self.method == "draft") != bool(self.model):
+            raise BatonError('In --speculative-config, the method "draft" needs a "model", and no other takes one.')
+        if self.prompt_lookup_min > self.prompt_lookup_max:
+            raise BatonError("In --speculative-config, prompt_lookup_min is more than prompt_lookup_max.")
+        return self
 
 
 class EngineSettings(BaseModel):
@@ -48,6 +72,10 @@ class EngineSettings(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="Of activations and the KV cache. 'auto' is float32 on the CPU and 16 bits on a GPU."
     )
+    quantization: Literal["wint8", "wint4", "block_wise_fp8", "w8a8", "w4a8", "wint2"] | None = Field(
+        None, description="Quantise while loading. The last three need `baton quantize`. Default: as the checkpoint is."
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "int8"] = Field("auto", description="'auto' is --dtype.")
     max_model_len: int | None = Field(None, ge=2, description="Prompt and answer, in tokens. Default: the model's.")
 
     # The engine
@@ -72,6 +100,19 @@ class EngineSettings(BaseModel):
     enable_expert_parallel: bool = Field(False, description="Give each rank some experts whole, not a part of each.")
     enable_return_routed_experts: bool = Field(False, description="Keep each token's experts, for requests that ask.")
     cpu_threads: int | None = Field(None, ge=1, description="A CPU worker's threads. Default: every core.")
+    speculative_config: Speculative | None = Field(
+        None, description='JSON, such as {"method": "ngram", "num_speculative_tokens": 4}. Methods: ngram, draft, mtp.'
+    )
+
+    @field_validator("early_stop_config", "scaling", "speculative_config", mode="before", check_fields=False)
+    @classmethod
+    def _from_json(cls, value: object) -> object:
+        return json.loads(value) if isinstance(value, str) else value
+
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _with_underscores(cls, value: object) -> object:
+        return spelled(value) if isinstance(value, str) else value
 
     @field_validator(*_CHOICES, mode="before", check_fields=False)
     @classmethod
@@ -156,11 +197,6 @@ class Settings(EngineSettings):
     otlp_traces_endpoint: str | None = Field(
         None, pattern=r"^https?://\S+$", description="Where spans go, such as http://localhost:4318/v1/traces."
     )
-
-    @field_validator("early_stop_config", "scaling", mode="before")
-    @classmethod
-    def _from_json(cls, value: object) -> object:
-        return json.loads(value) if isinstance(value, str) else value
 
     @field_validator("allowed_origins", mode="before")
     @classmethod

@@ -51,6 +51,7 @@ def featured(checkpoints, collector, tmp_path_factory):
         "--api-key": KEY,
         "--allowed-origins": "https://a.example, https://b.example/",
         "--reasoning-parser": "qwen3",
+        "--speculative-config": '{"method": "ngram", "prompt_lookup_min": 1}',
         "--early-stop-config": '{"enable_early_stop": true, "window_size": 1000, "threshold": 1e-30}',
     }
     with Served(

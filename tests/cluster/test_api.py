@@ -43,6 +43,7 @@ def test_models_and_cluster(served):
     assert [model.id for model in served.client.models.list()] == [served.model]
     assert served.client.models.retrieve(served.model).max_model_len == CONTEXT
     fields = "id role home state host pid load_score running waiting queued_tokens blocks_total blocks_held"
+    fields += " drafted_tokens accepted_tokens"
     fields += " prefill_tokens generated_tokens kv_bytes_received kv_wait_seconds kv_transports"
     assert (
         list(served.workers()[0])

@@ -37,6 +37,8 @@ async def answers(cluster, requests):
         ("ernie-moe", 4, {"dtype": "bfloat16"}),
         ("granite-moe", 2, BY_EXPERTS | {"load_format": "dummy"}),
         ("ernie-moe", 4, BY_EXPERTS | ROUTED),
+        ("ernie-biased", 2, {"quantization": "block_wise_fp8", "kv_cache_dtype": "int8"}),
+        ("ernie-moe", 2, BY_EXPERTS | {"quantization": "wint4"}),
     ],
 )
 def test_an_engine_of_several_ranks(checkpoints, model, size, settings):
@@ -73,6 +75,25 @@ def test_kv_and_experts_move_between_gangs_of_any_sizes(run, checkpoints, expect
         assert is_exact(cluster.dispatcher.fleet.members)
 
     run(scenario, checkpoints.mixture())
+
+
+def test_a_quantised_gang_that_speculates_is_split_and_then_lost(run, checkpoints):
+    folder, formats = checkpoints.mixture(), ROUTED | {"quantization": "wint4", "kv_cache_dtype": "int8"}
+    drafting = {"speculative_config": {"method": "draft", "model": str(folder), "adaptive": False}}
+    settings = formats | drafting | {"prefill_tensor_parallel_size": 1, "tensor_parallel_size": 2}
+    requests = [record(prompt(40), 120, 1, return_routed_experts=True, presence_penalty=0.5)]
+
+    async def scenario(cluster):
+        source, first = [await cluster.start(role, **settings) for role in ("prefill", "decode")]
+        answer, step = asyncio.create_task(answers(cluster, requests)), first.engine.step
+        first.engine.step = lambda: step() if first.engine.scheduler.accepted_tokens < 3 else []
+        await until(lambda: first.engine.scheduler.accepted_tokens >= 3)
+        second = await cluster.start("decode", **settings)
+        first.engine.rank.crew._wires[0].close()
+        assert await answer == alone(engine_for(folder, **formats), requests)
+        assert source.engine.scheduler.prefill_tokens and second.engine.scheduler.accepted_tokens
+
+    run(scenario, folder)
 
 
 def test_every_rank_swaps_and_a_lost_rank_ends_its_gang(run, checkpoints, expected):

@@ -1,0 +1,99 @@
+"""`baton quantize`: watches each product's inputs while the model reads a text, and writes a quantised checkpoint."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batonserve.engine.assembly import build_engine, load_kernels
+from batonserve.engine.plan import Plan, make_plan
+from batonserve.engine.reading import WINDOW, read_logits, read_windows
+from batonserve.errors import BatonError
+from batonserve.kernels.experts import Groups
+from batonserve.kernels.interface import Kernels, Matrix
+from batonserve.kernels.tensor import Tensor, convert
+from batonserve.models.quantized.formats import FORMATS
+from batonserve.models.quantized.writing import Inputs, Products, write_checkpoint
+from batonserve.settings import Settings
+
+
+class _Watching:
+    """Stands in for a kernel set."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self.products: Products = {}
+        self._kernels = kernels
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernels, name)
+
+    def linear(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
+        self._see(x, weight, None)
+        self._kernels.linear(x, weight, out)
+
+    def gated_linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
+        self._see(x, weight, None)
+        self._kernels.gated_linear(x, weight, scratch, out)
+
+    def grouped_linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor) -> None:
+        self._see(x, weight, groups if len(x.shape) == 3 else None)
+        self._kernels.grouped_linear(x, weight, groups, out)
+
+    def _see(self, x: Tensor, weight: Matrix, groups: Groups | None) -> None:
+        """With `groups`, each expert has inputs of its own."""
+        if not weight.parts:
+            return
+        download = self._kernels.backend.download
+        rows = convert(download(x), "float32").reshape(-1, weight.inputs)
+        if groups:
+            lists = zip(download(groups.order), download(groups.counts), strict=True)
+            pieces = [rows[slots[:count]] for slots, count in lists]
+        else:
+            pieces = [rows]
+        if weight.parts not in self.products:
+            self.products[weight.parts] = [Inputs(weight.inputs) for _ in pieces]
+        for inputs, piece in zip(self.products[weight.parts], pieces, strict=True):
+            inputs.see(piece)
+
+
+def quantize_model(
+    settings: Settings, text: Path | None, tokens: int, output: Path, say: Callable[[str], None]
+) -> None:
+    if not (name := settings.quantization):
+        raise BatonError(f"Give --quantization: one of {', '.join(FORMATS)}.")
+    if FORMATS[name].calibrated and not text:
+        raise BatonError(f"{name} needs --text, a file that is like what the model will read.")
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise BatonError(f"{output} exists, and is not an empty folder.")
+    plan = make_plan(settings.model_copy(update={"quantization": None, "enable_prefix_caching": False}))
+    if plan.source.config.quantized:
+        raise BatonError(f"{settings.model} is already quantised, as {plan.source.config.quantized.format}.")
+    if FORMATS[name].experts and not plan.source.config.experts:
+        raise BatonError(f"{name} is a format for experts, and this model has none.")
+    windows = read_windows(text, plan, tokens) if text else [[0, 0]]
+    say(f"Reading {sum(map(len, windows))} tokens" if text else "Loading the model")
+    products = _watch(plan, windows)
+    say(f"Writing {output}")
+    write_checkpoint(plan.source, settings.checkpoint_layout, name, products, bool(text), output)
+
+
+def short_context(plan: Plan) -> Plan:
+    """With a cache for one window, and no more."""
+    length = min(WINDOW + 1, plan.dimensions.max_length)
+    blocks = {"num_gpu_blocks_override": -(-length // plan.dimensions.block_size)}
+    dimensions = replace(plan.dimensions, max_length=length)
+    return replace(plan, settings=plan.settings.model_copy(update=blocks), dimensions=dimensions)
+
+
+def _watch(plan: Plan, windows: list[list[int]]) -> Products:
+    plan = short_context(plan)
+    kernels: Any = _Watching(load_kernels(plan))
+    engine = build_engine(plan, kernels, pipelined=False)
+    for window in windows:
+        for logits in read_logits(engine, window):
+            if not np.isfinite(convert(logits, "float32")).all():
+                raise BatonError(f"The model's logits are not finite in {plan.dtype}. Try another --dtype.")
+    products: Products = kernels.products
+    return products

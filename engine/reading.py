@@ -1,0 +1,46 @@
+"""Has an engine read a text, for calibration and for measuring quality."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from batonserve.engine.core import Engine
+from batonserve.engine.plan import Plan
+from batonserve.engine.sequence import Sequence, State
+from batonserve.errors import BatonError
+from batonserve.models.tokenizer_files import tokenizer_json
+
+WINDOW, LEAST_TOKENS = 512, 128
+_MOST_CHARACTERS = 32
+"""That a token is taken to have, so that little of a large file is read."""
+
+
+def read_windows(path: Path, plan: Plan, count: int) -> list[list[int]]:
+    """A text's first `count` tokens, in pieces that are each read from an empty context."""
+    import tokenizers
+
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(count * _MOST_CHARACTERS)
+    except (OSError, UnicodeError) as error:
+        raise BatonError(f"Cannot read {path} as UTF-8 text: {error}") from None
+    tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json(plan.source))
+    tokenizer.no_truncation()
+    tokens = tokenizer.encode(text, add_special_tokens=False).ids[:count]
+    if len(tokens) < LEAST_TOKENS:
+        raise BatonError(f"{path} has {len(tokens)} tokens, and at least {LEAST_TOKENS} are needed.")
+    start = tokenizer.encode("").ids  # the token with which this model's texts begin, if any
+    size = max(min(WINDOW, plan.dimensions.max_length - 1) - len(start), 1)
+    return [start + tokens[first : first + size] for first in range(0, len(tokens) - 1, size)]
+
+
+def read_logits(engine: Engine, tokens: list[int]) -> Iterator[np.ndarray]:
+    """Of all but the last token, a step's rows at a time. The engine must be idle, and not pipelined."""
+    sequence = Sequence("", tokens, len(tokens) + 1, prompt_logprobs=0, to_score=len(tokens) - 1)
+    engine.scheduler.add(sequence)
+    while sequence.state is not State.PINNED:
+        before = sequence.scored
+        engine.step()
+        yield engine.kernels.backend.download(engine.runner.model.logits[: sequence.scored - before])
+    engine.scheduler.remove(sequence)

@@ -1,0 +1,1 @@
+"""Speculative decoding. Nothing here can change an answer: it only chooses which rows a step tries."""

@@ -1,0 +1,61 @@
+"""Joins a drafter and its pacing to the engine's loop."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from batonserve.engine.scheduler import Scheduler, Step
+from batonserve.engine.sequence import State
+from batonserve.engine.speculation.drafter import Drafter, Drafts, Lengths
+from batonserve.engine.speculation.pacing import Pacing
+from batonserve.messages import Output
+
+
+class Speculator:
+    def __init__(
+        self, scheduler: Scheduler, drafter: Drafter, pacing: Pacing, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self.drafter, self.pacing = drafter, pacing
+        self._scheduler, self._clock = scheduler, clock
+        self._since = clock()  # the last step's end
+
+    def plan(self, rested: bool) -> Lengths:
+        """What is worth drafting for the next step: nothing while a prompt is under way, or without a free seat."""
+        if rested:
+            self._since = self._clock()
+        running, seats = self._scheduler.running, self._scheduler.free_seats
+        if not (running and seats) or any(s.opens or not s.draw or len(s.tokens) - s.computed > 1 for s in running):
+            return {}
+        wanted, unready, each = {}, [], max(seats // len(running), 1)
+        for sequence, length in zip(running, self.pacing.lengths(list(running)), strict=True):
+            length = min(length, each, seats, sequence.limit - len(sequence.tokens) - sequence.awaited - 1)
+            if length > 0 and self.drafter.ready(sequence):
+                wanted[sequence], seats = length, seats - length
+            elif length > 0:
+                unready.append(sequence)
+        started = self._clock()
+        if unready and self.drafter.prepare(unready, self.pacing.adopting):
+            self.pacing.prepared(spent := self._clock() - started)
+            self._since += spent
+        return wanted
+
+    def draft(self, wanted: Lengths) -> Drafts:
+        """Once no step is in flight."""
+        room = ((s, self._scheduler.make_room(s, length)) for s, length in wanted.items() if s.state is State.RUNNING)
+        drafts = self.drafter.propose({sequence: length for sequence, length in room if length})
+        return {sequence: tokens for sequence, tokens in drafts.items() if tokens}
+
+    def landed(self, step: Step, outputs: list[Output | None]) -> None:
+        before, self._since = self._since, self._clock()
+        self.pacing.worked(seconds := self._since - before)
+        drafted = Counter(step.sequences[step.drawing[row]] for row in step.guesses)
+        accepted = Counter(step.sequences[step.drawing[row]] for row in step.guesses if outputs[row])
+        for sequence, count in drafted.items():
+            if sequence.state is State.RUNNING:
+                self.pacing.judge(sequence, count, accepted[sequence])
+        if len(step.tokens) == len(step.drawing):  # and else its time is a prompt's
+            sequences = len(step.drawing) - len(step.guesses)
+            if step.guesses:
+                self.pacing.verified(sequences, len(step.guesses), accepted.total(), seconds)
+            else:
+                self.pacing.decoded(sequences, seconds)

@@ -1,0 +1,1 @@
+"""Quantisation: the formats, rounding to them, and the checkpoints that hold them."""

@@ -1,0 +1,95 @@
+"""Rounds a matrix to a scheme. It runs on the host, so that every device gets the same codes."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from batonserve.kernels.packing import GREATEST, QUAD_MASK, QUAD_SHIFTS, QUAD_ZERO, SPAN, Packed, Scheme, padded
+from batonserve.kernels.tensor import convert
+
+_TINY = np.float32(1e-30)
+_CLIPS = (1.0, 0.94, 0.88, 0.82, 0.76)
+_LINE, _QUAD_STEP = (120.0, 1147.0), 0.064
+"""The slope and offset whose 256 words best cover four normal values, and a code's worth of their deviation."""
+_WORDS = np.floor(np.arange(256) * _LINE[0] + _LINE[1] + 0.5).astype(np.int32)
+_QUADS = ((_WORDS[:, None] >> np.array(QUAD_SHIFTS) & QUAD_MASK) - QUAD_ZERO).astype(np.float32)
+
+
+def quantize(weight: np.ndarray, scheme: Scheme, importance: np.ndarray | None = None) -> Packed:
+    """`importance` is each input's mean square. Only a band of rows at a time is widened to float32."""
+    inputs = weight.shape[1]
+    if importance is not None:
+        importance = np.pad(importance / max(importance.mean(), _TINY), (0, padded(inputs) - inputs)) + 0.01
+        importance = np.ones_like(importance) if scheme.rotated else importance
+
+    def band(first: int) -> Packed:
+        values = np.pad(convert(weight[first : first + SPAN], "float32"), ((0, 0), (0, padded(inputs) - inputs)))
+        values = rotated(values) if scheme.rotated else values
+        grouped = values.reshape(len(values), -1, scheme.group or values.shape[1])
+        weights = None if importance is None else importance.reshape(grouped.shape[1:]).astype(np.float32)
+        codes, scales, *more = _ROUNDERS[scheme.codes](grouped, weights)
+        return Packed(scheme, inputs, codes.reshape(len(values), -1), scales[..., 0], *more)
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return Packed.join(list(pool.map(band, range(0, len(weight), SPAN))))
+
+
+def rotated(values: np.ndarray) -> np.ndarray:
+    """The orthonormal Hadamard transform of each span. Sums are made in one order, whatever the machine's BLAS."""
+    spans = values.reshape(-1, SPAN)
+    for _ in range(SPAN.bit_length() - 1):
+        spans = np.hstack([spans[:, ::2] + spans[:, 1::2], spans[:, ::2] - spans[:, 1::2]])
+    return spans.reshape(values.shape) * np.float32(SPAN**-0.5)
+
+
+def to_float8(values: np.ndarray) -> np.ndarray:
+    """The bits of the nearest E4M3 values, for float32 ones in its range."""
+    size = np.abs(values)
+    bits = size.view(np.int32)
+    normal = np.minimum((bits + 0x7FFFF + (bits >> 20 & 1) >> 20) - (120 << 3), 0x7E)
+    codes = np.where(size < 2.0**-6, np.rint(size * 512).astype(np.int32), normal).astype(np.uint8)
+    return codes | np.signbit(values).view(np.uint8) << 7
+
+
+def _int8(values: np.ndarray, _: np.ndarray | None) -> tuple[np.ndarray, ...]:
+    scales = np.maximum(np.abs(values).max(-1, keepdims=True), _TINY) / np.float32(GREATEST["int8"])
+    return np.rint(values / scales).astype(np.int8), scales
+
+
+def _float8(values: np.ndarray, _: np.ndarray | None) -> tuple[np.ndarray, ...]:
+    """A band's rows share their scales, which makes square blocks."""
+    scales = np.maximum(np.abs(values).max((0, 2), keepdims=True), _TINY) / np.float32(GREATEST["float8"])
+    return to_float8(values / scales), np.repeat(scales, len(values), 0)
+
+
+def _int4(values: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, ...]:
+    """With weights, each group's range is narrowed as far as that lessens its error."""
+    low, high = np.minimum(values.min(-1, keepdims=True), 0), np.maximum(values.max(-1, keepdims=True), 0)
+    widest = np.maximum(high - low, _TINY) / np.float32(15)
+    zeros = np.rint(-low / widest)
+
+    def codes(scales: np.ndarray) -> np.ndarray:
+        return np.clip(np.rint(values / scales) + zeros, 0, 15)
+
+    scales = widest
+    if weights is not None:
+        errors = [(((codes(widest * c) - zeros) * (widest * c) - values) ** 2 * weights).sum(-1) for c in _CLIPS]
+        scales = widest * np.array(_CLIPS, np.float32)[np.argmin(errors, 0)][..., None]
+    return codes(scales).astype(np.uint8), scales, zeros[..., 0]
+
+
+def _int2(values: np.ndarray, weights: np.ndarray | None) -> tuple:
+    """A group's scale is 1 to 15 times its row's, and each four weights take the byte whose codes are nearest."""
+    wanted = np.sqrt((values**2).mean(-1, keepdims=True)) * np.float32(_QUAD_STEP)
+    unit = convert(convert(np.maximum(wanted.max(1, keepdims=True), _TINY) / 15, "bfloat16"), "float32")
+    scales = np.clip(np.rint(wanted / unit), 1, 15) * unit
+    scales[np.arange(len(values)), wanted[..., 0].argmax(1)] = 15 * unit[:, 0]
+    weights = (np.ones(values.shape[1:], np.float32) if weights is None else weights).reshape(-1, 4)
+    terms, codes = np.vstack([-2 * _QUADS.T, _QUADS.T**2]), np.empty((len(values), len(weights)), np.uint8)
+    for row, quads in enumerate((values / scales).reshape(len(values), -1, 4)):
+        codes[row] = (np.hstack([quads * weights, weights]) @ terms).argmin(1)
+    return codes, scales, None, np.tile(np.array(_LINE, np.float32), (len(values), 1))
+
+
+_ROUNDERS = {"int8": _int8, "float8": _float8, "int4": _int4, "int2": _int2}

@@ -1,0 +1,164 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from codes import HADAMARD, from_float8, product, rounded, values_of
+from rig import ALL_SETS, EXACT_SETS, HAS_GPU, TOLERANCE, Rig
+
+from batonserve.kernels.cpu.packed import round_run
+from batonserve.kernels.experts import EMPTY, Groups
+from batonserve.kernels.gpu.tiles import Tile
+from batonserve.kernels.packing import Scheme
+from batonserve.models.quantized.formats import FORMATS, QUADS
+from batonserve.models.quantized.rounding import quantize, to_float8
+
+SCHEMES = {name: format.experts or format.dense for name, format in FORMATS.items()}
+SCHEMES |= {"gptq4": Scheme("int4", 32), "gptq8": Scheme("int8", 64)}
+every_scheme = pytest.mark.parametrize("name", SCHEMES)
+SETS = [kind for kind in ALL_SETS if kind.id != "cpu-bfloat16"]
+
+
+def matrix_of(rig, name, outputs, inputs, experts=1):
+    """With all that a matrix of its format can have."""
+    packed = quantize(rig.values(experts * outputs, inputs, scale=0.1).astype(np.float32), SCHEMES[name])
+    packed = replace(packed, bias=rig.values(len(packed)).astype(np.float32))
+    if name.startswith("gptq"):
+        zeros = packed.zeros if name == "gptq4" else rig.random.integers(-9, 9, packed.scales.shape).astype(np.float32)
+        packed = replace(packed, zeros=zeros, order=rig.random.permutation(inputs).astype(np.int32))
+    elif FORMATS[name].smoothed:
+        packed = replace(packed, smoothing=rig.random.uniform(0.5, 2, (2, inputs)).astype(np.float32))
+    return packed, rig.kernels.packed_matrix(packed, experts, rig.backend.upload)
+
+
+def swiglu(x):
+    gate, up = np.split(x, 2, -1)
+    return gate / (1 + np.exp(-gate)) * up
+
+
+def assert_close(rig, name, found, expected):
+    """An activation at a tie may round either way, and Triton's interpreter rounds float8 in a way of its own."""
+    rough = {None: 0, "int8": 2e-3, "float8": 0.1 if rig.name == "triton" and not HAS_GPU else 5e-3}
+    bound = 2 * TOLERANCE[rig.dtype] + rough[SCHEMES[name].activations]
+    assert np.linalg.norm(found - expected) <= bound * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("kind", SETS)
+@every_scheme
+def test_dense_and_gated_products(kind, name):
+    rig = Rig(kind)
+    (packed, matrix), x = matrix_of(rig, name, 88, 200), rig.values(9, 200)
+    whole, half = rig.poison(9, 88), rig.poison(9, 44)
+    rig.kernels.linear(rig.put(x), matrix, whole)
+    assert_close(rig, name, rig.get(whole), product(x, packed))
+    rig.kernels.gated_linear(rig.put(x), matrix, whole, half)
+    assert_close(rig, name, rig.get(half), swiglu(product(x, packed)))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in SETS if kind.id != "triton-float32"])
+@every_scheme
+def test_grouped_products(kind, name):
+    rig, choices = Rig(kind), np.array([[2, 0], [0, EMPTY], [0, 2]])
+    packed, matrix = matrix_of(rig, name, 24, 256, experts=3)
+    groups = Groups(rig.ints(np.zeros(3)), rig.ints(np.zeros((3, 4))))
+    rig.kernels.group(rig.ints(choices), groups)
+    for x, finish in ((rig.values(3, 256), swiglu), (rig.values(3, 2, 256), lambda y: y)):
+        by_slot = np.broadcast_to(x.reshape(3, -1, 256), (3, 2, 256)).reshape(6, 256)
+        expected = finish(product(by_slot, packed).reshape(6, 3, 24)[np.arange(6), choices.ravel()])
+        rig.kernels.grouped_linear(rig.put(x), matrix, groups, out := rig.poison(3, 2, expected.shape[1]))
+        found, used = rig.get(out).reshape(6, -1), choices.ravel() != EMPTY
+        assert np.isnan(found[~used]).all()
+        assert_close(rig, name, found[used], expected[used])
+
+
+@pytest.mark.parametrize("kind", EXACT_SETS)
+@every_scheme
+def test_a_row_has_the_same_bits_among_any_others(kind, name):
+    rig = Rig(kind)
+    (_, matrix), x = matrix_of(rig, name, 200, 1024), rig.values(300, 1024) * np.logspace(-2, 1, 300)[:, None]
+
+    def through(rows):
+        rig.kernels.linear(rig.put(rows), matrix, out := rig.poison(len(rows), 200))
+        return rig.get(out)
+
+    whole = through(x)
+    for first, count in ((0, 1), (7, 5), (100, 16), (33, 70)):
+        assert np.array_equal(through(x[first : first + count]), whole[first : first + count])
+
+
+def test_large_tiles():
+    rig = Rig(("triton", "float16"))
+    (packed, matrix), x, out = matrix_of(rig, "wint4", 136, 512), rig.values(140, 512), rig.poison(140, 136)
+    rig.kernels.packed.run(rig.put(x), matrix, None, out, Tile(128, 128, 256, 8, 2))
+    assert_close(rig, "wint4", rig.get(out), product(x, packed))
+
+
+def test_float8_is_rounded_as_torch_rounds_it():
+    exact = from_float8(np.arange(127, dtype=np.uint8))
+    values = np.concatenate([exact, (exact[1:] + exact[:-1]) / 2, np.geomspace(1e-4, 448, 999)]).astype(np.float32)
+    values = np.concatenate([values, -values[1:]])
+    theirs = torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+    assert round_run(values, ours := np.empty(len(values), np.uint8), True) == 1
+    assert np.array_equal(to_float8(values), theirs) and np.array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("name", "error"), [("wint8", 0.01), ("block_wise_fp8", 0.03), ("wint4", 0.11), ("w4a8", 0.11), ("wint2", 0.34)]
+)
+def test_rounding_loses_no_more_than_its_bits_must(name, error):
+    weight = np.random.default_rng(0).normal(0, 0.02, (150, 384)).astype(np.float32)
+    weight[7] = 0
+    found = values_of(quantize(weight, SCHEMES[name]))
+    found = (found.reshape(-1, 128) @ HADAMARD).reshape(weight.shape) if SCHEMES[name].rotated else found
+    assert np.linalg.norm(found - weight) < error * np.linalg.norm(weight) and np.abs(found[7]).max() < 1e-20
+
+
+@pytest.mark.parametrize("scheme", [SCHEMES["wint4"], QUADS])
+def test_calibration_spares_the_inputs_that_matter(scheme):
+    random = np.random.default_rng(0)
+    weight, importance = random.normal(0, 0.02, (64, 256)).astype(np.float32), random.lognormal(0, 2, 256)
+    blind, told = (
+        ((values_of(quantize(weight, scheme, i)) - weight) ** 2 @ importance).sum() for i in (None, importance)
+    )
+    assert told < 0.9 * blind
+
+
+class QuantisedCache:
+    """Keys and values go in through `rope_store`, unturned, into blocks that hold the bits of NaN."""
+
+    def __init__(self, rig, length):
+        self.rig, d = rig, rig.dimensions
+        self.heads = rig.values(length, d.heads + 2 * d.kv_heads, d.head_size)
+        self.heads[:, -d.kv_heads :] *= 2.0 ** rig.random.integers(-3, 3, (length, d.kv_heads, 1))
+        self.table = rig.random.permutation(-(-length // d.block_size))
+        poison = np.full((len(self.table), *d.block_shape), 255, np.uint8)
+        self.cache = (stored := rig.backend.upload(poison)).view(stored.shape, d.kv_dtype)
+        self.still = rig.backend.upload(np.tile(np.repeat(np.float32([1, 0]), d.head_size // 2), (length, 1)))
+
+    def attend(self, start, count):
+        rig, batch = self.rig, self.rig.batch([(start, count, self.table)])
+        qkv = rig.put(self.heads[start : start + count].reshape(count, -1))
+        rig.kernels.rope_store(qkv, None, 0.0, self.still, batch, self.cache)
+        rig.kernels.attention(qkv, self.cache, batch, out := rig.poison(count, 6 * rig.dimensions.head_size))
+        return rig.get(out)
+
+
+@pytest.mark.parametrize("kind", SETS)
+@pytest.mark.parametrize("codes", ["int8", "float8"])
+def test_attention_over_a_quantised_cache(kind, codes):
+    stored = QuantisedCache(rig := Rig(kind, segment=32, kv_codes=codes), 42)
+    found = np.concatenate([stored.attend(*chunk) for chunk in ((0, 21), (21, 20), (41, 1))])
+    q, (k, v) = stored.heads[:, :6], np.split(np.repeat(rounded(stored.heads[:, 6:], codes), 3, 1), 2, 1)
+    weights = np.exp(np.einsum("qhd,khd->hqk", q, k) / np.sqrt(32)) * np.tri(42)
+    expected = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(42, -1)
+    assert_close(rig, "w8a8" if codes == "int8" else "block_wise_fp8", found, expected)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in EXACT_SETS if kind in SETS])
+@pytest.mark.parametrize("codes", ["int8", "float8"])
+def test_a_quantised_cache_gives_the_same_bits_prefilled_and_decoded(kind, codes):
+    sizes = {"head_size": 128, "block_size": 32 if kind == ("triton", "float32") else 64}
+    stored = QuantisedCache(Rig(kind, kv_codes=codes, max_rows=1024, max_length=1024, **sizes), 600)
+    whole = stored.attend(0, 600)
+    for start, count in ((0, 1), (63, 1), (512, 1), (599, 1), (333, 200)):
+        assert np.array_equal(stored.attend(start, count), whole[start : start + count])
