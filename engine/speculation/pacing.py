@@ -1,17 +1,21 @@
 """How much to draft, from what steps have been seen to cost and how often drafts have been right.
 
-A drafted token is worth its chance of counting, times what a token costs in a plain step. It is drafted while that
-exceeds what a drafted token has added to a step at this load. What is not known to pay has a budget: probes, which
-refresh the estimates, and a draft model's work on prompts, until its gains have made up for that.
+The depth that promises the most tokens a second is taken. Each depth is timed at each load, because rows are nearly free
+until a device's arithmetic binds. What is not known to pay has a budget: probes, which refresh the timings, and a draft
+model's work on prompts, until its gains have made up for that.
 """
 
 import math
+
+import numpy as np
 
 from batonserve.engine.sequence import Sequence
 
 SHARE = 0.01
 """Of the engine's time, for each of the two budgets."""
 _MEMORY, _LONG_MEMORY, _PRIOR_TRIALS = 0.85, 0.97, 4
+_LEAST_CHANCE = 0.1
+"""Of counting, for a token to be drafted."""
 _ROUNDS_BETWEEN_PLAIN = 64
 _MOST_SAVED_SECONDS = 0.25
 
@@ -21,30 +25,36 @@ class Pacing:
         self.most = most
         self._hits, self._trials = 5.6, 8.0  # of all sequences
         self._plain: dict[int, float] = {}  # load: seconds of a step
-        self._price: dict[int, float] = {}  # load: seconds that a drafted token adds
+        self._added: dict[int, dict[int, float]] = {}  # load: depth: seconds that drafts add to it
         self._rounds = 0  # since a plain step
-        self._probing = False
+        self._probes, self._probing, self._paying = 0, False, False
         self._probe_budget, self._savings = 0.0, _MOST_SAVED_SECONDS
 
     @property
     def adopting(self) -> bool:
         return self._savings >= 0
 
-    def lengths(self, sequences: list[Sequence]) -> list[int]:
-        """For all the sequences that decode."""
-        load = _load(len(sequences))
-        if load not in self._plain or self._rounds >= _ROUNDS_BETWEEN_PLAIN:
+    def lengths(self, sequences: list[Sequence], decoding: int) -> list[int]:
+        """For some of the `decoding` sequences, if the others have no drafts."""
+        if _load(decoding) not in self._plain or self._rounds >= _ROUNDS_BETWEEN_PLAIN:
             return [0] * len(sequences)
-        least_chance = max(self._price.get(load, 0) * len(sequences) / self._plain[load], 1e-3)
+        best = self._best_lengths(sequences, decoding)
+        self._paying, self._probing = any(best), self._probing or self._probe_budget > 0
+        return [1 + self._probes % self.most] * len(sequences) if self._probing else best
+
+    def _best_lengths(self, sequences: list[Sequence], decoding: int) -> list[int]:
+        """A depth that has not been tried is taken to cost what the one before it does. The first is tried first."""
+        known = self._added.get(load := _load(decoding), {})
+        added = [0.0, known.get(1, 0.0)]
+        for depth in range(2, self.most + 1):
+            added.append(known.get(depth, added[-1] if known else math.inf))
         prior = _PRIOR_TRIALS * self._hits / self._trials
-
-        def length(sequence: Sequence) -> int:
-            chance = min(max((sequence.hits + prior) / (sequence.trials + _PRIOR_TRIALS), 1e-6), 0.999)
-            return min(math.floor(math.log(least_chance, chance)), self.most)
-
-        lengths = list(map(length, sequences))
-        self._probing = min(lengths) < 1 and (self._probing or self._probe_budget > 0)
-        return [max(length, min(self.most, 2) * self._probing) for length in lengths]
+        first = np.array([(s.hits + prior) / (s.trials + _PRIOR_TRIALS) for s in sequences])
+        chances = first ** np.arange(1, self.most + 1)[:, None]
+        likely = chances >= _LEAST_CHANCE
+        tokens = np.cumsum([decoding, *(chances * likely).sum(1)])
+        lengths: list[int] = likely[: np.argmax(tokens / np.add(added, self._plain[load]))].sum(0).tolist()
+        return lengths
 
     def judge(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         """Tokens after the first wrong one were not put to the test."""
@@ -64,14 +74,15 @@ class Pacing:
         _blend(self._plain, _load(sequences), seconds)
         self._rounds = 0
 
-    def verified(self, sequences: int, drafted: int, accepted: int, seconds: float) -> None:
+    def verified(self, sequences: int, depth: int, accepted: int, seconds: float) -> None:
+        """`depth` is the longest draft's length."""
         if (plain := self._plain.get(load := _load(sequences))) is None:
             return
         added = max(seconds - plain, 0)
-        _blend(self._price, load, added / drafted)
+        _blend(self._added.setdefault(load, {}), depth, added)
         self._savings += accepted * plain / sequences - added
-        self._probe_budget -= added * self._probing
-        self._probing, self._rounds = False, self._rounds + 1
+        self._probe_budget -= (seconds if self._paying else added) * self._probing
+        self._probes, self._probing, self._rounds = self._probes + self._probing, False, self._rounds + 1
 
 
 class Fixed(Pacing):
@@ -81,7 +92,7 @@ class Fixed(Pacing):
     def adopting(self) -> bool:
         return True
 
-    def lengths(self, sequences: list[Sequence]) -> list[int]:
+    def lengths(self, sequences: list[Sequence], decoding: int) -> list[int]:
         return [self.most] * len(sequences)
 
 
@@ -90,5 +101,5 @@ def _load(sequences: int) -> int:
     return round(4 * math.log2(sequences))
 
 
-def _blend(estimates: dict[int, float], load: int, sample: float) -> None:
-    estimates[load] = _MEMORY * estimates.get(load, sample) + (1 - _MEMORY) * sample
+def _blend(estimates: dict[int, float], key: int, sample: float) -> None:
+    estimates[key] = _MEMORY * estimates.get(key, sample) + (1 - _MEMORY) * sample

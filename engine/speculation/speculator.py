@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from batonserve.engine.scheduler import Scheduler, Step
-from batonserve.engine.sequence import State
+from batonserve.engine.sequence import Sequence, State
 from batonserve.engine.speculation.drafter import Drafter, Drafts, Lengths
 from batonserve.engine.speculation.pacing import Pacing
 from batonserve.messages import Output
@@ -26,17 +26,23 @@ class Speculator:
         running, seats = self._scheduler.running, self._scheduler.free_seats
         if not (running and seats) or any(s.opens or not s.draw or len(s.tokens) - s.computed > 1 for s in running):
             return {}
-        wanted, unready, each = {}, [], max(seats // len(running), 1)
-        for sequence, length in zip(running, self.pacing.lengths(list(running)), strict=True):
-            length = min(length, each, seats, sequence.limit - len(sequence.tokens) - sequence.awaited - 1)
-            if length > 0 and self.drafter.ready(sequence):
-                wanted[sequence], seats = length, seats - length
-            elif length > 0:
-                unready.append(sequence)
+        wanted = self._lengths(list(running), seats)
+        ready, unready = list[Sequence](), list[Sequence]()
+        for sequence in wanted:
+            (ready if self.drafter.ready(sequence) else unready).append(sequence)
+        if unready:  # the gain is less, and may no longer pay
+            wanted = self._lengths(ready, seats) if ready else {}
         started = self._clock()
         if unready and self.drafter.prepare(unready, self.pacing.adopting):
             self.pacing.prepared(spent := self._clock() - started)
             self._since += spent
+        return wanted
+
+    def _lengths(self, sequences: list[Sequence], seats: int) -> Lengths:
+        wanted, each = {}, max(seats // len(sequences), 1)
+        for sequence, best in zip(sequences, self.pacing.lengths(sequences, len(self._scheduler.running)), strict=True):
+            if (length := min(best, each, seats, sequence.limit - len(sequence.tokens) - sequence.awaited - 1)) > 0:
+                wanted[sequence], seats = length, seats - length
         return wanted
 
     def draft(self, wanted: Lengths) -> Drafts:
@@ -56,6 +62,6 @@ class Speculator:
         if len(step.tokens) == len(step.drawing):  # and else its time is a prompt's
             sequences = len(step.drawing) - len(step.guesses)
             if step.guesses:
-                self.pacing.verified(sequences, len(step.guesses), accepted.total(), seconds)
+                self.pacing.verified(sequences, max(drafted.values()), accepted.total(), seconds)
             else:
                 self.pacing.decoded(sequences, seconds)

@@ -52,7 +52,7 @@ def test_a_useless_drafter_or_a_full_batch_costs_under_three_percent(accuracy, s
     assert paced < 1.03 * plain
 
 
-@pytest.mark.parametrize(("accuracy", "sequences"), [(0.9, 1), (0.6, 1), (0.8, 4)])
+@pytest.mark.parametrize(("accuracy", "sequences"), [(0.9, 1), (0.6, 1), (0.8, 4), (0.8, 8)])
 def test_a_good_drafter_gains_nearly_what_the_best_fixed_length_does(accuracy, sequences):
     best = min(seconds(Fixed(most), lambda _: accuracy, sequences) for most in range(1, 6))
     assert seconds(Pacing(5), lambda _: accuracy, sequences) < 1.15 * best

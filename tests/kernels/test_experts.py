@@ -91,9 +91,11 @@ def test_combining_takes_each_slot_from_its_owner(kind, owners):
 
 
 @every_set
-def test_choices_are_stored_at_their_tokens_places(kind):
-    rig = Rig(kind)
-    cache, choices = rig.backend.zeros((3, 2, 2, 16, 32), rig.dtype), 1 + choose(rig, 6, 255, 4)
+@pytest.mark.parametrize("codes", [None, "int8"])
+def test_choices_are_stored_at_their_tokens_places(kind, codes):
+    rig = Rig(kind, kv_codes=codes)
+    cache = rig.backend.zeros((3, *rig.dimensions.block_shape), rig.dimensions.kv_dtype)
+    choices = 1 + choose(rig, 6, 255, 4)
     expected = rig.backend.download(cache).view(np.uint8)
     rig.kernels.store_choices(rig.ints(choices), 3, rig.batch([(14, 4, [2, 1])], 2), cache, expected.shape[-1] + 9)
     expected[[2, 2, 1, 1], 1, :, [14, 15, 0, 1], 9:12] = choices[:4, None, :3]
