@@ -23,7 +23,7 @@ from batonserve.router.conversation import Conversation
 from batonserve.router.intake import Intake
 from batonserve.sampling_params import SamplingParams
 
-_CONTEXT, _STEPS, _VERIFIED = 1024, 40, 4
+_CONTEXT, _STEPS, _VERIFIED, _ROUNDS = 1024, 40, 4, 3
 _CODE = """def read_rows(path, limit):
     rows = []
     with open(path) as file:
@@ -87,12 +87,15 @@ def table(report: dict[str, Any]) -> Table:
         before, after = (row["tokens"] / row[name] for name in ("plain_seconds", "seconds"))
         accepted = f"{row['accepted'] / row['drafted']:.0%}" if row["drafted"] else "-"
         speeds = f"{before:.1f}", f"{after:.1f}", f"{after / before:.2f}×"
-        shown.add_row(row["prompt"], str(row["tokens"]), str(row["drafted"]), accepted, *speeds)
+        shown.add_row(row["prompt"], str(row["tokens"]), f"{row['drafted']:.0f}", accepted, *speeds)
     return shown
 
 
 def _compare(engine: Engine, speculator: Speculator | None, records: list[Record]) -> dict[str, float]:
-    """Timed from the first token on, so a draft model's work on the prompt counts, and the target's does not."""
+    """The two take turns, and each has its median time.
+
+    That runs from the first token on, so a draft model's work on the prompt counts, and the target's does not.
+    """
 
     def answer(chosen: Speculator | None) -> tuple[list[tuple[str, int, int]], float]:
         engine.speculator = chosen
@@ -103,11 +106,12 @@ def _compare(engine: Engine, speculator: Speculator | None, records: list[Record
     scheduler = engine.scheduler
     scheduler.drafted_tokens = scheduler.accepted_tokens = 0
     list(engine.run([engine.prepare("", Record(records[0].tokens, records[0].prompt_length, _greedy(1)))]))
-    (expected, plain), (found, seconds) = answer(None), answer(speculator)
-    if found != expected:
+    answers, seconds = zip(*map(answer, [None, speculator] * _ROUNDS), strict=True)
+    if any(found != answers[0] for found in answers):
         raise BatonError("Speculation changed an answer.")
-    counts = {"tokens": len(found), "drafted": scheduler.drafted_tokens, "accepted": scheduler.accepted_tokens}
-    return counts | {"plain_seconds": plain, "seconds": seconds}
+    counts = {"drafted": scheduler.drafted_tokens / _ROUNDS, "accepted": scheduler.accepted_tokens / _ROUNDS}
+    times = {"plain_seconds": statistics.median(seconds[::2]), "seconds": statistics.median(seconds[1::2])}
+    return {"tokens": len(answers[0])} | counts | times
 
 
 def _step_seconds(engine: Engine, speculator: Speculator | None) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from batonserve.engine.assembly import build_engine, load_kernels
-from batonserve.engine.plan import Plan, make_plan
+from batonserve.engine.plan import Plan, check_experts, make_plan
 from batonserve.engine.reading import WINDOW, read_logits, read_windows
 from batonserve.errors import BatonError
 from batonserve.kernels.experts import Groups
@@ -70,8 +70,7 @@ def quantize_model(
     plan = make_plan(settings.model_copy(update={"quantization": None, "enable_prefix_caching": False}))
     if plan.source.config.quantized:
         raise BatonError(f"{settings.model} is already quantised, as {plan.source.config.quantized.format}.")
-    if FORMATS[name].experts and not plan.source.config.experts:
-        raise BatonError(f"{name} is a format for experts, and this model has none.")
+    check_experts(name, plan.source.config)
     windows = read_windows(text, plan, tokens) if text else [[0, 0]]
     say(f"Reading {sum(map(len, windows))} tokens" if text else "Loading the model")
     products = _watch(plan, windows)

@@ -10,6 +10,7 @@ from batonserve.kernels.backend import count_gpus
 from batonserve.kernels.interface import Dimensions
 from batonserve.kernels.tensor import DType
 from batonserve.messages import Grain, Role
+from batonserve.models.config import ModelConfig
 from batonserve.models.quantized.formats import FORMATS, Format
 from batonserve.models.routes import RouteLayout
 from batonserve.models.shard import Shard
@@ -151,12 +152,17 @@ def _check_quantization(plan: Plan) -> None:
         raise BatonError("Dummy weights cannot stand in for a quantised checkpoint. Use a shape and --quantization.")
     if stored and asked and (asked, stored.format) not in ((asked, asked), ("block_wise_fp8", "fp8")):
         raise BatonError(f"The checkpoint is already quantised, as {stored.format}. Leave --quantization out.")
-    if plan.format and plan.format.experts and not config.experts:
-        raise BatonError(f"{asked} is a format for experts, and this model has none.")
+    if asked and not stored:
+        check_experts(asked, config)
     if plan.format and plan.format.calibrated and not dummy:
         raise BatonError(f"{asked} needs calibration. Make a checkpoint with `baton quantize`, and serve that.")
     if plan.dimensions.kv_codes and config.head_size % 4:
         raise BatonError(f"--kv-cache-dtype needs a head size that 4 divides, not {config.head_size}.")
+
+
+def check_experts(format: str, config: ModelConfig) -> None:
+    if FORMATS[format].experts and not config.experts:
+        raise BatonError(f"{format} is a format for experts, and this model has none.")
 
 
 def _check_speculation(plan: Plan) -> None:
