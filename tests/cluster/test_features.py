@@ -341,3 +341,4 @@ def test_a_schema_stream_is_the_same_when_its_worker_is_killed(featured, undivid
     os.kill(victim["pid"], signal.SIGKILL)
     assert "".join([*begun, *stream]) == undivided(TEXT, **options).outputs[0].text
     assert eventually(lambda: f"Lost {victim['id']}" in featured.log)
+    assert eventually(lambda: featured.total("accepted_tokens"))
