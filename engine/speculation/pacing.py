@@ -1,8 +1,8 @@
 """How much to draft, from what steps have been seen to cost and how often drafts have been right.
 
-The depth that promises the most tokens a second is taken. Each depth is timed at each load, because rows are nearly free
-until a device's arithmetic binds. What is not known to pay has a budget: probes, which refresh the timings, and a draft
-model's work on prompts, until its gains have made up for that.
+The depth that promises the most tokens a second is taken. Each depth is timed at each load, because rows are nearly
+free until a device's arithmetic binds. What is not known to pay has a budget: probes, which refresh the timings, and a
+draft model's work on prompts, until its gains have made up for that.
 """
 
 import math
