@@ -23,7 +23,7 @@ def _float8(value: np.float32) -> int:
     else:
         bits = int(np.float32(size).view(np.int32))
         code = min((bits + 0x7FFFF + (bits >> 20 & 1) >> 20) - (120 << 3), 0x7E)
-    return code + 0x80 * (value < 0)
+    return code + 0x80 if value < 0 else code
 
 
 @compiled

@@ -43,12 +43,9 @@ def test_models_and_cluster(served):
     assert [model.id for model in served.client.models.list()] == [served.model]
     assert served.client.models.retrieve(served.model).max_model_len == CONTEXT
     fields = "id role home state host pid load_score running waiting queued_tokens blocks_total blocks_held"
-    fields += " drafted_tokens accepted_tokens"
-    fields += " prefill_tokens generated_tokens kv_bytes_received kv_wait_seconds kv_transports"
-    assert (
-        list(served.workers()[0])
-        == f"{fields} swap_blocks swap_restored_tokens migrated_requests preemptions ranks rank".split()
-    )
+    fields += " prefill_tokens generated_tokens kv_bytes_received kv_wait_seconds kv_transports swap_blocks"
+    fields += " swap_restored_tokens migrated_requests preemptions ranks rank drafted_tokens accepted_tokens"
+    assert list(served.workers()[0]) == fields.split()
     assert sorted(worker["role"] for worker in served.workers()) == ["decode", "decode", "prefill"]
 
 
