@@ -155,7 +155,7 @@ class Backend(ABC):
 
     def download(self, tensor: Tensor) -> np.ndarray:
         array = np.empty(tensor.shape, NUMPY_TYPES[tensor.dtype])
-        self.copy(Tensor.over(array), tensor)
+        self.copy(Tensor.over(array).view(tensor.shape, tensor.dtype), tensor)
         return array
 
 

@@ -14,7 +14,7 @@ from batonserve.errors import RequestError
 def gate(worker, is_open):
     """While it is shut, the worker hears, and schedules nothing."""
     scheduler, schedule = worker.engine.scheduler, worker.engine.scheduler.schedule
-    scheduler.schedule = lambda: schedule() if is_open() else None
+    scheduler.schedule = lambda drafts: schedule(drafts) if is_open() else None
 
 
 async def essences(answers):

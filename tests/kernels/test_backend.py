@@ -23,14 +23,15 @@ def rig(request):
 @pytest.mark.parametrize("dtype", NUMPY_TYPES)
 def test_views_share_memory_and_keep_it_alive(rig, dtype):
     values, whole = np.arange(6).reshape(2, 3).astype(NUMPY_TYPES[dtype]), rig.backend.zeros((5, 3), dtype)
-    rig.backend.copy(whole[1:3], Tensor.over(values))
+    source = Tensor.over(values).view(values.shape, dtype)
+    rig.backend.copy(whole[1:3], source)
     tail = whole[2:]
     del whole
     gc.collect()
     rig.backend.upload(np.ones((5, 3), NUMPY_TYPES[dtype]))
     assert rig.backend.download(tail).tolist() == [[3, 4, 5], [0, 0, 0], [0, 0, 0]]
     with pytest.raises(ValueError, match="cannot copy"):
-        rig.backend.copy(tail, Tensor.over(values))
+        rig.backend.copy(tail, source)
 
 
 def test_pinned_copies_have_landed_once_their_event_has(rig):

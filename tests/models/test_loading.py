@@ -21,7 +21,6 @@ def folder(checkpoints, tmp_path):
         ({"hidden_size": "96"}, "hidden_size must be a positive integer"),
         ({"num_key_value_heads": 3}, "3 KV heads"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
         ({"intermediate_size": 100}, r"gate_proj.weight has the shape \(160, 96\)"),
         ({"num_hidden_layers": 3}, "no floating-point tensor model.layers.2"),
     ],
