@@ -162,7 +162,8 @@ class Api:
         deltas = generate_all(self._steward, reply.answers, request.max_streaming_response_tokens, parent)
         async with contextlib.aclosing(deltas):
             try:
-                item: tuple[int, Delta] | None = await asyncio.wait_for(anext(deltas), patience)
+                async with asyncio.timeout(patience):
+                    item: tuple[int, Delta] | None = await anext(deltas)
             except TimeoutError:
                 raise RequestError(f"The cluster is busy: no token came within {patience:g} s.", status=503) from None
             while item:
