@@ -82,6 +82,10 @@ class Weights(ABC):
     def read_gain(self, name: str, size: int, scale: float) -> Tensor:
         return self._upload(convert(self._values(name, (size,)) * scale, self._dtype))
 
+    def read_offset_gain(self, name: str, size: int, scale: float) -> Tensor:
+        """One that is stored less 1. It stays in float32, since the sum needs more bits than what is stored."""
+        return self._upload((self._values(name, (size,)) + 1) * scale)
+
     def read_wide(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Twice the rows: the values rounded to the model's type, and then what that rounding lost."""
         rounded = convert(values := self._values(name, shape), self._dtype)

@@ -6,7 +6,8 @@ from batonserve.kernels import edits
 from batonserve.kernels.tensor import convert
 
 
-def edit(logits: np.ndarray, table: np.ndarray, masks: np.ndarray, entries: np.ndarray, out: np.ndarray) -> None:
+def edit(logits: np.ndarray, changes: edits.Edits, out: np.ndarray) -> None:
+    table, masks, entries = changes.table.array, changes.masks.array, changes.entries.array
     for words, x in zip(table, out, strict=True):
         x[:] = convert(logits[words[edits.ROW]], "float32")
         if words[edits.MASK] >= 0:

@@ -131,7 +131,7 @@ class CpuKernels(Kernels):
         attention.attention(qkv.array, cache.array, scales, *_paging(batch), out.array, size, self._threads)
 
     def edit(self, logits: Tensor, edits: Edits, out: Tensor) -> None:
-        editing.edit(logits.array, edits.table.array, edits.masks.array, edits.entries.array, out.array)
+        editing.edit(logits.array, edits, out.array)
 
     def sample(self, logits: Tensor, draws: Draws, results: Tensor) -> None:
         sampling.sample(logits.array, draws.options.array, draws.positions.array, results.array)

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from batonserve.kernels import edits
-from batonserve.kernels.gpu.launch import await_inputs
+from batonserve.kernels.gpu.launch import Launcher, await_inputs
+from batonserve.kernels.tensor import Tensor
 
 _ROW, _MASK, _REPETITION = tl.constexpr(edits.ROW), tl.constexpr(edits.MASK), tl.constexpr(edits.REPETITION)
 _FIRST_ENTRY, _ENTRIES = tl.constexpr(edits.FIRST_ENTRY), tl.constexpr(edits.ENTRIES)
@@ -54,3 +55,10 @@ def shift_logits(
         x = tl.where(word >= _REPEATED, tl.where(x > 0, tl.div_rn(x, penalty), x * penalty), x)
         tl.store(logit, x + shift, at < end)
         start += TILE
+
+
+def edit(launch: Launcher, logits: Tensor, changes: edits.Edits, out: Tensor) -> None:
+    rows, vocabulary = out.shape
+    grid = rows, triton.cdiv(vocabulary, 2048)
+    launch(mask_logits, grid, logits, changes.table, changes.masks, out, vocabulary, TILE=2048)
+    launch(shift_logits, (rows,), changes.table, changes.entries, out, vocabulary, TILE=512)

@@ -135,10 +135,7 @@ class TritonKernels(Kernels):
         self.paged(qkv, cache, batch, out)
 
     def edit(self, logits: Tensor, edits: Edits, out: Tensor) -> None:
-        rows, vocabulary = out.shape
-        grid = rows, cdiv(vocabulary, 2048)
-        self._launch(editing.mask_logits, grid, logits, edits.table, edits.masks, out, vocabulary, TILE=2048)
-        self._launch(editing.shift_logits, (rows,), edits.table, edits.entries, out, vocabulary, TILE=512)
+        editing.edit(self._launch, logits, edits, out)
 
     def sample(self, logits: Tensor, draws: Draws, results: Tensor) -> None:
         rows, vocabulary = logits.shape

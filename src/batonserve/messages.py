@@ -32,6 +32,26 @@ class Thinking(msgspec.Struct, frozen=True):
         return "answer" if token == self.end else section
 
 
+class Image(msgspec.Struct, frozen=True):
+    """An image in a prompt. Its features stand in for the model's image token, wherever that is in its span."""
+
+    file: bytes
+    digest: bytes
+    """The file's SHA-256."""
+    start: int
+    stop: int
+    """The position of its first image token, and the one after its last."""
+    grid: tuple[int, int] = (0, 0)
+    """Its tokens' rows and columns, for a model whose RoPE knows them."""
+
+
+class Adapter(msgspec.Struct, frozen=True):
+    """A LoRA adapter. A worker reads it when it is first needed, and only if the files still have this digest."""
+
+    folder: str
+    digest: str
+
+
 class Record(msgspec.Struct, omit_defaults=True):
     """A request's whole state. Any worker can go on from it, and gives the tokens that any other would."""
 
@@ -50,6 +70,10 @@ class Record(msgspec.Struct, omit_defaults=True):
     thinking: Thinking | None = None
     scored: bool = False
     """The ingress needs each token's logprob, even if the client does not."""
+    images: tuple[Image, ...] = ()
+    adapter: Adapter | None = None
+    mu: float | None = None
+    """Mirostat's, after the last generated token."""
 
 
 class Output(msgspec.Struct, array_like=True, gc=False):
@@ -68,6 +92,8 @@ class Output(msgspec.Struct, array_like=True, gc=False):
     """A generated token's place among the record's."""
     routes: bytes | None = None
     """The experts of the token before it, a byte for each. An answer's first token has those of the whole prompt."""
+    mu: float | None = None
+    """Mirostat's, after this token."""
 
 
 class Spent(msgspec.Struct, array_like=True):

@@ -17,8 +17,9 @@ _CHOICES = (
     *("dtype", "device", "backend", "load_format", "checkpoint_layout", "kv_transport"),
     *("generation_config", "tool_call_parser", "reasoning_parser", "kv_cache_dtype"),
 )
-_STRUCTURED = ("early_stop_config", "speculative_config", "allowed_origins", "scaling")
+_STRUCTURED = ("early_stop_config", "speculative_config", "allowed_origins", "allowed_media_domains", "scaling")
 Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[^/\s]+)$")]
+Host = Annotated[str, Field(pattern=r"^([a-z0-9.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?$")]
 
 
 class EarlyStop(BaseModel):
@@ -103,6 +104,10 @@ class EngineSettings(BaseModel):
     speculative_config: Speculative | None = Field(
         None, description='JSON, such as {"method": "ngram", "num_speculative_tokens": 4}. Methods: ngram, draft, mtp.'
     )
+    enable_lora: bool = Field(False, description="Make room for LoRA adapters. --lora-modules implies it.")
+    max_loras: int = Field(8, ge=1, le=64, description="Adapters that a worker runs at once. Others wait their turn.")
+    max_lora_rank: int = Field(16, ge=1, le=256, description="The greatest rank of an adapter.")
+    image_cache_gib: float = Field(0.5, ge=0, description="Host memory in which a worker keeps encoded images.")
 
     @field_validator("early_stop_config", "scaling", "speculative_config", mode="before", check_fields=False)
     @classmethod
@@ -133,6 +138,12 @@ class Settings(EngineSettings):
     )
     enable_early_stop: bool = Field(False, description="End answers that have fallen into a loop.")
     early_stop_config: EarlyStop | None = Field(None, description="JSON with window_size (3000) and threshold (0.99).")
+    max_images: int = Field(8, ge=0, le=256, description="Images in one request.")
+    max_image_bytes: int = Field(5 * 2**20, ge=1, le=2**25, description="The size of an image's file.")
+    max_image_pixels: int = Field(2**24, ge=1, le=2**26, description="An image's width times its height.")
+    allowed_media_domains: tuple[Host, ...] | None = Field(
+        None, description="Hosts from which images may be fetched, separated by commas. Default: none."
+    )
 
     # The cluster
     host: str = Field("127.0.0.1", description="The address that HTTP listens on.")
@@ -198,7 +209,7 @@ class Settings(EngineSettings):
         None, pattern=r"^https?://\S+$", description="Where spans go, such as http://localhost:4318/v1/traces."
     )
 
-    @field_validator("allowed_origins", mode="before")
+    @field_validator("allowed_origins", "allowed_media_domains", mode="before")
     @classmethod
     def _from_list(cls, value: object) -> object:
         if isinstance(value, str):

@@ -1,0 +1,46 @@
+"""What the ingress and the engine ask of a model that sees."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from batonserve.kernels.interface import Kernels
+    from batonserve.models.weights import Weights
+
+
+class Encoder(ABC):
+    @abstractmethod
+    def load(self, weights: Weights) -> None:
+        """Read the weights, in the same order at every call."""
+
+    @abstractmethod
+    def warm_up(self) -> None:
+        """Make every kernel compile."""
+
+    @abstractmethod
+    def encode(self, pixels: np.ndarray) -> Generator[None, None, np.ndarray]:
+        """Returns [image tokens, hidden] on the host, in the model's type.
+
+        It yields whenever it has held the engine's thread for a while. Only one may be under way.
+        """
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vision(ABC):
+    """Its fields enter the model's fingerprint."""
+
+    token: int
+    """The token whose embedding an image's features replace."""
+
+    @abstractmethod
+    def pixels(self, file: bytes) -> np.ndarray:
+        """The encoder's input. Any thread may call this."""
+
+    @abstractmethod
+    def encoder(self, kernels: Kernels) -> Encoder: ...
