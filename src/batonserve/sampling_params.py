@@ -23,6 +23,14 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "top_p": (float, 0, 1),
     "top_k": (int, -1, _MOST),
     "min_p": (float, 0, 1),
+    "typical_p": (float, 0, 1),
+    "top_a": (float, 0, 100),
+    "tfs": (float, 0, 1),
+    "smoothing_factor": (float, 0, 100),
+    "smoothing_curve": (float, 1, 100),
+    "mirostat_mode": (int, 0, 2),
+    "mirostat_tau": (float, 0, 100),
+    "mirostat_eta": (float, 0, 100),
     "seed": (int, -(2**63), 2**64 - 1),
     "n": (int, 1, MAX_CHOICES),
     "best_of": (int, 1, MAX_CHOICES),
@@ -49,6 +57,21 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Keep this many of the likeliest tokens. 0 and -1 keep all."""
     min_p: float = 0.0
     """Keep the tokens whose probability is at least this share of the greatest."""
+    typical_p: float = 1.0
+    """Keep the tokens whose surprise is nearest to the entropy, and that together have this probability."""
+    top_a: float = 0.0
+    """Keep the tokens whose probability is at least this times the square of the greatest."""
+    tfs: float = 1.0
+    """Tail-free sampling: keep the likeliest tokens that have this share of the sorted probabilities' curvature."""
+    smoothing_factor: float = 0.0
+    """Quadratic smoothing: a logit's distance from the greatest becomes this times its square. 0 leaves it."""
+    smoothing_curve: float = 1.0
+    """Above 1, part of the square becomes a cube."""
+    mirostat_mode: int = 0
+    """2 holds the answer's mean surprise near `mirostat_tau` bits, with Mirostat 2."""
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    """How fast Mirostat corrects itself."""
     seed: int | None = None
     """With None, a seed is drawn for the request."""
     n: int = 1
@@ -101,6 +124,8 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
             raise RequestError(f"best_of is {self.best_of}, which is less than n.", "best_of")
         if self.min_tokens > (self.max_tokens or self.min_tokens):
             raise RequestError(f"min_tokens is {self.min_tokens}, which is more than max_tokens.", "min_tokens")
+        if self.mirostat_mode == 1:
+            raise RequestError("mirostat_mode must be 0 or 2: there is no Mirostat 1.", "mirostat_mode")
         if self.truncate_prompt_tokens == 0:
             raise RequestError("truncate_prompt_tokens must be -1 or positive.", "truncate_prompt_tokens")
         if len(guides := [name for name in GUIDES if getattr(self, name) is not None]) > 1:
