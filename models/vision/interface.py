@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -31,12 +31,28 @@ class Encoder(ABC):
         """
 
 
+@dataclass(frozen=True)
+class Layout:
+    """How one image is written in a prompt."""
+
+    text: str
+    tokens: int
+    """How often the text has the image token."""
+    grid: tuple[int, int] = (0, 0)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Vision(ABC):
     """Its fields enter the model's fingerprint."""
 
     token: int
     """The token whose embedding an image's features replace."""
+    aliases: ClassVar[tuple[str, ...]] = ()
+    """What a chat template may write for an image, other than that token."""
+
+    @abstractmethod
+    def layout(self, width: int, height: int, token: str) -> Layout:
+        """Of an upright image of this size. `token` is the image token's spelling."""
 
     @abstractmethod
     def pixels(self, file: bytes) -> np.ndarray:

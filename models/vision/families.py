@@ -1,0 +1,33 @@
+"""The models that see. A new one is a file and a line here."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from batonserve.models.vision.ernie import read_ernie
+from batonserve.models.vision.interface import Vision
+from batonserve.models.vision.smolvlm import read_smolvlm
+from batonserve.models.vision.tower import Json, Section
+
+FAMILIES: dict[str, Callable[[Section, Section], Vision]] = {
+    "idefics3": read_smolvlm,
+    "smolvlm": read_smolvlm,
+    "ernie4_5_vl_moe": read_ernie,
+    "ernie4_5_moe_vl": read_ernie,
+}
+"""By `model_type`. Each is given config.json and the image processor's settings."""
+
+
+def read_vision(config: Json, folder: Path | None) -> Vision | None:
+    read = FAMILIES.get(str(config.get("model_type")))
+    return read(Section("config.json", config), _image_processor(folder)) if read else None
+
+
+def _image_processor(folder: Path | None) -> Section:
+    """transformers 5 nests its settings in the processor's, and earlier releases gave them a file."""
+    from batonserve.models.config import read_json  # that module imports this one
+
+    def read(name: str) -> Section:
+        return Section(name, read_json(folder / name) if folder and (folder / name).exists() else {})
+
+    processor = read("processor_config.json")
+    return processor.section("image_processor") if "image_processor" in processor else read("preprocessor_config.json")
