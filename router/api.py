@@ -5,8 +5,7 @@ import contextlib
 import functools
 import time
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -15,11 +14,12 @@ from starlette.requests import ClientDisconnect
 
 from batonserve.errors import RequestError
 from batonserve.router import openapi
-from batonserve.router.answer import Answer, Delta
-from batonserve.router.choices import generate_all
+from batonserve.router.answer import Delta
 from batonserve.router.gate import Gate
-from batonserve.router.http import Generated, error_response, json_response, read_body
+from batonserve.router.generation import Generation
+from batonserve.router.http import Generated, error_response, json_response
 from batonserve.router.intake import Intake, Job
+from batonserve.router.kobold import Kobold
 from batonserve.router.operations import Operations
 from batonserve.router.replies import ChatReply, CompletionReply, Json, Reply
 from batonserve.router.request_log import RequestLog
@@ -34,15 +34,12 @@ from batonserve.router.roles import ROLES
 from batonserve.router.steward import Steward
 from batonserve.settings import Settings
 
-_ANY_MODEL = (None, "", "default", "null")  # FastDeploy's examples send "null"
-_LARGE_BODY = 2**17
-Result = TypeVar("Result")
-
 
 class Api:
     def __init__(self, settings: Settings, intake: Intake, steward: Steward) -> None:
         self._settings = settings
-        self._model = settings.served_model_name or settings.model
+        self._generation = Generation(settings, intake, steward)
+        self._model = self._generation.model
         self._intake = intake
         self._steward = steward
         self._fleet = steward.dispatcher.fleet
@@ -53,21 +50,22 @@ class Api:
 
             steward.meter.sinks.append(Tracing(settings.otlp_traces_endpoint, self._model))
         self._started = int(time.time())
-        # Bodies are read off the event loop, and large ones queue only behind each other.
-        self._readers = ThreadPoolExecutor(32, "intake"), ThreadPoolExecutor(2, "large-intake")
 
     def app(self) -> FastAPI:
         app, settings = FastAPI(openapi_url=None), self._settings
+        kobold = Kobold(self._generation, self._steward.aborts)
         posts: dict[str, tuple[Callable[..., Any], Any]] = {
             "/v1/chat/completions": (self.chat, ChatRequest),
             "/v1/completions": (self.complete, CompletionRequest),
             "/tokenize": (self.tokenize, TokenizeRequest),
             "/detokenize": (self.detokenize, DetokenizeRequest),
+            **kobold.posts,
         }
         for path, (handler, _) in posts.items():
             app.post(path)(handler)
         app.get("/v1/models")(self.models)
         app.get("/v1/models/{name:path}")(self.model)
+        kobold.add_to(app)
         Operations(self._steward, self._model, sum(map(settings.replicas.__getitem__, ROLES))).add_to(app)
         page = openapi.describe(app, {path: body for path, (_, body) in posts.items()})
         app.get("/openapi.json")(lambda: json_response(page))
@@ -79,37 +77,33 @@ class Api:
         return app
 
     async def chat(self, http: Request) -> Response:
-        return self._respond(await self._read(http, self._chat), http)
+        return self._respond(await self._generation.read(http, self._chat), http)
 
     async def complete(self, http: Request) -> Response:
-        return self._respond(await self._read(http, self._complete), http)
+        return self._respond(await self._generation.read(http, self._complete), http)
 
     async def tokenize(self, http: Request) -> Response:
-        return await self._read(http, self._tokenize)
+        return await self._generation.read(http, self._tokenize)
 
     async def detokenize(self, http: Request) -> Response:
-        return await self._read(http, self._detokenize)
+        return await self._generation.read(http, self._detokenize)
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [self._model_card()]})
 
     async def model(self, name: str) -> Response:
-        self._check_model(name)
+        self._generation.check_model(name)
         return json_response(self._model_card())
-
-    async def _read(self, http: Request, work: Callable[[bytes], Result]) -> Result:
-        body = await read_body(http)
-        return await asyncio.get_running_loop().run_in_executor(self._readers[len(body) > _LARGE_BODY], work, body)
 
     def _chat(self, body: bytes) -> Reply:
         request = ChatRequest.parse(body)
-        self._check_model(request.model)
+        self._generation.check_model(request.model)
         with request.blaming():
             return self._reply(ChatReply, request, [self._intake.chat(request, request.params(self._intake.defaults))])
 
     def _complete(self, body: bytes) -> Reply:
         request = CompletionRequest.parse(body)
-        self._check_model(request.model)
+        self._generation.check_model(request.model)
         with request.blaming():
             params = request.params(self._intake.defaults)
             jobs = self._intake.prompts(request.prompts(params), params, request.add_special_tokens)
@@ -117,7 +111,7 @@ class Api:
 
     def _tokenize(self, body: bytes) -> Response:
         request, intake = TokenizeRequest.parse(body), self._intake
-        self._check_model(request.model)
+        self._generation.check_model(request.model)
         if request.prompt is None:
             tokens = intake.check_ids(intake.chat_tokens(request), "prompt_token_ids")
         else:
@@ -129,52 +123,35 @@ class Api:
 
     def _detokenize(self, body: bytes) -> Response:
         request = DetokenizeRequest.parse(body)
-        self._check_model(request.model)
+        self._generation.check_model(request.model)
         return json_response(
             {"prompt": self._intake.tokenizer.decode(self._intake.check_ids(request.tokens, "tokens"))}
         )
-
-    def _check_model(self, name: str | None) -> None:
-        if name not in (*_ANY_MODEL, self._model):
-            message = f"The model {name!r:.200} is not served here. This cluster serves {self._model!r}."
-            raise RequestError(message, "model", 404, "model_not_found")
 
     def _model_card(self) -> Json:
         card = {"id": self._model, "object": "model", "created": self._started, "owned_by": "baton"}
         return card | {"max_model_len": self._intake.max_length}
 
     def _reply(self, kind: type[Reply], request: GenerationRequest, jobs: list[Job]) -> Reply:
-        tokenizer, early_stop = self._intake.tokenizer, self._intake.early_stop
-        answers = [Answer(tokenizer, record, job.markup, early_stop) for job in jobs for record in job.choices()]
+        answers, tokenizer = self._generation.answers(jobs), self._intake.tokenizer
         return kind(request, answers, tokenizer, self._model, self._fleet.fingerprint, self._intake.route_shape)
 
     def _respond(self, reply: Reply, http: Request) -> Response:
-        parent = {name: http.headers[name] for name in ("traceparent", "tracestate") if name in http.headers}
-        return Generated(functools.partial(self._bodies, reply, parent), reply.request.stream)
+        return Generated(functools.partial(self._bodies, reply, http), reply.request.stream)
 
-    async def _bodies(self, reply: Reply, parent: dict[str, str]) -> AsyncGenerator[Json, None]:
+    async def _bodies(self, reply: Reply, http: Request) -> AsyncGenerator[Json, None]:
         """A body with the logprobs or experts of a whole answer or prompt is large, so it is made on a thread."""
         request, params, joined = reply.request, reply.params, [Delta() for _ in reply.answers]
-        patience, bulky = (
-            self._settings.max_waiting_time,
-            params.prompt_logprobs is not None or params.return_routed_experts,
-        )
-        deltas = generate_all(self._steward, reply.answers, request.max_streaming_response_tokens, parent)
+        bulky = params.prompt_logprobs is not None or params.return_routed_experts
+        deltas = self._generation.deltas(reply.answers, http, request.max_streaming_response_tokens)
         async with contextlib.aclosing(deltas):
-            try:
-                async with asyncio.timeout(patience):
-                    item: tuple[int, Delta] | None = await anext(deltas)
-            except TimeoutError:
-                raise RequestError(f"The cluster is busy: no token came within {patience:g} s.", status=503) from None
-            while item:
-                index, delta = item
+            async for index, delta in deltas:
                 if not request.stream:
                     joined[index].absorb(delta)
                 elif bulky and delta.outputs[0].opening:
                     yield await asyncio.to_thread(reply.chunk, index, delta)
                 else:
                     yield reply.chunk(index, delta)
-                item = await anext(deltas, None)
         if not request.stream:
             plain = params.logprobs is None and not bulky
             yield reply.whole(joined) if plain else await asyncio.to_thread(reply.whole, joined)
@@ -182,9 +159,10 @@ class Api:
             yield reply.usage_chunk()
 
 
-async def _refuse(_: Request, error: Exception) -> Response:
+async def _refuse(http: Request, error: Exception) -> Response:
+    path = http.scope["path"]
     if isinstance(error, HTTPException):
-        refusal = error_response(RequestError(f"{error.detail}.", status=error.status_code))
+        refusal = error_response(RequestError(f"{error.detail}.", status=error.status_code), path)
         refusal.headers.update(error.headers or {})
         return refusal
-    return error_response(error if isinstance(error, RequestError) else RequestError("The body was cut short."))
+    return error_response(error if isinstance(error, RequestError) else RequestError("The body was cut short."), path)

@@ -1,6 +1,7 @@
 """What a request must pass before its body is read: a key, and the limit on concurrency."""
 
 import hmac
+from collections import Counter
 
 from pydantic import SecretStr
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -10,6 +11,9 @@ from batonserve.router.http import error_response
 from batonserve.router.operations import PAGE
 from batonserve.settings import Settings
 
+ABORT_PATH = "/api/extra/abort"
+MAX_ABORTS = 64
+"""Under way at once. They are counted apart from other requests, so that they get through a full ingress."""
 _OPEN_PATHS = ("/health", "/ping", "/openapi.json", *PAGE)
 _ADMIN_PATHS = "/v1/cluster/"
 
@@ -20,21 +24,23 @@ class Gate:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
         self._settings = settings
-        self._held = 0
+        self._held = Counter[str | None]()
+        self._most = {"requests": settings.max_concurrency, "aborts": MAX_ABORTS}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in _OPEN_PATHS:
             return await self._app(scope, receive, send)
         counts = scope["method"] == "POST" and not scope["path"].startswith(_ADMIN_PATHS)
-        if refusal := self._refusal(scope, counts):
-            return await error_response(refusal)(scope, receive, send)
-        self._held += counts
+        kind = ("aborts" if scope["path"] == ABORT_PATH else "requests") if counts else None
+        if refusal := self._refusal(scope, kind):
+            return await error_response(refusal, scope["path"])(scope, receive, send)
+        self._held[kind] += 1
         try:
             await self._app(scope, receive, send)
         finally:
-            self._held -= counts
+            self._held[kind] -= 1
 
-    def _refusal(self, scope: Scope, counts: bool) -> RequestError | None:
+    def _refusal(self, scope: Scope, kind: str | None) -> RequestError | None:
         settings, path = self._settings, scope["path"]
         if f"{path}/".startswith((_ADMIN_PATHS, "/metrics/")) and _bears(scope, settings.admin_key):
             return None
@@ -43,8 +49,8 @@ class Gate:
             return RequestError(message, status=401, code="invalid_admin_key")
         if settings.api_key and not _bears(scope, settings.api_key):
             return RequestError("Send the API key as 'Authorization: Bearer KEY'.", status=401, code="invalid_api_key")
-        if counts and self._held >= settings.max_concurrency:
-            return RequestError(f"This ingress already holds {self._held} requests.", status=429)
+        if kind and self._held[kind] >= self._most[kind]:
+            return RequestError(f"This ingress already holds {self._held[kind]} {kind}.", status=429)
         return None
 
 

@@ -14,6 +14,7 @@ from batonserve.router.replies import Json, error_body
 
 MAX_BODY_BYTES = 2**23
 BODY_SECONDS = 60
+KOBOLD_PATHS = "/api/"
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 # JSON may hold these as they are, but clients that read a stream with `splitlines` would cut an event there.
 _LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
@@ -39,14 +40,22 @@ def json_response(body: Json, status: int = 200) -> Response:
     return Response(msgspec.json.encode(body), status, _HEADERS.get(status), "application/json")
 
 
-def error_response(error: RequestError) -> Response:
-    return json_response(error_body(error), error.status)
+def error_response(error: RequestError, path: str = "") -> Response:
+    return json_response(_refusal(error, path), error.status)
+
+
+def _refusal(error: RequestError, path: str) -> Json:
+    body = error_body(error)
+    if path.startswith(KOBOLD_PATHS):  # whose clients show `detail.msg`
+        body["detail"] = {"msg": str(error), "type": body["error"]["type"]}
+    return body
 
 
 class Generated(Response):
     """Sends what `bodies` yields: as server-sent events if `streamed`, else its one item as JSON.
 
     The status line waits for the first item, so an error before that is an HTTP error even in a stream.
+    KoboldAI's clients need events to be named, and take every event's data for JSON.
     """
 
     def __init__(self, bodies: Callable[[], AsyncGenerator[Json, None]], streamed: bool) -> None:
@@ -66,7 +75,8 @@ class Generated(Response):
             await sending
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, ending = False, b"data: [DONE]\n\n"
+        started, kobold = False, scope["path"].startswith(KOBOLD_PATHS)
+        name, ending = (b"event: message\n", b"") if kobold else (b"", b"data: [DONE]\n\n")
         try:
             async with contextlib.aclosing(self._bodies()) as bodies:
                 async for body in bodies:
@@ -75,11 +85,11 @@ class Generated(Response):
                     if not started:
                         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
                         started = True
-                    await send({"type": "http.response.body", "body": _event(body), "more_body": True})
+                    await send({"type": "http.response.body", "body": name + _event(body), "more_body": True})
         except RequestError as error:
             if not started:
-                return await error_response(error)(scope, receive, send)
-            ending = _event(error_body(error))
+                return await error_response(error, scope["path"])(scope, receive, send)
+            ending = b"event: error\n" * kobold + _event(_refusal(error, scope["path"]))
         await send({"type": "http.response.body", "body": ending})
 
 

@@ -9,6 +9,8 @@ from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
 from batonserve.router.conversation import Json
+from batonserve.router.http import KOBOLD_PATHS
+from batonserve.router.kobold_requests import DEFAULT_LENGTH, SPELLINGS, AbortRequest, KoboldRequest
 from batonserve.router.requests import GenerationRequest, Request
 from batonserve.sampling_params import RANGES, SamplingParams
 
@@ -27,14 +29,16 @@ def describe(app: FastAPI, bodies: dict[str, type[Request]]) -> Json:
         "$defs"
     ]
     for path, body in bodies.items():
-        if issubclass(body, GenerationRequest):
-            schemas[body.__name__]["properties"] = _sampling_fields() | schemas[body.__name__]["properties"]
+        if issubclass(body, GenerationRequest | KoboldRequest):
+            fields = _sampling_fields() if issubclass(body, GenerationRequest) else _kobold_fields()
+            schemas[body.__name__]["properties"] = fields | schemas[body.__name__]["properties"]
         schema = {"$ref": _REFERENCE.format(model=body.__name__)}
-        page["paths"][path]["post"]["requestBody"] = {"required": True, "content": _json(schema)}
+        page["paths"][path]["post"]["requestBody"] = {"required": body is not AbortRequest, "content": _json(schema)}
     refusal = {"type": "object", "required": ["error"], "properties": {"error": _ERROR}}
-    for operation in (operation for path in page["paths"].values() for operation in path.values()):
+    for path, operation in ((path, each) for path, methods in page["paths"].items() for each in methods.values()):
+        like = "As KoboldCpp's" if path.startswith(KOBOLD_PATHS) else "As OpenAI's"
         operation["responses"] = {
-            "200": {"description": "As OpenAI's", "content": _json({"type": "object"}) | {"text/event-stream": {}}},
+            "200": {"description": like, "content": _json({"type": "object"}) | {"text/event-stream": {}}},
             "default": {"description": "A refusal", "content": _json(refusal)},
         }
     page["components"] = {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
@@ -46,6 +50,14 @@ def _sampling_fields() -> Json:
     for name, (_, least, greatest) in RANGES.items():
         fields[name] |= {"minimum": least, "maximum": greatest}
     return fields
+
+
+def _kobold_fields() -> Json:
+    """Each under one name: KoboldAI's, where it has one."""
+    fields, names = _sampling_fields(), {name: sent for sent, name in SPELLINGS.items()}
+    return {sent: fields[name] for name, sent in names.items()} | {
+        "max_length": fields["max_tokens"] | {"default": DEFAULT_LENGTH}
+    }
 
 
 def _json(schema: Any) -> Json:

@@ -26,7 +26,7 @@ class Histogram(msgspec.Struct, array_like=True):
 
 
 class IngressReport(msgspec.Struct):
-    """Up to `deferred_tokens`, how things stand. The rest count from the ingress's start."""
+    """Up to `deferred_tokens` and from `aborts`, how things stand. The rest count from the ingress's start."""
 
     id: str
     streams: int = 0
@@ -47,3 +47,7 @@ class IngressReport(msgspec.Struct):
     resumes: dict[str, int] = msgspec.field(default_factory=Counter[str])
     """By how the attempt before ended."""
     times: dict[str, Histogram] = msgspec.field(default_factory=lambda: {name: Histogram() for name in TIMES})
+    aborts: dict[str, bytes] = {}
+    """Those that wait here for the other ingresses' answers, by a random name. Each is the keyed hash of a genkey."""
+    aborted: dict[str, bool] = {}
+    """For each of the others' `aborts`, whether it ended a generation here."""

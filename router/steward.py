@@ -1,6 +1,7 @@
 """An ingress's part in steering the cluster. Each takes operators' edits; the one that leads also plans."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import msgspec
 from batonserve.errors import BatonError, RequestError
 from batonserve.messages import Assign, Reload, Role, WorkerReport, encode
 from batonserve.router import rollout
+from batonserve.router.aborts import Aborts
 from batonserve.router.dispatch import Dispatcher
 from batonserve.router.goal import Decision, Goal, Orders, agree
 from batonserve.router.meter import Meter
@@ -22,6 +24,7 @@ from batonserve.scaling import DEPLOYMENTS, Scaling
 from batonserve.settings import Settings
 
 _BEAT_SECONDS = 0.4
+_HURRIED_BEAT_SECONDS = 0.05
 _DECISIONS_KEPT = 50
 _ROLE_SECONDS = 10
 _log = logging.getLogger(__name__)
@@ -39,6 +42,7 @@ class Steward:
     def __init__(self, dispatcher: Dispatcher, replicas: Replicas, capacity: Capacity, settings: Settings) -> None:
         self.dispatcher = dispatcher
         self.meter = Meter()
+        self.aborts = Aborts(self.meter.report, settings.secret if settings.cluster_secret else b"")
         dispatcher.triage.report = self.meter.report
         self.goal = Goal(settings={}, declared={})
         self.orders = Orders(wanted=settings.replicas)
@@ -169,6 +173,7 @@ class Steward:
             leader, reports = await self._registry.attend(own.id, encode(own))
             everyone = (msgspec.msgpack.decode(report, type=IngressReport) for report in reports)
             self._others = [report for report in everyone if report.id != own.id]
+            self.aborts.hear(self._others)
             self.orders = await agree(self._registry, self.orders)
             if declared := self._declared:
                 await self._revise(lambda goal: goal.redeclared(declared))
@@ -189,8 +194,12 @@ class Steward:
 
     async def _attend(self) -> None:
         while True:
+            self.aborts.news.clear()
             await self.confer()
-            await asyncio.sleep(_BEAT_SECONDS)
+            await asyncio.sleep(_HURRIED_BEAT_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_BEAT_SECONDS - _HURRIED_BEAT_SECONDS):
+                    await self.aborts.news.wait()
 
     async def _lead(self) -> None:
         """Apart from `_attend`, because Serve may be slow to answer."""

@@ -18,7 +18,8 @@ import schemathesis
 def map_body(context, body):
     if isinstance(body, dict) and len(body) % 4:
         kept = dict(list(body.items())[:4])
-        return {"prompt": "a", "messages": [{"role": "user", "content": "a"}]} | kept | {"model": None, "max_tokens": 9}
+        short = {"model": None, "max_tokens": 9, "max_length": 9}
+        return {"prompt": "a", "messages": [{"role": "user", "content": "a"}]} | kept | short
     return body
 """
 
@@ -26,7 +27,7 @@ def map_body(context, body):
 @pytest.mark.parametrize(
     ("phase", "paths"),
     [
-        ("fuzzing", ["/v1/completions", "/v1/chat/completions"]),
+        ("fuzzing", ["/v1/completions", "/v1/chat/completions", "/api/v1/generate"]),
         pytest.param("coverage,fuzzing", ["/v1/completions"], marks=pytest.mark.slow),
     ],
 )
@@ -36,9 +37,15 @@ def test_no_request_gets_a_server_error(featured, tmp_path, monkeypatch, phase, 
     monkeypatch.setenv("SCHEMATHESIS_HOOKS", "hooks")
     workers = {worker["id"] for worker in featured.workers()}
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{featured.url}/openapi.json", "--seed", 1]
-    command += ["--max-examples", 40, "--header", f"Authorization: Bearer {featured.client.api_key}"]
+    command += [
+        "--max-examples",
+        40 if "coverage" in phase else 30,
+        "--header",
+        f"Authorization: Bearer {featured.client.api_key}",
+    ]
     command += ["--checks", "not_a_server_error,response_schema_conformance", "--request-timeout", 120]
     command += ["--phases", phase, "--suppress-health-check", "all"]
+    command += ["--exclude-path", "/api/extra/generate/stream"]  # it takes the body of /api/v1/generate
     command += ["--report-har-path", "traffic.har", *["--include-path", paths[0]] * ("coverage" in phase)]
     run = subprocess.run(list(map(str, command)), cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
