@@ -132,6 +132,11 @@ class Engine:
                 output.routes = routes.get(row)
                 if sequence.opens:
                     output.opening, sequence.opens = Opening(sequence.reused or 0, sequence.scores), False
+        if flight.steered_results:
+            logprobs = flight.steered_results.array.view(np.float32)[:, draws.LOGPROB].tolist()
+            for (row, sequence), logprob in zip(flight.steered, logprobs, strict=True):
+                if (output := outputs[row]) and (mirostat := sequence.mirostat):
+                    output.mu = mirostat.learn(logprob)
         for row, error in flight.failures.items():
             if output := outputs[row]:
                 output.finish, output.error = "stop", f"The grammar failed during the answer: {error}."

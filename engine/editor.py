@@ -13,6 +13,7 @@ from batonserve.kernels.batch import Draws
 from batonserve.kernels.draws import DRAW_WORDS, IDLE_DRAW
 from batonserve.kernels.edits import EDIT_WORDS, Edits
 from batonserve.kernels.interface import Kernels
+from batonserve.kernels.shapes import IDLE_SHAPE, SHAPE_WORDS
 from batonserve.kernels.tensor import Tensor
 
 _pack_edit = struct.Struct("<4if12x").pack
@@ -31,7 +32,7 @@ class Editor:
         self._masks = backend.empty((rows, -(-vocabulary // 32)), "int32")
         self._host_masks = backend.pinned(self._masks.shape, "int32")
         self._maskers = llguidance.LLExecutor(min(len(os.sched_getaffinity(0)), 16))
-        # The words of a step: edits | draws | positions | entries.
+        # The words of a step: edits | draws | positions | entries | shapes.
         aligned = -(-rows // 4) * 4
         self._draws_at = aligned * EDIT_WORDS
         self._positions_at = self._draws_at + aligned * DRAW_WORDS
@@ -39,12 +40,13 @@ class Editor:
         self._allocate(self._entries_at + 2048 * rows)
 
     def warm_up(self, logits: Tensor, rows: int) -> None:
-        self._run(logits, [_NO_EDIT] * rows, [IDLE_DRAW] * rows, [0] * rows, [], 0)
+        self._run(logits, [_NO_EDIT] * rows, [IDLE_DRAW] * rows, [0] * rows, [], 0, [IDLE_SHAPE])
         self._backend.record().synchronize()
 
     def draw(self, logits: Tensor, steered: list[tuple[int, Sequence]], guesses: dict[int, int]) -> dict[int, str]:
         """`steered` has (row of `logits`, sequence). The `i`th one's token goes to row `i` of the results.
 
+        Sequences with a shaper come first.
         A row among the `guesses` is steered as if that token had followed the row before. Gives the rows that failed.
         """
         guides: dict[int, Guide] = {}
@@ -76,7 +78,8 @@ class Editor:
             fill_next_token_bitmask_par(self._maskers, matchers, masks)
         for guide, bits in zip(guides.values(), masks.view(np.uint32), strict=False):
             guide.complete(bits)
-        self._run(logits, table, [s.draw or b"" for _, s in steered], positions, entries, len(guides))
+        shapes = [shaper.shape for _, s in steered if (shaper := s.shaper)]
+        self._run(logits, table, [s.draw or b"" for _, s in steered], positions, entries, len(guides), shapes)
         return {row: guide.error for row, guide in guides.items() if guide.error}
 
     def _run(
@@ -87,8 +90,11 @@ class Editor:
         positions: list[int],
         entries: list[np.ndarray],
         masks: int,
+        shapes: list[bytes],
     ) -> None:
-        rows, used = len(table), self._entries_at + 2 * sum(map(len, entries))
+        rows, entries_end = len(table), self._entries_at + 2 * sum(map(len, entries))
+        shapes_at = -(-entries_end // 4) * 4  # Triton would compile again for another alignment
+        used = shapes_at + len(shapes) * SHAPE_WORDS
         if used > len(self._words):
             self._allocate(2 * used)
         host, words = self._host_words.array, self._words
@@ -96,15 +102,16 @@ class Editor:
         host[self._draws_at :][: rows * DRAW_WORDS] = np.frombuffer(b"".join(options), np.int32)
         host[self._positions_at :][:rows] = positions
         if entries:
-            np.concatenate(entries, out=host[self._entries_at : used].reshape(-1, 2))
+            np.concatenate(entries, out=host[self._entries_at : entries_end].reshape(-1, 2))
+        if shapes:
+            host[shapes_at:used] = np.frombuffer(b"".join(shapes), np.int32)
         self._backend.copy(words[:used], self._host_words[:used])
         if masks:
             self._backend.copy(self._masks[:masks], self._host_masks[:masks])
 
-        edits, edited = (
-            Edits(words.view((rows, EDIT_WORDS)), self._masks, words[self._entries_at :]),
-            self._edited[:rows],
-        )
+        shaped = words[shapes_at:].view((len(shapes), SHAPE_WORDS), "float32") if shapes else None
+        edits = Edits(words.view((rows, EDIT_WORDS)), self._masks, words[self._entries_at :], shaped)
+        edited = self._edited[:rows]
         self._kernels.edit(logits, edits, edited)
         at = words[self._positions_at :][:rows]
         self._kernels.sample(edited, Draws(words[self._draws_at :].view((rows, DRAW_WORDS)), at, at), self._results)

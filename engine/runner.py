@@ -35,6 +35,8 @@ class Flight:
     done: Event | None = None
     failures: dict[int, str] = field(default_factory=dict)
     """By row, why a grammar could not go on."""
+    steered_results: Tensor | None = None
+    """The draws from the edited logits, in the order of `steered`, if Mirostat needs them."""
 
     def wait(self) -> np.ndarray:
         assert self.done, "a step is steered before it is waited for"
@@ -111,6 +113,7 @@ class Runner:
         used = self._layout.pack_rows(words.array, rows, step.tokens, starts, counts, tables)
         drawing = [step.sequences[index] for index in step.drawing]
         steered = [(row, sequence) for row, sequence in enumerate(drawing) if sequence.steering]
+        steered.sort(key=lambda pair: not pair[1].shaper)  # as the editor wants them
         options = [sequence.draw or b"" for sequence in drawing]
         for index, (row, sequence) in enumerate(steered):
             options[row] = pack_given(-1 - self._layout.max_seqs - index, sequence.logprobs)
@@ -155,6 +158,10 @@ class Runner:
         """Queue the rest of the step last launched. The tokens of the step before must be known by now."""
         if flight.steered:
             flight.failures = self._editor.draw(self.model.logits, flight.steered, flight.step.guesses)
+            if any(sequence.mirostat for _, sequence in flight.steered):
+                rows = slice(self._layout.max_seqs, self._layout.max_seqs + len(flight.steered))
+                flight.steered_results = self._staging[0][1][rows]
+                self._backend.copy(flight.steered_results, self._results[rows])
             self._finish(flight)
 
     def _size(self, rows: int, mixed: bool) -> tuple[int, bool]:

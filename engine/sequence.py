@@ -6,7 +6,7 @@ import enum
 from array import array
 from dataclasses import dataclass, field
 
-from batonserve.engine.steering import Steering
+from batonserve.engine.steering import Shaper, Steering
 from batonserve.kernels.draws import noise_key, pack_draw
 from batonserve.messages import Output, Record, Spent
 
@@ -87,6 +87,14 @@ class Sequence:
         """Tokens whose KV need not be computed here. Logits are not cached, so a token that draws or scores is."""
         return self.scored if self.scored < self.to_score else len(self.tokens) - (self.draw is not None)
 
+    @property
+    def shaper(self) -> Shaper | None:
+        return self.steering.shaper if self.steering else None
+
+    @property
+    def mirostat(self) -> Shaper | None:
+        return self.steering.mirostat if self.steering else None
+
     @classmethod
     def generating(cls, id: str, record: Record, steering: Steering | None) -> Sequence:
         params = record.params
@@ -95,11 +103,15 @@ class Sequence:
         key, top_k = noise_key(params.seed, record.choice), max(params.top_k, 0)
         logprobs = 0 if record.scored and params.logprobs is None else params.logprobs
         opens = len(record.tokens) == record.prompt_length
+        if steering and steering.shaper:  # which applies the temperature and the filters itself
+            draw = pack_draw(key, 1.0, 0, 1.0, 0.0, 0 if steering.mirostat else None)
+        else:
+            draw = pack_draw(key, temperature, top_k, params.top_p, params.min_p, None if steering else logprobs)
         return cls(
             id,
             list(record.tokens),
             record.prompt_length + params.max_tokens,
-            pack_draw(key, temperature, top_k, params.top_p, params.min_p, None if steering else logprobs),
+            draw,
             logprobs,
             frozenset(record.stop_tokens),
             cache_salt=params.cache_salt,

@@ -1,9 +1,10 @@
-"""What changes a sequence's logits before its draw. It is a function of the tokens alone, so a resume replays it."""
+"""What changes a sequence's logits before its draw. A resume replays it from the tokens, all but Mirostat's mu."""
 
 from __future__ import annotations
 
 import copy
 import itertools
+import math
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -11,7 +12,9 @@ from llguidance import LLMatcher
 
 from batonserve.engine.grammars import Grammars, matcher_error
 from batonserve.errors import RequestError
+from batonserve.kernels.draws import COLDEST
 from batonserve.kernels.edits import REPEATED
+from batonserve.kernels.shapes import pack_shape
 from batonserve.messages import Record
 
 _BANNED = -1e20
@@ -23,6 +26,7 @@ class Steering:
         matcher = None if record.grammar is None else grammars.compile(record.grammar)
         self.shifts = Shifts(record)
         self.guide = Guide(record, matcher, grammars.end_token)
+        self.shaper = Shaper(record) if Shaper.wanted(record) else None
         self._followed = record.prompt_length
         self.follow(record.tokens)
 
@@ -32,13 +36,20 @@ class Steering:
         params, thinking = record.params, record.thinking
         penalised = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
         guided = record.grammar is not None or (thinking and params.reasoning_max_tokens is not None)
-        if not (penalised or guided or params.logit_bias or params.min_tokens or record.banned):
+        if not (
+            penalised or guided or params.logit_bias or params.min_tokens or record.banned or Shaper.wanted(record)
+        ):
             return None
         markers = (thinking.start or 0, thinking.end) if thinking else ()
         named = itertools.chain(params.logit_bias or (), record.stop_tokens, markers, *record.banned)
         if not (all(record.banned) and all(0 <= token < grammars.vocabulary for token in named)):
             raise RequestError(f"a token id is outside the vocabulary of {grammars.vocabulary}")
         return cls(record, grammars)
+
+    @property
+    def mirostat(self) -> Shaper | None:
+        """Its next draw depends on the last one's surprise, so no drafted token can be verified in the same step."""
+        return self.shaper if self.shaper and self.shaper.mu is not None else None
 
     def fork(self) -> Steering:
         """One that can follow a drafted token, and leave this as it is."""
@@ -53,6 +64,34 @@ class Steering:
             self.guide.take(token)
         self._followed = len(tokens)
         self.shifts.ban(tokens)
+
+
+class Shaper:
+    """The samplers that a plain draw lacks, and Mirostat's state."""
+
+    def __init__(self, record: Record) -> None:
+        self._params = params = record.params
+        self.mu: float | None = None
+        if params.mirostat_mode:
+            self.mu = 2 * params.mirostat_tau if record.mu is None else record.mu
+
+    @staticmethod
+    def wanted(record: Record) -> bool:
+        params = record.params
+        used = params.top_a or params.tfs < 1 or params.typical_p < 1 or params.smoothing_factor or params.mirostat_mode
+        return bool(used) and params.temperature >= COLDEST and params.top_p > 0
+
+    @property
+    def shape(self) -> bytes:
+        params = self._params
+        filters = params.top_k, params.top_p, params.top_a, params.min_p, params.tfs, params.typical_p
+        return pack_shape(params.temperature, filters, params.smoothing_factor, params.smoothing_curve, self.mu)
+
+    def learn(self, logprob: float) -> float:
+        """Take in a token's logprob among those that were left to draw from, and give the new mu."""
+        assert self.mu is not None
+        self.mu -= self._params.mirostat_eta * (-logprob / math.log(2) - self._params.mirostat_tau)
+        return self.mu
 
 
 class Shifts:

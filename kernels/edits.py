@@ -20,3 +20,5 @@ class Edits:
     """[any, vocabulary / 32], with a set bit for each allowed token."""
     entries: Tensor
     """Pairs of words: a token, and the float to add to its logit. A row names a token at most once."""
+    shapes: Tensor | None = None
+    """[leading rows, SHAPE_WORDS]. Those rows are then changed as `shapes.py` describes."""

@@ -83,6 +83,7 @@ class Dispatcher:
                             raise RequestError(error, code="invalid_grammar")
                         journey.served_by(worker)
                         record.tokens += (output.token for output in outputs)
+                        record.mu = outputs[-1].mu
                         yield outputs
                 except BaseException:
                     contact.end(attempt, Ending.DROPPED)

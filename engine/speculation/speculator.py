@@ -26,7 +26,8 @@ class Speculator:
         running, seats = self._scheduler.running, self._scheduler.free_seats
         if not (running and seats) or any(s.opens or not s.draw or len(s.tokens) - s.computed > 1 for s in running):
             return {}
-        wanted = self._lengths(list(running), seats)
+        draftable = [sequence for sequence in running if not sequence.mirostat]
+        wanted = self._lengths(draftable, seats) if draftable else {}
         ready, unready = list[Sequence](), list[Sequence]()
         for sequence in wanted:
             (ready if self.drafter.ready(sequence) else unready).append(sequence)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from batonserve.kernels import edits
+from batonserve.kernels.cpu.shaping import shape
 from batonserve.kernels.tensor import convert
 
 
@@ -17,3 +18,6 @@ def edit(logits: np.ndarray, changes: edits.Edits, out: np.ndarray) -> None:
         tokens, penalty = marked % edits.REPEATED, words.view(np.float32)[edits.REPETITION]
         penalised = np.where(x[tokens] > 0, x[tokens] / penalty, x[tokens] * penalty)
         x[tokens] = np.where(marked >= edits.REPEATED, penalised, x[tokens]) + shifts.view(np.float32)
+    if changes.shapes:
+        for words, x in zip(changes.shapes.array, out, strict=False):
+            shape(x, words)

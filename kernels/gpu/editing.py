@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from batonserve.kernels import edits
+from batonserve.kernels.gpu import shaping
 from batonserve.kernels.gpu.launch import Launcher, await_inputs
 from batonserve.kernels.tensor import Tensor
 
@@ -58,6 +59,16 @@ def shift_logits(
 
 
 def edit(launch: Launcher, logits: Tensor, changes: edits.Edits, out: Tensor) -> None:
+    shapes, vocabulary = changes.shapes, out.shape[1]
+    if shapes:
+        _write(launch, logits, changes, out[: len(shapes)])
+        launch(shaping.measure, (len(shapes),), out, shapes, vocabulary, num_warps=16)
+    _write(launch, logits, changes, out)
+    if shapes:
+        launch(shaping.reshape, (len(shapes), triton.cdiv(vocabulary, shaping.TILE)), out, shapes, vocabulary)
+
+
+def _write(launch: Launcher, logits: Tensor, changes: edits.Edits, out: Tensor) -> None:
     rows, vocabulary = out.shape
     grid = rows, triton.cdiv(vocabulary, 2048)
     launch(mask_logits, grid, logits, changes.table, changes.masks, out, vocabulary, TILE=2048)

@@ -58,7 +58,7 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     min_p: float = 0.0
     """Keep the tokens whose probability is at least this share of the greatest."""
     typical_p: float = 1.0
-    """Keep the tokens whose surprise is nearest to the entropy, and that together have this probability."""
+    """Keep the tokens whose surprise is nearest to the entropy, while together they have less than this probability."""
     top_a: float = 0.0
     """Keep the tokens whose probability is at least this times the square of the greatest."""
     tfs: float = 1.0
@@ -119,7 +119,9 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     def __post_init__(self) -> None:
         for name, default in _DEFAULTS.items():
             if (value := getattr(self, name)) is not default:
-                setattr(self, name, _number(name, value, *RANGES[name]) if name in RANGES else _CHECKS[name](name, value))
+                setattr(
+                    self, name, _number(name, value, *RANGES[name]) if name in RANGES else _CHECKS[name](name, value)
+                )
         if self.n > (self.best_of or self.n):
             raise RequestError(f"best_of is {self.best_of}, which is less than n.", "best_of")
         if self.min_tokens > (self.max_tokens or self.min_tokens):

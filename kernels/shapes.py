@@ -1,0 +1,33 @@
+"""What the kernels read for the samplers that a plain draw lacks: top-a, tail-free, typical-p, smoothing and Mirostat.
+
+They come after the temperature, top-k, top-p and min-p, so a shape applies those too, and the row is then drawn from as
+it is. Every step works on gaps: `(logit - greatest logit) / temperature`.
+"""
+
+import math
+import struct
+from collections.abc import Sequence
+
+# The words of a shape, all floats. A gap below -REACH is dropped at once. Smoothing makes of a gap `x`
+# `LINEAR * x + SQUARE * x^2 + CUBE * x^3`. MU is infinite without Mirostat.
+TEMPERATURE, TOP_K, TOP_P, TOP_A, MIN_P, TFS, TYPICAL_P, REACH, LINEAR, SQUARE, CUBE, MU = range(12)
+# The rest are the kernels' own: the greatest logit, the least and greatest gaps kept, and Mirostat's least logit.
+TOP, LOW, HIGH, FLOOR = range(12, 16)
+SHAPE_WORDS = 16
+
+_HOPELESS = 32.0
+"""The noise spans less, and a whole vocabulary this far down weighs less than float32 can add to the best token."""
+_FARTHEST = 1e9
+"""Its cube is finite, and a banned token is beyond it at any temperature."""
+_pack = struct.Struct("<12f16x").pack
+
+
+def pack_shape(temperature: float, filters: Sequence[float], factor: float, curve: float, mu: float | None) -> bytes:
+    """`filters` are the words from TOP_K to TYPICAL_P. `factor` and `curve` are the smoothing's."""
+    # Gentle smoothing brings distant tokens back, but beyond a gap of 1 never above `-factor * gap^2`.
+    reach = min(max(_HOPELESS, math.sqrt(_HOPELESS / factor)), _FARTHEST) if factor else _HOPELESS
+    smoothing = not factor, factor * (curve - 3) / 2, factor * (curve - 1) / 2
+    return _pack(temperature, *filters, reach, *smoothing, math.inf if mu is None else mu)
+
+
+IDLE_SHAPE = pack_shape(1, (0, 1, 0, 0, 1, 1), 0, 1, None)
