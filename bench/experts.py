@@ -18,10 +18,10 @@ from batonserve.kernels.experts import Groups
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor, nbytes
 from batonserve.kernels.torch_backend import as_torch
-from batonserve.models.config import Experts
 from batonserve.models.decoder import Decoder
 from batonserve.models.experts import ExpertLayer, Mixture
 from batonserve.models.shard import Ranks, Shard
+from batonserve.models.traits import Experts
 from batonserve.models.weights import DummyWeights
 
 ROWS, SEQUENCES, CONTEXT = (1, 64, 4096), (1, 64), 1024

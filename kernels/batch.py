@@ -36,6 +36,16 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Turns:
+    """For a RoPE in several dimensions."""
+
+    places: Tensor
+    """[axes, at least the step's rows]: where each row is along each axis."""
+    axes: Tensor
+    """For each pair of a head's elements, the axis that turns it."""
+
+
+@dataclass(frozen=True)
 class Draws:
     """The rows of a step that sample."""
 

@@ -20,6 +20,8 @@ class Routing:
     """The chosen probabilities are divided by their sum, or by this if that is less. None leaves them."""
     shared: int = 0
     """Experts that every row uses, with a weight of 1. They are numbered after the others."""
+    gated: bool = False
+    """Their weight is instead the sigmoid of one more logit."""
 
     @property
     def slots(self) -> int:

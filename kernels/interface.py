@@ -12,9 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from batonserve.kernels.backend import Backend
-from batonserve.kernels.batch import Batch, BatchLayout, Draws
+from batonserve.kernels.batch import Batch, BatchLayout, Draws, Turns
 from batonserve.kernels.edits import Edits
 from batonserve.kernels.experts import Groups, Routing
+from batonserve.kernels.low_rank import LowRank
 from batonserve.kernels.packing import Packed, Packing
 from batonserve.kernels.tensor import DType, Tensor
 
@@ -103,22 +104,44 @@ class Kernels(ABC):
         """`out = x[rows]`."""
 
     @abstractmethod
+    def overlay(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        """`gather`, but for the rows whose index is negative, which are left alone."""
+
+    @abstractmethod
     def join_columns(self, parts: Tensor, out: Tensor) -> None:
         """Put [parts, rows, columns] side by side, and drop what is beyond the width of `out`."""
 
     @abstractmethod
     def add_norm(
-        self, residual: Tensor, update: Tensor | None, gain: Tensor, epsilon: float, out: Tensor, share: float = 1.0
+        self,
+        residual: Tensor,
+        update: Tensor | None,
+        gain: Tensor,
+        epsilon: float,
+        out: Tensor,
+        share: float = 1.0,
+        centred: bool = False,
     ) -> None:
-        """`residual += share * update`, then `out = RMSNorm(residual)`."""
+        """`residual += share * update`, then `out = RMSNorm(residual)`, if `centred` less its mean first.
+
+        `out` may be `residual` or `update`, and `gain` may be float32.
+        """
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
         """`out = x @ weight.T + bias`. `out` may be float32 whatever the others are."""
 
     @abstractmethod
-    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
-        """`out = silu(gate) * up`, where each row is [gate | up]."""
+    def swiglu(self, gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
+        """`out = silu(gate) * up`, where each row is [gate | up]. With `gelu`, GELU's tanh form instead of SiLU."""
+
+    @abstractmethod
+    def cap(self, x: Tensor, limit: float) -> None:
+        """`x = limit * tanh(x / limit)`."""
+
+    @abstractmethod
+    def add_low_rank(self, x: Tensor, weights: LowRank, slots: Tensor, out: Tensor) -> None:
+        """`out += x @ down.T @ up.T` with each row's slot's factors. A row whose slot is negative is left alone."""
 
     def gated_linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
         """`linear`, then `swiglu`. A set may fuse them, if the bits stay the same."""
@@ -138,6 +161,7 @@ class Kernels(ABC):
         """Fill each row's slots with the experts whose softmax plus `bias` is greatest, the lowest first in a tie.
 
         A row of `logits` may have several terms for each expert, which are added. Padding rows get empty slots.
+        If the `rule` is gated, it has one term each, and then the gate's.
         """
 
     @abstractmethod
@@ -164,17 +188,29 @@ class Kernels(ABC):
 
     @abstractmethod
     def rope_store(
-        self, qkv: Tensor, gains: Tensor | None, epsilon: float, rotations: Tensor, batch: Batch, cache: Tensor
+        self,
+        qkv: Tensor,
+        gains: Tensor | None,
+        epsilon: float,
+        rotations: Tensor,
+        batch: Batch,
+        cache: Tensor,
+        turns: Turns | None = None,
     ) -> None:
         """Rotate Q in place, and write rotated K and plain V to the cache.
 
         `gains` ([2, head_size]) first normalises each head of Q and K. Element `i` of a head turns with element
-        `i + head_size / 2`. A row of `rotations` is [cosines | sines], in float32.
+        `i + head_size / 2`. A row of `rotations` is [cosines | sines], in float32. Position or `turns` picks it.
         """
 
     @abstractmethod
-    def attention(self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor) -> None:
-        """Causal attention of each row's Q over its sequence's cache. Later slots may hold anything, NaN included."""
+    def attention(
+        self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor, window: int = 0, cap: float = 0.0
+    ) -> None:
+        """Causal attention of each row's Q over its sequence's cache. Later slots may hold anything, NaN included.
+
+        With a `window`, a row sees only so many keys, its own included. With a `cap`, scores go through `cap`.
+        """
 
     @abstractmethod
     def edit(self, logits: Tensor, edits: Edits, out: Tensor) -> None:

@@ -4,15 +4,17 @@ A step has two parts. `trunk` runs every row up to the last layer's attention, w
 runs the rest, for the rows that sample. All activations live in buffers made once, so that graphs can be captured.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from batonserve.kernels.batch import Batch
 from batonserve.kernels.interface import Kernels, Matrix
 from batonserve.kernels.tensor import Tensor
+from batonserve.models.adapters import AdapterSlots
 from batonserve.models.config import ModelConfig
 from batonserve.models.experts import ExpertLayer, Mixture
-from batonserve.models.parameters import Layer, read_parameters
+from batonserve.models.marks import Marks
+from batonserve.models.parameters import read_parameters
 from batonserve.models.rope import rotations
 from batonserve.models.routes import RouteLayout
 from batonserve.models.shard import Ranks, Shard
@@ -50,6 +52,7 @@ class Decoder:
         ranks: Ranks | None = None,
         routes: RouteLayout | None = None,
         finishes: bool = False,
+        adapters: AdapterSlots | None = None,
     ) -> None:
         """With `routes`, the cache ends with their layers, and each token's choice of experts is stored there.
 
@@ -59,10 +62,16 @@ class Decoder:
         self._kernels = kernels
         self.ranks = ranks = ranks or Ranks(kernels, Shard())
         self._routes = routes
-        self._defers = not (routes or ranks.by_requests or finishes)
+        self.adapters = adapters
+        self.marks = Marks(config, kernels) if adapters or config.vision else None
+        self._defers = not (
+            routes or ranks.by_requests or finishes or adapters or config.image_experts or config.parallel
+        )
         """Whether the last layer's MLP is left to `head`."""
         dimensions, scales = kernels.dimensions, config.scales
-        self._mixture = Mixture(config.experts, config.hidden, kernels, ranks) if config.experts else None
+        self._mixtures = [
+            Mixture(e, config.hidden, kernels, ranks) for e in (config.experts, config.image_experts) if e
+        ]
         self.load(weights)
         turns = rotations(config.rope, config.head_size, dimensions.max_length) * scales.attention**0.5
         self._rotations = kernels.backend.upload(turns)  # which multiply both Q and K
@@ -78,20 +87,19 @@ class Decoder:
         return sum(matrix.nbytes for layer in self._parameters.layers for matrix in layer.matrices)
 
     def load(self, weights: Weights) -> None:
-        self._parameters = read_parameters(self.config, self._kernels, weights, self.ranks.shard, self._mixture)
+        self._parameters = read_parameters(self.config, self._kernels, weights, self.ranks.shard, self._mixtures)
 
     def trunk(
         self, batch: Batch, results: Tensor, cache: list[Tensor], stored: Callable[[int], None] = lambda _: None
     ) -> None:
         """`stored` is told how many layers' KV has been queued."""
-        self._run(list(enumerate(self._parameters.layers)), batch, results, cache, stored)
+        self._run(range(self.config.layers), batch, results, cache, stored)
 
     def rehearse(self, batch: Batch, results: Tensor, block: Tensor) -> None:
         """A trunk of padding with one layer of each kind, which is enough to make every kernel compile."""
-        layers = list(enumerate(self._parameters.layers))
-        kinds = {layer.kind: (index, layer) for index, layer in layers}
-        cache = [block] * (len(layers) + (self._routes.layers if self._routes else 0))
-        self._run([*kinds.values(), layers[-1]], batch, results, cache, lambda _: None)
+        kinds, last = {layer.kind: index for index, layer in enumerate(self._parameters.layers)}, self.config.layers - 1
+        cache = [block] * (self.config.layers + (self._routes.layers if self._routes else 0))
+        self._run([*kinds.values(), last], batch, results, cache, lambda _: None)
 
     def head(self, picked: Tensor) -> Tensor:
         """The logits of the `picked` rows of the last trunk."""
@@ -99,16 +107,18 @@ class Decoder:
         kernels.gather(self._all_rows.residual, picked, rows.residual)
         if self._defers:
             kernels.gather(self._all_rows.attended, picked, rows.attended)
-            self._after_attention(self._parameters.layers[-1], rows, None)
+            self._after_attention(self.config.layers - 1, rows, None)
         else:
             kernels.gather(self._all_rows.update, picked, rows.update)
         self._add_norm(rows, rows.update, self._parameters.final_gain)
         self._linear(rows.normed, self._parameters.unembedding, logits)
+        if self.config.logits_cap:
+            kernels.cap(logits, self.config.logits_cap)
         return logits
 
     def _run(
         self,
-        layers: list[tuple[int, Layer]],
+        layers: Sequence[int],
         batch: Batch,
         results: Tensor,
         cache: list[Tensor],
@@ -116,17 +126,18 @@ class Decoder:
     ) -> None:
         kernels, ranks, rows = self._kernels, self.ranks, self._all_rows.first(len(batch.tokens))
         self._embed(batch, results, rows.residual)
-        for count, (index, layer) in enumerate(layers, 1):
-            self._store(layer, rows, rows.update if count > 1 else None, batch, cache[index])
+        for count, index in enumerate(layers, 1):
+            self._store(index, rows, rows.update if count > 1 else None, batch, cache[index])
             if ranks.shard.size == 1:
                 stored(index + 1)
-            kernels.attention(rows.qkv, cache[index], batch, ranks.part(rows.attended))
+            rule = self._parameters.layers[index].window, self.config.attention_cap
+            kernels.attention(rows.qkv, cache[index], batch, ranks.part(rows.attended), *rule)
             ranks.join(rows.attended)
             if ranks.shard.size > 1:  # only now is it known that every rank has stored its heads
                 stored(index + 1)
             if count == len(layers) and self._defers:
                 break
-            choices = self._after_attention(layer, rows, batch.positions)
+            choices = self._after_attention(index, rows, batch.positions)
             if self._routes and choices and (experts := self.config.experts):
                 extra, at = self._routes.place(experts.layers.index(index))
                 kernels.store_choices(choices, experts.top_k, batch, cache[extra - self._routes.layers], at)
@@ -136,27 +147,57 @@ class Decoder:
     def _embed(self, batch: Batch, results: Tensor, out: Tensor) -> None:
         self._kernels.embed(batch, results, self._parameters.embedding, self.ranks.part(out))
         self.ranks.join(out)
+        if self.marks and self.config.vision:
+            self._kernels.overlay(self.marks.features, self.marks.feature_rows[: len(out)], out)
 
-    def _store(self, layer: Layer, rows: _Activations, update: Tensor | None, batch: Batch, cache: Tensor) -> None:
+    def _store(self, index: int, rows: _Activations, update: Tensor | None, batch: Batch, cache: Tensor) -> None:
+        layer, turns = self._parameters.layers[index], self.marks.turns if self.marks else None
         self._add_norm(rows, update, layer.attention_gain)
-        self._kernels.linear(rows.normed, layer.qkv, rows.qkv)
-        self._kernels.rope_store(rows.qkv, layer.head_gains, self.config.epsilon, self._rotations, batch, cache)
+        self._product(rows.normed, layer.qkv, rows.qkv, (index, "qkv"))
+        self._kernels.rope_store(rows.qkv, layer.head_gains, self.config.epsilon, self._rotations, batch, cache, turns)
 
-    def _after_attention(self, layer: Layer, rows: _Activations, positions: Tensor | None) -> Tensor | None:
+    def _after_attention(self, index: int, rows: _Activations, positions: Tensor | None) -> Tensor | None:
         """Leaves the MLP's output in `update`, for the next norm to add. Gives the choice of experts, if any."""
-        self._linear(rows.attended, layer.output, rows.update)
-        self._add_norm(rows, rows.update, layer.mlp_gain)
+        kernels, layer, epsilon = self._kernels, self._parameters.layers[index], self.config.epsilon
+        self._linear(rows.attended, layer.output, rows.update, (index, "output"))
+        if layer.update_gains:
+            kernels.add_norm(rows.update, None, layer.update_gains[0], epsilon, rows.update)
+        # A parallel layer wants only the sum, and keeps the norm that attention had.
+        self._add_norm(rows, rows.update, layer.mlp_gain, rows.update if self.config.parallel else None)
+        choices = self._mlp(index, rows, positions)
+        if layer.update_gains:
+            kernels.add_norm(rows.update, None, layer.update_gains[1], epsilon, rows.update)
+        return choices
+
+    def _mlp(self, index: int, rows: _Activations, positions: Tensor | None) -> Tensor | None:
+        kernels, layer, count = self._kernels, self._parameters.layers[index], len(rows.normed)
         if isinstance(layer.mlp, ExpertLayer):
-            assert self._mixture, "it read the layer"
-            return self._mixture(layer.mlp, rows.normed, positions, rows.update)
-        self._kernels.gated_linear(rows.normed, layer.mlp.gate_up, rows.gate_up, self.ranks.part(rows.gated))
+            if not (layer.image_mlp and self.marks):
+                return self._mixtures[0](layer.mlp, rows.normed, positions, rows.update)
+            texts, images, aside = self.marks.text_rows[:count], self.marks.image_rows[:count], self.marks.aside[:count]
+            self._mixtures[0](layer.mlp, rows.normed, texts, rows.update)
+            self._mixtures[1](layer.image_mlp, rows.normed, images, aside)
+            kernels.overlay(aside, images, rows.update)
+            return None
+        if self.adapters or self.config.gelu:
+            self._product(rows.normed, layer.mlp.gate_up, rows.gate_up, (index, "gate_up"))
+            kernels.swiglu(rows.gate_up, self.ranks.part(rows.gated), self.config.gelu)
+        else:
+            kernels.gated_linear(rows.normed, layer.mlp.gate_up, rows.gate_up, self.ranks.part(rows.gated))
         self.ranks.join(rows.gated)
-        self._linear(rows.gated, layer.mlp.down, rows.update)
+        self._linear(rows.gated, layer.mlp.down, rows.update, (index, "down"))
         return None
 
-    def _add_norm(self, rows: _Activations, update: Tensor | None, gain: Tensor) -> None:
-        self._kernels.add_norm(rows.residual, update, gain, self._epsilon, rows.normed, self._share)
+    def _add_norm(self, rows: _Activations, update: Tensor | None, gain: Tensor, out: Tensor | None = None) -> None:
+        normed = rows.normed if out is None else out
+        self._kernels.add_norm(rows.residual, update, gain, self._epsilon, normed, self._share, self.config.centred)
 
-    def _linear(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
-        self._kernels.linear(x, weight, self.ranks.part(out))
+    def _linear(self, x: Tensor, weight: Matrix, out: Tensor, place: tuple[int, str] | None = None) -> None:
+        self._product(x, weight, self.ranks.part(out), place)
         self.ranks.join(out)
+
+    def _product(self, x: Tensor, weight: Matrix, out: Tensor, place: tuple[int, str] | None) -> None:
+        """This rank's columns. `place` is the layer and the product, by which adapters are found."""
+        self._kernels.linear(x, weight, out)
+        if self.adapters and self.marks and place:
+            self._kernels.add_low_rank(x, self.adapters.products[place], self.marks.slots, out)

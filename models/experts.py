@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from batonserve.kernels.experts import Groups
 from batonserve.kernels.interface import Kernels, Matrix
 from batonserve.kernels.tensor import Tensor
-from batonserve.models.config import Experts
 from batonserve.models.shard import Ranks, Shard
+from batonserve.models.traits import Experts
 from batonserve.models.weights import Parts, Weights
 
 
@@ -30,7 +30,7 @@ class Mixture:
         slots, dtype = self._rule.slots, kernels.dimensions.dtype
         if ranks.by_requests:
             self._rows, self._positions = zeros((rows, hidden), dtype), zeros((rows,), "int32")
-        self._logits = zeros((rows, experts.count * (1 + experts.wide_router)), "float32")
+        self._logits = zeros((rows, experts.count * (1 + experts.wide_router) + experts.gated), "float32")
         self._choices, self._weights = zeros((rows, slots), "int32"), zeros((rows, slots), "float32")
         counts, order = zeros((len(self._ours),), "int32"), zeros((len(self._ours), rows), "int32")
         self._groups = Groups(counts, order, self._ours.start, owners)
@@ -52,8 +52,11 @@ class Mixture:
 
         router = f"{prefix}.gate.weight", (experts.count, hidden)
         bias = f"{prefix}.gate.e_score_correction_bias", (experts.count,)
+        gate: Parts = {f"{prefix}.shared_expert_gate.weight": (1, hidden)} if experts.gated else {}
         return ExpertLayer(
-            self._kernels.matrix(weights.read_wide(*router) if experts.wide_router else weights.read(dict([router]))),
+            self._kernels.matrix(
+                weights.read_wide(*router) if experts.wide_router else weights.read(dict([router]) | gate)
+            ),
             weights.read_float32(*bias) if experts.biased else None,
             stack(("gate_proj", "up_proj"), experts.intermediate, hidden),
             stack(("down_proj",), hidden, experts.intermediate),

@@ -12,7 +12,9 @@ import re
 import numpy as np
 
 from batonserve.errors import BatonError
-from batonserve.models.config import Experts, ModelConfig
+from batonserve.models.architectures import find_architecture
+from batonserve.models.config import ModelConfig
+from batonserve.models.traits import Experts
 
 Arrays = dict[str, np.ndarray]
 _PUBLISHED_ERNIE = "Ernie4_5_ForCausalLM"
@@ -22,10 +24,10 @@ _NAMES = {
     "block_sparse_moe.input_linear.weight": "mlp.experts.gate_up_proj",
     "block_sparse_moe.output_linear.weight": "mlp.experts.down_proj",
     "block_sparse_moe.": "mlp.",
-    "mlp.gate.moe_statics.": "mlp.gate.",
+    "gate.moe_statics.": "gate.",
     "mlp.moe_statics.": "mlp.gate.",
 }
-_RENAMING = re.compile("|".join(map(re.escape, _NAMES)))
+_OF_THE_DECODER = re.compile(r"model\.(layers|mtp_\w+)\.|lm_head\.")
 
 
 def standardise(arrays: Arrays, config: ModelConfig, layout: str) -> Arrays:
@@ -34,9 +36,9 @@ def standardise(arrays: Arrays, config: ModelConfig, layout: str) -> Arrays:
     arrays = {("model" + name[5:] if name.startswith("ernie.") else name): array for name, array in arrays.items()}
     if config.tied:
         arrays.pop("lm_head.weight", None)
-    arrays = {_RENAMING.sub(lambda found: _NAMES[found[0]], name): array for name, array in arrays.items()}
+    arrays = {standard_name(name, config): array for name, array in arrays.items()}
+    standard = {name: arrays.pop(name) for name in list(arrays) if not _OF_THE_DECODER.match(name)}
     turned = _turned(arrays, config, known)
-    standard: Arrays = {}
     for name, array in arrays.items():
         stem, module, kind = _parts(name)
         if (kind == "weight" and turned.get(module) and array.ndim == 2) or f"{stem}.{module}.super_scales" in arrays:
@@ -56,7 +58,36 @@ def standardise(arrays: Arrays, config: ModelConfig, layout: str) -> Arrays:
             standard.setdefault(
                 name.removesuffix("weight") + "bias", np.zeros(len(standard[name]), standard[name].dtype)
             )
+    if config.image_experts:
+        standard |= _by_expert(_take_image_experts(standard, config.image_experts), config.image_experts)
     return _by_expert(standard, config.experts) if config.experts else standard
+
+
+def standard_name(name: str, config: ModelConfig) -> str:
+    for theirs, ours in (find_architecture(config.architecture).names | _NAMES).items():
+        name = name.replace(theirs, ours)
+    return name
+
+
+def _take_image_experts(arrays: Arrays, experts: Experts) -> Arrays:
+    """Baidu's files number them after the text's, and keep their router and bias beside the text's."""
+    taken: Arrays = {}
+    for name in list(arrays):
+        layer, _, rest = name.partition(".mlp.")
+        numbered, ours = re.fullmatch(r"experts\.(\d+)(\..*)", rest), f"{layer}.mlp.images."
+        if rest.startswith("images."):
+            taken[name] = arrays.pop(name)
+        elif rest.startswith("shared_experts."):
+            taken[ours + rest] = arrays[name]
+        elif rest == "gate.weight_1":
+            taken[ours + "gate.weight"] = arrays[name].T
+        elif rest == "gate.e_score_correction_bias" and arrays[name].size == 2 * experts.count:
+            arrays[name], taken[ours + rest] = arrays[name].reshape(2, -1)
+        elif numbered and int(numbered[1]) >= experts.count and f"{layer}.mlp.gate.weight_1" in arrays:
+            taken[f"{ours}experts.{int(numbered[1]) - experts.count}{numbered[2]}"] = arrays.pop(name)
+    for name in [name for name in arrays if name.endswith(".gate.weight_1")]:
+        del arrays[name]
+    return taken
 
 
 def _by_expert(arrays: Arrays, experts: Experts) -> Arrays:
@@ -88,6 +119,8 @@ def _tell_layout(arrays: Arrays, config: ModelConfig) -> str | None:
     fused = any("qkv_proj" in name for name in arrays)
     if any(name.startswith("ernie.") for name in arrays):
         return "paddle"
+    if config.vision:
+        return "torch"
     if not config.architecture.startswith("Ernie") and config.writer != "paddleformers":
         return None if fused else "torch"
     if not fused:

@@ -13,6 +13,17 @@ from batonserve.models.weights import Parts, Weights
 
 
 @dataclass(frozen=True)
+class Product:
+    """Matrices that run as one."""
+
+    parts: dict[str, int]
+    """Each one's name within its layer, and its outputs."""
+    inputs: int
+    rows: np.ndarray
+    """Those of the joined matrix that this rank has."""
+
+
+@dataclass(frozen=True)
 class DenseLayer:
     gate_up: Matrix
     down: Matrix
@@ -26,16 +37,25 @@ class Layer:
     output: Matrix
     mlp_gain: Tensor
     mlp: DenseLayer | ExpertLayer
+    image_mlp: ExpertLayer | None
+    update_gains: tuple[Tensor, ...]
+    """Of the norms after attention and after the MLP, where there are such."""
+    window: int
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
         """Those that can be quantised."""
-        return self.qkv, self.output, self.mlp.gate_up, self.mlp.down
+        mlps = filter(None, (self.mlp, self.image_mlp))
+        return self.qkv, self.output, *(matrix for mlp in mlps for matrix in (mlp.gate_up, mlp.down))
 
     @property
     def kind(self) -> tuple[object, ...]:
         """Layers of one kind run the same kernels. A checkpoint may have quantised only some."""
-        return type(self.mlp), *(m.packing and (m.packing.scheme, m.packing.prepares) for m in self.matrices)
+        return (
+            type(self.mlp),
+            self.window,
+            *(m.packing and (m.packing.scheme, m.packing.prepares) for m in self.matrices),
+        )
 
 
 @dataclass(frozen=True)
@@ -47,47 +67,63 @@ class Parameters:
 
 
 def read_parameters(
-    config: ModelConfig, kernels: Kernels, weights: Weights, shard: Shard, mixture: Mixture | None
+    config: ModelConfig, kernels: Kernels, weights: Weights, shard: Shard, mixtures: list[Mixture]
 ) -> Parameters:
     """A rank has some columns of the embedding and some rows of the unembedding, so only a lone rank ties them."""
     table, name = (config.vocabulary, config.hidden), "model.embed_tokens.weight"
     unembedding = embedding = kernels.matrix(weights.read_columns(name, table, shard.rank, shard.size))
-    layers = [read_layer(config, weights, shard, mixture, "model.layers", index) for index in range(config.layers)]
+    layers = [read_layer(config, weights, shard, mixtures, "model.layers", index) for index in range(config.layers)]
     if shard.size > 1 or not config.tied:
         rows = shard.rows(config.vocabulary)
         unembedding = kernels.matrix(weights.read({name if config.tied else "lm_head.weight": table}, rows))
-    final_gain = weights.read_gain("model.norm.weight", config.hidden, config.scales.logits)
+    read_gain = weights.read_offset_gain if config.offset_gains else weights.read_gain
+    final_gain = read_gain("model.norm.weight", config.hidden, config.scales.logits)
     return Parameters(embedding, layers, final_gain, unembedding)
 
 
 def read_layer(
-    config: ModelConfig, weights: Weights, shard: Shard, mixture: Mixture | None, stack: str, index: int
+    config: ModelConfig, weights: Weights, shard: Shard, mixtures: list[Mixture], stack: str, index: int
 ) -> Layer:
-    def matrix(outputs: dict[str, int], inputs: int, biased: bool, rows: np.ndarray | None = None) -> Matrix:
-        rows = shard.rows(max(outputs.values()), len(outputs)) if rows is None else rows
-        parts: Parts = {f"{prefix}.{name}.weight": (count, inputs) for name, count in outputs.items()}
-        return weights.read_matrix(parts, rows, biased)
+    """`mixtures` has the text's experts, and then the images'."""
 
-    def gains(size: int, *names: str) -> Tensor:
-        return weights.read({f"{prefix}.{name}.weight": (size,) for name in names})
+    def matrix(name: str, biased: bool) -> Matrix:
+        product = shapes[name]
+        parts: Parts = {f"{prefix}.{part}.weight": (count, product.inputs) for part, count in product.parts.items()}
+        return weights.read_matrix(parts, product.rows, biased)
 
-    def mlp() -> DenseLayer | ExpertLayer:
-        if mixture and config.experts and index in config.experts.layers:
-            return mixture.read(weights, f"{prefix}.mlp")
-        gate_up = matrix({"mlp.gate_proj": inner, "mlp.up_proj": inner}, hidden, config.mlp_bias)
-        return DenseLayer(gate_up, matrix({"mlp.down_proj": hidden}, inner, config.mlp_bias))
+    def gain(name: str) -> Tensor:
+        name = f"{prefix}.{name}_layernorm.weight"
+        return weights.read_offset_gain(name, hidden, 1) if config.offset_gains else weights.read({name: (hidden,)})
 
-    prefix, size, hidden, inner = f"{stack}.{index}", config.head_size, config.hidden, config.intermediate
-    queries, keys = config.heads * size, config.kv_heads * size
-    qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+    prefix, size, hidden, shapes = f"{stack}.{index}", config.head_size, config.hidden, products(config, shard)
+    sparse = mixtures if config.experts and index in config.experts.layers else []
+    heads: Parts = {f"{prefix}.self_attn.{name}_norm.weight": (size,) for name in "qk"}
     return Layer(
-        attention_gain=gains(hidden, "input_layernorm"),
-        qkv=matrix(qkv, hidden, config.qkv_bias, _qkv_rows(config, shard)),
-        head_gains=gains(size, "self_attn.q_norm", "self_attn.k_norm").view((2, size)) if config.qk_norm else None,
-        output=matrix({"self_attn.o_proj": hidden}, queries, config.output_bias),
-        mlp_gain=gains(hidden, "post_attention_layernorm"),
-        mlp=mlp(),
+        attention_gain=gain("input"),
+        qkv=matrix("qkv", config.qkv_bias),
+        head_gains=weights.read(heads).view((2, size)) if config.qk_norm else None,
+        output=matrix("output", config.output_bias),
+        mlp_gain=gain("input" if config.parallel else "pre_feedforward" if config.sandwiched else "post_attention"),
+        mlp=sparse[0].read(weights, f"{prefix}.mlp")
+        if sparse
+        else DenseLayer(matrix("gate_up", config.mlp_bias), matrix("down", config.mlp_bias)),
+        image_mlp=sparse[1].read(weights, f"{prefix}.mlp.images") if sparse[1:] else None,
+        update_gains=(gain("post_attention"), gain("post_feedforward")) if config.sandwiched else (),
+        window=config.windows[index] if config.windows else 0,
     )
+
+
+def products(config: ModelConfig, shard: Shard) -> dict[str, Product]:
+    """Those of a dense layer."""
+    hidden, inner = config.hidden, config.intermediate
+    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+    qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+    return {
+        "qkv": Product(qkv, hidden, _qkv_rows(config, shard)),
+        "output": Product({"self_attn.o_proj": hidden}, queries, shard.rows(hidden)),
+        "gate_up": Product({"mlp.gate_proj": inner, "mlp.up_proj": inner}, hidden, shard.rows(inner, 2)),
+        "down": Product({"mlp.down_proj": hidden}, inner, shard.rows(hidden)),
+    }
 
 
 def _qkv_rows(config: ModelConfig, shard: Shard) -> np.ndarray:

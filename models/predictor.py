@@ -26,7 +26,7 @@ class Predictor(Decoder):
     def load(self, weights: Weights) -> None:
         """After the target."""
         hidden = self.config.hidden
-        layer = read_layer(self.config, weights, self.ranks.shard, self._mixture, "model.mtp_block", 0)
+        layer = read_layer(self.config, weights, self.ranks.shard, self._mixtures, "model.mtp_block", 0)
         self._parameters = replace(self._target._parameters, layers=[layer])
         self._gains = [weights.read_gain(f"model.mtp_{part}_norm.0.weight", hidden, 1) for part in ("emb", "hidden")]
         weight = weights.read({"model.mtp_linear_proj.0.weight": (hidden, 2 * hidden)})
@@ -37,7 +37,7 @@ class Predictor(Decoder):
         """Store the KV of the step that the target has just taken. The `batch` has each row's next token."""
         rows, theirs = (model._all_rows.first(len(batch.tokens)) for model in (self, self._target))
         self._fuse(batch, results, theirs.residual, theirs.update, rows.residual)
-        self._store(self._parameters.layers[0], rows, None, batch, cache)
+        self._store(0, rows, None, batch, cache)
 
     def start_from(self, picked: Tensor) -> None:
         """The next trunk goes on from these rows of the target's last step. Later ones go on from the head before."""

@@ -9,7 +9,7 @@ import numpy as np
 from batonserve.errors import BatonError
 from batonserve.kernels.interface import Dimensions, Kernels
 from batonserve.kernels.tensor import Tensor, nbytes
-from batonserve.models.config import Experts
+from batonserve.models.traits import Experts
 
 _ROWS_A_READ = 8192
 _MOST_BYTES = 3 * 2**24

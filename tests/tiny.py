@@ -52,6 +52,14 @@ MIXTURES = {
     "ernie-moe": ("Ernie4_5_Moe", {"num_hidden_layers": 3, "moe_num_experts": 7, "moe_k": 2, **_INNER}),
     "granite-moe": ("GraniteMoe", {"num_local_experts": 5, "num_experts_per_tok": 2, **_FACTORS}),
 }
+_CAPS = {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 40}
+OTHERS = {
+    "mistral": ("Mistral", {"sliding_window": 21}),
+    "mixtral": ("Mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "gemma2": ("Gemma2", {"sliding_window": 21, **_CAPS}),
+    "qwen2-moe": ("Qwen2Moe", {"num_experts": 6, "shared_expert_intermediate_size": 88, **_INNER}),
+    "cohere": ("Cohere", {"logit_scale": 0.4}),
+}
 
 
 class Checkpoints:

@@ -4,6 +4,7 @@ import numpy as np
 from numba import prange
 
 from batonserve.kernels.cpu.lanes import LANES, compiled, compiled_parallel, dot, exp, fma, get, load, put, splat, store
+from batonserve.kernels.cpu.rowwise import capped
 
 
 @compiled
@@ -38,6 +39,8 @@ def _share(
     words: np.ndarray,
     out: np.ndarray,
     block_size: int,
+    window: int,
+    cap: float,
     thread: int,
     threads: int,
 ) -> None:
@@ -55,6 +58,10 @@ def _share(
             for offset in range(block_size):
                 slots[index * block_size + offset] = block_at + offset * size
                 scale_slots[index * block_size + offset] = (block_at + block_size * size) // 4 + offset
+        if 0 < window < keys:
+            for key in range(window):
+                slots[key], scale_slots[key] = slots[keys - window + key], scale_slots[keys - window + key]
+            keys = window
         turn = (thread + row) % threads
         for head in range(turn * heads // threads, (turn + 1) * heads // threads if keys else 0):
             query_at, keys_at = row * qkv.shape[1] + head * size, head // (heads // kv_heads) * head_span
@@ -63,6 +70,8 @@ def _share(
                 score = dot(qkv, query_at, cache, slots[key] + keys_at, size) * scale
                 if scales.size:
                     score *= scales[scale_slots[key] + keys_at // 4]
+                if cap:
+                    score = capped(score, np.float32(cap))
                 put(weights, key, score)
                 top = max(top, score)
             for key in range(keys):
@@ -86,8 +95,10 @@ def attention(
     words: np.ndarray,
     out: np.ndarray,
     block_size: int,
+    window: int,
+    cap: float,
     threads: int,
 ) -> None:
     """`scales` is a quantised cache read as flat float32, and else empty."""
     for thread in prange(threads):
-        _share(qkv, cache, scales, positions, tables, words, out, block_size, np.int64(thread), threads)
+        _share(qkv, cache, scales, positions, tables, words, out, block_size, window, cap, np.int64(thread), threads)

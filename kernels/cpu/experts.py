@@ -16,6 +16,7 @@ def route(
     experts: int,
     top_k: int,
     floor: float,
+    gated: bool,
     choices: np.ndarray,
     weights: np.ndarray,
 ) -> None:
@@ -23,7 +24,7 @@ def route(
     shares, scores = np.empty(experts, np.float32), np.empty(experts, np.float32)
     for row in range(len(logits)):
         shares[:] = 0
-        for column in range(logits.shape[1]):
+        for column in range(logits.shape[1] - gated):
             shares[column % experts] += logits[row, column]
         peak, mass = shares.max(), np.float32(0)
         for expert in range(experts):
@@ -33,14 +34,15 @@ def route(
             shares[expert] /= mass
             score = shares[expert] + bias[expert] if bias.size else shares[expert]
             scores[expert] = score if score > -1e30 else -1e30
-        mass = np.float32(0)
+        mass, one = np.float32(0), np.float32(1)
+        common = one / (one + exp(-logits[row, -1])) if gated else one
         for slot in range(top_k):
             best = scores.argmax()
             choices[row, slot], weights[row, slot], scores[best] = best, shares[best], -np.inf
             mass += shares[best]
         for slot in range(choices.shape[1]):
             if slot >= top_k:
-                choices[row, slot], weights[row, slot] = experts + slot - top_k, 1
+                choices[row, slot], weights[row, slot] = experts + slot - top_k, common
             elif floor >= 0:
                 weights[row, slot] /= max(mass, np.float32(floor))
             if positions.size and positions[row] < 0:

@@ -5,11 +5,12 @@ import numpy as np
 
 from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
-from batonserve.kernels.batch import Batch, Draws
-from batonserve.kernels.cpu import attention, editing, experts, matmul, packed, rowwise, sampling
+from batonserve.kernels.batch import Batch, Draws, Turns
+from batonserve.kernels.cpu import attention, editing, experts, low_rank, matmul, packed, rowwise, sampling
 from batonserve.kernels.edits import Edits
 from batonserve.kernels.experts import Groups, Routing
 from batonserve.kernels.interface import Dimensions, Kernels, Matrix, Upload
+from batonserve.kernels.low_rank import LowRank
 from batonserve.kernels.packing import SPAN, Packed, Packing, padded
 from batonserve.kernels.tensor import NUMPY_TYPES, Tensor, as_bytes, convert
 
@@ -55,14 +56,25 @@ class CpuKernels(Kernels):
     def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         np.take(x.array, rows.array, axis=0, out=out.array)
 
+    def overlay(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        wanted = rows.array >= 0
+        out.array[wanted] = x.array[rows.array[wanted]]
+
     def join_columns(self, parts: Tensor, out: Tensor) -> None:
         out.array[...] = np.hstack(list(parts.array))[:, : out.shape[1]]
 
     def add_norm(
-        self, residual: Tensor, update: Tensor | None, gain: Tensor, epsilon: float, out: Tensor, share: float = 1.0
+        self,
+        residual: Tensor,
+        update: Tensor | None,
+        gain: Tensor,
+        epsilon: float,
+        out: Tensor,
+        share: float = 1.0,
+        centred: bool = False,
     ) -> None:
         added = self._no_rows if update is None else update.array
-        rowwise.add_norm(residual.array, added, gain.array, epsilon, out.array, share)
+        rowwise.add_norm(residual.array, added, gain.array, epsilon, out.array, share, centred)
 
     def linear(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
         if weight.packing:
@@ -70,8 +82,16 @@ class CpuKernels(Kernels):
         bias = self._no_vector if weight.bias is None else weight.bias.array
         matmul.linear(convert(x.array, "float32"), weight.data.array, bias, out.array, self._threads)
 
-    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
-        rowwise.swiglu(gate_up.array, out.array)
+    def swiglu(self, gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
+        rowwise.swiglu(gate_up.array, out.array, gelu)
+
+    def cap(self, x: Tensor, limit: float) -> None:
+        rowwise.cap(x.array, limit)
+
+    def add_low_rank(self, x: Tensor, weights: LowRank, slots: Tensor, out: Tensor) -> None:
+        factors = weights.store.array, weights.down_at, weights.up_at, weights.rank
+        edges = np.cumsum([0, *weights.widths])
+        low_rank.add_low_rank(x.array, *factors, edges, weights.columns.array, slots.array, out.array)
 
     def route(
         self,
@@ -85,7 +105,9 @@ class CpuKernels(Kernels):
         biases = np.empty(0, np.float32) if bias is None else bias.array
         places = np.empty(0, np.int32) if positions is None else positions.array
         floor = -1.0 if rule.floor is None else rule.floor
-        experts.route(logits.array, biases, places, rule.experts, rule.top_k, floor, choices.array, weights.array)
+        experts.route(
+            logits.array, biases, places, rule.experts, rule.top_k, floor, rule.gated, choices.array, weights.array
+        )
 
     def group(self, choices: Tensor, groups: Groups) -> None:
         experts.group(choices.array.ravel(), groups.first, groups.stride, groups.counts.array, groups.order.array)
@@ -101,7 +123,7 @@ class CpuKernels(Kernels):
             experts.grouped_linear(convert(inputs, "float32"), weight.data.array, counts, product, self._threads)
         if outputs != weight.outputs:
             whole, product = product, np.empty((len(slots), outputs), product.dtype)
-            rowwise.swiglu(whole, product)
+            rowwise.swiglu(whole, product, False)
         out.array.reshape(-1, outputs)[slots] = product
 
     def combine(self, parts: Tensor, choices: Tensor, weights: Tensor, out: Tensor) -> None:
@@ -113,22 +135,37 @@ class CpuKernels(Kernels):
         experts.store_choices(choices.array[:, :top_k], *_paging(batch), target)
 
     def rope_store(
-        self, qkv: Tensor, gains: Tensor | None, epsilon: float, rotations: Tensor, batch: Batch, cache: Tensor
+        self,
+        qkv: Tensor,
+        gains: Tensor | None,
+        epsilon: float,
+        rotations: Tensor,
+        batch: Batch,
+        cache: Tensor,
+        turns: Turns | None = None,
     ) -> None:
         normalising = self._no_rows if gains is None else gains.array
+        places = turns.places.array[np.tile(turns.axes.array, 2), : len(qkv)].T if turns else None
+        angles = (
+            rotations.array[batch.positions.array]
+            if places is None
+            else np.take_along_axis(rotations.array, places, 0).copy()
+        )
         if not self.dimensions.kv_codes:
-            return rowwise.rope_store(qkv.array, normalising, epsilon, rotations.array, *_paging(batch), cache.array)
+            return rowwise.rope_store(qkv.array, normalising, epsilon, angles, *_paging(batch), cache.array)
         (blocks, _, kv_heads, _, size), block_size = cache.shape, self.dimensions.block_size
         no_cache = self._no_vector.reshape(0, 2, kv_heads, block_size, size)
-        rowwise.rope_store(qkv.array, normalising, epsilon, rotations.array, *_paging(batch), no_cache)
+        rowwise.rope_store(qkv.array, normalising, epsilon, angles, *_paging(batch), no_cache)
         heads = np.ascontiguousarray(convert(qkv.array.reshape(len(qkv), -1, size)[:, -2 * kv_heads :], "float32"))
         stored = as_bytes(cache).array.reshape(blocks, 2 * kv_heads, -1)
         packed.store_codes(heads, *_paging(batch), stored, block_size, cache.dtype == "float8")
 
-    def attention(self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor) -> None:
+    def attention(
+        self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor, window: int = 0, cap: float = 0.0
+    ) -> None:
         scales = cache.array.reshape(-1).view(np.float32) if self.dimensions.kv_codes else self._no_scales
-        size = self.dimensions.block_size
-        attention.attention(qkv.array, cache.array, scales, *_paging(batch), out.array, size, self._threads)
+        shape = self.dimensions.block_size, window, float(cap)
+        attention.attention(qkv.array, cache.array, scales, *_paging(batch), out.array, *shape, self._threads)
 
     def edit(self, logits: Tensor, edits: Edits, out: Tensor) -> None:
         editing.edit(logits.array, edits, out.array)

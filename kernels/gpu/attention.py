@@ -2,7 +2,8 @@
 
 Keys are taken a block at a time, always from the cache, by one routine. Blocks form segments at absolute positions.
 Each segment starts a fresh softmax, and segments are folded left to right by one function. Prefill walks a tile's
-segments in turn; decode computes them side by side and folds them afterwards. A masked key changes nothing.
+segments in turn; decode computes them side by side and folds them afterwards. A masked key changes nothing,
+so the blocks before a sliding window may be skipped or not.
 A softmax under way is a tuple of each row's peak, its mass, and its weighted sum of values.
 
 A quantised cache is multiplied as codes. Its scales go on the scores and on the weights, which are far fewer.
@@ -15,6 +16,7 @@ import triton.language as tl
 
 from batonserve.kernels import batch
 from batonserve.kernels.gpu.launch import await_inputs, peek
+from batonserve.kernels.gpu.rowwise import capped
 
 _TILE_COUNT, _TILES_AT = tl.constexpr(batch.TILE_COUNT), tl.constexpr(batch.TILES_AT)
 _SEGMENT_COUNT, _SEGMENTS_AT = tl.constexpr(batch.SEGMENT_COUNT), tl.constexpr(batch.SEGMENTS_AT)
@@ -37,6 +39,8 @@ def _walk(
     KV_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
     SPAN: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
 ) -> tl.tuple:
     """Add blocks `first` to `stop` to the running softmax of the program's KV head.
 
@@ -68,12 +72,16 @@ def _walk(
             filled = tl.arange(0, BLOCK) < (BLOCK if positions is None else length - index * BLOCK)
             scores *= tl.load(steps, filled, other=0.0)[None, :]
             value_steps = tl.load(steps + KV_HEADS * height * size // 4, filled, other=0.0)
+        if CAP:
+            scores = capped(scores, CAP * size**0.5)
         if SPAN:  # noqa: SIM102 - the outer test is made when compiling
             if index % SPAN == 0:
                 folded = _fold(folded, (peak, mass, sums))
                 peak, mass, sums = _fresh(query.shape[0], size)
         if positions is not None:
             scores = tl.where(key_positions[None, :] <= positions[:, None], scores, float("-inf"))
+            if WINDOW:
+                scores = tl.where(key_positions[None, :] > positions[:, None] - WINDOW, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(tl.fma(scores, tl.full(scores.shape, scale, tl.float32), -new_peak[:, None]))
         shrink = tl.exp2(peak - new_peak)
@@ -117,6 +125,8 @@ def prefill(
     BLOCK: tl.constexpr,
     SEGMENT: tl.constexpr,
     ROWS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """A tile's rows are consecutive tokens times the query heads that share one KV head."""
@@ -135,8 +145,19 @@ def prefill(
         query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + element)
         whole, blocks = (start + 1) // BLOCK, tl.cdiv(start + count, BLOCK)
         at, length, done, now = start + offset, start + count, _fresh(ROWS, SIZE), _fresh(ROWS, SIZE)
-        done, now = _walk(query, done, now, cache, cache_tiles, table, 0, whole, None, length, KV_HEADS, BLOCK, span)
-        done, now = _walk(query, done, now, cache, None, table, whole, blocks, at, length, KV_HEADS, BLOCK, span)
+        inner = 0
+        if WINDOW:  # some of the tile's rows have left the blocks before `inner` behind
+            oldest = tl.maximum(start + 1 - WINDOW, 0) // BLOCK
+            inner = tl.minimum(tl.cdiv(tl.maximum(length - WINDOW, 0), BLOCK), whole)
+            done, now = _walk(
+                query, done, now, cache, None, table, oldest, inner, at, length, KV_HEADS, BLOCK, span, WINDOW, CAP
+            )
+        done, now = _walk(
+            query, done, now, cache, cache_tiles, table, inner, whole, None, length, KV_HEADS, BLOCK, span, WINDOW, CAP
+        )
+        done, now = _walk(
+            query, done, now, cache, None, table, whole, blocks, at, length, KV_HEADS, BLOCK, span, WINDOW, CAP
+        )
         _, mass, sums = _fold(done, now)
         tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, _finish(mass, sums), token[:, None] < count)
 
@@ -158,6 +179,8 @@ def decode(
     BLOCK: tl.constexpr,
     SEGMENT: tl.constexpr,
     ROWS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """One segment of one token, for the query heads that share one KV head."""
@@ -176,11 +199,17 @@ def decode(
         first = segment * span
         stop, at = tl.minimum(first + span, position // BLOCK + 1), tl.full((ROWS,), position, tl.int32)
         now = _fresh(ROWS, SIZE)
-        if cache_tiles is not None:
+        if WINDOW:
+            first = tl.maximum(first, tl.maximum(position + 1 - WINDOW, 0) // BLOCK)
+        elif cache_tiles is not None:
             edge = tl.minimum(stop, (position + 1) // BLOCK)
-            now = _walk(query, now, now, cache, cache_tiles, table, first, edge, None, 0, KV_HEADS, BLOCK, 0)[1]
+            now = _walk(
+                query, now, now, cache, cache_tiles, table, first, edge, None, 0, KV_HEADS, BLOCK, 0, WINDOW, CAP
+            )[1]
             first = edge
-        p, m, s = _walk(query, now, now, cache, None, table, first, stop, at, position + 1, KV_HEADS, BLOCK, 0)[1]
+        p, m, s = _walk(
+            query, now, now, cache, None, table, first, stop, at, position + 1, KV_HEADS, BLOCK, 0, WINDOW, CAP
+        )[1]
         tl.store(partial_scales + 2 * slot, p, real)
         tl.store(partial_scales + 2 * slot + 1, m, real)
         tl.store(partial_sums + slot[:, None] * SIZE + element, s, real[:, None])

@@ -22,16 +22,18 @@ def route(
     TOP_K: tl.constexpr,
     SLOTS: tl.constexpr,
     FLOOR: tl.constexpr,
+    GATED: tl.constexpr,
     EXPERT_TILE: tl.constexpr,
     SLOT_TILE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     row, expert, slot = tl.program_id(0).to(tl.int64), tl.arange(0, EXPERT_TILE), tl.arange(0, SLOT_TILE)
     real = expert < EXPERTS
+    logits += row * (TERMS * EXPERTS + GATED)
     await_inputs(CHAINED)
     values = tl.where(real, 0.0, -float("inf"))
     for term in tl.static_range(TERMS):
-        values += tl.load(logits + (row * TERMS + term) * EXPERTS + expert, real, other=0.0)
+        values += tl.load(logits + term * EXPERTS + expert, real, other=0.0)
     shares = tl.exp(values - tl.max(values))
     shares /= tl.sum(shares)
     scores = shares if bias is None else shares + tl.load(bias + expert, real, other=0.0)
@@ -45,6 +47,8 @@ def route(
         scores, mass = tl.where(expert == best, -float("inf"), scores), mass + share
     if FLOOR is not None:
         chosen_shares = tl.where(slot < TOP_K, chosen_shares / tl.maximum(mass, FLOOR), 1.0)
+    if GATED:
+        chosen_shares = tl.where(slot < TOP_K, chosen_shares, tl.sigmoid(tl.load(logits + EXPERTS)))
     if positions is not None:
         chosen = tl.where(tl.load(positions + row) < 0, _EMPTY, chosen)
     tl.store(choices + row * SLOTS + slot, chosen, slot < SLOTS)

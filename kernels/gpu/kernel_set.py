@@ -4,17 +4,18 @@ from triton import cdiv, next_power_of_2
 
 from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
-from batonserve.kernels.batch import Batch, Draws
+from batonserve.kernels.batch import Batch, Draws, Turns
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.edits import Edits
 from batonserve.kernels.experts import Groups, Routing
-from batonserve.kernels.gpu import editing, rowwise, sampling
+from batonserve.kernels.gpu import editing, low_rank, rowwise, sampling
 from batonserve.kernels.gpu.launch import INTERPRETED, Launcher, card_of
 from batonserve.kernels.gpu.mixture import Mixture
 from batonserve.kernels.gpu.packed_products import PackedProducts, need_float8
 from batonserve.kernels.gpu.paged import PagedAttention
 from batonserve.kernels.gpu.products import Products
 from batonserve.kernels.interface import Dimensions, Kernels, Matrix, Upload
+from batonserve.kernels.low_rank import LowRank
 from batonserve.kernels.packing import Packed
 from batonserve.kernels.tensor import Tensor, as_bytes
 
@@ -55,16 +56,27 @@ class TritonKernels(Kernels):
     def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         self._gather(x, rows, None, out)
 
+    def overlay(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        count, width = out.shape
+        self._launch.for_rows(count)(rowwise.overlay, (count, cdiv(width, 1024)), x, rows, out, width, TILE=1024)
+
     def join_columns(self, parts: Tensor, out: Tensor) -> None:
         (rows, width), part = out.shape, parts.shape[2]
         self._launch(rowwise.join_columns, (rows, cdiv(width, 1024)), parts, out, part, width, TILE=1024)
 
     def add_norm(
-        self, residual: Tensor, update: Tensor | None, gain: Tensor, epsilon: float, out: Tensor, share: float = 1.0
+        self,
+        residual: Tensor,
+        update: Tensor | None,
+        gain: Tensor,
+        epsilon: float,
+        out: Tensor,
+        share: float = 1.0,
+        centred: bool = False,
     ) -> None:
         rows, width = residual.shape
         tile = next_power_of_2(width)
-        arguments = residual, update, gain, out, epsilon, share, width, tile
+        arguments = residual, update, gain, out, epsilon, share, centred, width, tile
         self._launch.for_rows(rows)(rowwise.add_norm, (rows,), *arguments, num_warps=min(16, max(1, tile // 512)))
 
     def linear(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
@@ -86,9 +98,16 @@ class TritonKernels(Kernels):
             self.backend.matmul(x, weight.data, scratch)
             self.swiglu(scratch, out)
 
-    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
+    def swiglu(self, gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
         rows, width = out.shape
-        self._launch.for_rows(rows)(rowwise.swiglu, (rows * cdiv(width, 2048),), gate_up, out, width, TILE=2048)
+        self._launch.for_rows(rows)(rowwise.swiglu, (rows * cdiv(width, 2048),), gate_up, out, gelu, width, TILE=2048)
+
+    def cap(self, x: Tensor, limit: float) -> None:
+        rows, width = x.shape
+        self._launch.for_rows(rows)(rowwise.cap, (rows, cdiv(width, 2048)), x, limit, width, TILE=2048)
+
+    def add_low_rank(self, x: Tensor, weights: LowRank, slots: Tensor, out: Tensor) -> None:
+        low_rank.add_low_rank(self._launch, x, weights, slots, out)
 
     def route(
         self,
@@ -114,7 +133,14 @@ class TritonKernels(Kernels):
         self.mixture.store_choices(choices, top_k, batch, as_bytes(cache), at, self.dimensions.block_size)
 
     def rope_store(
-        self, qkv: Tensor, gains: Tensor | None, epsilon: float, rotations: Tensor, batch: Batch, cache: Tensor
+        self,
+        qkv: Tensor,
+        gains: Tensor | None,
+        epsilon: float,
+        rotations: Tensor,
+        batch: Batch,
+        cache: Tensor,
+        turns: Turns | None = None,
     ) -> None:
         _, _, kv_heads, height, size = cache.shape
         grid = len(qkv), cdiv(qkv.shape[1] // size, 16)
@@ -123,6 +149,7 @@ class TritonKernels(Kernels):
             rowwise.rope_store,
             grid,
             *arguments,
+            *((turns.places, turns.axes, turns.places.shape[1]) if turns else (None, None, 0)),
             self.dimensions.heads,
             kv_heads,
             size,
@@ -131,8 +158,10 @@ class TritonKernels(Kernels):
             TILE=16,
         )
 
-    def attention(self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor) -> None:
-        self.paged(qkv, cache, batch, out)
+    def attention(
+        self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor, window: int = 0, cap: float = 0.0
+    ) -> None:
+        self.paged(qkv, cache, batch, out, (window, cap))
 
     def edit(self, logits: Tensor, edits: Edits, out: Tensor) -> None:
         editing.edit(self._launch, logits, edits, out)

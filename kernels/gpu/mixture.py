@@ -21,7 +21,7 @@ class Mixture:
         self, logits: Tensor, bias: Tensor | None, positions: Tensor | None, rule: Routing, *outputs: Tensor
     ) -> None:
         rows, width = logits.shape
-        shape = rule.experts, width // rule.experts, rule.top_k, rule.slots, rule.floor
+        shape = rule.experts, (width - rule.gated) // rule.experts, rule.top_k, rule.slots, rule.floor, int(rule.gated)
         tiles = next_power_of_2(rule.experts), next_power_of_2(rule.slots)
         launch = self._launch.for_rows(rows)
         launch(experts.route, (rows,), logits, bias, positions, *outputs, *shape, *tiles, num_warps=1)

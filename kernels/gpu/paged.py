@@ -14,6 +14,8 @@ from batonserve.kernels.interface import Dimensions
 from batonserve.kernels.tensor import Tensor
 
 _FEW_SEQUENCES = 64
+Rule = tuple[int, float]
+"""The window and the cap, each 0 for none."""
 
 
 @dataclass(frozen=True)
@@ -44,27 +46,42 @@ class PagedAttention:
         partials = self.layout.max_segments * dimensions.heads
         self._partials = [backend.empty((partials, width), "float32") for width in (dimensions.head_size, 2)]
 
-    def __call__(self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor) -> None:
+    def __call__(self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor, rule: Rule) -> None:
         """A graph fixes its grids before the work is known, so programs loop over the lists, and may find no item."""
         heads, size = self._dimensions.heads, self._dimensions.head_size
         if batch.mixed:
             self._walk(
-                attention.prefill, self.prefill, cdiv(len(qkv), self.layout.tile_tokens) + 8, qkv, cache, batch, out
+                attention.prefill,
+                self.prefill,
+                cdiv(len(qkv), self.layout.tile_tokens) + 8,
+                rule,
+                qkv,
+                cache,
+                batch,
+                out,
             )
         decodes = min(len(qkv), self._dimensions.max_seqs)
         tile = self.decode_few if decodes <= _FEW_SEQUENCES else self.decode_many
         programs = max(4 * decodes, self._least_programs)
-        self._walk(attention.decode, tile, programs, qkv, cache, batch, batch.partials, *self._partials)
+        self._walk(attention.decode, tile, programs, rule, qkv, cache, batch, batch.partials, *self._partials)
         rows, stride = (1, 32) if decodes <= 4 else (4, 4)
         arguments = batch.words, batch.positions, batch.partials, *self._partials, out, heads, size, self.layout.segment
         self._launch.for_rows(len(qkv))(attention.fold_segments, (decodes, cdiv(heads, rows)), *arguments, rows, stride)
 
     def _walk(
-        self, kernel: Any, tile: QueryTile, programs: int, qkv: Tensor, cache: Tensor, batch: Batch, *more: Tensor
+        self,
+        kernel: Any,
+        tile: QueryTile,
+        programs: int,
+        rule: Rule,
+        qkv: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        *more: Tensor,
     ) -> None:
         (_, _, kv_heads, _, size), block = cache.shape, self._dimensions.block_size
         cache_tiles = tiled(cache.view((cache.size // size, size)), block, size) if tile.tma else None
         arguments = qkv, cache, cache_tiles, batch.words, batch.positions, batch.tables, *more
-        shape = self._dimensions.heads, kv_heads, size, block, self.layout.segment, tile.rows
+        shape = self._dimensions.heads, kv_heads, size, block, self.layout.segment, tile.rows, *rule
         launch = self._launch.for_rows(len(qkv))
         launch(kernel, (kv_heads, programs), *arguments, *shape, num_warps=tile.warps, num_stages=tile.stages)

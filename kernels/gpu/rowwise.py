@@ -32,6 +32,22 @@ def gather(
 
 
 @triton.jit
+def overlay(
+    source: tl.tensor,
+    indices: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    index = tl.load(indices + row).to(tl.int64)
+    wanted = columns < tl.where(index >= 0, WIDTH, 0)
+    await_inputs(CHAINED)
+    tl.store(out + row * WIDTH + columns, tl.load(source + index * WIDTH + columns, wanted), wanted)
+
+
+@triton.jit
 def join_columns(
     parts: tl.tensor, out: tl.tensor, PART: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr
 ) -> None:
@@ -49,6 +65,7 @@ def add_norm(
     out: tl.tensor,
     epsilon: tl.tensor,
     SHARE: tl.constexpr,
+    CENTRED: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -64,25 +81,48 @@ def add_norm(
         x = (x.to(tl.float32) + (added if SHARE == 1.0 else added * SHARE)).to(x.dtype)
         tl.store(residual + at, x, inside)
     x = x.to(tl.float32)
+    if CENTRED:
+        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
     tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * gains, inside)
 
 
 @triton.jit
-def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    """SwiGLU of two values that are already rounded to the model's type."""
+def gated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr = False) -> tl.tensor:
+    """SwiGLU of two values that are already rounded to the model's type. GELU has a cubic inside the sigmoid."""
     gate = gate.to(tl.float32)
-    return gate / (1.0 + tl.exp(-gate)) * up.to(tl.float32)
+    inner = gate * (1.5957691216 + 0.0713548163 * gate * gate) if GELU else gate
+    return gate / (1.0 + tl.exp(-inner)) * up.to(tl.float32)
 
 
 @triton.jit
-def swiglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr) -> None:
+def capped(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    return LIMIT - 2 * LIMIT / (tl.exp(tl.minimum(x * (2 / LIMIT), 80.0)) + 1.0)
+
+
+@triton.jit
+def cap(x: tl.tensor, LIMIT: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr) -> None:
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    at = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    await_inputs(CHAINED)
+    tl.store(at, capped(tl.load(at, columns < WIDTH, other=0.0).to(tl.float32), LIMIT), columns < WIDTH)
+
+
+@triton.jit
+def swiglu(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    GELU: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
     tiles: tl.constexpr = (WIDTH + TILE - 1) // TILE
     row = (tl.program_id(0) // tiles).to(tl.int64)
     columns = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
     inside = columns < WIDTH
     await_inputs(CHAINED)
     gate = gate_up + row * 2 * WIDTH + columns
-    tl.store(out + row * WIDTH + columns, gated(tl.load(gate, inside), tl.load(gate + WIDTH, inside)), inside)
+    tl.store(out + row * WIDTH + columns, gated(tl.load(gate, inside), tl.load(gate + WIDTH, inside), GELU), inside)
 
 
 @triton.jit
@@ -95,6 +135,9 @@ def rope_store(
     words: tl.tensor,
     cache: tl.tensor,
     epsilon: tl.tensor,
+    places: tl.tensor,
+    axes: tl.tensor,
+    AXIS_ROWS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -112,8 +155,9 @@ def rope_store(
     live = head < tl.where(position >= 0, HEADS + 2 * KV_HEADS, 0)
     position = tl.maximum(position, 0)
     block = tl.load(words + tl.load(tables + row) + position // BLOCK).to(tl.int64)
-    cosine = tl.load(rotations + position * SIZE + pair)
-    sine = tl.load(rotations + position * SIZE + half + pair)
+    place = position if axes is None else tl.load(places + tl.load(axes + pair) * AXIS_ROWS + row)
+    cosine = tl.load(rotations + place * SIZE + pair)
+    sine = tl.load(rotations + place * SIZE + half + pair)
     if gains is not None:
         gain = gains + tl.where(head < HEADS, 0, SIZE) + pair
         low_gain, high_gain = tl.load(gain).to(tl.float32), tl.load(gain + half).to(tl.float32)

@@ -22,11 +22,11 @@ from batonserve.kernels.gpu.blocks import BlockCopier
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.packing import Scheme
 from batonserve.kernels.torch_backend import TorchBackend
-from batonserve.models.config import Experts
 from batonserve.models.decoder import Decoder
 from batonserve.models.quantized.formats import BLOCK_FP8, FORMATS
 from batonserve.models.quantized.rounding import quantize
 from batonserve.models.routes import RouteLayout
+from batonserve.models.traits import Experts
 from batonserve.models.weights import DummyWeights
 from batonserve.settings import make_settings
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from rig import BACKEND, HAS_GPU
-from tiny import MIXTURES, generate, plan_for, prompt, record
+from tiny import MIXTURES, OTHERS, generate, plan_for, prompt, record
 
 from batonserve.engine.assembly import build_engine
 from batonserve.kernels.backend import backend_class
@@ -27,6 +27,8 @@ MODELS = {
     "qwen3-yarn-128": ("Qwen3", {"rope_parameters": YARN, "head_dim": 128}),
     "ernie": ("Ernie4_5", {"head_dim": 128, "num_key_value_heads": 1}),
     "ernie-biased": ("Ernie4_5", {"use_bias": True, "tie_word_embeddings": False}),
+    "qwen2-windowed": ("Qwen2", {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}),
+    **OTHERS,
     **MIXTURES,
     "qwen3-moe-sparse": ("Qwen3Moe", MIXTURES["qwen3-moe"][1] | {"norm_topk_prob": False, "mlp_only_layers": [1]}),
 }
@@ -42,7 +44,7 @@ def error_against_transformers(folder, engine, length, steps=3):
     sequence, ours = engine.prepare("0", record(prompt(length), steps)), []
     for _ in engine.run([sequence]):
         ours.append(convert(engine.kernels.backend.download(engine.runner.model.logits[0]), "float32"))
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     with torch.no_grad():
         theirs = oracle(torch.tensor([sequence.tokens[:-1]])).logits[0, -steps:].numpy()
     return np.linalg.norm(np.stack(ours) - theirs) / np.linalg.norm(theirs)
@@ -61,7 +63,15 @@ def test_cpu_logits(checkpoints, name):
     assert error_against_transformers(folder, build_engine(with_wrong_rope(plan)), 150) > 0.2
 
 
-@pytest.mark.parametrize("name", ["qwen3", "ernie-biased", "ernie-moe"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3",
+        "ernie-biased",
+        "ernie-moe",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("gemma2", "cohere", "qwen2-moe")),
+    ],
+)
 def test_triton_logits_across_short_segments(checkpoints, name):
     folder = folder_of(checkpoints, name)
     device = "cuda" if HAS_GPU else "cpu"  # without a GPU, the interpreter runs them
@@ -73,7 +83,7 @@ def test_triton_logits_across_short_segments(checkpoints, name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 2e-4), ("bfloat16", 0.05)])
-@pytest.mark.parametrize("name", ["llama3", "qwen2", "qwen3-yarn-128", "ernie", *MIXTURES])
+@pytest.mark.parametrize("name", ["llama3", "qwen2", "qwen3-yarn-128", "ernie", *OTHERS, *MIXTURES])
 def test_gpu_logits(checkpoints, name, dtype, bound):
     folder = folder_of(checkpoints, name)
     plan = plan_for(folder, device="cuda", dtype=dtype)

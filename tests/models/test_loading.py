@@ -15,7 +15,7 @@ def folder(checkpoints, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM, Qwen2.*Qwen3.*Ernie4_5"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM, Mistral.*Qwen2.*Qwen3.*Ernie4_5"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope.*llama3, yarn"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "lacks 'low_freq_factor'"),
         ({"hidden_size": "96"}, "hidden_size must be a positive integer"),
