@@ -45,7 +45,7 @@ class VisionKernels(ABC):
 
     @abstractmethod
     def rotate(self, qkv: Tensor, rotations: Tensor, heads: int) -> None:
-        """Turn Q and K in place, element `i` of a head with `i + head_size / 2`, by a row's float32 [cosines | sines]."""
+        """Turn Q and K in place, element `i` of a head with `i + head_size / 2`, by float32 [cosines | sines]."""
 
     @abstractmethod
     def attention(self, qkv: Tensor, first: int, heads: int, out: Tensor) -> None:

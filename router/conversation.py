@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, PrivateAttr, Tag, ValidationError, model_validator
 
 from batonserve.errors import RequestError
 
@@ -65,6 +65,32 @@ class TextPart(Body):
     text: str
 
 
+class ImageUrl(Body):
+    url: str
+
+
+class ImagePart(Body):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+    _fetched: bytes | None = PrivateAttr(None)
+    """A remote image's file. No client can set it."""
+
+    @property
+    def is_missing(self) -> bool:
+        return self._fetched is None and self.image_url.url[:5].lower() != "data:"
+
+
+def _part_kind(part: Any) -> str | None:
+    kind = part.get("type") if isinstance(part, dict) else getattr(part, "type", None)
+    return "TextPart" if kind == "text" else "ImagePart" if kind == "image_url" else None
+
+
+Part = Annotated[
+    Annotated[TextPart, Tag("TextPart")] | Annotated[ImagePart, Tag("ImagePart")],
+    Discriminator(_part_kind, "part_type", "A part's type should be 'text' or 'image_url'"),
+]
+
+
 class CalledFunction(Body):
     name: str
     arguments: str | Json = "{}"
@@ -86,17 +112,26 @@ class ToolCall(Body):
 
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
+    content: str | Annotated[list[Part], Field(fail_fast=True)] = ""
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: str | None = None
 
-    def for_template(self) -> Json:
+    @property
+    def texts(self) -> list[str]:
+        content = self.content
+        return [content] if isinstance(content, str) else [part.text for part in content if isinstance(part, TextPart)]
+
+    def for_template(self, image: str | None = None) -> Json:
+        """A model that sees has a mark for an `image`, and its processor puts nothing between parts."""
         message: Json = self.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
         if self.tool_calls:
             message["tool_calls"] = [call.for_template() for call in self.tool_calls]
-        content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+        if image and not isinstance(self.content, str):
+            content = "".join(part.text if isinstance(part, TextPart) else image for part in self.content)
+        else:
+            content = "\n".join(self.texts)
         return {"role": "system" if self.role == "developer" else self.role, "content": content, **message}
 
 
@@ -147,6 +182,11 @@ class Conversation(Body):
     add_special_tokens: bool = False
     disable_chat_template: bool = False
     prompt_token_ids: Annotated[list[Any], Field(json_schema_extra={"items": {"type": "integer"}})] = []
+
+    @property
+    def images(self) -> list[ImagePart]:
+        lists = (message.content for message in self.messages if isinstance(message.content, list))
+        return [part for parts in lists for part in parts if isinstance(part, ImagePart)]
 
     def template_variables(self) -> Json:
         named = {"enable_thinking", "reasoning_effort", "add_generation_prompt", "continue_final_message"}

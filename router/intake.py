@@ -12,10 +12,11 @@ import msgspec
 from batonserve.engine.grammars import end_token
 from batonserve.engine.plan import Plan
 from batonserve.errors import BatonError, RequestError
-from batonserve.messages import Record, Thinking
+from batonserve.messages import Image, Record, Thinking
 from batonserve.router.calls import Markup
 from batonserve.router.conversation import Conversation
 from batonserve.router.formats import REASONING_FORMATS, THINK_END, THINK_START, spell_out_tools, tool_format
+from batonserve.router.images import Images, cut_before
 from batonserve.router.structure import GrammarWriter
 from batonserve.router.tokenizer import Tokenizer
 from batonserve.router.vetting import Vetter
@@ -48,6 +49,7 @@ class Intake:
     def __init__(self, plan: Plan) -> None:
         config, settings = plan.source.config, plan.settings
         self.tokenizer = tokenizer = Tokenizer(plan.source.folder, config.vocabulary, settings.load_format == "dummy")
+        self.images = Images(config.vision, tokenizer, settings)
         self.max_length = plan.dimensions.max_length
         self.early_stop = settings.early_stop
         self.defaults = _read_defaults(config.generation if settings.generation_config == "auto" else {})
@@ -77,24 +79,35 @@ class Intake:
         if params.reasoning_max_tokens is not None and not self._reasoning:
             raise RequestError("reasoning_max_tokens needs a --reasoning-parser.", "reasoning_max_tokens")
         blank = self._blank(params, chat)
-        record = self._fill(blank, self.chat_tokens(chat), "prompt_token_ids" if chat.prompt_token_ids else "messages")
+        tokens, images = self._chat_prompt(chat)
+        record = self._fill(blank, tokens, "prompt_token_ids" if chat.prompt_token_ids else "messages", images)
         record.thinking = self._thinking(record.tokens)
         names = frozenset(function.name for function in chat.callable_functions())
         dropped = self._reasoning.dropped if self._reasoning else ()
         return Job(record, Markup(dropped, self._tool_format if names else None, names, chat.one_call))
 
     def chat_tokens(self, chat: Conversation) -> list[int]:
+        return self._chat_prompt(chat)[0]
+
+    def _chat_prompt(self, chat: Conversation) -> tuple[list[int], tuple[Image, ...]]:
+        def encode(text: str) -> list[int]:
+            return self.encode(text, "messages", chat.add_special_tokens)
+
+        files = self.images.files(chat)
         if chat.prompt_token_ids:
-            return chat.prompt_token_ids
+            return chat.prompt_token_ids, ()
         if not chat.messages:
             raise RequestError("messages: Field required.", "messages")
-        messages, tools = [m.for_template() for m in chat.messages], [tool.for_template() for tool in chat.tools]
+        messages = [message.for_template(self.images.mark) for message in chat.messages]
+        tools = [tool.for_template() for tool in chat.tools]
         if chat.disable_chat_template:
-            return self.encode("".join(message["content"] for message in messages), "messages", chat.add_special_tokens)
+            return self.images.place("".join(message["content"] for message in messages), files, encode)
         if not re.search(r"\btools\b", self.tokenizer.template):
             messages, tools = spell_out_tools(messages, tools, self._tool_format), []
-        text = self.tokenizer.render(messages, tools or None, chat.template_variables())
-        return self.encode(text, "messages", chat.add_special_tokens)
+        text = self.tokenizer.render(
+            list(map(self.images.for_template, messages)), tools or None, chat.template_variables()
+        )
+        return self.images.place(text, files, encode)
 
     def encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self.max_length:
@@ -135,12 +148,14 @@ class Intake:
         scored = bool(self.early_stop) or (params.best_of or params.n) > params.n
         return Record([], 0, params, tuple(sorted(stops)), banned=runs, grammar=grammar, scored=scored)
 
-    def _fill(self, blank: Record, tokens: Any, field: str) -> Record:
+    def _fill(self, blank: Record, tokens: Any, field: str, images: tuple[Image, ...] = ()) -> Record:
         params = blank.params
         if not hasattr(tokens, "__len__") or isinstance(tokens, dict):
             raise RequestError(f"{field} must be a string, token ids, or a list of either.", field)
         if kept := params.truncate_prompt_tokens:
-            tokens = tokens[-(max(self.max_length - (params.max_tokens or 1), 1) if kept < 0 else kept) :]
+            kept = max(self.max_length - (params.max_tokens or 1), 1) if kept < 0 else kept
+            cut, images = cut_before(images, max(len(tokens) - kept, 0))
+            tokens = tokens[cut:]
         if len(tokens) == 0:
             raise RequestError("The prompt is empty.", field)
         if len(tokens) >= self.max_length:
@@ -148,7 +163,7 @@ class Intake:
         most = min(params.max_tokens or self.max_length, self.max_length - len(tokens))
         params = msgspec.structs.replace(params, max_tokens=most, min_tokens=min(params.min_tokens, most))
         tokens = self.check_ids(tokens, field)
-        return msgspec.structs.replace(blank, tokens=tokens, prompt_length=len(tokens), params=params)
+        return msgspec.structs.replace(blank, tokens=tokens, prompt_length=len(tokens), params=params, images=images)
 
     def _thinking(self, prompt: list[int]) -> Thinking | None:
         """A chat template may have opened the reasoning, or closed it so that the model skips it."""

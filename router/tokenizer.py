@@ -11,6 +11,7 @@ import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from batonserve.errors import BatonError, RequestError
+from batonserve.models.config import read_json
 from batonserve.models.tokenizer_files import BYTES, FILES, has_tokenizer, load_tokenizer, stand_in_core
 
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
@@ -34,6 +35,8 @@ class Tokenizer:
         self.core.no_truncation()
         self.core.no_padding()
         self.eos_token: int | None = self._wrapper.eos_token_id
+        if folder and (file := folder / "chat_template.json").exists():  # a processor's, which comes first
+            self._wrapper.chat_template = read_json(file).get("chat_template") or self._wrapper.chat_template
         self.template = str(self._wrapper.chat_template or "")
         added = self.core.get_added_tokens_decoder().items()
         self.markers = {t.content: i for i, t in added if t.special or re.fullmatch("<.*>", t.content)}
@@ -61,6 +64,14 @@ class Tokenizer:
             return str(self._wrapper.apply_chat_template(list(messages), tools=tools, tokenize=False, **options))
         except Exception as error:  # noqa: BLE001 - a template is a program, and fails in any way
             raise RequestError(f"The model's chat template refuses this chat: {error!s:.300}", "messages") from None
+
+    def takes_parts(self) -> bool:
+        """Whether the template reads a message's content as a list of parts, and does not just print the list."""
+        try:
+            text = self.render([{"role": "user", "content": [{"type": "text", "text": "Hello"}]}], None, {})
+        except RequestError:
+            return False
+        return "Hello" in text and "'Hello'" not in text
 
     def _spell(self, token: int) -> bytes:
         """A token's bytes, which may be part of a character."""
