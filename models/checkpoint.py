@@ -1,4 +1,4 @@
-"""Opens a folder's weights as numpy arrays: safetensors files, which are mapped into memory, or Paddle's own.
+"""Opens a folder's weights as numpy arrays: safetensors or GGUF files, which are mapped into memory, or Paddle's own.
 
 The safetensors header is read here because the safetensors library needs a tensor framework for bfloat16.
 """
@@ -13,6 +13,7 @@ import numpy as np
 from batonserve.errors import BatonError
 from batonserve.kernels.tensor import NUMPY_TYPES, DType
 from batonserve.models.config import read_json
+from batonserve.models.gguf.folder import INDEX, open_gguf
 from batonserve.models.pdparams import read_pdparams
 
 _NAMES: dict[str, DType] = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "I32": "int32", "I8": "int8"}
@@ -20,6 +21,8 @@ _TYPES = {name: NUMPY_TYPES[dtype] for name, dtype in _NAMES.items()} | dict.fro
 
 
 def open_checkpoint(folder: Path) -> dict[str, np.ndarray]:
+    if (folder / INDEX).exists():
+        return open_gguf(folder)
     index = folder / "model.safetensors.index.json"
     if index.exists():
         files = [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]

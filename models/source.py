@@ -1,10 +1,12 @@
-"""Finds a model: a folder, a name on the Hugging Face hub, or a built-in shape."""
+"""Finds a model: a folder, a GGUF file, a name on the Hugging Face hub, or a built-in shape."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from batonserve.errors import BatonError
 from batonserve.models.config import ModelConfig, parse_config, read_config
+from batonserve.models.gguf.files import hub_error, names_hub_file, on_disk, on_hub
+from batonserve.models.gguf.folder import describe
 from batonserve.models.shapes import SHAPES
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -14,11 +16,16 @@ SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 class ModelSource:
     config: ModelConfig
     folder: Path | None
-    """None for a built-in shape."""
+    """None for a built-in shape. For GGUF files, the folder that describes them."""
 
 
 def find_model(model: str, dummy: bool, weights: bool = True) -> ModelSource:
-    """Download what is missing. The config comes first, so that a model we cannot run costs no large download."""
+    """Download what is missing. The config comes first, so that a model we cannot run costs no large download.
+
+    A GGUF model is the exception: its config is in the file that has its weights.
+    """
+    if files := on_disk(model):
+        return _from_gguf(files)
     folder = Path(model).expanduser()
     if folder.is_dir():
         return ModelSource(read_config(folder), folder.resolve())
@@ -27,12 +34,22 @@ def find_model(model: str, dummy: bool, weights: bool = True) -> ModelSource:
             raise BatonError(f"{model} is a shape without weights. Add --load-format dummy, or name a checkpoint.")
         return ModelSource(parse_config(SHAPES[model.lower()], {}), None)
     if model.startswith(("/", ".", "~")) or folder.exists():
-        raise BatonError(f"{model} is not a folder.")
+        raise BatonError(f"{model} is not a folder or a GGUF file.")
+    # Repositories of GGUF files often have the original's config.json too.
+    if (names_hub_file(model) or "gguf" in model.lower()) and (files := on_hub(model)):
+        return _from_gguf(files)
     folder = _download(model, SMALL_FILES)
+    if not (folder / "config.json").exists() and (files := on_hub(model)):
+        return _from_gguf(files)
     config = read_config(folder)
     if weights and not dummy:
         folder = _download(model, [*SMALL_FILES, "model*.safetensors", "model_state*.pdparams"])
     return ModelSource(config, folder)
+
+
+def _from_gguf(files: list[Path]) -> ModelSource:
+    folder = describe(files)
+    return ModelSource(read_config(folder), folder)
 
 
 def _download(name: str, patterns: list[str]) -> Path:
@@ -41,7 +58,4 @@ def _download(name: str, patterns: list[str]) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise BatonError(
-            f"{name} is not a folder, and could not be fetched from the Hugging Face hub: {cause}"
-        ) from error
+        raise hub_error(name, error) from error

@@ -26,11 +26,14 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def load_tokenizer(folder: Path) -> Any:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    settings = folder / "tokenizer_config.json"
-    kind = read_json(settings).get("tokenizer_class") or "" if settings.exists() else ""
+    path = folder / "tokenizer_config.json"
+    settings = read_json(path) if path.exists() else {}
+    kind = settings.get("tokenizer_class") or ""
     try:
+        if settings.get("converted_from") == "gguf":  # AutoTokenizer may rebuild it as the architecture's usual one
+            return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
         if kind.startswith("Ernie") and not (folder / "tokenizer.json").exists():
             return load_ernie_tokenizer(folder)
         return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)

@@ -13,9 +13,10 @@ import numpy as np
 from batonserve.errors import BatonError
 from batonserve.kernels.interface import Kernels, Matrix
 from batonserve.kernels.packing import Packed
-from batonserve.kernels.tensor import Tensor, convert
+from batonserve.kernels.tensor import DType, Tensor, convert
 from batonserve.models.checkpoint import digest, open_checkpoint
 from batonserve.models.config import ModelConfig
+from batonserve.models.gguf.blocks import QuantizedTensors
 from batonserve.models.layouts import standardise
 from batonserve.models.quantized.formats import Format
 from batonserve.models.quantized.rounding import quantize
@@ -114,6 +115,8 @@ class CheckpointWeights(Weights):
         super().__init__(kernels, format)
         self._arrays = standardise(open_checkpoint(folder), config, layout)
         self._config = config
+        is_gguf = config.quantized and config.quantized.method == "gguf"
+        self._blocks = QuantizedTensors(self._arrays, config.experts) if is_gguf else None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -124,17 +127,20 @@ class CheckpointWeights(Weights):
             self._find(name, shape)
 
     def read(self, parts: Parts, rows: np.ndarray | None = None) -> Tensor:
-        arrays = [self._find(name, shape) for name, shape in parts.items()]
+        found = {name: self._find(name, shape, self._dtype) for name, shape in parts.items()}
+        arrays = list(found.values())
         if rows is not None and not _are_all(rows, sum(map(len, arrays))):
-            arrays = [self._arrays[name][run] for name, run in _runs(parts, rows)]
+            arrays = [found[name][run] for name, run in _runs(parts, rows)]
         arrays = [convert(array, self._dtype) for array in arrays]
         return self._upload(arrays[0] if len(arrays) == 1 else np.concatenate(arrays))
 
     def read_columns(self, name: str, shape: tuple[int, int], part: int, parts: int) -> Tensor:
-        return self._upload(convert(np.hsplit(self._find(name, shape), parts)[part], self._dtype))
+        return self._upload(convert(np.hsplit(self._find(name, shape, self._dtype), parts)[part], self._dtype))
 
     def _packed(self, parts: Parts, rows: np.ndarray) -> Packed | None:
         """Each part is quantised whole, so that its codes do not depend on the rows that a rank takes."""
+        if self._blocks:
+            return self._blocks.packed(parts, _runs(parts, rows))
         if not (self._format or self._config.quantized):
             return None
         wholes = ((self._whole(name, parts[name]), run) for name, run in _runs(parts, rows))
@@ -166,8 +172,11 @@ class CheckpointWeights(Weights):
     def _values(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         return convert(self._find(name, shape), "float32")
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    def _find(self, name: str, shape: tuple[int, ...], expanded: DType = "float32") -> np.ndarray:
+        """As it is stored, but for GGUF's blocks, which are `expanded`."""
         self.asked[name] = shape
+        if self._blocks and (blocks := self._blocks.get(name, shape)):
+            return blocks.values(expanded)
         if name not in self._arrays or self._arrays[name].dtype.char in "ibB":
             raise BatonError(f"The checkpoint has no floating-point tensor {name}.")
         if self._arrays[name].shape != shape:

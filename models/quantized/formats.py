@@ -35,7 +35,7 @@ FORMATS = {
 
 @dataclass(frozen=True)
 class Stored:
-    method: Literal["baton", "gptq", "awq", "fp8"]
+    method: Literal["baton", "gptq", "awq", "fp8", "gguf"]
     format: str
     """Ours by its name, and else the method."""
     bits: int = 0
@@ -55,6 +55,8 @@ def read_stored(raw: dict[str, Any] | None) -> Stored | None:
                 f"The checkpoint is in the format {found}. This release reads version {CHECKPOINT_VERSION}."
             )
         return Stored("baton", raw["format"])
+    if method == "gguf":
+        return Stored("gguf", "gguf")
     if method in ("fp8", "fbgemm_fp8") or (method, raw.get("format")) == ("compressed-tensors", "float-quantized"):
         if list(raw.get("weight_block_size") or [SPAN, SPAN]) != [SPAN, SPAN]:
             raise BatonError(f"FP8 blocks must be {SPAN} by {SPAN}, not {raw['weight_block_size']}.")

@@ -59,7 +59,7 @@ def take_inputs(weight: Packed, first: int, count: int) -> Packed:
     start, stop = first // group, (first + count) // group
     scales, zeros = (a if a is None else a[:, start:stop] for a in (weight.scales, weight.zeros))
     assert scales is not None
-    return _padded(weight.scheme, weight.codes[:, first : first + count], scales, zeros)
+    return pad_packed(weight.scheme, weight.codes[:, first : first + count], scales, zeros)
 
 
 def own_tensors(weight: Packed) -> Arrays:
@@ -104,7 +104,7 @@ def _fp8(tensors: _Tensors, _: Stored, outputs: int, inputs: int) -> Packed:
         scales = np.broadcast_to(convert(found.reshape(-1, 1), "float32"), (outputs, spans))
     else:
         scales = np.repeat(tensors.real(kind, padded(outputs) // SPAN, spans), SPAN, 0)[:outputs]
-    return _padded(BLOCK_FP8, codes, scales, None)
+    return pad_packed(BLOCK_FP8, codes, scales, None)
 
 
 def _gptq(tensors: _Tensors, stored: Stored, outputs: int, inputs: int) -> Packed:
@@ -123,7 +123,7 @@ def _gptq(tensors: _Tensors, stored: Stored, outputs: int, inputs: int) -> Packe
     if stored.bits == 8:
         codes, zeros = (codes ^ 128).view(np.int8), zeros - 128
     scheme = Scheme("int8" if stored.bits == 8 else "int4", group)
-    return replace(_padded(scheme, codes, tensors.real("scales", groups, outputs).T, zeros), order=order)
+    return replace(pad_packed(scheme, codes, tensors.real("scales", groups, outputs).T, zeros), order=order)
 
 
 def _awq(tensors: _Tensors, stored: Stored, outputs: int, inputs: int) -> Packed:
@@ -134,7 +134,7 @@ def _awq(tensors: _Tensors, stored: Stored, outputs: int, inputs: int) -> Packed
     group = stored.group or padded(inputs)
     groups = -(-inputs // group)
     scales = tensors.real("scales", groups, outputs).T
-    return _padded(Scheme("int4", group), by_output("qweight", inputs), scales, by_output("qzeros", groups))
+    return pad_packed(Scheme("int4", group), by_output("qweight", inputs), scales, by_output("qzeros", groups))
 
 
 def _fields(words: np.ndarray, bits: int) -> np.ndarray:
@@ -143,7 +143,7 @@ def _fields(words: np.ndarray, bits: int) -> np.ndarray:
     return octets if bits == 8 else np.stack([octets & 15, octets >> 4], -1).reshape(len(words), -1)
 
 
-def _padded(scheme: Scheme, codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None) -> Packed:
+def pad_packed(scheme: Scheme, codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None) -> Packed:
     def widened(array: np.ndarray, width: int) -> np.ndarray:
         return np.pad(array, ((0, 0), (0, width - array.shape[1])))
 
