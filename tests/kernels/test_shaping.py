@@ -60,7 +60,7 @@ def test_ties_stay_together(kind):
     assert_follow_the_formula(rig, rig.values(5, 100, scale=1.5).round(), options)
 
 
-@pytest.mark.parametrize("kind", SETS)
+@pytest.mark.parametrize("kind", [SETS[0], pytest.param(*SETS[1].values, id="triton", marks=pytest.mark.slow), ON_GPU])
 def test_extremes_leave_a_token_and_never_bring_back_a_forbidden_one(kind):
     harsh = {"top_a": 100, "tfs": 0, "typical_p": 0, "smoothing_factor": 100, "smoothing_curve": 100}
     harsh |= {"mirostat_mode": 2, "mirostat_tau": 0, "top_p": 1e-60}
