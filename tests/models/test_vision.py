@@ -69,7 +69,9 @@ def assert_same_pixels(folder, vision, file):
     assert np.array_equal(shaded.ravel(), theirs.ravel())
 
 
-@pytest.mark.parametrize("kind", [*CPU_SETS, pytest.param(("triton", "float32"), marks=pytest.mark.slow), ON_GPU])
+@pytest.mark.parametrize(
+    "kind", [*CPU_SETS, pytest.param(("triton", "float32"), marks=pytest.mark.slow, id="triton"), ON_GPU]
+)
 def test_features_are_transformers(folder, kind):
     rig = Rig(kind)
     file = picture(1, 90, 20) if rig.name == "triton" and not HAS_GPU else picture(1, 260, 150)  # interpreted

@@ -54,6 +54,7 @@ class Host(http.server.BaseHTTPRequestHandler):
 def serve():
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Host) as server:
         server.seen, server.over, server.handle_error = [], threading.Event(), lambda *_: None
+        server.socket.listen(64)
         server.name = f"127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -118,7 +119,7 @@ def test_smolvlm_has_its_processors_tokens(root, smol):
 @pytest.mark.slow
 def test_the_published_smolvlm_has_its_processors_tokens():
     folder = find_model("HuggingFaceTB/SmolVLM-256M-Instruct", dummy=False).folder
-    assert_tokens_are_the_processors(folder, Intake(plan_for(folder)))
+    assert_tokens_are_the_processors(folder, Intake(plan_for(folder, max_model_len=4096)))
 
 
 def test_a_record_says_where_each_image_is(smol):
