@@ -1,15 +1,19 @@
 """`baton bench engine`: all requests are submitted at once, and timed until the last finishes."""
 
 import contextlib
+import itertools
 import platform
+import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
 from rich.table import Table
 
+from batonserve.bench.adapters import write_adapter
 from batonserve.bench.limits import Ceilings, least_seconds, measure_ceilings
 from batonserve.bench.traces import Arrival
 from batonserve.bench.workloads import Workload, draw_prompts
@@ -20,7 +24,7 @@ from batonserve.engine.plan import Plan
 from batonserve.engine.runner import Flight
 from batonserve.errors import BatonError
 from batonserve.kernels.cuda_driver import CudaEvent, card
-from batonserve.messages import Record
+from batonserve.messages import Adapter, Record
 from batonserve.sampling_params import SamplingParams
 
 
@@ -30,12 +34,15 @@ class Bench:
         kernels = load_kernels(plan)
         self.ceilings = measure_ceilings(kernels) if plan.gpus else None
         self.engine = start_engine(plan, kernels)
+        self.adapters: list[Adapter] = []
+        """Requests take them in turn."""
         self._random = np.random.default_rng(0)
 
     def measure(self, workload: Workload, top_p: float | None = None) -> dict[str, Any]:
         """Greedy without `top_p`. No token ends a request early."""
         plan, backend = self.plan, self.engine.kernels.backend
         self._time([Arrival(arrival.prompt, min(arrival.output, 4)) for arrival in workload.arrivals[:4]], top_p)
+        self._time([Arrival(1, 1)] * len(self.adapters), top_p)  # which brings each into a slot
         with _launch_times(self.engine) as launches:
             elapsed = self._time(workload.arrivals, top_p)
         row = _row(workload, elapsed)
@@ -48,11 +55,11 @@ class Bench:
         return row
 
     def _time(self, arrivals: list[Arrival], top_p: float | None) -> float:
-        records = []
+        records, adapters = [], itertools.cycle(self.adapters)
         for seed, prompt in enumerate(draw_prompts(arrivals, self.plan.dimensions.vocabulary, self._random)):
             temperature, output = float(top_p is not None), arrivals[seed].output
             params = SamplingParams(temperature=temperature, top_p=top_p or 1.0, seed=seed, max_tokens=output)
-            records.append(Record(prompt, len(prompt), params))
+            records.append(Record(prompt, len(prompt), params, adapter=next(adapters, None)))
         started = time.perf_counter()
         for _ in self.engine.run([self.engine.prepare(str(index), record) for index, record in enumerate(records)]):
             pass
@@ -66,7 +73,11 @@ def run(plan: Plan, workloads: list[Workload], top_p: float | None, with_transfo
         if with_transformers and (len(set(workload.lengths)) > 1 or plan.settings.load_format == "dummy"):
             raise BatonError("--transformers needs --load-format auto, and workloads whose requests are of one size.")
     bench = Bench(plan)
-    results = [bench.measure(workload, top_p) for workload in workloads]
+    with tempfile.TemporaryDirectory() as folder:
+        settings, config = plan.settings, plan.source.config
+        for seed in range(settings.max_loras if settings.enable_lora else 0):
+            bench.adapters.append(write_adapter(Path(folder, str(seed)), config, settings.max_lora_rank, seed))
+        results = [bench.measure(workload, top_p) for workload in workloads]
     if with_transformers:
         from batonserve.bench.transformers_generate import time_generate
 

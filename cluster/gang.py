@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from batonserve.cluster.muster import Muster, Wire
-from batonserve.engine.crew import Crew
+from batonserve.engine.crew import Crew, Input
 from batonserve.engine.rank import Rank
 from batonserve.errors import BatonError
 from batonserve.kernels.blocks import Pairs
@@ -28,6 +28,11 @@ class _Step(Note):
     rows: int
     mixed: bool
     count: int
+
+
+class _Input(Note):
+    what: Input
+    number: int
 
 
 class _Call(Note):
@@ -78,10 +83,10 @@ class Gang(Crew):
         return [(pool, partial(self._read, wire)) for wire, ready in pools if (pool := ready.result())]
 
     def announce(self, words: np.ndarray, rows: int, mixed: bool, count: int) -> None:
-        self.check()
-        step = _Step(words.tobytes(), rows, mixed, count)
-        for wire in self._wires:
-            wire.send(step)
+        self._tell(_Step(words.tobytes(), rows, mixed, count))
+
+    def announce_input(self, kind: Input, number: int) -> None:
+        self._tell(_Input(kind, number))
 
     @contextmanager
     def swapping(self, saving: bool, pairs: Pairs) -> Iterator[None]:
@@ -98,6 +103,11 @@ class Gang(Crew):
     def close(self) -> None:
         for wire in self._wires:
             wire.close()
+
+    def _tell(self, note: _Step | _Input) -> None:
+        self.check()
+        for wire in self._wires:
+            wire.send(note)
 
     def _beside(self, make: Callable[[int], _Call]) -> Iterator[None]:
         calls = [self._call(wire, make) for wire in self._wires]
@@ -146,17 +156,17 @@ class Gang(Crew):
 
 def follow(rank: Rank, endpoint: Endpoint | None, wire: Wire) -> None:
     """A later rank's life, until the first has gone. Copies and loads run beside the steps."""
-    steps: queue.SimpleQueue[_Step | None] = queue.SimpleQueue()
+    steps: queue.SimpleQueue[_Step | _Input | None] = queue.SimpleQueue()
 
     def answer(ticket: int, work: Future[Receipt] | Future[None]) -> None:
         error = work.exception()
         with suppress(OSError):
             wire.send(_Done(ticket, str(error) if error else None, (not error and work.result()) or _NO_RECEIPT))
 
-    def hear(note: _Step | _Read | _Swap | _Load) -> None:
+    def hear(note: _Step | _Input | _Read | _Swap | _Load) -> None:
         work: Future[Receipt] | Future[None]
         match note:
-            case _Step():
+            case _Step() | _Input():
                 return steps.put(note)
             case _Read():
                 assert endpoint, "only a rank that has told of a pool is asked to read"
@@ -168,10 +178,13 @@ def follow(rank: Rank, endpoint: Endpoint | None, wire: Wire) -> None:
         work.add_done_callback(partial(answer, note.ticket))
 
     with ThreadPoolExecutor(3, "rank") as threads:
-        wire.listen(_Step | _Read | _Swap | _Load, hear, lambda _: steps.put(None))
+        wire.listen(_Step | _Input | _Read | _Swap | _Load, hear, lambda _: steps.put(None))
         wire.send(_Ready(endpoint.descriptor if endpoint else None))
         try:
             while step := steps.get():
-                rank.runner.follow(np.frombuffer(step.words, np.int32), step.rows, step.mixed, step.count)
+                if isinstance(step, _Input):
+                    rank.share(step.what, step.number)
+                else:
+                    rank.runner.follow(np.frombuffer(step.words, np.int32), step.rows, step.mixed, step.count)
         finally:
             wire.close()

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from batonserve.engine.core import Engine
 from batonserve.errors import BatonError
-from batonserve.messages import Inspect, Inspected, Message, Reload
+from batonserve.messages import Adapter, Inspect, Inspected, Message, Reload
 
 _RETRY_SECONDS = 10
 _log = logging.getLogger(__name__)
@@ -27,9 +27,7 @@ class Reloading:
 
     def inspect(self, sender: str, message: Inspect) -> None:
         if (sender, message.folder) not in self._inspections:
-            self._inspections[sender, message.folder] = check = self._thread.submit(
-                self._engine.rank.check, message.folder
-            )
+            self._inspections[sender, message.folder] = check = self._thread.submit(self._check, message)
             check.add_done_callback(lambda _: self._wake())
 
     def reload(self, message: Reload, now: float) -> None:
@@ -55,6 +53,13 @@ class Reloading:
         self._engine.adopt(result)
         self.serial, self.error = order.serial, None
         return True
+
+    def _check(self, message: Inspect) -> None:
+        if not message.digest:
+            return self._engine.rank.check(message.folder)
+        if not self._engine.supplier:
+            raise BatonError("It was started without --enable-lora.")
+        self._engine.supplier.read(Adapter(message.folder, message.digest))
 
     def _read(self, folder: str | None) -> dict[str, str] | str:
         """The new fingerprint, or why nothing was loaded."""

@@ -89,8 +89,9 @@ class Worker:
         self._changed_keys: set[bytes] = set()
         for tier in self._tiers:
             tier.watchers.append(self._changed_keys.add)
-        if engine.swap:
-            engine.swap.wake = wake
+        for part in (engine.swap, engine.supplier):
+            if part:
+                part.wake = wake
 
     @property
     def deadline(self) -> float | None:
@@ -173,6 +174,9 @@ class Worker:
         self._advance(now)
         outputs, later = self.engine.step(), clock()
         self._decode.deliver(outputs, later)
+        while self.engine.failures:
+            sequence, cause = self.engine.failures.popitem()
+            (self._decode if sequence.draw else self._prefill).refuse(sequence.id, cause)
         self._busy_seconds += 0 if self.engine.stalled else later - now
         busy = self._advance(later) or not self.engine.stalled
         if self._reloading.advance(later, idle=not (busy or self._occupied or self._swapping())):

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from batonserve.decode.handoff import Handoff, Link, Phase
 from batonserve.engine.core import Engine
 from batonserve.engine.sequence import Sequence
@@ -51,8 +53,10 @@ class Imports:
         cached = scheduler.cached_tokens(sequence)
         tokens, fingerprint = sequence.tokens[: sequence.reusable], self._engine.fingerprint
         asked = Prefill(sequence.id, tokens, fingerprint, sequence.cache_salt, sequence.priority)
+        # A peer that only lends needs the images' digests, and not their files.
+        asked.adapter, asked.images = sequence.adapter, tuple(replace(image, file=b"") for image in sequence.images)
         if prefill and len(tokens) - cached >= self._min_remote_tokens:
-            asked.donor, asked.by_layers = donor, not self._is_instant(prefill)
+            asked.donor, asked.by_layers, asked.images = donor, not self._is_instant(prefill), sequence.images
             handoff = Handoff(link, sequence, prefill, now, link.patience, 0)
         elif donor and donor.attempt:
             asked.cached_only, asked.takes = True, donor.attempt

@@ -59,6 +59,11 @@ class DecodeRole:
         if sequence := self.surrender(attempt):
             self._engine.scheduler.remove(sequence)
 
+    def refuse(self, attempt: str, reason: str) -> None:
+        if request := self._requests.get(attempt):
+            self.cancel(attempt)
+            self._link.post(request[0], Refused(attempt, reason))
+
     def surrender(self, attempt: str) -> Sequence | None:
         """Forget a request. Its sequence, if it has one yet, is the caller's to end."""
         self._leases.pop(attempt, None)

@@ -14,6 +14,7 @@ from batonserve.engine.speculation.drafter import Drafter, Ngrams
 from batonserve.engine.speculation.mtp import PredictingHead
 from batonserve.engine.speculation.pacing import Fixed, Pacing
 from batonserve.engine.speculation.speculator import Speculator
+from batonserve.engine.supplies.supplier import Supplier
 from batonserve.kernels.backend import Backend, backend_class
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor
@@ -64,4 +65,5 @@ def build_engine(
         speculator = Speculator(
             scheduler, drafter, (Pacing if config.adaptive else Fixed)(config.num_speculative_tokens)
         )
-    return Engine(scheduler, rank, kernels, fingerprint, Grammars(plan.source), pipelined, speculator)
+    supplier = Supplier(plan, rank, kernels.backend) if rank.runner.model.marks else None
+    return Engine(scheduler, rank, kernels, fingerprint, Grammars(plan.source), pipelined, speculator, supplier)

@@ -5,24 +5,38 @@ import struct
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
+from batonserve.messages import Adapter, Image
+
 
 def root_key(model_fingerprint: str) -> bytes:
     return hashlib.sha256(b"model\0" + model_fingerprint.encode()).digest()
 
 
-def salted_key(root: bytes, salt: str | None) -> bytes:
+def salted_key(root: bytes, salt: str | None, adapter: Adapter | None = None) -> bytes:
+    if adapter:
+        root = hashlib.sha256(root + b"adapter\0" + adapter.digest.encode()).digest()
     return root if salt is None else hashlib.sha256(root + b"salt\0" + salt.encode()).digest()
 
 
-def extend_keys(keys: list[bytes], root: bytes, tokens: Sequence[int], length: int, block_size: int) -> None:
-    """Add the keys of the full blocks among the first `length` tokens. Each names its tokens and all before them."""
+def extend_keys(
+    keys: list[bytes], root: bytes, tokens: Sequence[int], length: int, block_size: int, images: Sequence[Image] = ()
+) -> None:
+    """Add the keys of the full blocks among the first `length` tokens. Each names its tokens and all before them.
+
+    An image enters at the token before it, which in some models already uses the images' experts.
+    """
     if (start := len(keys) * block_size) + block_size > length:
         return
-    fresh = tokens[start : length - length % block_size]
+    fresh, entering = tokens[start : length - length % block_size], dict[int, bytes]()
+    for image in images:
+        index, named = max(image.start - 1, 0) // block_size, struct.pack("<2i", image.start, image.stop) + image.digest
+        entering[index] = entering.get(index, b"") + b"image\0" + named
     data, size = struct.pack(f"<{len(fresh)}i", *fresh), 4 * block_size
     key = keys[-1] if keys else root
     for at in range(0, len(data), size):
-        keys.append(key := hashlib.sha256(key + b"tokens\0" + data[at : at + size]).digest())
+        keys.append(
+            key := hashlib.sha256(key + b"tokens\0" + data[at : at + size] + entering.get(len(keys), b"")).digest()
+        )
 
 
 class BlockPool:

@@ -14,11 +14,12 @@ from batonserve.engine.scheduler import Scheduler, Step
 from batonserve.engine.sequence import Sequence
 from batonserve.engine.speculation.speculator import Speculator
 from batonserve.engine.steering import Steering
+from batonserve.engine.supplies.supplier import Supplier
 from batonserve.engine.swap import Swap
 from batonserve.errors import RequestError
 from batonserve.kernels import draws
 from batonserve.kernels.interface import Kernels
-from batonserve.messages import Opening, Output, Record
+from batonserve.messages import Opening, Output, Prefill, Record
 
 
 def fingerprint_digest(fingerprint: dict[str, str]) -> str:
@@ -35,6 +36,7 @@ class Engine:
         grammars: Grammars,
         overlap: bool,
         speculator: Speculator | None = None,
+        supplier: Supplier | None = None,
     ) -> None:
         """`fingerprint` has all that must match for another engine's KV to be of use to this one."""
         self.scheduler = scheduler
@@ -45,6 +47,11 @@ class Engine:
         self.fingerprint = fingerprint
         self.grammars = grammars
         self.speculator = speculator
+        self.supplier = supplier
+        if supplier:
+            scheduler.reach = supplier.reach
+        self.failures: dict[Sequence, str] = supplier.failures if supplier else {}
+        """Sequences that cannot be supplied, with the cause. Their owners must end them, and take them out of this."""
         self.swap = Swap(scheduler, rank.swap) if scheduler.swapped else None
         self.on_progress: Callable[[Step, int], None] = lambda *_: None
         """Told that a step has stored the KV of so many layers: when it ends, and sooner if `by_layers` asks."""
@@ -59,22 +66,28 @@ class Engine:
         params = record.params
         if params.seed is None or params.max_tokens is None:
             raise RequestError("the record lacks seed or max_tokens")
-        if objection := self.objection(record.tokens, record.prompt_length + params.max_tokens):
+        if objection := self.objection(record.tokens, record.prompt_length + params.max_tokens, record):
             raise RequestError(objection)
         return Sequence.generating(id, record, Steering.of(record, self.grammars))
 
     def adopt(self, fingerprint: dict[str, str]) -> None:
         """After the rank has loaded other weights, for which no cached KV is of use."""
         self.fingerprint = fingerprint
+        if self.supplier and self.supplier.features:
+            self.supplier.features.forget()
         self.scheduler.forget(root_key(fingerprint_digest(fingerprint)))
 
-    def objection(self, tokens: list[int], limit: int) -> str | None:
+    def objection(self, tokens: list[int], limit: int, asked: Record | Prefill) -> str | None:
         """Why this engine cannot take a sequence, if it cannot."""
         dimensions = self.kernels.dimensions
         if not 0 < len(tokens) < limit <= dimensions.max_length:
             return f"{len(tokens)} tokens cannot grow to {limit} in a context of {dimensions.max_length}"
         if not 0 <= min(tokens) <= max(tokens) < dimensions.vocabulary:
             return f"a token id is outside the vocabulary of {dimensions.vocabulary}"
+        if asked.adapter and not (self.supplier and self.supplier.adapters):
+            return "the worker was started without --enable-lora"
+        if asked.images and not (self.supplier and self.supplier.features):
+            return "the worker's model takes no images"
         return None
 
     def step(self) -> list[Output]:
@@ -86,8 +99,11 @@ class Engine:
             drafts = self.speculator.draft(wanted)
         step = self.scheduler.schedule(drafts)
         restored = self._advance_swap()
+        if step and self.supplier:
+            self.supplier.mark(step)
         flight = self.runner.launch(step, None if self._overlap else self.on_progress) if step else None
-        self.stalled = not (flight or self._flight or restored or self.steps > landed)
+        supplied = self.supplier and (self.supplier.advance() or self.failures)
+        self.stalled = not (flight or self._flight or restored or supplied or self.steps > landed)
         outputs += self._land(self._flight) if self._flight else []
         if flight:
             self.runner.steer(flight)  # masks are computed while the device runs the step's layers
@@ -100,9 +116,12 @@ class Engine:
             self.scheduler.add(sequence)
         try:
             self.stalled = False
-            while not self.stalled or (self.swap and self.swap.wait()):
+            while not self.stalled or any(part and part.wait() for part in (self.swap, self.supplier)):
                 yield from self.step()
+                for cause in self.failures.values():
+                    raise RequestError(f"The request could not be served: {cause}.")
         finally:
+            self.failures.clear()
             for sequence in sequences:
                 self.scheduler.remove(sequence)
 

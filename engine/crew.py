@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 import numpy as np
 
 from batonserve.kernels.backend import Group
 from batonserve.kernels.blocks import Pairs
+
+Input = Literal["marks", "features", "adapter"]
 
 
 class Crew:
@@ -23,6 +26,9 @@ class Crew:
 
     def announce(self, words: np.ndarray, rows: int, mixed: bool, count: int) -> None:
         """Have the others run the step that is about to be launched here."""
+
+    def announce_input(self, kind: Input, number: int) -> None:
+        """Have the others take part in `Rank.share`, in its turn among the steps."""
 
     @contextmanager
     def swapping(self, saving: bool, pairs: Pairs) -> Iterator[None]:

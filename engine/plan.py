@@ -136,6 +136,8 @@ def make_plan(settings: Settings, gpus: int | None = None, weights: bool = True)
     for ranks in {settings.ranks("prefill"), settings.ranks("decode")}:
         _check_gang(plan, ranks)
     if settings.enable_return_routed_experts:
+        if config.image_experts:
+            raise BatonError("--enable-return-routed-experts does not take a model with separate experts for images.")
         RouteLayout(config.experts, dimensions)
     if settings.num_gpu_blocks_override:
         plan.check_pool(settings.num_gpu_blocks_override, "--num-gpu-blocks-override")

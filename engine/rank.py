@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from batonserve.engine.crew import Crew
+from batonserve.engine.crew import Crew, Input
 from batonserve.engine.plan import Plan
 from batonserve.engine.runner import Runner
 from batonserve.errors import BatonError
@@ -15,6 +15,7 @@ from batonserve.kernels.blocks import Pairs
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor, nbytes
 from batonserve.messages import PoolLayout, differing_fields
+from batonserve.models.adapters import AdapterSlots
 from batonserve.models.config import ModelConfig, read_config
 from batonserve.models.decoder import Decoder
 from batonserve.models.predictor import Predictor
@@ -44,12 +45,17 @@ class Rank:
         report("loading weights")
         self._weights = self._open(None)
         ranks, dtype = Ranks(kernels, plan.shard, plan.owners, crew.group), plan.dimensions.kv_dtype
-        model = Decoder(config, kernels, self._weights, ranks, routes, finishes=plan.predicts)
+        room = settings.max_loras, settings.max_lora_rank
+        adapters = AdapterSlots(config, kernels, plan.shard, *room) if settings.adapts else None
+        model = Decoder(config, kernels, self._weights, ranks, routes, plan.predicts, adapters)
         self.runner = Runner(model, kernels, pipelined, crew)
         self.predictor = Runner(Predictor(model, self._weights), kernels, pipelined) if plan.predicts else None
+        self.encoder = config.vision.encoder(kernels) if config.vision and not plan.shard.rank else None
+        if self.encoder:
+            self.encoder.load(self._weights)
         report("compiling kernels")
-        for runner in filter(None, (self.runner, self.predictor)):
-            runner.warm_up()
+        for part in filter(None, (self.runner, self.predictor, self.encoder)):
+            part.warm_up()
 
         layers = config.layers + plan.predicts + (routes.layers if routes else 0)
         block_bytes = nbytes(plan.block_shape, dtype)
@@ -83,6 +89,18 @@ class Rank:
         with self.crew.swapping(saving, pairs):
             self._kernels.backend.copy_blocks_aside(target, source, pairs)
 
+    def share(self, kind: Input, number: int, values: Tensor | None = None) -> None:
+        """Put the first rank's `values` where every rank's steps read them. `number` counts features, or is a slot."""
+        marks, adapters = self.runner.model.marks, self.runner.model.adapters
+        assert marks, "only a model with marks has further inputs"
+        target = marks.features[:number] if kind == "features" else marks.words
+        target = adapters.store[number] if adapters and kind == "adapter" else target
+        if values is not None:
+            self._kernels.backend.copy(target, values)
+        if self.crew.group and self._plan.shard.size > 1:
+            self.crew.announce_input(kind, number)
+            self.crew.group.broadcast(target, 0)
+
     def check(self, folder: str | None) -> None:
         """Raise unless `load` would take this folder."""
         with self.crew.loading(folder, only_checking=True):
@@ -95,6 +113,8 @@ class Rank:
             weights.overwrite(self._weights)
             for runner in filter(None, (self.runner, self.predictor)):
                 runner.model.load(weights)
+            if self.encoder:
+                self.encoder.load(weights)
             self._kernels.backend.record().synchronize()
             self._weights = weights
 

@@ -62,6 +62,8 @@ class Scheduler:
         """Set by whoever wants to know how long sequences wait. Nothing is decided by it."""
         self.await_room: Callable[[], bool] = lambda: False
         """Asked before a preemption. While it is true, the sequences that lack a block wait, and the others go on."""
+        self.reach: Callable[[Sequence], int] = lambda sequence: sequence.limit
+        """Asked of a running sequence that has images or an adapter: up to which position it can be computed now."""
         self._max_rows = max_rows
         self._max_seqs = max_seqs
         self._cache_root = cache_root
@@ -148,13 +150,17 @@ class Scheduler:
             known = len(sequence.tokens) + sequence.awaited
             if known - sequence.computed > 1:
                 behind.append(sequence)
-            elif sequence.computed < known < sequence.limit:
+            elif sequence.computed < known < sequence.limit and (
+                not (sequence.adapter or sequence.images) or self.reach(sequence) > sequence.computed
+            ):
                 decoding.append((sequence, 1))
 
         chunks: list[tuple[Sequence, int]] = []
         budget, logits, queue = self._max_rows - len(decoding), self._max_seqs - len(decoding), iter(behind)
         while budget and logits and (chosen := next(queue, None) or (None if starved else self._admit())):
             count = min(len(chosen.tokens) - chosen.computed, budget)
+            if (chosen.adapter or chosen.images) and (count := min(count, self.reach(chosen) - chosen.computed)) <= 0:
+                continue
             if chosen.scored < chosen.to_score:
                 count = min(count, chosen.scored - chosen.computed + logits)
                 logits -= max(chosen.computed + count - chosen.scored, 0)
@@ -346,8 +352,8 @@ class Scheduler:
     def _keys(self, sequence: Sequence, length: int) -> list[bytes]:
         if self._cache_root is None:
             return []
-        root = b"" if sequence.keys else salted_key(self._cache_root, sequence.cache_salt)
-        extend_keys(sequence.keys, root, sequence.tokens, length, self.block_size)
+        root = b"" if sequence.keys else salted_key(self._cache_root, sequence.cache_salt, sequence.adapter)
+        extend_keys(sequence.keys, root, sequence.tokens, length, self.block_size, sequence.images)
         return sequence.keys[: length // self.block_size]
 
     def _release(self, sequence: Sequence) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from batonserve.engine.steering import Shaper, Steering
 from batonserve.kernels.draws import noise_key, pack_draw
-from batonserve.messages import Output, Record, Spent
+from batonserve.messages import Adapter, Image, Output, Record, Spent
 
 
 class State(enum.Enum):
@@ -50,6 +50,8 @@ class Sequence:
     """Whether its tokens' experts are wanted."""
     resumed: bool = False
     """Whether its answer began elsewhere."""
+    images: tuple[Image, ...] = ()
+    adapter: Adapter | None = None
 
     order: tuple[float, int] = (0, 0)
     """The lowest starts first, and is preempted last."""
@@ -120,6 +122,8 @@ class Sequence:
             opens=opens,
             routed=params.return_routed_experts,
             resumed=not opens,
+            images=record.images,
+            adapter=record.adapter,
             prompt_logprobs=params.prompt_logprobs,
             to_score=record.prompt_length - 1 if opens and params.prompt_logprobs is not None else 0,
         )

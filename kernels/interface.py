@@ -217,7 +217,7 @@ class Kernels(ABC):
         """Copy the rows that `edits` names to `out`, in float32. Tokens that the mask forbids become -inf.
 
         Then, for each entry, a repeated token's logit is divided by the penalty if it is positive and multiplied by
-        it if not, and the shift is added.
+        it if not, and the shift is added. Last, the leading rows that have shapes are changed as `shapes.py` describes.
         """
 
     @abstractmethod

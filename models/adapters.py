@@ -13,7 +13,7 @@ Factors = dict[str, tuple[np.ndarray, np.ndarray]]
 """By a matrix's name: [rank, inputs] and [outputs, rank] in float32, the second with the adapter's scale in it."""
 
 
-def adaptable(config: ModelConfig, shard: Shard) -> dict[tuple[int, str], Product]:
+def _adaptable(config: ModelConfig, shard: Shard) -> dict[tuple[int, str], Product]:
     """By layer and name, the products that an adapter may change. Experts are not among them."""
     dense, sparse = products(config, shard), config.experts.layers if config.experts else ()
     return {
@@ -24,10 +24,19 @@ def adaptable(config: ModelConfig, shard: Shard) -> dict[tuple[int, str], Produc
     }
 
 
+def adaptable_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
+    """The (outputs, inputs) of their matrices, by name."""
+    return {
+        f"model.layers.{index}.{part}": (outputs, product.inputs)
+        for (index, _), product in _adaptable(config, Shard()).items()
+        for part, outputs in product.parts.items()
+    }
+
+
 class AdapterSlots:
     def __init__(self, config: ModelConfig, kernels: Kernels, shard: Shard, slots: int, most_rank: int) -> None:
         backend, self._dtype = kernels.backend, kernels.dimensions.dtype
-        self._shapes = adaptable(config, shard)
+        self._shapes = _adaptable(config, shard)
         rank = max(16, 1 << (most_rank - 1).bit_length())
         sizes = [(rank * len(p.parts) * p.inputs, rank * sum(p.parts.values())) for p in self._shapes.values()]
         *starts, size = np.cumsum([0, *np.ravel(sizes)]).tolist()

@@ -65,7 +65,8 @@ class PrefillRole:
             return
         sequence = Sequence.kv_only(asked.attempt, asked.tokens, asked.cache_salt, asked.priority)
         sequence.by_layers, sequence.arrived = asked.by_layers, now
-        objection = self._engine.objection(sequence.tokens, sequence.limit)
+        sequence.images, sequence.adapter = asked.images, asked.adapter
+        objection = self._engine.objection(sequence.tokens, sequence.limit, asked)
         if differing := differing_fields(self._engine.fingerprint, asked.fingerprint):
             objection = f"the workers differ in {differing}"
         if objection:
@@ -93,7 +94,11 @@ class PrefillRole:
             self._end(attempt)
 
     def evict(self, reason: str) -> None:
-        for attempt, job in list(self._jobs.items()):
+        for attempt in list(self._jobs):
+            self.refuse(attempt, reason)
+
+    def refuse(self, attempt: str, reason: str) -> None:
+        if job := self._jobs.get(attempt):
             self._end(attempt)
             self._post(job.reader, Refused(attempt, reason))
 
@@ -119,9 +124,7 @@ class PrefillRole:
     def _offer(self, job: _Job, ready: int, ahead: int = 0, layers: int = 0) -> None:
         sequence = job.sequence
         if job.preemptions not in (None, sequence.preemptions):  # what has been read may have been another's
-            self._end(sequence.id)
-            self._post(job.reader, Refused(sequence.id, "its prefill was preempted"))
-            return
+            return self.refuse(sequence.id, "its prefill was preempted")
         job.preemptions, blocks, length = sequence.preemptions, sequence.blocks.tolist(), len(sequence.tokens)
         offer = Offer(sequence.id, self._pool, blocks, length, ready, ahead, layers, sequence.reused or 0, job.lease)
         offer.queued = sequence.spent.queue

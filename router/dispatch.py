@@ -128,11 +128,11 @@ class Dispatcher:
         """Its report tells whether it has heard."""
         self._contact(worker).send(message)
 
-    async def inspect(self, worker: WorkerReport, folder: str) -> str | None:
-        """Why it could not load the weights there."""
+    async def inspect(self, worker: WorkerReport, folder: str, digest: str | None = None) -> str | None:
+        """Why it could not load the weights there, which with a `digest` are an adapter's."""
         (contact := self._contact(worker)).verdicts.pop(folder, None)
         for _ in range(int(_INSPECTION_SECONDS / TICK_SECONDS)):
-            contact.send(Inspect(folder))
+            contact.send(Inspect(folder, digest))
             await asyncio.sleep(TICK_SECONDS)
             if folder in contact.verdicts or worker.id in self.fleet.lost:
                 break

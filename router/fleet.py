@@ -142,8 +142,8 @@ class Fleet:
     def _keys(self, record: Record, weights: str) -> list[bytes]:
         keys: list[bytes] = []
         if record.params.prompt_logprobs is None or len(record.tokens) > record.prompt_length:  # else none is reused
-            root = salted_key(root_key(weights), record.params.cache_salt)
-            extend_keys(keys, root, record.tokens, len(record.tokens) - 1, self.policy.block_size)
+            root = salted_key(root_key(weights), record.params.cache_salt, record.adapter)
+            extend_keys(keys, root, record.tokens, len(record.tokens) - 1, self.policy.block_size, record.images)
         return [key[:KEY_BYTES] for key in keys]
 
     async def _shortlist(self, keys: list[bytes], each: int) -> list[Member]:

@@ -25,15 +25,17 @@ def lead(
                 dispatcher.tell(worker, wanted)
 
 
-async def inspect(dispatcher: Dispatcher, folder: str) -> None:
+async def inspect(dispatcher: Dispatcher, folder: str, digest: str | None = None) -> None:
     """Raise unless every worker could load this folder. It holds up no request."""
     await dispatcher.fleet.refresh()
     if not (workers := [member.report for member in dispatcher.fleet.members]):
         raise RequestError("There is no worker to check the folder.", status=503)
-    verdicts = await asyncio.gather(*(dispatcher.inspect(worker, folder) for worker in workers))
+    verdicts = await asyncio.gather(*(dispatcher.inspect(worker, folder, digest) for worker in workers))
     for worker, error in zip(workers, verdicts, strict=True):
         if error:
-            raise RequestError(f"{worker.id} cannot load it, so nothing has changed. {error}", "folder")
+            raise RequestError(
+                f"{worker.id} cannot load it, so nothing has changed. {error}", "lora_path" if digest else "folder"
+            )
 
 
 async def await_loaded(dispatcher: Dispatcher, serial: int, seconds: float) -> None:

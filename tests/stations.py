@@ -75,6 +75,38 @@ class Cluster:
     async def answer(self, request):
         return [output async for batch in self.dispatcher.generate(copy.deepcopy(request)) for output in batch]
 
+    async def interrupted(self, requests, lengths, **settings):
+        """Answers that migrate at the first of these lengths and lose their worker at the second, and the last worker."""
+
+        async def halting(length):
+            worker = await self.start("decode", **settings)
+            scheduler = worker.engine.scheduler
+            schedule, most = scheduler.schedule, requests[0].params.max_tokens
+
+            def halted():
+                return any(len(s.tokens) + most - s.limit >= length for s in list(scheduler.running))
+
+            scheduler.schedule = lambda drafts: None if halted() else schedule(drafts)
+            return worker
+
+        async def read(request, found):
+            async for outputs in self.dispatcher.generate(request):
+                found += outputs
+
+        self.dispatcher._recall = lambda: None  # or they would move while they are halted
+        first, answers = await halting(lengths[0]), [[] for _ in requests]
+        readers = asyncio.gather(*map(read, requests, answers))
+        await until(lambda: max(map(len, answers)) == lengths[0])
+        second = await halting(lengths[1])
+        await self.dispatcher.drain(first.id, True)
+        await until(lambda: max(map(len, answers)) == lengths[1])
+        last = await self.start("decode", **settings)
+        await self.dispatcher.fleet.refresh()
+        self.dispatcher.lost(self.dispatcher._contacts[second.id], "the test says so")
+        await readers
+        assert second.report().migrated_requests
+        return answers, last
+
     async def indexed(self, tokens, blocks):
         fleet = self.dispatcher.fleet
         await fleet.refresh()

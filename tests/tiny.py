@@ -64,12 +64,12 @@ OTHERS = {
 
 class Checkpoints:
     def __init__(self, root):
-        self._root, self._folders = root, {}
+        self.root, self._folders = root, {}
 
     def get(self, family="Qwen3", **changes):
         key = json.dumps([family, changes])
         if key not in self._folders:
-            self._folders[key] = self._save(self._root / str(len(self._folders)), family, changes)
+            self._folders[key] = self._save(self.root / str(len(self._folders)), family, changes)
         return self._folders[key]
 
     def mixture(self, name="ernie-moe", **changes):
@@ -77,7 +77,7 @@ class Checkpoints:
 
     def predicting(self):
         """ERNIE's mixture with a head for the token after next, under the names of its published checkpoints."""
-        folder, source = self._root / "predicting", self.mixture()
+        folder, source = self.root / "predicting", self.mixture()
         if not folder.exists():
             shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*"))
             arrays, random = open_checkpoint(source), np.random.default_rng(0)
@@ -91,7 +91,7 @@ class Checkpoints:
 
     def chatty(self):
         """With the marker tokens, chat template and generation defaults of a model that reasons and calls tools."""
-        folder = self._root / "chatty"
+        folder = self.root / "chatty"
         if not folder.exists():
             shutil.copytree(self.get(), folder)
             tokenizer = stand_in(VOCABULARY - len(MARKERS))

@@ -90,6 +90,7 @@ class Wire:
                     self.answers[output.attempt].append(essence(output))
         busy = [worker.step(lambda: self.now) for worker in self.workers.values()]
         busy += [worker.engine.swap and worker.engine.swap.wait() for worker in self.workers.values()]
+        busy += [worker.engine.supplier and worker.engine.supplier.wait() for worker in self.workers.values()]
         return any(busy) or bool(self._mail) or bool(self.decode._decode._compiling)
 
     def settle(self):

@@ -72,7 +72,7 @@ def _walk(
             filled = tl.arange(0, BLOCK) < (BLOCK if positions is None else length - index * BLOCK)
             scores *= tl.load(steps, filled, other=0.0)[None, :]
             value_steps = tl.load(steps + KV_HEADS * height * size // 4, filled, other=0.0)
-        if CAP:
+        if CAP > 0:
             scores = capped(scores, CAP * size**0.5)
         if SPAN:  # noqa: SIM102 - the outer test is made when compiling
             if index % SPAN == 0:

@@ -17,6 +17,8 @@ from batonserve.cluster.follower import start_engine
 from batonserve.engine.assembly import load_kernels
 from batonserve.engine.plan import make_plan
 from batonserve.errors import RequestError
+from batonserve.messages import Adapter
+from batonserve.models.peft import identify
 from batonserve.router.answer import Answer, Delta, Finish, best
 from batonserve.router.conversation import Conversation
 from batonserve.router.intake import Intake, Job
@@ -27,6 +29,7 @@ from batonserve.settings import make_settings
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Lora = str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class LLM:
     def __init__(self, model: str, **settings: Any) -> None:
         """`settings` are those of `baton serve`, with underscores."""
         plan = make_plan(make_settings(model=str(model), **settings))
-        self._intake = Intake(plan)
+        self._plan, self._intake = plan, Intake(plan)
         first = plan.for_rank("decode", 0)
         self._engine = start_engine(first, load_kernels(first))
         weakref.finalize(self, self._engine.rank.crew.close)
@@ -84,20 +87,28 @@ class LLM:
             self._engine.adopt(rank.fingerprint())
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        lora: Lora = None,
     ) -> list[RequestOutput]:
-        """Continue one prompt or several, each text or token ids. `use_tqdm` shows a progress bar."""
+        """Continue one prompt or several, each text or token ids. `use_tqdm` shows a progress bar.
+
+        `lora` is an adapter for them all: a folder, a name on the hub, or a name in `lora_modules`.
+        """
         several = not isinstance(prompts, str) and all(hasattr(prompt, "__len__") for prompt in prompts)
         listed: list[Any] = list(prompts) if several else [prompts]
         pairs = zip(listed, self._for_each(sampling_params, len(listed)), strict=True)
         jobs = [self._intake.prompts([prompt], params)[0] for prompt, params in pairs]
-        return self._run([prompt if isinstance(prompt, str) else None for prompt in listed], jobs, use_tqdm)
+        return self._run([prompt if isinstance(prompt, str) else None for prompt in listed], jobs, use_tqdm, lora)
 
     def chat(
         self,
         messages: Messages | Sequence[Messages],
         sampling_params: Params = None,
         use_tqdm: bool = True,
+        lora: Lora = None,
         **options: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation or several. `options` are the API's for chats, such as `tools`."""
@@ -106,7 +117,7 @@ class LLM:
         listed: list[Any] = list(messages) if all(isinstance(item, list | tuple) for item in messages) else [messages]
         chats = [Conversation.check(options | {"messages": list(each)}) for each in listed]
         jobs = list(map(self._intake.chat, chats, self._for_each(sampling_params, len(chats))))
-        return self._run([None] * len(jobs), jobs, use_tqdm)
+        return self._run([None] * len(jobs), jobs, use_tqdm, lora)
 
     def _for_each(self, params: Params, count: int) -> Sequence[SamplingParams]:
         if params is None or isinstance(params, SamplingParams):
@@ -115,8 +126,16 @@ class LLM:
             raise RequestError(f"There are {len(params)} sampling_params for {count} prompts.", "sampling_params")
         return params
 
-    def _run(self, texts: Sequence[str | None], jobs: list[Job], show: bool) -> list[RequestOutput]:
-        intake = self._intake
+    def _adapter(self, name: str) -> Adapter:
+        settings = self._plan.settings
+        if not settings.adapts:
+            raise RequestError("An adapter needs an LLM that was made with enable_lora=True.", "lora")
+        return identify((settings.lora_modules or {}).get(name, name), self._plan.source.config, settings.max_lora_rank)
+
+    def _run(self, texts: Sequence[str | None], jobs: list[Job], show: bool, lora: Lora) -> list[RequestOutput]:
+        intake, adapter = self._intake, None if lora is None else self._adapter(str(lora))
+        for job in jobs:
+            job.record.adapter = adapter
         groups = [[Answer(intake.tokenizer, r, job.markup, intake.early_stop) for r in job.choices()] for job in jobs]
         joined = iter(self._join([answer for group in groups for answer in group], show))
         return [
@@ -147,7 +166,11 @@ class LLM:
         return joined
 
     def _result(self, text: str | None, first: Answer, joined: list[Delta]) -> RequestOutput:
-        params, tokenizer, listed = first.record.params, self._intake.tokenizer, first.record.params.logprobs is not None
+        params, tokenizer, listed = (
+            first.record.params,
+            self._intake.tokenizer,
+            first.record.params.logprobs is not None,
+        )
         outputs = [
             CompletionOutput(
                 index=place,

@@ -49,6 +49,7 @@ class Adapter(msgspec.Struct, frozen=True):
     """A LoRA adapter. A worker reads it when it is first needed, and only if the files still have this digest."""
 
     folder: str
+    """Or its name on the hub."""
     digest: str
 
 
@@ -226,6 +227,8 @@ class Inspect(_Message):
     """Say whether the weights in this folder could be loaded."""
 
     folder: str
+    digest: str | None = None
+    """With it, they are an adapter's."""
 
 
 class Inspected(_Message):
@@ -266,6 +269,8 @@ class Prefill(_Message):
     """Compute nothing, and lend what the cache has."""
     takes: str | None = None
     """End this attempt, and lend all of its KV instead."""
+    images: tuple[Image, ...] = ()
+    adapter: Adapter | None = None
 
 
 class Offer(_Message):

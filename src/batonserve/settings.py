@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,8 +18,17 @@ _CHOICES = (
     *("dtype", "device", "backend", "load_format", "checkpoint_layout", "kv_transport"),
     *("generation_config", "tool_call_parser", "reasoning_parser", "kv_cache_dtype"),
 )
-_STRUCTURED = ("early_stop_config", "speculative_config", "allowed_origins", "allowed_media_domains", "scaling")
+_STRUCTURED = (
+    "early_stop_config",
+    "speculative_config",
+    "allowed_origins",
+    "allowed_media_domains",
+    "scaling",
+    "lora_modules",
+)
 Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[^/\s]+)$")]
+ADAPTER_NAME = r"^[A-Za-z0-9][A-Za-z0-9_.:/-]{0,127}$"
+AdapterName = Annotated[str, Field(pattern=ADAPTER_NAME)]
 Host = Annotated[str, Field(pattern=r"^([a-z0-9.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?$")]
 
 
@@ -105,6 +115,9 @@ class EngineSettings(BaseModel):
         None, description='JSON, such as {"method": "ngram", "num_speculative_tokens": 4}. Methods: ngram, draft, mtp.'
     )
     enable_lora: bool = Field(False, description="Make room for LoRA adapters. --lora-modules implies it.")
+    lora_modules: dict[AdapterName, str] | None = Field(
+        None, description="Adapters to serve from the start, as NAME=FOLDER, separated by commas. Or hub names."
+    )
     max_loras: int = Field(8, ge=1, le=64, description="Adapters that a worker runs at once. Others wait their turn.")
     max_lora_rank: int = Field(16, ge=1, le=256, description="The greatest rank of an adapter.")
     image_cache_gib: float = Field(0.5, ge=0, description="Host memory in which a worker keeps encoded images.")
@@ -113,6 +126,26 @@ class EngineSettings(BaseModel):
     @classmethod
     def _from_json(cls, value: object) -> object:
         return json.loads(value) if isinstance(value, str) else value
+
+    @field_validator("lora_modules", mode="before")
+    @classmethod
+    def _from_pairs(cls, value: object) -> object:
+        if isinstance(value, str):
+            value = (
+                json.loads(value)
+                if value.lstrip().startswith(("{", "["))
+                else re.split(r"[,\s]+(?=[^,\s=]+=)", value.strip())
+            )
+        if not isinstance(value, list):
+            return value
+        pairs = [[word.strip() for word in str(item).partition("=")[::2]] for item in value]
+        if len(named := dict(map(tuple, pairs))) < len(pairs) or not all(named.values()):
+            raise BatonError("--lora-modules takes NAME=FOLDER pairs, each with a name of its own.")
+        return named
+
+    @property
+    def adapts(self) -> bool:
+        return self.enable_lora or bool(self.lora_modules)
 
     @field_validator("quantization", mode="before")
     @classmethod
@@ -159,7 +192,9 @@ class Settings(EngineSettings):
         None, description='Live settings as JSON, such as {"decode": {"max_replicas": 4}}. Default: fixed pools.'
     )
     redis: str | None = Field(
-        None, pattern=r"^(rediss?|unix)://", description="The registry's URL. Default: $BATON_REDIS, a private one or memory."
+        None,
+        pattern=r"^(rediss?|unix)://",
+        description="The registry's URL. Default: $BATON_REDIS, a private one or memory.",
     )
     scheduler_topic: str | None = Field(
         None, pattern=r"^[\w.-]{1,64}$", description="Names this cluster's keys in Redis. Default: new at each start."
@@ -171,7 +206,9 @@ class Settings(EngineSettings):
     kv_transport: Literal["auto", "cuda-ipc", "shm", "rdma", "tcp"] = Field(
         "auto", description="How KV moves. 'auto' takes the best that works for each pair of workers."
     )
-    kv_max_rate: float | None = Field(None, ge=1e-6, description="GB/s of KV that a worker may read. Default: no limit.")
+    kv_max_rate: float | None = Field(
+        None, ge=1e-6, description="GB/s of KV that a worker may read. Default: no limit."
+    )
     rdma_device: str | None = Field(None, description="NAME or NAME:PORT. Default: the first active port.")
     rdma_gid_index: int | None = Field(None, ge=0, le=255, description="Default: RoCE v2's, for the node's address.")
     rdma_direct: bool = Field(True, description="Let the NIC reach the KV cache itself, if the driver allows.")
@@ -183,20 +220,27 @@ class Settings(EngineSettings):
         60, gt=0, description="How long a decode worker waits for an answer from a prefill worker before it recomputes."
     )
     worker_timeout_seconds: float = Field(
-        5, ge=1, le=3600, description="A worker that is silent for so long is frozen, and its requests resume elsewhere."
+        5,
+        ge=1,
+        le=3600,
+        description="A worker that is silent for so long is frozen, and its requests resume elsewhere.",
     )
     drain_timeout_seconds: float = Field(
         30, ge=0, le=86400, description="How long a draining worker keeps the requests that could not be moved."
     )
     max_concurrency: int = Field(4096, ge=1, description="Requests that one ingress holds at once. More get 429.")
     max_waiting_time: float | None = Field(
-        None, gt=0, description="Seconds that a request waits for its first token, or for a worker. Default: no limit; 300."
+        None,
+        gt=0,
+        description="Seconds that a request waits for its first token, or for a worker. Default: no limit; 300.",
     )
     api_key: SecretStr | None = Field(
         None, min_length=1, description="The bearer token that requests need. Default: $BATON_API_KEY, else none."
     )
     admin_key: SecretStr | None = Field(
-        None, min_length=16, description="The token that changes the cluster. Default: $BATON_ADMIN_KEY, else a new one."
+        None,
+        min_length=16,
+        description="The token that changes the cluster. Default: $BATON_ADMIN_KEY, else a new one.",
     )
     cluster_secret: SecretStr | None = Field(
         None, min_length=16, description="What workers and ingresses prove. Default: $BATON_CLUSTER_SECRET, else new."
@@ -298,7 +342,9 @@ def read_config(path: Path) -> dict[str, Any]:
         name = _name(key, where)
         if name in values:
             raise BatonError(f"{where}: {name} is set twice.")
-        if name in _STRUCTURED and isinstance(value, yaml.MappingNode):
+        if name == "lora_modules" and isinstance(value, yaml.MappingNode):  # these keys are the user's own
+            values[name] = [f"{_plain(key, where)}={_plain(item, where) or ''}" for key, item in value.value]
+        elif name in _STRUCTURED and isinstance(value, yaml.MappingNode):
             values[name] = _group(value, where)
         elif name in _STRUCTURED and isinstance(value, yaml.SequenceNode):
             values[name] = [_plain(item, where) for item in value.value]

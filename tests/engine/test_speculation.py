@@ -137,7 +137,7 @@ def test_a_draft_model_shares_the_noise_so_the_model_itself_is_always_right(chec
 
 def test_a_draft_model_of_another_shape_vocabulary_and_context(checkpoints, expected):
     small = shutil.copytree(
-        checkpoints.get("Llama", vocab_size=400, max_position_embeddings=40), checkpoints._root / "s"
+        checkpoints.get("Llama", vocab_size=400, max_position_embeddings=40), checkpoints.root / "s"
     )
     engine = engine_for(checkpoints.predicting(), **always("draft", model=str(small)))
     assert generate(engine, RECORDS) == expected(block_size=16, **DEVICES[0].values[0])

@@ -22,10 +22,12 @@ from batonserve.kernels.gpu.blocks import BlockCopier
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.packing import Scheme
 from batonserve.kernels.torch_backend import TorchBackend
+from batonserve.models.adapters import AdapterSlots
 from batonserve.models.decoder import Decoder
 from batonserve.models.quantized.formats import BLOCK_FP8, FORMATS
 from batonserve.models.quantized.rounding import quantize
 from batonserve.models.routes import RouteLayout
+from batonserve.models.shard import Shard
 from batonserve.models.traits import Experts
 from batonserve.models.weights import DummyWeights
 from batonserve.settings import make_settings
@@ -51,6 +53,21 @@ def quantised(backend, dimensions):
             dense, stack = (kernels.packed_matrix(packed, experts, backend.upload) for experts in (1, 2))
             kernels.linear(empty((1, 1024)), dense, empty((1, 256)))
             kernels.grouped_linear(empty((512, 1024)), stack, groups, empty((512, 2, 64)))
+
+
+def unusual(kernels, config):
+    """What only some architectures use, and adapters."""
+    experts = Experts(60, 4, 256, (1,), None, shared=4, gated=True)
+    sizes = {"layers": 2, "intermediate": 1024, "vocabulary": 1024, "experts": experts}
+    traits = {"windows": (4096, 0), "attention_cap": 50.0, "logits_cap": 30.0, "rope_axes": (0,) * 64}
+    config = dataclasses.replace(config, **sizes, **traits, gelu=True, centred=True, offset_gains=True)
+    model = Decoder(config, kernels, DummyWeights(kernels, 0), adapters=AdapterSlots(config, kernels, Shard(), 8, 16))
+    words, zeros = kernels.backend.zeros((kernels.layout.words,), "int32"), kernels.backend.zeros
+    model.rehearse(
+        kernels.layout.batch(words, 16, True), words, zeros((1, *kernels.dimensions.block_shape), "bfloat16")
+    )
+    model.head(words[:1])
+    kernels.overlay(model.logits, words, model.logits)
 
 
 def compile_all(capability, dtype, shape):
@@ -80,6 +97,7 @@ def compile_all(capability, dtype, shape):
         model = Decoder(config, kernels, DummyWeights(kernels, 0), routes=routes)
         Runner(model, kernels, padded=True).warm_up()
         kernels.join_columns(backend.empty((2, 1, 64), dtype), backend.empty((1, 128), dtype))
+        unusual(kernels, plan.source.config)
         quantised(backend, plan.dimensions)
         pool = backend.empty((2, 2, 4096), "int32")
         BlockCopier(backend).copy(pool, pool, backend.empty((1, 2), "int32"))

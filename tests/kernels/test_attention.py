@@ -8,7 +8,8 @@ from batonserve.kernels.gpu.paged import QueryTile
 class Paged:
     """Sequences whose keys lie in shuffled blocks, with NaN in every other slot."""
 
-    def __init__(self, rig, lengths):
+    def __init__(self, rig, lengths, window=0, cap=0.0):
+        self.window, self.cap = window, cap
         self.rig, d = rig, rig.dimensions
         self.heads = [rig.values(length, d.heads + 2 * d.kv_heads, d.head_size) for length in lengths]
         counts = [-(-length // d.block_size) for length in lengths]
@@ -27,7 +28,7 @@ class Paged:
         qkv = rig.put(np.pad(rows.reshape(len(rows), -1), ((0, padding), (0, 0))))
         out = rig.poison(len(qkv), d.heads * d.head_size)
         batch = rig.batch([(start, count, self.tables[index]) for index, start, count in chunks], padding)
-        rig.kernels.attention(qkv, rig.put(cache), batch, out)
+        rig.kernels.attention(qkv, rig.put(cache), batch, out, self.window, self.cap)
         return rig.get(out)[: len(rows)]
 
     def formula(self, index, start, count):
@@ -35,7 +36,8 @@ class Paged:
         q, k, v = np.split(self.heads[index], [d.heads, d.heads + d.kv_heads], axis=1)
         k, v = (np.repeat(x, d.heads // d.kv_heads, axis=1) for x in (k, v))
         scores = np.einsum("qhd,khd->hqk", q, k) / np.sqrt(d.head_size)
-        weights = np.exp(scores) * np.tri(len(q))
+        scores = self.cap * np.tanh(scores / self.cap) if self.cap else scores
+        weights = np.exp(scores) * (np.tri(len(q)) - np.tri(len(q), k=-(self.window or len(q))))
         out = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
         return out.reshape(len(q), -1)[start : start + count]
 
@@ -49,6 +51,14 @@ def test_mixed_steps_match_the_formula(kind, heads, kv_heads, head_size):
     expected = np.concatenate([paged.formula(*chunk) for chunk in chunks])
     rig.assert_close(paged.attend(chunks, padding=3), expected)
     rig.assert_close(paged.attend(chunks[:3], padding=1), expected[:3])
+
+
+@pytest.mark.parametrize("kind", [ALL_SETS[0], *ALL_SETS[3:]])
+@pytest.mark.parametrize(("window", "cap"), [(5, 0.0), (70, 1.5)])
+def test_a_sliding_window_and_capped_scores(kind, window, cap):
+    paged = Paged(Rig(kind, segment=32, heads=2, kv_heads=1), [170, 150, 20], window, cap)
+    chunks = [(0, 169, 1), (1, 101, 49), (2, 0, 20)]
+    paged.rig.assert_close(paged.attend(chunks), np.concatenate([paged.formula(*chunk) for chunk in chunks]))
 
 
 def test_hoppers_tiles_and_a_row_of_many_segments():
@@ -67,12 +77,15 @@ def test_the_cpu_takes_head_sizes_that_are_not_whole_vectors():
 
 
 @pytest.mark.parametrize("kind", EXACT_SETS)
-@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(9, 3, 64), (8, 2, 128), (2, 1, 32), (2, 2, 256)])
-def test_a_token_has_the_same_bits_prefilled_resumed_and_decoded(kind, heads, kv_heads, head_size):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "rule"),
+    [(9, 3, 64, ()), (8, 2, 128, ()), (2, 1, 32, ()), (2, 2, 256, ()), (2, 1, 256, (300, 2.0))],
+)
+def test_a_token_has_the_same_bits_prefilled_resumed_and_decoded(kind, heads, kv_heads, head_size, rule):
     sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "block_size": 64}
     if kind == ("triton", "float32"):
         sizes["block_size"] = 32
-    paged = Paged(Rig(kind, max_rows=2048, max_seqs=128, max_length=2048, **sizes), [1300, 90])
+    paged = Paged(Rig(kind, max_rows=2048, max_seqs=128, max_length=2048, **sizes), [1300, 90], *rule)
     whole = paged.attend([(0, 0, 1300)])
     for start, count in [(0, 2), (333, 700), (511, 2), (1023, 277)]:
         assert np.array_equal(paged.attend([(1, 89, 1), (0, start, count)])[1:], whole[start : start + count])

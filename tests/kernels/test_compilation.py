@@ -14,7 +14,15 @@ def test_every_kernel_compiles_and_fits(capability, shared_memory):
     result = subprocess.run(command, env=ENVIRONMENT | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = [line.split() for line in result.stdout.splitlines()]
-    assert {"linear", "prefill", "decode", "choose", "copy_blocks", "grouped_linear", "packed_linear"} <= {
-        name for name, _ in kernels
-    }
+    assert {
+        "linear",
+        "prefill",
+        "decode",
+        "choose",
+        "copy_blocks",
+        "grouped_linear",
+        "packed_linear",
+        "shrink",
+        "expand",
+    } <= {name for name, _ in kernels}
     assert not [(name, size) for name, size in kernels if int(size) > shared_memory]

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from rig import ALL_SETS, EXACT_SETS, Rig
 
+from batonserve.kernels.batch import Turns
 from batonserve.kernels.draws import RESULT_WORDS
 from batonserve.kernels.gpu.blocks import BlockCopier
 
@@ -71,18 +72,41 @@ def test_swiglu(kind):
 
 
 @every_set
+def test_layer_norm_gelu_cap_and_overlay(kind):
+    rig = Rig(kind)
+    x, gain, out = rig.values(3, 200, scale=3) + 2, rig.values(200), rig.poison(3, 200)
+    x = rig.get(rig.put(x))
+    rig.kernels.add_norm(rig.put(x), None, rig.backend.upload(gain.astype(np.float32)), 1e-5, out, centred=True)
+    rig.assert_close(rig.get(out), rms_norm(x - x.mean(1, keepdims=True), gain))
+
+    gate, up = np.hsplit(x, 2)
+    rig.kernels.swiglu(rig.put(x), gated := rig.poison(3, 100), gelu=True)
+    rig.assert_close(rig.get(gated), gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up)
+
+    rig.kernels.cap(capped := rig.put(x * [[1], [64], [-64]]), 3.0)
+    rig.assert_close(rig.get(capped), 3 * np.tanh(x * [[1], [64], [-64]] / 3))
+
+    rig.kernels.overlay(rig.put(2 * x), rig.ints([2, -1, 0]), out := rig.put(x))
+    assert np.array_equal(rig.get(out), [2 * x[2], x[1], 2 * x[0]])
+
+
+@every_set
 @pytest.mark.parametrize("normed", [False, True])
 def test_rope_turns_q_in_place_and_writes_only_its_slots(kind, normed):
+    """The normed case also has three axes."""
     rig = Rig(kind)
     heads, gains = rig.values(5, 10, 32), rig.values(2, 32)
     angles = rig.random.uniform(0, 6, (64, 16))
     rotations = rig.backend.upload(np.concatenate([np.cos(angles), np.sin(angles)], 1).astype(np.float32))
     batch = rig.batch([(40, 1, [0, 0, 3]), (14, 3, [2, 1])], padding=1)
     qkv, cache = rig.put(heads.reshape(5, -1)), rig.poison(4, 2, 2, 16, 32)
-    rig.kernels.rope_store(qkv, rig.put(gains) if normed else None, 1e-5, rotations, batch, cache)
+    places, axes = rig.random.integers(64, size=(3, 8)), rig.random.integers(3, size=16)
+    turns = Turns(rig.ints(places), rig.ints(axes)) if normed else None
+    rig.kernels.rope_store(qkv, rig.put(gains) if normed else None, 1e-5, rotations, batch, cache, turns)
+    angles = np.take_along_axis(angles, places[axes, :4].T, 0) if normed else angles[[40, 14, 15, 16]]
 
     turning = rms_norm(heads[:4, :8], np.repeat(gains, [6, 2], 0)) if normed else heads[:4, :8]
-    turned = (turning[..., :16] + 1j * turning[..., 16:]) * np.exp(1j * angles[[40, 14, 15, 16], None])
+    turned = (turning[..., :16] + 1j * turning[..., 16:]) * np.exp(1j * angles[:, None])
     turned = np.concatenate([turned.real, turned.imag], -1)
     rig.assert_close(rig.get(qkv).reshape(heads.shape)[:4, :6], turned[:, :6])
     slots = rig.get(cache)[[3, 2, 2, 1], :, :, [8, 14, 15, 0]]

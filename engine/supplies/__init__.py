@@ -1,0 +1,1 @@
+"""What a sequence needs besides blocks before it can be computed: its adapter, and its images' features."""

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+from rig import ALL_SETS, EXACT_SETS, Rig
+
+from batonserve.kernels.low_rank import LowRank
+
+INPUTS, RANK, WIDTHS, OUTPUTS = 1100, 16, (300, 40, 40), 500
+
+
+class Adapted:
+    def __init__(self, rig):
+        self.rig = rig
+        self.downs, self.ups = rig.values(3, 3, RANK, INPUTS, scale=0.03), rig.values(3, OUTPUTS, RANK, scale=0.2)
+        self.columns = rig.random.permutation(OUTPUTS)[: sum(WIDTHS)]
+        self.x, self.base = rig.values(40, INPUTS), rig.values(40, sum(WIDTHS))
+        self.adapters = rig.random.integers(-1, 3, 40)
+
+    def add(self, rows, order=(0, 1, 2)):
+        """Slot `i` has the adapter `order[i]`."""
+        rig, order = self.rig, list(order)
+        store = np.hstack([np.full((3, 16), np.nan), self.downs.reshape(3, -1), self.ups.reshape(3, -1)])[order]
+        scratch = rig.backend.upload(np.full(2 * 40 * 3 * RANK, np.nan, np.float32))
+        weights = LowRank(rig.put(store), 16, 16 + self.downs[0].size, RANK, WIDTHS, rig.ints(self.columns), scratch)
+        slots, out = [order.index(a) if a >= 0 else -1 for a in self.adapters[rows]], rig.put(self.base[rows])
+        rig.kernels.add_low_rank(rig.put(self.x[rows]), weights, rig.ints(slots), out)
+        return rig.get(out)
+
+
+@pytest.mark.parametrize("kind", ALL_SETS)
+def test_each_row_gets_its_own_adapter_or_none(kind):
+    case = Adapted(Rig(kind))
+    low = np.einsum("ri,rpki->rpk", case.x, case.downs[case.adapters])[:, np.repeat(range(3), WIDTHS)]
+    change = (low * case.ups[case.adapters][:, case.columns]).sum(-1)
+    found, plain = case.add(slice(None)), case.adapters < 0
+    case.rig.assert_close(found[~plain], (case.base + change)[~plain])
+    assert plain.any() and np.array_equal(found[plain], case.base[plain])
+
+
+@pytest.mark.parametrize("kind", EXACT_SETS)
+def test_a_row_has_the_same_bits_in_any_company_and_any_slot(kind):
+    case = Adapted(Rig(kind))
+    whole = case.add(slice(None))
+    for rows in (slice(0, 1), slice(33, 34), slice(5, 40), slice(None, None, -1)):
+        assert np.array_equal(case.add(rows, order=(2, 0, 1)), whole[rows])
