@@ -60,8 +60,9 @@ class KoboldRequest(Request):
         for name in ("stop", "bad_words"):
             if isinstance(given.get(name), list):  # a client's blank boxes
                 given[name] = [text for text in given[name] if text != ""]
-        own = {"include_stop_str_in_output": not self.trim_stop, "skip_special_tokens": not self.render_special}
-        params = SamplingParams(**defaults | {"max_tokens": DEFAULT_LENGTH} | own | given)
+        own: Json = {"max_tokens": DEFAULT_LENGTH, "skip_special_tokens": not self.render_special}
+        own["include_stop_str_in_output"] = not self.trim_stop
+        params = SamplingParams(**defaults | own | given)
         if self.max_context_length and given.get("max_tokens", 0) > self.max_context_length:
             raise RequestError(
                 f"max_tokens is {params.max_tokens}, which is more than max_context_length.", "max_tokens"

@@ -27,7 +27,8 @@ def map_body(context, body):
 @pytest.mark.parametrize(
     ("phase", "paths"),
     [
-        ("fuzzing", ["/v1/completions", "/v1/chat/completions", "/api/v1/generate"]),
+        ("fuzzing", ["/v1/completions", "/v1/chat/completions"]),
+        pytest.param("fuzzing", ["/api/v1/generate"], marks=pytest.mark.slow),
         pytest.param("coverage,fuzzing", ["/v1/completions"], marks=pytest.mark.slow),
     ],
 )
@@ -39,13 +40,14 @@ def test_no_request_gets_a_server_error(featured, tmp_path, monkeypatch, phase, 
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{featured.url}/openapi.json", "--seed", 1]
     command += [
         "--max-examples",
-        40 if "coverage" in phase else 30,
+        40,
         "--header",
         f"Authorization: Bearer {featured.client.api_key}",
     ]
     command += ["--checks", "not_a_server_error,response_schema_conformance", "--request-timeout", 120]
     command += ["--phases", phase, "--suppress-health-check", "all"]
-    command += ["--exclude-path", "/api/extra/generate/stream"]  # it takes the body of /api/v1/generate
+    # KoboldAI's routes have a run of their own. Its stream takes the body of /api/v1/generate.
+    command += ["--exclude-path-regex", "^/(?!api/)|stream$" if paths[0].startswith("/api/") else "^/api/"]
     command += ["--report-har-path", "traffic.har", *["--include-path", paths[0]] * ("coverage" in phase)]
     run = subprocess.run(list(map(str, command)), cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
