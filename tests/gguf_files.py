@@ -36,7 +36,6 @@ _KEYS = {
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
     "interleave_moe_layer_step": "moe_layer_interval",
     "leading_dense_block_count": "moe_layer_start_index",
-    "rope.freq_base": "rope_theta",
     "rope.scaling.factor": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
 }
@@ -80,6 +79,7 @@ def convert(folder, pre="gpt-2"):
     config |= config.get("rope_parameters", {})
     name = _ARCHITECTURES.get(config["model_type"], config["model_type"])
     keys = {f"{name}.{key}": config[x] for key, theirs in _KEYS.items() for x in theirs.split() if config.get(x)}
+    keys[f"{name}.rope.freq_base"] = float(config["rope_theta"])
     tensors = _tensors(folder, name, config)
     if config.get("rope_type") == "llama3":
         import transformers

@@ -140,7 +140,7 @@ class Blocks:
 
         if has_zeros:
             return pad_packed(scheme, codes[:, first:stop], regrouped(scales), regrouped(zeros))
-        return pad_packed(scheme, codes[:, first:stop] - layout.zero, regrouped(scales), None)
+        return pad_packed(scheme, codes[:, first:stop] - (layout.zero or 0), regrouped(scales), None)
 
     def _dequantized(self, data: np.ndarray) -> np.ndarray:
         import gguf

@@ -113,7 +113,7 @@ class Vocabulary:
         way = SPLITTINGS[self._pre]
         merges = [tuple(merge.split(" ")) for merge in self._keys["tokenizer.ggml.merges"]]
         core = Tokenizer(_bpe(tokens, merges, ignore_merges=way.whole_words))
-        steps = [pre_tokenizers.Digits(individual_digits=True)] if way.lone_digits else []
+        steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if way.lone_digits else []
         steps += [pre_tokenizers.Split(Regex(way.pattern), "isolated")] if way.pattern else []
         steps += [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not way.pattern)]
         core.pre_tokenizer, core.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
