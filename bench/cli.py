@@ -33,7 +33,7 @@ def engine(
     transformers: Annotated[bool, typer.Option("--transformers", help="Also time its generate.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Time one engine, on dummy weights unless --load-format is auto. With --enable-lora, requests share random adapters."""
+    """Time one engine, on dummy weights unless --load-format is auto. --enable-lora adds random adapters."""
     from batonserve.bench import engine, workloads
 
     chosen = workloads.choose(workload, trace)

@@ -32,7 +32,8 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @app.command()
 @with_settings(name for name in Settings.model_fields if name != "model")
 def serve(
-    given: dict[str, Any], model: Annotated[str | None, typer.Argument(help="A hub name or a folder.")] = None
+    given: dict[str, Any],
+    model: Annotated[str | None, typer.Argument(help="A hub name, a folder or a GGUF file.")] = None,
 ) -> None:
     """Serve a model from prefill and decode pools on this machine, until Ctrl-C."""
     given = from_environment() | given
@@ -64,7 +65,7 @@ def serve(
 @with_settings(["quantization", "checkpoint_layout", "dtype", "device", "backend", "cpu_threads"])
 def quantize(
     given: dict[str, Any],
-    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    model: Annotated[str, typer.Argument(help="A hub name, a folder or a GGUF file.")],
     output: Annotated[Path, typer.Argument(help="The folder to write.")],
     text: Annotated[Path | None, typer.Option(help="UTF-8 text to calibrate on.")] = None,
     tokens: Annotated[int, typer.Option(min=128, max=2**22, help="How much of it to read.")] = 8192,

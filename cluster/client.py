@@ -43,6 +43,13 @@ class Client:
         body = {"folder": folder, "timeout_seconds": seconds}
         return self._call("PUT", "/v1/cluster/weights", body, seconds + 2 * _TIMEOUT_SECONDS)
 
+    def load_adapter(self, name: str, source: str, replace: bool) -> Any:
+        body = {"lora_name": name, "lora_path": source, "load_inplace": replace}
+        return self._call("POST", "/v1/load_lora_adapter", body, 10 * _TIMEOUT_SECONDS)
+
+    def unload_adapter(self, name: str) -> Any:
+        return self._call("POST", "/v1/unload_lora_adapter", {"lora_name": name})
+
     def await_drained(self, worker: str) -> str:
         """Gives the state that it has come to, or "gone"."""
         while True:

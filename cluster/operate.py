@@ -21,6 +21,8 @@ from batonserve.scaling import flatten
 app = typer.Typer()
 config = typer.Typer(no_args_is_help=True, help="Show or change the live settings: bounds, objectives and delays.")
 app.add_typer(config, name="config")
+lora = typer.Typer(no_args_is_help=True, help="Load and unload LoRA adapters. /v1/models lists them.")
+app.add_typer(lora, name="lora")
 Url = Annotated[str, typer.Option(help="The cluster's address.")]
 ApiKey = Annotated[str | None, typer.Option(help="The cluster's API key.", envvar="BATON_API_KEY")]
 AdminKey = Annotated[
@@ -112,6 +114,26 @@ def weights(
         raise BatonError("Give either a folder or --original, and a --timeout of up to a day.")
     answer = _admin(url, admin_key).update_weights(os.path.abspath(folder) if folder else None, timeout)
     _console.print(f"Every worker has the weights. The system fingerprint is {answer['system_fingerprint']}.")
+
+
+@lora.command("load")
+def load_adapter(
+    name: Annotated[str, typer.Argument(help="What requests will give as their model.")],
+    source: Annotated[str, typer.Argument(help="A PEFT folder, at this path on every node, or a hub name.")],
+    replace: Annotated[bool, typer.Option("--replace", help="Take the name from another adapter.")] = False,
+    url: Url = _LOCAL,
+    admin_key: AdminKey = None,
+) -> None:
+    """Serve an adapter. No request is held up."""
+    _admin(url, admin_key).load_adapter(name, os.path.abspath(source) if os.path.isdir(source) else source, replace)
+    _console.print(f"Requests can name the model {name}.")
+
+
+@lora.command("unload")
+def unload_adapter(name: str, url: Url = _LOCAL, admin_key: AdminKey = None) -> None:
+    """Take no more requests for an adapter. Those under way finish with it."""
+    _admin(url, admin_key).unload_adapter(name)
+    _console.print(f"{name} is unloaded.")
 
 
 @config.command("get")

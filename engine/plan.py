@@ -1,7 +1,7 @@
 """Turns settings that say "auto" into a definite plan, which every worker of a cluster is given."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import psutil
 
@@ -9,14 +9,15 @@ from batonserve.errors import BatonError
 from batonserve.kernels.backend import count_gpus
 from batonserve.kernels.interface import Dimensions
 from batonserve.kernels.tensor import DType
-from batonserve.messages import Grain, Role
+from batonserve.messages import Adapter, Grain, Role
 from batonserve.models.config import ModelConfig
+from batonserve.models.peft import identify
 from batonserve.models.quantized.formats import FORMATS, Format
 from batonserve.models.routes import RouteLayout
 from batonserve.models.shard import Shard
 from batonserve.models.source import ModelSource, find_model
 from batonserve.models.tokenizer_files import differing_token
-from batonserve.settings import Settings, make_settings
+from batonserve.settings import ANY_MODEL, Settings, make_settings
 
 _KV_CODES: dict[str, DType] = {"fp8": "float8", "int8": "int8"}
 _DRAFT_TOKENS = 2**15
@@ -34,6 +35,8 @@ class Plan:
     ranks: int = 1
     draft: "Plan | None" = None
     """Of the draft model, which a gang's first rank has whole."""
+    adapters: dict[str, Adapter] = field(default_factory=dict)
+    """Those that the settings name."""
 
     def for_rank(self, home: Role, rank: int) -> "Plan":
         """With the heads that this rank of a gang has."""
@@ -132,7 +135,7 @@ def make_plan(settings: Settings, gpus: int | None = None, weights: bool = True)
     )
     if settings.swap_space * 2**30 > (memory := psutil.virtual_memory().total):
         raise BatonError(f"--swap-space is {settings.swap_space:g} GiB, and this host has {memory / 2**30:.0f}.")
-    plan = Plan(settings, source, gpus, dimensions)
+    plan = Plan(settings, source, gpus, dimensions, adapters=_find_adapters(settings, config))
     for ranks in {settings.ranks("prefill"), settings.ranks("decode")}:
         _check_gang(plan, ranks)
     if settings.enable_return_routed_experts:
@@ -145,6 +148,13 @@ def make_plan(settings: Settings, gpus: int | None = None, weights: bool = True)
     _check_speculation(plan)
     draft = settings.speculative_config and settings.speculative_config.model
     return replace(plan, draft=_plan_draft(plan, draft, weights)) if draft else plan
+
+
+def _find_adapters(settings: Settings, config: ModelConfig) -> dict[str, Adapter]:
+    named = settings.lora_modules or {}
+    if taken := named.keys() & {*ANY_MODEL, settings.served_model_name or settings.model}:
+        raise BatonError(f"In --lora-modules, {min(taken)} is a name of the base model.")
+    return {name: identify(source, config, settings.max_lora_rank) for name, source in named.items()}
 
 
 def _check_quantization(plan: Plan) -> None:

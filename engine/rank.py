@@ -54,8 +54,9 @@ class Rank:
         if self.encoder:
             self.encoder.load(self._weights)
         report("compiling kernels")
-        for part in filter(None, (self.runner, self.predictor, self.encoder)):
-            part.warm_up()
+        for part in (self.runner, self.predictor, self.encoder):
+            if part:
+                part.warm_up()
 
         layers = config.layers + plan.predicts + (routes.layers if routes else 0)
         block_bytes = nbytes(plan.block_shape, dtype)

@@ -78,6 +78,8 @@ class Kernels(ABC):
     layout: BatchLayout
     keeps_weights: bool
     """Whether a `Matrix` is the tensor that it was made from, and not a copy."""
+    threads = 1
+    """Of the host, on which it computes."""
 
     def __init__(self, backend: Backend, dimensions: Dimensions) -> None:
         self.backend = backend

@@ -57,7 +57,7 @@ def vision_kernels(kernels: Kernels) -> VisionKernels:
     if kernels.name == "cpu":
         from batonserve.kernels.cpu.vision import CpuVision
 
-        return CpuVision(kernels)
+        return CpuVision(kernels.threads)
     from batonserve.kernels.gpu.vision import TritonVision
 
     return TritonVision(kernels.backend)

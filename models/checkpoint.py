@@ -32,7 +32,7 @@ def open_checkpoint(folder: Path) -> dict[str, np.ndarray]:
         return {name: array for file in files for name, array in read_pdparams(file).items()}
     if not files:
         raise BatonError(f"{folder} has no .safetensors files. Use --load-format dummy to run without weights.")
-    return {name: array for file in files for name, array in _open_file(file).items()}
+    return {name: array for file in files for name, array in open_safetensors(file).items()}
 
 
 def write_safetensors(path: Path, arrays: dict[str, np.ndarray]) -> None:
@@ -58,7 +58,7 @@ def digest(arrays: dict[str, np.ndarray]) -> str:
         return hashlib.sha256(json.dumps(list(zip(names, parts, strict=True))).encode()).hexdigest()
 
 
-def _open_file(path: Path) -> dict[str, np.ndarray]:
+def open_safetensors(path: Path) -> dict[str, np.ndarray]:
     try:
         memory = np.asarray(np.memmap(path, np.uint8, "c"))
         start = 8 + int(memory[:8].view("<u8")[0])

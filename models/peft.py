@@ -10,10 +10,10 @@ from batonserve.errors import BatonError
 from batonserve.kernels.tensor import convert
 from batonserve.messages import Adapter
 from batonserve.models.adapters import Factors, adaptable_shapes
-from batonserve.models.checkpoint import _open_file, digest
+from batonserve.models.checkpoint import digest, open_safetensors
 from batonserve.models.config import Json, ModelConfig, read_json
 from batonserve.models.layouts import standard_name
-from batonserve.models.source import _download
+from batonserve.models.source import download
 
 FILES = CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
@@ -35,13 +35,13 @@ def read_adapter(source: str, config: ModelConfig, most_rank: int) -> tuple[Fact
     if not (folder := Path(source)).is_dir():
         if source.startswith(("/", ".", "~")):
             raise BatonError(f"{source} is not a folder.")
-        folder = _download(source, list(FILES))
+        folder = download(source, list(FILES))
     if missing := [name for name in FILES if not (folder / name).is_file()]:
         raise BatonError(f"{folder} has no {missing[0]}.")
     options, pairs = read_json(folder / CONFIG), dict[str, dict[str, np.ndarray]]()
     _check(options)
     shapes = adaptable_shapes(config)
-    for name, array in _open_file(folder / WEIGHTS).items():
+    for name, array in open_safetensors(folder / WEIGHTS).items():
         if not (found := _FACTOR.fullmatch(name)) or standard_name(found[1], config) not in shapes:
             raise BatonError(
                 f"The adapter has {name!r:.200}. It may change only this model's attention and dense MLPs."

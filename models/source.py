@@ -38,12 +38,12 @@ def find_model(model: str, dummy: bool, weights: bool = True) -> ModelSource:
     # Repositories of GGUF files often have the original's config.json too.
     if (names_hub_file(model) or "gguf" in model.lower()) and (files := on_hub(model)):
         return _from_gguf(files)
-    folder = _download(model, SMALL_FILES)
+    folder = download(model, SMALL_FILES)
     if not (folder / "config.json").exists() and (files := on_hub(model)):
         return _from_gguf(files)
     config = read_config(folder)
     if weights and not dummy:
-        folder = _download(model, [*SMALL_FILES, "model*.safetensors", "model_state*.pdparams"])
+        folder = download(model, [*SMALL_FILES, "model*.safetensors", "model_state*.pdparams"])
     return ModelSource(config, folder)
 
 
@@ -52,7 +52,7 @@ def _from_gguf(files: list[Path]) -> ModelSource:
     return ModelSource(read_config(folder), folder)
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def download(name: str, patterns: list[str]) -> Path:
     import huggingface_hub
 
     try:

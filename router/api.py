@@ -66,6 +66,7 @@ class Api:
         app.get("/v1/models")(self.models)
         app.get("/v1/models/{name:path}")(self.model)
         kobold.add_to(app)
+        self._generation.adapters.add_to(app)
         Operations(self._steward, self._model, sum(map(settings.replicas.__getitem__, ROLES))).add_to(app)
         page = openapi.describe(app, {path: body for path, (_, body) in posts.items()})
         app.get("/openapi.json")(lambda: json_response(page))
@@ -77,27 +78,26 @@ class Api:
         return app
 
     async def chat(self, http: Request) -> Response:
-        return self._respond(await self._generation.read(http, self._chat), http)
+        return self._respond(await self._generation.read_chat(http, ChatRequest, self._chat), http)
 
     async def complete(self, http: Request) -> Response:
         return self._respond(await self._generation.read(http, self._complete), http)
 
     async def tokenize(self, http: Request) -> Response:
-        return await self._generation.read(http, self._tokenize)
+        return await self._generation.read_chat(http, TokenizeRequest, self._tokenize)
 
     async def detokenize(self, http: Request) -> Response:
         return await self._generation.read(http, self._detokenize)
 
     async def models(self) -> Response:
-        return json_response({"object": "list", "data": [self._model_card()]})
+        return json_response(
+            {"object": "list", "data": list(map(self._model_card, (None, *self._generation.adapters.named)))}
+        )
 
     async def model(self, name: str) -> Response:
-        self._generation.check_model(name)
-        return json_response(self._model_card())
+        return json_response(self._model_card(name if self._generation.check_model(name) else None))
 
-    def _chat(self, body: bytes) -> Reply:
-        request = ChatRequest.parse(body)
-        self._generation.check_model(request.model)
+    def _chat(self, request: ChatRequest) -> Reply:
         with request.blaming():
             return self._reply(ChatReply, request, [self._intake.chat(request, request.params(self._intake.defaults))])
 
@@ -109,9 +109,8 @@ class Api:
             jobs = self._intake.prompts(request.prompts(params), params, request.add_special_tokens)
         return self._reply(CompletionReply, request, jobs)
 
-    def _tokenize(self, body: bytes) -> Response:
-        request, intake = TokenizeRequest.parse(body), self._intake
-        self._generation.check_model(request.model)
+    def _tokenize(self, request: TokenizeRequest) -> Response:
+        intake = self._intake
         if request.prompt is None:
             tokens = intake.check_ids(intake.chat_tokens(request), "prompt_token_ids")
         else:
@@ -128,13 +127,14 @@ class Api:
             {"prompt": self._intake.tokenizer.decode(self._intake.check_ids(request.tokens, "tokens"))}
         )
 
-    def _model_card(self) -> Json:
-        card = {"id": self._model, "object": "model", "created": self._started, "owned_by": "baton"}
-        return card | {"max_model_len": self._intake.max_length}
+    def _model_card(self, adapter: str | None) -> Json:
+        card = {"id": adapter or self._model, "object": "model", "created": self._started, "owned_by": "baton"}
+        return card | {"max_model_len": self._intake.max_length, "parent": adapter and self._model}
 
     def _reply(self, kind: type[Reply], request: GenerationRequest, jobs: list[Job]) -> Reply:
-        answers, tokenizer = self._generation.answers(jobs), self._intake.tokenizer
-        return kind(request, answers, tokenizer, self._model, self._fleet.fingerprint, self._intake.route_shape)
+        answers, tokenizer = self._generation.answers(jobs, request.model), self._intake.tokenizer
+        model = request.model if request.model and jobs[0].record.adapter else self._model
+        return kind(request, answers, tokenizer, model, self._fleet.fingerprint, self._intake.route_shape)
 
     def _respond(self, reply: Reply, http: Request) -> Response:
         return Generated(functools.partial(self._bodies, reply, http), reply.request.stream)

@@ -7,6 +7,7 @@ from pydantic import SecretStr
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from batonserve.errors import RequestError
+from batonserve.router import adapters
 from batonserve.router.http import error_response
 from batonserve.router.operations import PAGE
 from batonserve.settings import Settings
@@ -15,7 +16,7 @@ ABORT_PATH = "/api/extra/abort"
 MAX_ABORTS = 64
 """Under way at once. They are counted apart from other requests, so that they get through a full ingress."""
 _OPEN_PATHS = ("/health", "/ping", "/openapi.json", *PAGE)
-_ADMIN_PATHS = "/v1/cluster/"
+_ADMIN_PATHS = ("/v1/cluster/", *adapters.PATHS)
 
 
 class Gate:
@@ -42,7 +43,7 @@ class Gate:
 
     def _refusal(self, scope: Scope, kind: str | None) -> RequestError | None:
         settings, path = self._settings, scope["path"]
-        if f"{path}/".startswith((_ADMIN_PATHS, "/metrics/")) and _bears(scope, settings.admin_key):
+        if f"{path}/".startswith((*_ADMIN_PATHS, "/metrics/")) and _bears(scope, settings.admin_key):
             return None
         if path.startswith(_ADMIN_PATHS) and scope["method"] != "GET":
             message = "Changing the cluster needs the admin key, as 'Authorization: Bearer KEY'."

@@ -9,23 +9,27 @@ from typing import TypeVar
 from starlette.requests import Request
 
 from batonserve.errors import RequestError
+from batonserve.messages import Adapter
 from batonserve.router.aborts import Halt
+from batonserve.router.adapters import Adapters
 from batonserve.router.answer import Answer
 from batonserve.router.choices import Deltas, generate_all
 from batonserve.router.http import read_body
 from batonserve.router.intake import Intake, Job
+from batonserve.router.requests import ChatRequest, TokenizeRequest
 from batonserve.router.steward import Steward
-from batonserve.settings import Settings
+from batonserve.settings import ANY_MODEL, Settings
 
-_ANY_MODEL = (None, "", "default", "null")  # FastDeploy's examples send "null"
 _LARGE_BODY = 2**17
 Result = TypeVar("Result")
+Chat = TypeVar("Chat", ChatRequest, TokenizeRequest)
 
 
 class Generation:
     def __init__(self, settings: Settings, intake: Intake, steward: Steward) -> None:
         self.model = settings.served_model_name or settings.model
         self.intake = intake
+        self.adapters = Adapters(intake.plan, steward)
         self._steward = steward
         self._patience = settings.max_waiting_time
         # Bodies are read off the event loop, and large ones queue only behind each other.
@@ -35,16 +39,32 @@ class Generation:
         body = await read_body(http)
         return await self.on_thread(len(body), lambda: work(body))
 
+    async def read_chat(self, http: Request, kind: type[Chat], work: Callable[[Chat], Result]) -> Result:
+        """No thread waits for a remote image. Even a small file may be slow to decode, so any counts as large."""
+        body = await read_body(http)
+        request = await self.on_thread(len(body), lambda: kind.parse(body))
+        self.check_model(request.model)
+        if has_images := bool(request.images):
+            await self.intake.images.fetch(request)
+        return await self.on_thread(len(body) + _LARGE_BODY * has_images, lambda: work(request))
+
     async def on_thread(self, size: int, work: Callable[[], Result]) -> Result:
         """`size` is that of the body on which it works."""
         return await asyncio.get_running_loop().run_in_executor(self._readers[size > _LARGE_BODY], work)
 
-    def check_model(self, name: str | None) -> None:
-        if name not in (*_ANY_MODEL, self.model):
+    def check_model(self, name: str | None) -> Adapter | None:
+        """Gives the adapter, if it names one."""
+        if name in (*ANY_MODEL, self.model):
+            return None
+        if not (adapter := self.adapters.named.get(name or "")):
             message = f"The model {name!r:.200} is not served here. This cluster serves {self.model!r}."
             raise RequestError(message, "model", 404, "model_not_found")
+        return adapter
 
-    def answers(self, jobs: list[Job]) -> list[Answer]:
+    def answers(self, jobs: list[Job], model: str | None) -> list[Answer]:
+        adapter = self.check_model(model)
+        for job in jobs:
+            job.record.adapter = adapter
         tokenizer, early_stop = self.intake.tokenizer, self.intake.early_stop
         return [Answer(tokenizer, record, job.markup, early_stop) for job in jobs for record in job.choices()]
 

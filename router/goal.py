@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from batonserve.errors import BatonError
-from batonserve.messages import Reload, Role
+from batonserve.messages import Adapter, Reload, Role
 from batonserve.router.registry import Registry, RegistryError
 from batonserve.router.roles import Counts
 from batonserve.scaling import Scaling
@@ -29,6 +29,8 @@ class Goal(_Document, frozen=True, kw_only=True):
     cause: str = ""
     weights: dict[str, Reload] = {}
     """By the model that was started, since a topic may outlive it."""
+    adapters: dict[str, dict[str, Adapter | None]] = {}
+    """By model and name. None unloads one that the settings name."""
 
     @property
     def scaling(self) -> Scaling:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable
+from typing import TypeVar
 
 import msgspec
 from starlette.requests import Request
@@ -14,6 +15,8 @@ from batonserve.router.replies import Json, error_body
 
 MAX_BODY_BYTES = 2**23
 BODY_SECONDS = 60
+_ORDER_BYTES = 2**14
+Body = TypeVar("Body")
 KOBOLD_PATHS = "/api/"
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 # JSON may hold these as they are, but clients that read a stream with `splitlines` would cut an event there.
@@ -34,6 +37,14 @@ async def read_body(request: Request, most: int = MAX_BODY_BYTES) -> bytes:
     except TimeoutError:
         raise RequestError(f"The body did not arrive within {BODY_SECONDS} s.", status=408) from None
     return bytes(body)
+
+
+async def read_order(http: Request, kind: type[Body]) -> Body:
+    """The body of a route that changes the cluster."""
+    try:
+        return msgspec.json.decode(await read_body(http, _ORDER_BYTES), type=kind)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise RequestError(f"The body is not what this route takes: {error!s:.200}.") from None
 
 
 def json_response(body: Json, status: int = 200) -> Response:

@@ -47,7 +47,7 @@ class Job:
 
 class Intake:
     def __init__(self, plan: Plan) -> None:
-        config, settings = plan.source.config, plan.settings
+        self.plan, config, settings = plan, plan.source.config, plan.settings
         self.tokenizer = tokenizer = Tokenizer(plan.source.folder, config.vocabulary, settings.load_format == "dummy")
         self.images = Images(config.vision, tokenizer, settings)
         self.max_length = plan.dimensions.max_length

@@ -82,7 +82,9 @@ class Kobold:
             params = request.params(self._intake.defaults, self._end_tokens)
             if streamed and params.n > 1:
                 raise RequestError("n must be 1 in a stream, whose events do not say which answer they are of.", "n")
-            return self._generation.answers(self._intake.prompts([request.fit(self._intake, params)], params))
+            return self._generation.answers(
+                self._intake.prompts([request.fit(self._intake, params)], params), request.model
+            )
 
     async def _bodies(
         self, request: KoboldRequest, size: int, http: Request, streamed: bool

@@ -64,6 +64,7 @@ class Meter:
         if timeline.first is None:
             timeline.first = now
             self._opened(timeline, now - timeline.began)
+            self._gaps.add(0.0, count - 1)
         else:
             self._gaps.add((gap := now - timeline.last) / count, count)
             timeline.longest_gap = max(timeline.longest_gap, gap)

@@ -2,7 +2,7 @@
 
 import asyncio
 from importlib import resources
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from batonserve.errors import RequestError
 from batonserve.messages import Role, WorkerReport
-from batonserve.router.http import json_response, read_body
+from batonserve.router.http import json_response, read_order
 from batonserve.router.metrics import Scrape
 from batonserve.router.placement import is_exact
 from batonserve.router.readings import BOUNDS
@@ -32,8 +32,6 @@ _WORKER_FIELDS = (
     *("kv_transports", "swap_blocks", "swap_restored_tokens", "migrated_requests", "preemptions", "ranks", "rank"),
     *("drafted_tokens", "accepted_tokens"),
 )
-_MOST_BYTES = 2**14
-Body = TypeVar("Body")
 
 
 class _RoleBody(msgspec.Struct):
@@ -91,17 +89,17 @@ class Operations:
         return self._settings()
 
     async def configure(self, http: Request) -> Response:
-        await self._steward.edit(await _parse(http, dict[str, Any]))
+        await self._steward.edit(await read_order(http, dict[str, Any]))
         return self._settings()
 
     async def weights(self, http: Request) -> Response:
-        body = await _parse(http, _WeightsBody)
+        body = await read_order(http, _WeightsBody)
         # A client that hangs up must not leave the cluster paused with nobody to turn it back.
         await asyncio.shield(self._steward.update_weights(body.folder, body.timeout_seconds))
         return json_response({"folder": body.folder, "system_fingerprint": self._fleet.fingerprint()})
 
     async def role(self, worker: str, http: Request) -> Response:
-        return json_response(_describe(await self._steward.move(worker, (await _parse(http, _RoleBody)).role)))
+        return json_response(_describe(await self._steward.move(worker, (await read_order(http, _RoleBody)).role)))
 
     async def drain(self, worker: str) -> Response:
         return json_response(_describe(await self._steward.dispatcher.drain(worker, True)))
@@ -132,13 +130,6 @@ class Operations:
 async def _page(http: Request) -> Response:
     name, kind = PAGE[http.scope["route"].path]
     return Response((resources.files(__package__) / "page" / name).read_bytes(), 200, _PAGE_HEADERS, kind)
-
-
-async def _parse(http: Request, kind: type[Body]) -> Body:
-    try:
-        return msgspec.json.decode(await read_body(http, _MOST_BYTES), type=kind)
-    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-        raise RequestError(f"The body is not what this route takes: {error!s:.200}.") from None
 
 
 def _describe(report: WorkerReport) -> Json:

@@ -98,7 +98,7 @@ class Steward:
             self._complaint = str(error)
 
     async def edit(self, changes: object) -> None:
-        await self._ask(lambda goal: goal.edited(self._capacity.check(goal.scaling.edited(changes)), "An operator"))
+        await self.ask(lambda goal: goal.edited(self._capacity.check(goal.scaling.edited(changes)), "An operator"))
 
     async def update_weights(self, folder: str | None, seconds: float) -> None:
         """None stands for the weights of the start. After a failure, the cluster goes back to those that it had."""
@@ -116,11 +116,11 @@ class Steward:
                 self._with_weights(goal, before, "A change of weights failed") if self._weights(goal) == ours else goal
             )
 
-        await self._ask(forward)
+        await self.ask(forward)
         try:
             await rollout.await_loaded(self.dispatcher, ours.serial, seconds)
         except RequestError:
-            await self._ask(back)
+            await self.ask(back)
             raise
 
     async def move(self, name: str, role: Role) -> WorkerReport:
@@ -144,7 +144,7 @@ class Steward:
             return goal.edited(scaling.edited(changes), "", moves=moves, cause=f"An operator moved {name} to {role}")
 
         if worker.role != role:
-            await self._ask(shifted)
+            await self.ask(shifted)
         deadline = time.monotonic() + _ROLE_SECONDS
         while (worker := await self.dispatcher.find(name)).role != role:
             if time.monotonic() > deadline:
@@ -158,11 +158,13 @@ class Steward:
     def _with_weights(self, goal: Goal, weights: Reload, cause: str) -> Goal:
         return goal.edited(goal.scaling, "", weights={self._settings.model: weights}, cause=cause)
 
-    async def _ask(self, revise: Callable[[Goal], Goal]) -> None:
+    async def ask(self, revise: Callable[[Goal], Goal]) -> None:
         try:
             await self._confer(revise)
         except RegistryError as error:
             raise RequestError(f"The registry cannot take the change: {error}.", status=503) from None
+        except RequestError:
+            raise
         except BatonError as error:
             raise RequestError(str(error)) from None
 
@@ -170,6 +172,7 @@ class Steward:
         async with self._conferring:
             own, fleet = self.meter.report, self.dispatcher.fleet
             own.weights_serial, own.older_answers = fleet.weights_serial, self.dispatcher.older_answers()
+            own.goal = self.goal.revision
             leader, reports = await self._registry.attend(own.id, encode(own))
             everyone = (msgspec.msgpack.decode(report, type=IngressReport) for report in reports)
             self._others = [report for report in everyone if report.id != own.id]

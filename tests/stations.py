@@ -76,7 +76,7 @@ class Cluster:
         return [output async for batch in self.dispatcher.generate(copy.deepcopy(request)) for output in batch]
 
     async def interrupted(self, requests, lengths, **settings):
-        """Answers that migrate at the first of these lengths and lose their worker at the second, and the last worker."""
+        """Answers that migrate at the first length and lose their worker at the second, and their last worker."""
 
         async def halting(length):
             worker = await self.start("decode", **settings)

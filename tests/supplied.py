@@ -43,7 +43,7 @@ class Case:
     def chat(self, pictures, seed=0, **options):
         parts = [part for each in pictures for part in (sighted.image_part(each), {"type": "text", "text": "And?"})]
         chat = {"messages": [{"role": "user", "content": [{"type": "text", "text": "Look at all of these."}, *parts]}]}
-        params = SamplingParams(seed=seed, max_tokens=16, logprobs=2, ignore_eos=True, **options)
+        params = SamplingParams(seed=seed, logprobs=2, ignore_eos=True, **{"max_tokens": 16} | options)
         return self.intake.chat(Conversation.check(chat), params).record
 
     def engine(self, **settings):

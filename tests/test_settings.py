@@ -42,8 +42,24 @@ def test_spellings_of_lists_and_groups(load, text):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        " My-A=/a b, c=/c",
+        " My-A=/a b c=/c",
+        "\n- My-A = /a b\n- c=/c",
+        "\n  My-A: /a b\n  c: /c",
+        """ '{"My-A": "/a b", "c": "/c"}'""",
+    ],
+)
+def test_spellings_of_adapters(load, text):
+    assert load(f"model: m\nlora-modules:{text}").lora_modules == {"My-A": "/a b", "c": "/c"}
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("model: m\nlora-modules: /a", "NAME=FOLDER"),
+        ("model: m\nlora-modules: a=/a, a=/b", "a name of its own"),
         ("model: m\nmax_model_length: 5", "Did you mean 'max_model_len'"),
         ("model: m\nport: many", "Setting port"),
         ("model: m\nport: 1\nPORT: 2", "line 3: port is set twice"),

@@ -73,7 +73,8 @@ class Checkpoints:
         return self._folders[key]
 
     def mixture(self, name="ernie-moe", **changes):
-        return self.get(MIXTURES[name][0], **MIXTURES[name][1] | changes)
+        family, own = (MIXTURES | OTHERS)[name]
+        return self.get(family, **own | changes)
 
     def predicting(self):
         """ERNIE's mixture with a head for the token after next, under the names of its published checkpoints."""

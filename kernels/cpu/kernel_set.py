@@ -24,7 +24,7 @@ class CpuKernels(Kernels):
             raise BatonError("The CPU kernels take --dtype float32 or bfloat16, not float16.")
         super().__init__(backend, dimensions)
         self.layout = dimensions.layout(tile_tokens=dimensions.max_rows, segment=dimensions.max_length)
-        self._threads = min(threads or numba.config.NUMBA_NUM_THREADS, numba.config.NUMBA_NUM_THREADS)
+        self.threads = min(threads or numba.config.NUMBA_NUM_THREADS, numba.config.NUMBA_NUM_THREADS)
         self._no_vector = np.empty(0, NUMPY_TYPES[dimensions.dtype])
         self._no_rows = self._no_vector.reshape(0, 0)
         self._no_scales = np.empty(0, np.float32)
@@ -50,7 +50,7 @@ class CpuKernels(Kernels):
         return out
 
     def embed(self, batch: Batch, results: Tensor, table: Matrix, out: Tensor) -> None:
-        numba.set_num_threads(self._threads)  # numba keeps this per calling thread, and every step starts here
+        numba.set_num_threads(self.threads)  # numba keeps this per calling thread, and every step starts here
         matmul.embed(batch.tokens.array, results.array, table.data.array, out.array)
 
     def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
@@ -80,7 +80,7 @@ class CpuKernels(Kernels):
         if weight.packing:
             return self._packed_linear(x.array, weight, np.array([len(x)], np.int32), out.array)
         bias = self._no_vector if weight.bias is None else weight.bias.array
-        matmul.linear(convert(x.array, "float32"), weight.data.array, bias, out.array, self._threads)
+        matmul.linear(convert(x.array, "float32"), weight.data.array, bias, out.array, self.threads)
 
     def swiglu(self, gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
         rowwise.swiglu(gate_up.array, out.array, gelu)
@@ -120,7 +120,7 @@ class CpuKernels(Kernels):
         if weight.packing:
             self._packed_linear(inputs, weight, counts, product)
         else:
-            experts.grouped_linear(convert(inputs, "float32"), weight.data.array, counts, product, self._threads)
+            experts.grouped_linear(convert(inputs, "float32"), weight.data.array, counts, product, self.threads)
         if outputs != weight.outputs:
             whole, product = product, np.empty((len(slots), outputs), product.dtype)
             rowwise.swiglu(whole, product, False)
@@ -165,7 +165,7 @@ class CpuKernels(Kernels):
     ) -> None:
         scales = cache.array.reshape(-1).view(np.float32) if self.dimensions.kv_codes else self._no_scales
         shape = self.dimensions.block_size, window, float(cap)
-        attention.attention(qkv.array, cache.array, scales, *_paging(batch), out.array, *shape, self._threads)
+        attention.attention(qkv.array, cache.array, scales, *_paging(batch), out.array, *shape, self.threads)
 
     def edit(self, logits: Tensor, edits: Edits, out: Tensor) -> None:
         editing.edit(logits.array, edits, out.array)
@@ -188,7 +188,7 @@ class CpuKernels(Kernels):
             packed.round_in_place(inputs.reshape(-1, SPAN) if is_float else inputs, is_float)
         arrays = tuple(part.array for part in (weight.data, packing.scales, packing.zeros, packing.lines, weight.bias))
         group = scheme.group or inputs.shape[1]
-        packed.linear(inputs, arrays, scheme.codes == "float8", group, counts, out, self._threads)
+        packed.linear(inputs, arrays, scheme.codes == "float8", group, counts, out, self.threads)
 
 
 def _paging(batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -8,9 +8,7 @@ import math
 import numpy as np
 from numba import prange
 
-from batonserve.kernels.cpu.kernel_set import CpuKernels
 from batonserve.kernels.cpu.lanes import LANES, compiled, compiled_parallel, dot, exp, fma, get, load, put, splat, store
-from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor
 from batonserve.kernels.vision import Activation, VisionKernels
 
@@ -26,9 +24,8 @@ class CpuVision(VisionKernels):
     rows = 384
     granule = LANES
 
-    def __init__(self, kernels: Kernels) -> None:
-        assert isinstance(kernels, CpuKernels)
-        self._threads = kernels._threads
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
 
     def shade(self, patches: Tensor, shades: Tensor, out: Tensor) -> None:
         by_channel = len(out), 3, -1

@@ -61,7 +61,8 @@ def _add(
     if values.dtype.primitive_bitwidth > 8:
         weights, excess = _real(codes, values.dtype)
         if zeros is not None:
-            weights -= _of_group(zeros, k, ROWS, GROUP, depth) + excess
+            # A GGUF zero has a fraction, which adding the excess to it would round away.
+            weights = weights - excess - _of_group(zeros, k, ROWS, GROUP, depth)
         if GROUP:
             weights *= _of_group(scales, k, ROWS, GROUP, depth)
         return tl.dot(weights, values, sums, input_precision="ieee")

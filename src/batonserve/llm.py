@@ -130,7 +130,7 @@ class LLM:
         settings = self._plan.settings
         if not settings.adapts:
             raise RequestError("An adapter needs an LLM that was made with enable_lora=True.", "lora")
-        return identify((settings.lora_modules or {}).get(name, name), self._plan.source.config, settings.max_lora_rank)
+        return self._plan.adapters.get(name) or identify(name, self._plan.source.config, settings.max_lora_rank)
 
     def _run(self, texts: Sequence[str | None], jobs: list[Job], show: bool, lora: Lora) -> list[RequestOutput]:
         intake, adapter = self._intake, None if lora is None else self._adapter(str(lora))

@@ -1,6 +1,6 @@
 """What ingresses and workers tell each other. Messages are msgpack, checked against these types; none is pickled.
 
-    ingress ── Resume, Cancel, Recall, Stay, Ping, Drain, Assign ──▶ any worker ── Prefill, Release ─────────▶ any worker
+    ingress ── Resume, Cancel, Recall, Stay, Ping, Drain, Assign ──▶ any worker ── Prefill, Release ─────────▶ another
             ── Inspect, Reload ────────────────────────────────────▶            ◀─ Offer, Released, Refused ─
             ◀─ Outputs, Refused, Recalled, Shed, Pong, Inspected ───
 

@@ -27,6 +27,9 @@ _STRUCTURED = (
     "lora_modules",
 )
 Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[^/\s]+)$")]
+ANY_MODEL = (None, "", "default", "null")
+"""What a request may call the model that is served. FastDeploy's examples send "null"."""
+MAX_ADAPTERS = 256
 ADAPTER_NAME = r"^[A-Za-z0-9][A-Za-z0-9_.:/-]{0,127}$"
 AdapterName = Annotated[str, Field(pattern=ADAPTER_NAME)]
 Host = Annotated[str, Field(pattern=r"^([a-z0-9.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?$")]
@@ -73,7 +76,7 @@ class EngineSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     # The model
-    model: str = Field(min_length=1, description="A hub name or a folder. With dummy weights, also a built-in shape.")
+    model: str = Field(min_length=1, description="A hub name, a folder or a GGUF file. With dummy weights, also a shape.")
     served_model_name: str | None = Field(None, description="The model's name in the API. Default: MODEL.")
     load_format: Literal["auto", "dummy"] = Field("auto", description="'dummy' draws seeded random weights.")
     checkpoint_layout: Literal["auto", "torch", "paddle", "paddleformers"] = Field(
@@ -116,7 +119,9 @@ class EngineSettings(BaseModel):
     )
     enable_lora: bool = Field(False, description="Make room for LoRA adapters. --lora-modules implies it.")
     lora_modules: dict[AdapterName, str] | None = Field(
-        None, description="Adapters to serve from the start, as NAME=FOLDER, separated by commas. Or hub names."
+        None,
+        max_length=MAX_ADAPTERS,
+        description="Adapters to serve from the start, as NAME=FOLDER, separated by commas. Or hub names.",
     )
     max_loras: int = Field(8, ge=1, le=64, description="Adapters that a worker runs at once. Others wait their turn.")
     max_lora_rank: int = Field(16, ge=1, le=256, description="The greatest rank of an adapter.")
@@ -138,8 +143,10 @@ class EngineSettings(BaseModel):
             )
         if not isinstance(value, list):
             return value
-        pairs = [[word.strip() for word in str(item).partition("=")[::2]] for item in value]
-        if len(named := dict(map(tuple, pairs))) < len(pairs) or not all(named.values()):
+        pairs = [str(item).partition("=") for item in value]
+        if len(named := {name.strip(): folder.strip() for name, _, folder in pairs}) < len(pairs) or not all(
+            named.values()
+        ):
             raise BatonError("--lora-modules takes NAME=FOLDER pairs, each with a name of its own.")
         return named
 

@@ -53,3 +53,11 @@ def test_beside_transformers(checkpoints):
     report = engine.run(plan, choose(["2x9/3"], None), 0.9, with_transformers=True)
     assert [row["workload"] for row in report["results"]] == ["2x9/3", "2x9/3, transformers"]
     assert engine.table(report).row_count == 2
+
+
+def test_with_adapters_requests_take_them_in_turn(checkpoints, monkeypatch):
+    records, prepare = [], engine.Engine.prepare
+    monkeypatch.setattr(engine.Engine, "prepare", lambda *given: records.append(given[2]) or prepare(*given))
+    engine.run(plan_for(checkpoints.get(), enable_lora=True, max_loras=3), choose(["6x9/3"], None), None, False)
+    adapters = [each.adapter for each in records[-6:]]
+    assert len(set(adapters)) == 3 and adapters[:3] == adapters[3:]

@@ -34,9 +34,15 @@ def collector():
 def featured(checkpoints, collector, tmp_path_factory):
     """A cluster on IPv6 with KV over TCP and every option turned on, over a model that reasons and calls tools."""
     from served import Served
+    from tiny import plan_for
+
+    from batonserve.bench.adapters import write_adapter
 
     request_log = tmp_path_factory.mktemp("log") / "requests.jsonl"
+    adapter = write_adapter(tmp_path_factory.mktemp("lora"), plan_for(checkpoints.chatty()).source.config, 8, 0, 1)
     flags = {
+        "--lora-modules": f"First={adapter.folder}",
+        "--max-loras": 1,
         "--request-log": request_log,
         "--otlp-traces-endpoint": collector.url,
         "--device": "cpu",
@@ -57,7 +63,7 @@ def featured(checkpoints, collector, tmp_path_factory):
     with Served(
         checkpoints.chatty(), *(part for flag in flags.items() for part in flag), host="[::1]", key=KEY
     ) as served:
-        served.request_log = request_log
+        served.request_log, served.adapter = request_log, adapter
         yield served
 
 

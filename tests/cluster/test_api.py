@@ -160,7 +160,7 @@ def test_spellings_of_one_request_agree(served):
         ({"messages": 5}, "messages", "list"),
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "messages", "messages.0.role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "content.0.type"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "0.image_url"),
         ({"messages": USER, "top_logprobs": 3}, "top_logprobs", "logprobs"),
     ],
 )

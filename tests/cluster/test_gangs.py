@@ -39,6 +39,7 @@ async def answers(cluster, requests):
         ("ernie-moe", 4, BY_EXPERTS | ROUTED),
         ("ernie-biased", 2, {"quantization": "block_wise_fp8", "kv_cache_dtype": "int8"}),
         ("ernie-moe", 2, BY_EXPERTS | {"quantization": "wint4"}),
+        *(pytest.param(name, 2, {}, marks=pytest.mark.slow) for name in ("gemma2", "cohere", "qwen2-moe")),
     ],
 )
 def test_an_engine_of_several_ranks(checkpoints, model, size, settings):

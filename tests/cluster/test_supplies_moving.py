@@ -2,14 +2,20 @@
 
 import copy
 
+import httpx
 import pytest
-from stations import follower_thread
+import redis
+from fastapi import FastAPI
+from stations import follower_thread, until
+from stewards import ingress
 from supplied import case_of
 from tiny import essence, generate, plan_for
 
 from batonserve.cluster.gang import Gang
 from batonserve.cluster.muster import gather
 from batonserve.engine.assembly import build_engine, load_kernels
+from batonserve.errors import RequestError
+from batonserve.router.adapters import LOAD_PATH, Adapters
 
 
 @pytest.mark.parametrize(("kind", "size", "by_experts"), [("adapters", 4, False), ("ernie-vl", 2, True)])
@@ -31,5 +37,31 @@ def test_answers_keep_their_bits_through_a_migration_and_then_a_death(run, check
         found, last = await cluster.interrupted(copy.deepcopy(case.records), (4, 10), **case.settings)
         assert [list(map(essence, answer)) for answer in found] == case.expected
         assert last.engine.supplier.features.encoded and last.engine.supplier.adapters.holders
+
+    run(scenario, case.folder)
+
+
+def test_every_ingress_knows_an_adapter_once_it_is_loaded_and_an_empty_redis_loses_none(run, checkpoints):
+    case = case_of(checkpoints, "adapters")
+    plan, body = plan_for(case.folder, enable_lora=True), {"lora_name": "a", "lora_path": case.adapters[0].folder}
+
+    async def scenario(cluster):
+        one, other = (Adapters(plan, ingress(cluster)) for _ in range(2))
+        await until(lambda: len(one._steward.ingresses) == 2)
+        one.add_to(app := FastAPI())
+        http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://ingress")
+        plain = await cluster.start("decode")
+        with pytest.raises(RequestError, match=f"{plain.id} cannot load it.*--enable-lora"):
+            await http.post(LOAD_PATH, json=body)
+        await cluster.start("decode", enable_lora=True)
+        await cluster.stations[plain].stop()
+        await until(lambda: plain.id not in [worker.id for worker in one._steward.workers])
+        await http.post(LOAD_PATH, json=body)
+        assert other.named == {"a": case.adapters[0]}
+
+        with redis.Redis.from_url(cluster.url) as client:
+            client.flushall()
+        late = Adapters(plan, ingress(cluster))
+        assert await until(lambda: late.named) == other.named
 
     run(scenario, case.folder)

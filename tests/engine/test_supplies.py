@@ -3,14 +3,23 @@
 import shutil
 
 import msgspec
+import numpy as np
 import pytest
+from rig import BACKEND, HAS_GPU
+from sighted import picture
 from supplied import KINDS, PICTURES, case_of
-from tiny import DEVICES, alone, engine_for, generate, prompt, record
+from tiny import DEVICES, alone, engine_for, generate, plan_for, prompt, record
 from wire import Wire
 
 from batonserve import BatonError
 from batonserve.bench.adapters import write_adapter
+from batonserve.engine.assembly import build_engine
+from batonserve.engine.calibration import quantize_model
+from batonserve.kernels.backend import backend_class
+from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.messages import Adapter
+from batonserve.models.checkpoint import open_checkpoint, write_safetensors
+from batonserve.settings import make_settings
 
 replace = msgspec.structs.replace
 
@@ -108,3 +117,36 @@ def test_a_worker_without_room_or_eyes_says_so(checkpoints):
     for request, cause in ((case.records[0], "takes no images"), (case.records[-1], "--enable-lora")):
         with pytest.raises(BatonError, match=cause):
             engine.prepare("", request)
+
+
+@pytest.mark.slow
+def test_on_the_triton_kernels(checkpoints):
+    """In their interpreter, which sums in another order than the CPU set."""
+    case, device = case_of(checkpoints, "ernie-vl"), "cuda" if HAS_GPU else "cpu"
+    plan = plan_for(case.folder, device=device, dtype="float32", **case.settings)
+    engine = build_engine(plan, TritonKernels(backend_class(BACKEND)(device), plan.dimensions), pipelined=False)
+    request = replace(
+        case.chat([picture(0, 84, 56)], truncate_prompt_tokens=24, max_tokens=1), adapter=case.adapters[0]
+    )
+    ((found,),), ((expected,),) = (generate(each, [request]) for each in (engine, case.engine()))
+    assert request.images and np.allclose(found[2], expected[2], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_model_that_sees_is_quantised_and_then_adapted(checkpoints, tmp_path):
+    case = case_of(checkpoints, "ernie-vl")
+    settings = make_settings(model=str(case.folder), quantization="wint8", device="cpu", backend=BACKEND)
+    quantize_model(settings, None, 0, tmp_path / "small", lambda _: None)
+    stored = generate(engine_for(tmp_path / "small", **case.settings), case.records)
+    assert stored == alone(case.engine(quantization="wint8"), case.records) != case.expected
+    assert np.allclose(*([answer[0][2][0][1] for answer in each] for each in (stored, case.expected)), atol=0.1)
+
+
+def test_other_weights_reach_the_encoder_and_its_cache(checkpoints, tmp_path):
+    case = case_of(checkpoints, "smolvlm")
+    other, arrays = shutil.copytree(case.folder, tmp_path / "other"), open_checkpoint(case.folder)
+    write_safetensors(other / "model.safetensors", {n: -x if "connector" in n else x for n, x in arrays.items()})
+    generate(engine := case.engine(), case.records[:1])
+    engine.rank.load(str(other))
+    engine.adopt(engine.rank.fingerprint())
+    assert generate(engine, case.records[:1]) == alone(engine_for(other), case.records[:1]) != case.expected[:1]

@@ -23,6 +23,7 @@ def test_every_kernel_compiles_and_fits(capability, shared_memory):
         "grouped_linear",
         "packed_linear",
         "shrink",
+        "reshape",
         "expand",
     } <= {name for name, _ in kernels}
     assert not [(name, size) for name, size in kernels if int(size) > shared_memory]

@@ -9,7 +9,7 @@ import torch
 import transformers
 from codes import values_of
 from gguf_files import Type, convert, expanded, quantized, random_blocks, write
-from rig import BACKEND, HAS_GPU
+from rig import ALL_SETS, BACKEND, HAS_GPU, Rig
 from tiny import MIXTURES, OTHERS, SMOL, alone, engine_for, generate, plan_for, prompt, record
 from wire import Wire
 
@@ -119,6 +119,15 @@ def test_other_types_are_rounded_to_eight_bits(kind):
     groups = theirs.reshape(-1, 32)
     misses = np.abs(values_of(packed).reshape(-1, 32) - groups).max(1)
     assert (misses <= np.abs(groups).max(1) / 253).all() and groups.any()
+
+
+@pytest.mark.parametrize("kernels", ALL_SETS[-2:])
+@pytest.mark.parametrize("kind", ["Q2_K", "Q4_K"])
+def test_sixteen_bit_products_keep_a_zero_s_fraction(kernels, kind):
+    rig, (packed, theirs) = Rig(kernels), packed_from([kind], rows=32)
+    x, out = rig.values(4, 512), rig.poison(4, 32)
+    rig.kernels.linear(rig.put(x), rig.kernels.packed_matrix(packed, 1, rig.backend.upload), out)
+    rig.assert_close(rig.get(out), x @ theirs.T)
 
 
 @pytest.mark.parametrize("name", MODELS)

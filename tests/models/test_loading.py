@@ -5,6 +5,7 @@ import pytest
 from tiny import engine_for, generate, plan_for, prompt, record
 
 from batonserve import BatonError
+from batonserve.models.checkpoint import open_checkpoint, write_safetensors
 
 
 @pytest.fixture
@@ -22,7 +23,8 @@ def folder(checkpoints, tmp_path):
         ({"num_key_value_heads": 3}, "3 KV heads"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"intermediate_size": 100}, r"gate_proj.weight has the shape \(160, 96\)"),
-        ({"num_hidden_layers": 3}, "no floating-point tensor model.layers.2"),
+        ({"num_hidden_layers": 3}, "layer_types has 2 entries for 3 layers"),
+        ({"num_hidden_layers": 3, "layer_types": None}, "no floating-point tensor model.layers.2"),
     ],
 )
 def test_a_config_that_we_cannot_run_is_refused_with_the_cause(folder, changes, message):
@@ -64,3 +66,28 @@ def test_dummy_weights_need_only_a_config_and_follow_the_seed(folder):
 def test_a_model_that_is_not_there(model, message):
     with pytest.raises(BatonError, match=message):
         plan_for(model)
+
+
+def test_another_package_adds_an_architecture(checkpoints, folder, tmp_path, monkeypatch):
+    (package := tmp_path / "acme-1.dist-info").mkdir()
+    (package / "METADATA").write_text("Name: acme\nVersion: 1\n")
+    (package / "entry_points.txt").write_text("[batonserve.architectures]\nAcme = acme:ACME\nBroken = acme:MISSING\n")
+    (tmp_path / "acme.py").write_text(
+        "from batonserve.models.architectures import Architecture\n"
+        "ACME = Architecture(lambda raw: {'qk_norm': raw['normed']}, {'normed': True}, {'.ffn.': '.mlp.'})"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    for file in folder.glob("model*"):
+        file.unlink()
+    arrays = open_checkpoint(checkpoints.get())
+    write_safetensors(folder / "model.safetensors", {name.replace(".mlp.", ".ffn."): x for name, x in arrays.items()})
+
+    def answer(architecture):
+        config = json.loads((folder / "config.json").read_text()) | {"architectures": [architecture]}
+        (folder / "config.json").write_text(json.dumps(config))
+        return generate(engine_for(folder), [record(prompt(9))])
+
+    assert answer("Acme") == generate(engine_for(checkpoints.get()), [record(prompt(9))])
+    for name, cause in (("Broken", "from acme:MISSING"), ("Other", "Known ones.*Acme")):
+        with pytest.raises(BatonError, match=cause):
+            answer(name)

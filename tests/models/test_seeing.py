@@ -13,6 +13,7 @@ from supplied import PICTURES, case_of
 from tiny import alone, engine_for, plan_for
 
 from batonserve import SamplingParams
+from batonserve.models.source import find_model
 from batonserve.router.conversation import Conversation
 from batonserve.router.intake import Intake
 
@@ -56,9 +57,9 @@ def test_ernie_under_transformers_own_names_is_the_same_model(checkpoints, tmp_p
 
 @pytest.mark.slow
 def test_smolvlm_gives_transformers_greedy_tokens(tmp_path):
-    """On two tiles and the whole, since a full image's seventeen take minutes here."""
+    """On two tiles and the whole, since a full image has seventeen."""
     folder = shutil.copytree(
-        plan_for("HuggingFaceTB/SmolVLM-256M-Instruct").source.folder, tmp_path / "model", copy_function=os.symlink
+        find_model("HuggingFaceTB/SmolVLM-256M-Instruct", False).folder, tmp_path / "model", copy_function=os.symlink
     )
     options = json.loads((file := folder / "preprocessor_config.json").read_text()) | {"size": {"longest_edge": 1024}}
     file.unlink()
@@ -66,7 +67,9 @@ def test_smolvlm_gives_transformers_greedy_tokens(tmp_path):
     picture = sighted.picture(0, 640, 300)
     content = [sighted.image_part(picture), {"type": "text", "text": "Describe the colours."}]
     chat = Conversation.check({"messages": [{"role": "user", "content": content}]})
-    request = Intake(plan_for(folder)).chat(chat, SamplingParams(temperature=0, max_tokens=20)).record
+    request = (
+        Intake(plan_for(folder, max_model_len=1024)).chat(chat, SamplingParams(temperature=0, max_tokens=20)).record
+    )
     (answer,) = alone(engine_for(folder, max_model_len=1024), [request])
     theirs = oracle(folder).generate(
         **their_inputs(folder, request.tokens, [picture]), max_new_tokens=20, do_sample=False

@@ -6,7 +6,9 @@ import hashlib
 import http.server
 import io
 import threading
+from unittest import mock
 
+import httpx
 import pytest
 import transformers
 from PIL import Image
@@ -16,6 +18,7 @@ from tiny import plan_for
 from batonserve.errors import RequestError
 from batonserve.models.source import find_model
 from batonserve.router import downloads, images
+from batonserve.router.api import Api
 from batonserve.router.conversation import Conversation
 from batonserve.router.intake import Intake
 from batonserve.sampling_params import SamplingParams
@@ -274,3 +277,22 @@ def test_a_hosts_faults_are_the_requests(smol, host, path, message):
 def test_a_host_that_trickles_is_given_up(smol, host, monkeypatch):
     monkeypatch.setattr(downloads, "SECONDS", 0.2)
     refused(smol, chat(image_part(f"http://{host.name}/slow")), "did not arrive within 0.2 s")
+
+
+def test_a_slow_host_holds_up_no_other_request(root, smol, host):
+    async def scenario():
+        transport = httpx.ASGITransport(Api(plan_for(smolvlm(root)).settings, smol, mock.Mock()).app())
+        async with httpx.AsyncClient(transport=transport, base_url="http://ingress") as client:
+
+            def send(path, file):
+                body = {"messages": [{"role": "user", "content": [image_part(file)]}]}
+                return asyncio.create_task(client.post(path, json=body))
+
+            host.seen.clear()
+            stuck = [send(path, f"http://{host.name}/slow") for path in ["/tokenize", "/v1/chat/completions"] * 17]
+            while len(host.seen) < len(stuck) and not any(task.done() for task in stuck):
+                await asyncio.sleep(0.01)
+            reply = await send("/tokenize", f"http://{host.name}/wide")
+            assert reply.json()["tokens"].count(IMAGE_TOKEN) == 16 and not any(task.done() for task in stuck)
+
+    asyncio.run(scenario())

@@ -1,0 +1,95 @@
+"""The LoRA adapters that requests can name, and the routes by which an administrator loads and unloads them.
+
+Loading gives a name to an adapter's folder and digest. These go with each request, and a worker reads the files.
+"""
+
+import asyncio
+import contextlib
+from typing import Annotated
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+
+from batonserve.engine.plan import Plan
+from batonserve.errors import BatonError, RequestError
+from batonserve.messages import Adapter
+from batonserve.models.peft import identify
+from batonserve.router import rollout
+from batonserve.router.goal import Goal
+from batonserve.router.http import json_response, read_order
+from batonserve.router.registry import ATTENDANCE_SECONDS
+from batonserve.router.steward import Steward
+from batonserve.settings import ADAPTER_NAME, ANY_MODEL, MAX_ADAPTERS
+
+PATHS = LOAD_PATH, UNLOAD_PATH = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+
+
+class _Unload(msgspec.Struct):
+    lora_name: Annotated[str, msgspec.Meta(pattern=ADAPTER_NAME.replace("$", r"\Z"))]
+
+
+class _Load(_Unload):
+    lora_path: Annotated[str, msgspec.Meta(pattern=r"^[^\x00-\x1f]+\Z", max_length=4096)]
+    load_inplace: bool = False
+
+
+class Adapters:
+    def __init__(self, plan: Plan, steward: Steward) -> None:
+        self._plan, self._steward, self._settings = plan, steward, plan.settings
+        self._changing = asyncio.Lock()
+
+    @property
+    def named(self) -> dict[str, Adapter]:
+        return self._named(self._steward.goal) if self._settings.adapts else {}
+
+    def add_to(self, app: FastAPI) -> None:
+        app.post(LOAD_PATH)(self.load)
+        app.post(UNLOAD_PATH)(self.unload)
+
+    async def load(self, http: Request) -> Response:
+        body, settings = await read_order(http, _Load), self._settings
+        if not settings.adapts:
+            raise RequestError("Adapters need a cluster that was started with --enable-lora.")
+        if (name := body.lora_name) in (*ANY_MODEL, settings.served_model_name or settings.model):
+            raise RequestError(f"{name} is a name of the base model.", "lora_name")
+        async with self._changing:
+            try:
+                config = self._plan.source.config
+                adapter = await asyncio.to_thread(identify, body.lora_path, config, settings.max_lora_rank)
+            except BatonError as error:
+                raise RequestError(str(error), "lora_path") from None
+            await rollout.inspect(self._steward.dispatcher, adapter.folder, adapter.digest)
+            await self._name(name, adapter, replacing=body.load_inplace)
+        return json_response({"lora_name": name, "lora_path": adapter.folder, "digest": adapter.digest})
+
+    async def unload(self, http: Request) -> Response:
+        await self._name(name := (await read_order(http, _Unload)).lora_name, None, replacing=True)
+        return json_response({"lora_name": name})
+
+    def _named(self, goal: Goal) -> dict[str, Adapter]:
+        both = self._plan.adapters | goal.adapters.get(self._settings.model, {})
+        return {name: adapter for name, adapter in both.items() if adapter}
+
+    async def _name(self, name: str, adapter: Adapter | None, replacing: bool) -> None:
+        """Returns once every ingress knows, or would have been given up for dead."""
+        steward, model = self._steward, self._settings.model
+
+        def revise(goal: Goal) -> Goal:
+            named = self._named(goal)
+            if not (adapter or name in named):
+                raise RequestError(f"There is no adapter {name}.", "lora_name", 404, "model_not_found")
+            if named.get(name, adapter) != adapter and not replacing:
+                raise RequestError(f"Another adapter is called {name}. load_inplace replaces it.", "lora_name", 409)
+            if name not in named and len(named) >= MAX_ADAPTERS:
+                raise RequestError(f"The cluster has {MAX_ADAPTERS} adapters, which is the most.", status=409)
+            changed = goal.adapters.get(model, {}) | {name: adapter}
+            kept = {key: each for key, each in changed.items() if each or key in self._plan.adapters}
+            cause = f"An operator {'loaded' if adapter else 'unloaded'} the adapter {name}"
+            return goal.edited(goal.scaling, "", adapters={model: kept}, cause=cause)
+
+        await steward.ask(revise)
+        revision = steward.goal.revision
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(2 * ATTENDANCE_SECONDS):
+                while any(report.goal < revision for report in steward.ingresses[1:]):
+                    await asyncio.sleep(0.05)
