@@ -11,7 +11,8 @@ from typing import Annotated, Any
 import typer
 from pydantic.fields import FieldInfo
 
-from batonserve.settings import Settings, read_config
+from batonserve.config_file import read_config
+from batonserve.settings import Settings
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 _CONFIG = typer.Option(None, "--config", metavar="FILE", help="A YAML file of settings. Flags override it.")

@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 
 from batonserve import BatonError, SamplingParams
+from batonserve.config_file import read_config
 from batonserve.router.requests import ChatRequest, CompletionRequest, DetokenizeRequest, StreamOptions, TokenizeRequest
-from batonserve.settings import Settings, make_settings, read_config
+from batonserve.settings import Settings, make_settings
 
 
 @pytest.fixture
