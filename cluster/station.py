@@ -121,7 +121,7 @@ class Station:
                 if self._stopping:
                     worker.drain(time.monotonic(), for_good=True)
                 busy = worker.step(time.monotonic)
-                if lockstep and lockstep.awaited and worker.engine.stalled:
+                if lockstep and lockstep.awaited and worker.engine.resting:
                     worker.engine.runner.idle()
                 while channel.departed:
                     worker.abandon(channel.departed.pop())

@@ -57,6 +57,8 @@ class Engine:
         """Told that a step has stored the KV of so many layers: when it ends, and sooner if `by_layers` asks."""
         self.stalled = True
         """Whether the last call of `step` found nothing to do."""
+        self.resting = True
+        """Whether it left the device without a step. It may have had other work, such as an image's."""
         self.steps = 0
         self._overlap = overlap
         self._flight: Flight | None = None
@@ -103,7 +105,8 @@ class Engine:
             self.supplier.mark(step)
         flight = self.runner.launch(step, None if self._overlap else self.on_progress) if step else None
         supplied = self.supplier and (self.supplier.advance() or self.failures)
-        self.stalled = not (flight or self._flight or restored or supplied or self.steps > landed)
+        self.resting = not (flight or self._flight)
+        self.stalled = self.resting and not (restored or supplied or self.steps > landed)
         outputs += self._land(self._flight) if self._flight else []
         if flight:
             self.runner.steer(flight)  # masks are computed while the device runs the step's layers

@@ -1,6 +1,9 @@
 """Adapters and images in a gang, and from worker to worker."""
 
+import asyncio
 import copy
+import functools
+import time
 
 import httpx
 import pytest
@@ -28,6 +31,33 @@ def test_several_ranks_give_the_bits_of_one(checkpoints, kind, size, by_experts)
     gang = Gang(gather(first, kernels.backend, "127.0.0.1", spawn))
     assert generate(build_engine(first, kernels, crew=gang), case.records[-4:]) == case.expected[-4:]
     gang.close()
+
+
+@pytest.mark.slow
+def test_a_data_parallel_rank_lends_its_experts_while_it_encodes(run, checkpoints):
+    case = case_of(checkpoints, "ernie-vl")
+
+    async def scenario(cluster):
+        await cluster.start("decode", data_parallel_size=2, enable_expert_parallel=True, **case.settings)
+        held, begun = True, []
+
+        def slowly(encode, pixels):
+            begun.append(pixels)
+            while held:
+                yield time.sleep(0.001)
+            return (yield from encode(pixels))
+
+        for worker in cluster.stations:
+            worker.engine.rank.encoder.encode = functools.partial(slowly, worker.engine.rank.encoder.encode)
+        seeing = asyncio.ensure_future(cluster.answer(case.records[-1]))
+        await until(lambda: begun)
+        (other,) = (worker for worker in cluster.stations if not worker.engine.scheduler.running)
+        assert list(map(essence, await cluster.answer(case.records[3]))) == case.expected[3]
+        assert other.engine.scheduler.generated_tokens and not seeing.done()
+        held = False
+        assert list(map(essence, await seeing)) == case.expected[-1]
+
+    run(scenario, case.folder)
 
 
 def test_answers_keep_their_bits_through_a_migration_and_then_a_death(run, checkpoints):
