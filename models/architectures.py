@@ -65,6 +65,8 @@ def _all_sparse(raw: Json) -> Json:
 
 
 def _gemma2(raw: Json) -> Json:
+    if raw.get("hidden_activation") not in (None, "gelu_pytorch_tanh"):
+        raise BatonError(f"The activation {raw['hidden_activation']!r} is not supported in Gemma 2.")
     scales = Scales(
         raw["hidden_size"] ** 0.5, attention=(raw["head_dim"] / _factor(raw, "query_pre_attn_scalar")) ** 0.5
     )
