@@ -19,6 +19,8 @@ from batonserve.settings import Settings
 
 MAX_TOTAL_BYTES = 2**25
 """Of one request's files, since its record travels in one message."""
+MAX_SENT_BYTES = 2**27
+"""Of those files times its answers, each of which has a record."""
 
 
 class Images:

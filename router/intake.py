@@ -16,7 +16,7 @@ from batonserve.messages import Image, Record, Thinking
 from batonserve.router.calls import Markup
 from batonserve.router.conversation import Conversation
 from batonserve.router.formats import REASONING_FORMATS, THINK_END, THINK_START, spell_out_tools, tool_format
-from batonserve.router.images import Images, cut_before
+from batonserve.router.images import MAX_SENT_BYTES, Images, cut_before
 from batonserve.router.structure import GrammarWriter
 from batonserve.router.tokenizer import Tokenizer
 from batonserve.router.vetting import Vetter
@@ -80,6 +80,8 @@ class Intake:
             raise RequestError("reasoning_max_tokens needs a --reasoning-parser.", "reasoning_max_tokens")
         blank = self._blank(params, chat)
         tokens, images = self._chat_prompt(chat)
+        if (answers := params.best_of or params.n) * sum(len(image.file) for image in images) > MAX_SENT_BYTES:
+            raise RequestError(f"The images, once for each of {answers} answers, exceed {MAX_SENT_BYTES} bytes.", "n")
         record = self._fill(blank, tokens, "prompt_token_ids" if chat.prompt_token_ids else "messages", images)
         record.thinking = self._thinking(record.tokens)
         names = frozenset(function.name for function in chat.callable_functions())

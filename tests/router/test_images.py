@@ -210,6 +210,8 @@ def test_bad_images_are_refused_with_the_cause(smol, ernie, checkpoints, monkeyp
     refused(smol, chat(image_part(WIDE), disable_chat_template=True), "disable_chat_template cannot be used")
     refused(ernie, chat(*[image_part(picture(0, 224, 224))] * 2), "must leave room for an answer")
     refused(Intake(plan_for(checkpoints.get())), chat(image_part(WIDE)), "takes no images")
+    with pytest.raises(RequestError, match="once for each of 128 answers"):
+        record(ernie, chat(image_part(WIDE + bytes(2**20))), n=128)
     monkeypatch.setattr(images, "MAX_TOTAL_BYTES", 2 * len(WIDE))
     refused(smol, chat(*[image_part(WIDE)] * 3), "bytes in all")
 
