@@ -206,6 +206,7 @@ def test_closed_connections_free_their_work_and_too_many_get_429(served, undivid
     assert list(served.answer(request := record(prompt(99), seed=1))) == undivided(request)
 
 
+@pytest.mark.slow
 def test_a_reader_that_stalls_pauses_its_work_and_then_gets_the_same_tokens(served):
     options = {"seed": 1, "n": 8, "max_tokens": 2000, "ignore_eos": True, "return_token_ids": True}
     before, tokens = served.total("generated_tokens"), [[] for _ in range(8)]

@@ -13,6 +13,7 @@ from batonserve.engine.plan import make_plan
 from batonserve.settings import make_settings
 
 
+@pytest.mark.slow
 def test_undivided_with_the_registry_in_memory_from_a_config_file(checkpoints, tmp_path):
     config = tmp_path / "baton.yaml"
     config.write_text("version: 1\nprefill: 0\ndecode: 5\ndevice: cpu\n")
