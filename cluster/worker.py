@@ -78,7 +78,7 @@ class Worker:
         self._imports = imports = Imports(engine, link, plan.min_remote_tokens, self.probe.token_ms)
         self._decode = decode = DecodeRole(engine, link, imports, 2 * settings.worker_timeout_seconds)
         self._prefill = PrefillRole(
-            engine, endpoint.descriptor, post, imports.admit, decode.surrender, settings.kv_lease_seconds
+            engine, endpoint.descriptor, post, imports.admit, decode.surrender, settings.kv_lease_seconds, link.patience
         )
         self._reloading = Reloading(engine, post, wake)
         self._ranks, self._rank, self._data_parallel = plan.ranks, plan.rank, settings.data_parallel_size > 1

@@ -94,6 +94,8 @@ class Handoff:
                 self._offer = offer
                 if self.phase is Phase.READING:
                     self._read_more(now)
+            elif self.deadline is not None:  # nothing new, but the source is still at work
+                self.deadline = now + self._patience
 
     def released(self, message: Released, now: float) -> None:
         if self.phase is not Phase.CONFIRMING or message.ticket != self._ticket:

@@ -39,8 +39,12 @@ class PrefillRole:
         admit: Callable[[Sequence, float, Donor | None], None],
         surrender: Callable[[str], Sequence | None],
         lease_seconds: float,
+        patience: float,
     ) -> None:
-        """`admit` brings a sequence to the scheduler. `surrender` takes an attempt's sequence from the decode role."""
+        """`admit` brings a sequence to the scheduler. `surrender` takes an attempt's sequence from the decode role.
+
+        `patience` is how long a reader waits for each offer.
+        """
         self._engine = engine
         self._pool = pool
         self._post = post
@@ -48,6 +52,7 @@ class PrefillRole:
         self._surrender = surrender
         self._serials = itertools.count(1)
         self._lease_seconds = lease_seconds
+        self._reminder_seconds, self._next_reminder = patience / 4, 0.0
         self._jobs: dict[str, _Job] = {}
         self._leases: dict[str, float] = {}  # attempt: expiry, earliest first
         engine.on_progress = self._progress
@@ -110,7 +115,16 @@ class PrefillRole:
         expired = list(itertools.takewhile(lambda attempt: self._leases[attempt] <= now, self._leases))
         for attempt in expired:
             self._end(attempt)
+        if now >= self._next_reminder:
+            self._next_reminder = now + self._reminder_seconds
+            self._remind()
         return bool(expired)
+
+    def _remind(self) -> None:
+        """Images can take longer than a reader's patience, and no step brings an offer while they are encoded."""
+        for job in list(self._jobs.values()):
+            if job.sequence.images and job.sequence.state is State.RUNNING:
+                self._offer(job, job.sequence.settled)
 
     def _progress(self, step: Step, layers: int) -> None:
         """The step has stored the KV of this many layers."""

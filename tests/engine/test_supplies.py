@@ -52,6 +52,23 @@ def test_through_the_split_new_and_resumed_with_drafts(checkpoints, kind):
         assert [worker.engine.supplier.features.encoded for worker in wire.workers.values()] == [len(PICTURES), 0]
 
 
+def test_a_handoff_outlasts_its_timeout_while_images_are_encoded(checkpoints, monkeypatch):
+    case = case_of(checkpoints, "smolvlm")
+    wire = Wire(case.folder, pipelined=False, handoff_timeout_seconds=8, **case.settings)
+    encode = (encoder := wire.prefill.engine.supplier.features._encoder).encode
+
+    def slowly(pixels):
+        yield from [None] * 20
+        return (yield from encode(pixels))
+
+    monkeypatch.setattr(encoder, "encode", slowly)
+    wire.send("slow", case.records[2])
+    while wire.turn():
+        wire.now += 1
+    assert wire.now > 40 and wire.answers["slow"] == case.expected[2] and wire.clean()
+    assert [worker.engine.supplier.features.encoded for worker in wire.workers.values()] == [2, 0]
+
+
 def test_room_for_adapters_changes_no_bit_of_the_base_model(checkpoints):
     case = case_of(checkpoints, "adapters")
     assert alone(engine_for(case.folder), case.records[::4]) == case.expected[::4]
