@@ -43,7 +43,6 @@ _RAY_ENVIRONMENT = {
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen worker cannot drain, and holds its replacement's GPU
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve warns of its own use of Ray
-    "HF_HUB_OFFLINE": "1",  # the model is on disk by now
 }
 _LONGEST_TEMPORARY_PATH = 25
 """Ray puts socket files deep under its folder, and a socket's path has at most 107 bytes."""

@@ -1,6 +1,7 @@
 """Reads a LoRA adapter as PEFT saves it."""
 
 import math
+import os
 import re
 from pathlib import Path
 
@@ -24,18 +25,15 @@ _GREATEST = 65504
 
 
 def identify(source: str, config: ModelConfig, most_rank: int) -> Adapter:
-    """`source` is a folder or a name on the hub."""
-    folder = Path(source).expanduser()
-    source = str(folder.resolve()) if folder.is_dir() else source
-    return Adapter(source, read_adapter(source, config, most_rank)[1])
+    """`source` is a folder or a name on the hub. A name is pinned to its commit, which no later push changes."""
+    folder = _find(source := os.path.expanduser(source))
+    source = str(folder.resolve()) if folder == Path(source) else f"{source.split('@')[0]}@{folder.name}"
+    return Adapter(source, read_adapter(str(folder), config, most_rank)[1])
 
 
 def read_adapter(source: str, config: ModelConfig, most_rank: int) -> tuple[Factors, str]:
     """Its factors, and a digest of them that depends on neither the folder nor the order of the file."""
-    if not (folder := Path(source)).is_dir():
-        if source.startswith(("/", ".", "~")):
-            raise BatonError(f"{source} is not a folder.")
-        folder = download(source, list(FILES))
+    folder = _find(source)
     if missing := [name for name in FILES if not (folder / name).is_file()]:
         raise BatonError(f"{folder} has no {missing[0]}.")
     options, pairs = read_json(folder / CONFIG), dict[str, dict[str, np.ndarray]]()
@@ -51,10 +49,8 @@ def read_adapter(source: str, config: ModelConfig, most_rank: int) -> tuple[Fact
         raise BatonError(f"{folder / WEIGHTS} has no tensors.")
     factors: Factors = {}
     for module, pair in pairs.items():
-        (outputs, inputs), found_shapes = (
-            shapes[name := standard_name(module, config)],
-            [pair[k].shape for k in sorted(pair)],
-        )
+        outputs, inputs = shapes[name := standard_name(module, config)]
+        found_shapes = [pair[letter].shape for letter in sorted(pair)]
         rank = max([*found_shapes[0][:1], 1])
         if found_shapes != [(rank, inputs), (outputs, rank)]:
             raise BatonError(
@@ -67,6 +63,15 @@ def read_adapter(source: str, config: ModelConfig, most_rank: int) -> tuple[Fact
             raise BatonError(f"The adapter's {module} has a value that is not a number, or is beyond {_GREATEST}.")
     arrays = {f"{name}.{index}": factor for name, pair in factors.items() for index, factor in enumerate(pair)}
     return factors, digest(arrays)[:32]
+
+
+def _find(source: str) -> Path:
+    if (folder := Path(source)).is_dir():
+        return folder
+    if source.startswith(("/", ".", "~")):
+        raise BatonError(f"{source} is not a folder.")
+    name, _, revision = source.partition("@")
+    return download(name, list(FILES), revision or None)
 
 
 def _check(options: Json) -> None:

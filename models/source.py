@@ -52,10 +52,11 @@ def _from_gguf(files: list[Path]) -> ModelSource:
     return ModelSource(read_config(folder), folder)
 
 
-def download(name: str, patterns: list[str]) -> Path:
-    import huggingface_hub
+def download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    """The folder that it gives is named after the commit."""
+    from huggingface_hub import snapshot_download
 
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         raise hub_error(name, error) from error

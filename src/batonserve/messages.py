@@ -49,7 +49,7 @@ class Adapter(msgspec.Struct, frozen=True):
     """A LoRA adapter. A worker reads it when it is first needed, and only if the files still have this digest."""
 
     folder: str
-    """Or its name on the hub."""
+    """Or NAME@COMMIT on the hub."""
     digest: str
 
 

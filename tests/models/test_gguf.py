@@ -14,6 +14,7 @@ from tiny import MIXTURES, OTHERS, SMOL, alone, engine_for, generate, plan_for, 
 from wire import Wire
 
 from batonserve import LLM, BatonError, SamplingParams
+from batonserve.bench.adapters import write_adapter
 from batonserve.engine.assembly import build_engine
 from batonserve.kernels.backend import backend_class
 from batonserve.kernels.gpu.kernel_set import TritonKernels
@@ -143,6 +144,16 @@ def test_an_unquantised_file_is_the_model_that_it_was_made_from(checkpoints, tmp
     for tensor, array in wanted.items():
         less = int(name == "gemma2" and "norm" in tensor)
         assert np.array_equal(found[tensor] + less, array + less), tensor
+
+
+def test_an_adapter_fits_a_file_as_it_fits_the_original(checkpoints, tmp_path):
+    """A Llama file has the rows of Q and K in another order than the adapter has."""
+    (file,) = write(tmp_path / "model.gguf", *convert(folder := checkpoints.get("Llama")))
+    (request := record(prompt(30), 4)).adapter = write_adapter(
+        tmp_path / "lora", plan_for(folder).source.config, 4, 0, 1
+    )
+    ours, theirs = (generate(engine_for(path, enable_lora=True), [request]) for path in (file, folder))
+    assert ours == theirs != generate(engine_for(file), [record(prompt(30), 4)])
 
 
 def test_mixtral_s_experts_may_be_apart(checkpoints, tmp_path):

@@ -8,8 +8,9 @@ from tiny import OTHERS, engine_for, plan_for, prompt, record
 
 from batonserve import LLM, BatonError, SamplingParams
 from batonserve.bench.adapters import write_adapter
+from batonserve.messages import Adapter
 from batonserve.models.checkpoint import open_checkpoint, write_safetensors
-from batonserve.models.peft import CONFIG, WEIGHTS, identify
+from batonserve.models.peft import CONFIG, WEIGHTS, identify, read_adapter
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 PATTERNS = {"rank_pattern": {"v_proj": 20}, "alpha_pattern": {"layers.1.self_attn.q_proj": 3}}
@@ -79,3 +80,16 @@ def test_llm_takes_an_adapter_by_folder_or_by_name(checkpoints, tmp_path):
     assert plain != by_folder == by_name
     with pytest.raises(BatonError, match=f"has no {CONFIG}"):
         llm.generate("Hi", lora=checkpoints.get())
+
+
+def test_a_name_on_the_hub_is_pinned_to_its_commit(checkpoints, tmp_path, monkeypatch):
+    config, branches = plan_for(checkpoints.get()).source.config, {None: "c0", "next": "c1"}
+    old, new = (write_adapter(tmp_path / f"c{seed}", config, 4, seed) for seed in range(2))
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda _, revision, **__: tmp_path / branches.get(revision, revision)
+    )
+    adapter = identify("team/mine", config, 4)
+    assert adapter == Adapter("team/mine@c0", old.digest)
+    assert identify("team/mine@next", config, 4) == Adapter("team/mine@c1", new.digest)
+    branches[None] = "c1"
+    assert read_adapter(adapter.folder, config, 4)[1] == old.digest
