@@ -119,6 +119,15 @@ class Served:
             yield from zip(chunk.choices[0].token_ids, chunk.choices[0].logprobs.token_logprobs, strict=True)
 
 
+def self_signed(folder):
+    """A certificate for the loopback, and its key."""
+    certificate, key = folder / "certificate.pem", folder / "key.pem"
+    making = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=loopback"]
+    making += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run(making, check=True, capture_output=True)
+    return certificate, key
+
+
 @contextlib.contextmanager
 def redis_server(folder, *flags, port=None):
     port, tls = str(port or free_port()), "--tls-key-file" in flags

@@ -9,13 +9,13 @@ import pytest
 import sighted
 import torch
 import transformers
+from rig import BACKEND
+from served import Served, eventually
 from supplied import PICTURES, case_of
-from tiny import alone, engine_for, plan_for
+from tiny import alone, engine_for
 
-from batonserve import SamplingParams
+from batonserve import LLM
 from batonserve.models.source import find_model
-from batonserve.router.conversation import Conversation
-from batonserve.router.intake import Intake
 
 
 def their_inputs(folder, tokens, pictures):
@@ -55,8 +55,16 @@ def test_ernie_under_transformers_own_names_is_the_same_model(checkpoints, tmp_p
     assert alone(engine_for(folder), case.records[:1]) == case.expected[:1]
 
 
+def test_llm_takes_images_in_a_chat(checkpoints):
+    case, parts = case_of(checkpoints, "smolvlm"), [sighted.image_part(PICTURES[0]), {"type": "text", "text": "And?"}]
+    messages = [{"role": "user", "content": [{"type": "text", "text": "Look at all of these."}, *parts]}]
+    llm = LLM(case.folder, device="cpu", backend=BACKEND, num_gpu_blocks_override=128)
+    (result,) = llm.chat(messages, case.records[0].params, use_tqdm=False)
+    assert result.outputs[0].token_ids == [token for token, *_ in case.expected[0]]
+
+
 @pytest.mark.slow
-def test_smolvlm_gives_transformers_greedy_tokens(tmp_path):
+def test_smolvlm_gives_transformers_greedy_tokens_through_the_split(tmp_path):
     """On two tiles and the whole, since a full image has seventeen."""
     folder = shutil.copytree(
         find_model("HuggingFaceTB/SmolVLM-256M-Instruct", False).folder, tmp_path / "model", copy_function=os.symlink
@@ -65,13 +73,12 @@ def test_smolvlm_gives_transformers_greedy_tokens(tmp_path):
     file.unlink()
     file.write_text(json.dumps(options))
     picture = sighted.picture(0, 640, 300)
-    content = [sighted.image_part(picture), {"type": "text", "text": "Describe the colours."}]
-    chat = Conversation.check({"messages": [{"role": "user", "content": content}]})
-    request = (
-        Intake(plan_for(folder, max_model_len=1024)).chat(chat, SamplingParams(temperature=0, max_tokens=20)).record
-    )
-    (answer,) = alone(engine_for(folder, max_model_len=1024), [request])
-    theirs = oracle(folder).generate(
-        **their_inputs(folder, request.tokens, [picture]), max_new_tokens=20, do_sample=False
-    )
-    assert [token for token, *_ in answer] == theirs[0, len(request.tokens) :].tolist() and len(answer) > 5
+    messages = [
+        {"role": "user", "content": [sighted.image_part(picture), {"type": "text", "text": "Describe the colours."}]}
+    ]
+    with Served(folder, "--device", "cpu", "--cpu-threads", 1, "--max-model-len", 512) as served:
+        reply = served.chat(messages, temperature=0, max_tokens=20, return_token_ids=True).choices[0]
+        assert eventually(lambda: served.total("kv_bytes_received", "decode"))
+    asked = reply.prompt_token_ids
+    theirs = oracle(folder).generate(**their_inputs(folder, asked, [picture]), max_new_tokens=20, do_sample=False)
+    assert reply.token_ids == theirs[0, len(asked) :].tolist() and len(reply.token_ids) > 5

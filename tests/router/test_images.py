@@ -2,9 +2,13 @@
 
 import asyncio
 import base64
+import contextlib
 import hashlib
 import http.server
 import io
+import ssl
+import subprocess
+import sys
 import threading
 from unittest import mock
 
@@ -12,6 +16,7 @@ import httpx
 import pytest
 import transformers
 from PIL import Image
+from served import ENVIRONMENT, self_signed
 from sighted import ERNIE_MARKERS, IMAGE_TOKEN, ernie_vl, image_part, picture, smolvlm, their_pixels
 from tiny import plan_for
 
@@ -54,8 +59,9 @@ class Host(http.server.BaseHTTPRequestHandler):
         pass
 
 
-def serve():
+def serve(tls=None):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Host) as server:
+        server.socket = tls.wrap_socket(server.socket, server_side=True) if tls else server.socket
         server.seen, server.over, server.handle_error = [], threading.Event(), lambda *_: None
         server.socket.listen(64)
         server.name = f"127.0.0.1:{server.server_port}"
@@ -241,6 +247,19 @@ def test_listed_hosts_are_fetched_from_without_proxies_or_credentials(smol, host
     assert record(smol, conversation, seed=0) == record(smol, chat(*map(image_part, [WIDE, WIDE, TALL])), seed=0)
     assert len(host.seen) == 3 and not unlisted.seen
     assert not any(name in headers for _, headers in host.seen for name in ("authorization", "cookie"))
+
+
+def test_https_needs_a_certificate_that_the_system_trusts(tmp_path):
+    certificate, key = self_signed(tmp_path)
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    with contextlib.contextmanager(serve)(tls) as host:
+        arguments = {0: f"https://{host.name}/tall"}, [host.name]
+        with pytest.raises(RequestError, match="Certificate"):
+            asyncio.run(downloads.download(*arguments, max))
+        # aiohttp reads the trusted certificates when it is imported.
+        program = f"import asyncio, {downloads.__name__} as d; print(asyncio.run(d.download(*{arguments}, max)))"
+        trusting = ENVIRONMENT | {"SSL_CERT_FILE": str(certificate)}
+        assert subprocess.check_output([sys.executable, "-c", program], env=trusting, text=True) == f"{ {0: TALL} }\n"
 
 
 def test_other_hosts_are_never_contacted(root, smol, ernie, host, unlisted, tmp_path):

@@ -3,13 +3,12 @@
 import asyncio
 import random
 import secrets
-import subprocess
 from collections import Counter
 
 import pytest
 import redis
 from reports import report
-from served import eventually, redis_server
+from served import eventually, redis_server, self_signed
 from tiny import prompt, record
 
 from batonserve.engine.blocks import extend_keys, root_key
@@ -221,10 +220,7 @@ def test_topics_share_a_redis_and_nothing_else(redis_url):
 
 
 def test_a_password_and_tls_come_in_the_url(tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    making = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=redis"]
-    making += ["-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run([*making, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    certificate, key = self_signed(tmp_path)
     flags = "--tls-key-file", key, "--tls-cert-file", certificate, "--tls-auth-clients", "no", "--requirepass", "p@ss"
 
     def publish(password, query):
