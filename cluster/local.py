@@ -50,7 +50,7 @@ _LONGEST_TEMPORARY_PATH = 25
 
 def check_before_download(settings: Settings) -> None:
     """Find the mistakes that need no model."""
-    _claim_port(settings.host, settings.port)
+    _check_port(settings.host, settings.port)
     if settings.redis:
         asyncio.run(_check_redis(settings.redis))
 
@@ -187,16 +187,15 @@ def _choose_http_path(settings: Settings) -> int:
             RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S="0",
             RAY_SERVE_PORT_QUARANTINE_S="0",
         )
-        return _claim_port(settings.host, 0)  # the proxy runs all the same, on a port that nobody is told
+        return 0  # the proxy runs all the same; Ray's own sockets could take a port that was chosen for it now
     if settings.host == "0.0.0.0":
         os.environ["RAY_SERVE_ENABLE_HA_PROXY"] = "1"
     return settings.port
 
 
-def _claim_port(host: str, port: int) -> int:
+def _check_port(host: str, port: int) -> None:
     try:
-        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as server:
-            return int(server.getsockname()[1])
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except (OSError, TypeError) as error:
         raise BatonError(f"Cannot listen on {host} port {port}: {error}. Choose another --host or --port.") from None
 
