@@ -5,7 +5,6 @@ import json
 import os
 import secrets
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -17,6 +16,7 @@ import psutil
 
 from batonserve.children import start_module
 from batonserve.cluster.client import Client
+from batonserve.cluster.processes import free_port
 from batonserve.errors import BatonError
 from batonserve.settings import Settings
 
@@ -114,8 +114,7 @@ class Victim:
 
 @contextlib.contextmanager
 def victim(settings: Settings) -> Iterator[Victim]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port, key = free.getsockname()[1], secrets.token_hex(16)
+    port, key = free_port(), secrets.token_hex(16)
     with tempfile.TemporaryDirectory() as folder:
         config, log = Path(folder, "baton.yaml"), Path(folder, "log")
         config.write_text(json.dumps(settings.model_dump(exclude_unset=True) | {"port": port, "admin_key": key}))

@@ -1,8 +1,10 @@
-"""The processes of a local cluster: a private Redis, and the promise that none outlives the command."""
+"""The processes of a local cluster: a port for it, a private Redis, and the promise that none outlives the command."""
 
 import contextlib
 import ctypes
+import random
 import signal
+import socket
 import subprocess
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -32,6 +34,14 @@ def kill_descendants(but: Collection[psutil.Process] = ()) -> None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         psutil.wait_procs(descendants, timeout=10)
+
+
+def free_port() -> int:
+    """It must stay free while a cluster starts, so it is above Ray's worker ports and below the ephemeral ones."""
+    for port in random.SystemRandom().sample(range(20000, 30000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise BatonError("Found no free port between 20000 and 29999.")
 
 
 def start_redis(program: str, folder: Path) -> tuple[subprocess.Popen[bytes], str]:

@@ -2,9 +2,7 @@
 
 import contextlib
 import os
-import random
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,19 +15,13 @@ import openai
 import psutil
 from rig import BACKEND
 
+from batonserve.cluster.processes import free_port
+
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1] / "src"), *sys.path[1:]])}
 _STATE = tempfile.TemporaryDirectory()
 ENVIRONMENT["XDG_STATE_HOME"] = _STATE.name
 SECRET = "the secret of the tests' clusters"
 BATON = [sys.executable, "-m", "batonserve"]
-
-
-def free_port():
-    """It must stay free while a cluster starts, so it is above Ray's worker ports and below the ephemeral ones."""
-    for port in random.SystemRandom().sample(range(20000, 30000), 100):
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-    raise AssertionError("no port is free")
 
 
 def eventually(condition, seconds=120):

@@ -2,10 +2,11 @@ import pickle
 
 import pytest
 import zmq
-from served import eventually, free_port
+from served import eventually
 
 from batonserve import sockets
 from batonserve.cluster.channel import Channel
+from batonserve.cluster.processes import free_port
 from batonserve.messages import Release, Released, encode
 
 SECRET = b"s" * 16

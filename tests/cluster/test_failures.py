@@ -16,9 +16,11 @@ import redis
 import safetensors.numpy
 from lone_worker import lone_worker
 from rig import BACKEND
-from served import SECRET, Served, baton, eventually, free_port, redis_server
+from served import SECRET, Served, baton, eventually, redis_server
 from steered import SCHEMA
 from tiny import alone, engine_for, prompt, record
+
+from batonserve.cluster.processes import free_port
 
 pytestmark = pytest.mark.slow
 

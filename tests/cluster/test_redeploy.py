@@ -7,9 +7,11 @@ import sys
 
 import pytest
 from rig import BACKEND
-from served import ENVIRONMENT, SECRET, free_port
+from served import ENVIRONMENT, SECRET
 from stations import until
 from tiny import alone, engine_for, essence, prompt, record
+
+from batonserve.cluster.processes import free_port
 
 _DRIVER = """
 import json, sys

@@ -5,10 +5,11 @@ import shutil
 import socket
 
 import pytest
-from served import ENVIRONMENT, Served, baton, free_port
+from served import ENVIRONMENT, Served, baton
 from tiny import alone, engine_for, prompt, record
 
 from batonserve.cluster.local import local_blueprint
+from batonserve.cluster.processes import free_port
 from batonserve.engine.plan import make_plan
 from batonserve.settings import make_settings
 

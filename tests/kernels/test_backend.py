@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from rig import BACKEND, Rig
-from served import ENVIRONMENT, free_port
+from served import ENVIRONMENT
 
 from batonserve import BatonError
+from batonserve.cluster.processes import free_port
 from batonserve.kernels.backend import backend_class
 from batonserve.kernels.tensor import NUMPY_TYPES, Tensor
 
