@@ -15,12 +15,16 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
     # The shared clusters run until the session ends, and even idle they take a fifth of a core each.
     shared = ["featured", "two_of_each"]
     turns = {item.path: turn for turn, name in enumerate(shared) for item in items if name in item.fixturenames}
     items.sort(key=lambda item: turns.get(item.path, -1))
     for item in items:
+        # Clusters are shared, and a cluster or an engine takes most of a GPU, so one process runs all of those.
+        alone = item.path.parent.name == "cluster" or item.get_closest_marker("gpu")
+        item.add_marker(pytest.mark.xdist_group("clusters" if alone else item.path.stem))
         if item.get_closest_marker("gpu") and os.environ.get("TRITON_INTERPRET") == "1":
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
