@@ -69,6 +69,7 @@ def test_a_read_from_a_killed_owner_fails_in_the_nic_even_if_the_line_stays_sile
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1500)
 def test_all_that_needs_a_device_passes_on_soft_roce(monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     # The shared conftest imports a tensor framework, which takes minutes under emulation.
