@@ -25,6 +25,14 @@ _NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row with no key yet rescales
 
 
 @triton.jit
+def _widened(stored: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """Straight from float8 to bfloat16, each value would queue for the slow conversion unit."""
+    if stored.dtype == tl.float8e4nv and tl.bfloat16 == TYPE:
+        stored = stored.to(tl.float16).to(tl.float32)
+    return stored.to(TYPE)
+
+
+@triton.jit
 def _walk(
     query: tl.tensor,
     folded: tl.tuple,
@@ -66,7 +74,7 @@ def _walk(
             keys, values = cache_tiles.load([slot, 0]), cache_tiles.load([slot + KV_HEADS * height, 0])
         else:
             keys, values = tl.load(keys_at), tl.load(keys_at + KV_HEADS * height * size)
-        scores = tl.dot(query, tl.trans(keys.to(query.dtype)), input_precision="ieee")
+        scores = tl.dot(query, tl.trans(_widened(keys, query.dtype)), input_precision="ieee")
         if quantised:
             steps = (cache + (slot + BLOCK).to(tl.int64) * size).to(tl.pointer_type(tl.float32)) + tl.arange(0, BLOCK)
             filled = tl.arange(0, BLOCK) < (BLOCK if positions is None else length - index * BLOCK)
@@ -88,7 +96,8 @@ def _walk(
         mass = tl.fma(mass, shrink, tl.sum(weights, 1))
         if quantised:
             weights *= value_steps[None, :]
-        sums = tl.dot(weights.to(query.dtype), values.to(query.dtype), sums * shrink[:, None], input_precision="ieee")
+        values = _widened(values, query.dtype)
+        sums = tl.dot(weights.to(query.dtype), values, sums * shrink[:, None], input_precision="ieee")
         peak = new_peak
     return folded, (peak, mass, sums)
 
