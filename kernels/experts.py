@@ -37,3 +37,8 @@ class Groups:
     """[experts, the most rows]. A row chooses an expert once at most, so this is the worst case."""
     first: int = 0
     stride: int = 1
+
+    @property
+    def everyone(self) -> int:
+        """About how many experts all the ranks have."""
+        return len(self.counts) * self.stride

@@ -28,6 +28,8 @@ class Scheme:
     """int8 has a scale for each token, and float8 one for each span of each token."""
     rotated: bool = False
     """Each span of the inputs goes through the Hadamard transform, which spreads its outliers."""
+    fractional: bool = False
+    """Zeros need not be whole numbers."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Packed:
         return {name: array for name in names if (array := getattr(self, name)) is not None}
 
     def dense_codes(self) -> np.ndarray:
-        """As the kernels read them. With "int4", byte `i` of a span has its code `i`, and above that code `64 + i`."""
+        """As checkpoints keep them. With "int4", byte `i` of a span has its code `i`, and above that code `64 + i`."""
         if self.scheme.codes != "int4":
             return self.codes
         halves = self.codes.reshape(len(self), -1, 2, SPAN // 2)

@@ -54,7 +54,7 @@ class Layer:
         return (
             type(self.mlp),
             self.window,
-            *(m.packing and (m.packing.scheme, m.packing.prepares) for m in self.matrices),
+            *(m.packing and (m.packing.scheme, m.packing.prepares, m.packing.scales.shape) for m in self.matrices),
         )
 
 

@@ -32,9 +32,9 @@ class TritonKernels(Kernels):
         _check(dimensions, self._card)
         self._launch = Launcher(backend, self._card)
         self.products = Products(backend, self._launch, self._card, dimensions.dtype)
-        self.packed = PackedProducts(backend, self._launch, self._card, dimensions.dtype)
+        self.packed = PackedProducts(backend, self._launch, self._card, dimensions.dtype, self.products.tiles)
         self.paged = PagedAttention(backend, self._launch, self._card, dimensions, segment)
-        self.mixture = Mixture(self._launch, self._card)
+        self.mixture = Mixture(self._launch, self._card, self.products.tiles)
         self.layout = self.paged.layout
         self._chunks = cdiv(dimensions.vocabulary, sampling.CHUNK)
         self._summaries = backend.zeros((dimensions.max_seqs, self._chunks, sampling.SUMMARY_WORDS), "float32")

@@ -21,7 +21,7 @@ from batonserve.kernels.tensor import Tensor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 _CHAINED_ROWS = 128
-_COMPILED = tl.constexpr(not INTERPRETED)
+COMPILED = tl.constexpr(not INTERPRETED)
 _launching = threading.local()
 
 
@@ -106,7 +106,7 @@ def prefetch(lines: tl.tensor) -> None:
 @triton.jit
 def peek(word: tl.tensor) -> tl.tensor:
     """Read an int32 that no kernel writes. A `tl.load` in a loop would cost pipeline stages and shared memory."""
-    if _COMPILED:
+    if COMPILED:
         return tl.inline_asm_elementwise("ld.global.nc.b32 $0, [$1];", "=r,l", [word], tl.int32, is_pure=True, pack=1)
     else:
         return tl.load(word)

@@ -44,7 +44,7 @@ def _prefetch_weights(
 
 
 @triton.jit
-def _epilogue(
+def epilogue(
     sums: tl.tensor, up_sums: tl.tensor, bias: tl.tensor, column: tl.tensor, outputs: tl.tensor, TYPE: tl.constexpr
 ) -> tl.tensor:
     if bias is not None:
@@ -87,7 +87,7 @@ def linear(
         if GATED:
             weights = tl.load(weight_at + (outputs.to(tl.int64) * inputs + k), depth[:, None] < inputs - k, other=0.0)
             up_sums = tl.dot(values, weights, up_sums, input_precision="ieee")
-    result = _epilogue(sums, up_sums, bias, column, outputs, out.dtype.element_ty)
+    result = epilogue(sums, up_sums, bias, column, outputs, out.dtype.element_ty)
     inside = (row[:, None] < rows) & (column[None, :] < outputs)
     tl.store(out + row.to(tl.int64)[:, None] * outputs + column[None, :], result, inside)
 
@@ -120,9 +120,9 @@ def _tma_tile(
     product, columns = sums.T if SWAPPED else sums, column + tl.arange(0, breadth)
     if GATED:
         gate, up = product.reshape(height, 2, breadth).permute(0, 2, 1).split()
-        out_tiles.store([row, column], _epilogue(gate, up, bias, columns, outputs, out_tiles.dtype))
+        out_tiles.store([row, column], epilogue(gate, up, bias, columns, outputs, out_tiles.dtype))
     else:
-        out_tiles.store([row, column], _epilogue(product, None, bias, columns, outputs, out_tiles.dtype))
+        out_tiles.store([row, column], epilogue(product, None, bias, columns, outputs, out_tiles.dtype))
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -7,13 +7,14 @@ from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.experts import Groups, Routing
 from batonserve.kernels.gpu import experts
 from batonserve.kernels.gpu.launch import Launcher
-from batonserve.kernels.gpu.tiles import Tile
+from batonserve.kernels.gpu.tiles import Tile, Tiles, product_name
 from batonserve.kernels.interface import Matrix
 from batonserve.kernels.tensor import Tensor
 
 
 class Mixture:
-    def __init__(self, launch: Launcher, card: Card) -> None:
+    def __init__(self, launch: Launcher, card: Card, tiles: Tiles) -> None:
+        self._tiles = tiles
         self._launch = launch
         self._roomy = card.capability[0] in (9, 10)
 
@@ -34,7 +35,9 @@ class Mixture:
     def linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor, tile: Tile | None = None) -> None:
         (count, most), (rows, slots_a_row, outputs) = groups.order.shape, out.shape
         slots, gated = rows * slots_a_row, outputs != weight.outputs
-        tile = tile or self._tile(slots / (count * groups.stride), slots, gated, x.dtype == "float32")
+        if not tile:
+            tuned = self._tiles.find(product_name(outputs, weight.inputs, gated, groups), rows)
+            tile = tuned.tile if tuned else self.plain(weight, groups, out)
         programs = min(slots, count + slots // tile.m) * cdiv(outputs, tile.n)
         shape = count, most, slots_a_row if len(x.shape) == 2 else 1, outputs, weight.inputs, gated
         arguments = x, weight.data, groups.counts, groups.order, out, *shape, next_power_of_2(count)
@@ -52,10 +55,11 @@ class Mixture:
         launch = self._launch.for_rows(rows)
         launch(experts.store_choices, (rows, kv_heads), *arguments, height, size, next_power_of_2(top_k))
 
-    def _tile(self, rows_an_expert: float, slots: int, gated: bool, wide: bool) -> Tile:
+    def plain(self, weight: Matrix, groups: Groups, out: Tensor) -> Tile:
         """With few slots, tiles are narrow so that every processor reads. These choices have not been timed."""
-        stages, halves = 4 if self._roomy else 3, 2 if gated else 1
-        if wide:
+        slots, halves = out.size // out.shape[-1], weight.outputs // out.shape[-1]
+        stages, rows_an_expert = 4 if self._roomy else 3, slots / groups.everyone
+        if out.dtype == "float32":
             return Tile(16, 64, 32, 4, 2)
         if rows_an_expert <= 12:
             return Tile(16, 32, 256 // halves, 4, stages) if slots <= 32 else Tile(16, 64, 128 // halves, 4, stages)

@@ -1,7 +1,8 @@
 """The Triton products of quantised matrices, dense and grouped. Codes are unpacked in registers.
 
 The weight is the left operand, which Hopper's tensor cores can take from registers. K is walked upward a span at a
-time whatever the tile, so tiles change no bits. Scales and zeros are [groups, all the matrix's rows].
+time whatever the tile, so tiles change no bits. `steps` has for each group, and in it for each band of rows that share
+one, a scale and perhaps a zero. `ZEROS` is 0 for none, `WHOLE` or `FRACTIONAL`.
 """
 
 import triton
@@ -9,72 +10,74 @@ import triton.language as tl
 
 from batonserve.kernels import packing
 from batonserve.kernels.gpu.experts import find_members
-from batonserve.kernels.gpu.launch import await_inputs
+from batonserve.kernels.gpu.launch import await_inputs, prefetch
 from batonserve.kernels.gpu.matmul import corner
 from batonserve.kernels.gpu.rowwise import gated
+from batonserve.kernels.gpu.unpacking import RUN, excess, field, from_quads, load_run
 
+WHOLE, FRACTIONAL = tl.constexpr(1), tl.constexpr(2)
 _SPAN, _HALF = tl.constexpr(packing.SPAN), tl.constexpr(packing.SPAN // 2)
-_QUAD_MASK, _QUAD_ZERO = tl.constexpr(packing.QUAD_MASK), tl.constexpr(packing.QUAD_ZERO)
 
 
 @triton.jit
-def _of_group(at: tl.tensor, k: tl.tensor, ROWS: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
-    """The scales or zeros of `DEPTH` inputs from `k` on."""
-    if GROUP >= DEPTH:
-        return tl.load(at + k // GROUP * ROWS)[:, None]
+def _steps(at: tl.tensor, k: tl.tensor, STRIDE: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr) -> tl.tuple:
+    """The scales and zeros at input `k`. Two bytes are too few to be fetched ahead, so they are read as one word."""
+    at += k // GROUP * STRIDE
+    kind: tl.constexpr = at.dtype.element_ty
+    if not ZEROS:
+        return tl.load(at)[:, None], 0
+    elif kind == tl.float32:
+        return tl.load(at)[:, None], tl.load(at + 1)[:, None]
     else:
-        return tl.load(at[:, None] + ((k + tl.arange(0, DEPTH)) // GROUP * ROWS)[None, :])
+        both = tl.load(at.to(tl.pointer_type(tl.int32)))[:, None]
+        return both.to(tl.int16).to(kind, bitcast=True), (both >> 16).to(tl.int16).to(kind, bitcast=True)
 
 
 @triton.jit
-def _real(codes: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """Nibbles are set into a float's mantissa, since the conversion unit is several times too slow."""
-    if codes.dtype == tl.uint8 and TYPE.primitive_bitwidth == 16:
-        bits: tl.constexpr = 0x4300 if tl.bfloat16 == TYPE else 0x6400
-        return (codes.to(tl.uint16) | bits).to(TYPE, bitcast=True), tl.full(
-            (), 128 if tl.bfloat16 == TYPE else 1024, TYPE
-        )
-    else:
-        return codes.to(TYPE), tl.zeros((), TYPE)
-
-
-@triton.jit
-def _add(
-    sums: tl.tensor,
-    codes: tl.tensor,
-    k: tl.tensor,
-    x_at: tl.tensor,
-    present: tl.tensor,
-    token_scales: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    GROUP: tl.constexpr,
-) -> tl.tensor:
-    """Add the product of some codes and the inputs from `k` on."""
-    depth: tl.constexpr = codes.shape[1]
-    column, inside = k + tl.arange(0, depth), present[:, None]
+def _inputs(x_at: tl.tensor, present: tl.tensor, k: tl.tensor, DEPTH: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    column, inside = k + tl.arange(0, DEPTH), present[:, None]
     if WIDTH // _SPAN * _SPAN != WIDTH:
         inside &= column[None, :] < WIDTH
-    values = tl.load(x_at[:, None] + column[None, :], inside, other=0.0).T
-    if values.dtype.primitive_bitwidth > 8:
-        weights, excess = _real(codes, values.dtype)
-        if zeros is not None:
-            # A GGUF zero has a fraction, which adding the excess to it would round away.
-            weights = weights - excess - _of_group(zeros, k, ROWS, GROUP, depth)
+    return tl.load(x_at[:, None] + column[None, :], inside, other=0.0).T
+
+
+@triton.jit
+def _add_runs(
+    sums: tl.tensor,
+    codes_at: tl.tensor,
+    steps_at: tl.tensor,
+    x_at: tl.tensor,
+    present: tl.tensor,
+    start: tl.tensor,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ZEROS: tl.constexpr,
+) -> tl.tensor:
+    """Add a span of weights that are in runs."""
+    kind: tl.constexpr = x_at.dtype.element_ty
+    depth: tl.constexpr = GROUP if GROUP and GROUP < RUN else RUN
+    fields: tl.constexpr = 16 // BITS
+    for offset in tl.static_range(0, _SPAN, depth):
+        k = start + offset
+        if offset // (RUN * fields) * RUN * fields == offset:
+            words = load_run(codes_at + tl.multiple_of(k // 8 * BITS, 2 * RUN))
+        weights = field(words, offset // RUN % fields, BITS, kind)
+        if depth < RUN:
+            weights = weights.reshape(sums.shape[0], 2, depth).permute(0, 2, 1).split()[offset // depth % 2]
         if GROUP:
-            weights *= _of_group(scales, k, ROWS, GROUP, depth)
-        return tl.dot(weights, values, sums, input_precision="ieee")
-    elif GROUP:
-        scale = _of_group(scales, k, ROWS, GROUP, depth)
-        if zeros is not None:
-            codes = codes.to(tl.int8) - _of_group(zeros, k, ROWS, GROUP, depth).to(tl.int8)
-        if token_scales is not None:
-            scale *= token_scales[None, :]
-        return tl.fma(tl.dot(codes, values).to(tl.float32), tl.broadcast_to(scale, sums.shape), sums)
-    else:
-        return tl.dot(codes, values, sums, out_dtype=tl.int32)
+            if offset % GROUP == 0:
+                scale, zero = _steps(steps_at, k, STRIDE, GROUP, ZEROS)
+            if BITS == 4 and ZEROS == WHOLE:
+                weights -= zero + excess(kind)
+            elif BITS == 4:  # adding the excess to the zero would round its fraction away
+                weights = weights - excess(kind) - zero
+            elif ZEROS:
+                weights -= zero
+            weights *= scale
+        sums = tl.dot(weights, _inputs(x_at, present, k, depth, WIDTH), sums, input_precision="ieee")
+    return sums
 
 
 @triton.jit
@@ -83,8 +86,7 @@ def _tile(
     x_scales: tl.tensor,
     x_rows: tl.tensor,
     codes: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
+    steps: tl.tensor,
     lines: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -94,46 +96,65 @@ def _tile(
     expert: tl.tensor,
     first: tl.tensor,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
+    EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    BAND: tl.constexpr,
+    ZEROS: tl.constexpr,
     GATED: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    AHEAD: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """`TILE_N` outputs from `first` on, for the rows `source` of `x`. Gate and up take turns in a gated tile's rows."""
     halves: tl.constexpr = 2 if GATED else 1
+    rows: tl.constexpr = EXPERTS * halves * OUTPUTS
     inputs: tl.constexpr = (WIDTH + _SPAN - 1) // _SPAN * _SPAN
+    stride: tl.constexpr = rows // BAND * (2 if ZEROS else 1)
     kind: tl.constexpr = x.dtype.element_ty
     index = tl.arange(0, halves * TILE_N)
     row = (expert * halves + index % halves) * OUTPUTS + tl.minimum(first + index // halves, OUTPUTS - 1)
-    codes_at, x_at = codes + row.to(tl.int64)[:, None] * (inputs * BITS // 8), x + source.to(tl.int64) * WIDTH
-    scales_at, zeros_at = scales + row, None if zeros is None else zeros + row
+    codes_at, x_at = codes + row.to(tl.int64) * (inputs * BITS // 8), x + source.to(tl.int64) * WIDTH
+    steps_at = steps + row // BAND * (2 if ZEROS else 1)
     if BITS == 2:
-        slope, offset = tl.load(lines + row)[:, None], tl.load(lines + ROWS + row)[:, None]
+        slope, offset = tl.load(lines + row)[:, None], tl.load(lines + rows + row)[:, None]
+    if AHEAD:
+        prefetch(codes_at[:, None] + tl.minimum(tl.arange(0, AHEAD // 64) * 128, inputs * BITS // 8 - 1)[None, :])
+    await_inputs(CHAINED)
     sums = tl.zeros((halves * TILE_N, source.shape[0]), tl.int32 if kind == tl.int8 and not GROUP else tl.float32)
-    for start in range(0, inputs, TILE_K):
+    for start in tl.range(0, inputs, TILE_K, num_stages=STAGES):
         for step in tl.static_range(0, TILE_K, _SPAN):
             k = start + step
-            if BITS == 8:
-                whole = tl.load(codes_at + (k + tl.arange(0, _SPAN))[None, :])
-                tokens = tl.load(x_scales + k // _SPAN * x_rows + source, present) if kind == tl.float8e4nv else None
-                sums = _add(sums, whole, k, x_at, present, tokens, scales_at, zeros_at, WIDTH, ROWS, GROUP)
-            elif BITS == 4:
-                pairs = tl.load(codes_at + (tl.multiple_of(k // 2, _HALF) + tl.arange(0, _HALF))[None, :])
-                sums = _add(sums, pairs & 15, k, x_at, present, None, scales_at, zeros_at, WIDTH, ROWS, GROUP)
-                sums = _add(sums, pairs >> 4, k + _HALF, x_at, present, None, scales_at, zeros_at, WIDTH, ROWS, GROUP)
-            else:
+            if BITS == 2:
                 for half in tl.static_range(0, _SPAN, _HALF):
-                    quads = tl.load(codes_at + (tl.multiple_of((k + half) // 4, 16) + tl.arange(0, 16))[None, :])
-                    word = tl.floor(tl.fma(quads.to(tl.float32), slope, offset) + 0.5).to(tl.int32)
-                    fields = (word[:, :, None] >> (9 - 3 * tl.arange(0, 4))[None, None, :] & _QUAD_MASK) - _QUAD_ZERO
-                    fields = fields.to(tl.int8).reshape(halves * TILE_N, _HALF)
-                    sums = _add(sums, fields, k + half, x_at, present, None, scales_at, None, WIDTH, ROWS, GROUP)
+                    quads = tl.load(codes_at[:, None] + (tl.multiple_of((k + half) // 4, 16) + tl.arange(0, 16)))
+                    weights = from_quads(quads, slope, offset, kind)
+                    weights *= _steps(steps_at, k + half, stride, GROUP, ZEROS)[0]
+                    sums = tl.dot(weights, _inputs(x_at, present, k + half, _HALF, WIDTH), sums, input_precision="ieee")
+            elif kind.primitive_bitwidth > 8:
+                sums = _add_runs(sums, codes_at, steps_at, x_at, present, k, WIDTH, stride, BITS, GROUP, ZEROS)
+            elif BITS == 4:
+                pairs = tl.load(codes_at[:, None] + (tl.multiple_of(k // 2, _HALF) + tl.arange(0, _HALF)))
+                scale, zero = _steps(steps_at, k, stride, GROUP, ZEROS)
+                low, high = (pairs & 15).to(kind) - zero.to(kind), (pairs >> 4).to(kind) - zero.to(kind)
+                whole = tl.dot(low, _inputs(x_at, present, k, _HALF, WIDTH))
+                whole = tl.dot(high, _inputs(x_at, present, k + _HALF, _HALF, WIDTH), whole, out_dtype=tl.int32)
+                sums = tl.fma(whole.to(tl.float32), tl.broadcast_to(scale, sums.shape), sums)
+            else:
+                weights = tl.load(codes_at[:, None] + (k + tl.arange(0, _SPAN)))
+                values = _inputs(x_at, present, k, _SPAN, WIDTH)
+                if GROUP:
+                    tokens = tl.load(x_scales + k // _SPAN * x_rows + source, present)
+                    scale = _steps(steps_at, k, stride, GROUP, ZEROS)[0] * tokens[None, :]
+                    sums = tl.fma(tl.dot(weights, values), scale, sums)
+                else:
+                    sums = tl.dot(weights, values, sums, out_dtype=tl.int32)
     result = sums.to(tl.float32)
     if not GROUP:
-        result *= tl.load(scales_at)[:, None]
+        result *= tl.load(steps_at)[:, None]
     if kind == tl.int8:
         result *= tl.load(x_scales + source, present)[None, :]
     if bias is not None:
@@ -152,8 +173,7 @@ def packed_linear(
     x_scales: tl.tensor,
     x_rows: tl.tensor,
     codes: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
+    steps: tl.tensor,
     lines: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -167,26 +187,30 @@ def packed_linear(
     OUTPUTS: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    BAND: tl.constexpr,
+    ZEROS: tl.constexpr,
     GATED: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    AHEAD: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """With `counts`, it is grouped as `experts.grouped_linear` is."""
-    await_inputs(CHAINED)
     if counts is None:
         first_row, first = corner(tl.program_id(0), x_rows, OUTPUTS, TILE_M, TILE_N)
         expert, slot = 0, first_row + tl.arange(0, TILE_M)
         present = slot < x_rows
     else:
+        await_inputs(CHAINED)
         across: tl.constexpr = (OUTPUTS + TILE_N - 1) // TILE_N
         first = tl.program_id(0) % across * TILE_N
         expert, member, present = find_members(counts, tl.program_id(0) // across, EXPERTS, EXPERT_TILE, TILE_M)
         slot = tl.load(order + expert * MOST + member, present, other=0)
     if expert < EXPERTS:
         _tile(
-            x, x_scales, x_rows, codes, scales, zeros, lines, bias, out,
-            slot // SLOTS_A_ROW, slot, present, expert, first,
-            WIDTH, EXPERTS * OUTPUTS * (2 if GATED else 1), OUTPUTS, BITS, GROUP, GATED, TILE_N, TILE_K,
+            x, x_scales, x_rows, codes, steps, lines, bias, out, slot // SLOTS_A_ROW, slot, present, expert, first,
+            WIDTH, EXPERTS, OUTPUTS, BITS, GROUP, BAND, ZEROS, GATED, TILE_N, TILE_K, STAGES, AHEAD,
+            CHAINED and counts is None,
         )  # fmt: skip

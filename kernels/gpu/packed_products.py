@@ -9,9 +9,10 @@ from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.experts import Groups
-from batonserve.kernels.gpu import packed, rounding
-from batonserve.kernels.gpu.launch import INTERPRETED, Launcher
-from batonserve.kernels.gpu.tiles import Tile
+from batonserve.kernels.gpu import float8, packed, rounding
+from batonserve.kernels.gpu.launch import INTERPRETED, Launcher, tiled
+from batonserve.kernels.gpu.tiles import Tile, Tiles, product_name
+from batonserve.kernels.gpu.unpacking import in_runs
 from batonserve.kernels.interface import Matrix, Upload
 from batonserve.kernels.packing import SPAN, Packed, Packing, padded
 from batonserve.kernels.tensor import DType, Tensor, convert, nbytes
@@ -24,49 +25,100 @@ def need_float8(card: Card, what: str) -> None:
         raise BatonError(f"{what} needs a GPU with float8, from Ada on, and not {card.name}. Use an int8 format.")
 
 
+def name_of(weight: Matrix, gated: bool, groups: Groups | None) -> str:
+    assert weight.packing
+    scheme, name = weight.packing.scheme, product_name(weight.outputs // (1 + gated), weight.inputs, gated, groups)
+    name += f", {scheme.codes} by {scheme.group or 'row'}{' in bands' if in_bands(weight) else ''}"
+    return name + (f" with {scheme.activations}" if scheme.activations else "")
+
+
+def in_bands(weight: Matrix) -> bool:
+    return weight.packing is not None and weight.packing.scales.shape[1] != len(weight.data)
+
+
 class PackedProducts:
-    def __init__(self, backend: Backend, launch: Launcher, card: Card, dtype: DType) -> None:
-        self._backend, self._launch, self._card, self._dtype = backend, launch, card, dtype
+    def __init__(self, backend: Backend, launch: Launcher, card: Card, dtype: DType, tiles: Tiles) -> None:
+        self._backend, self._launch, self._card, self._dtype, self._tiles = backend, launch, card, dtype, tiles
         self._scratch = backend.empty((0,), "uint8")
 
     def matrix(self, weight: Packed, experts: int, upload: Upload) -> Matrix:
-        scheme = weight.scheme
+        """The packing's `scales` are [groups, bands of rows, 1], or with the zeros beside them [..., 2]."""
+        scheme, bits = weight.scheme, _BITS[weight.scheme.codes]
+        steps = np.stack([array.T for array in (weight.scales, weight.zeros) if array is not None], -1)
+        codes = upload(weight.dense_codes() if scheme.activations or bits == 2 else in_runs(weight.codes, bits))
         if scheme.codes == "float8":
             need_float8(self._card, "An FP8 model")
+            codes, banded = codes.view(codes.shape, "float8"), steps[:, :: float8.BAND]
+            if experts == 1 and np.array_equal(banded.repeat(float8.BAND, 1), steps):
+                steps = banded
         kind = self._dtype if scheme.group and not scheme.activations else "float32"  # that in which they are used
-
-        def columns(array: np.ndarray | None, dtype: DType) -> Tensor | None:
-            return None if array is None else upload(convert(array.T, dtype))
-
-        codes = upload(weight.dense_codes())
-        codes = codes.view(codes.shape, "float8") if scheme.codes == "float8" else codes
-        bias, order, smoothing = (a if a is None else upload(a) for a in (weight.bias, weight.order, weight.smoothing))
-        scales, zeros = upload(convert(weight.scales.T, kind)), columns(weight.zeros, kind)
-        packing = Packing(scheme, scales, zeros, columns(weight.lines, "float32"), order, smoothing)
+        others = weight.bias, None if weight.lines is None else weight.lines.T, weight.order, weight.smoothing
+        bias, lines, order, smoothing = (array if array is None else upload(array) for array in others)
+        packing = Packing(scheme, upload(convert(steps, kind)), None, lines, order, smoothing)
         return Matrix(codes, len(weight) // experts, weight.inputs, bias, packing)
 
     def run(self, x: Tensor, weight: Matrix, groups: Groups | None, out: Tensor, tile: Tile | None = None) -> None:
         """Gated if `out` is half as wide as the product. A tile's `n` counts the rows of both halves."""
         packing, outputs, launch = weight.packing, out.shape[-1], self._launch.for_rows(len(out))
         assert packing
-        slots, gated = out.size // outputs, outputs != weight.outputs
+        scheme, slots, gated = packing.scheme, out.size // outputs, outputs != weight.outputs
         x, x_scales = self._prepare(launch, x.view((x.size // weight.inputs, weight.inputs)), packing)
+        if not tile:
+            tuned = self._tiles.find(name_of(weight, gated, groups), len(out))
+            tile = tuned.tile if tuned else self.plain(weight, groups, out)
+        if tile.style == "tma":
+            self._run_float8(launch, x, x_scales, weight, out, tile)
+            return
         count, most = groups.order.shape if groups else (1, 0)
-        tile = tile or self._tile(slots / (count * groups.stride if groups else 1), weight, min(slots, count), packing)
         breadth = tile.n // 2 if gated else tile.n
         down = min(slots, count + slots // tile.m) if groups else cdiv(slots, tile.m)
-        matrix = weight.data, packing.scales, packing.zeros, packing.lines, weight.bias
+        matrix = weight.data, packing.scales, packing.lines, weight.bias
         lists = (groups.counts, groups.order) if groups else (None, None)
         grouping = *lists, count, most, slots // len(x), next_power_of_2(count)
-        shape = x.shape[1], outputs, _BITS[packing.scheme.codes], packing.scheme.group, gated
+        zeros = 0 if packing.scales.shape[2] == 1 else (packed.FRACTIONAL if scheme.fractional else packed.WHOLE).value
+        shape = x.shape[1], outputs, _BITS[scheme.codes], scheme.group, float8.BAND if in_bands(weight) else 1, zeros
+        depth, ahead = math.gcd(tile.k, padded(weight.inputs)), tile.ahead if launch.chained and not groups else 0
         launch(
             packed.packed_linear,
             (down * cdiv(outputs, breadth),),
-            *(x, x_scales, len(x), *matrix, out, *grouping, *shape),
-            *(tile.m, breadth, math.gcd(tile.k, padded(weight.inputs))),
+            *(x, x_scales, len(x), *matrix, out, *grouping, *shape, gated, tile.m, breadth, depth, tile.stages, ahead),
             num_warps=tile.warps,
-            num_stages=tile.stages,
         )
+
+    def plain(self, weight: Matrix, groups: Groups | None, out: Tensor) -> Tile:
+        """These choices have not been timed.
+
+        Hopper sums float8 differently in its four-warp product and its one-warp one, so float8 always fills the first.
+        """
+        assert weight.packing
+        roomy, scheme, slots = self._card.capability[0] in (9, 10), weight.packing.scheme, out.size // out.shape[-1]
+        rows, experts = (slots / groups.everyone, min(slots, len(groups.counts))) if groups else (slots, 1)
+        if self._dtype == "float32" and not scheme.activations:
+            return Tile(16, 64, SPAN, 4, 1)
+        if rows <= 16:
+            narrow = scheme.codes != "float8" and experts * weight.outputs < 64 * self._card.processors
+            return Tile(16, 32 if narrow else 64, 2 * SPAN, 2 if narrow else 4, 5 if roomy else 3, ahead=512)
+        if rows <= 128:
+            return Tile(64, 64, SPAN, 4, 4 if roomy else 3)
+        if self.takes_tma(weight, groups, out):
+            return Tile(128, 128, SPAN, 4, 3, "tma")
+        return Tile(128, 128, SPAN, 8, 3 if roomy else 2)
+
+    def takes_tma(self, weight: Matrix, groups: Groups | None, out: Tensor) -> bool:
+        suits = in_bands(weight) and not groups and out.shape[-1] % float8.BAND == 0
+        return suits and self._card.capability[0] == 9 and self._dtype != "float32"
+
+    def _run_float8(
+        self, launch: Launcher, x: Tensor, x_scales: Tensor | None, weight: Matrix, out: Tensor, tile: Tile
+    ) -> None:
+        assert weight.packing
+        (rows, outputs), inputs, height = out.shape, x.shape[1], 16 * tile.warps
+        gated = outputs != weight.outputs
+        halves, breadth = (weight.data.view((2, outputs, inputs)), tile.n // 2) if gated else (weight.data, tile.n)
+        tiles = tiled(x, height, SPAN), tiled(halves, *[2] * gated, breadth, SPAN), tiled(out, height, breadth)
+        shape = rows, outputs, inputs // SPAN, gated, tile.m // height, tile.stages
+        arguments = *tiles, x_scales, weight.packing.scales, weight.bias, *shape
+        launch(float8.float8_linear, (cdiv(rows, tile.m) * cdiv(outputs, breadth),), *arguments, num_warps=tile.warps)
 
     def _prepare(self, launch: Launcher, x: Tensor, packing: Packing) -> tuple[Tensor, Tensor | None]:
         """The scratch memory grows during the warm-up, before any graph holds its address."""
@@ -82,18 +134,3 @@ class PackedProducts:
         tile = next_power_of_2(spans)
         launch(rounding.prepare, (rows,), *arguments, tile, num_warps=min(16, max(1, tile // 4)))
         return out, scales
-
-    def _tile(self, rows: float, weight: Matrix, experts: int, packing: Packing) -> Tile:
-        """These choices have not been timed.
-
-        Hopper sums float8 differently in its four-warp product and its one-warp one, so float8 always fills the first.
-        """
-        roomy, scheme = self._card.capability[0] in (9, 10), packing.scheme
-        if self._dtype == "float32" and not scheme.activations:
-            return Tile(16, 64, SPAN, 4, 1)
-        if rows <= 16:
-            narrow = scheme.codes != "float8" and experts * weight.outputs < 64 * self._card.processors
-            return Tile(16, 32 if narrow else 64, 2 * SPAN, 2 if narrow else 4, 5 if roomy else 3)
-        if rows <= 128:
-            return Tile(64, 64, SPAN, 4, 4 if roomy else 3)
-        return Tile(128, 128, SPAN, 8, 3 if roomy else 2)

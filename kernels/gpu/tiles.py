@@ -14,6 +14,7 @@ import msgspec
 
 from batonserve.errors import BatonError
 from batonserve.kernels.cuda_driver import Card
+from batonserve.kernels.experts import Groups
 from batonserve.kernels.tensor import DType
 
 TILES_VERSION = 1
@@ -28,7 +29,7 @@ class Tile(msgspec.Struct, frozen=True, array_like=True):
     stages: int
     style: Literal["pointers", "tma", "swapped", "persistent"] = "pointers"
     ahead: int = 0
-    """Columns of the weight that are fetched into L2 before the input is ready."""
+    """How many 16-bit words of each row of the weight are fetched into L2 before the input is ready."""
 
 
 class Choice(msgspec.Struct, frozen=True, array_like=True):
@@ -45,8 +46,8 @@ class TileFile(msgspec.Struct):
     products: dict[str, list[Choice]]
 
 
-def product_name(outputs: int, inputs: int, gated: bool) -> str:
-    return f"{outputs}x{inputs}{' gated' if gated else ''}"
+def product_name(outputs: int, inputs: int, gated: bool, groups: Groups | None = None) -> str:
+    return f"{outputs}x{inputs}{' gated' if gated else ''}" + (f", {groups.everyone} experts" if groups else "")
 
 
 def user_file(card: Card) -> Path:
@@ -81,9 +82,14 @@ class Tiles:
         if dtype != "float32":
             self.tuned = read_tiles(_SHIPPED / "sm{}{}.json".format(*card.capability)) | read_tiles(user_file(card))
 
-    def choose(self, rows: int, outputs: int, inputs: int, gated: bool) -> Choice:
-        if choices := self.tuned.get(product_name(outputs, inputs, gated)):
+    def find(self, name: str, rows: int) -> Choice | None:
+        if choices := self.tuned.get(name):
             return choices[min(bisect.bisect_left(choices, rows, key=lambda choice: choice.rows), len(choices) - 1)]
+        return None
+
+    def choose(self, rows: int, outputs: int, inputs: int, gated: bool) -> Choice:
+        if tuned := self.find(product_name(outputs, inputs, gated), rows):
+            return tuned
         return Choice(rows, self.plain(rows, outputs, gated), rows > 64 and self._dtype != "float32")
 
     def plain(self, rows: int, outputs: int, gated: bool) -> Tile:

@@ -122,7 +122,7 @@ class Blocks:
     def bands(self, rows: np.ndarray) -> list[np.ndarray]:
         return np.array_split(rows, min(len(rows), -(-len(rows) * len(self.columns) // _BAND)))
 
-    def packed(self, rows: np.ndarray, scheme: Scheme, has_zeros: bool) -> Packed:
+    def packed(self, rows: np.ndarray, scheme: Scheme) -> Packed:
         """`scheme` may have wider codes and smaller groups than this type needs."""
         layout = self.layout
         codes, scales, offsets = layout.unpack(self.data[rows].reshape(-1, _sizes(self.kind)[1]))
@@ -138,7 +138,7 @@ class Blocks:
         def regrouped(array: np.ndarray) -> np.ndarray:
             return np.repeat(array, layout.group // group).reshape(len(rows), -1)[:, first // group : stop // group]
 
-        if has_zeros:
+        if scheme.codes == "int4" or scheme.fractional:
             return pad_packed(scheme, codes[:, first:stop], regrouped(scales), regrouped(zeros))
         return pad_packed(scheme, codes[:, first:stop] - (layout.zero or 0), regrouped(scales), None)
 
@@ -189,11 +189,11 @@ class QuantizedTensors:
             return None
         layouts = [blocks.layout for blocks in found.values()]
         narrow = all(layout.bits == 4 for layout in layouts)
-        scheme = Scheme("int4" if narrow else "int8", min(layout.group for layout in layouts))
-        has_zeros = narrow or any(layout.zero is None for layout in layouts)
+        group, fractional = min(layout.group for layout in layouts), any(layout.zero is None for layout in layouts)
+        scheme = Scheme("int4" if narrow else "int8", group, fractional=fractional)
         bands = [(found[name], band) for name, rows in runs for band in found[name].bands(rows)]
         with _threads() as pool:
-            return Packed.join(list(pool.map(lambda work: work[0].packed(work[1], scheme, has_zeros), bands)))
+            return Packed.join(list(pool.map(lambda work: work[0].packed(work[1], scheme), bands)))
 
 
 def _sizes(kind: str) -> tuple[int, int]:

@@ -32,7 +32,7 @@ from batonserve.models.traits import Experts
 from batonserve.models.weights import DummyWeights
 from batonserve.settings import make_settings
 
-SCHEMES = [*(format.experts or format.dense for format in FORMATS.values()), Scheme("int4", 32)]
+SCHEMES = [*(format.experts or format.dense for format in FORMATS.values()), Scheme("int4", 16, fractional=True)]
 
 
 def quantised(backend, dimensions):
@@ -52,6 +52,8 @@ def quantised(backend, dimensions):
                 packed = dataclasses.replace(packed, smoothing=np.ones((2, 1024), np.float32))
             dense, stack = (kernels.packed_matrix(packed, experts, backend.upload) for experts in (1, 2))
             kernels.linear(empty((1, 1024)), dense, empty((1, 256)))
+            if scheme.codes == "float8":
+                kernels.gated_linear(empty((512, 1024)), dense, qkv, empty((512, 128)))
             kernels.grouped_linear(empty((512, 1024)), stack, groups, empty((512, 2, 64)))
 
 

@@ -15,6 +15,7 @@ from batonserve.models.quantized.rounding import quantize, to_float8
 
 SCHEMES = {name: format.experts or format.dense for name, format in FORMATS.items()}
 SCHEMES |= {"gptq4": Scheme("int4", 32), "gptq8": Scheme("int8", 64)}
+SCHEMES |= {"gguf4": Scheme("int4", 16, fractional=True), "gguf8": Scheme("int8", 16)}
 every_scheme = pytest.mark.parametrize("name", SCHEMES)
 SETS = [kind for kind in ALL_SETS if kind.id != "cpu-bfloat16"]
 
@@ -26,7 +27,9 @@ def matrix_of(rig, name, outputs, inputs, experts=1):
     if name.startswith("gptq"):
         zeros = packed.zeros if name == "gptq4" else rig.random.integers(-9, 9, packed.scales.shape).astype(np.float32)
         packed = replace(packed, zeros=zeros, order=rig.random.permutation(inputs).astype(np.int32))
-    elif FORMATS[name].smoothed:
+    elif name == "gguf4":
+        packed = replace(packed, zeros=rig.values(*packed.scales.shape, scale=4).astype(np.float32))
+    elif name in FORMATS and FORMATS[name].smoothed:
         packed = replace(packed, smoothing=rig.random.uniform(0.5, 2, (2, inputs)).astype(np.float32))
     return packed, rig.kernels.packed_matrix(packed, experts, rig.backend.upload)
 
@@ -91,6 +94,31 @@ def test_large_tiles():
     (packed, matrix), x, out = matrix_of(rig, "wint4", 136, 512), rig.values(140, 512), rig.poison(140, 136)
     rig.kernels.packed.run(rig.put(x), matrix, None, out, Tile(128, 128, 256, 8, 2))
     assert_close(rig, "wint4", rig.get(out), product(x, packed))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("height", "warps"), [(128, 4), (128, 8)])
+def test_float8_through_the_copy_engine_has_the_bits_of_small_tiles(height, warps, gated):
+    rig = Rig(("triton", "float16"))
+    if HAS_GPU and rig.backend.card().capability[0] != 9:
+        pytest.skip("needs Hopper's copy engine")
+    (_, matrix), x = matrix_of(rig, "block_wise_fp8", 192 * (1 + gated), 200), rig.put(rig.values(140, 200))
+    found, expected = rig.poison(141, 192), rig.poison(140, 192)
+    rig.kernels.packed.run(x, matrix, None, found[:140], Tile(height, 128, 128, warps, 3, "tma"))
+    rig.kernels.packed.run(x, matrix, None, expected, Tile(64, 64, 128, 4, 3))
+    assert np.array_equal(rig.get(found)[:140], rig.get(expected)) and np.isnan(rig.get(found)[140]).all()
+
+
+@pytest.mark.parametrize("by_row", [False, True])
+def test_float8_scales_are_shared_only_by_rows_that_have_the_same(by_row):
+    rig = Rig(("triton", "float16"))
+    packed, x = quantize(rig.values(256, 256).astype(np.float32), SCHEMES["block_wise_fp8"]), rig.values(3, 256)
+    packed.scales[128:] *= 4
+    packed.scales[70] *= 1 + 15 * by_row
+    matrix = rig.kernels.packed_matrix(packed, 1, rig.backend.upload)
+    rig.kernels.linear(rig.put(x), matrix, out := rig.poison(3, 256))
+    assert_close(rig, "block_wise_fp8", rig.get(out), product(x, packed))
+    assert matrix.packing.scales.shape[1] == (256 if by_row else 4)
 
 
 def test_float8_is_rounded_as_torch_rounds_it():
