@@ -110,7 +110,7 @@ def experts(shape: Shape = "qwen3-30b-a3b", as_json: AsJson = False) -> None:
 
 
 @app.command()
-@with_settings(["dtype", "backend"])
+@with_settings(["dtype", "backend", "quantization"])
 def tune(given: dict[str, Any], shape: Shape = "qwen3-8b") -> None:
     """Find the fastest tiles for a model's matrix products on this card, and store them for later starts."""
     from batonserve.bench import tune

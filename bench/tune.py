@@ -4,15 +4,12 @@ Every candidate is timed alone in a short burst. The best few then compete insid
 the card is at its power limit, and the kernel that spends less energy beats the one that won the burst.
 """
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from triton.runtime.errors import OutOfResources
-
+from batonserve.bench import tune_bursts
 from batonserve.bench.inputs import COLD_BYTES, gpu_kernels, scattered_batch
 from batonserve.bench.limits import graph_seconds, seconds
 from batonserve.engine.plan import Plan
@@ -69,15 +66,8 @@ class Product:
         return products.equal(self._expected[:rows], self._out[:rows])
 
     def timings(self, rows: int) -> dict[Tile | None, float]:
-        def compiled(tile: Tile) -> Tile | None:
-            with contextlib.suppress(OutOfResources):
-                self.run(rows, self._weights[0], tile)
-                return tile
-            return None
-
-        with ThreadPoolExecutor() as pool:
-            tried = dict.fromkeys(tiles.candidates(self._kernels.backend.card(), rows, self.gated))
-            usable = [tile for tile in pool.map(compiled, tried) if tile]
+        tried = tiles.candidates(self._kernels.backend.card(), rows, self.gated)
+        usable = tune_bursts.usable(tried, lambda tile: self.run(rows, self._weights[0], tile))
         return {tile: self.seconds(rows, tile) for tile in (None, *usable) if self.agrees(rows, tile)}
 
 
@@ -108,7 +98,18 @@ class Steps:
 
 
 def run(plan: Plan, say: Callable[[str], None]) -> Path:
+    """With a quantisation, only the products in its format are tuned."""
     kernels = gpu_kernels(plan)
+    found = tune_bursts.run(plan, kernels, say)
+    if not plan.format:
+        kernels.products.tiles.tuned |= found
+        found |= _tune_dense(plan, kernels, say)
+    card = kernels.backend.card()
+    tiles.write_tiles(path := tiles.user_file(card), card, tiles.read_tiles(path) | found)
+    return path
+
+
+def _tune_dense(plan: Plan, kernels: TritonKernels, say: Callable[[str], None]) -> dict[str, list[Choice]]:
     finalists = _shortlist(plan, kernels)
     tuned = kernels.products.tiles.tuned
     tuned |= {name: [choices[0] for choices in by_rows.values()] for name, by_rows in finalists.items()}
@@ -124,10 +125,7 @@ def run(plan: Plan, say: Callable[[str], None]) -> Path:
             best = tuned[name][index] = min(times, key=times.__getitem__)
             spread = ", ".join(f"{time * 1e3:.3f}" for time in times.values())
             say(f"{name}, {rows} rows: {'the vendor' if best.vendor else best.tile}, of {spread} ms")
-    card = kernels.backend.card()
-    path = tiles.user_file(card)
-    tiles.write_tiles(path, card, tiles.read_tiles(path) | {name: tuned[name] for name in finalists})
-    return path
+    return {name: tuned[name] for name in finalists}
 
 
 def _shortlist(plan: Plan, kernels: TritonKernels) -> dict[str, dict[int, list[Choice]]]:
