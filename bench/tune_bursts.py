@@ -115,6 +115,8 @@ class Product:
         self._run(x, weight, groups, expected, plain)
         tma = kernels.packed.takes_tma(weight, groups, out)
         tried = candidates(rows * slots / self._count, bool(weight.packing), self._gated, tma)
+        if weight.packing and weight.packing.scheme.codes == "float8":  # see `PackedProducts.plain`
+            tried = (tile for tile in tried if tile.warps >= 4)
         fitting = usable([plain, *tried], lambda tile: self._run(x, weight, groups, out, tile))
         return {tile: seconds(tile) for tile in fitting if agrees(tile)}
 
