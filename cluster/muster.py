@@ -119,11 +119,13 @@ def gather(plan: Plan, backend: Backend, host: str, spawn: Spawn) -> Muster:
                 continue
             wires[here.rank] = Wire(line)
             cards.add(here.card)
-    with socket.create_server((host, 0)) as unused:
-        meet = _Meet(unused.getsockname()[1], staged=bool(plan.gpus) and len(cards) < plan.ranks)
-    for wire in wires.values():
-        wire.send(meet)
-    return _join(plan, backend, host, host, meet, [wires[rank] for rank in sorted(wires)])
+    with socket.socket() as held:  # bound and not listening, so the framework can have its port and nobody is given it
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind((host, 0))
+        meet = _Meet(held.getsockname()[1], staged=bool(plan.gpus) and len(cards) < plan.ranks)
+        for wire in wires.values():
+            wire.send(meet)
+        return _join(plan, backend, host, host, meet, [wires[rank] for rank in sorted(wires)])
 
 
 def attend(plan: Plan, backend: Backend, host: str, invitation: Invitation) -> Muster:
