@@ -142,8 +142,8 @@ class Kernels(ABC):
         """`x = limit * tanh(x / limit)`."""
 
     @abstractmethod
-    def add_low_rank(self, x: Tensor, weights: LowRank, slots: Tensor, out: Tensor) -> None:
-        """`out += x @ down.T @ up.T` with each row's slot's factors. A row whose slot is negative is left alone."""
+    def add_low_rank(self, x: Tensor, weights: LowRank, groups: Groups, out: Tensor) -> None:
+        """`out += x @ down.T @ up.T` for the rows in each slot's group, with its factors. Others are left alone."""
 
     def gated_linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
         """`linear`, then `swiglu`. A set may fuse them, if the bits stay the same."""

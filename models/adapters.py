@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from batonserve.kernels.experts import Groups
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.low_rank import SPLIT, LowRank
 from batonserve.kernels.tensor import NUMPY_TYPES, convert
@@ -35,14 +36,16 @@ def adaptable_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
 
 class AdapterSlots:
     def __init__(self, config: ModelConfig, kernels: Kernels, shard: Shard, slots: int, most_rank: int) -> None:
-        backend, self._dtype = kernels.backend, kernels.dimensions.dtype
+        backend, self._dtype, rows = kernels.backend, kernels.dimensions.dtype, kernels.dimensions.max_rows
         self._shapes = _adaptable(config, shard)
         rank = max(16, 1 << (most_rank - 1).bit_length())
         sizes = [(rank * len(p.parts) * p.inputs, rank * sum(p.parts.values())) for p in self._shapes.values()]
         *starts, size = np.cumsum([0, *np.ravel(sizes)]).tolist()
         self.store = backend.zeros((slots, size), self._dtype)
+        self.groups = Groups(backend.zeros((slots,), "int32"), backend.zeros((slots, rows), "int32"))
+        """The rows of the step that use each slot."""
         widest = max(-(-product.inputs // SPLIT) * len(product.parts) for product in self._shapes.values())
-        scratch = backend.zeros((kernels.dimensions.max_rows * widest * rank,), "float32")
+        scratch = backend.zeros((rows * widest * rank,), "float32")
         columns = {name: backend.upload(p.rows.astype(np.int32)) for name, p in products(config, shard).items()}
         self.products = {
             place: LowRank(self.store, down_at, up_at, rank, _widths(product), columns[place[1]], scratch)

@@ -126,6 +126,8 @@ class Decoder:
     ) -> None:
         kernels, ranks, rows = self._kernels, self.ranks, self._all_rows.first(len(batch.tokens))
         self._embed(batch, results, rows.residual)
+        if self.adapters and self.marks:
+            kernels.group(self.marks.slots[: len(batch.tokens)], self.adapters.groups)
         for count, index in enumerate(layers, 1):
             self._store(index, rows, rows.update if count > 1 else None, batch, cache[index])
             if ranks.shard.size == 1:
@@ -199,5 +201,5 @@ class Decoder:
     def _product(self, x: Tensor, weight: Matrix, out: Tensor, place: tuple[int, str] | None) -> None:
         """This rank's columns. `place` is the layer and the product, by which adapters are found."""
         self._kernels.linear(x, weight, out)
-        if self.adapters and self.marks and place:
-            self._kernels.add_low_rank(x, self.adapters.products[place], self.marks.slots, out)
+        if self.adapters and place:
+            self._kernels.add_low_rank(x, self.adapters.products[place], self.adapters.groups, out)

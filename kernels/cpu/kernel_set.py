@@ -88,10 +88,11 @@ class CpuKernels(Kernels):
     def cap(self, x: Tensor, limit: float) -> None:
         rowwise.cap(x.array, limit)
 
-    def add_low_rank(self, x: Tensor, weights: LowRank, slots: Tensor, out: Tensor) -> None:
+    def add_low_rank(self, x: Tensor, weights: LowRank, groups: Groups, out: Tensor) -> None:
         factors = weights.store.array, weights.down_at, weights.up_at, weights.rank
         edges = np.cumsum([0, *weights.widths])
-        low_rank.add_low_rank(x.array, *factors, edges, weights.columns.array, slots.array, out.array)
+        lists = groups.counts.array, groups.order.array
+        low_rank.add_low_rank(x.array, *factors, edges, weights.columns.array, *lists, out.array)
 
     def route(
         self,

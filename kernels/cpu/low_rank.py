@@ -15,11 +15,15 @@ def add_low_rank(
     rank: int,
     edges: np.ndarray,
     columns: np.ndarray,
-    slots: np.ndarray,
+    counts: np.ndarray,
+    order: np.ndarray,
     out: np.ndarray,
 ) -> None:
     """Part `i` has the columns from `edges[i]` to `edges[i + 1]`."""
-    inputs, width = x.shape[1], out.shape[1]
+    inputs, width, slots = x.shape[1], out.shape[1], np.full(len(x), -1)
+    for slot in range(len(counts)):
+        for member in range(counts[slot]):
+            slots[order[slot, member]] = slot
     for index in prange(len(x)):
         row = np.int64(index)
         if slots[row] >= 0:

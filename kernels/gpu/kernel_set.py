@@ -106,8 +106,8 @@ class TritonKernels(Kernels):
         rows, width = x.shape
         self._launch.for_rows(rows)(rowwise.cap, (rows, cdiv(width, 2048)), x, limit, width, TILE=2048)
 
-    def add_low_rank(self, x: Tensor, weights: LowRank, slots: Tensor, out: Tensor) -> None:
-        low_rank.add_low_rank(self._launch, x, weights, slots, out)
+    def add_low_rank(self, x: Tensor, weights: LowRank, groups: Groups, out: Tensor) -> None:
+        low_rank.add_low_rank(self._launch, x, weights, groups, out)
 
     def route(
         self,

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 from rig import ALL_SETS, EXACT_SETS, Rig
 
+from batonserve.kernels.experts import Groups
 from batonserve.kernels.low_rank import LowRank
 
-INPUTS, RANK, WIDTHS, OUTPUTS = 1100, 16, (300, 40, 40), 500
+ROWS, INPUTS, RANK, WIDTHS, OUTPUTS = 70, 1100, 16, (300, 40, 40), 500
 
 
 class Adapted:
@@ -12,17 +13,18 @@ class Adapted:
         self.rig = rig
         self.downs, self.ups = rig.values(3, 3, RANK, INPUTS, scale=0.03), rig.values(3, OUTPUTS, RANK, scale=0.2)
         self.columns = rig.random.permutation(OUTPUTS)[: sum(WIDTHS)]
-        self.x, self.base = rig.values(40, INPUTS), rig.values(40, sum(WIDTHS))
-        self.adapters = rig.random.integers(-1, 3, 40)
+        self.x, self.base = rig.values(ROWS, INPUTS), rig.values(ROWS, sum(WIDTHS))
+        self.adapters = rig.random.permutation(np.repeat([-1, 0, 1, 2], [9, 1, 40, 20]))
 
     def add(self, rows, order=(0, 1, 2)):
         """Slot `i` has the adapter `order[i]`."""
         rig, order = self.rig, list(order)
         store = np.hstack([np.full((3, 16), np.nan), self.downs.reshape(3, -1), self.ups.reshape(3, -1)])[order]
-        scratch = rig.backend.upload(np.full(2 * 40 * 3 * RANK, np.nan, np.float32))
+        scratch = rig.backend.upload(np.full(2 * ROWS * 3 * RANK, np.nan, np.float32))
         weights = LowRank(rig.put(store), 16, 16 + self.downs[0].size, RANK, WIDTHS, rig.ints(self.columns), scratch)
         slots, out = [order.index(a) if a >= 0 else -1 for a in self.adapters[rows]], rig.put(self.base[rows])
-        rig.kernels.add_low_rank(rig.put(self.x[rows]), weights, rig.ints(slots), out)
+        rig.kernels.group(rig.ints(slots), groups := Groups(rig.ints(np.zeros(3)), rig.ints(np.zeros((3, ROWS)))))
+        rig.kernels.add_low_rank(rig.put(self.x[rows]), weights, groups, out)
         return rig.get(out)
 
 
