@@ -17,11 +17,11 @@ _QUAD_MASK, _QUAD_ZERO = tl.constexpr(packing.QUAD_MASK), tl.constexpr(packing.Q
 
 def in_runs(codes: np.ndarray, bits: int) -> np.ndarray:
     """From a byte for each code to the bytes of the runs."""
-    fields = codes.view(np.uint8).reshape(len(codes), -1, 16 // bits, 4, 4, 2)
-    words = fields[:, :, 0].astype(np.uint16)
-    for field in range(1, 16 // bits):
-        words |= fields[:, :, field].astype(np.uint16) << bits * field
-    return words.swapaxes(2, 3).reshape(len(codes), -1).view(np.uint8)
+    places = np.arange(RUN.value).reshape(4, 4, 2).swapaxes(0, 1).ravel()
+    fields = codes.view(np.uint8).reshape(-1, 16 // bits, RUN.value)
+    if bits == 4:
+        fields = fields[:, ::2] | fields[:, 1::2] << 4
+    return fields.reshape(-1, 2 * RUN.value).take((places[:, None] + [0, RUN.value]).ravel(), 1).reshape(len(codes), -1)
 
 
 @triton.jit
