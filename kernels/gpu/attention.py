@@ -77,9 +77,10 @@ def _walk(
         scores = tl.dot(query, tl.trans(_widened(keys, query.dtype)), input_precision="ieee")
         if quantised:
             steps = (cache + (slot + BLOCK).to(tl.int64) * size).to(tl.pointer_type(tl.float32)) + tl.arange(0, BLOCK)
-            filled = tl.arange(0, BLOCK) < (BLOCK if positions is None else length - index * BLOCK)
-            scores *= tl.load(steps, filled, other=0.0)[None, :]
-            value_steps = tl.load(steps + KV_HEADS * height * size // 4, filled, other=0.0)
+            scores *= tl.load(steps)[None, :]  # a mask would break these loads into single words
+            value_steps = tl.load(steps + KV_HEADS * height * size // 4)
+            if positions is not None:
+                value_steps = tl.where(key_positions < length, value_steps, 0.0)
         if CAP > 0:
             scores = capped(scores, CAP * size**0.5)
         if SPAN:  # noqa: SIM102 - the outer test is made when compiling
