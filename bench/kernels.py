@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from batonserve.engine.plan import Plan
 from batonserve.errors import BatonError
 from batonserve.kernels import draws
 from batonserve.kernels.gpu.blocks import BlockCopier
+from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.tensor import Tensor
 from batonserve.kernels.torch_backend import as_torch
 
@@ -51,6 +52,9 @@ class Cases:
             yield self._attention(sequences, length, length)
         for sequences, length in ((1, 1024), (64, 2048), (1, LONGEST)):
             yield self._attention(sequences, length, 1)
+        for codes in ("int8", "float8") if self.kernels.backend.card().capability >= (8, 9) else ("int8",):
+            for sequences, length in ((16, 8192), (MOST_SEQUENCES, 2048), (1, LONGEST)):
+                yield self._quantised_attention(codes, sequences, length)
         yield from (self._norm(), self._swiglu(), self._rope(), self._sampling(0.0), self._sampling(1.0), self._copy())
 
     def _sets(self, moved: float, *shape: int, deviation: float = 1.0) -> list[Tensor]:
@@ -104,6 +108,22 @@ class Cases:
             lambda i: self.kernels.attention(qkv, caches[i], batch, out),
             {name: functools.partial(theirs, backend) for name, backend in backends.items()},
         )
+
+    def _quantised_attention(self, codes: Any, sequences: int, length: int) -> Case:
+        """Beside our own over a 16-bit cache. One block of real codes and scales is repeated."""
+        backend, plain, size = self.kernels.backend, self._attention(sequences, length, 1), self._config.head_size
+        kernels = TritonKernels(backend, dimensions := replace(self.kernels.dimensions, kv_codes=codes))
+        block, tokens = backend.zeros((1, *dimensions.block_shape), codes), dimensions.block_size
+        turns, width = backend.upload(np.full((tokens, size), 0.5**0.5, np.float32)), self._config.products["qkv"][0]
+        filling = scattered_batch(kernels, 1, tokens, tokens)
+        kernels.rope_store(self._normal(tokens, width), None, 0.0, turns, filling, block)
+        blocks = np.repeat(backend.download(block), sequences * length // tokens, 0)
+        caches = [backend.upload(blocks).view(blocks.shape, codes) for _ in range(rounds(blocks.nbytes))]
+        qkv, out = self._normal(sequences, width), self._normal(sequences, self._config.heads * size)
+        batch = scattered_batch(kernels, sequences, length, 1)
+        ours: Work = lambda i: kernels.attention(qkv, caches[i], batch, out)  # noqa: E731
+        theirs: dict[str, Work] = {"ours in 16 bits": lambda i: plain.ours(i % rounds(plain.bytes))}
+        return Case(f"decode attention, {codes}", plain.size, plain.operations, blocks.nbytes, ours, theirs)
 
     def _norm(self) -> Case:
         hidden = self._config.hidden

@@ -18,7 +18,7 @@ _QUAD_MASK, _QUAD_ZERO = tl.constexpr(packing.QUAD_MASK), tl.constexpr(packing.Q
 def in_runs(codes: np.ndarray, bits: int) -> np.ndarray:
     """From a byte for each code to the bytes of the runs."""
     places = np.arange(RUN.value).reshape(4, 4, 2).swapaxes(0, 1).ravel()
-    fields = codes.view(np.uint8).reshape(-1, 16 // bits, RUN.value)
+    fields: np.ndarray = codes.view(np.uint8).reshape(-1, 16 // bits, RUN.value)
     if bits == 4:
         fields = fields[:, ::2] | fields[:, 1::2] << 4
     return fields.reshape(-1, 2 * RUN.value).take((places[:, None] + [0, RUN.value]).ravel(), 1).reshape(len(codes), -1)
