@@ -217,7 +217,9 @@ class DummyWeights(Weights):
         self.asked |= parts
         name, first = next(iter(parts.items()))
         whole = self._draw(name, (sum(part[0] for part in parts.values()), first[1]), None)
-        return quantize(self._kernels.backend.download(whole), self._format.scheme(name))[rows]
+        pieces = np.split(self._kernels.backend.download(whole), np.cumsum([part[0] for part in parts.values()])[:-1])
+        # A part at a time, as a checkpoint's are, since one may later be read into this memory.
+        return Packed.join([quantize(piece, self._format.scheme(name)) for piece in pieces])[rows]
 
     def _values(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         self.asked[name] = shape

@@ -197,3 +197,18 @@ def test_quantize_names_what_is_wrong_and_leaves_nothing(checkpoints, tmp_path):
         with pytest.raises(BatonError, match=message):
             quantized(checkpoints.get(), tmp_path / output, name, text)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["short", "wide"]
+
+
+def test_dummy_float8_weights_are_laid_out_as_the_real_ones_that_replace_them(checkpoints):
+    """Q, K and V together are whole bands of rows that share a scale, and apart they are not."""
+    device, folder = (
+        "cuda" if HAS_GPU else "cpu",
+        checkpoints.get(num_hidden_layers=1, num_attention_heads=4, head_dim=16),
+    )
+    settings = {"device": device, "dtype": "float32", "block_size": 16, "quantization": "block_wise_fp8"}
+    engines = []
+    for plan in (plan_for(folder, load_format=kind, **settings) for kind in ("dummy", "auto")):
+        kernels = TritonKernels(backend_class(BACKEND)(device), plan.dimensions)
+        engines.append(build_engine(plan, kernels, pipelined=False))
+    engines[0].rank.load(str(folder))
+    assert generate(engines[0], [record(prompt(2), 1)]) == generate(engines[1], [record(prompt(2), 1)])
