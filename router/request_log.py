@@ -31,8 +31,8 @@ class RequestLog:
 
     def __call__(self, timeline: Timeline) -> None:
         record, keys = timeline.answer.record, list[bytes]()
-        root = salted_key(self._root, record.params.cache_salt)
-        extend_keys(keys, root, record.tokens, record.prompt_length, PREFIX_TOKENS)
+        root = salted_key(self._root, record.params.cache_salt, record.adapter)
+        extend_keys(keys, root, record.tokens, record.prompt_length, PREFIX_TOKENS, record.images)
         line = {
             "version": VERSION,
             "timestamp": round(1e3 * (time.time() - time.monotonic() + timeline.began)),
