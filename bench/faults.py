@@ -117,7 +117,9 @@ def victim(settings: Settings) -> Iterator[Victim]:
     port, key = free_port(), secrets.token_hex(16)
     with tempfile.TemporaryDirectory() as folder:
         config, log = Path(folder, "baton.yaml"), Path(folder, "log")
-        config.write_text(json.dumps(settings.model_dump(exclude_unset=True) | {"port": port, "admin_key": key}))
+        # The settings may come from a real cluster's file, whose address, keys and Redis are not ours to use.
+        given = settings.model_dump(exclude_unset=True, exclude={"host", "api_key", "cluster_secret", "redis"})
+        config.write_text(json.dumps(given | {"port": port, "admin_key": key}))
         with log.open("w") as output:
             options = {"stdout": output, "stderr": output, "start_new_session": True}
             process = start_module("batonserve", "serve", "--config", str(config), **options)

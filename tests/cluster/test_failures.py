@@ -213,8 +213,10 @@ def test_with_no_worker_left_a_stream_ends_with_an_error_event(checkpoints, tmp_
         assert served.complete("a", max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
 
 
-def test_the_chaos_benchmark():
+def test_the_chaos_benchmark(tmp_path):
+    (config := tmp_path / "baton.yaml").write_text("api-key: that of a real cluster\n")
     flags = "--device", "cpu", "--cpu-threads", 1, "--backend", BACKEND, "--workload", "9x100/100", "--requests", 100
+    flags += ("--config", config)
     flags += tuple(
         f"--fault={n}" for n in ("kill-prefill", "freeze-decode", "drain-decode", "restart-redis", "freeze-redis")
     )
