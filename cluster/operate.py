@@ -184,7 +184,7 @@ def _report(url: str, key: str | None, call: Any) -> Any:
 
 
 def _lines(settings: dict[str, Any]) -> str:
-    return "\n".join(f"{key}={'none' if value is None else f'{value:g}'}" for key, value in settings.items())
+    return "\n".join(f"{key}={'none' if value is None else f'{value:.12g}'}" for key, value in settings.items())
 
 
 def _picture(cluster: dict[str, Any]) -> Group:
