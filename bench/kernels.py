@@ -70,9 +70,10 @@ class Cases:
         weights = [self.kernels.matrix(weight) for weight in self._sets(moved, outputs, inputs, deviation=0.02)]
 
         def ours(i: int) -> None:
-            self.kernels.gated_linear(x, weights[i], whole, half) if gated else self.kernels.linear(
-                x, weights[i], whole
-            )
+            if gated:
+                self.kernels.gated_linear(x, weights[i], whole, half)
+            else:
+                self.kernels.linear(x, weights[i], whole)
 
         def theirs(i: int) -> torch.Tensor:
             product = functional.linear(as_torch(x), as_torch(weights[i].data))

@@ -137,10 +137,10 @@ class Gang(Crew):
             if isinstance(note, _Ready):
                 return None if self._loss else self._pools[rank - 1].set_result(note.pool)
             call = self._calls.pop(note.ticket, None)
-        if call:
-            call.set_exception(TransferError(f"Rank {rank}: {note.error}")) if note.error else call.set_result(
-                note.receipt
-            )
+        if call and note.error:
+            call.set_exception(TransferError(f"Rank {rank}: {note.error}"))
+        elif call:
+            call.set_result(note.receipt)
 
     def _lose(self, rank: int, cause: str) -> None:
         with self._losing:
