@@ -42,3 +42,7 @@ class Groups:
     def everyone(self) -> int:
         """About how many experts all the ranks have."""
         return len(self.counts) * self.stride
+
+    def most_tiles(self, slots: int, height: int) -> int:
+        """That so many slots can need, however they are spread. No tile has slots of two groups."""
+        return min(slots, len(self.counts) + slots // height)

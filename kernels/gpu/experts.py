@@ -80,16 +80,22 @@ def group(
 
 @triton.jit
 def find_members(
-    counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, EXPERT_TILE: tl.constexpr, TILE_M: tl.constexpr
+    counts: tl.tensor,
+    order: tl.tensor,
+    tile: tl.tensor,
+    EXPERTS: tl.constexpr,
+    MOST: tl.constexpr,
+    TILE_M: tl.constexpr,
 ) -> tl.tuple:
-    """A tile's expert, its places in that expert's list, and which of them are filled. A spare tile has none."""
-    each = tl.arange(0, EXPERT_TILE)
+    """A tile's expert, its slots, and which of them there are. A spare tile has none."""
+    each = tl.arange(0, triton.next_power_of_2(EXPERTS))
     sizes = tl.load(counts + each, each < EXPERTS, other=0)
     tiles = tl.cdiv(sizes, TILE_M)
     before = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(before.to(tl.int32))
     member = (tile - tl.sum(tl.where(before, tiles, 0))) * TILE_M + tl.arange(0, TILE_M)
-    return expert, member, member < tl.sum(tl.where(each == expert, sizes, 0))
+    present = member < tl.sum(tl.where(each == expert, sizes, 0))
+    return expert, tl.load(order + expert * MOST + member, present, other=0), present
 
 
 @triton.jit
@@ -105,7 +111,6 @@ def grouped_linear(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GATED: tl.constexpr,
-    EXPERT_TILE: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -115,9 +120,9 @@ def grouped_linear(
     across: tl.constexpr = (OUTPUTS + TILE_N - 1) // TILE_N
     tile, column = tl.program_id(0) // across, tl.program_id(0) % across * TILE_N + tl.arange(0, TILE_N)
     await_inputs(CHAINED)
-    expert, member, present = find_members(counts, tile, EXPERTS, EXPERT_TILE, TILE_M)
+    expert, listed, present = find_members(counts, order, tile, EXPERTS, MOST, TILE_M)
     if expert < EXPERTS:
-        slot, depth = tl.load(order + expert * MOST + member, present, other=0).to(tl.int64), tl.arange(0, TILE_K)
+        slot, depth = listed.to(tl.int64), tl.arange(0, TILE_K)
         x_at = x + (slot // SLOTS_A_ROW)[:, None] * INPUTS + depth[None, :]
         weight_rows = expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + tl.minimum(column, OUTPUTS - 1)
         weight_at = weight + weight_rows[None, :] * INPUTS + depth[:, None]

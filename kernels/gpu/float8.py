@@ -9,7 +9,7 @@ import triton.language as tl
 
 from batonserve.kernels import packing
 from batonserve.kernels.gpu.launch import COMPILED, await_inputs
-from batonserve.kernels.gpu.matmul import corner, epilogue
+from batonserve.kernels.gpu.matmul import corner, load_weights, store_product
 
 BAND = 64
 _BAND, _SPAN = tl.constexpr(BAND), tl.constexpr(packing.SPAN)
@@ -51,10 +51,7 @@ def float8_linear(
     sums = (tl.zeros((height, 2 * _BAND), tl.float32),) * PIECES
     await_inputs(CHAINED)
     for span in tl.range(SPANS, num_stages=STAGES):
-        if GATED:
-            weights = weight_tiles.load([0, column, span * _SPAN]).reshape(2 * _BAND, _SPAN)
-        else:
-            weights = weight_tiles.load([column, span * _SPAN])
+        weights = load_weights(weight_tiles, column, span * _SPAN, GATED)
         left, right = tl.load(scales + span * bands + first), tl.load(scales + span * bands + second)
         updated = ()  # type: tuple[tl.tensor, ...]
         for piece in tl.static_range(PIECES):
@@ -64,6 +61,4 @@ def float8_linear(
             updated += (_fma_now(product, tl.where(in_first, left * tokens, right * tokens), sums[piece]),)
         sums = updated
     for piece in tl.static_range(PIECES):
-        gate, up = sums[piece].reshape(height, 2, _BAND).permute(0, 2, 1).split() if GATED else (sums[piece], None)
-        result = epilogue(gate, up, bias, column + tl.arange(0, breadth), OUTPUTS, out_tiles.dtype)
-        out_tiles.store([top + piece * height, column], result)
+        store_product(out_tiles, sums[piece], bias, top + piece * height, column, OUTPUTS, GATED)

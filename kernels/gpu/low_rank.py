@@ -20,8 +20,8 @@ _STAGES, _STAGE_BYTES = 5, 2**14
 @triton.jit
 def _members(counts: tl.tensor, order: tl.tensor, SLOTS: tl.constexpr, MOST: tl.constexpr) -> tl.tuple:
     """The program's slot, its rows, and which of those there are."""
-    slot, member, present = find_members(counts, tl.program_id(0), SLOTS, triton.next_power_of_2(SLOTS), _ROWS)
-    return slot.to(tl.int64), tl.load(order + slot * MOST + member, present, other=0).to(tl.int64), present[:, None]
+    slot, row, present = find_members(counts, order, tl.program_id(0), SLOTS, MOST, _ROWS)
+    return slot.to(tl.int64), row.to(tl.int64), present[:, None]
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -99,10 +99,10 @@ def expand(
 
 
 def add_low_rank(launch: Launcher, x: Tensor, weights: LowRank, groups: Groups, out: Tensor) -> None:
-    (rows, inputs), (count, stride), rank, widths = x.shape, weights.store.shape, weights.rank, weights.widths
+    (rows, inputs), stride, rank, widths = x.shape, weights.store.shape[1], weights.rank, weights.widths
     down, up = weights.store[0][weights.down_at :], weights.store[0][weights.up_at :]
     common = weights.scratch, groups.counts, groups.order, rows, *groups.order.shape, stride, rank, len(widths)
-    launch, tiles, splits = launch.for_rows(rows), min(rows, count + rows // _ROWS.value), triton.cdiv(inputs, SPLIT)
+    launch, tiles, splits = launch.for_rows(rows), groups.most_tiles(rows, _ROWS.value), triton.cdiv(inputs, SPLIT)
     depth = max(16, triton.next_power_of_2(_STAGE_BYTES // nbytes((_ROWS.value + rank,), x.dtype) + 1) // 2)
     launch(shrink, (tiles, splits, len(widths)), x, down, *common, inputs, SPLIT, depth, num_stages=_STAGES)
     tile = 128 if rank <= 64 else 64

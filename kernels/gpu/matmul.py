@@ -44,7 +44,7 @@ def _prefetch_weights(
 
 
 @triton.jit
-def epilogue(
+def _epilogue(
     sums: tl.tensor, up_sums: tl.tensor, bias: tl.tensor, column: tl.tensor, outputs: tl.tensor, TYPE: tl.constexpr
 ) -> tl.tensor:
     if bias is not None:
@@ -87,9 +87,39 @@ def linear(
         if GATED:
             weights = tl.load(weight_at + (outputs.to(tl.int64) * inputs + k), depth[:, None] < inputs - k, other=0.0)
             up_sums = tl.dot(values, weights, up_sums, input_precision="ieee")
-    result = epilogue(sums, up_sums, bias, column, outputs, out.dtype.element_ty)
+    result = _epilogue(sums, up_sums, bias, column, outputs, out.dtype.element_ty)
     inside = (row[:, None] < rows) & (column[None, :] < outputs)
     tl.store(out + row.to(tl.int64)[:, None] * outputs + column[None, :], result, inside)
+
+
+@triton.jit
+def load_weights(weight_tiles: tl.tensor, column: tl.tensor, k: tl.tensor, GATED: tl.constexpr) -> tl.tensor:
+    """Through the copy engine. A gated tile has the gate's rows, and then as many of the other half's."""
+    if GATED:
+        both = weight_tiles.load([0, column, k])
+        return both.reshape(2 * both.shape[1], both.shape[2])
+    else:
+        return weight_tiles.load([column, k])
+
+
+@triton.jit
+def store_product(
+    out_tiles: tl.tensor,
+    product: tl.tensor,
+    bias: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    outputs: tl.tensor,
+    GATED: tl.constexpr,
+) -> None:
+    """Its columns are in the order of `load_weights`."""
+    breadth: tl.constexpr = out_tiles.block_shape[1]
+    columns = column + tl.arange(0, breadth)
+    if GATED:
+        gate, up = product.reshape(product.shape[0], 2, breadth).permute(0, 2, 1).split()
+        out_tiles.store([row, column], _epilogue(gate, up, bias, columns, outputs, out_tiles.dtype))
+    else:
+        out_tiles.store([row, column], _epilogue(product, None, bias, columns, outputs, out_tiles.dtype))
 
 
 @triton.jit
@@ -112,17 +142,9 @@ def _tma_tile(
     sums = tl.zeros((width, height) if SWAPPED else (height, width), tl.float32)
     for step in range(tl.cdiv(inputs, depth)):
         values = x_tiles.load([row, step * depth])
-        if GATED:
-            weights = weight_tiles.load([0, column, step * depth]).reshape(width, depth)
-        else:
-            weights = weight_tiles.load([column, step * depth])
+        weights = load_weights(weight_tiles, column, step * depth, GATED)
         sums = tl.dot(weights, values.T, sums) if SWAPPED else tl.dot(values, weights.T, sums)
-    product, columns = sums.T if SWAPPED else sums, column + tl.arange(0, breadth)
-    if GATED:
-        gate, up = product.reshape(height, 2, breadth).permute(0, 2, 1).split()
-        out_tiles.store([row, column], epilogue(gate, up, bias, columns, outputs, out_tiles.dtype))
-    else:
-        out_tiles.store([row, column], epilogue(product, None, bias, columns, outputs, out_tiles.dtype))
+    store_product(out_tiles, sums.T if SWAPPED else sums, bias, row, column, outputs, GATED)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -38,9 +38,9 @@ class Mixture:
         if not tile:
             tuned = self._tiles.find(product_name(outputs, weight.inputs, gated, groups), rows)
             tile = tuned.tile if tuned else self.plain(weight, groups, out)
-        programs = min(slots, count + slots // tile.m) * cdiv(outputs, tile.n)
+        programs = groups.most_tiles(slots, tile.m) * cdiv(outputs, tile.n)
         shape = count, most, slots_a_row if len(x.shape) == 2 else 1, outputs, weight.inputs, gated
-        arguments = x, weight.data, groups.counts, groups.order, out, *shape, next_power_of_2(count)
+        arguments = x, weight.data, groups.counts, groups.order, out, *shape
         options = {"num_warps": tile.warps, "num_stages": tile.stages}
         self._launch.for_rows(rows)(experts.grouped_linear, (programs,), *arguments, tile.m, tile.n, tile.k, **options)
 

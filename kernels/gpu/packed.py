@@ -182,7 +182,6 @@ def packed_linear(
     EXPERTS: tl.constexpr,
     MOST: tl.constexpr,
     SLOTS_A_ROW: tl.constexpr,
-    EXPERT_TILE: tl.constexpr,
     WIDTH: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BITS: tl.constexpr,
@@ -206,8 +205,7 @@ def packed_linear(
         await_inputs(CHAINED)
         across: tl.constexpr = (OUTPUTS + TILE_N - 1) // TILE_N
         first = tl.program_id(0) % across * TILE_N
-        expert, member, present = find_members(counts, tl.program_id(0) // across, EXPERTS, EXPERT_TILE, TILE_M)
-        slot = tl.load(order + expert * MOST + member, present, other=0)
+        expert, slot, present = find_members(counts, order, tl.program_id(0) // across, EXPERTS, MOST, TILE_M)
     if expert < EXPERTS:
         _tile(
             x, x_scales, x_rows, codes, steps, lines, bias, out, slot // SLOTS_A_ROW, slot, present, expert, first,

@@ -10,7 +10,8 @@ from batonserve.kernels.backend import Backend
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.experts import Groups
 from batonserve.kernels.gpu import float8, packed, rounding
-from batonserve.kernels.gpu.launch import INTERPRETED, Launcher, tiled
+from batonserve.kernels.gpu.launch import INTERPRETED, Launcher
+from batonserve.kernels.gpu.products import tiled_operands
 from batonserve.kernels.gpu.tiles import Tile, Tiles, product_name
 from batonserve.kernels.gpu.unpacking import in_runs
 from batonserve.kernels.interface import Matrix, Upload
@@ -71,10 +72,10 @@ class PackedProducts:
             return
         count, most = groups.order.shape if groups else (1, 0)
         breadth = tile.n // 2 if gated else tile.n
-        down = min(slots, count + slots // tile.m) if groups else cdiv(slots, tile.m)
+        down = groups.most_tiles(slots, tile.m) if groups else cdiv(slots, tile.m)
         matrix = weight.data, packing.scales, packing.lines, weight.bias
         lists = (groups.counts, groups.order) if groups else (None, None)
-        grouping = *lists, count, most, slots // len(x), next_power_of_2(count)
+        grouping = *lists, count, most, slots // len(x)
         zeros = 0 if packing.scales.shape[2] == 1 else (packed.FRACTIONAL if scheme.fractional else packed.WHOLE).value
         shape = x.shape[1], outputs, _BITS[scheme.codes], scheme.group, float8.BAND if in_bands(weight) else 1, zeros
         depth, ahead = math.gcd(tile.k, padded(weight.inputs)), tile.ahead if launch.chained and not groups else 0
@@ -114,8 +115,8 @@ class PackedProducts:
         assert weight.packing
         (rows, outputs), inputs, height = out.shape, x.shape[1], 16 * tile.warps
         gated = outputs != weight.outputs
-        halves, breadth = (weight.data.view((2, outputs, inputs)), tile.n // 2) if gated else (weight.data, tile.n)
-        tiles = tiled(x, height, SPAN), tiled(halves, *[2] * gated, breadth, SPAN), tiled(out, height, breadth)
+        breadth = tile.n // 2 if gated else tile.n
+        tiles = tiled_operands(x, weight, out, height, breadth, SPAN)
         shape = rows, outputs, inputs // SPAN, gated, tile.m // height, tile.stages
         arguments = *tiles, x_scales, weight.packing.scales, weight.bias, *shape
         launch(float8.float8_linear, (cdiv(rows, tile.m) * cdiv(outputs, breadth),), *arguments, num_warps=tile.warps)

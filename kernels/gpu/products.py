@@ -1,6 +1,7 @@
 """Runs a matrix product by the fastest means that gives our bits: one of our kernels, or the vendor's."""
 
 from triton import cdiv
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.cuda_driver import Card
@@ -9,6 +10,13 @@ from batonserve.kernels.gpu.launch import Launcher, tiled
 from batonserve.kernels.gpu.tiles import Tile, Tiles
 from batonserve.kernels.interface import Matrix
 from batonserve.kernels.tensor import DType, Tensor
+
+
+def tiled_operands(x: Tensor, weight: Matrix, out: Tensor, m: int, n: int, k: int) -> tuple[TensorDescriptor, ...]:
+    """For the copy engine. If the product is gated, a tile has `n` rows of each half of the weight."""
+    gated = out.shape[1] != weight.outputs
+    halves = weight.data.view((2, out.shape[1], x.shape[1])) if gated else weight.data
+    return tiled(x, m, k), tiled(halves, *[2] * gated, n, k), tiled(out, m, n)
 
 
 class Products:
@@ -34,8 +42,7 @@ class Products:
         if tile.style == "pointers":
             launch(matmul.linear, (programs,), x, weight.data, weight.bias, out, *shape, **options)
             return
-        halves = weight.data.view((2, outputs, inputs)) if gated else weight.data
-        tiles = tiled(x, tile.m, tile.k), tiled(halves, *[2] * gated, tile.n, tile.k), tiled(out, tile.m, tile.n)
+        tiles = tiled_operands(x, weight, out, tile.m, tile.n, tile.k)
         swapped, persistent = tile.style == "swapped", tile.style == "persistent"
         grid = (min(programs, self._processors) if persistent else programs,)
         launch(matmul.linear_tma, grid, *tiles, weight.data, weight.bias, *shape, swapped, persistent, **options)
