@@ -73,9 +73,10 @@ def read_parameters(
     table, name = (config.vocabulary, config.hidden), "model.embed_tokens.weight"
     unembedding = embedding = kernels.matrix(weights.read_columns(name, table, shard.rank, shard.size))
     layers = [read_layer(config, weights, shard, mixtures, "model.layers", index) for index in range(config.layers)]
-    if shard.size > 1 or not config.tied:
-        rows = shard.rows(config.vocabulary)
-        unembedding = kernels.matrix(weights.read({name if config.tied else "lm_head.weight": table}, rows))
+    if not config.tied:
+        unembedding = weights.read_unembedding(table, shard.rows(config.vocabulary))
+    elif shard.size > 1:
+        unembedding = kernels.matrix(weights.read({name: table}, shard.rows(config.vocabulary)))
     read_gain = weights.read_offset_gain if config.offset_gains else weights.read_gain
     final_gain = read_gain("model.norm.weight", config.hidden, config.scales.logits)
     return Parameters(embedding, layers, final_gain, unembedding)

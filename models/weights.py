@@ -18,7 +18,7 @@ from batonserve.models.checkpoint import digest, open_checkpoint
 from batonserve.models.config import ModelConfig
 from batonserve.models.gguf.blocks import QuantizedTensors
 from batonserve.models.layouts import standardise
-from batonserve.models.quantized.formats import Format
+from batonserve.models.quantized.formats import FORMATS, UNEMBEDDING, Format
 from batonserve.models.quantized.rounding import quantize
 from batonserve.models.quantized.stored import read_packed, take_inputs
 
@@ -33,6 +33,7 @@ class Weights(ABC):
         """What has been read, in order, if the kernels use it as it is."""
         self.asked: Parts = {}
         self._format = format
+        self._rounds_unembedding = bool(format and format.unembedding)
         self._kernels = kernels
         self._dtype = kernels.dimensions.dtype
         self._reusable: Iterator[Tensor] = iter(())
@@ -77,6 +78,13 @@ class Weights(ABC):
             packed = replace(packed, bias=bias if packed.bias is None else bias + packed.bias)
         return self._kernels.packed_matrix(packed, experts or 1, self._upload)
 
+    def read_unembedding(self, shape: tuple[int, int], rows: np.ndarray) -> Matrix:
+        """One that is not tied."""
+        parts: Parts = {UNEMBEDDING: shape}
+        return (
+            self.read_matrix(parts, rows) if self._rounds_unembedding else self._kernels.matrix(self.read(parts, rows))
+        )
+
     def read_float32(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return self._upload(self._values(name, shape))
 
@@ -115,6 +123,9 @@ class CheckpointWeights(Weights):
         super().__init__(kernels, format)
         self._arrays = standardise(open_checkpoint(folder), config, layout)
         self._config = config
+        self._ours = FORMATS.get(config.quantized.format) if config.quantized else format
+        """The format, be it asked for or stored, if it is one of Baton's. None stores its unembedding rounded."""
+        self._rounds_unembedding = bool(self._ours and self._ours.unembedding)
         is_gguf = config.quantized and config.quantized.method == "gguf"
         self._blocks = QuantizedTensors(self._arrays, config.experts) if is_gguf else None
 
@@ -153,8 +164,8 @@ class CheckpointWeights(Weights):
         return Packed.join(packed)
 
     def _whole(self, name: str, shape: tuple[int, ...]) -> Packed | None:
-        if self._format:
-            return quantize(self._find(name, shape), self._format.scheme(name))
+        if self._ours and (self._format or name == UNEMBEDDING):
+            return quantize(self._find(name, shape), self._ours.scheme(name))
         stored, experts, stem = self._config.quantized, self._config.experts, name.removesuffix(".weight")
         assert stored
         mlp, _, rest = stem.partition(".experts.")

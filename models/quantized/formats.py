@@ -8,6 +8,7 @@ from batonserve.kernels.packing import SPAN, Scheme
 
 CHECKPOINT_VERSION = 1
 """Checkpoints name their format, so a change to an entry of `FORMATS` needs a new version."""
+UNEMBEDDING = "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,14 @@ class Format:
     calibrated: bool = False
     smoothed: bool = False
 
+    @property
+    def unembedding(self) -> Scheme | None:
+        """For one that is not tied. Beside rounded weights, it would be much of what a small step reads."""
+        return None if self.dense.activations else Scheme("int8")
+
     def scheme(self, name: str) -> Scheme:
+        if name == UNEMBEDDING and self.unembedding:
+            return self.unembedding
         return self.experts if self.experts and ".experts." in name else self.dense
 
 

@@ -60,6 +60,15 @@ def test_quantised_while_loading_or_beforehand(model, tmp_path, name, bound):
     assert np.array_equal(logits(quantized(model, tmp_path / "q", name, text=None)), found)
 
 
+@pytest.mark.parametrize(
+    ("name", "tied", "codes"), [("wint4", False, "int8"), ("wint4", True, None), ("block_wise_fp8", False, None)]
+)
+def test_formats_for_small_steps_round_an_unembedding_of_its_own(checkpoints, name, tied, codes):
+    engine = engine_for(checkpoints.get(tie_word_embeddings=tied), quantization=name)
+    packing = engine.runner.model._parameters.unembedding.packing
+    assert (packing and packing.scheme.codes) == codes
+
+
 @pytest.mark.parametrize(("name", "bound"), [("w8a8", 0.06), ("w4a8", 0.6)])
 def test_calibrated(model, tmp_path, name, bound):
     assert 0 < error(logits(quantized(model, tmp_path / "q", name), quantization=name), logits(model)) < bound
