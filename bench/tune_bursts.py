@@ -15,7 +15,7 @@ from batonserve.engine.plan import Plan
 from batonserve.kernels.experts import Groups
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.gpu.launch import INTERPRETED
-from batonserve.kernels.gpu.packed_products import name_of
+from batonserve.kernels.gpu.packed_products import in_pieces, name_of, needs_four_warps
 from batonserve.kernels.gpu.tiles import Choice, Tile, product_name
 from batonserve.kernels.interface import Matrix
 from batonserve.kernels.packing import SPAN, Scheme
@@ -23,7 +23,7 @@ from batonserve.kernels.tensor import Tensor
 from batonserve.models.quantized.rounding import quantize
 from batonserve.models.traits import Experts
 
-ROWS = (1, 8, 16, 32, 64, 128, 256, 512, 2048, 8192)
+ROWS = (2, 8, 16, 32, 64, 128, 256, 512, 2048, 8192)
 _MOST_CALLS = 64
 
 
@@ -40,8 +40,11 @@ def usable(tiles: Iterable[Tile], launch: Callable[[Tile], None]) -> list[Tile]:
         return [tile for tile in pool.map(compiled, dict.fromkeys(tiles)) if tile]
 
 
-def candidates(rows: float, quantised: bool, gated: bool, tma: bool) -> Iterator[Tile]:
-    """For so many rows to each matrix. An unquantised tile's `n` counts one half of a gated product."""
+def candidates(rows: float, quantised: bool, gated: bool, style: str | None) -> Iterator[Tile]:
+    """For so many rows to each matrix. `style` is one that the product can take besides the plain one.
+
+    An unquantised tile's `n` counts one half of a gated product.
+    """
     snug = next_power_of_2(int(np.ceil(rows)))
     if snug <= 32:
         heights = [max(snug, 16), *([8] if quantised and snug <= 8 else [])]
@@ -56,7 +59,17 @@ def candidates(rows: float, quantised: bool, gated: bool, tma: bool) -> Iterator
         n = width // 2 if gated and not quantised else width
         if n >= 16 and m * width <= 4096 * warps:
             yield Tile(m, n, k, warps, stages, ahead=512 if quantised and snug <= 32 else 0)
-    if tma and snug >= 64:
+    if style == "pieces" and snug <= 16:
+        for shape in (
+            (8, 256, 2, 3),
+            (16, 128, 4, 3),
+            (16, 256, 4, 3),
+            (32, 128, 4, 4),
+            (32, 256, 4, 3),
+            (32, 256, 4, 5),
+        ):
+            yield Tile(max(snug, 2), *shape, "pieces")
+    if style == "tma" and snug >= 64:
         for m, warps, stages in ((64, 4, 3), (64, 4, 4), (128, 4, 3), (128, 8, 4), (256, 8, 3)):
             yield Tile(m, SPAN, SPAN, warps, stages, "tma")
 
@@ -82,8 +95,8 @@ class Product:
             name_of(first, gated, groups) if scheme else product_name(outputs // (1 + gated), inputs, gated, groups)
         )
 
-    def timings(self, rows: int) -> dict[Tile, float]:
-        """Of the tiles that give the plain one's bits. That comes first."""
+    def timings(self, rows: int, tried: Iterable[Tile] = ()) -> dict[Tile, float]:
+        """Of those tiles, or else those candidates, that give the plain one's bits. That comes first."""
         kernels, weight, slots = self._kernels, self._weights[0], self._experts.routing.slots if self._experts else 1
         middle = (slots,) if self._experts else ()
         x = kernels.normal((rows, *(() if self._gated else middle), weight.inputs), 0, 1.0)
@@ -113,10 +126,10 @@ class Product:
         else:
             plain = kernels.packed.plain(weight, groups, out)
         self._run(x, weight, groups, expected, plain)
-        tma = kernels.packed.takes_tma(weight, groups, out)
-        tried = candidates(rows * slots / self._count, bool(weight.packing), self._gated, tma)
-        if weight.packing and weight.packing.scheme.codes == "float8":  # see `PackedProducts.plain`
-            tried = (tile for tile in tried if tile.warps >= 4)
+        style = "tma" if kernels.packed.takes_tma(weight, groups, out) else None
+        style = "pieces" if weight.packing and in_pieces(weight, groups) else style
+        tried = tried or candidates(rows * slots / self._count, bool(weight.packing), self._gated, style)
+        tried = (tile for tile in tried if tile.warps >= 4 or not needs_four_warps(weight))
         fitting = usable([plain, *tried], lambda tile: self._run(x, weight, groups, out, tile))
         return {tile: seconds(tile) for tile in fitting if agrees(tile)}
 
@@ -140,7 +153,7 @@ class Product:
 
 def run(plan: Plan, kernels: TritonKernels, say: Callable[[str], None]) -> dict[str, list[Choice]]:
     found: dict[str, list[Choice]] = {}
-    for product in _products(plan, kernels):
+    for product in products(plan, kernels):
         found[product.name] = []
         for rows in (rows for rows in ROWS if rows <= plan.dimensions.max_rows):
             times = product.timings(rows)
@@ -150,13 +163,15 @@ def run(plan: Plan, kernels: TritonKernels, say: Callable[[str], None]) -> dict[
     return found
 
 
-def _products(plan: Plan, kernels: TritonKernels) -> Iterator[Product]:
+def products(plan: Plan, kernels: TritonKernels) -> Iterator[Product]:
     config, format = plan.source.config, plan.format
     experts = config.experts
     if format:
         all_sparse = experts and len(experts.layers) == config.layers
         for name in ("qkv", "output") if all_sparse else ("qkv", "output", "gate_up", "down"):
             yield Product(kernels, config.products[name], name == "gate_up", format.dense, None)
+        if format.unembedding and not config.tied:
+            yield Product(kernels, config.products["logits"], False, format.unembedding, None)
     if experts:
         scheme = format.experts or format.dense if format else None
         yield Product(kernels, (2 * experts.intermediate, config.hidden), True, scheme, experts)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-DType = Literal["float32", "bfloat16", "float16", "int32", "int8", "float8", "uint8"]
+DType = Literal["float32", "bfloat16", "float16", "int32", "int16", "int8", "float8", "uint8"]
 
 # numpy has neither bfloat16 nor float8 (E4M3), so host arrays carry their bits.
 NUMPY_TYPES: dict[DType, np.dtype] = {
@@ -16,6 +16,7 @@ NUMPY_TYPES: dict[DType, np.dtype] = {
     "bfloat16": np.dtype(np.uint16),
     "float16": np.dtype(np.float16),
     "int32": np.dtype(np.int32),
+    "int16": np.dtype(np.int16),
     "int8": np.dtype(np.int8),
     "float8": np.dtype(np.uint8),
     "uint8": np.dtype(np.uint8),

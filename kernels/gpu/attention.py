@@ -7,6 +7,7 @@ so the blocks before a sliding window may be skipped or not.
 A softmax under way is a tuple of each row's peak, its mass, and its weighted sum of values.
 
 A quantised cache is multiplied as codes. Its scales go on the scores and on the weights, which are far fewer.
+It is read as 16-bit words, since shared memory can transpose those and not bytes.
 
 A row's sum must stay within one warp, or its order would differ: a tile has at least 16 rows for each warp.
 """
@@ -17,6 +18,7 @@ import triton.language as tl
 from batonserve.kernels import batch
 from batonserve.kernels.gpu.launch import await_inputs, peek
 from batonserve.kernels.gpu.rowwise import capped
+from batonserve.kernels.gpu.unpacking import byte, halves, unit
 
 _TILE_COUNT, _TILES_AT = tl.constexpr(batch.TILE_COUNT), tl.constexpr(batch.TILES_AT)
 _SEGMENT_COUNT, _SEGMENTS_AT = tl.constexpr(batch.SEGMENT_COUNT), tl.constexpr(batch.SEGMENTS_AT)
@@ -25,11 +27,32 @@ _NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row with no key yet rescales
 
 
 @triton.jit
-def _widened(stored: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """Straight from float8 to bfloat16, each value would queue for the slow conversion unit."""
-    if stored.dtype == tl.float8e4nv and tl.bfloat16 == TYPE:
-        stored = stored.to(tl.float16).to(tl.float32)
-    return stored.to(TYPE)
+def _elements(SIZE: tl.constexpr, CODES: tl.constexpr) -> tl.tensor:
+    """The order in which a head is held in registers. Codes are read in pairs, and the even ones then come first."""
+    index = tl.arange(0, SIZE)
+    return (index if CODES is None else index % (SIZE // 2) * 2 + index // (SIZE // 2))[None, :]
+
+
+@triton.jit
+def _scores(query: tl.tensor, keys: tl.tensor, CODES: tl.constexpr) -> tl.tensor:
+    """Codes take two products. Joined into one operand, they would be summed in another order by narrow tiles."""
+    if CODES is None:
+        return tl.dot(query, keys.T, input_precision="ieee")
+    else:
+        even, odd = halves(query)
+        scores = tl.dot(even, byte(keys, 0, CODES, query.dtype).T, input_precision="ieee")
+        return tl.dot(odd, byte(keys, 1, CODES, query.dtype).T, scores, input_precision="ieee")
+
+
+@triton.jit
+def _add_values(sums: tl.tensor, weights: tl.tensor, values: tl.tensor, CODES: tl.constexpr) -> tl.tensor:
+    if CODES is None:
+        return tl.dot(weights, values, sums, input_precision="ieee")
+    else:
+        even, odd = halves(sums)
+        even = tl.dot(weights, byte(values, 0, CODES, weights.dtype), even, input_precision="ieee")
+        odd = tl.dot(weights, byte(values, 1, CODES, weights.dtype), odd, input_precision="ieee")
+        return tl.join(even, odd).permute(0, 2, 1).reshape(sums.shape)
 
 
 @triton.jit
@@ -49,6 +72,7 @@ def _walk(
     SPAN: tl.constexpr,
     WINDOW: tl.constexpr,
     CAP: tl.constexpr,
+    CODES: tl.constexpr,
 ) -> tl.tuple:
     """Add blocks `first` to `stop` to the running softmax of the program's KV head.
 
@@ -57,28 +81,28 @@ def _walk(
     """
     size: tl.constexpr = query.shape[1]
     scale: tl.constexpr = 1.4426950408889634 / size**0.5
-    quantised: tl.constexpr = cache.dtype.element_ty.primitive_bitwidth == 8
-    height: tl.constexpr = BLOCK + ((4 * BLOCK + size - 1) // size if quantised else 0)
-    offsets = tl.arange(0, BLOCK)[:, None] * size + tl.arange(0, size)[None, :]
+    width: tl.constexpr = size if CODES is None else size // 2
+    height: tl.constexpr = BLOCK + (0 if CODES is None else (4 * BLOCK + size - 1) // size)
+    offsets = tl.arange(0, BLOCK)[:, None] * width + tl.arange(0, width)[None, :]
     peak, mass, sums = running
     for index in range(first, stop):
         # The compiler reads ahead of the loop's end, and does not mask a peek.
         slot = (peek(table + tl.minimum(index, stop - 1)) * 2 * KV_HEADS + tl.program_id(0)) * height
-        keys_at = cache + slot.to(tl.int64) * size + offsets
+        keys_at = cache + slot.to(tl.int64) * width + offsets
         if positions is not None:
             key_positions = index * BLOCK + tl.arange(0, BLOCK)
             written = key_positions[:, None] < length  # later slots may hold NaN, which a weight of 0 does not remove
-            keys = tl.load(keys_at, written, other=0.0)
-            values = tl.load(keys_at + KV_HEADS * height * size, written, other=0.0)
+            keys = tl.load(keys_at, written, other=0)
+            values = tl.load(keys_at + KV_HEADS * height * width, written, other=0)
         elif cache_tiles is not None:
             keys, values = cache_tiles.load([slot, 0]), cache_tiles.load([slot + KV_HEADS * height, 0])
         else:
-            keys, values = tl.load(keys_at), tl.load(keys_at + KV_HEADS * height * size)
-        scores = tl.dot(query, tl.trans(_widened(keys, query.dtype)), input_precision="ieee")
-        if quantised:
-            steps = (cache + (slot + BLOCK).to(tl.int64) * size).to(tl.pointer_type(tl.float32)) + tl.arange(0, BLOCK)
-            scores *= tl.load(steps)[None, :]  # a mask would break these loads into single words
-            value_steps = tl.load(steps + KV_HEADS * height * size // 4)
+            keys, values = tl.load(keys_at), tl.load(keys_at + KV_HEADS * height * width)
+        scores = _scores(query, keys, CODES)
+        if CODES is not None:
+            steps = (cache + (slot + BLOCK).to(tl.int64) * width).to(tl.pointer_type(tl.float32)) + tl.arange(0, BLOCK)
+            scores *= (tl.load(steps) * (1 / unit(query.dtype)))[None, :]  # a mask would break up these loads
+            value_steps = tl.load(steps + KV_HEADS * height * size // 4) * (1 / unit(query.dtype))
             if positions is not None:
                 value_steps = tl.where(key_positions < length, value_steps, 0.0)
         if CAP > 0:
@@ -95,10 +119,9 @@ def _walk(
         weights = tl.exp2(tl.fma(scores, tl.full(scores.shape, scale, tl.float32), -new_peak[:, None]))
         shrink = tl.exp2(peak - new_peak)
         mass = tl.fma(mass, shrink, tl.sum(weights, 1))
-        if quantised:
+        if CODES is not None:
             weights *= value_steps[None, :]
-        values = _widened(values, query.dtype)
-        sums = tl.dot(weights.to(query.dtype), values, sums * shrink[:, None], input_precision="ieee")
+        sums = _add_values(sums * shrink[:, None], weights.to(query.dtype), values, CODES)
         peak = new_peak
     return folded, (peak, mass, sums)
 
@@ -137,6 +160,7 @@ def prefill(
     ROWS: tl.constexpr,
     WINDOW: tl.constexpr,
     CAP: tl.constexpr,
+    CODES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """A tile's rows are consecutive tokens times the query heads that share one KV head."""
@@ -144,7 +168,7 @@ def prefill(
     span: tl.constexpr = SEGMENT // BLOCK
     kv_head = tl.program_id(0)
     token, head = tl.arange(0, ROWS) // group, kv_head * group + tl.arange(0, ROWS) % group
-    element = tl.arange(0, SIZE)[None, :]
+    element = _elements(SIZE, CODES)
     tiles, tile_count = words + tl.load(words + _TILES_AT), tl.load(words + _TILE_COUNT)
     await_inputs(CHAINED)
     for tile in range(tl.program_id(1), tile_count, tl.num_programs(1)):
@@ -160,13 +184,43 @@ def prefill(
             oldest = tl.maximum(start + 1 - WINDOW, 0) // BLOCK
             inner = tl.minimum(tl.cdiv(tl.maximum(length - WINDOW, 0), BLOCK), whole)
             done, now = _walk(
-                query, done, now, cache, None, table, oldest, inner, at, length, KV_HEADS, BLOCK, span, WINDOW, CAP
+                query,
+                done,
+                now,
+                cache,
+                None,
+                table,
+                oldest,
+                inner,
+                at,
+                length,
+                KV_HEADS,
+                BLOCK,
+                span,
+                WINDOW,
+                CAP,
+                CODES,
             )
         done, now = _walk(
-            query, done, now, cache, cache_tiles, table, inner, whole, None, length, KV_HEADS, BLOCK, span, WINDOW, CAP
+            query,
+            done,
+            now,
+            cache,
+            cache_tiles,
+            table,
+            inner,
+            whole,
+            None,
+            length,
+            KV_HEADS,
+            BLOCK,
+            span,
+            WINDOW,
+            CAP,
+            CODES,
         )
         done, now = _walk(
-            query, done, now, cache, None, table, whole, blocks, at, length, KV_HEADS, BLOCK, span, WINDOW, CAP
+            query, done, now, cache, None, table, whole, blocks, at, length, KV_HEADS, BLOCK, span, WINDOW, CAP, CODES
         )
         _, mass, sums = _fold(done, now)
         tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, _finish(mass, sums), token[:, None] < count)
@@ -180,6 +234,7 @@ def decode(
     words: tl.tensor,
     positions: tl.tensor,
     tables: tl.tensor,
+    out: tl.tensor,
     partials: tl.tensor,
     partial_sums: tl.tensor,
     partial_scales: tl.tensor,
@@ -191,14 +246,15 @@ def decode(
     ROWS: tl.constexpr,
     WINDOW: tl.constexpr,
     CAP: tl.constexpr,
+    CODES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """One segment of one token, for the query heads that share one KV head."""
+    """One segment of one token, for the query heads that share one KV head. A token's only segment is finished here."""
     group: tl.constexpr = HEADS // KV_HEADS
     span: tl.constexpr = SEGMENT // BLOCK
     kv_head = tl.program_id(0)
     head, real = kv_head * group + tl.arange(0, ROWS), tl.arange(0, ROWS) < group
-    element = tl.arange(0, SIZE)[None, :]
+    element = _elements(SIZE, CODES)
     items, item_count = words + tl.load(words + _SEGMENTS_AT), tl.load(words + _SEGMENT_COUNT)
     for item in range(tl.program_id(1), item_count, tl.num_programs(1)):
         row, segment = tl.load(items + 2 * item), tl.load(items + 2 * item + 1)
@@ -214,16 +270,21 @@ def decode(
         elif cache_tiles is not None:
             edge = tl.minimum(stop, (position + 1) // BLOCK)
             now = _walk(
-                query, now, now, cache, cache_tiles, table, first, edge, None, 0, KV_HEADS, BLOCK, 0, WINDOW, CAP
+                query, now, now, cache, cache_tiles, table, first, edge, None, 0, KV_HEADS, BLOCK, 0, WINDOW, CAP, CODES
             )[1]
             first = edge
         p, m, s = _walk(
-            query, now, now, cache, None, table, first, stop, at, position + 1, KV_HEADS, BLOCK, 0, WINDOW, CAP
+            query, now, now, cache, None, table, first, stop, at, position + 1, KV_HEADS, BLOCK, 0, WINDOW, CAP, CODES
         )[1]
-        tl.store(partial_scales + 2 * slot, p, real)
-        tl.store(partial_scales + 2 * slot + 1, m, real)
-        tl.store(partial_sums + slot[:, None] * SIZE + element, s, real[:, None])
-    await_inputs(CHAINED)
+        if position < SEGMENT:
+            _, m, s = _fold(_fresh(ROWS, SIZE), (p, m, s))
+            tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, _finish(m, s), real[:, None])
+        else:
+            tl.store(partial_scales + 2 * slot, p, real)
+            tl.store(partial_scales + 2 * slot + 1, m, real)
+            tl.store(partial_sums + slot[:, None] * SIZE + element, s, real[:, None])
+    if tl.program_id(1) == 0:  # other programs that found no item make room at once
+        await_inputs(CHAINED)
 
 
 @triton.jit
@@ -273,7 +334,7 @@ def fold_segments(
     first = tl.load(partials + row)
     stop = first + tl.load(positions + row) // SEGMENT + 1
     await_inputs(CHAINED)
-    if decoding:
+    if decoding and stop - first > 1:
         folded = _fresh(ROWS, SIZE)
         if STRIDE > 4:
             while stop - first > 8:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from batonserve.kernels import experts
 from batonserve.kernels.gpu.launch import await_inputs
-from batonserve.kernels.gpu.rowwise import gated
+from batonserve.kernels.gpu.rowwise import gated_sums
 
 _EMPTY = tl.constexpr(experts.EMPTY)
 
@@ -135,7 +135,7 @@ def grouped_linear(
                 weights = tl.load(weight_at + (OUTPUTS * INPUTS + k), depth[:, None] < INPUTS - k, other=0.0)
                 up_sums = tl.dot(values, weights, up_sums, input_precision="ieee")
         if GATED:
-            sums = gated(sums.to(out.dtype.element_ty), up_sums.to(out.dtype.element_ty))
+            sums = gated_sums(sums, up_sums, out.dtype.element_ty)
         inside = present[:, None] & (column[None, :] < OUTPUTS)
         tl.store(out + slot[:, None] * OUTPUTS + column[None, :], sums, inside)
 

@@ -17,7 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from batonserve.kernels import cuda_driver
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.cuda_driver import Card
-from batonserve.kernels.tensor import Tensor
+from batonserve.kernels.tensor import DType, Tensor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 _CHAINED_ROWS = 128
@@ -25,12 +25,16 @@ COMPILED = tl.constexpr(not INTERPRETED)
 _launching = threading.local()
 
 
+def triton_type(dtype: DType) -> tl.dtype:
+    return tl.float8e4nv if dtype == "float8" else getattr(tl, dtype)
+
+
 class Pointer:
     """What Triton needs of a tensor argument."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._address = tensor.address
-        self.dtype = tl.float8e4nv if tensor.dtype == "float8" else getattr(tl, tensor.dtype)
+        self.dtype = triton_type(tensor.dtype)
 
     def data_ptr(self) -> int:
         return self._address
@@ -104,6 +108,14 @@ def prefetch(lines: tl.tensor) -> None:
 
 
 @triton.jit
+def prefetch_rows(rows: tl.tensor, LENGTH: tl.tensor, AHEAD: tl.constexpr) -> None:
+    """The first `AHEAD` 16-bit words at each address, but no more than `LENGTH` of them."""
+    if AHEAD > 0:
+        rows = rows.to(tl.pointer_type(tl.uint16))[:, None]
+        prefetch(rows + tl.minimum(tl.arange(0, AHEAD // 64) * 64, LENGTH - 1)[None, :])
+
+
+@triton.jit
 def peek(word: tl.tensor) -> tl.tensor:
     """Read an int32 that no kernel writes. A `tl.load` in a loop would cost pipeline stages and shared memory."""
     if COMPILED:
@@ -113,12 +125,15 @@ def peek(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def await_inputs(CHAINED: tl.constexpr) -> None:
-    """Wait for the kernel before, and let the next one start.
+def await_inputs(CHAINED: tl.constexpr, EARLY: tl.constexpr = False) -> None:
+    """Wait for the kernel before, and let the next one start. If that is `EARLY`, it starts during the wait.
 
-    Every program calls this before it reads activations or writes anything, even if it has no work: a kernel that
-    ended without waiting would let the next overtake the one before. Weights and the batch may be read earlier.
+    A program calls this before it reads activations or writes anything. Weights and the batch may be read earlier.
+    At least one program must call it: a kernel that ended without waiting would let the next overtake the one before.
     """
-    if CHAINED:
+    if CHAINED and EARLY:
+        gdc_launch_dependents()
+        gdc_wait()
+    elif CHAINED:
         gdc_wait()
         gdc_launch_dependents()

@@ -6,8 +6,8 @@ With `GATED`, the weight has twice as many rows as there are outputs, and SwiGLU
 import triton
 import triton.language as tl
 
-from batonserve.kernels.gpu.launch import await_inputs, prefetch
-from batonserve.kernels.gpu.rowwise import gated
+from batonserve.kernels.gpu.launch import await_inputs, prefetch_rows
+from batonserve.kernels.gpu.rowwise import gated_sums
 
 _BAND_ROWS = tl.constexpr(2048)
 
@@ -37,10 +37,9 @@ def _prefetch_weights(
     """Weights do not depend on the kernel before, so their first columns can travel while it ends."""
     if AHEAD:
         row = tl.minimum(first + tl.arange(0, TILE_N), outputs - 1).to(tl.int64)
-        lines = weight + row[:, None] * inputs + tl.minimum(tl.arange(0, AHEAD // 64) * 64, inputs - 1)[None, :]
-        prefetch(lines)
+        prefetch_rows(weight + row * inputs, inputs, AHEAD)
         if GATED:
-            prefetch(lines + outputs.to(tl.int64) * inputs)
+            prefetch_rows(weight + (outputs + row) * inputs, inputs, AHEAD)
 
 
 @triton.jit
@@ -52,7 +51,7 @@ def _epilogue(
         if up_sums is not None:
             up_sums += tl.load(bias + outputs + column, column < outputs).to(tl.float32)[None, :]
     if up_sums is not None:
-        sums = gated(sums.to(TYPE), up_sums.to(TYPE))
+        sums = gated_sums(sums, up_sums, TYPE)
     return sums.to(TYPE)
 
 
@@ -125,8 +124,7 @@ def store_product(
 @triton.jit
 def _tma_tile(
     x_tiles: tl.tensor,
-    weight_tiles: tl.tensor,
-    out_tiles: tl.tensor,
+    strips: tl.tuple,
     bias: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
@@ -135,16 +133,27 @@ def _tma_tile(
     GATED: tl.constexpr,
     SWAPPED: tl.constexpr,
 ) -> None:
-    height: tl.constexpr = out_tiles.block_shape[0]
-    breadth: tl.constexpr = out_tiles.block_shape[1]
+    """`strips` has the weight's and the output's descriptors for one strip of columns, or for two side by side."""
+    height: tl.constexpr = x_tiles.block_shape[0]
     depth: tl.constexpr = x_tiles.block_shape[1]
-    width: tl.constexpr = 2 * breadth if GATED else breadth
-    sums = tl.zeros((width, height) if SWAPPED else (height, width), tl.float32)
+    breadth: tl.constexpr = strips[0][1].block_shape[1]
+    sums = ()  # type: tuple[tl.tensor, ...]
+    for strip in tl.static_range(len(strips)):
+        sums += (_blank(height, strips[strip][1].block_shape[1] * (2 if GATED else 1), SWAPPED),)
     for step in range(tl.cdiv(inputs, depth)):
-        values = x_tiles.load([row, step * depth])
-        weights = load_weights(weight_tiles, column, step * depth, GATED)
-        sums = tl.dot(weights, values.T, sums) if SWAPPED else tl.dot(values, weights.T, sums)
-    store_product(out_tiles, sums.T if SWAPPED else sums, bias, row, column, outputs, GATED)
+        values, added = x_tiles.load([row, step * depth]), ()  # type: tl.tensor, tuple[tl.tensor, ...]
+        for strip in tl.static_range(len(strips)):
+            weights = load_weights(strips[strip][0], column + strip * breadth, step * depth, GATED)
+            added += (tl.dot(weights, values.T, sums[strip]) if SWAPPED else tl.dot(values, weights.T, sums[strip]),)
+        sums = added
+    for strip in tl.static_range(len(strips)):
+        product = sums[strip].T if SWAPPED else sums[strip]
+        store_product(strips[strip][1], product, bias, row, column + strip * breadth, outputs, GATED)
+
+
+@triton.jit
+def _blank(HEIGHT: tl.constexpr, WIDTH: tl.constexpr, SWAPPED: tl.constexpr) -> tl.tensor:
+    return tl.zeros((WIDTH, HEIGHT) if SWAPPED else (HEIGHT, WIDTH), tl.float32)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -152,6 +161,8 @@ def linear_tma(
     x_tiles: tl.tensor,
     weight_tiles: tl.tensor,
     out_tiles: tl.tensor,
+    more_weight_tiles: tl.tensor,
+    more_out_tiles: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     rows: tl.tensor,
@@ -166,14 +177,20 @@ def linear_tma(
     PERSISTENT: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """For Hopper's copy engine. `SWAPPED` makes the weight the left operand, whose 64 rows few tokens cannot fill."""
+    """For Hopper's copy engine. `SWAPPED` makes the weight the left operand, whose 64 rows few tokens cannot fill.
+
+    A tile may have one more strip of columns. A width such as 96 can give each processor just one tile.
+    """
+    strips = ((weight_tiles, out_tiles),)  # type: tuple[tl.tuple, ...]
+    if more_out_tiles is not None:
+        strips += ((more_weight_tiles, more_out_tiles),)
     row, column = corner(tl.program_id(0), rows, outputs, TILE_M, TILE_N)
-    _prefetch_weights(weight, column, outputs, inputs, GATED, TILE_N, AHEAD)
+    _prefetch_weights(weight, column, outputs, inputs, GATED, triton.next_power_of_2(TILE_N), AHEAD)
     await_inputs(CHAINED)
     if PERSISTENT:
         tiles = tl.cdiv(rows, TILE_M) * tl.cdiv(outputs, TILE_N)
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
             top, left = corner(tile, rows, outputs, TILE_M, TILE_N)
-            _tma_tile(x_tiles, weight_tiles, out_tiles, bias, top, left, outputs, inputs, GATED, SWAPPED)
+            _tma_tile(x_tiles, strips, bias, top, left, outputs, inputs, GATED, SWAPPED)
     else:
-        _tma_tile(x_tiles, weight_tiles, out_tiles, bias, row, column, outputs, inputs, GATED, SWAPPED)
+        _tma_tile(x_tiles, strips, bias, row, column, outputs, inputs, GATED, SWAPPED)

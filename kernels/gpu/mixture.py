@@ -56,7 +56,7 @@ class Mixture:
         launch(experts.store_choices, (rows, kv_heads), *arguments, height, size, next_power_of_2(top_k))
 
     def plain(self, weight: Matrix, groups: Groups, out: Tensor) -> Tile:
-        """With few slots, tiles are narrow so that every processor reads. These choices have not been timed."""
+        """With few slots, tiles are narrow so that every processor reads."""
         slots, halves = out.size // out.shape[-1], weight.outputs // out.shape[-1]
         stages, rows_an_expert = 4 if self._roomy else 3, slots / groups.everyone
         if out.dtype == "float32":

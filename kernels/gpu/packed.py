@@ -3,6 +3,9 @@
 The weight is the left operand, which Hopper's tensor cores can take from registers. K is walked upward a span at a
 time whatever the tile, so tiles change no bits. `steps` has for each group, and in it for each band of rows that share
 one, a scale and perhaps a zero. `ZEROS` is 0 for none, `WHOLE` or `FRACTIONAL`.
+
+A few thousand outputs are too few warps to unpack at the memory's speed. So with a `CUT`, K is in four pieces, whose
+sums are added in order. A tile takes them `IN_TURN`, or for a few tokens `SIDE_BY_SIDE`, as further rows and columns.
 """
 
 import triton
@@ -10,12 +13,13 @@ import triton.language as tl
 
 from batonserve.kernels import packing
 from batonserve.kernels.gpu.experts import find_members
-from batonserve.kernels.gpu.launch import await_inputs, prefetch
+from batonserve.kernels.gpu.launch import await_inputs, prefetch_rows
 from batonserve.kernels.gpu.matmul import corner
 from batonserve.kernels.gpu.rowwise import gated
-from batonserve.kernels.gpu.unpacking import RUN, excess, field, from_quads, load_run
+from batonserve.kernels.gpu.unpacking import RUN, byte, from_quads, halves, in_units, load_run, nibble, unit
 
 WHOLE, FRACTIONAL = tl.constexpr(1), tl.constexpr(2)
+PIECES, IN_TURN, SIDE_BY_SIDE = tl.constexpr(4), tl.constexpr(1), tl.constexpr(2)
 _SPAN, _HALF = tl.constexpr(packing.SPAN), tl.constexpr(packing.SPAN // 2)
 
 
@@ -63,21 +67,87 @@ def _add_runs(
         k = start + offset
         if offset // (RUN * fields) * RUN * fields == offset:
             words = load_run(codes_at + tl.multiple_of(k // 8 * BITS, 2 * RUN))
-        weights = field(words, offset // RUN % fields, BITS, kind)
-        if depth < RUN:
-            weights = weights.reshape(sums.shape[0], 2, depth).permute(0, 2, 1).split()[offset // depth % 2]
-        if GROUP:
-            if offset % GROUP == 0:
-                scale, zero = _steps(steps_at, k, STRIDE, GROUP, ZEROS)
-            if BITS == 4 and ZEROS == WHOLE:
-                weights -= zero + excess(kind)
-            elif BITS == 4:  # adding the excess to the zero would round its fraction away
-                weights = weights - excess(kind) - zero
-            elif ZEROS:
-                weights -= zero
-            weights *= scale
+        part = halves(words)[offset // depth % 2] if depth < RUN else words
+        if GROUP and offset % GROUP == 0:
+            scale, zero = _steps(steps_at, k, STRIDE, GROUP, ZEROS)
+        if BITS == 4:
+            weights = nibble(part, offset // RUN % fields, scale, zero, ZEROS == WHOLE)
+        else:
+            weights = byte(part, offset // RUN % fields, tl.int8, kind)
+            if GROUP:
+                weights = (weights - in_units(zero) if ZEROS else weights) * scale
         sums = tl.dot(weights, _inputs(x_at, present, k, depth, WIDTH), sums, input_precision="ieee")
     return sums
+
+
+@triton.jit
+def _sum_piece(
+    codes_at: tl.tensor,
+    steps_at: tl.tensor,
+    line: tl.tuple,
+    x_at: tl.tensor,
+    x_scales_at: tl.tensor,
+    x_rows: tl.tensor,
+    present: tl.tensor,
+    first: tl.tensor,
+    LENGTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ZEROS: tl.constexpr,
+    TILE_K: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    """The product over `LENGTH` inputs from `first` on, with a row for each of the weight's."""
+    kind: tl.constexpr = x_at.dtype.element_ty
+    sums = tl.zeros((codes_at.shape[0], x_at.shape[0]), tl.int32 if kind == tl.int8 and not GROUP else tl.float32)
+    for start in tl.range(0, LENGTH, TILE_K, num_stages=STAGES):
+        for step in tl.static_range(0, TILE_K, _SPAN):
+            k = first + start + step
+            if BITS == 2:
+                for half in tl.static_range(0, _SPAN, _HALF):
+                    quads = tl.load(codes_at[:, None] + (tl.multiple_of((k + half) // 4, 16) + tl.arange(0, 16)))
+                    weights = from_quads(quads, line[0], line[1], kind)
+                    weights *= _steps(steps_at, k + half, STRIDE, GROUP, ZEROS)[0]
+                    sums = tl.dot(weights, _inputs(x_at, present, k + half, _HALF, WIDTH), sums, input_precision="ieee")
+            elif kind.primitive_bitwidth > 8:
+                sums = _add_runs(sums, codes_at, steps_at, x_at, present, k, WIDTH, STRIDE, BITS, GROUP, ZEROS)
+            elif BITS == 4:
+                pairs = tl.load(codes_at[:, None] + (tl.multiple_of(k // 2, _HALF) + tl.arange(0, _HALF)))
+                scale, zero = _steps(steps_at, k, STRIDE, GROUP, ZEROS)
+                low, high = (pairs & 15).to(kind) - zero.to(kind), (pairs >> 4).to(kind) - zero.to(kind)
+                whole = tl.dot(low, _inputs(x_at, present, k, _HALF, WIDTH))
+                whole = tl.dot(high, _inputs(x_at, present, k + _HALF, _HALF, WIDTH), whole, out_dtype=tl.int32)
+                sums = tl.fma(whole.to(tl.float32), tl.broadcast_to(scale, sums.shape), sums)
+            else:
+                weights = tl.load(codes_at[:, None] + (k + tl.arange(0, _SPAN)))
+                values = _inputs(x_at, present, k, _SPAN, WIDTH)
+                if GROUP:
+                    tokens = tl.load(x_scales_at + k // _SPAN * x_rows, present)
+                    scale = _steps(steps_at, k, STRIDE, GROUP, ZEROS)[0] * tokens[None, :]
+                    sums = tl.fma(tl.dot(weights, values), scale, sums)
+                else:
+                    sums = tl.dot(weights, values, sums, out_dtype=tl.int32)
+    return sums.to(tl.float32)
+
+
+@triton.jit
+def _for_each_piece(values: tl.tensor) -> tl.tensor:
+    return tl.broadcast_to(values[None, :], (PIECES, values.shape[0])).reshape(PIECES * values.shape[0])
+
+
+@triton.jit
+def _add_pieces(sums: tl.tensor) -> tl.tensor:
+    """From the product of each piece of the weight with each piece of the input, of which only like ones count."""
+    rows: tl.constexpr = sums.shape[0] // PIECES
+    tokens: tl.constexpr = sums.shape[1] // PIECES
+    like = tl.arange(0, PIECES * rows)[:, None] // rows == tl.arange(0, PIECES * tokens)[None, :] // tokens
+    pieces = tl.sum(tl.where(like, sums, 0.0).reshape(PIECES * rows, PIECES, tokens), 1)
+    evens, odds = pieces.reshape(2, 2, rows, tokens).permute(2, 3, 0, 1).split()
+    first, third = evens.split()
+    second, fourth = odds.split()
+    return 0.0 + first + second + third + fourth
 
 
 @triton.jit
@@ -103,6 +173,7 @@ def _tile(
     BAND: tl.constexpr,
     ZEROS: tl.constexpr,
     GATED: tl.constexpr,
+    CUT: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
     STAGES: tl.constexpr,
@@ -110,52 +181,40 @@ def _tile(
     CHAINED: tl.constexpr,
 ) -> None:
     """`TILE_N` outputs from `first` on, for the rows `source` of `x`. Gate and up take turns in a gated tile's rows."""
-    halves: tl.constexpr = 2 if GATED else 1
-    rows: tl.constexpr = EXPERTS * halves * OUTPUTS
+    sides: tl.constexpr = 2 if GATED else 1
+    rows: tl.constexpr = EXPERTS * sides * OUTPUTS
     inputs: tl.constexpr = (WIDTH + _SPAN - 1) // _SPAN * _SPAN
+    length: tl.constexpr = inputs // PIECES if CUT else inputs
     stride: tl.constexpr = rows // BAND * (2 if ZEROS else 1)
-    kind: tl.constexpr = x.dtype.element_ty
-    index = tl.arange(0, halves * TILE_N)
-    row = (expert * halves + index % halves) * OUTPUTS + tl.minimum(first + index // halves, OUTPUTS - 1)
-    codes_at, x_at = codes + row.to(tl.int64) * (inputs * BITS // 8), x + source.to(tl.int64) * WIDTH
-    steps_at = steps + row // BAND * (2 if ZEROS else 1)
-    if BITS == 2:
-        slope, offset = tl.load(lines + row)[:, None], tl.load(lines + rows + row)[:, None]
-    if AHEAD:
-        prefetch(codes_at[:, None] + tl.minimum(tl.arange(0, AHEAD // 64) * 128, inputs * BITS // 8 - 1)[None, :])
+    lanes: tl.constexpr = PIECES if CUT == SIDE_BY_SIDE else 1
+    index = tl.arange(0, lanes * sides * TILE_N)
+    lane, row = index // (sides * TILE_N), _weight_rows(index % (sides * TILE_N), expert, first, OUTPUTS, sides)
+    codes_at = codes + row.to(tl.int64) * (inputs * BITS // 8) + lane * (length * BITS // 8)
+    steps_at = steps + row // BAND * (2 if ZEROS else 1) + lane * (length // GROUP * stride if GROUP else 0)
+    x_at, wanted = x + source.to(tl.int64) * WIDTH, present
+    if lanes > 1:
+        x_at = x + _for_each_piece(source).to(tl.int64) * WIDTH
+        x_at += tl.arange(0, lanes * source.shape[0]) // source.shape[0] * length
+        wanted = _for_each_piece(present)
+    line = (tl.load(lines + row)[:, None], tl.load(lines + rows + row)[:, None]) if BITS == 2 else (0, 0)
+    prefetch_rows(codes_at, length * BITS // 16, AHEAD)
+    row = _weight_rows(tl.arange(0, sides * TILE_N), expert, first, OUTPUTS, sides)
+    row_scales = None if GROUP else tl.load(steps + row)[:, None]
     await_inputs(CHAINED)
-    sums = tl.zeros((halves * TILE_N, source.shape[0]), tl.int32 if kind == tl.int8 and not GROUP else tl.float32)
-    for start in tl.range(0, inputs, TILE_K, num_stages=STAGES):
-        for step in tl.static_range(0, TILE_K, _SPAN):
-            k = start + step
-            if BITS == 2:
-                for half in tl.static_range(0, _SPAN, _HALF):
-                    quads = tl.load(codes_at[:, None] + (tl.multiple_of((k + half) // 4, 16) + tl.arange(0, 16)))
-                    weights = from_quads(quads, slope, offset, kind)
-                    weights *= _steps(steps_at, k + half, stride, GROUP, ZEROS)[0]
-                    sums = tl.dot(weights, _inputs(x_at, present, k + half, _HALF, WIDTH), sums, input_precision="ieee")
-            elif kind.primitive_bitwidth > 8:
-                sums = _add_runs(sums, codes_at, steps_at, x_at, present, k, WIDTH, stride, BITS, GROUP, ZEROS)
-            elif BITS == 4:
-                pairs = tl.load(codes_at[:, None] + (tl.multiple_of(k // 2, _HALF) + tl.arange(0, _HALF)))
-                scale, zero = _steps(steps_at, k, stride, GROUP, ZEROS)
-                low, high = (pairs & 15).to(kind) - zero.to(kind), (pairs >> 4).to(kind) - zero.to(kind)
-                whole = tl.dot(low, _inputs(x_at, present, k, _HALF, WIDTH))
-                whole = tl.dot(high, _inputs(x_at, present, k + _HALF, _HALF, WIDTH), whole, out_dtype=tl.int32)
-                sums = tl.fma(whole.to(tl.float32), tl.broadcast_to(scale, sums.shape), sums)
-            else:
-                weights = tl.load(codes_at[:, None] + (k + tl.arange(0, _SPAN)))
-                values = _inputs(x_at, present, k, _SPAN, WIDTH)
-                if GROUP:
-                    tokens = tl.load(x_scales + k // _SPAN * x_rows + source, present)
-                    scale = _steps(steps_at, k, stride, GROUP, ZEROS)[0] * tokens[None, :]
-                    sums = tl.fma(tl.dot(weights, values), scale, sums)
-                else:
-                    sums = tl.dot(weights, values, sums, out_dtype=tl.int32)
-    result = sums.to(tl.float32)
+    operands = codes_at, steps_at, line, x_at, 0 if x_scales is None else x_scales + source, x_rows, wanted
+    if CUT == IN_TURN:
+        result = tl.zeros((sides * TILE_N, source.shape[0]), tl.float32)
+        for start in range(0, inputs, length):
+            result += _sum_piece(*operands, start, length, WIDTH, stride, BITS, GROUP, ZEROS, TILE_K, STAGES)
+    else:
+        result = _sum_piece(*operands, 0, length, WIDTH, stride, BITS, GROUP, ZEROS, TILE_K, STAGES)
+    if lanes > 1:
+        result = _add_pieces(result)
+    if BITS != 2:
+        result *= 1 / unit(x.dtype.element_ty)
     if not GROUP:
-        result *= tl.load(steps_at)[:, None]
-    if kind == tl.int8:
+        result *= row_scales
+    if x.dtype.element_ty == tl.int8:
         result *= tl.load(x_scales + source, present)[None, :]
     if bias is not None:
         result += tl.load(bias + row)[:, None]
@@ -165,6 +224,13 @@ def _tile(
         result = gated(gate, up).to(out.dtype.element_ty)
     column = first + tl.arange(0, TILE_N)[None, :]
     tl.store(out + target.to(tl.int64)[:, None] * OUTPUTS + column, result, present[:, None] & (column < OUTPUTS))
+
+
+@triton.jit
+def _weight_rows(
+    index: tl.tensor, expert: tl.tensor, first: tl.tensor, OUTPUTS: tl.constexpr, HALVES: tl.constexpr
+) -> tl.tensor:
+    return (expert * HALVES + index % HALVES) * OUTPUTS + tl.minimum(first + index // HALVES, OUTPUTS - 1)
 
 
 @triton.jit(do_not_specialize=["x_rows"])
@@ -189,6 +255,7 @@ def packed_linear(
     BAND: tl.constexpr,
     ZEROS: tl.constexpr,
     GATED: tl.constexpr,
+    CUT: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -209,6 +276,6 @@ def packed_linear(
     if expert < EXPERTS:
         _tile(
             x, x_scales, x_rows, codes, steps, lines, bias, out, slot // SLOTS_A_ROW, slot, present, expert, first,
-            WIDTH, EXPERTS, OUTPUTS, BITS, GROUP, BAND, ZEROS, GATED, TILE_N, TILE_K, STAGES, AHEAD,
+            WIDTH, EXPERTS, OUTPUTS, BITS, GROUP, BAND, ZEROS, GATED, CUT, TILE_N, TILE_K, STAGES, AHEAD,
             CHAINED and counts is None,
         )  # fmt: skip

@@ -37,6 +37,18 @@ def in_bands(weight: Matrix) -> bool:
     return weight.packing is not None and weight.packing.scales.shape[1] != len(weight.data)
 
 
+def in_pieces(weight: Matrix, groups: Groups | None) -> bool:
+    """Whether K is cut. That changes the bits, so it depends on nothing that a batch or a rank can change."""
+    assert weight.packing
+    scheme = weight.packing.scheme
+    return not (groups or scheme.activations or weight.inputs % (packed.PIECES.value * max(scheme.group, SPAN)))
+
+
+def needs_four_warps(weight: Matrix) -> bool:
+    """Hopper sums these codes in one order in its four-warp product, and in another in its one-warp product."""
+    return weight.packing is not None and weight.packing.scheme.codes in ("float8", "int2")
+
+
 class PackedProducts:
     def __init__(self, backend: Backend, launch: Launcher, card: Card, dtype: DType, tiles: Tiles) -> None:
         self._backend, self._launch, self._card, self._dtype, self._tiles = backend, launch, card, dtype, tiles
@@ -78,26 +90,27 @@ class PackedProducts:
         grouping = *lists, count, most, slots // len(x)
         zeros = 0 if packing.scales.shape[2] == 1 else (packed.FRACTIONAL if scheme.fractional else packed.WHOLE).value
         shape = x.shape[1], outputs, _BITS[scheme.codes], scheme.group, float8.BAND if in_bands(weight) else 1, zeros
-        depth, ahead = math.gcd(tile.k, padded(weight.inputs)), tile.ahead if launch.chained and not groups else 0
+        cut = (packed.SIDE_BY_SIDE if tile.style == "pieces" else packed.IN_TURN).value * in_pieces(weight, groups)
+        depth = math.gcd(tile.k, weight.inputs // packed.PIECES.value if cut else padded(weight.inputs))
+        tiling = gated, cut, tile.m, breadth, depth, tile.stages, tile.ahead if launch.chained and not groups else 0
         launch(
             packed.packed_linear,
             (down * cdiv(outputs, breadth),),
-            *(x, x_scales, len(x), *matrix, out, *grouping, *shape, gated, tile.m, breadth, depth, tile.stages, ahead),
+            *(x, x_scales, len(x), *matrix, out, *grouping, *shape, *tiling),
             num_warps=tile.warps,
         )
 
     def plain(self, weight: Matrix, groups: Groups | None, out: Tensor) -> Tile:
-        """These choices have not been timed.
-
-        Hopper sums float8 differently in its four-warp product and its one-warp one, so float8 always fills the first.
-        """
+        """A tile that suits any card and shape."""
         assert weight.packing
         roomy, scheme, slots = self._card.capability[0] in (9, 10), weight.packing.scheme, out.size // out.shape[-1]
         rows, experts = (slots / groups.everyone, min(slots, len(groups.counts))) if groups else (slots, 1)
         if self._dtype == "float32" and not scheme.activations:
             return Tile(16, 64, SPAN, 4, 1)
+        if rows <= 16 and in_pieces(weight, groups):
+            return Tile(max(2, next_power_of_2(slots)), 16, 2 * SPAN if rows <= 4 else SPAN, 4, 3, "pieces")
         if rows <= 16:
-            narrow = scheme.codes != "float8" and experts * weight.outputs < 64 * self._card.processors
+            narrow = not needs_four_warps(weight) and experts * weight.outputs < 64 * self._card.processors
             return Tile(16, 32 if narrow else 64, 2 * SPAN, 2 if narrow else 4, 5 if roomy else 3, ahead=512)
         if rows <= 128:
             return Tile(64, 64, SPAN, 4, 4 if roomy else 3)

@@ -9,7 +9,7 @@ from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.gpu import attention
-from batonserve.kernels.gpu.launch import Launcher, tiled
+from batonserve.kernels.gpu.launch import Launcher, tiled, triton_type
 from batonserve.kernels.interface import Dimensions
 from batonserve.kernels.tensor import Tensor
 
@@ -35,11 +35,12 @@ class PagedAttention:
         narrow, wide = (max(rows, next_power_of_2(group)) for rows in (16, 64))
         hopper = card.capability[0] == 9
         deepest = max(1, min(3 if hopper else 2, 2**15 // (dimensions.block_size * dimensions.head_size)))
-        self.prefill = QueryTile(wide, wide // 16, deepest, hopper)
-        # One warp spends the least energy on a key, which decides a large batch on a card at its power limit.
-        # Hopper's four-warp product is mostly padding here, and still ends a segment sooner.
-        self.decode_many = QueryTile(narrow, narrow // 16, min(deepest, 2), hopper)
-        self.decode_few = QueryTile(wide, wide // 16, deepest) if hopper else self.decode_many
+        self.prefill = self.decode_few = self.decode_many = QueryTile(wide, wide // 16, deepest, hopper)
+        # Hopper's four-warp product is mostly padding in a decode, and still ends a segment sooner than one warp does.
+        # With codes it does not, since each of the four warps would unpack them all.
+        if dimensions.kv_codes or not hopper:
+            self.decode_few = QueryTile(narrow, narrow // 16, deepest, hopper)
+            self.decode_many = QueryTile(narrow, narrow // 16, min(deepest, 2), hopper)
         if dimensions.dtype == "float32":  # no tensor cores, so rows are summed alike only in tiles of one shape
             self.prefill = self.decode_few = self.decode_many = QueryTile(narrow, 4, 1)
         self.layout = dimensions.layout(self.prefill.rows // group, segment)
@@ -48,40 +49,29 @@ class PagedAttention:
 
     def __call__(self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor, rule: Rule) -> None:
         """A graph fixes its grids before the work is known, so programs loop over the lists, and may find no item."""
-        heads, size = self._dimensions.heads, self._dimensions.head_size
-        if batch.mixed:
-            self._walk(
-                attention.prefill,
-                self.prefill,
-                cdiv(len(qkv), self.layout.tile_tokens) + 8,
-                rule,
-                qkv,
-                cache,
-                batch,
-                out,
-            )
-        decodes = min(len(qkv), self._dimensions.max_seqs)
-        tile = self.decode_few if decodes <= _FEW_SEQUENCES else self.decode_many
-        programs = max(4 * decodes, self._least_programs)
-        self._walk(attention.decode, tile, programs, rule, qkv, cache, batch, batch.partials, *self._partials)
-        rows, stride = (1, 32) if decodes <= 4 else (4, 4)
-        arguments = batch.words, batch.positions, batch.partials, *self._partials, out, heads, size, self.layout.segment
-        self._launch.for_rows(len(qkv))(attention.fold_segments, (decodes, cdiv(heads, rows)), *arguments, rows, stride)
+        dimensions, launch, segment = self._dimensions, self._launch.for_rows(len(qkv)), self.layout.segment
+        heads, kv_heads, size, block = (
+            dimensions.heads,
+            dimensions.kv_heads,
+            dimensions.head_size,
+            dimensions.block_size,
+        )
+        codes = dimensions.kv_codes and triton_type(dimensions.kv_codes)
+        cache = (
+            cache.view((cache.size // size, size // 2), "int16") if codes else cache.view((cache.size // size, size))
+        )
 
-    def _walk(
-        self,
-        kernel: Any,
-        tile: QueryTile,
-        programs: int,
-        rule: Rule,
-        qkv: Tensor,
-        cache: Tensor,
-        batch: Batch,
-        *more: Tensor,
-    ) -> None:
-        (_, _, kv_heads, _, size), block = cache.shape, self._dimensions.block_size
-        cache_tiles = tiled(cache.view((cache.size // size, size)), block, size) if tile.tma else None
-        arguments = qkv, cache, cache_tiles, batch.words, batch.positions, batch.tables, *more
-        shape = self._dimensions.heads, kv_heads, size, block, self.layout.segment, tile.rows, *rule
-        launch = self._launch.for_rows(len(qkv))
-        launch(kernel, (kv_heads, programs), *arguments, *shape, num_warps=tile.warps, num_stages=tile.stages)
+        def walk(kernel: Any, tile: QueryTile, programs: int, *more: Tensor) -> None:
+            cache_tiles = tiled(cache, block, cache.shape[1]) if tile.tma else None
+            arguments = qkv, cache, cache_tiles, batch.words, batch.positions, batch.tables, out, *more
+            shape = heads, kv_heads, size, block, segment, tile.rows, *rule, codes
+            launch(kernel, (kv_heads, programs), *arguments, *shape, num_warps=tile.warps, num_stages=tile.stages)
+
+        if batch.mixed:
+            walk(attention.prefill, self.prefill, cdiv(len(qkv), self.layout.tile_tokens) + 8)
+        decodes, partials = min(len(qkv), dimensions.max_seqs), (batch.partials, *self._partials)
+        tile = self.decode_few if decodes <= _FEW_SEQUENCES else self.decode_many
+        walk(attention.decode, tile, max(4 * decodes, self._least_programs), *partials)
+        rows, stride = (1, 32) if decodes <= 4 else (4, 4)
+        arguments = batch.words, batch.positions, *partials, out, heads, size, segment, rows, stride
+        launch(attention.fold_segments, (decodes, cdiv(heads, rows)), *arguments)

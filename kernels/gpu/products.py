@@ -42,7 +42,9 @@ class Products:
         if tile.style == "pointers":
             launch(matmul.linear, (programs,), x, weight.data, weight.bias, out, *shape, **options)
             return
-        tiles = tiled_operands(x, weight, out, tile.m, tile.n, tile.k)
+        first = 1 << tile.n.bit_length() - 1
+        more = tiled_operands(x, weight, out, tile.m, tile.n - first, tile.k)[1:] if tile.n > first else (None, None)
+        tiles = *tiled_operands(x, weight, out, tile.m, first, tile.k), *more
         swapped, persistent = tile.style == "swapped", tile.style == "persistent"
         grid = (min(programs, self._processors) if persistent else programs,)
         launch(matmul.linear_tma, grid, *tiles, weight.data, weight.bias, *shape, swapped, persistent, **options)

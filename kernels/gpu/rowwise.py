@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from batonserve.kernels import draws
-from batonserve.kernels.gpu.launch import await_inputs
+from batonserve.kernels.gpu.launch import COMPILED, await_inputs
 from batonserve.kernels.gpu.rounding import rounded, scale_for
 
 _RESULT_WORDS = tl.constexpr(draws.RESULT_WORDS)
@@ -91,7 +91,25 @@ def gated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr = False) -> tl.tens
     """SwiGLU of two values that are already rounded to the model's type. GELU has a cubic inside the sigmoid."""
     gate = gate.to(tl.float32)
     inner = gate * (1.5957691216 + 0.0713548163 * gate * gate) if GELU else gate
-    return gate / (1.0 + tl.exp(-inner)) * up.to(tl.float32)
+    below = 1.0 + tl.exp2(inner * -1.4426950408889634)
+    if COMPILED:  # a division takes six instructions more, while the tensor cores wait
+        sigmoid = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [below], tl.float32, True, 1)
+    else:
+        sigmoid = 1.0 / below
+    return gate * sigmoid * up.to(tl.float32)
+
+
+@triton.jit
+def gated_sums(gate: tl.tensor, up: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """The same of a product's sums. Rounded one by one, they would queue for the slow conversion unit."""
+    if COMPILED and tl.bfloat16 == TYPE:
+        gate, up = tl.inline_asm_elementwise(
+            "{.reg .b32 both; cvt.rn.bf16x2.f32 both, $2, $3; and.b32 $0, both, 0xffff0000; shl.b32 $1, both, 16;}",
+            "=r,=r,r,r", [gate, up], (tl.float32, tl.float32), is_pure=True, pack=1,
+        )  # fmt: skip
+        return gated(gate, up)
+    else:
+        return gated(gate.to(TYPE), up.to(TYPE))
 
 
 @triton.jit
@@ -161,7 +179,7 @@ def rope_store(
     if gains is not None:
         gain = gains + tl.where(head < HEADS, 0, SIZE) + pair
         low_gain, high_gain = tl.load(gain).to(tl.float32), tl.load(gain + half).to(tl.float32)
-    await_inputs(CHAINED)
+    await_inputs(CHAINED, EARLY=True)  # attention has lists to read before it needs this
 
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE + pair
     plain_low, plain_high = tl.load(source, live, other=0.0), tl.load(source + half, live, other=0.0)

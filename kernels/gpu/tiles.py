@@ -3,7 +3,6 @@
 Choices that `baton bench tune` measured are read from JSON files, so that start-up searches for nothing.
 """
 
-import bisect
 import os
 import re
 from collections.abc import Iterator
@@ -27,7 +26,7 @@ class Tile(msgspec.Struct, frozen=True, array_like=True):
     k: int
     warps: int
     stages: int
-    style: Literal["pointers", "tma", "swapped", "persistent"] = "pointers"
+    style: Literal["pointers", "tma", "swapped", "persistent", "pieces"] = "pointers"
     ahead: int = 0
     """How many 16-bit words of each row of the weight are fetched into L2 before the input is ready."""
 
@@ -78,14 +77,14 @@ class Tiles:
     def __init__(self, card: Card, dtype: DType) -> None:
         self._card = card
         self._dtype = dtype
+        self._roomy = card.capability[0] in (9, 10)  # over 200 KiB of shared memory, against about 100
         self.tuned: dict[str, list[Choice]] = {}
         if dtype != "float32":
             self.tuned = read_tiles(_SHIPPED / "sm{}{}.json".format(*card.capability)) | read_tiles(user_file(card))
 
     def find(self, name: str, rows: int) -> Choice | None:
-        if choices := self.tuned.get(name):
-            return choices[min(bisect.bisect_left(choices, rows, key=lambda choice: choice.rows), len(choices) - 1)]
-        return None
+        choices = self.tuned.get(name, [])
+        return next((choice for choice in choices if rows <= choice.rows), None)
 
     def choose(self, rows: int, outputs: int, inputs: int, gated: bool) -> Choice:
         if tuned := self.find(product_name(outputs, inputs, gated), rows):
@@ -96,17 +95,18 @@ class Tiles:
         """A tile that suits any card and shape."""
         if self._dtype == "float32":
             return Tile(16 if rows <= 16 else 64, 64, 32, 4, 2)
-        roomy = self._card.capability[0] in (9, 10)  # over 200 KiB of shared memory, against about 100
-        stages = 4 if roomy else 3
+        stages = 4 if self._roomy else 3
         if rows > 128:
             return Tile(128, 64 if gated or rows * outputs < 2**21 else 128, 64, 8, stages)
         m = max(16, 1 << (rows - 1).bit_length())
         if gated or outputs < 64 * self._card.processors:
-            return Tile(m, 32, 256 if roomy and m <= 32 and not gated else 128 if m <= 64 else 64, 4, stages)
+            return Tile(m, 32, 256 if self._roomy and m <= 32 and not gated else 128 if m <= 64 else 64, 4, stages)
         return Tile(m, 64, 128 if m <= 64 else 64, 4, stages)
 
     def narrow(self, rows: int) -> Tile:
         """For a router, whose few outputs would leave most processors idle in wider tiles."""
+        if rows <= 64 and self._roomy and self._dtype != "float32":
+            return Tile(16, 16, 512, 2, 5, ahead=2048)
         return Tile(16, 16, 256, 2, 3) if rows <= 256 else Tile(64, 32, 128, 4, 3)
 
 
@@ -138,6 +138,8 @@ def candidates(card: Card, rows: int, gated: bool) -> Iterator[Tile]:
     if rows <= 512:
         middling = [(32, 128, 4), (32, 256, 4), (64, 64, 4), (64, 128, 4), (64, 128, 8), (128, 64, 4), (128, 64, 8)]
         yield from family("tma" if hopper else "pointers", ms, [*middling, (256, 64, 8)], [0, 256] if hopper else [0])
+        if hopper and rows > 128:  # two strips
+            yield from family("tma", ms[:2], [(96, 64, 4), (160, 64, 4), (192, 64, 4)], [0])
         if hopper and rows <= 128 and not gated:
             yield from family("swapped", [snug // 2, snug], [(64, 128, 4), (128, 64, 4)], [256])
     if rows > 64:

@@ -32,38 +32,92 @@ def load_run(at: tl.tensor) -> tl.tensor:
     return words.reshape(rows, 4, 4, 2).permute(0, 2, 1, 3).reshape(rows, RUN)
 
 
+@triton.jit
+def halves(matrix: tl.tensor) -> tl.tuple:
+    """The left and the right. No value changes its thread."""
+    return matrix.reshape(matrix.shape[0], 2, matrix.shape[1] // 2).permute(0, 2, 1).split()
+
+
 @triton.constexpr_function
 def excess(dtype: tl.dtype) -> int:
     """The least number of this type whose mantissa counts in ones."""
     return 2**dtype.fp_mantissa_width
 
 
+@triton.constexpr_function
+def unit(dtype: tl.dtype) -> float:
+    """What `byte` and `nibble` give for a 1.
+
+    A bfloat16 whose bits are a number below 256 is that number times 2^-133, so one multiply-add makes it a weight.
+    No bfloat16 is large enough to undo all of that factor, and the rest is undone after the product.
+    """
+    return 2.0**-16 if dtype == tl.bfloat16 else 1.0
+
+
+@triton.jit
+def in_units(values: tl.tensor) -> tl.tensor:
+    """Triton keeps only six decimal places of a bfloat16 constant, so this one is made from a float32."""
+    return values * tl.full((1, 1), unit(values.dtype), tl.float32).to(values.dtype)
+
+
+@triton.jit
+def _bits(
+    words: tl.tensor, SHIFT: tl.constexpr, MASK: tl.constexpr, FLIPPED: tl.constexpr, TYPE: tl.constexpr
+) -> tl.tensor:
+    """Some of each word's bits, as those of a 16-bit float. The conversion unit would be several times too slow."""
+    if COMPILED:  # two words an instruction, which the compiler does not find by itself
+        return tl.inline_asm_elementwise(
+            f"shr.u32 $0, $1, {SHIFT}; lop3.b32 $0, $0, {MASK * 0x10001}, {FLIPPED * 0x10001}, 0x6a;",
+            "=r,r", [words], tl.bfloat16 if tl.bfloat16 == TYPE else tl.float16, is_pure=True, pack=2,
+        )  # fmt: skip
+    else:
+        return (words >> SHIFT & MASK ^ FLIPPED).to(TYPE, bitcast=True)
+
+
 @triton.jit
 def _marked(words: tl.tensor, SHIFT: tl.constexpr, MASK: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
-    """Some bits plus the excess. They are set into its mantissa, since the conversion unit is several times too slow.
-
-    Bit 7 is past bfloat16's mantissa. It doubles the excess of 128, which comes to the same.
-    """
+    """Some bits plus the excess."""
     if tl.float32 == TYPE:
         return (words >> SHIFT & MASK).to(TYPE) + excess(TYPE)
     else:
-        mark: tl.constexpr = 0x4300 if tl.bfloat16 == TYPE else 0x6400
-        if COMPILED:  # two words an instruction, which the compiler does not find by itself
-            return tl.inline_asm_elementwise(
-                f"shr.u32 $0, $1, {SHIFT}; lop3.b32 $0, $0, {MASK * 0x10001}, {mark * 0x10001}, 0xea;",
-                "=r,r", [words], tl.bfloat16 if tl.bfloat16 == TYPE else tl.float16, is_pure=True, pack=2,
-            )  # fmt: skip
-        else:
-            return (words >> SHIFT & MASK | mark).to(TYPE, bitcast=True)
+        return _bits(words, SHIFT, MASK, 0x4300 if tl.bfloat16 == TYPE else 0x6400, TYPE)
 
 
 @triton.jit
-def field(words: tl.tensor, INDEX: tl.constexpr, BITS: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
-    """Signed bytes come out as they are, and nibbles with the excess."""
-    if BITS == 8:
-        return _marked(words, 8 * INDEX, 127, TYPE) - _marked(words, 8 * INDEX, 128, TYPE)
+def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.bfloat16, True, 2)
+
+
+@triton.jit
+def byte(words: tl.tensor, INDEX: tl.constexpr, CODES: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    """Each word's low or high byte, which is an int8 or a float8, in `unit`s."""
+    if tl.bfloat16 == TYPE and tl.int8 == CODES:
+        factor, offset = tl.full((1, 1), 2.0**133 * unit(TYPE), TYPE), in_units(tl.full((1, 1), -128, TYPE))
+        return _fma(_bits(words, 8 * INDEX, 255, 128, TYPE), factor, offset)
+    elif tl.bfloat16 == TYPE:  # the sign is spread over the high byte, so that one shift moves it and the rest
+        moved = tl.inline_asm_elementwise(
+            f"prmt.b32 $0, $1, 0, {0xA280 + 0x1111 * INDEX}; shl.b32 $0, $0, 4; and.b32 $0, $0, 0x87f087f0;",
+            "=r,r", [words], tl.bfloat16, is_pure=True, pack=2,
+        )  # fmt: skip
+        return _fma(moved, tl.full((1, 1), 2.0**120 * unit(TYPE), TYPE), tl.full((1, 1), 0.0, TYPE))
+    elif tl.float16 == TYPE and tl.int8 == CODES:
+        return _bits(words, 8 * INDEX, 255, 0x6480, TYPE) - (excess(TYPE) + 128)
     else:
-        return _marked(words, 4 * INDEX, 15, TYPE)
+        return (words >> 8 * INDEX).to(tl.uint8).to(CODES, bitcast=True).to(TYPE)
+
+
+@triton.jit
+def nibble(words: tl.tensor, INDEX: tl.constexpr, scale: tl.tensor, zero: tl.tensor, WHOLE: tl.constexpr) -> tl.tensor:
+    """`(code - zero) * scale` for one of each word's four codes, in `unit`s. In bfloat16, `zero * scale` is rounded."""
+    kind: tl.constexpr = scale.dtype
+    if kind == tl.bfloat16:
+        place: tl.constexpr = 16 if INDEX % 2 else 1
+        factor, offset = scale * (2.0**133 * unit(kind) / place), in_units(scale) * -zero
+        return _fma(_bits(words, INDEX // 2 * 8, 15 * place, 0, kind), factor, offset)
+    elif WHOLE:
+        return (_marked(words, 4 * INDEX, 15, kind) - (zero + excess(kind))) * scale
+    else:  # adding the excess to the zero would round its fraction away
+        return (_marked(words, 4 * INDEX, 15, kind) - excess(kind) - zero) * scale
 
 
 @triton.jit

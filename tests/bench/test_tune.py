@@ -5,11 +5,11 @@ import pytest
 from rig import HAS_GPU
 from tiny import plan_for
 
-from batonserve.bench import tune_bursts
-from batonserve.bench.inputs import scattered_batch
+from batonserve.bench import tune, tune_bursts
+from batonserve.bench.inputs import gpu_kernels, scattered_batch
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.gpu.launch import Launcher, card_of
-from batonserve.kernels.gpu.tiles import Tile, user_file, write_tiles
+from batonserve.kernels.gpu.tiles import Tile, read_tiles, user_file, write_tiles
 from batonserve.kernels.torch_backend import TorchBackend
 from batonserve.models.decoder import Decoder
 from batonserve.models.weights import DummyWeights
@@ -51,4 +51,24 @@ def test_a_model_runs_the_tiles_that_won(checkpoints, monkeypatch, tmp_path, qua
 @pytest.mark.parametrize("quantised", [False, True])
 def test_there_are_candidates_for_every_size(quantised):
     for rows in np.geomspace(0.05, 8192, 30):
-        assert len({*tune_bursts.candidates(rows, quantised, True, False)}) >= 4
+        assert len({*tune_bursts.candidates(rows, quantised, True, None)}) >= 4
+
+
+@pytest.mark.gpu
+def test_a_search_on_a_card_stores_a_choice_for_each_product_and_size(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(tune, "ROWS", (16, 256))
+    monkeypatch.setattr(tune.tiles, "candidates", lambda *_: [Tile(16, 32, 128, 4, 3), Tile(64, 64, 64, 4, 3)])
+    plan = plan_for("qwen3-0.6b", device="cuda", load_format="dummy", max_model_len=128, max_num_seqs=256)
+    found = read_tiles(tune.run(plan, print))
+    assert [[choice.rows for choice in choices] for choices in found.values()] == [[16, 256]] * 5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("shape", "format"), [("qwen3-8b", "wint4"), ("qwen3-8b", "wint8"), ("qwen3-30b-a3b", None)])
+def test_stored_tiles_for_codes_and_experts_give_the_bits_of_the_plain_ones(shape, format):
+    plan = plan_for(shape, device="cuda", load_format="dummy", max_model_len=128, quantization=format)
+    kernels = gpu_kernels(plan)
+    for product in tune_bursts.products(plan, kernels):
+        for choice in kernels.products.tiles.tuned.get(product.name, []):
+            assert choice.tile in product.timings(choice.rows, [choice.tile]), (product.name, choice)

@@ -22,11 +22,11 @@ LLM_SETTINGS = {"device": "cpu", "backend": BACKEND, "cpu_threads": 1, "num_gpu_
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_tokens_and_experts_are_the_same_whatever_the_engine_does(checkpoints, device):
-    build = functools.partial(engine_for, checkpoints.mixture(), enable_return_routed_experts=True, **device)
-    expected = alone(build(pipelined=False), RECORDS)
-    crowded = build(
-        pipelined=True, max_num_batched_tokens=23, block_size=16, max_model_len=170, num_gpu_blocks_override=12
+    build = functools.partial(
+        engine_for, checkpoints.mixture(), enable_return_routed_experts=True, block_size=16, **device
     )
+    expected = alone(build(pipelined=False), RECORDS)
+    crowded = build(pipelined=True, max_num_batched_tokens=23, max_model_len=170, num_gpu_blocks_override=12)
     assert generate(crowded, RECORDS) == expected and crowded.scheduler.preemptions
     warm = build()
     assert generate(warm, RECORDS) == generate(warm, RECORDS) == expected

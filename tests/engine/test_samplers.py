@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from steered import shaped, shaped_records
-from tiny import DEVICES, engine_for, essence, generate, prompt, record
+from tiny import DEVICES, engine_for, essence, prompt, record
 from wire import Wire
 
 from batonserve import RequestError, SamplingParams
@@ -59,7 +59,7 @@ def test_in_a_crowd_with_overlapped_steps_and_preemption(build, records, expecte
 def test_resumed_from_its_record_which_needs_mu(build, records, expected):
     engine, later = build(), [resumed(each, answer[:11]) for each, answer in zip(records, expected, strict=True)]
     assert answers(engine, later) == [answer[11:] for answer in expected]
-    assert generate(engine, [msgspec.structs.replace(later[0], mu=None)])[0] != [step[:-1] for step in expected[0][11:]]
+    assert answers(engine, [msgspec.structs.replace(later[0], mu=None)])[0] != expected[0][11:]
 
 
 def test_all_but_mirostat_are_drafted_for(build, records, expected):

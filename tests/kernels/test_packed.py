@@ -89,6 +89,26 @@ def test_a_row_has_the_same_bits_among_any_others(kind, name):
         assert np.array_equal(through(x[first : first + count]), whole[first : first + count])
 
 
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("name", ["wint8", "wint4", "gguf4"])
+def test_pieces_side_by_side(name, gated):
+    rig = Rig(("triton", "float16"))
+    (packed, matrix), x = matrix_of(rig, name, 24 * (1 + gated), 512), rig.values(3, 512)
+    rig.kernels.packed.run(rig.put(x), matrix, None, out := rig.poison(3, 24), Tile(2, 16, 128, 4, 3, "pieces"))
+    assert_close(rig, name, rig.get(out), swiglu(product(x, packed)) if gated else product(x, packed))
+
+
+@pytest.mark.parametrize("kind", SETS)
+@pytest.mark.parametrize("name", ["gptq4", "gptq8"])
+def test_a_weight_is_exact_where_its_type_can_hold_it(kind, name):
+    rig = Rig(kind)
+    packed = replace(matrix_of(rig, name, 16, 128)[0], bias=None)
+    packed.scales[:] = 2.0 ** rig.random.integers(-9, 0, packed.scales.shape)
+    matrix = rig.kernels.packed_matrix(packed, 1, rig.backend.upload)
+    rig.kernels.linear(rig.put(np.eye(128)), matrix, out := rig.poison(128, 16))
+    assert np.array_equal(rig.get(out), product(np.eye(128), packed))
+
+
 def test_large_tiles():
     rig = Rig(("triton", "float16"))
     (packed, matrix), x, out = matrix_of(rig, "wint4", 136, 512), rig.values(140, 512), rig.poison(140, 136)

@@ -16,15 +16,15 @@ def cache_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("style", ["pointers", "tma", "swapped", "persistent"])
-def test_each_style_of_product_with_ragged_edges(style, gated):
+@pytest.mark.parametrize(("style", "width"), [("pointers", 64), ("tma", 96), ("swapped", 64), ("persistent", 48)])
+def test_each_style_of_product_with_ragged_edges(style, width, gated):
     rig = Rig(("triton", "float16"))
     if HAS_GPU and style != "pointers" and rig.backend.card().capability < (9, 0):
         pytest.skip("needs Hopper's copy engine")
     x, weight, bias = rig.values(70, 200), rig.values(176, 200, scale=0.1), rig.values(176)
     out, expected = rig.poison(71, 88 if gated else 176), x @ weight.T + bias
     matrix = rig.kernels.matrix(rig.put(weight), rig.put(bias))
-    rig.kernels.products.run(rig.put(x), matrix, out[:70], Tile(64, 64, 64, 4, 3, style, ahead=256))
+    rig.kernels.products.run(rig.put(x), matrix, out[:70], Tile(64, width, 64, 4, 3, style, ahead=256))
     gate, up = np.split(expected, 2, axis=1)
     rig.assert_close(rig.get(out)[:70], gate / (1 + np.exp(-gate)) * up if gated else expected)
     assert np.isnan(rig.get(out)[70]).all()
@@ -35,13 +35,13 @@ def test_every_stored_tile_gives_the_bits_of_the_plain_one():
     rig = Rig(("triton", "bfloat16"))
     kernels, products = rig.kernels, rig.kernels.products
     for name, choices in products.tiles.tuned.items():
-        if "," in name:  # quantised or grouped, which the tuner has checked
+        if "," in name:  # quantised or grouped, which are tested with their tuner
             continue
         outputs, inputs = map(int, name.split()[0].split("x"))
         gated = name.endswith("gated")
         weight = kernels.matrix(kernels.normal((outputs * (1 + gated), inputs), 0, 0.02))
         for choice in choices:
-            rows = choice.rows - 3
+            rows = max(choice.rows - 3, 1)
             x, found, expected = (
                 kernels.normal((rows, width), key, 1.0) for key, width in enumerate([inputs, outputs, outputs])
             )
@@ -55,7 +55,8 @@ def test_a_users_tiles_override_the_shipped_ones_product_by_product():
     mine = [Choice(16, Tile(16, 32, 64, 4, 3), False), Choice(64, Tile(64, 32, 64, 4, 3, "tma", 256), True)]
     tiles.write_tiles(tiles.user_file(HOPPER), HOPPER, {"4096x4096": mine})
     merged = Tiles(HOPPER, "bfloat16")
-    assert [merged.choose(rows, 4096, 4096, False) for rows in (1, 16, 17, 999)] == [mine[0], mine[0], mine[1], mine[1]]
+    assert [merged.choose(rows, 4096, 4096, False) for rows in (1, 16, 17, 64)] == [mine[0], mine[0], mine[1], mine[1]]
+    assert merged.choose(65, 4096, 4096, False).tile == merged.plain(65, 4096, False)
     assert merged.choose(1, 6144, 4096, False) == shipped.tuned["6144x4096"][0]
     assert merged.choose(1, 80, 80, False).tile == merged.plain(1, 80, False)
 
