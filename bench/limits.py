@@ -12,6 +12,8 @@ from batonserve.kernels.interface import Dimensions, Kernels
 from batonserve.kernels.tensor import nbytes
 from batonserve.models.config import ModelConfig
 
+_COPY_TRIES = 30
+
 
 @dataclass(frozen=True)
 class Ceilings:
@@ -48,7 +50,8 @@ def measure_ceilings(kernels: Kernels) -> Ceilings:
     backend, side = kernels.backend, 8192
     source = kernels.normal((8 * side, side), 0, 1.0)
     target = backend.empty(source.shape, source.dtype)
-    copy = seconds(backend, lambda: backend.copy(target, source))
+    # For a while after much memory was freed, copies are slower by a seventh.
+    copy = min(seconds(backend, lambda: backend.copy(target, source)) for _ in range(_COPY_TRIES))
     product = seconds(backend, lambda: backend.matmul(source[:side], source[side : 2 * side], target[:side]), 3, 3)
     return Ceilings(2 * source.nbytes / copy, 2 * side**3 / product)
 

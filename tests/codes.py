@@ -33,6 +33,14 @@ def rounded(x, kind):
     return torch.tensor(x / scale).to(torch.float8_e4m3fn).double().numpy() * scale
 
 
+def untied(x):
+    """With 0 for each value that lies halfway between two of its span's float8 codes, and may round either way."""
+    spans = x.reshape(-1, 128)
+    scaled = torch.tensor(448 * spans / np.abs(spans).max(1, keepdims=True))
+    below, above = ((scaled * (1 + nudge)).to(torch.float8_e4m3fn).float().numpy() for nudge in (-1e-5, 1e-5))
+    return np.where(below == above, spans, 0).reshape(x.shape)
+
+
 def product(x, packed):
     weights, scheme = values_of(packed), packed.scheme
     x = x if packed.order is None else x[:, packed.order]

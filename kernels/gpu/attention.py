@@ -18,7 +18,7 @@ import triton.language as tl
 from batonserve.kernels import batch
 from batonserve.kernels.gpu.launch import await_inputs, peek
 from batonserve.kernels.gpu.rowwise import capped
-from batonserve.kernels.gpu.unpacking import byte, halves, unit
+from batonserve.kernels.gpu.unpacking import byte, halves, shortfall, unit
 
 _TILE_COUNT, _TILES_AT = tl.constexpr(batch.TILE_COUNT), tl.constexpr(batch.TILES_AT)
 _SEGMENT_COUNT, _SEGMENTS_AT = tl.constexpr(batch.SEGMENT_COUNT), tl.constexpr(batch.SEGMENTS_AT)
@@ -102,7 +102,8 @@ def _walk(
         if CODES is not None:
             steps = (cache + (slot + BLOCK).to(tl.int64) * width).to(tl.pointer_type(tl.float32)) + tl.arange(0, BLOCK)
             scores *= (tl.load(steps) * (1 / unit(query.dtype)))[None, :]  # a mask would break up these loads
-            value_steps = tl.load(steps + KV_HEADS * height * size // 4) * (1 / unit(query.dtype))
+            value_steps = tl.load(steps + KV_HEADS * height * size // 4)
+            value_steps *= shortfall(CODES, query.dtype) / unit(query.dtype)
             if positions is not None:
                 value_steps = tl.where(key_positions < length, value_steps, 0.0)
         if CAP > 0:
@@ -177,6 +178,7 @@ def prefill(
         offset = tl.minimum(token, count - 1)
         row = (first_row + offset).to(tl.int64)
         query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + element)
+        query *= shortfall(CODES, query.dtype)
         whole, blocks = (start + 1) // BLOCK, tl.cdiv(start + count, BLOCK)
         at, length, done, now = start + offset, start + count, _fresh(ROWS, SIZE), _fresh(ROWS, SIZE)
         inner = 0
@@ -262,6 +264,7 @@ def decode(
         slot = (tl.load(partials + row) + segment).to(tl.int64) * HEADS + head
         await_inputs(CHAINED)  # this late, so that the loads above overlap the kernel before
         query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + element, real[:, None], other=0.0)
+        query *= shortfall(CODES, query.dtype)
         first = segment * span
         stop, at = tl.minimum(first + span, position // BLOCK + 1), tl.full((ROWS,), position, tl.int32)
         now = _fresh(ROWS, SIZE)

@@ -108,7 +108,10 @@ class PackedProducts:
         if self._dtype == "float32" and not scheme.activations:
             return Tile(16, 64, SPAN, 4, 1)
         if rows <= 16 and in_pieces(weight, groups):
-            return Tile(max(2, next_power_of_2(slots)), 16, 2 * SPAN if rows <= 4 else SPAN, 4, 3, "pieces")
+            height, alone = max(2, next_power_of_2(slots)), roomy and weight.outputs <= 32 * self._card.processors
+            if height <= 4:  # a program that is alone on its processor must have more on the way
+                return Tile(height, 32 if alone else 16, 2 * SPAN, 4, 3, "pieces")
+            return Tile(height, 32, SPAN, 4, 5 if alone else 3, "pieces")
         if rows <= 16:
             narrow = not needs_four_warps(weight) and experts * weight.outputs < 64 * self._card.processors
             return Tile(16, 32 if narrow else 64, 2 * SPAN, 2 if narrow else 4, 5 if roomy else 3, ahead=512)

@@ -54,6 +54,12 @@ def unit(dtype: tl.dtype) -> float:
     return 2.0**-16 if dtype == tl.bfloat16 else 1.0
 
 
+@triton.constexpr_function
+def shortfall(codes: tl.dtype | None, dtype: tl.dtype) -> float:
+    """What `byte` leaves out. The product's other operand has fewer values, so it is multiplied by this instead."""
+    return 2.0**120 * unit(dtype) if codes == tl.float8e4nv and dtype == tl.bfloat16 else 1.0
+
+
 @triton.jit
 def in_units(values: tl.tensor) -> tl.tensor:
     """Triton keeps only six decimal places of a bfloat16 constant, so this one is made from a float32."""
@@ -90,16 +96,15 @@ def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def byte(words: tl.tensor, INDEX: tl.constexpr, CODES: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
-    """Each word's low or high byte, which is an int8 or a float8, in `unit`s."""
+    """Each word's low or high byte, which is an int8 or a float8, in `unit`s but for its `shortfall`."""
     if tl.bfloat16 == TYPE and tl.int8 == CODES:
         factor, offset = tl.full((1, 1), 2.0**133 * unit(TYPE), TYPE), in_units(tl.full((1, 1), -128, TYPE))
         return _fma(_bits(words, 8 * INDEX, 255, 128, TYPE), factor, offset)
     elif tl.bfloat16 == TYPE:  # the sign is spread over the high byte, so that one shift moves it and the rest
-        moved = tl.inline_asm_elementwise(
+        return tl.inline_asm_elementwise(
             f"prmt.b32 $0, $1, 0, {0xA280 + 0x1111 * INDEX}; shl.b32 $0, $0, 4; and.b32 $0, $0, 0x87f087f0;",
             "=r,r", [words], tl.bfloat16, is_pure=True, pack=2,
         )  # fmt: skip
-        return _fma(moved, tl.full((1, 1), 2.0**120 * unit(TYPE), TYPE), tl.full((1, 1), 0.0, TYPE))
     elif tl.float16 == TYPE and tl.int8 == CODES:
         return _bits(words, 8 * INDEX, 255, 0x6480, TYPE) - (excess(TYPE) + 128)
     else:

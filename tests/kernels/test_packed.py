@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from codes import HADAMARD, from_float8, product, rounded, values_of
+from codes import HADAMARD, from_float8, product, rounded, untied, values_of
 from rig import ALL_SETS, EXACT_SETS, HAS_GPU, TOLERANCE, Rig
 
 from batonserve.kernels.cpu.packed import round_run
@@ -65,7 +65,7 @@ def test_grouped_products(kind, name):
     packed, matrix = matrix_of(rig, name, 24, 256, experts=3)
     groups = Groups(rig.ints(np.zeros(3)), rig.ints(np.zeros((3, 4))))
     rig.kernels.group(rig.ints(choices), groups)
-    for x, finish in ((rig.values(3, 256), swiglu), (rig.values(3, 2, 256), lambda y: y)):
+    for x, finish in ((untied(rig.values(3, 256)), swiglu), (untied(rig.values(3, 2, 256)), lambda y: y)):
         by_slot = np.broadcast_to(x.reshape(3, -1, 256), (3, 2, 256)).reshape(6, 256)
         expected = finish(product(by_slot, packed).reshape(6, 3, 24)[np.arange(6), choices.ravel()])
         rig.kernels.grouped_linear(rig.put(x), matrix, groups, out := rig.poison(3, 2, expected.shape[1]))
