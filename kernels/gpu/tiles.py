@@ -54,6 +54,12 @@ def user_file(card: Card) -> Path:
     return cache / "baton" / "tiles" / (re.sub(r"\W+", "-", card.name).lower() + ".json")
 
 
+def _files(card: Card) -> list[Path]:
+    """Ours for the card's family, ours for the card, and the user's. A product's last mention holds."""
+    mine = user_file(card)
+    return [_SHIPPED / "sm{}{}.json".format(*card.capability), _SHIPPED / mine.name, mine]
+
+
 def read_tiles(path: Path) -> dict[str, list[Choice]]:
     if not path.exists():
         return {}
@@ -80,7 +86,7 @@ class Tiles:
         self._roomy = card.capability[0] in (9, 10)  # over 200 KiB of shared memory, against about 100
         self.tuned: dict[str, list[Choice]] = {}
         if dtype != "float32":
-            self.tuned = read_tiles(_SHIPPED / "sm{}{}.json".format(*card.capability)) | read_tiles(user_file(card))
+            self.tuned = {name: choices for path in _files(card) for name, choices in read_tiles(path).items()}
 
     def find(self, name: str, rows: int) -> Choice | None:
         choices = self.tuned.get(name, [])

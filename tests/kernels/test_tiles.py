@@ -61,6 +61,12 @@ def test_a_users_tiles_override_the_shipped_ones_product_by_product():
     assert merged.choose(1, 80, 80, False).tile == merged.plain(1, 80, False)
 
 
+def test_a_cards_own_shipped_tiles_override_those_of_its_family():
+    family, own = (Tiles(card, "bfloat16").tuned for card in (HOPPER, Card("NVIDIA H200", (9, 0), 132, 0)))
+    assert own.keys() == family.keys()
+    assert 0 < sum(own[name] != family[name] for name in own) < len(own)
+
+
 @pytest.mark.parametrize(
     ("text", "message"), [("{", "Cannot read"), ('{"version": 2, "card": "", "products": {}}', "version 2")]
 )
