@@ -7,6 +7,7 @@ import asyncio
 import functools
 import logging
 import os
+import socket
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -192,14 +193,19 @@ def build_application(blueprint: Blueprint) -> Any:
 
 
 def _prepare_replica(environment: dict[str, str]) -> str:
-    """Serve opens a gRPC port in each replica on every interface, with no setting to prevent it.
+    """Mend two sockets that Serve opens after a replica's constructor, and has no setting for.
 
-    It does so after the replica's constructor, so this is in time to keep that port on the node's address.
+    Its gRPC port would be on every interface. Its HTTP port would lack SO_REUSEADDR, so that the closed connections of
+    the last ingress would keep the next one from the port, which Serve then never tries again.
     """
-    from ray.serve._private import replica
+    from ray.serve._private import http_util, replica
 
     host, add_port = _prepare_process(environment), replica.add_port_to_grpc_server
     replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", host))
+    http_util.set_socket_reuse_port = lambda sock: sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    replica.start_asgi_http_server = lambda *arguments, **options: http_util.start_asgi_http_server(
+        *arguments, **options | {"enable_so_reuseport": True}
+    )
     return host
 
 

@@ -1,11 +1,13 @@
 """`baton serve`: the other ways to start, and the ways to fail."""
 
+import contextlib
 import os
 import shutil
 import socket
 
+import httpx
 import pytest
-from served import ENVIRONMENT, Served, baton
+from served import ENVIRONMENT, Served, baton, eventually
 from tiny import alone, engine_for, prompt, record
 
 from batonserve.cluster.local import local_blueprint
@@ -27,6 +29,26 @@ def test_undivided_with_the_registry_in_memory_from_a_config_file(checkpoints, t
         assert list(served.answer(request)) == [step[:2] for step in alone(engine_for(served.model), [request])[0]]
         assert served.cluster()["registry"] == "memory"
         assert [(worker["role"], worker["kv_bytes_received"]) for worker in served.workers()] == [("decode", 0)]
+
+
+@pytest.mark.slow
+def test_connections_that_linger_keep_neither_a_new_ingress_nor_a_new_start_from_the_port(checkpoints):
+    request, flags = record(prompt(20), seed=1), ("--device", "cpu", "--prefill", 0)
+    with Served(checkpoints.get(), *flags) as served:
+
+        def healthy():
+            with contextlib.suppress(httpx.TransportError):
+                return served.http.get("/health").is_success
+
+        expected = list(served.answer(request))  # the client keeps its connection, so the server's end closes first
+        ingress = next(p for p in served.processes() if "baton:ingress" in " ".join(p.cmdline()))
+        ingress.kill()
+        ingress.wait()
+        served.client.close()
+        assert eventually(healthy)
+    served.http.close()
+    with Served(checkpoints.get(), *flags, port=served.port) as served:
+        assert list(served.answer(request)) == expected
 
 
 @pytest.mark.parametrize(
