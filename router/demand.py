@@ -27,6 +27,8 @@ _STEP_SHARE = 0.7
 class Need:
     replicas: float
     why: str
+    for_bursts: float = 0.0
+    """The part of it that only lateness asks for, and not the load."""
 
 
 @dataclass
@@ -108,8 +110,12 @@ class Demand:
             )
             prompts = Need(offered / _BUSY, why)
             needs["decode"] = Need(needs["decode"].replicas * max(offered / served, 1) ** _DECODE_GROWTH, why)
-        needs[pool] = max(needs[pool], prompts, self._lateness(scaling, pool), key=_replicas)
-        return needs | {role: Need(needs[role].replicas / self._gang, needs[role].why) for role in ROLES}
+        needs[pool] = load = max(needs[pool], prompts, key=_replicas)
+        if (late := self._lateness(scaling, pool)).replicas > load.replicas:
+            needs[pool] = Need(late.replicas, late.why, late.replicas - load.replicas)
+        for role in ROLES:
+            needs[role] = Need(needs[role].replicas / self._gang, needs[role].why, needs[role].for_bursts / self._gang)
+        return needs
 
     def _arriving(self, seconds: float) -> tuple[float, float]:
         """The workers that prompts keep busy, and that they would if none were deferred."""

@@ -6,6 +6,7 @@ from collections import deque
 from batonserve.messages import Role, WorkerReport
 from batonserve.router.demand import Demand, Need
 from batonserve.router.readings import IngressReport
+from batonserve.router.regrets import Regrets
 from batonserve.router.roles import ROLES, Counts, other
 from batonserve.scaling import DEPLOYMENTS, Deployment, Scaling
 
@@ -21,9 +22,11 @@ class Planner:
     def __init__(self) -> None:
         self._demand = Demand()
         self._needs: deque[tuple[float, dict[Deployment, Need]]] = deque()
-        self._sizes: dict[Deployment, tuple[float, int]] = {}  # since when, and how many
+        self._sizes: dict[Deployment, tuple[float, int]] = {}  # when each last grew, and how many it has
         self._peaks: dict[Deployment, deque[tuple[float, float]]] = {}  # each later and lower than the one before
         self._taken_at = dict.fromkeys(ROLES, -math.inf)  # when each pool last took a worker from the other
+        self._regrets = {name: Regrets() for name in DEPLOYMENTS}
+        self._borrowed = False  # a prefill worker, which is yet to be replaced
 
     def plan(
         self, now: float, scaling: Scaling, wanted: Counts, workers: list[WorkerReport], ingresses: list[IngressReport]
@@ -33,36 +36,63 @@ class Planner:
             return None
         self._demand.observe(now, workers, ingresses)
         self._remember(now, scaling, wanted)
+        borrowed, self._borrowed = self._borrowed, False
+        if borrowed and _room(scaling, wanted) and wanted["prefill"] < scaling.prefill.max_replicas:
+            return wanted | {"prefill": wanted["prefill"] + 1}, "More prefill: to replace the worker that turned"
         for name in DEPLOYMENTS:
             bounds = scaling.bounds(name)
             if bounds.min_replicas == bounds.max_replicas:
                 continue
             if need := self._least(now, name, bounds.upscale_delay_s):
                 count = bounds.clamp(math.ceil(need.replicas - 1e-6))
-                if count > wanted[name] and (grown := self._grow(now, scaling, wanted, name, count, need)):
+                if count > wanted[name] and (grown := self._grow(now, scaling, wanted, workers, name, count, need)):
+                    self._regrets[name].grew(now, bounds.downscale_delay_s)
                     return grown
-            for delays, slack in _SLACKS:
-                seconds = delays * bounds.downscale_delay_s
-                if now - self._sizes[name][0] >= bounds.downscale_delay_s and (need := self._most(now, name, seconds)):
-                    count = max(
-                        self._floor(scaling, name), math.ceil(need.replicas + slack * need.replicas**0.5 - 0.05)
-                    )
-                    if count < wanted[name]:
-                        return wanted | {name: count}, f"Less {name}: for {seconds:g} s at most {need.why}"
+            if shrunk := self._shrink(now, scaling, wanted, name):
+                return shrunk
+        return None
+
+    def _shrink(self, now: float, scaling: Scaling, wanted: Counts, name: Deployment) -> tuple[Counts, str] | None:
+        delay, regrets = scaling.bounds(name).downscale_delay_s, self._regrets[name]
+        for delays, slack in _SLACKS:
+            if now - self._sizes[name][0] >= delay and (need := self._most(now, name, delays * delay)):
+                ample = math.ceil(need.replicas + slack * need.replicas**0.5 - 0.05)
+                if (count := max(ample, self._floor(scaling, name), regrets.floor(now, need.replicas))) < wanted[name]:
+                    regrets.shrank(now, count, need.replicas)
+                    return wanted | {name: count}, f"Less {name}: for {delays * delay:g} s at most {need.why}"
         return None
 
     def _grow(
-        self, now: float, scaling: Scaling, wanted: Counts, name: Deployment, count: int, need: Need
+        self,
+        now: float,
+        scaling: Scaling,
+        wanted: Counts,
+        workers: list[WorkerReport],
+        name: Deployment,
+        count: int,
+        need: Need,
     ) -> tuple[Counts, str] | None:
         if name == "ingress":
             return wanted | {name: count}, f"More ingress: {need.why}"
-        if room := scaling.most_workers - wanted["prefill"] - wanted["decode"]:
-            return wanted | {name: min(count, wanted[name] + room)}, f"More {name}: {need.why}"
-        if not (theirs := self._can_take(now, scaling, wanted, name, need)):
+        if room := _room(scaling, wanted):
+            if not (name == "decode" and self._can_borrow(now, scaling, wanted, workers)):
+                return wanted | {name: min(count, wanted[name] + room)}, f"More {name}: {need.why}"
+            self._borrowed, why = True, f"rather than wait for a new one: {need.why}"
+        elif theirs := self._can_take(now, scaling, wanted, name, need):
+            why = f"within the budget: {need.why}, and {theirs.why}"
+        else:
             return None
         self._taken_at[name], giver = now, other(name)
-        reason = f"A worker turns from {giver} to {name}, within the budget: {need.why}, and {theirs.why}"
-        return wanted | {name: wanted[name] + 1, giver: wanted[giver] - 1}, reason
+        turned = wanted | {name: wanted[name] + 1, giver: wanted[giver] - 1}
+        return turned, f"A worker turns from {giver} to {name}, {why}"
+
+    def _can_borrow(self, now: float, scaling: Scaling, wanted: Counts, workers: list[WorkerReport]) -> bool:
+        """A prefill worker turns at once, and at no cost. A decode worker would have to move its answers."""
+        ready = sum(worker.state == "ready" and worker.role == "prefill" and not worker.rank for worker in workers)
+        loads = [need.replicas - need.for_bursts for need in self._past(now, "prefill", _SHIFT_SECONDS)]
+        spare = max(loads, default=math.inf) <= wanted["prefill"] - 1
+        rested = now - max(self._taken_at.values()) >= _SHIFT_SECONDS
+        return spare and rested and ready >= wanted["prefill"] > scaling.prefill.min_replicas
 
     def _can_take(self, now: float, scaling: Scaling, wanted: Counts, role: Role, need: Need) -> Need | None:
         """The other pool's need, if with one worker less it would still be under less strain than this one is."""
@@ -89,8 +119,8 @@ class Planner:
         while len(self._needs) > 1 and self._needs[1][0] <= now - longest:
             self._needs.popleft()
         for name in DEPLOYMENTS:
-            if name not in self._sizes or self._sizes[name][1] != wanted[name]:
-                self._sizes[name] = now, wanted[name]
+            grown_at, size = self._sizes.get(name, (now, wanted[name]))
+            self._sizes[name] = now if wanted[name] > size else grown_at, wanted[name]
             peaks = self._peaks.setdefault(name, deque([(now, wanted[name])]))  # what it starts with was thought needed
             used = min(needs[name].replicas, wanted[name])
             while peaks and peaks[-1][1] <= used:
@@ -110,3 +140,7 @@ class Planner:
         if self._needs[0][0] > now - seconds:
             return []
         return [needs[name] for time, needs in self._needs if time >= now - seconds]
+
+
+def _room(scaling: Scaling, wanted: Counts) -> int:
+    return scaling.most_workers - wanted["prefill"] - wanted["decode"]

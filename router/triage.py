@@ -15,7 +15,7 @@ from batonserve.scaling import Scaling
 
 POLL_SECONDS = 0.02
 """How often the longest waiter looks for slack."""
-_USABLE, _SLACK = 0.72, 0.15
+_USABLE, _SLACK = 0.78, 0.07
 """Shares of the first-token objective: what the estimate may take, and the queue that counts as none."""
 _FULL, _ROOMY = 0.96, 0.88
 """Of a decode worker. The rest is for its sequences to grow into."""

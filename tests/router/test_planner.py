@@ -90,6 +90,36 @@ def test_within_a_budget_roles_follow_the_load_without_flapping():
     assert all("within the budget" in why for _, _, why in decisions[1:]) and decisions[2][0] > 200
 
 
+def test_a_spare_prefill_worker_turns_to_decode_at_once_and_is_replaced():
+    slow = {"prefill.downscale_delay_s": 600, "decode.max_replicas": 2}
+    _, turned, replaced = decide(steady(4000, 1500, 4, 0, 90), slow, ONE_EACH | {"prefill": 3})
+    assert (turned[1], replaced[1], replaced[0] - turned[0]) == ((2, 2), (3, 2), 1) and "rather than wait" in turned[2]
+
+
+@pytest.mark.parametrize("changes", [{"prefill.min_replicas": 3}, {"prefill.downscale_delay_s": 600}])
+def test_a_prefill_pool_at_its_bound_or_busy_lends_nothing(changes):
+    prompts = [] if "prefill.min_replicas" in changes else steady(8000, 1, 7, 0, 90)
+    arrivals = sorted(steady(4000, 1500, 4, 0, 90) + prompts, key=lambda arrival: arrival.seconds)
+    sizes = [sizes for _, sizes, _ in decide(arrivals, changes, ONE_EACH | {"prefill": 3})]
+    assert min(prefill for prefill, _ in sizes) == 3 and sizes[-1][1] > 1
+
+
+def test_a_size_that_proved_too_small_is_avoided_until_the_load_falls_further_or_time_passes():
+    def sizes(streams):
+        planner, wanted, seen = Planner(), ONE_EACH | {"ingress": 3}, []
+        scaling = Scaling.around(ONE_EACH, {"ingress": {"max_replicas": 9, "streams": 100, "downscale_delay_s": 10}})
+        for now, count in enumerate(streams):
+            if planned := planner.plan(now, scaling, wanted, [], [IngressReport("a", count)]):
+                wanted = planned[0]
+                seen.append(wanted["ingress"])
+        return seen
+
+    wave = [100] * 30 + [280] * 30
+    assert sizes(wave * 3) == [2, 3]
+    assert sizes(wave + [60] * 25) == [2, 3, 2]
+    assert sizes(wave + [100] * 250) == [2, 3, 2]
+
+
 def test_ingresses_follow_the_streams_after_their_delay():
     planner, scaling = Planner(), Scaling.around(ONE_EACH, {"ingress": {"max_replicas": 9, "upscale_delay_s": 5}})
     plans = [planner.plan(now, scaling, ONE_EACH, [], [IngressReport("a", 1500)]) for now in range(6)]
