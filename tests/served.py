@@ -39,8 +39,8 @@ def baton(*arguments, **options):
 
 
 class Served:
-    def __init__(self, model, *flags, command=BATON, environment=ENVIRONMENT, host="127.0.0.1", key="none", port=0):
-        self.model, self.port = str(model), port or free_port()
+    def __init__(self, model, *flags, command=BATON, environment=ENVIRONMENT, host="127.0.0.1", key="none"):
+        self.model, self.port = str(model), free_port()
         self.url = f"http://{host}:{self.port}"
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")

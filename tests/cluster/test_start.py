@@ -10,7 +10,7 @@ import pytest
 from served import ENVIRONMENT, Served, baton, eventually
 from tiny import alone, engine_for, prompt, record
 
-from batonserve.cluster.local import local_blueprint
+from batonserve.cluster.local import check_before_download, local_blueprint
 from batonserve.cluster.processes import free_port
 from batonserve.engine.plan import make_plan
 from batonserve.settings import make_settings
@@ -33,22 +33,21 @@ def test_undivided_with_the_registry_in_memory_from_a_config_file(checkpoints, t
 
 @pytest.mark.slow
 def test_connections_that_linger_keep_neither_a_new_ingress_nor_a_new_start_from_the_port(checkpoints):
-    request, flags = record(prompt(20), seed=1), ("--device", "cpu", "--prefill", 0)
-    with Served(checkpoints.get(), *flags) as served:
+    body = {"prompt": prompt(20), "seed": 1, "max_tokens": 4, "return_token_ids": True}
+    with Served(checkpoints.get(), "--device", "cpu", "--prefill", 0) as served:
 
         def healthy():
             with contextlib.suppress(httpx.TransportError):
                 return served.http.get("/health").is_success
 
-        expected = list(served.answer(request))  # the client keeps its connection, so the server's end closes first
+        expected = served.http.post("/v1/completions", json=body).json()["choices"]  # and the connection stays open
         ingress = next(p for p in served.processes() if "baton:ingress" in " ".join(p.cmdline()))
         ingress.kill()
         ingress.wait()
-        served.client.close()
         assert eventually(healthy)
+        assert served.http.post("/v1/completions", json=body).json()["choices"] == expected
     served.http.close()
-    with Served(checkpoints.get(), *flags, port=served.port) as served:
-        assert list(served.answer(request)) == expected
+    check_before_download(make_settings(model="toy", port=served.port))  # raises if the port cannot be had
 
 
 @pytest.mark.parametrize(
