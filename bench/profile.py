@@ -104,7 +104,7 @@ def fit(profile: Profile) -> Profile:
     scale, free = totals.max(0).clip(1e-30), np.ones(totals.shape[1], bool)
     while (costs := np.linalg.lstsq(totals / scale * free, np.ones(len(totals)), rcond=1e-9)[0] * free).min() < 0:
         free[costs.argmin()] = False
-    step, *rest = (float(f"{abs(cost):.4g}") for cost in costs / scale)
+    step, *rest = (float(f"{abs(cost):.4g}") for cost in costs / scale)  # a dropped cost may be -0.0
     return msgspec.structs.replace(profile, costs=Costs(max(step, 1e-6), *rest))
 
 

@@ -96,9 +96,11 @@ def test_a_spare_prefill_worker_turns_to_decode_at_once_and_is_replaced():
     assert (turned[1], replaced[1], replaced[0] - turned[0]) == ((2, 2), (3, 2), 1) and "rather than wait" in turned[2]
 
 
-@pytest.mark.parametrize("changes", [{"prefill.min_replicas": 3}, {"prefill.downscale_delay_s": 600}])
-def test_a_prefill_pool_at_its_bound_or_busy_lends_nothing(changes):
-    prompts = [] if "prefill.min_replicas" in changes else steady(8000, 1, 7, 0, 90)
+@pytest.mark.parametrize(
+    ("changes", "prompts"),
+    [({"prefill.min_replicas": 3}, []), ({"prefill.downscale_delay_s": 600}, steady(8000, 1, 7, 0, 90))],
+)
+def test_a_prefill_pool_at_its_bound_or_busy_lends_nothing(changes, prompts):
     arrivals = sorted(steady(4000, 1500, 4, 0, 90) + prompts, key=lambda arrival: arrival.seconds)
     sizes = [sizes for _, sizes, _ in decide(arrivals, changes, ONE_EACH | {"prefill": 3})]
     assert min(prefill for prefill, _ in sizes) == 3 and sizes[-1][1] > 1
