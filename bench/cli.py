@@ -79,6 +79,7 @@ def speculation(
     temperature: Annotated[float, typer.Option(min=0, max=2)] = 0,
     max_tokens: Annotated[int, typer.Option(min=2)] = 200,
     copies: Annotated[int, typer.Option(min=1, max=4096, help="Send each prompt so many times at once.")] = 1,
+    rounds: Annotated[int, typer.Option(min=2, help="More of them narrow the gain's standard error.")] = 3,
     as_json: AsJson = False,
 ) -> None:
     """Time answers with and without --speculative-config, and a verification beside a plain step."""
@@ -87,7 +88,7 @@ def speculation(
 
     params = SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=0)
     plan = _plan(model, {"load_format": "auto"} | given)
-    show(speculation.run(plan, prompt or [], params, copies), speculation.table, as_json)
+    show(speculation.run(plan, prompt or [], params, copies, rounds), speculation.table, as_json)
 
 
 @app.command()

@@ -23,7 +23,7 @@ from batonserve.router.conversation import Conversation
 from batonserve.router.intake import Intake
 from batonserve.sampling_params import SamplingParams
 
-_CONTEXT, _STEPS, _VERIFIED, _ROUNDS = 1024, 40, 4, 3
+_CONTEXT, _STEPS, _VERIFIED = 1024, 40, 4
 _CODE = """def read_rows(path, limit):
     rows = []
     with open(path) as file:
@@ -55,7 +55,7 @@ class _Blind(Drafter):
         return {sequence: [0] * count for sequence, count in wanted.items()}
 
 
-def run(plan: Plan, files: list[Path], params: SamplingParams, copies: int) -> dict[str, Any]:
+def run(plan: Plan, files: list[Path], params: SamplingParams, copies: int, rounds: int = 3) -> dict[str, Any]:
     """Acceptance on dummy weights would mean nothing, so with those only the verification is timed."""
     real = plan.settings.load_format != "dummy"
     if real and not plan.settings.speculative_config:
@@ -70,7 +70,7 @@ def run(plan: Plan, files: list[Path], params: SamplingParams, copies: int) -> d
     for name, prompt in prompts.items() if real else ():
         chat = Conversation.check({"messages": [{"role": "user", "content": prompt}]})
         records = [*intake.chat(chat, params).choices()] * copies
-        results.append({"prompt": name} | _compare(engine, speculator, records))
+        results.append({"prompt": name} | _compare(engine, speculator, records, rounds))
     plain, verifying = (
         _step_seconds(engine, each) for each in (None, Speculator(engine.scheduler, _Blind(), Fixed(_VERIFIED - 1)))
     )
@@ -86,15 +86,15 @@ def table(report: dict[str, Any]) -> Table:
     for row in report["results"]:
         before, after = (row["tokens"] / row[name] for name in ("plain_seconds", "seconds"))
         accepted = f"{row['accepted'] / row['drafted']:.0%}" if row["drafted"] else "-"
-        speeds = f"{before:.1f}", f"{after:.1f}", f"{after / before:.2f}×"
+        speeds = f"{before:.1f}", f"{after:.1f}", f"{row['gain']:.3f} ± {row['gain_error']:.3f}"
         shown.add_row(row["prompt"], str(row["tokens"]), f"{row['drafted']:.0f}", accepted, *speeds)
     return shown
 
 
-def _compare(engine: Engine, speculator: Speculator | None, records: list[Record]) -> dict[str, float]:
-    """The two take turns, and each has its median time.
+def _compare(engine: Engine, speculator: Speculator | None, records: list[Record], rounds: int) -> dict[str, float]:
+    """The two take turns. The gain is the mean of each round's, which a host's drifting speed leaves alone.
 
-    That runs from the first token on, so a draft model's work on the prompt counts, and the target's does not.
+    A time runs from the first token on, so a draft model's work on the prompt counts, and the target's does not.
     """
 
     def answer(chosen: Speculator | None) -> tuple[list[tuple[str, int, int]], float]:
@@ -106,12 +106,15 @@ def _compare(engine: Engine, speculator: Speculator | None, records: list[Record
     scheduler = engine.scheduler
     scheduler.drafted_tokens = scheduler.accepted_tokens = 0
     list(engine.run([engine.prepare("", Record(records[0].tokens, records[0].prompt_length, _greedy(1)))]))
-    answers, seconds = zip(*map(answer, [None, speculator] * _ROUNDS), strict=True)
+    answers, seconds = zip(*map(answer, [None, speculator] * rounds), strict=True)
     if any(found != answers[0] for found in answers):
         raise BatonError("Speculation changed an answer.")
-    counts = {"drafted": scheduler.drafted_tokens / _ROUNDS, "accepted": scheduler.accepted_tokens / _ROUNDS}
-    times = {"plain_seconds": statistics.median(seconds[::2]), "seconds": statistics.median(seconds[1::2])}
-    return {"tokens": len(answers[0])} | counts | times
+    counts = {"drafted": scheduler.drafted_tokens / rounds, "accepted": scheduler.accepted_tokens / rounds}
+    plain, drafting = seconds[::2], seconds[1::2]
+    times = {"plain_seconds": statistics.mean(plain), "seconds": statistics.mean(drafting)}
+    gains = [before / after for before, after in zip(plain, drafting, strict=True)]
+    gain = {"gain": statistics.geometric_mean(gains), "gain_error": statistics.stdev(gains) / rounds**0.5}
+    return {"tokens": len(answers[0])} | counts | times | gain
 
 
 def _step_seconds(engine: Engine, speculator: Speculator | None) -> float:
