@@ -137,3 +137,19 @@ def test_a_burst_and_then_silence(served):
     spent = -sum(sum(process.cpu_times()[:2]) for process in processes)
     time.sleep(3)
     assert spent + sum(sum(process.cpu_times()[:2]) for process in processes) < 1  # a loop that spun would take 6
+
+
+def test_a_spare_prefill_worker_turns_to_decode_under_load_and_is_replaced(served):
+    order(served, "scale", "--prefill", 2, "--decode", 1)
+    settle(served, 2, 1)
+    spare = {worker["id"] for worker in served.workers("prefill")}
+    slow = "prefill.downscale_delay_s=600", "decode.downscale_delay_s=600"
+    order(served, "config", "set", "prefill.min_replicas=1", "decode.max_replicas=2", "decode.kv_pressure=0.1", *slow)
+    with load(served):
+        settle(served, 2, 2)
+    turned, replaced = (
+        decision["reason"] for decision in json.loads(order(served, "status", "--json"))["decisions"][-2:]
+    )
+    assert "rather than wait for a new one" in turned and replaced.startswith("More prefill: to replace")
+    assert len(spare & {worker["id"] for worker in served.workers("decode")}) == 1
+    assert eventually(served.clean)
