@@ -55,6 +55,10 @@ def order(served, *arguments):
     return result.stdout
 
 
+def reasons(served):
+    return [decision["reason"] for decision in json.loads(order(served, "status", "--json"))["decisions"]]
+
+
 def settle(served, prefill, decode):
     """Gives the workers' ids once there are these and no others."""
 
@@ -130,8 +134,8 @@ def test_a_burst_and_then_silence(served):
         assert settle(served, 1, 2) > before
     settle(served, 1, 1)
     eventually(served.clean)
-    reasons = [decision["reason"] for decision in json.loads(order(served, "status", "--json"))["decisions"][-2:]]
-    assert reasons[0].startswith("More decode: the KV caches are") and reasons[1].startswith("Less decode")
+    *_, grown, shrunk = reasons(served)
+    assert grown.startswith("More decode: the KV caches are") and shrunk.startswith("Less decode")
 
     processes = [psutil.Process(worker["pid"]) for worker in served.workers()]
     spent = -sum(sum(process.cpu_times()[:2]) for process in processes)
@@ -147,9 +151,7 @@ def test_a_spare_prefill_worker_turns_to_decode_under_load_and_is_replaced(serve
     order(served, "config", "set", "prefill.min_replicas=1", "decode.max_replicas=2", "decode.kv_pressure=0.1", *slow)
     with load(served):
         settle(served, 2, 2)
-    turned, replaced = (
-        decision["reason"] for decision in json.loads(order(served, "status", "--json"))["decisions"][-2:]
-    )
+    *_, turned, replaced = reasons(served)
     assert "rather than wait for a new one" in turned and replaced.startswith("More prefill: to replace")
     assert len(spare & {worker["id"] for worker in served.workers("decode")}) == 1
     assert eventually(served.clean)
