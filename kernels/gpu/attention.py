@@ -8,8 +8,6 @@ A softmax under way is a tuple of each row's peak, its mass, and its weighted su
 
 A quantised cache is multiplied as codes. Its scales go on the scores and on the weights, which are far fewer.
 It is read as 16-bit words, since shared memory can transpose those and not bytes.
-
-A row's sum must stay within one warp, or its order would differ: a tile has at least 16 rows for each warp.
 """
 
 import triton
@@ -34,24 +32,48 @@ def _elements(SIZE: tl.constexpr, CODES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """A tensor core takes 16 rows and 8 columns, so 8 rows go in as its columns. The bits are the same."""
+    if left.shape[0] < 16:
+        return tl.dot(right.T, left.T, None if sums is None else sums.T, input_precision="ieee").T
+    else:
+        return tl.dot(left, right, sums, input_precision="ieee")
+
+
+@triton.jit
+def _total(weights: tl.tensor) -> tl.tensor:
+    """Each row's sum, by pairs. The order of one `tl.sum` would depend on how the tile lies in the warps.
+
+    These pairs cost a prefill tile nothing more, since all but the last two are within a thread.
+    """
+    rows: tl.constexpr = weights.shape[0]
+    for _ in tl.static_range(4):
+        if weights.shape[1] > 8:
+            weights = tl.sum(weights.reshape(rows, 2, weights.shape[1] // 2), 1)
+    for _ in tl.static_range(2):
+        weights = tl.sum(weights.reshape(rows, weights.shape[1] // 2, 2), 2)
+    return tl.sum(weights, 1)
+
+
+@triton.jit
 def _scores(query: tl.tensor, keys: tl.tensor, CODES: tl.constexpr) -> tl.tensor:
     """Codes take two products. Joined into one operand, they would be summed in another order by narrow tiles."""
     if CODES is None:
-        return tl.dot(query, keys.T, input_precision="ieee")
+        return _dot(query, keys.T, None)
     else:
         even, odd = halves(query)
-        scores = tl.dot(even, byte(keys, 0, CODES, query.dtype).T, input_precision="ieee")
-        return tl.dot(odd, byte(keys, 1, CODES, query.dtype).T, scores, input_precision="ieee")
+        scores = _dot(even, byte(keys, 0, CODES, query.dtype).T, None)
+        return _dot(odd, byte(keys, 1, CODES, query.dtype).T, scores)
 
 
 @triton.jit
 def _add_values(sums: tl.tensor, weights: tl.tensor, values: tl.tensor, CODES: tl.constexpr) -> tl.tensor:
     if CODES is None:
-        return tl.dot(weights, values, sums, input_precision="ieee")
+        return _dot(weights, values, sums)
     else:
         even, odd = halves(sums)
-        even = tl.dot(weights, byte(values, 0, CODES, weights.dtype), even, input_precision="ieee")
-        odd = tl.dot(weights, byte(values, 1, CODES, weights.dtype), odd, input_precision="ieee")
+        even = _dot(weights, byte(values, 0, CODES, weights.dtype), even)
+        odd = _dot(weights, byte(values, 1, CODES, weights.dtype), odd)
         return tl.join(even, odd).permute(0, 2, 1).reshape(sums.shape)
 
 
@@ -85,7 +107,9 @@ def _walk(
     height: tl.constexpr = BLOCK + (0 if CODES is None else (4 * BLOCK + size - 1) // size)
     offsets = tl.arange(0, BLOCK)[:, None] * width + tl.arange(0, width)[None, :]
     peak, mass, sums = running
-    for index in range(first, stop):
+    # After the copy engine's blocks, a decode has at most one left, whose pipeline would only spill registers.
+    lone: tl.constexpr = positions is not None and cache_tiles is not None and not WINDOW
+    for index in tl.range(first, stop, num_stages=1 if lone else None):
         # The compiler reads ahead of the loop's end, and does not mask a peek.
         slot = (peek(table + tl.minimum(index, stop - 1)) * 2 * KV_HEADS + tl.program_id(0)) * height
         keys_at = cache + slot.to(tl.int64) * width + offsets
@@ -119,7 +143,7 @@ def _walk(
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(tl.fma(scores, tl.full(scores.shape, scale, tl.float32), -new_peak[:, None]))
         shrink = tl.exp2(peak - new_peak)
-        mass = tl.fma(mass, shrink, tl.sum(weights, 1))
+        mass = tl.fma(mass, shrink, _total(weights))
         if CODES is not None:
             weights *= value_steps[None, :]
         sums = _add_values(sums * shrink[:, None], weights.to(query.dtype), values, CODES)
@@ -276,8 +300,9 @@ def decode(
                 query, now, now, cache, cache_tiles, table, first, edge, None, 0, KV_HEADS, BLOCK, 0, WINDOW, CAP, CODES
             )[1]
             first = edge
+        end = position + 1
         p, m, s = _walk(
-            query, now, now, cache, None, table, first, stop, at, position + 1, KV_HEADS, BLOCK, 0, WINDOW, CAP, CODES
+            query, now, now, cache, cache_tiles, table, first, stop, at, end, KV_HEADS, BLOCK, 0, WINDOW, CAP, CODES
         )[1]
         if position < SEGMENT:
             _, m, s = _fold(_fresh(ROWS, SIZE), (p, m, s))

@@ -1,6 +1,6 @@
 """Launches the attention kernels, with the tiles that suit the card and the batch. No choice here changes any bits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from triton import cdiv, next_power_of_2
@@ -13,7 +13,7 @@ from batonserve.kernels.gpu.launch import Launcher, tiled, triton_type
 from batonserve.kernels.interface import Dimensions
 from batonserve.kernels.tensor import Tensor
 
-_FEW_SEQUENCES = 64
+_FEW_SEQUENCES = 8
 Rule = tuple[int, float]
 """The window and the cap, each 0 for none."""
 
@@ -30,19 +30,17 @@ class PagedAttention:
     def __init__(self, backend: Backend, launch: Launcher, card: Card, dimensions: Dimensions, segment: int) -> None:
         self._launch = launch
         self._dimensions = dimensions
-        self._least_programs = cdiv(4 * card.processors, dimensions.kv_heads)
+        self._processors = card.processors
         group = dimensions.heads // dimensions.kv_heads
-        narrow, wide = (max(rows, next_power_of_2(group)) for rows in (16, 64))
+        narrow, wide = (max(rows, next_power_of_2(group)) for rows in (8, 64))
         hopper = card.capability[0] == 9
         deepest = max(1, min(3 if hopper else 2, 2**15 // (dimensions.block_size * dimensions.head_size)))
-        self.prefill = self.decode_few = self.decode_many = QueryTile(wide, wide // 16, deepest, hopper)
-        # Hopper's four-warp product is mostly padding in a decode, and still ends a segment sooner than one warp does.
-        # With codes it does not, since each of the four warps would unpack them all.
-        if dimensions.kv_codes or not hopper:
-            self.decode_few = QueryTile(narrow, narrow // 16, deepest, hopper)
-            self.decode_many = QueryTile(narrow, narrow // 16, min(deepest, 2), hopper)
+        self.prefill = QueryTile(wide, wide // 16, deepest, hopper)
+        # Padding costs energy, and so time on a card at its power limit. Two warps share the keys of 8 rows.
+        self.decode_few = QueryTile(narrow, narrow // 16 or 2, deepest, hopper)
+        self.decode_many = self.decode_few if dimensions.kv_codes else replace(self.decode_few, stages=min(deepest, 2))
         if dimensions.dtype == "float32":  # no tensor cores, so rows are summed alike only in tiles of one shape
-            self.prefill = self.decode_few = self.decode_many = QueryTile(narrow, 4, 1)
+            self.prefill = self.decode_few = self.decode_many = QueryTile(max(narrow, 16), 4, 1)
         self.layout = dimensions.layout(self.prefill.rows // group, segment)
         partials = self.layout.max_segments * dimensions.heads
         self._partials = [backend.empty((partials, width), "float32") for width in (dimensions.head_size, 2)]
@@ -71,7 +69,8 @@ class PagedAttention:
             walk(attention.prefill, self.prefill, cdiv(len(qkv), self.layout.tile_tokens) + 8)
         decodes, partials = min(len(qkv), dimensions.max_seqs), (batch.partials, *self._partials)
         tile = self.decode_few if decodes <= _FEW_SEQUENCES else self.decode_many
-        walk(attention.decode, tile, max(4 * decodes, self._least_programs), *partials)
-        rows, stride = (1, 32) if decodes <= 4 else (4, 4)
+        resident = 3 if tile.stages > 2 and not codes else 4  # programs that a processor has memory for
+        walk(attention.decode, tile, max(4 * decodes, cdiv(resident * self._processors, kv_heads)), *partials)
+        rows, stride = (1, 32) if decodes <= 4 else (4 if decodes <= 128 else 16, 4)
         arguments = batch.words, batch.positions, *partials, out, heads, size, segment, rows, stride
         launch(attention.fold_segments, (decodes, cdiv(heads, rows)), *arguments)

@@ -64,7 +64,7 @@ def test_a_sliding_window_and_capped_scores(kind, window, cap):
 def test_hoppers_tiles_and_a_row_of_many_segments():
     rig = Rig(("triton", "float16"), segment=16, heads=2, kv_heads=1)
     if not HAS_GPU:
-        rig.kernels.paged.decode_few = QueryTile(16, 1, 2, tma=True)
+        rig.kernels.paged.decode_few = QueryTile(8, 2, 3, tma=True)
         rig.kernels.paged.prefill = QueryTile(64, 4, 3, tma=True)
     paged = Paged(rig, [250, 70])
     for chunks in ([(0, 249, 1)], [(0, 63, 1), (1, 20, 50)]):
@@ -78,17 +78,27 @@ def test_the_cpu_takes_head_sizes_that_are_not_whole_vectors():
 
 @pytest.mark.parametrize("kind", EXACT_SETS)
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "rule"),
-    [(9, 3, 64, ()), (8, 2, 128, ()), (2, 1, 32, ()), (2, 2, 256, ()), (2, 1, 256, (300, 2.0))],
+    ("heads", "kv_heads", "head_size", "block_size", "rule"),
+    [
+        (9, 3, 64, 64, ()),
+        (9, 3, 64, 16, ()),
+        (8, 2, 128, 64, ()),
+        (2, 1, 32, 64, ()),
+        (8, 1, 32, 128, ()),
+        (12, 1, 64, 32, ()),
+        (2, 2, 256, 64, ()),
+        (2, 1, 256, 64, (300, 2.0)),
+    ],
 )
-def test_a_token_has_the_same_bits_prefilled_resumed_and_decoded(kind, heads, kv_heads, head_size, rule):
-    sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "block_size": 64}
+def test_a_token_has_the_same_bits_prefilled_resumed_and_decoded(kind, heads, kv_heads, head_size, block_size, rule):
+    sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "block_size": block_size}
     if kind == ("triton", "float32"):
-        sizes["block_size"] = 32
-    paged = Paged(Rig(kind, max_rows=2048, max_seqs=128, max_length=2048, **sizes), [1300, 90], *rule)
+        sizes["block_size"] = min(block_size, 32)
+    paged = Paged(Rig(kind, max_rows=2048, max_seqs=256, max_length=2048, **sizes), [1300, 90], *rule)
     whole = paged.attend([(0, 0, 1300)])
     for start, count in [(0, 2), (333, 700), (511, 2), (1023, 277)]:
         assert np.array_equal(paged.attend([(1, 89, 1), (0, start, count)])[1:], whole[start : start + count])
     for position in (0, 63, 64, 511, 512, 777, 1024, 1299):
         assert np.array_equal(paged.attend([(0, position, 1), (1, 5, 85)], padding=2)[0], whole[position])
-        assert np.array_equal(paged.attend([(0, position, 1)], padding=position % 2 * 99)[0], whole[position])
+        for padding in (0, 99, 198):
+            assert np.array_equal(paged.attend([(0, position, 1)], padding)[0], whole[position])
