@@ -20,7 +20,8 @@ from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.tensor import DType, Tensor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
-_CHAINED_ROWS = 128
+_EAGER_ROWS = 128
+_EAGER, _PATIENT = tl.constexpr(1), tl.constexpr(2)
 COMPILED = tl.constexpr(not INTERPRETED)
 _launching = threading.local()
 
@@ -57,23 +58,29 @@ def tiled(tensor: Tensor, *tile: int) -> TensorDescriptor:
 
 
 class Launcher:
-    """With `chained`, a kernel starts while the one before it ends (programmatic dependent launch, from Hopper on)."""
+    """From Hopper on, a step's kernels are chained by programmatic dependent launch.
 
-    def __init__(self, backend: Backend, card: Card, chained: bool = False) -> None:
-        self.chained = chained
+    An eager kernel lets the next start while it works, which hides the gaps between short kernels and slows a large
+    step by a few percent. A patient one lets the next start as soon as its last program has ended.
+    """
+
+    def __init__(self, backend: Backend, card: Card, chained: int = 0) -> None:
+        self.eager = chained == _EAGER.value
+        self._chained = chained
         self._backend = backend
-        self._short = Launcher(backend, card, True) if card.capability >= (9, 0) and not chained else self
+        self._short = self._long = self
+        if card.capability >= (9, 0) and not chained:
+            self._short, self._long = (Launcher(backend, card, kind.value) for kind in (_EAGER, _PATIENT))
         if backend.device == "cuda":
             _bind_triton()
 
     def for_rows(self, rows: int) -> Launcher:
-        """Chaining hides the gaps between short kernels, and slows a large step by a few percent."""
-        return self._short if rows <= _CHAINED_ROWS else self
+        return self._short if rows <= _EAGER_ROWS else self._long
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> Any:
         arguments = [Pointer(arg) if isinstance(arg, Tensor) else arg for arg in args]
         # Left to itself, the compiler fuses a multiply with an add in some kernels and not in others.
-        options |= {"CHAINED": self.chained, "launch_pdl": self.chained, "enable_fp_fusion": False}
+        options |= {"CHAINED": self._chained, "launch_pdl": bool(self._chained), "enable_fp_fusion": False}
         _launching.backend = self._backend
         try:
             return kernel[grid](*arguments, **options)
@@ -126,14 +133,14 @@ def peek(word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def await_inputs(CHAINED: tl.constexpr, EARLY: tl.constexpr = False) -> None:
-    """Wait for the kernel before, and let the next one start. If that is `EARLY`, it starts during the wait.
+    """Wait for the kernel before, and if eager, let the next one start. If that is `EARLY`, during the wait.
 
     A program calls this before it reads activations or writes anything. Weights and the batch may be read earlier.
     At least one program must call it: a kernel that ended without waiting would let the next overtake the one before.
     """
-    if CHAINED and EARLY:
+    if CHAINED == _EAGER and EARLY:
         gdc_launch_dependents()
+    if CHAINED:
         gdc_wait()
-    elif CHAINED:
-        gdc_wait()
+    if CHAINED == _EAGER and not EARLY:
         gdc_launch_dependents()

@@ -277,5 +277,5 @@ def packed_linear(
         _tile(
             x, x_scales, x_rows, codes, steps, lines, bias, out, slot // SLOTS_A_ROW, slot, present, expert, first,
             WIDTH, EXPERTS, OUTPUTS, BITS, GROUP, BAND, ZEROS, GATED, CUT, TILE_N, TILE_K, STAGES, AHEAD,
-            CHAINED and counts is None,
+            CHAINED if counts is None else 0,
         )  # fmt: skip

@@ -92,7 +92,7 @@ class PackedProducts:
         shape = x.shape[1], outputs, _BITS[scheme.codes], scheme.group, float8.BAND if in_bands(weight) else 1, zeros
         cut = (packed.SIDE_BY_SIDE if tile.style == "pieces" else packed.IN_TURN).value * in_pieces(weight, groups)
         depth = math.gcd(tile.k, weight.inputs // packed.PIECES.value if cut else padded(weight.inputs))
-        tiling = gated, cut, tile.m, breadth, depth, tile.stages, tile.ahead if launch.chained and not groups else 0
+        tiling = gated, cut, tile.m, breadth, depth, tile.stages, tile.ahead if launch.eager and not groups else 0
         launch(
             packed.packed_linear,
             (down * cdiv(outputs, breadth),),

@@ -37,7 +37,7 @@ class Products:
         (rows, outputs), inputs = out.shape, weight.inputs
         gated, programs = outputs != weight.outputs, cdiv(rows, tile.m) * cdiv(outputs, tile.n)
         launch = self._launch.for_rows(rows)
-        shape = rows, outputs, inputs, gated, tile.m, tile.n, tile.k, tile.ahead if launch.chained else 0
+        shape = rows, outputs, inputs, gated, tile.m, tile.n, tile.k, tile.ahead if launch.eager else 0
         options = {"num_warps": tile.warps, "num_stages": tile.stages}
         if tile.style == "pointers":
             launch(matmul.linear, (programs,), x, weight.data, weight.bias, out, *shape, **options)
