@@ -66,6 +66,9 @@ class Scheduler:
         """Asked of a running sequence that has images or an adapter: up to which position it can be computed now."""
         self._max_rows = max_rows
         self._max_seqs = max_seqs
+        # Fixed here, because a simulation lowers both limits for each sequence that it parks.
+        self._half_seats = max_seqs // 2
+        self._spare_rows = max_rows // 2 if max_rows >= 4 * max_seqs else 0
         self._cache_root = cache_root
         self._steps_in_flight = 0
 
@@ -156,7 +159,7 @@ class Scheduler:
                 decoding.append((sequence, 1))
 
         chunks: list[tuple[Sequence, int]] = []
-        budget, logits, queue = self._max_rows - len(decoding), self._max_seqs - len(decoding), iter(behind)
+        budget, logits, queue = self._step_rows() - len(decoding), self._max_seqs - len(decoding), iter(behind)
         while budget and logits and (chosen := next(queue, None) or (None if starved else self._admit())):
             count = min(len(chosen.tokens) - chosen.computed, budget)
             if (chosen.adapter or chosen.images) and (count := min(count, self.reach(chosen) - chosen.computed)) <= 0:
@@ -197,6 +200,13 @@ class Scheduler:
             else None
             for row, (index, token) in enumerate(zip(step.drawing, drawn, strict=True))
         ]
+
+    def _step_rows(self) -> int:
+        """While the queue waits for seats, faster prompts would not shorten it. Steps of half the size then spread
+        them over steps that would otherwise only decode, and be bound by the weights' bandwidth.
+        """
+        crowded = self.free_seats <= self._half_seats and len(self.waiting) > self.free_seats
+        return self._max_rows - self._spare_rows * crowded
 
     def _settle(self, sequence: Sequence, length: int) -> None:
         sequence.settled = length

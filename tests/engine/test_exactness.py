@@ -32,6 +32,10 @@ def test_in_a_crowd(build, expected, pipelined):
     assert generate(build(pipelined=pipelined, enable_prefix_caching=False), RECORDS[::-1]) == expected[::-1]
 
 
+def test_behind_a_queue_that_halves_the_steps(build, expected):
+    assert generate(build(max_num_seqs=4, pipelined=True), RECORDS) == expected
+
+
 @pytest.mark.parametrize("chunk", [1, 7, 64, 333])
 def test_at_any_chunk_size(build, expected, chunk):
     assert generate(build(max_num_batched_tokens=chunk, pipelined=True), RECORDS) == expected

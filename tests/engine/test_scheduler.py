@@ -179,6 +179,21 @@ def test_a_long_prompt_is_chunked_beside_decoding_sequences():
     assert (second.starts, second.tokens[0]) == ([1, 7], -1)
 
 
+@pytest.mark.parametrize(
+    ("rows", "decoding", "waiting", "taken"),
+    [(16, 2, 3, 8), (16, 2, 2, 16), (16, 1, 9, 16), (15, 2, 3, 15)],
+    ids=["crowded", "a seat for each", "few decode", "small steps"],
+)
+def test_steps_are_halved_while_the_queue_waits_for_seats(rows, decoding, waiting, taken):
+    scheduler = Scheduler(BlockPool(100), 4, rows, 4, None)
+    for _ in range(decoding):
+        scheduler.add(Sequence("short", [1], 50, b"draw"))
+    scheduler.schedule()
+    for _ in range(waiting):
+        scheduler.add(Sequence("long", [1] * 30, 50, b"draw"))
+    assert sum(scheduler.schedule().counts) == taken
+
+
 def test_a_lower_priority_goes_first_but_not_for_ever():
     scheduler, started = Scheduler(BlockPool(1), 4, 1, 1, None), []
     for name, priority in (("last", 2**31 - 1), ("patient", 1), ("urgent", -(2**31))):
