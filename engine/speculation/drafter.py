@@ -21,6 +21,10 @@ class Drafter(ABC):
     def propose(self, wanted: Lengths) -> Drafts:
         """Up to so many tokens for each. No step is in flight."""
 
+    def would_have_guessed(self, sequence: Sequence) -> bool | None:
+        """The last known token, from those before it. None if it had no guess, or if only the device could tell."""
+        return None
+
 
 class Ngrams(Drafter):
     """Finds where a sequence's last tokens came before, and proposes what followed there."""
@@ -33,6 +37,11 @@ class Ngrams(Drafter):
 
     def propose(self, wanted: Lengths) -> Drafts:
         return {sequence: self._continue(sequence, count) for sequence, count in wanted.items()}
+
+    def would_have_guessed(self, sequence: Sequence) -> bool | None:
+        """Only the longest matches count: a short phrase that recurs is over before drafts can gain from it."""
+        start = _after_last(_spell(sequence)[:-1], self._longest)
+        return sequence.tokens[start] == sequence.tokens[-1] if start else None
 
     def _continue(self, sequence: Sequence, count: int) -> list[int]:
         text, start = _spell(sequence), 0
@@ -53,4 +62,4 @@ def _spell(sequence: Sequence) -> str:
 def _after_last(text: str, length: int) -> int:
     """Where the latest earlier copy of the text's last `length` characters ends, or 0."""
     at = text.rfind(text[-length:], 0, len(text) - 1)
-    return at + length if at >= 0 else 0
+    return at + length if text and at >= 0 else 0

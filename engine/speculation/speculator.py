@@ -18,6 +18,7 @@ class Speculator:
         self.drafter, self.pacing = drafter, pacing
         self._scheduler, self._clock = scheduler, clock
         self._since = clock()  # the last step's end
+        self._turn = 0
 
     def plan(self, rested: bool) -> Lengths:
         """What is worth drafting for the next step: nothing while a prompt is under way, or without a free seat."""
@@ -66,3 +67,11 @@ class Speculator:
                 self.pacing.verified(sequences, max(drafted.values()), accepted.total(), seconds)
             else:
                 self.pacing.decoded(sequences, seconds)
+                self._look_back(step.sequences)
+
+    def _look_back(self, sequences: list[Sequence]) -> None:
+        """Probes are too rare to notice an answer that starts to quote. One sequence a step keeps this cheap."""
+        self._turn += 1
+        sequence = sequences[self._turn % len(sequences)]
+        if self._scheduler.free_seats and (right := self.drafter.would_have_guessed(sequence)) is not None:
+            self.pacing.judge(sequence, 1, int(right))

@@ -6,7 +6,7 @@ import pytest
 from batonserve.engine.blocks import BlockPool
 from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import Sequence
-from batonserve.engine.speculation.drafter import Drafter
+from batonserve.engine.speculation.drafter import Drafter, Ngrams
 from batonserve.engine.speculation.pacing import Fixed, Pacing
 from batonserve.engine.speculation.speculator import Speculator
 
@@ -61,3 +61,19 @@ def test_a_good_drafter_gains_nearly_what_the_best_fixed_length_does(accuracy, s
 def test_a_drafter_that_becomes_useful_is_noticed():
     plain, paced = (seconds(Pacing(most), lambda s: 0.95 * (int(s.id) >= 2), 1, waves=10) for most in (0, 5))
     assert paced < 0.6 * plain
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_ngrams_resume_once_an_answer_starts_to_quote(seed):
+    """Drafts double a step's time, so they stop during 100 random tokens. The next 150 repeat the prompt."""
+    quoted = list(range(10, 160))
+    text = quoted + np.random.default_rng(seed).integers(5, size=100).tolist() + quoted
+    scheduler, sequence, now = Scheduler(BlockPool(100), 16, 256, 8, None), Sequence("", quoted[:], 400, b"draw"), 0.0
+    speculator, quoting_steps = Speculator(scheduler, Ngrams(2, 8), Pacing(4), lambda: now), 0
+    scheduler.add(sequence)
+    while (known := len(sequence.tokens)) < len(text):
+        step = scheduler.schedule(speculator.draft(speculator.plan(False)))
+        now, quoting_steps = now + (0.1 if step.guesses else 0.05), quoting_steps + (known >= 250)
+        speculator.landed(step, scheduler.complete(step, text[known : known + len(step.drawing)]))
+    assert sequence.tokens == text
+    assert quoting_steps < 50

@@ -184,6 +184,13 @@ def test_ngrams_follow_the_latest_of_the_longest_matches(tokens, draft):
     assert (drafter.ready(sequence), drafter.propose({sequence: 3})[sequence]) == (bool(draft), draft)
 
 
+@pytest.mark.parametrize(
+    ("text", "right"), [("abcd abcd", True), ("abcd abce", False), ("xbcd abcd", None), ("a", None)]
+)
+def test_ngrams_look_back_on_the_longest_matches_only(text, right):
+    assert Ngrams(2, 3).would_have_guessed(Sequence("", list(text.encode()), 99)) is right
+
+
 def test_what_cannot_be_used_is_refused_with_the_reason(checkpoints, tmp_path):
     other = shutil.copytree(checkpoints.get(), tmp_path / "other")
     tokenizer = json.loads((other / "tokenizer.json").read_text())
