@@ -102,9 +102,9 @@ class Cluster:
         await until(lambda: max(map(len, answers)) == lengths[1])
         last = await self.start("decode", **settings)
         await self.dispatcher.fleet.refresh()
-        self.dispatcher.lost(self.dispatcher._contacts[second.id], "the test says so")
+        second.engine.step = None  # which fails its loop: merely declared lost, it would answer pings and come back
         await readers
-        assert second.report().migrated_requests
+        assert second.report().migrated_requests and self.stations[second]._failure
         return answers, last
 
     async def indexed(self, tokens, blocks):
