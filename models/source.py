@@ -1,5 +1,6 @@
 """Finds a model: a folder, a GGUF file, a name on the Hugging Face hub, or a built-in shape."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,18 +39,29 @@ def find_model(model: str, dummy: bool, weights: bool = True) -> ModelSource:
     # Repositories of GGUF files often have the original's config.json too.
     if (names_hub_file(model) or "gguf" in model.lower()) and (files := on_hub(model)):
         return _from_gguf(files)
-    folder = download(model, SMALL_FILES)
+    commit = _commit(model)
+    folder = download(model, SMALL_FILES, commit)
     if not (folder / "config.json").exists() and (files := on_hub(model)):
         return _from_gguf(files)
     config = read_config(folder)
     if weights and not dummy:
-        folder = download(model, [*SMALL_FILES, "model*.safetensors", "model_state*.pdparams"])
+        folder = download(model, [*SMALL_FILES, "model*.safetensors", "model_state*.pdparams"], commit)
     return ModelSource(config, folder)
 
 
 def _from_gguf(files: list[Path]) -> ModelSource:
     folder = describe(files)
     return ModelSource(read_config(folder), folder)
+
+
+def _commit(name: str) -> str | None:
+    """The commit of the config, if there is one. A branch may move, and a mirror's may point at what it lacks."""
+    from huggingface_hub import file_exists, hf_hub_download
+
+    with suppress(Exception):  # `download` then finds the model on disk, or names the cause
+        if file_exists(name, "config.json"):  # without a network this fails at once, and a download would retry
+            return Path(hf_hub_download(name, "config.json")).parent.name
+    return None
 
 
 def download(name: str, patterns: list[str], revision: str | None = None) -> Path:

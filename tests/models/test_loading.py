@@ -1,11 +1,13 @@
 import json
 import shutil
+from itertools import chain, repeat
 
 import pytest
 from tiny import engine_for, generate, plan_for, prompt, record
 
 from batonserve import BatonError
 from batonserve.models.checkpoint import open_checkpoint, write_safetensors
+from batonserve.models.source import find_model
 
 
 @pytest.fixture
@@ -66,6 +68,17 @@ def test_dummy_weights_need_only_a_config_and_follow_the_seed(folder):
 def test_a_model_that_is_not_there(model, message):
     with pytest.raises(BatonError, match=message):
         plan_for(model)
+
+
+def test_the_weights_are_of_the_config_s_commit_though_the_branch_moves(folder, tmp_path, monkeypatch):
+    old, new = (shutil.copytree(folder, tmp_path / commit) for commit in ("c0", "c1"))
+    branch = chain([old], repeat(new))
+    monkeypatch.setattr("huggingface_hub.file_exists", lambda *_: True)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, file: next(branch) / file)
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda _, revision, **__: tmp_path / revision if revision else next(branch)
+    )
+    assert find_model("team/mine", dummy=False).folder == old
 
 
 def test_another_package_adds_an_architecture(checkpoints, folder, tmp_path, monkeypatch):

@@ -1,12 +1,10 @@
-from pathlib import Path
-
-import huggingface_hub
 import pytest
 import tokenizers
 import transformers
 from tiny import SMOL
 
 from batonserve.messages import Output, Record
+from batonserve.models.source import find_model
 from batonserve.router.answer import Answer, Delta
 from batonserve.router.tokenizer import Tokenizer
 from batonserve.sampling_params import SamplingParams
@@ -15,7 +13,7 @@ from batonserve.settings import EarlyStop
 
 @pytest.fixture(scope="module")
 def smol():
-    return Tokenizer(Path(huggingface_hub.snapshot_download(SMOL, allow_patterns="*.json")), 49152, dummy=False)
+    return Tokenizer(find_model(SMOL, dummy=True).folder, 49152, dummy=False)
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,11 @@
 """Reasoning and tool calls in an answer, however its tokens arrive."""
 
-from pathlib import Path
-
-import huggingface_hub
 import pytest
 import transformers
 from tiny import SMOL
 
 from batonserve.messages import Output, Record, Thinking
+from batonserve.models.source import find_model
 from batonserve.router.answer import Answer, Delta
 from batonserve.router.calls import CallReader, Markup
 from batonserve.router.formats import REASONING_FORMATS, TOOL_FORMATS, spell_out_tools, tool_format
@@ -23,9 +21,7 @@ LLAMA = f'{{"name": "weather", "parameters": {FIRST}}}; {{"type": "function", "p
 
 @pytest.fixture(scope="module", params=["as text", "as tokens", "as special tokens"])
 def tokenizer(request, tmp_path_factory):
-    wrapper = transformers.AutoTokenizer.from_pretrained(
-        Path(huggingface_hub.snapshot_download(SMOL, allow_patterns="*.json"))
-    )
+    wrapper = transformers.AutoTokenizer.from_pretrained(find_model(SMOL, dummy=True).folder)
     tags = [] if request.param == "as text" else ["<tool_call>", "</tool_call>", "<|python_tag|>"]
     wrapper.add_tokens(["<think>", "</think>", *tags], special_tokens="special" in request.param)
     wrapper.save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
