@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from batonserve.cluster.application import Blueprint, RegistryAddress, build_application
+from batonserve.cluster.application import build_application
+from batonserve.cluster.blueprint import Blueprint, RegistryAddress
 from batonserve.errors import BatonError
 from batonserve.router.roles import Capacity
 from batonserve.settings import from_environment, make_settings, spelled

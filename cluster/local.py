@@ -3,33 +3,24 @@
 import asyncio
 import contextlib
 import logging
-import math
 import os
 import re
 import secrets
 import shutil
-import signal
-import site
 import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import psutil
-
+from batonserve.cluster.local_ray import start_ray
 from batonserve.cluster.pools import transport_on_one_host
-from batonserve.cluster.processes import kill_descendants, no_survivors, start_redis
+from batonserve.cluster.processes import no_survivors, start_redis
 from batonserve.engine.plan import Plan
 from batonserve.errors import BatonError
 from batonserve.router.redis_registry import RedisRegistry
 from batonserve.router.registry import RegistryError
-from batonserve.router.roles import ROLES, Capacity
 from batonserve.settings import Settings
-
-if TYPE_CHECKING:
-    from batonserve.cluster.application import Blueprint, RegistryAddress
 
 _RAY_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -86,11 +77,12 @@ def local_cluster(plan: Plan, say: Callable[[str], None]) -> Iterator[Callable[[
 
         say(f"Starting Ray, with logs in {folder}")
         try:
-            _start_ray_twice(folder, plan, say)
+            start_ray(folder, plan, say)
             from ray import serve  # only now, while Ray's processes import it too
 
             from batonserve.cluster.actor_registry import start_registry_actor
-            from batonserve.cluster.application import RegistryAddress, build_application
+            from batonserve.cluster.application import build_application
+            from batonserve.cluster.blueprint import RegistryAddress, local_blueprint
 
             topic = settings.scheduler_topic or secrets.token_hex(8)
             ttl = settings.scheduler_ttl
@@ -118,63 +110,6 @@ def local_cluster(plan: Plan, say: Callable[[str], None]) -> Iterator[Callable[[
             yield wait
         finally:
             ray.shutdown()
-
-
-def local_blueprint(plan: Plan, registry: "RegistryAddress") -> "Blueprint":
-    """Workers reserve no CPU, so that they fit on a small machine. Cards are divided for the most that are allowed."""
-    from batonserve.cluster.application import Blueprint
-
-    scaling = plan.settings.live()
-    sizes = [plan.settings.ranks(role) for role in ROLES if role == "decode" or scaling.prefill.max_replicas]
-    sharers = math.ceil(scaling.most_workers * max(sizes) / plan.gpus) if plan.gpus else 0
-    resources = {"num_gpus": math.floor(1e4 / sharers) / 1e4} if sharers else {}
-    capacity = Capacity(sharers * plan.gpus // max(sizes) or None, 1 if scaling.ingress.max_replicas == 1 else None)
-    return Blueprint(plan.settings, registry, resources, capacity, plan, {"HOME": os.path.expanduser("~")})
-
-
-def _start_ray_twice(folder: Path, plan: Plan, say: Callable[[str], None]) -> None:
-    """Ray gives its own processes a fixed time to start, which a busy machine or a cold disk can exceed."""
-    import ray
-
-    earlier = psutil.Process().children(recursive=True)
-    try:
-        _start_ray(folder, plan)
-    except Exception as error:  # Ray raises nothing narrower
-        if "timed out during startup" not in str(error):
-            raise
-        say("Ray did not start in time. Trying once more.")
-        ray.shutdown()
-        kill_descendants(but=earlier)
-        _start_ray(folder, plan)
-
-
-def _start_ray(folder: Path, plan: Plan) -> None:
-    """Ray probes cloud metadata addresses unless its home folder has this file, so it gets a home of its own.
-
-    Replicas are given the real one back, which holds the compiled kernels.
-    """
-    import ray
-
-    home, counts = os.path.expanduser("~"), plan.settings.replicas
-    actors = counts["ingress"] + sum(counts[role] * plan.settings.ranks(role) for role in ROLES)
-    (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    os.environ["HOME"], os.environ["PYTHONUSERBASE"] = str(folder), site.getuserbase()
-    try:
-        ray.init(
-            address="local",
-            num_cpus=2 + actors,  # nothing reserves them, but Ray starts so many processes ahead; two are for Serve
-            num_gpus=plan.gpus,
-            object_store_memory=80 * 2**20,
-            include_dashboard=False,
-            logging_level=logging.WARNING,
-            _system_config={"preload_python_modules": ["ray.serve"]},
-            _temp_dir=str(folder),
-        )
-    finally:
-        os.environ["HOME"] = home
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
 
 
 def _choose_http_path(settings: Settings) -> int:

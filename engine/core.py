@@ -19,7 +19,7 @@ from batonserve.engine.swap import Swap
 from batonserve.errors import RequestError
 from batonserve.kernels import draws
 from batonserve.kernels.interface import Kernels
-from batonserve.messages import Opening, Output, Prefill, Record
+from batonserve.messages import Failure, Opening, Output, Prefill, Record
 
 
 def fingerprint_digest(fingerprint: dict[str, str]) -> str:
@@ -161,7 +161,8 @@ class Engine:
                     output.mu = mirostat.learn(logprob)
         for row, error in flight.failures.items():
             if output := outputs[row]:
-                output.finish, output.error = "stop", f"The grammar failed during the answer: {error}."
+                output.finish = "stop"
+                output.error = Failure(f"The grammar failed during the answer: {error}.", "invalid_grammar")
                 self.scheduler.remove(step.sequences[step.drawing[row]])
                 while (row := row + 1) in step.guesses:
                     outputs[row] = None

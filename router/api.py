@@ -112,10 +112,10 @@ class Api:
     def _tokenize(self, request: TokenizeRequest) -> Response:
         intake = self._intake
         if request.prompt is None:
-            tokens = intake.check_ids(intake.chat_tokens(request), "prompt_token_ids")
+            tokens = intake.check_ids(intake.encoder.chat(request)[0], "prompt_token_ids")
         else:
             special = request.add_special_tokens or "add_special_tokens" not in request.model_fields_set
-            tokens = intake.encode(request.prompt, "prompt", special)
+            tokens = intake.encoder.text(request.prompt, "prompt", special)
         pieces = list(map(intake.tokenizer.core.id_to_token, tokens)) if request.return_token_strs else None
         counts = {"count": len(tokens), "max_model_len": intake.max_length}
         return json_response(counts | {"tokens": tokens, "token_strs": pieces})

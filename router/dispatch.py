@@ -80,7 +80,7 @@ class Dispatcher:
                         self._dismiss(giver)
                         giver = None
                         if error := outputs[-1].error:
-                            raise RequestError(error, code="invalid_grammar")
+                            raise error.as_error()
                         journey.served_by(worker)
                         record.tokens += (output.token for output in outputs)
                         record.mu = outputs[-1].mu

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 from batonserve.messages import Section
-from batonserve.router.conversation import Json
+from batonserve.router.body import Json
 
 THINK_START, THINK_END = "<think>", "</think>"
 _RESPONSE_TAGS = ("<response>", "</response>")

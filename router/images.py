@@ -12,7 +12,8 @@ from batonserve.errors import BatonError, RequestError
 from batonserve.messages import Image
 from batonserve.models.vision.interface import Vision
 from batonserve.models.vision.pictures import PictureError, decode
-from batonserve.router.conversation import Conversation, ImagePart, Json
+from batonserve.router.body import Json
+from batonserve.router.conversation import Conversation, ImagePart
 from batonserve.router.downloads import download, refusal
 from batonserve.router.tokenizer import Tokenizer
 from batonserve.settings import Settings

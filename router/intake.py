@@ -15,15 +15,14 @@ from batonserve.errors import BatonError, RequestError
 from batonserve.messages import Image, Record, Thinking
 from batonserve.router.calls import Markup
 from batonserve.router.conversation import Conversation
-from batonserve.router.formats import REASONING_FORMATS, THINK_END, THINK_START, spell_out_tools, tool_format
+from batonserve.router.formats import REASONING_FORMATS, THINK_END, THINK_START, tool_format
 from batonserve.router.images import MAX_SENT_BYTES, Images, cut_before
+from batonserve.router.prompts import PromptEncoder
 from batonserve.router.structure import GrammarWriter
 from batonserve.router.tokenizer import Tokenizer
 from batonserve.router.vetting import Vetter
 from batonserve.sampling_params import GUIDES, SamplingParams
 
-MAX_CHARACTERS_PER_TOKEN = 64
-"""Text longer than this many characters for each token of the context is refused without being tokenised."""
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
 _LAST_MARKER = re.compile(rf"({THINK_START}|{THINK_END})\s*(<response>\s*)?$")
 
@@ -60,6 +59,7 @@ class Intake:
         self._eos_tokens = {token for token in ends if token is not None and 0 <= token < config.vocabulary}
         self._grammar_end = end_token(plan.source)
         self._tool_format = tool_format(settings.tool_call_parser, tokenizer.template)
+        self.encoder = PromptEncoder(tokenizer, self.images, self._tool_format, self.max_length)
         self._writer = GrammarWriter(tokenizer.markers, self._tool_format)
         self.vetter = Vetter(plan.source, settings.model)
         self._reasoning = REASONING_FORMATS[settings.reasoning_parser] if settings.reasoning_parser else None
@@ -72,14 +72,14 @@ class Intake:
         if params.reasoning_max_tokens is not None:
             raise RequestError("reasoning_max_tokens is for chats only.", "reasoning_max_tokens")
         blank = self._blank(params, None)
-        listed = (self.encode(p, "prompt", add_special_tokens) if isinstance(p, str) else p for p in prompts)
+        listed = (self.encoder.text(p, "prompt", add_special_tokens) if isinstance(p, str) else p for p in prompts)
         return [Job(self._fill(blank, tokens, "prompt")) for tokens in listed]
 
     def chat(self, chat: Conversation, params: SamplingParams) -> Job:
         if params.reasoning_max_tokens is not None and not self._reasoning:
             raise RequestError("reasoning_max_tokens needs a --reasoning-parser.", "reasoning_max_tokens")
         blank = self._blank(params, chat)
-        tokens, images = self._chat_prompt(chat)
+        tokens, images = self.encoder.chat(chat)
         if (answers := params.best_of or params.n) * sum(len(image.file) for image in images) > MAX_SENT_BYTES:
             raise RequestError(f"The images, once for each of {answers} answers, exceed {MAX_SENT_BYTES} bytes.", "n")
         record = self._fill(blank, tokens, "prompt_token_ids" if chat.prompt_token_ids else "messages", images)
@@ -87,34 +87,6 @@ class Intake:
         names = frozenset(function.name for function in chat.callable_functions())
         dropped = self._reasoning.dropped if self._reasoning else ()
         return Job(record, Markup(dropped, self._tool_format if names else None, names, chat.one_call))
-
-    def chat_tokens(self, chat: Conversation) -> list[int]:
-        return self._chat_prompt(chat)[0]
-
-    def _chat_prompt(self, chat: Conversation) -> tuple[list[int], tuple[Image, ...]]:
-        def encode(text: str) -> list[int]:
-            return self.encode(text, "messages", chat.add_special_tokens)
-
-        files = self.images.files(chat)
-        if chat.prompt_token_ids:
-            return chat.prompt_token_ids, ()
-        if not chat.messages:
-            raise RequestError("messages: Field required.", "messages")
-        messages = [message.for_template(self.images.mark) for message in chat.messages]
-        tools = [tool.for_template() for tool in chat.tools]
-        if chat.disable_chat_template:
-            return self.images.place("".join(message["content"] for message in messages), files, encode)
-        if not re.search(r"\btools\b", self.tokenizer.template):
-            messages, tools = spell_out_tools(messages, tools, self._tool_format), []
-        text = self.tokenizer.render(
-            list(map(self.images.for_template, messages)), tools or None, chat.template_variables()
-        )
-        return self.images.place(text, files, encode)
-
-    def encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > MAX_CHARACTERS_PER_TOKEN * self.max_length:
-            raise self._too_long(f"{len(text)} characters", field)
-        return self.tokenizer.encode(text, add_special_tokens)
 
     def check_ids(self, tokens: Collection[Any], field: str) -> list[int]:
         integers = {kind for kind in set(map(type, tokens)) if issubclass(kind, numbers.Integral) and kind is not bool}
@@ -161,7 +133,7 @@ class Intake:
         if len(tokens) == 0:
             raise RequestError("The prompt is empty.", field)
         if len(tokens) >= self.max_length:
-            raise self._too_long(f"{len(tokens)} tokens", field)
+            raise self.encoder.too_long(f"{len(tokens)} tokens", field)
         most = min(params.max_tokens or self.max_length, self.max_length - len(tokens))
         params = msgspec.structs.replace(params, max_tokens=most, min_tokens=min(params.min_tokens, most))
         tokens = self.check_ids(tokens, field)
@@ -176,10 +148,6 @@ class Intake:
             return None
         start, end = self._think_tokens
         return Thinking(start, end, "reasoning" if marker else self._reasoning.first)
-
-    def _too_long(self, size: str, field: str) -> RequestError:
-        message = f"The prompt has {size}, and must leave room for an answer in a context of {self.max_length} tokens."
-        return RequestError(message, field, code="context_length_exceeded")
 
 
 def _read_defaults(generation: dict[str, Any]) -> dict[str, Any]:

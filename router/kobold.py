@@ -69,7 +69,7 @@ class Kobold:
 
     def _count(self, body: bytes) -> Response:
         request = TokenCountRequest.parse(body)
-        tokens = self._intake.encode(request.prompt, "prompt", request.special)
+        tokens = self._intake.encoder.text(request.prompt, "prompt", request.special)
         return json_response({"value": len(tokens), "ids": tokens})
 
     async def _respond(self, http: Request, streamed: bool) -> Response:

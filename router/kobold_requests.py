@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from batonserve.errors import RequestError
-from batonserve.router.conversation import Json
+from batonserve.router.body import Json
 from batonserve.router.intake import Intake
 from batonserve.router.requests import Request
 from batonserve.sampling_params import MAX_STRING_LENGTH, SamplingParams
@@ -77,8 +77,8 @@ class KoboldRequest(Request):
         """The prompt's tokens, cut from the left. An answer that would leave it none is shortened, in `params`."""
         context, wanted = min(self.max_context_length or intake.max_length, intake.max_length), params.max_tokens or 1
         room = context - wanted if wanted < context else context // 2
-        memory = intake.encode(self.memory, "memory", True) if self.memory else []
-        tokens = intake.encode(self.memory + self.prompt, "prompt", True)
+        memory = intake.encoder.text(self.memory, "memory", True) if self.memory else []
+        tokens = intake.encoder.text(self.memory + self.prompt, "prompt", True)
         if len(tokens) > room:
             kept = memory[: room - 1]
             tokens = kept + tokens[len(kept) - room :]

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
-from batonserve.router.conversation import Json
+from batonserve.router.body import Json
 from batonserve.router.http import KOBOLD_PATHS
 from batonserve.router.kobold_requests import DEFAULT_LENGTH, SPELLINGS, AbortRequest, KoboldRequest
 from batonserve.router.requests import GenerationRequest, Request

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PrivateAttr, SkipValidation
 
 from batonserve.errors import RequestError
-from batonserve.router.conversation import Body, Conversation, Json, parse_json
+from batonserve.router.body import Body, Json, parse_json
+from batonserve.router.conversation import Conversation
 from batonserve.sampling_params import GUIDES, MAX_LOGPROBS, SamplingParams
 
 MAX_ANSWERS = 256

@@ -10,7 +10,8 @@ from llguidance import LLMatcher
 from pydantic import Field
 
 from batonserve.errors import RequestError
-from batonserve.router.conversation import MAX_TOOLS, Body, Conversation, Function, Json, parse_json
+from batonserve.router.body import Body, Json, parse_json
+from batonserve.router.conversation import MAX_TOOLS, Conversation, Function
 from batonserve.router.formats import ToolFormat
 from batonserve.sampling_params import GUIDES, SamplingParams
 

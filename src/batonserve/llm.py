@@ -156,7 +156,7 @@ class LLM:
         ):
             for output in outputs:
                 if output.error:
-                    raise RequestError(output.error, code="invalid_grammar")
+                    raise output.error.as_error()
                 if joined[index := int(output.attempt)].finish:  # a step can give several tokens
                     continue
                 joined[index].absorb(answers[index].extend([output]))

@@ -11,6 +11,7 @@ from typing import Literal
 
 import msgspec
 
+from batonserve.errors import RequestError
 from batonserve.sampling_params import SamplingParams
 
 Role = Literal["prefill", "decode"]
@@ -77,6 +78,17 @@ class Record(msgspec.Struct, omit_defaults=True):
     """Mirostat's, after the last generated token."""
 
 
+class Failure(msgspec.Struct, frozen=True):
+    """Why an answer cannot go on, on any worker."""
+
+    message: str
+    code: str
+    status: int = 400
+
+    def as_error(self) -> RequestError:
+        return RequestError(self.message, status=self.status, code=self.code)
+
+
 class Output(msgspec.Struct, array_like=True, gc=False):
     """One token, generated or scored."""
 
@@ -87,8 +99,8 @@ class Output(msgspec.Struct, array_like=True, gc=False):
     top: list[tuple[int, float]] | None = None
     rank: int | None = None
     opening: "Opening | None" = None
-    error: str | None = None
-    """Why the answer cannot go on. The token then means nothing."""
+    error: Failure | None = None
+    """With it, the token means nothing."""
     position: int = 0
     """A generated token's place among the record's."""
     routes: bytes | None = None

@@ -68,6 +68,9 @@ class EngineSettings(BaseModel):
 
     # The model
     model: str = Field(min_length=1, description="A hub name, a folder or a GGUF file. With dummy weights, also a shape.")
+    revision: str | None = Field(
+        None, min_length=1, description="A hub model's branch, tag or commit. Default: its main branch at the start."
+    )
     served_model_name: str | None = Field(None, description="The model's name in the API. Default: MODEL.")
     load_format: Literal["auto", "dummy"] = Field("auto", description="'dummy' draws seeded random weights.")
     checkpoint_layout: Literal["auto", "torch", "paddle", "paddleformers"] = Field(

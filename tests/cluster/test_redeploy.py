@@ -15,14 +15,15 @@ from batonserve.cluster.processes import free_port
 
 _DRIVER = """
 import json, sys
-from batonserve.cluster.local import local_blueprint, local_cluster
+from batonserve.cluster.local import local_cluster
 from batonserve.engine.plan import make_plan
 from batonserve.settings import make_settings
 
 values = json.loads(sys.argv[1])
 with local_cluster(make_plan(make_settings(**values)), print):
     from ray import serve
-    from batonserve.cluster.application import RegistryAddress, build_application
+    from batonserve.cluster.application import build_application
+    from batonserve.cluster.blueprint import RegistryAddress, local_blueprint
 
     input()
     registry = RegistryAddress(values["redis"], values["scheduler_topic"], 10)

@@ -10,7 +10,8 @@ import pytest
 from served import ENVIRONMENT, Served, baton, eventually
 from tiny import alone, engine_for, prompt, record
 
-from batonserve.cluster.local import check_before_download, local_blueprint
+from batonserve.cluster.blueprint import local_blueprint
+from batonserve.cluster.local import check_before_download
 from batonserve.cluster.processes import free_port
 from batonserve.engine.plan import make_plan
 from batonserve.settings import make_settings

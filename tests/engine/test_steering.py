@@ -126,7 +126,7 @@ def test_a_grammar_has_its_way_over_bans(engine, request_for):
 def test_a_grammar_that_fails_later_ends_its_answer_alone(engine, request_for):
     doomed, fine = request_for([1], guided_grammar="start: /[ab]{2}/ stuck\nstuck: stuck"), record(prompt(9))
     outputs = list(engine.run([engine.prepare("doomed", doomed), engine.prepare("fine", fine)]))
-    assert "no text can satisfy it" in [output for output in outputs if output.attempt == "doomed"][-1].error
+    assert "no text can satisfy it" in [output for output in outputs if output.attempt == "doomed"][-1].error.message
     assert [output.token for output in outputs if output.attempt == "fine"] == [t for t, *_ in alone(engine, [fine])[0]]
     assert engine.scheduler.pool.held == 0
 

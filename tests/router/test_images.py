@@ -117,7 +117,7 @@ def assert_tokens_are_the_processors(folder, intake):
         text = processor.apply_chat_template(theirs, add_generation_prompt=True)
         opened = [Image.open(io.BytesIO(file)) for file in files]
         ours[0]["content"] = "Be brief."
-        found = intake.chat_tokens(Conversation.check({"messages": ours}))
+        found = intake.encoder.chat(Conversation.check({"messages": ours}))[0]
         assert found == processor(text=text, images=opened or None)["input_ids"][0]
 
 

@@ -1,0 +1,38 @@
+"""An ingress as a replica of Ray Serve."""
+
+import asyncio
+from typing import Any
+
+from batonserve.cluster.blueprint import Blueprint
+from batonserve.cluster.policy import ServeReplicas
+from batonserve.cluster.replica_process import prepare_replica
+
+
+class IngressReplica:
+    async def __init__(self, blueprint: Blueprint, *_workers: Any) -> None:  # type: ignore[misc]
+        """Binding the worker deployments as arguments is what makes them part of the application."""
+        prepare_replica(blueprint.environment)
+        from batonserve.router.api import Api
+        from batonserve.router.dispatch import Dispatcher
+        from batonserve.router.fleet import Fleet
+        from batonserve.router.intake import Intake
+        from batonserve.router.lines import Exchange
+        from batonserve.router.placement import Policy
+        from batonserve.router.steward import Steward
+
+        plan = await asyncio.to_thread(blueprint.plan_here, False)
+        intake = await asyncio.to_thread(Intake, plan)
+        intake.vetter.start()
+        settings, registry = plan.settings, blueprint.registry
+        policy = Policy(plan.dimensions.block_size, plan.min_remote_tokens, settings.scheduler_min_load_score)
+        fleet, exchange = Fleet(registry.connect(), policy), Exchange(settings.secret, settings.worker_timeout_seconds)
+        dispatcher = Dispatcher(fleet, exchange, settings.max_waiting_time)
+        self._steward = Steward(dispatcher, ServeReplicas(registry.topic), blueprint.capacity, settings)
+        self._api = Api(settings, intake, self._steward)
+
+    async def reconfigure(self, user_config: object) -> None:
+        """Serve calls this before the first request, and after each edit."""
+        self._steward.declare(user_config)
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._api.app()
