@@ -57,7 +57,10 @@ class Means:
 
 
 class Peer:
-    """It connects for its first read, and again after a failure. With no link and nothing to read, it retires."""
+    """It connects for its first read, and again after a failure. With no link and nothing to read, it retires.
+
+    Only a real read shows that a transport works. Whenever one fails in a transport, the next takes the read over.
+    """
 
     def __init__(self, descriptor: PoolDescriptor, means: Means) -> None:
         self.descriptor = descriptor
@@ -94,10 +97,7 @@ class Peer:
     def _read(self, pairs: np.ndarray, layers: range, future: Future[Receipt]) -> None:
         nbytes = len(pairs) * len(layers) * self.descriptor.layout.block_bytes
         try:
-            link = self._link or self._connect()
-            started = time.monotonic()
-            if len(pairs):
-                link.read(pairs, layers)
+            started = self._copy(pairs, layers) if len(pairs) else time.monotonic()
         except Exception as error:  # noqa: BLE001 - whatever it is, the caller must hear of it
             self._disconnect()
             reason = f"cannot read {self.descriptor.name}: {error}"
@@ -107,24 +107,45 @@ class Peer:
             self._means.throttle.pace(started, nbytes)
             future.set_result(Receipt(nbytes, time.monotonic() - started, self.transport or ""))
 
-    def _connect(self) -> Link:
-        means, peer, objections = self._means, self.descriptor, []
-        for name, transport in means.transports.items():
-            connection = socket.create_connection((peer.host, peer.port), means.options.timeout)
-            line = self._line = Line(connection, means.options.timeout)
-            line.prove(means.secret, peer.name)
+    def _copy(self, pairs: np.ndarray, layers: range) -> float:
+        """Gives the time at which the copy that worked began. A peer that is silent or gone raises OSError at once."""
+        names = list(self._means.transports)
+        objections: list[str] = []
+        level = logging.INFO
+        for name in names[names.index(self.transport) if self.transport else 0 :]:
+            line = self._line or self._dial()
             try:
-                line.send(Open(name))
-                if line.receive(Opened).layout != peer.layout:
-                    raise TransferError("the pool's layout is not the descriptor's")
-                self._link, self.transport = transport.connect(line, peer.layout), name
+                link = self._link or self._connect(line, name)
+                started = time.monotonic()
+                link.read(pairs, layers)
             except TransferError as error:
+                if self._link:  # it connected, so it ought to have worked
+                    level = logging.WARNING
                 objections.append(f"{name}: {error}")
-                self._disconnect()
+                self._disconnect()  # which ends its writes to our pool
                 continue
-            _log.info("Reading KV from %s by %s%s", peer.name, name, "".join(f"; not {each}" for each in objections))
-            return self._link
+            if name != self.transport:
+                passed_over = "".join(f"; not {each}" for each in objections)
+                _log.log(level, "Reading KV from %s by %s%s", self.descriptor.name, name, passed_over)
+                self.transport = name
+            return started
         raise TransferError("; ".join(objections))
+
+    def _dial(self) -> Line:
+        means = self._means
+        peer = self.descriptor
+        connection = socket.create_connection((peer.host, peer.port), means.options.timeout)
+        line = self._line = Line(connection, means.options.timeout)
+        line.prove(means.secret, peer.name)
+        return line
+
+    def _connect(self, line: Line, name: str) -> Link:
+        layout = self.descriptor.layout
+        line.send(Open(name))
+        if line.receive(Opened).layout != layout:
+            raise TransferError("the pool's layout is not the descriptor's")
+        self._link = self._means.transports[name].connect(line, layout)
+        return self._link
 
     def _disconnect(self) -> None:
         for part in (self._link, self._line):

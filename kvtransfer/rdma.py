@@ -2,12 +2,17 @@
 
 A pool that the driver will not register (GPU memory without GPUDirect, or more than may be locked) is reached through a
 stage: its owner fills one on request, and its reader empties one. The two sides decide apart.
+
+A NIC may connect and yet not reach the memory behind it, with or without an error. So a link's first read is its probe:
+the owner tells the digest of one of its blocks, and the reader checks what has arrived in its own pool.
 """
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import logging
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,7 +37,8 @@ class _Region(Note):
 
 
 class _Staged(Note):
-    pass
+    digest: bytes = b""
+    """Of the first block that was asked for, in the answer to a link's first request."""
 
 
 class Rdma:
@@ -52,10 +58,10 @@ class Rdma:
     def serve(self, line: Line) -> None:
         with contextlib.closing(_End(self._port, self._pool, self._registered, line, readable=True)) as end:
             line.send(_Region(end.region.buf, end.region.rkey, bool(end.stage)))
-            for layers, blocks in requests(line, self._pool.layout):
+            for count, (layers, blocks) in enumerate(requests(line, self._pool.layout)):
                 if end.stage:
                     end.stage.load(layers, blocks)
-                line.send(_Staged())
+                line.send(_Staged(_digest(self._pool, layers, blocks[:1]) if count == 0 else b""))
 
     def connect(self, line: Line, theirs: PoolLayout) -> _RdmaLink:
         end = _End(self._port, self._pool, self._registered, line, readable=False)
@@ -89,17 +95,13 @@ class _RdmaLink:
         self._line = line
         self._their_blocks = theirs.blocks
         self._theirs = line.receive(_Region)
-        self._probe = pool.host_memory(64)
-        with end.port.register(self._probe) as probe:  # two NICs may be on different fabrics
-            end.queue.read([(probe.buf, self._theirs.address, 1)], probe.lkey, self._theirs.key, line.timeout)
+        self._asked = False
 
     def read(self, pairs: np.ndarray, layers: range) -> None:
         end, layout, size = self._end, self._pool.layout, self._pool.layout.block_bytes
         for piece in pieces(layout, layers, pairs.tolist()):
             ours, theirs = [to for to, _ in piece], [origin for _, origin in piece]
-            if self._theirs.staged:
-                self._line.send(Wanted(layers.start, layers.stop, theirs))
-                self._line.receive(_Staged)
+            digest = self._ask(layers, theirs) if self._theirs.staged or not self._asked else b""
             our_rows, our_places = _places(bool(end.stage), layout.blocks, layers, ours)
             their_rows, their_places = _places(self._theirs.staged, self._their_blocks, layers, theirs)
             joined, here, there = runs(zip(our_places, their_places, strict=True)), end.region.buf, self._theirs.address
@@ -111,9 +113,23 @@ class _RdmaLink:
             end.queue.read(spans, end.region.lkey, self._theirs.key, self._line.timeout)
             if end.stage:
                 end.stage.unload(layers, ours)
+            if digest and digest != _digest(self._pool, layers, ours[:1]):
+                raise TransferError("an RDMA read ended without an error, and did not bring the owner's bytes")
 
     def close(self) -> None:
         self._end.close()
+
+    def _ask(self, layers: range, blocks: list[int]) -> bytes:
+        self._asked = True
+        self._line.send(Wanted(layers.start, layers.stop, blocks))
+        return self._line.receive(_Staged).digest
+
+
+def _digest(pool: Pool, layers: range, blocks: list[int]) -> bytes:
+    shape = len(layers), len(blocks), pool.layout.block_bytes
+    copy = pool.host_memory(math.prod(shape)).view(shape)
+    pool.copy(copy, pool.blocks[layers.start : layers.stop], list(enumerate(blocks)))
+    return hashlib.sha256(copy.array).digest()
 
 
 def _places(staged: bool, total: int, layers: range, blocks: list[int]) -> tuple[list[int], list[int]]:

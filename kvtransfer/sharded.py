@@ -7,11 +7,12 @@ registered by the piece, so that a read between any two numbers of ranks is a li
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from functools import partial
 
 import msgspec
 import numpy as np
 
-from batonserve.kvtransfer.endpoint import Endpoint
+from batonserve.kvtransfer.endpoint import TRANSPORTS, Endpoint
 from batonserve.kvtransfer.peer import Receipt
 from batonserve.kvtransfer.transport import TransferError
 from batonserve.messages import Grain, PoolDescriptor, PoolLayout
@@ -37,13 +38,15 @@ class ShardedEndpoint:
         self.descriptor = msgspec.structs.replace(first.descriptor, grain=grain, others=tuple(d for d, _ in others))
         self.transports, self.options, self.close = first.transports, first.options, first.close
         self._first = first
+        self._last_transports: dict[str, str] = {}
         self._reads: list[Read] = [first.read, *(read for _, read in others)]
         ours, pieces = first.layout, grain.planes * len(slices_of(grain, 0, len(self._reads)))
         self.layout = PoolLayout(ours.layers, ours.blocks // pieces, ours.block_bytes * pieces * len(self._reads))
 
     @property
     def routes(self) -> dict[str, str]:
-        return self._first.routes
+        """For each peer, the worst transport that any rank's last read took."""
+        return {peer: self._last_transports.get(peer) or ours for peer, ours in self._first.routes.items()}
 
     def read(self, peer: PoolDescriptor, pairs: Iterable[tuple[int, int]], layers: range) -> Future[Receipt]:
         """As an endpoint's. Even after a failure, it is done only when every rank's reads are."""
@@ -62,10 +65,13 @@ class ShardedEndpoint:
                     planes = blocks * grain.planes + np.arange(grain.planes)[:, None, None]
                     pieces = planes * [len(ours), len(theirs)] + np.array(common)[:, None] - [ours.start, theirs.start]
                     reads.append(read(holders[rank % len(holders)], pieces.reshape(-1, 2), layers))
-        return _all_of(reads)
+        return _all_of(reads, partial(self._note_transport, peer.name))
+
+    def _note_transport(self, peer: str, transport: str) -> None:
+        self._last_transports = self.routes | {peer: transport}
 
 
-def _all_of(reads: list[Future[Receipt]]) -> Future[Receipt]:
+def _all_of(reads: list[Future[Receipt]], note_transport: Callable[[str], None]) -> Future[Receipt]:
     whole: Future[Receipt] = Future()
     others = threading.Semaphore(len(reads) - 1)
 
@@ -75,8 +81,10 @@ def _all_of(reads: list[Future[Receipt]]) -> Future[Receipt]:
         if error := next(filter(None, (read.exception() for read in reads)), None):
             return whole.set_exception(error)
         receipts = [read.result() for read in reads]
-        slowest = max(receipts, key=lambda receipt: receipt.seconds)
-        whole.set_result(Receipt(sum(receipt.nbytes for receipt in receipts), slowest.seconds, slowest.transport))
+        seconds = max(receipt.seconds for receipt in receipts)
+        worst = max((receipt.transport for receipt in receipts), key=["", *TRANSPORTS].index)
+        note_transport(worst)
+        whole.set_result(Receipt(sum(receipt.nbytes for receipt in receipts), seconds, worst))
 
     for read in reads:
         read.add_done_callback(ended)

@@ -14,7 +14,9 @@ from owner import LAYOUT, SECRET, make_pool, pattern
 
 from batonserve.kvtransfer import Endpoint, Options, Pool, PoolDescriptor, PoolLayout, TransferError, line, mapped, peer
 from batonserve.kvtransfer.server import MAX_STRANGERS, Open, Opened
+from batonserve.kvtransfer.sharded import ShardedEndpoint
 from batonserve.kvtransfer.stage import Wanted
+from batonserve.messages import Grain
 
 
 @pytest.fixture
@@ -50,6 +52,45 @@ def test_auto_picks_for_each_pair(endpoint, monkeypatch):
     monkeypatch.setattr(mapped, "_machine", lambda: threading.current_thread().name)
     with pytest.raises(TransferError, match="shm: the peer is on another machine"):
         endpoint(transport="shm").read(near.descriptor, [(1, 0)]).result()
+
+
+def fail_mapped_reads(pool):
+    def scribble(target, *_):
+        target.array[...] = 0
+        raise TransferError("the link is down")
+
+    pool.copy_mapped = scribble
+
+
+@pytest.mark.parametrize("good_reads", [0, 2])
+def test_the_next_transport_takes_over_a_read_that_fails(endpoint, caplog, good_reads):
+    owner = endpoint().descriptor
+    reader = endpoint()
+    reader.transports.pop("rdma", None)
+    assert all(reader.read(owner, [(0, 1)]).result().transport == "shm" for _ in range(good_reads))
+    fail_mapped_reads(reader.pool)
+    reads = [reader.read(owner, [(block, block + 5)]) for block in range(3)]
+    assert [read.result().transport for read in reads] == ["tcp"] * 3
+    assert np.array_equal(reader.pool.blocks.array[:, :3], pattern()[:, 5:8])
+    assert reader.routes == {owner.name: "tcp"}
+    assert caplog.messages == [f"Reading KV from {owner.name} by tcp; not shm: the link is down"]
+
+
+def test_a_transport_that_was_asked_for_is_not_left(endpoint):
+    reader = endpoint(transport="shm")
+    fail_mapped_reads(reader.pool)
+    assert "shm: the link is down" in str(reader.read(endpoint().descriptor, [(0, 1)]).exception())
+    assert not reader.routes
+
+
+def test_a_gang_reports_the_worst_transport_of_its_ranks(endpoint):
+    def gang(first, second):
+        return ShardedEndpoint(first, [(second.descriptor, second.read)], Grain(1, 2))
+
+    owner = gang(endpoint(), endpoint()).descriptor
+    reader = gang(endpoint(), endpoint(transport="tcp"))
+    assert reader.read(owner, [(0, 1)], range(4)).result().transport == "tcp"
+    assert reader.routes == {owner.name: "tcp"}
 
 
 @pytest.mark.parametrize(

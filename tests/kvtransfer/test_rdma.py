@@ -59,6 +59,38 @@ def test_the_nic_refuses_a_read_outside_the_pool_and_the_reader_reconnects(owner
 
 
 @pytest.mark.rdma
+@pytest.mark.parametrize("direct", [True, False])
+@pytest.mark.parametrize("good_reads", [0, 1])
+def test_tcp_takes_over_when_the_nic_fails_real_reads(owner, caplog, monkeypatch, direct, good_reads):
+    from batonserve.kvtransfer.verbs import QueuePair
+
+    read = QueuePair.read
+
+    def failing_beyond_a_byte(queue, spans, our_key, their_key, timeout):
+        read(queue, spans, our_key, their_key ^ (spans[0][2] > 1), timeout)
+
+    with endpoint(rdma_direct=direct) as reader:
+        assert all(reader.read(owner.descriptor, [(0, 0)]).result().transport == "rdma" for _ in range(good_reads))
+        monkeypatch.setattr(QueuePair, "read", failing_beyond_a_byte)
+        assert reader.read(owner.descriptor, [(1, 2)]).result().transport == "tcp"
+        assert reader.routes == {owner.descriptor.name: "tcp"}
+    assert np.array_equal(reader.pool.blocks.array[:, 1], pattern()[:, 2])
+    assert "by tcp; not rdma: an RDMA read failed" in caplog.text
+
+
+@pytest.mark.rdma
+def test_tcp_takes_over_when_reads_land_in_other_memory_without_an_error(owner, caplog):
+    pool = make_pool("plain", np.zeros_like(pattern()))
+    real = pool.blocks
+    pool.blocks = registered = make_pool("plain", np.zeros_like(pattern())).blocks
+    with Endpoint(pool, SECRET, Options(timeout=120)) as reader:
+        pool.blocks = real
+        assert reader.read(owner.descriptor, [(1, 2)]).result().transport == "tcp"
+    assert registered.array.any() and np.array_equal(real.array[:, 1], pattern()[:, 2])
+    assert "did not bring the owner's bytes" in caplog.text
+
+
+@pytest.mark.rdma
 def test_a_read_from_a_killed_owner_fails_in_the_nic_even_if_the_line_stays_silent(owner):
     with endpoint(transport="rdma") as reader:
         reader.read(owner.descriptor, [(0, 0)]).result()
