@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import runpy
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -49,12 +50,19 @@ class Backend(ABC):
     name: str
 
     def __init__(self, device: str) -> None:
+        if device == "cuda":
+            _check_driver(self.name, self.cuda_version())
         self.device = device
         self._thread = threading.local()
 
     @staticmethod
     @abstractmethod
     def gpu_count() -> int: ...
+
+    @staticmethod
+    @abstractmethod
+    def cuda_version() -> str | None:
+        """That the framework was built for, such as "13.0". None for a build without CUDA."""
 
     @abstractmethod
     def memory_in_use(self) -> int:
@@ -160,12 +168,35 @@ class Backend(ABC):
 
 
 def count_gpus(name: str) -> int:
-    """What that backend's `gpu_count` would give, where possible without the seconds that importing it takes."""
+    """What that backend's `gpu_count` would give, where possible without the seconds that importing it takes.
+
+    It refuses cards whose driver is too old for the framework.
+    """
     if (spec := importlib.util.find_spec(name)) and spec.origin:
         cards = cuda_driver.count()
-        if not cards or (Path(spec.origin).parent / "lib" / "libtorch_cuda.so").exists():
+        if not cards:
+            return 0
+        package = Path(spec.origin).parent
+        if (package / "lib" / "libtorch_cuda.so").exists():
+            _check_driver(name, runpy.run_path(str(package / "version.py"))["cuda"])
             return cards
-    return backend_class(name).gpu_count()
+    backend = backend_class(name)
+    _check_driver(name, backend.cuda_version())
+    return backend.gpu_count()
+
+
+def _check_driver(name: str, built_for: str | None) -> None:
+    """A driver runs every release of its own major version of CUDA, and all earlier ones."""
+    if not built_for:
+        return
+    needed = int(built_for.split(".")[0])
+    supported = cuda_driver.version()
+    if supported and supported[0] < needed:
+        major, minor = supported
+        raise BatonError(
+            f"This {name} is built for CUDA {built_for}, and the NVIDIA driver supports only CUDA {major}.{minor}. "
+            f"Upgrade the driver, install a {name} that is built for CUDA {major}, or use --device cpu."
+        )
 
 
 def backend_class(name: str) -> type[Backend]:

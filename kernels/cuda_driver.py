@@ -83,6 +83,22 @@ def count() -> int:
     return found.value
 
 
+def version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports. None without a driver."""
+    found = c_int()
+    with contextlib.suppress(OSError, CudaError):
+        _checked("cuDriverGetVersion", byref(found))
+    return (found.value // 1000, found.value % 1000 // 10) if found.value else None
+
+
+def uuid() -> str:
+    """Of the physical card, whichever part of it this process has."""
+    found = ctypes.create_string_buffer(16)
+    _checked("cuInit", 0)
+    _checked("cuDeviceGetUuid", found, 0)
+    return found.raw.hex()
+
+
 def memory() -> tuple[int, int]:
     """Free and total bytes."""
     free, total = c_size_t(), c_size_t()

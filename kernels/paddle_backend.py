@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 
 from batonserve.kernels.backend import Backend, Group
+from batonserve.kernels.nccl import configure_nccl
 from batonserve.kernels.tensor import DType, Tensor, nbytes
 
 with warnings.catch_warnings():
@@ -35,6 +36,11 @@ class PaddleBackend(Backend):
     @staticmethod
     def gpu_count() -> int:
         return int(paddle.device.cuda.device_count()) if paddle.is_compiled_with_cuda() else 0
+
+    @staticmethod
+    def cuda_version() -> str | None:
+        version = str(paddle.version.cuda_version)
+        return version if version[:1].isdigit() else None  # a build without CUDA says "False"
 
     def memory_in_use(self) -> int:
         paddle.device.cuda.empty_cache()
@@ -64,6 +70,7 @@ class PaddleBackend(Backend):
             MASTER_PORT=str(port),
             FLAGS_selected_gpus="0",
         )
+        configure_nccl()
         paddle.distributed.init_parallel_env()
         return _PaddleGroup(self, rank, size)
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed
 
 from batonserve.kernels.backend import Backend, Group
+from batonserve.kernels.nccl import configure_nccl
 from batonserve.kernels.tensor import DType, Tensor, nbytes
 
 
@@ -21,6 +22,10 @@ class TorchBackend(Backend):
     @staticmethod
     def gpu_count() -> int:
         return torch.cuda.device_count()
+
+    @staticmethod
+    def cuda_version() -> str | None:
+        return torch.version.cuda
 
     def memory_in_use(self) -> int:
         torch.cuda.empty_cache()
@@ -44,6 +49,7 @@ class TorchBackend(Backend):
         store = torch.distributed.TCPStore(host, port, size, is_master=rank == 0, master_listen_fd=listener)
         if self.device != "cuda":
             return _GlooGroup(store, rank, size, own_host or host)
+        configure_nccl()
         torch.distributed.init_process_group("nccl", store=store, rank=rank, world_size=size)
         return _NcclGroup()
 
