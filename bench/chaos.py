@@ -92,10 +92,11 @@ def run(
     say: Callable[[str], None],
 ) -> dict[str, Any]:
     """It goes on until there have been both that many requests and that many faults."""
-    possible = [fault for fault in FAULTS if settings.prefill or "prefill" not in fault]
+    replicas = settings.replicas
+    possible = [fault for fault in FAULTS if replicas["prefill"] or "prefill" not in fault]
     if unknown := [kind for kind in kinds or () if kind not in possible]:
         raise BatonError(f"There is no fault {unknown[0]!r} for this cluster. Use {', '.join(possible)}.")
-    if settings.prefill + settings.decode < 2:
+    if replicas["prefill"] + replicas["decode"] < 2:
         raise BatonError("Faults need at least two workers.")
     faults = list(itertools.islice(itertools.cycle(kinds or possible), count))
     random.Random(0).shuffle(faults)

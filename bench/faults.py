@@ -46,7 +46,7 @@ class Victim:
         """Returns once the cluster is whole again. Gives the seconds until a killed or frozen worker was noticed."""
         action, target = fault.split("-")
         noticed = self._upset_redis(action) if target == "redis" else self._upset_worker(action, target)
-        whole = self._settings.prefill + self._settings.decode
+        whole = self._settings.replicas["prefill"] + self._settings.replicas["decode"]
         self._until(lambda: sum(w["state"] == "ready" for w in self.workers()) == whole, f"recover from {fault}")
         return noticed
 
@@ -119,6 +119,7 @@ def victim(settings: Settings) -> Iterator[Victim]:
         config, log = Path(folder, "baton.yaml"), Path(folder, "log")
         # The settings may come from a real cluster's file, whose address, keys and Redis are not ours to use.
         given = settings.model_dump(exclude_unset=True, exclude={"host", "api_key", "cluster_secret", "redis"})
+        given["prefill"] = settings.replicas["prefill"]  # the faults need it, even if it must share a card
         config.write_text(json.dumps(given | {"port": port, "admin_key": key}))
         with log.open("w") as output:
             options = {"stdout": output, "stderr": output, "start_new_session": True}

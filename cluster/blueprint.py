@@ -1,11 +1,15 @@
 """What every replica is given, and the share of this machine that each gets."""
 
-import math
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import ray
+
 from batonserve.cluster.actor_registry import ActorRegistry
+from batonserve.cluster.card_locks import claim_slot
+from batonserve.cluster.cards import Slot, assign_cards, most_of_each, most_ranks, worker_sizes
 from batonserve.engine.plan import Plan, make_plan
 from batonserve.messages import Role
 from batonserve.router.redis_registry import RedisRegistry
@@ -43,14 +47,24 @@ class Blueprint:
     plan: Plan | None = None
     """Without one, each node fetches the model for itself."""
     environment: dict[str, str] = field(default_factory=dict)
+    slots: tuple[Slot, ...] = ()
+    """Where workers share cards. Otherwise Ray gives each rank a whole one."""
 
     @property
     def card_share(self) -> float:
-        return self.resources.get("num_gpus", 0)
+        return min((share.fraction for slot in self.slots for share in slot), default=1.0)
+
+    def claim_cards(self, role: Role) -> Slot | None:
+        """In a worker's first rank. It may wait for another worker to leave."""
+        if not self.slots:
+            return None
+        return claim_slot(Path(ray.get_runtime_context().get_temp_dir()), self.slots, self.settings.ranks(role))
 
     def bundles(self, role: Role) -> dict[str, Any]:
         """Serve's options for a placement group with a bundle for each rank. A bundle must reserve something."""
-        bundle = {"CPU": self.resources.get("num_cpus", 0.001)} | ({"GPU": self.card_share} if self.card_share else {})
+        bundle = {"CPU": self.resources.get("num_cpus", 0.001)}
+        if "num_gpus" in self.resources:
+            bundle["GPU"] = self.resources["num_gpus"]
         ranks = self.settings.ranks(role)
         return {"placement_group_bundles": [bundle] * ranks, "placement_group_strategy": "PACK"} if ranks > 1 else {}
 
@@ -58,11 +72,39 @@ class Blueprint:
         return self.plan or make_plan(self.settings, int("num_gpus" in self.resources), weights)
 
 
+def use_card(slot: Slot | None, rank: int) -> float:
+    """In each rank, before it touches CUDA. Gives the fraction of the card's memory that is this rank's."""
+    if slot is None:
+        return 1.0
+    os.environ["CUDA_VISIBLE_DEVICES"] = slot[rank].card
+    return slot[rank].fraction
+
+
 def local_blueprint(plan: Plan, registry: RegistryAddress) -> Blueprint:
     """Workers reserve no CPU, so that they fit on a small machine. Cards are divided for the most that are allowed."""
-    scaling = plan.settings.live()
-    sizes = [plan.settings.ranks(role) for role in ROLES if role == "decode" or scaling.prefill.max_replicas]
-    sharers = math.ceil(scaling.most_workers * max(sizes) / plan.gpus) if plan.gpus else 0
-    resources = {"num_gpus": math.floor(1e4 / sharers) / 1e4} if sharers else {}
-    capacity = Capacity(sharers * plan.gpus // max(sizes) or None, 1 if scaling.ingress.max_replicas == 1 else None)
-    return Blueprint(plan.settings, registry, resources, capacity, plan, {"HOME": os.path.expanduser("~")})
+    settings = plan.settings
+    resources: dict[str, float] = {}
+    slots: tuple[Slot, ...] = ()
+    if most_ranks(settings) <= plan.gpus:
+        resources = {"num_gpus": 1.0}
+    elif plan.gpus:
+        slots = assign_cards(worker_sizes(settings), _card_names(plan.gpus))
+    environment = {"HOME": os.path.expanduser("~")}
+    return Blueprint(settings, registry, resources, _capacity(settings, plan.gpus), plan, environment, slots)
+
+
+def _capacity(settings: Settings, cards: int) -> Capacity:
+    """Cards that are left over are room for bounds that are raised later."""
+    scaling = settings.live()
+    ingresses = 1 if scaling.ingress.max_replicas == 1 else None
+    if not cards:
+        return Capacity(None, ingresses)
+    sizes = {settings.ranks(role) for role in ROLES}
+    spare = max(cards - most_ranks(settings), 0) // max(sizes)
+    homes = {role: most + spare for role, most in most_of_each(settings).items()} if len(sizes) > 1 else None
+    return Capacity(scaling.most_workers + spare, ingresses, homes)
+
+
+def _card_names(count: int) -> list[str]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in visible.split(",")[:count]] if visible else list(map(str, range(count)))

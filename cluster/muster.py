@@ -1,6 +1,7 @@
 """How a gang's ranks find each other. Each later rank has one line to the first, on which both prove a secret."""
 
 import contextlib
+import logging
 import os
 import secrets
 import socket
@@ -14,6 +15,7 @@ import msgspec
 
 from batonserve.engine.plan import Plan
 from batonserve.errors import BatonError
+from batonserve.kernels import cuda_driver
 from batonserve.kernels.backend import Backend, Group
 from batonserve.kernels.staged_group import StagedGroup
 from batonserve.kvtransfer import TransferError
@@ -23,6 +25,7 @@ _MUSTER_SECONDS = 1800
 """A rank on another node may have the model to download."""
 _LINE_SECONDS = 30
 """Of silence, after which a rank is taken to be frozen. One that holds up a step is noticed sooner, as a hang."""
+_log = logging.getLogger(__name__)
 
 
 class Invitation(msgspec.Struct, frozen=True):
@@ -102,7 +105,7 @@ class Muster:
 def gather(plan: Plan, backend: Backend, host: str, spawn: Spawn) -> Muster:
     """The first rank's side."""
     secret, deadline = secrets.token_bytes(32), time.monotonic() + _MUSTER_SECONDS
-    wires, cards = dict[int, Wire](), {_card()}
+    wires, cards = dict[int, Wire](), {_card(backend)}
     with socket.create_server((host, 0)) as server:
         endings = [spawn(Invitation(rank, host, server.getsockname()[1], secret)) for rank in range(1, plan.ranks)]
         server.settimeout(0.2)
@@ -123,6 +126,13 @@ def gather(plan: Plan, backend: Backend, host: str, spawn: Spawn) -> Muster:
         held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         held.bind((host, 0))
         meet = _Meet(held.getsockname()[1], staged=bool(plan.gpus) and len(cards) < plan.ranks)
+        if meet.staged:
+            _log.warning(
+                "%d ranks of one worker are on %d GPU(s), which NCCL refuses. They exchange by Gloo through host "
+                "memory, without CUDA graphs, which is far slower. Give each rank a GPU, or lower the parallel size.",
+                plan.ranks,
+                len(cards),
+            )
         for wire in wires.values():
             wire.send(meet)
         return _join(plan, backend, host, host, meet, [wires[rank] for rank in sorted(wires)])
@@ -132,7 +142,7 @@ def attend(plan: Plan, backend: Backend, host: str, invitation: Invitation) -> M
     """A later rank's side."""
     line = Line(socket.create_connection((invitation.host, invitation.port), _LINE_SECONDS), _LINE_SECONDS)
     line.prove(invitation.secret, "gang")
-    line.send(_Here(invitation.rank, _card()))
+    line.send(_Here(invitation.rank, _card(backend)))
     wire = Wire(line)
     return _join(plan, backend, invitation.host, host, wire.receive(_Meet), [wire])
 
@@ -143,5 +153,8 @@ def _join(plan: Plan, backend: Backend, first_host: str, host: str, meet: _Meet,
     return Muster(wires, StagedGroup(backend, group) if meet.staged else group, graphs=not meet.staged)
 
 
-def _card() -> str:
-    return f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES', '0').split(',')[0]}"
+def _card(backend: Backend) -> str:
+    """Tells ranks apart as NCCL does. An index would not: containers of one host name may each have a card 0."""
+    if backend.device != "cuda":
+        return ""
+    return f"{os.environ.get('NCCL_HOSTID') or socket.gethostname()} {cuda_driver.uuid()}"

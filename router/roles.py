@@ -21,6 +21,8 @@ class Capacity:
 
     workers: int | None = None
     ingresses: int | None = None
+    homes: Mapping[Role, int] | None = None
+    """The most replicas of each deployment, where their workers differ in size and cannot take each other's cards."""
 
     def check(self, scaling: Scaling) -> Scaling:
         remedy = "Start it with those bounds in --scaling."
@@ -51,8 +53,14 @@ def relabel(workers: Iterable[WorkerReport], wanted: Counts, labels: Mapping[str
     return roles
 
 
-def house(replicas: Counts, workers: Iterable[WorkerReport], wanted: Counts, labels: Mapping[str, Role]) -> Counts:
-    """Each deployment's replicas, changed as little as will make the total right."""
+def house(
+    replicas: Counts,
+    workers: Iterable[WorkerReport],
+    wanted: Counts,
+    labels: Mapping[str, Role],
+    room: Mapping[Role, int] | None = None,
+) -> Counts:
+    """Each deployment's replicas, changed as little as will make the total right. They start where there is `room`."""
     replicas = replicas | {"ingress": wanted["ingress"]}
     moved = Counter[Role]()
     for worker in workers:
@@ -63,7 +71,10 @@ def house(replicas: Counts, workers: Iterable[WorkerReport], wanted: Counts, lab
     def shortfall(role: Role) -> int:
         return wanted[role] - replicas[role] - moved[role]
 
+    def claim(role: Role) -> tuple[bool, int]:
+        return room is None or replicas[role] < room[role], shortfall(role)
+
     while missing := sum(map(shortfall, ROLES)):
-        home = max(ROLES, key=shortfall) if missing > 0 else min((r for r in ROLES if replicas[r]), key=shortfall)
+        home = max(ROLES, key=claim) if missing > 0 else min((r for r in ROLES if replicas[r]), key=shortfall)
         replicas[home] += 1 if missing > 0 else -1
     return replicas

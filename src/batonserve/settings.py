@@ -67,7 +67,9 @@ class EngineSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     # The model
-    model: str = Field(min_length=1, description="A hub name, a folder or a GGUF file. With dummy weights, also a shape.")
+    model: str = Field(
+        min_length=1, description="A hub name, a folder or a GGUF file. With dummy weights, also a shape."
+    )
     revision: str | None = Field(
         None, min_length=1, description="A hub model's branch, tag or commit. Default: its main branch at the start."
     )
@@ -182,7 +184,12 @@ class Settings(EngineSettings):
     # The cluster
     host: str = Field("127.0.0.1", description="The address that HTTP listens on.")
     port: int = Field(8000, ge=1, le=65535, description="The port that HTTP listens on.")
-    prefill: int = Field(1, ge=0, le=1024, description="Prefill workers. 0 is undivided serving.")
+    prefill: int | None = Field(
+        None,
+        ge=0,
+        le=1024,
+        description="Prefill workers. 0 is undivided serving. Default: 1, or 0 if no GPU is left for it.",
+    )
     decode: int = Field(1, ge=1, le=1024, description="Decode workers.")
     prefill_tensor_parallel_size: int | None = Field(
         None, ge=1, le=64, description="For the workers that start as prefill. Default: --tensor-parallel-size."
@@ -297,7 +304,7 @@ class Settings(EngineSettings):
 
     @property
     def _counts(self) -> dict[Deployment, int]:
-        return {"prefill": self.prefill, "decode": self.decode, "ingress": self.ingress}
+        return {"prefill": 1 if self.prefill is None else self.prefill, "decode": self.decode, "ingress": self.ingress}
 
     @property
     def secret(self) -> bytes:

@@ -10,10 +10,8 @@ import pytest
 from served import ENVIRONMENT, Served, baton, eventually
 from tiny import alone, engine_for, prompt, record
 
-from batonserve.cluster.blueprint import local_blueprint
 from batonserve.cluster.local import check_before_download
 from batonserve.cluster.processes import free_port
-from batonserve.engine.plan import make_plan
 from batonserve.settings import make_settings
 
 
@@ -68,16 +66,6 @@ def test_connections_that_linger_keep_neither_a_new_ingress_nor_a_new_start_from
 def test_a_bad_setting_is_one_line(checkpoints, flags, message):
     result = baton("serve", checkpoints.get(), "--device", "cpu", "--port", free_port(), *flags)
     assert result.returncode == 1 and message in result.stderr and result.stderr.count("\n") == 1
-
-
-@pytest.mark.parametrize(
-    ("gpus", "scaling", "share", "room"),
-    [(1, {}, 0.5, 2), (4, {}, 1, 4), (2, {"decode.max_replicas": 9, "gpu_budget": 5}, 0.3333, 6)],
-)
-def test_cards_are_divided_for_the_most_workers_allowed(gpus, scaling, share, room):
-    plan = make_plan(make_settings(model="toy", load_format="dummy", scaling=scaling), gpus)
-    blueprint = local_blueprint(plan, None)
-    assert (blueprint.resources, blueprint.capacity.workers) == ({"num_gpus": share}, room)
 
 
 def test_a_taken_port_and_an_absent_redis(checkpoints):
