@@ -176,6 +176,18 @@ def chaos(
 
 
 @app.command()
+def ingress(
+    case: Annotated[list[str] | None, typer.Option(help="Part of a case's name. Default: all.")] = None,
+    memory_cap: Annotated[int, typer.Option(min=64, help="MiB by which the ingress may grow.")] = 2048,
+    as_json: AsJson = False,
+) -> None:
+    """Send the costliest requests to a cluster of its own, and watch the ingress's stalls and memory."""
+    from batonserve.bench import ingress
+
+    show(ingress.run(case, memory_cap, lambda line: print(line, file=sys.stderr)), ingress.table, as_json)
+
+
+@app.command()
 def serve(
     url: Annotated[str, typer.Option(help="The server's address.")] = "http://127.0.0.1:8000",
     model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,

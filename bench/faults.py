@@ -50,6 +50,9 @@ class Victim:
         self._until(lambda: sum(w["state"] == "ready" for w in self.workers()) == whole, f"recover from {fault}")
         return noticed
 
+    def ingress(self) -> psutil.Process:
+        return self._own(_is_ingress)
+
     def memory(self) -> dict[str, float]:
         """MiB that are neither files nor shared, which leaves out the KV pools."""
         used = {"ingress": 0.0, "cluster": 0.0}
@@ -57,7 +60,7 @@ class Victim:
             with contextlib.suppress(psutil.Error):
                 private = ((info := process.memory_info()).rss - info.shared) / 2**20
                 used["cluster"] += private
-                used["ingress"] += private * (":ingress" in "".join(process.cmdline()[:1]))
+                used["ingress"] += private * _is_ingress(process)
         return used
 
     def _upset_worker(self, action: str, role: str) -> float | None:
@@ -110,6 +113,10 @@ class Victim:
             time.sleep(0.05)
         ending = "\n".join(self._log.read_text(errors="replace").splitlines()[-10:])
         raise BatonError(f"The cluster did not {aim}. Its log ends:\n{ending}")
+
+
+def _is_ingress(process: psutil.Process) -> bool:
+    return ":ingress" in "".join(process.cmdline()[:1])
 
 
 @contextlib.contextmanager

@@ -52,6 +52,7 @@ def build_application(blueprint: Blueprint) -> Any:
         name="ingress",
         autoscaling_config=following,  # Serve would go back to `initial_replicas` at each edit of `user_config`
         user_config={},
+        health_check_period_s=1,
         max_ongoing_requests=2 * settings.max_concurrency + 64,  # the ingress answers 429 before Serve would queue
         graceful_shutdown_timeout_s=_INGRESS_DRAIN_SECONDS,
         ray_actor_options={"num_cpus": 0},

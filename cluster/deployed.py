@@ -12,7 +12,7 @@ from batonserve.settings import from_environment, make_settings, spelled
 def application(args: dict[str, Any]) -> Any:
     """`args` are settings. Serve shows them, so the keys and Redis's URL are better given in the environment."""
     given = {spelled(name): value for name, value in args.items() if value is not None}
-    settings = make_settings(**from_environment() | given)
+    settings = make_settings(**{"host": "0.0.0.0"} | from_environment() | given)  # where Serve listens
     if settings.device == "auto":
         raise BatonError("Set device to cuda or cpu. The head cannot tell what the workers' nodes have.")
     if not (settings.redis and settings.cluster_secret):

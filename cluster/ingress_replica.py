@@ -6,6 +6,7 @@ from typing import Any
 from batonserve.cluster.blueprint import Blueprint
 from batonserve.cluster.policy import ServeReplicas
 from batonserve.cluster.replica_process import prepare_replica
+from batonserve.router.background import BackgroundTasks
 
 
 class IngressReplica:
@@ -25,14 +26,19 @@ class IngressReplica:
         intake.vetter.start()
         settings, registry = plan.settings, blueprint.registry
         policy = Policy(plan.dimensions.block_size, plan.min_remote_tokens, settings.scheduler_min_load_score)
-        fleet, exchange = Fleet(registry.connect(), policy), Exchange(settings.secret, settings.worker_timeout_seconds)
-        dispatcher = Dispatcher(fleet, exchange, settings.max_waiting_time)
+        self._tasks = BackgroundTasks()
+        exchange = Exchange(settings.secret, settings.worker_timeout_seconds, self._tasks)
+        dispatcher = Dispatcher(Fleet(registry.connect(), policy), exchange, settings.max_waiting_time, self._tasks)
         self._steward = Steward(dispatcher, ServeReplicas(registry.topic), blueprint.capacity, settings)
         self._api = Api(settings, intake, self._steward)
 
     async def reconfigure(self, user_config: object) -> None:
         """Serve calls this before the first request, and after each edit."""
         self._steward.declare(user_config)
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica for which this raises."""
+        self._tasks.check_health()
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._api.app()

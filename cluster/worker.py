@@ -65,6 +65,7 @@ class Worker:
         self.address = address
         self.engine = engine
         self.probe = found
+        engine.numerics = found.numerics
         settings, slowest = plan.settings, _SLOWEST_STEP * plan.dimensions.max_rows * found.token_ms / 1e3
         self.patience = max(settings.worker_timeout_seconds, slowest)
         self._post = post
@@ -181,6 +182,7 @@ class Worker:
         busy = self._advance(later) or not self.engine.stalled
         if self._reloading.advance(later, idle=not (busy or self._occupied or self._swapping())):
             self.probe = dataclasses.replace(probe(self.engine), token_ms=self.probe.token_ms)
+            self.engine.numerics = self.probe.numerics
             self._model_fingerprint = fingerprint_digest(self.engine.fingerprint)
             self._announce()
         return busy

@@ -51,7 +51,7 @@ class Imports:
         if sequence.to_score or sequence.id in self.handoffs or not (prefill or donor):
             return scheduler.add(sequence)
         cached = scheduler.cached_tokens(sequence)
-        tokens, fingerprint = sequence.tokens[: sequence.reusable], self._engine.fingerprint
+        tokens, fingerprint = sequence.tokens[: sequence.reusable], self._engine.kv_fingerprint
         asked = Prefill(sequence.id, tokens, fingerprint, sequence.cache_salt, sequence.priority)
         # A peer that only lends needs the images' digests, and not their files.
         asked.adapter, asked.images = sequence.adapter, tuple(replace(image, file=b"") for image in sequence.images)

@@ -12,7 +12,7 @@ from batonserve.decode.shedding import Shedding
 from batonserve.engine.core import Engine
 from batonserve.engine.sequence import Sequence, State
 from batonserve.errors import BatonError
-from batonserve.messages import Output, Outputs, Recall, Recalled, Refused, Resume
+from batonserve.messages import Ahead, Opening, Output, Outputs, Recall, Recalled, Refused, Resume
 
 
 class DecodeRole:
@@ -98,14 +98,22 @@ class DecodeRole:
             if output.opening:
                 spent = output.opening.spent = sequence.spent
                 spent.prefill = max(now - sequence.arrived - spent.queue - spent.transfer, 0)
-            if output.opening and output.routes:  # several prompts' experts could outgrow a message
-                self._link.post(ingress, Outputs([output]))
+            if output.opening and output.opening.prompt:
+                self._post_in_pieces(ingress, output, output.opening)
             else:
                 by_ingress[ingress].append(output)
             if output.finish:
                 self.surrender(output.attempt)
         for ingress, batch in by_ingress.items():
             self._link.post(ingress, Outputs(batch))
+
+    def _post_in_pieces(self, ingress: str, output: Output, opening: Opening) -> None:
+        *ahead, last = opening.prompt
+        for index, piece in enumerate(ahead):
+            self._link.post(ingress, Ahead(output.attempt, index, piece))
+        opening.prompt = [last]
+        opening.pieces_ahead = len(ahead)
+        self._link.post(ingress, Outputs([output]))
 
     def _start(self, ingress: str, message: Resume, prepare: Callable[[], Sequence], now: float) -> None:
         try:

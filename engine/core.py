@@ -8,6 +8,7 @@ import numpy as np
 
 from batonserve.engine.blocks import root_key
 from batonserve.engine.grammars import Grammars
+from batonserve.engine.logprobs import pack, prompt_pieces
 from batonserve.engine.rank import Rank
 from batonserve.engine.runner import Flight
 from batonserve.engine.scheduler import Scheduler, Step
@@ -38,13 +39,15 @@ class Engine:
         speculator: Speculator | None = None,
         supplier: Supplier | None = None,
     ) -> None:
-        """`fingerprint` has all that must match for another engine's KV to be of use to this one."""
+        """`fingerprint` is the model's: its config, its weights and their types."""
         self.scheduler = scheduler
         self.rank = rank
         self.runner = rank.runner
         self.kernels = kernels
         self.cache = rank.cache
         self.fingerprint = fingerprint
+        self.numerics = ""
+        """The fingerprint of its arithmetic, once it has been probed."""
         self.grammars = grammars
         self.speculator = speculator
         self.supplier = supplier
@@ -62,6 +65,11 @@ class Engine:
         self.steps = 0
         self._overlap = overlap
         self._flight: Flight | None = None
+
+    @property
+    def kv_fingerprint(self) -> dict[str, str]:
+        """What a peer must match to share KV. With other arithmetic, its KV would change this engine's answers."""
+        return self.fingerprint | {"numerics": self.numerics}
 
     def prepare(self, id: str, record: Record) -> Sequence:
         """Make a record's sequence. Any thread may call this, and with a grammar it should not be the engine's."""
@@ -139,8 +147,9 @@ class Engine:
         self.steps += 1
         for (index, position), result in zip(step.scoring, results[len(step.drawing) :], strict=False):
             sequence = step.sequences[index]
-            sequence.scores.append(Output("", sequence.tokens[position + 1]))
-            _read_logprobs(sequence.scores[-1], result, sequence.prompt_logprobs or 0)
+            score = Output("", sequence.tokens[position + 1])
+            _read_logprobs(score, result, sequence.prompt_logprobs or 0)
+            sequence.scores += pack(score)
         routes = self._routes(step)  # before an answer that ends gives up its blocks
         outputs = self.scheduler.complete(step, results[: len(step.drawing), draws.TOKEN].tolist())
         self.on_progress(step, len(self.cache))
@@ -151,9 +160,14 @@ class Engine:
                 sequence = step.sequences[step.drawing[row]]
                 if sequence.logprobs is not None:
                     _read_logprobs(output, results[row], sequence.logprobs)
-                output.routes = routes.get(row)
+                if row in routes:
+                    output.routes = routes[row][-1].tobytes()
                 if sequence.opens:
-                    output.opening, sequence.opens = Opening(sequence.reused or 0, sequence.scores), False
+                    prompt_routes = routes[row][:-1].tobytes() if row in routes else b""
+                    pieces = prompt_pieces(sequence.scores, prompt_routes, output.position - 1)
+                    output.opening = Opening(sequence.reused or 0, pieces)
+                    sequence.opens = False
+                    sequence.scores.clear()
         if flight.steered_results:
             logprobs = flight.steered_results.array.view(np.float32)[:, draws.LOGPROB].tolist()
             for (row, sequence), logprob in zip(flight.steered, logprobs, strict=True):
@@ -168,7 +182,7 @@ class Engine:
                     outputs[row] = None
         return [output for output in outputs if output]
 
-    def _routes(self, step: Step) -> dict[int, bytes]:
+    def _routes(self, step: Step) -> dict[int, np.ndarray]:
         """By the rows that drew: the experts of the token before, or of the whole prompt."""
         if not (reader := self.rank.routes):
             return {}
@@ -182,7 +196,7 @@ class Engine:
             return {}
         found = reader.read(*map(np.concatenate, zip(*places.values(), strict=True)))
         ends = np.cumsum([len(offsets) for _, offsets in places.values()])
-        return {row: piece.tobytes() for row, piece in zip(places, np.split(found, ends[:-1]), strict=True)}
+        return dict(zip(places, np.split(found, ends[:-1]), strict=True))
 
 
 def _read_logprobs(output: Output, result: np.ndarray, count: int) -> None:

@@ -11,13 +11,13 @@ from batonserve.engine.sequence import Sequence, State
 from batonserve.engine.steering import Guide, Steering
 from batonserve.kernels.batch import Draws
 from batonserve.kernels.draws import DRAW_WORDS, IDLE_DRAW
-from batonserve.kernels.edits import EDIT_WORDS, Edits
+from batonserve.kernels.edits import EDIT_WORDS, ENTRY_WORDS, Edits
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.shapes import IDLE_SHAPE, SHAPE_WORDS
 from batonserve.kernels.tensor import Tensor
 
-_pack_edit = struct.Struct("<4if12x").pack
-_NO_EDIT = _pack_edit(0, -1, 0, 0, 1.0)
+_pack_edit = struct.Struct("<4i").pack
+_NO_EDIT = _pack_edit(0, -1, 0, 0)
 
 
 class Editor:
@@ -37,7 +37,7 @@ class Editor:
         self._draws_at = aligned * EDIT_WORDS
         self._positions_at = self._draws_at + aligned * DRAW_WORDS
         self._entries_at = self._positions_at + aligned
-        self._allocate(self._entries_at + 2048 * rows)
+        self._allocate(self._entries_at + 1024 * ENTRY_WORDS * rows)
 
     def warm_up(self, logits: Tensor, rows: int) -> None:
         self._run(logits, [_NO_EDIT] * rows, [IDLE_DRAW] * rows, [0] * rows, [], 0, [IDLE_SHAPE])
@@ -63,11 +63,11 @@ class Editor:
                 table.append(_NO_EDIT)
                 continue
             steering.follow(tokens)
-            mask, shifts = -1, steering.shifts.entries
+            mask, shifts = -1, steering.penalties.entries
             if steering.guide.restricts:
                 mask = len(guides)
                 guides[row] = steering.guide
-            table.append(_pack_edit(row, mask, first, len(shifts), steering.shifts.repetition))
+            table.append(_pack_edit(row, mask, first, len(shifts)))
             entries.append(shifts)
             first += len(shifts)
 
@@ -92,7 +92,7 @@ class Editor:
         masks: int,
         shapes: list[bytes],
     ) -> None:
-        rows, entries_end = len(table), self._entries_at + 2 * sum(map(len, entries))
+        rows, entries_end = len(table), self._entries_at + ENTRY_WORDS * sum(map(len, entries))
         shapes_at = -(-entries_end // 4) * 4  # Triton would compile again for another alignment
         used = shapes_at + len(shapes) * SHAPE_WORDS
         if used > len(self._words):
@@ -102,7 +102,7 @@ class Editor:
         host[self._draws_at :][: rows * DRAW_WORDS] = np.frombuffer(b"".join(options), np.int32)
         host[self._positions_at :][:rows] = positions
         if entries:
-            np.concatenate(entries, out=host[self._entries_at : entries_end].reshape(-1, 2))
+            np.concatenate(entries, out=host[self._entries_at : entries_end].reshape(-1, ENTRY_WORDS))
         if shapes:
             host[shapes_at:used] = np.frombuffer(b"".join(shapes), np.int32)
         self._backend.copy(words[:used], self._host_words[:used])

@@ -259,10 +259,11 @@ class Scheduler:
             return None
         sequence.awaited -= 1
         output = Output(sequence.id, token, position=len(sequence.tokens))
+        stops = sequence.stops_at(token)
         sequence.tokens.append(token)
         self.generated_tokens += 1
-        if token in sequence.stop_tokens or len(sequence.tokens) == sequence.limit:
-            output.finish = "stop" if token in sequence.stop_tokens else "length"
+        if stops or len(sequence.tokens) == sequence.limit:
+            output.finish = "stop" if stops else "length"
             self.remove(sequence)
         return output
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from batonserve.engine.steering import Shaper, Steering
 from batonserve.kernels.draws import noise_key, pack_draw
-from batonserve.messages import Adapter, Image, Output, Record, Spent
+from batonserve.messages import Adapter, Image, Record, Spent
 
 
 class State(enum.Enum):
@@ -62,7 +62,8 @@ class Sequence:
     """Tokens that a prefix cache had when it first started."""
     scored: int = 0
     """Positions that have been scored, or will be once the steps in flight end."""
-    scores: list[Output] = field(default_factory=list)
+    scores: bytearray = field(default_factory=bytearray)
+    """Their logprobs, packed."""
     state: State = State.WAITING
     computed: int = 0
     """Tokens whose KV exists, or will once the steps in flight end."""
@@ -89,6 +90,10 @@ class Sequence:
         """Tokens whose KV need not be computed here. Logits are not cached, so a token that draws or scores is."""
         return self.scored if self.scored < self.to_score else len(self.tokens) - (self.draw is not None)
 
+    def stops_at(self, token: int) -> bool:
+        """Whether this token, as its next, ends the answer."""
+        return token in self.stop_tokens and (self.steering is None or self.steering.may_end(self.tokens))
+
     @property
     def shaper(self) -> Shaper | None:
         return self.steering.shaper if self.steering else None
@@ -105,8 +110,8 @@ class Sequence:
         key, top_k = noise_key(params.seed, record.choice), max(params.top_k, 0)
         logprobs = 0 if record.scored and params.logprobs is None else params.logprobs
         opens = len(record.tokens) == record.prompt_length
-        if steering and steering.shaper:  # which applies the temperature and the filters itself
-            draw = pack_draw(key, 1.0, 0, 1.0, 0.0, 0 if steering.mirostat else None)
+        if steering and steering.shaper:  # which applies the filters itself
+            draw = pack_draw(key, steering.shaper.draw_temperature, 0, 1.0, 0.0, 0 if steering.mirostat else None)
         else:
             draw = pack_draw(key, temperature, top_k, params.top_p, params.min_p, None if steering else logprobs)
         return cls(

@@ -5,26 +5,22 @@ from __future__ import annotations
 import copy
 import itertools
 import math
-from collections import Counter, defaultdict
 
 import numpy as np
 from llguidance import LLMatcher
 
 from batonserve.engine.grammars import Grammars, matcher_error
+from batonserve.engine.penalties import Penalties
 from batonserve.errors import RequestError
 from batonserve.kernels.draws import COLDEST
-from batonserve.kernels.edits import REPEATED
 from batonserve.kernels.shapes import pack_shape
 from batonserve.messages import Record
-
-_BANNED = -1e20
-"""Finite, so that a grammar which allows nothing but banned tokens still has its way."""
 
 
 class Steering:
     def __init__(self, record: Record, grammars: Grammars) -> None:
         matcher = None if record.grammar is None else grammars.compile(record.grammar)
-        self.shifts = Shifts(record)
+        self.penalties = Penalties(record)
         self.guide = Guide(record, matcher, grammars.end_token)
         self.shaper = Shaper(record) if Shaper.wanted(record) else None
         self._followed = record.prompt_length
@@ -54,16 +50,22 @@ class Steering:
     def fork(self) -> Steering:
         """One that can follow a drafted token, and leave this as it is."""
         twin = copy.copy(self)
-        twin.shifts, twin.guide = self.shifts.fork(), self.guide.fork()
+        twin.penalties = self.penalties.fork()
+        twin.guide = self.guide.fork()
         return twin
 
     def follow(self, tokens: list[int]) -> None:
         """Take in the tokens generated since the last call."""
         for token in tokens[self._followed :]:
-            self.shifts.take(token)
             self.guide.take(token)
         self._followed = len(tokens)
-        self.shifts.ban(tokens)
+        self.penalties.follow(tokens)
+
+    def may_end(self, tokens: list[int]) -> bool:
+        """After these tokens. Within a grammar that is unfinished, a stop token is a token like any other."""
+        self.follow(tokens)
+        matcher = self.guide.active_matcher
+        return matcher is None or matcher.is_accepting()
 
 
 class Shaper:
@@ -79,79 +81,27 @@ class Shaper:
     def wanted(record: Record) -> bool:
         params = record.params
         used = params.top_a or params.tfs < 1 or params.typical_p < 1 or params.smoothing_factor or params.mirostat_mode
+        used = used or (params.temperature_last and params.temperature != 1 and (params.top_p < 1 or params.min_p))
         return bool(used) and params.temperature >= COLDEST and params.top_p > 0
+
+    @property
+    def draw_temperature(self) -> float:
+        """That is left for the draw to apply."""
+        return self._params.temperature if self._params.temperature_last else 1.0
 
     @property
     def shape(self) -> bytes:
         params = self._params
         filters = params.top_k, params.top_p, params.top_a, params.min_p, params.tfs, params.typical_p
-        return pack_shape(params.temperature, filters, params.smoothing_factor, params.smoothing_curve, self.mu)
+        first = 1.0 if params.temperature_last else params.temperature
+        smoothing = params.smoothing_factor, params.smoothing_curve
+        return pack_shape(first, filters, *smoothing, self.mu, self.draw_temperature)
 
     def learn(self, logprob: float) -> float:
         """Take in a token's logprob among those that were left to draw from, and give the new mu."""
         assert self.mu is not None
         self.mu -= self._params.mirostat_eta * (-logprob / math.log(2) - self._params.mirostat_tau)
         return self.mu
-
-
-class Shifts:
-    """Penalties, biases and bans, kept as the kernel's entries. A step changes only the few that its token touches."""
-
-    def __init__(self, record: Record) -> None:
-        params = record.params
-        self.repetition = params.repetition_penalty
-        self._params = params
-        self._prompt_length = record.prompt_length
-        self._stop_tokens = record.stop_tokens
-        self._penalised = bool(params.presence_penalty or params.frequency_penalty or self.repetition != 1)
-        self._bias = params.logit_bias or {}
-        self._counts: Counter[int] = Counter()
-        self._banned: set[int] = set()
-        self._bans: dict[tuple[int, ...], list[int]] = defaultdict(list)  # a run's start: the tokens that complete it
-        for run in record.banned:
-            self._bans[run[:-1]].append(run[-1])
-        self._ban_lengths = {len(start) for start in self._bans}
-
-        seen = list(dict.fromkeys(record.tokens[: record.prompt_length])) if self.repetition != 1 else []
-        self._slots = dict(zip(seen, itertools.count(), strict=False))
-        self._entries = np.zeros((len(seen) + 64, 2), np.int32)
-        self._entries[: len(seen), 0] = np.add(seen, REPEATED)
-        for token in self._bias:
-            self._write(token)
-
-    @property
-    def entries(self) -> np.ndarray:
-        return self._entries[: len(self._slots)]
-
-    def fork(self) -> Shifts:
-        twin = copy.copy(self)
-        twin._counts, twin._slots, twin._entries = self._counts.copy(), self._slots.copy(), self._entries.copy()
-        return twin
-
-    def take(self, token: int) -> None:
-        if self._penalised:
-            self._counts[token] += 1
-            self._write(token)
-
-    def ban(self, tokens: list[int]) -> None:
-        generated = len(tokens) - self._prompt_length
-        banned = set(self._stop_tokens if generated < self._params.min_tokens else ())
-        for length in self._ban_lengths:
-            if length <= generated:
-                banned.update(self._bans.get(tuple(tokens[len(tokens) - length :]), ()))
-        changed, self._banned = banned ^ self._banned, banned
-        for token in changed:
-            self._write(token)
-
-    def _write(self, token: int) -> None:
-        slot, count = self._slots.setdefault(token, len(self._slots)), self._counts[token]
-        if slot == len(self._entries):
-            self._entries = np.concatenate([self._entries, np.zeros_like(self._entries)])
-        penalty = self._params.frequency_penalty * count + self._params.presence_penalty if count else 0.0
-        self._entries[slot, 0] |= token + REPEATED * (count > 0)
-        self._entries.view(np.float32)[slot, 1] = (
-            _BANNED if token in self._banned else self._bias.get(token, 0) - penalty
-        )
 
 
 class Guide:

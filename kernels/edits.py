@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from batonserve.kernels.tensor import Tensor
 
-# The words of an edit. MASK is -1 where every token is allowed; REPETITION is a float.
-ROW, MASK, FIRST_ENTRY, ENTRIES, REPETITION = range(5)
-EDIT_WORDS = 8
+# The words of an edit. MASK is -1 where every token is allowed.
+ROW, MASK, FIRST_ENTRY, ENTRIES = range(4)
+EDIT_WORDS = 4
 
-REPEATED = 1 << 24
-"""Added to an entry's token if the repetition penalty applies to it."""
+# The words of an entry: a token, and two floats. Its logit is divided by PENALTY if positive and else multiplied, and
+# then SHIFT is added.
+TOKEN, PENALTY, SHIFT = range(3)
+ENTRY_WORDS = 3
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,6 @@ class Edits:
     masks: Tensor
     """[any, vocabulary / 32], with a set bit for each allowed token."""
     entries: Tensor
-    """Pairs of words: a token, and the float to add to its logit. A row names a token at most once."""
+    """[any, ENTRY_WORDS]. A row names a token at most once."""
     shapes: Tensor | None = None
     """[leading rows, SHAPE_WORDS]. Those rows are then changed as `shapes.py` describes."""

@@ -1,7 +1,7 @@
 """What the kernels read for the samplers that a plain draw lacks: top-a, tail-free, typical-p, smoothing and Mirostat.
 
-They come after the temperature, top-k, top-p and min-p, so a shape applies those too, and the row is then drawn from as
-it is. Every step works on gaps: `(logit - greatest logit) / temperature`.
+They come after the temperature, top-k, top-p and min-p, so a shape applies those too, and the row is then drawn from
+with no filter. Every step works on gaps: `(logit - greatest logit) / temperature`.
 """
 
 import math
@@ -22,10 +22,18 @@ _FARTHEST = 1e9
 _pack = struct.Struct("<12f16x").pack
 
 
-def pack_shape(temperature: float, filters: Sequence[float], factor: float, curve: float, mu: float | None) -> bytes:
+def pack_shape(
+    temperature: float,
+    filters: Sequence[float],
+    factor: float,
+    curve: float,
+    mu: float | None,
+    draw_temperature: float = 1.0,
+) -> bytes:
     """`filters` are the words from TOP_K to TYPICAL_P. `factor` and `curve` are the smoothing's."""
     # Gentle smoothing brings distant tokens back, but beyond a gap of 1 never above `-factor * gap^2`.
-    reach = min(max(_HOPELESS, math.sqrt(_HOPELESS / factor)), _FARTHEST) if factor else _HOPELESS
+    hopeless = _HOPELESS * max(draw_temperature, 1)
+    reach = min(max(hopeless, math.sqrt(hopeless / factor)), _FARTHEST) if factor else hopeless
     smoothing = not factor, factor * (curve - 3) / 2, factor * (curve - 1) / 2
     return _pack(temperature, *filters, reach, *smoothing, math.inf if mu is None else mu)
 

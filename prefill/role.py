@@ -72,7 +72,7 @@ class PrefillRole:
         sequence.by_layers, sequence.arrived = asked.by_layers, now
         sequence.images, sequence.adapter = asked.images, asked.adapter
         objection = self._engine.objection(sequence.tokens, sequence.limit, asked)
-        if differing := differing_fields(self._engine.fingerprint, asked.fingerprint):
+        if differing := differing_fields(self._engine.kv_fingerprint, asked.fingerprint):
             objection = f"the workers differ in {differing}"
         if objection:
             self._post(reader, Refused(asked.attempt, objection))

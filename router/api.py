@@ -1,6 +1,5 @@
 """The routes of an ingress."""
 
-import asyncio
 import contextlib
 import functools
 import time
@@ -14,14 +13,15 @@ from starlette.requests import ClientDisconnect
 
 from batonserve.errors import RequestError
 from batonserve.router import openapi
-from batonserve.router.answer import Delta
 from batonserve.router.gate import Gate
 from batonserve.router.generation import Generation
-from batonserve.router.http import Generated, error_response, json_response
+from batonserve.router.http import Generated, LazyResponse, error_response, json_response
 from batonserve.router.intake import Intake, Job
 from batonserve.router.kobold import Kobold
+from batonserve.router.lazy_json import lazy_list
 from batonserve.router.operations import Operations
 from batonserve.router.replies import ChatReply, CompletionReply, Json, Reply
+from batonserve.router.reply_limits import JoinedDeltas
 from batonserve.router.request_log import RequestLog
 from batonserve.router.requests import (
     ChatRequest,
@@ -42,7 +42,6 @@ class Api:
         self._model = self._generation.model
         self._intake = intake
         self._steward = steward
-        self._fleet = steward.dispatcher.fleet
         if settings.request_log:
             steward.meter.sinks.append(RequestLog(settings.request_log, settings.secret))
         if settings.otlp_traces_endpoint:
@@ -116,9 +115,9 @@ class Api:
         else:
             special = request.add_special_tokens or "add_special_tokens" not in request.model_fields_set
             tokens = intake.encoder.text(request.prompt, "prompt", special)
-        pieces = list(map(intake.tokenizer.core.id_to_token, tokens)) if request.return_token_strs else None
+        pieces = lazy_list(map(intake.tokenizer.core.id_to_token, tokens)) if request.return_token_strs else None
         counts = {"count": len(tokens), "max_model_len": intake.max_length}
-        return json_response(counts | {"tokens": tokens, "token_strs": pieces})
+        return LazyResponse(counts | {"tokens": tokens, "token_strs": pieces})
 
     def _detokenize(self, body: bytes) -> Response:
         request = DetokenizeRequest.parse(body)
@@ -134,27 +133,23 @@ class Api:
     def _reply(self, kind: type[Reply], request: GenerationRequest, jobs: list[Job]) -> Reply:
         answers, tokenizer = self._generation.answers(jobs, request.model), self._intake.tokenizer
         model = request.model if request.model and jobs[0].record.adapter else self._model
-        return kind(request, answers, tokenizer, model, self._fleet.fingerprint, self._intake.route_shape)
+        return kind(request, answers, tokenizer, model, self._intake.route_shape)
 
     def _respond(self, reply: Reply, http: Request) -> Response:
         return Generated(functools.partial(self._bodies, reply, http), reply.request.stream)
 
     async def _bodies(self, reply: Reply, http: Request) -> AsyncGenerator[Json, None]:
-        """A body with the logprobs or experts of a whole answer or prompt is large, so it is made on a thread."""
-        request, params, joined = reply.request, reply.params, [Delta() for _ in reply.answers]
-        bulky = params.prompt_logprobs is not None or params.return_routed_experts
+        request = reply.request
+        joined = JoinedDeltas(len(reply.answers))
         deltas = self._generation.deltas(reply.answers, http, request.max_streaming_response_tokens)
         async with contextlib.aclosing(deltas):
             async for index, delta in deltas:
-                if not request.stream:
-                    joined[index].absorb(delta)
-                elif bulky and delta.outputs[0].opening:
-                    yield await asyncio.to_thread(reply.chunk, index, delta)
-                else:
+                if request.stream:
                     yield reply.chunk(index, delta)
+                else:
+                    joined.absorb(index, delta)
         if not request.stream:
-            plain = params.logprobs is None and not bulky
-            yield reply.whole(joined) if plain else await asyncio.to_thread(reply.whole, joined)
+            yield reply.whole(joined.deltas)
         elif request.stream_options.include_usage:
             yield reply.usage_chunk()
 

@@ -5,7 +5,7 @@ import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from batonserve.messages import Output
+from batonserve.messages import Ahead, Output, PromptPiece
 from batonserve.router.journey import PROBATION_TOKENS, Journey
 from batonserve.router.placement import Placement
 
@@ -44,15 +44,20 @@ class Attempt:
     """The worker has shown itself alive once it has sent more messages than this."""
     _position: int = 0
     _outputs: list[Output] = field(default_factory=list)
+    _pieces: list[PromptPiece] = field(default_factory=list)
     _news: asyncio.Event = field(default_factory=asyncio.Event)
 
     def __post_init__(self) -> None:
-        self.weights = self.placement.decode.member.report.model_fingerprint
-        """As it was at the placement."""
+        self.worker = self.placement.decode.member.report
+        """As it reported itself at the placement."""
 
     def begin(self, heard_before: int) -> None:
         self.heard_before = heard_before
         self._position = len(self.journey.record.tokens)
+
+    def put_ahead(self, message: Ahead) -> None:
+        if message.index == len(self._pieces):
+            self._pieces.append(message.piece)
 
     def put(self, output: Output) -> None:
         """A token that has come before is passed over, and one that comes too soon ends the attempt."""
@@ -60,6 +65,10 @@ class Attempt:
             if output.position > self._position:
                 self.end(Ending.DROPPED)
             return
+        if output.opening:
+            if output.opening.pieces_ahead != len(self._pieces):
+                return self.end(Ending.DROPPED)
+            output.opening.prompt[:0] = self._pieces
         self._outputs.append(output)
         self._position += 1
         self.received += 1

@@ -27,6 +27,8 @@ class Markup:
     form: ToolFormat | None = None
     names: frozenset[str] = frozenset()
     one_call: bool = False
+    continues: bool = False
+    """Whether the answer goes on from text that the client has begun."""
 
     @property
     def tags(self) -> list[str]:
@@ -42,7 +44,8 @@ class CallReader:
         self._markup = markup
         self._tags = markup.tags
         self._opener = markup.form.opener if markup.form else ""
-        self._bare = bool(markup.form and not self._opener)  # a call may begin here, with its brace
+        # Whether a call may begin here, with its brace.
+        self._bare = bool(markup.form and not self._opener and not markup.continues)
         self._pattern = re.compile("|".join(map(re.escape, self._tags)) or "(?!)")
         self._held = ""  # may turn out to be markup, or the space next to it
         self._after_markup = False
@@ -59,6 +62,9 @@ class CallReader:
         return "".join(content), deltas
 
     def _in_text(self, text: str, content: list[str]) -> str:
+        if text.isspace() and self._held[-1:].isspace():  # a long run of it is not searched again for each token
+            self._held += text
+            return ""
         text, self._held = self._held + text, ""
         if self._after_markup:
             text = text.lstrip(" \t\r\n;," if self._bare and self.calls else None)

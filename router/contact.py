@@ -7,6 +7,7 @@ does not have, so that no lost message leaves a request hanging.
 from typing import Protocol
 
 from batonserve.messages import (
+    Ahead,
     Cancel,
     Inspected,
     Message,
@@ -95,6 +96,8 @@ class Contact:
                     self.end(attempt, Ending.DROPPED)
                 self.report = message.report
                 self._listener.heard(self, message)
+            case Ahead() if attempt := self.attempts.get(message.attempt):
+                attempt.put_ahead(message)
             case Inspected():
                 self.verdicts[message.folder] = message.error
             case Shed() if attempt := self.attempts.get(message.attempt):

@@ -1,11 +1,12 @@
 """Sends requests to workers and brings tokens back. They resume elsewhere if theirs dies, leaves or is too busy."""
 
 import asyncio
+import contextlib
 import dataclasses
 import itertools
 import logging
 import secrets
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Iterator
 from functools import partial
 
 from batonserve.errors import RequestError
@@ -26,6 +27,7 @@ from batonserve.messages import (
     WorkerReport,
 )
 from batonserve.router.attempt import Attempt, Ending
+from batonserve.router.background import BackgroundTasks
 from batonserve.router.contact import TICK_SECONDS, Contact
 from batonserve.router.fleet import Fleet
 from batonserve.router.journey import MAX_MOVES, Journey
@@ -33,6 +35,7 @@ from batonserve.router.lines import Dial
 from batonserve.router.placement import Needs, choose_moves
 from batonserve.router.registry import HEARTBEAT_SECONDS
 from batonserve.router.triage import Test, Triage
+from batonserve.router.weights_pin import WeightsPin
 
 WORKER_WAIT_SECONDS = 300.0
 """How long a request waits while no worker could take it, unless told otherwise. A large model loads in less."""
@@ -43,55 +46,69 @@ _log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, dial: Dial, max_waiting_time: float | None = None) -> None:
-        """Needs a running event loop."""
+    def __init__(
+        self, fleet: Fleet, dial: Dial, max_waiting_time: float | None = None, tasks: BackgroundTasks | None = None
+    ) -> None:
+        """Needs a running event loop. `tasks` are the whole ingress's."""
         self.fleet = fleet
         self.triage = Triage(fleet.policy.block_size)
         self._dial = dial
         self._patience = max_waiting_time or WORKER_WAIT_SECONDS
         self._contacts: dict[str, Contact] = {}
-        self._journeys = set[Journey]()
+        self._pins = set[WeightsPin]()
         self._trial = asyncio.Lock()
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._spawn(self._beat())
-        self._spawn(self._tick())
+        self.tasks = tasks or BackgroundTasks()
+        self.tasks.start(self._beat())
+        self.tasks.start(self._tick())
 
     def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        self.tasks.cancel()
         while self._contacts:
             self._contacts.popitem()[1].close()
 
+    @contextlib.contextmanager
+    def pin_weights(self) -> Iterator[WeightsPin]:
+        """For the answers of one reply. A change of the cluster's weights waits until the context has ended."""
+        pin = WeightsPin()
+        self._pins.add(pin)
+        try:
+            yield pin
+        finally:
+            self._pins.remove(pin)
+
     async def generate(
-        self, record: Record, on_attempt: Callable[[Attempt], None] = lambda _: None
+        self, record: Record, on_attempt: Callable[[Attempt], None] = lambda _: None, pin: WeightsPin | None = None
     ) -> AsyncGenerator[list[Output], None]:
         """Yield tokens up to the one that finishes the request, adding them to `record`. Closing cancels the work."""
-        journey, last = Journey(record), None
-        self._journeys.add(journey)
-        try:
+        with contextlib.nullcontext(pin) if pin else self.pin_weights() as pin:
+            journey = Journey(record, pin)
+            last = None
             while True:
-                attempt = last.successor if last and last.successor else await self._place(journey, last)
-                worker, on_trial = attempt.placement.decode.member.report, bool(attempt.on_proof)
                 giver = last if last and last.successor else None
-                contact, journey.weights_serial = self._start(attempt, giver), worker.weights_serial
-                on_attempt(attempt)
+                attempt = last.successor if last and last.successor else await self._place(journey, last)
+                worker = attempt.worker
+                on_trial = bool(attempt.on_proof)
+                contact = self._start(attempt, giver)
+                pin.attempt_began(worker)
                 try:
+                    on_attempt(attempt)
                     while outputs := await attempt.take():
                         self._dismiss(giver)
                         giver = None
-                        if error := outputs[-1].error:
-                            raise error.as_error()
-                        journey.served_by(worker)
-                        record.tokens += (output.token for output in outputs)
-                        record.mu = outputs[-1].mu
-                        yield outputs
+                        failure = outputs[-1].error
+                        if tokens := outputs[:-1] if failure else outputs:
+                            pin.token_came(worker)
+                            journey.take(tokens)
+                            yield tokens
+                        if failure:
+                            raise failure.as_error()
                 except BaseException:
                     contact.end(attempt, Ending.DROPPED)
                     self._dismiss(attempt if attempt.successor else None)
                     raise
                 finally:
                     self._dismiss(giver)
-                journey.left()
+                    pin.attempt_ended()
                 match (last := attempt).ending:
                     case Ending.FINISHED:
                         return
@@ -102,8 +119,6 @@ class Dispatcher:
                         journey.refused(worker.id, attempt.refusal)
                     case Ending.RECALLED:
                         journey.moves += 1
-        finally:
-            self._journeys.remove(journey)
 
     async def find(self, worker: str) -> WorkerReport:
         await self.fleet.refresh()
@@ -139,8 +154,8 @@ class Dispatcher:
         return contact.verdicts.pop(folder, "It did not answer.")
 
     def older_answers(self) -> int:
-        """Those that are under way on other weights than new requests get."""
-        return sum(journey.weights_serial not in (None, self.fleet.weights_serial) for journey in self._journeys)
+        """The replies that are under way on other weights than new requests get."""
+        return sum(pin.worker.weights_serial != self.fleet.weights_serial for pin in self._pins if pin.worker)
 
     def heard(self, contact: Contact, pong: Pong) -> None:
         self.fleet.hear(pong.report, pong.fingerprint)
@@ -184,7 +199,11 @@ class Dispatcher:
 
     async def _try(self, journey: Journey, needs: Needs, test: Test = bool) -> Attempt | None:
         placement = await self.fleet.place(name := secrets.token_hex(8), journey.record, needs, test)
-        return Attempt(name, journey, placement) if placement else None
+        if not placement:
+            return None
+        attempt = Attempt(name, journey, placement)
+        # Another answer of its reply may have begun on other weights meanwhile.
+        return attempt if journey.pin.admits(attempt.worker) else None
 
     async def _try_alone(self, journey: Journey, needs: Needs) -> Attempt | None:
         await self._trial.acquire()
@@ -204,7 +223,7 @@ class Dispatcher:
             donor = Donor(giver.placement.decode.member.report.address, len(record.tokens) - 1, giver.id)
         contact = self._contact(placement.decode.member.report)
         source = placement.prefill.member.report.address if placement.prefill else None
-        contact.start(attempt, Resume(attempt.id, record, source, donor, attempt.weights))
+        contact.start(attempt, Resume(attempt.id, record, source, donor, attempt.worker.model_fingerprint))
         return contact
 
     def _dismiss(self, giver: Attempt | None) -> None:
@@ -230,7 +249,7 @@ class Dispatcher:
 
         if not attempt.relocating:
             attempt.relocating = True
-            self._spawn(move())
+            self.tasks.start(move())
 
     async def _beat(self) -> None:
         """Every worker has a line, so that a death is noticed before a request is sent after it."""
@@ -273,7 +292,3 @@ class Dispatcher:
         if worker.id not in self._contacts:
             self._contacts[worker.id] = Contact(worker, self._dial, self)
         return self._contacts[worker.id]
-
-    def _spawn(self, work: Coroutine[None, None, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)

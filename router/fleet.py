@@ -16,6 +16,8 @@ from batonserve.router.registry import Claim, Member, Registry, RegistryError
 _CLAIM_TRIES = 3
 _GRACE_BEATS = 2
 """A worker has left once it is missing from the registry for longer than a restarted Redis needs to refill."""
+_HASHED_AT_ONCE = 8192
+"""Tokens, after which the event loop gets a turn."""
 _ANY = Needs()
 _AWAITED = "those that no worker has yet"
 _log = logging.getLogger(__name__)
@@ -40,9 +42,13 @@ class Fleet:
         self._reachable = True
         self._placing = asyncio.Lock()
 
-    def fingerprint(self) -> str:
-        """Changes with whatever could change an answer: the weights, or the workers' arithmetic."""
-        return f"fp_{hashlib.sha256(''.join(self._kinds).encode()).hexdigest()[:16]}"
+    def fingerprint(self, worker: WorkerReport | None = None) -> str:
+        """Changes with whatever could change an answer: the weights, or the workers' arithmetic.
+
+        It is that of new requests, or of a reply that `worker` has served.
+        """
+        kinds = [_kind(worker)] if worker and _kind(worker) not in self._kinds else self._kinds
+        return f"fp_{hashlib.sha256(''.join(kinds).encode()).hexdigest()[:16]}"
 
     def want(self, weights_serial: int) -> None:
         if weights_serial != self.weights_serial:
@@ -114,7 +120,7 @@ class Fleet:
         if self._reachable and not self.members:
             await self.refresh()
         needs = self._definite(needs)
-        keys = self._keys(record, needs.weights or "")
+        keys = await self._keys(record, needs.weights or "")
         async with self._placing:
             for tried in range(1, _CLAIM_TRIES + 1):
                 listed = await self._shortlist(keys, 1 + len(needs.avoid) + len(self.lost))
@@ -137,13 +143,17 @@ class Fleet:
             counts = Counter(report.model_fingerprint for report in reports)
             self._weights = max(counts, key=lambda weights: (counts[weights], weights == self._weights))
             serving = (report for report in reports if report.model_fingerprint == self._weights)
-            self._kinds = sorted({report.model_fingerprint + report.numerics_fingerprint for report in serving})
+            self._kinds = sorted(set(map(_kind, serving)))
 
-    def _keys(self, record: Record, weights: str) -> list[bytes]:
+    async def _keys(self, record: Record, weights: str) -> list[bytes]:
         keys: list[bytes] = []
         if record.params.prompt_logprobs is None or len(record.tokens) > record.prompt_length:  # else none is reused
             root = salted_key(root_key(weights), record.params.cache_salt, record.adapter)
-            extend_keys(keys, root, record.tokens, len(record.tokens) - 1, self.policy.block_size, record.images)
+            length = len(record.tokens) - 1
+            for end in range(_HASHED_AT_ONCE, length, _HASHED_AT_ONCE):
+                extend_keys(keys, root, record.tokens, end, self.policy.block_size, record.images)
+                await asyncio.sleep(0)
+            extend_keys(keys, root, record.tokens, length, self.policy.block_size, record.images)
         return [key[:KEY_BYTES] for key in keys]
 
     async def _shortlist(self, keys: list[bytes], each: int) -> list[Member]:
@@ -172,6 +182,10 @@ class Fleet:
         if self._reachable:
             _log.warning("The registry does not answer, so placement goes by the workers' own reports: %s", error)
         self._reachable = False
+
+
+def _kind(report: WorkerReport) -> str:
+    return report.model_fingerprint + report.numerics_fingerprint
 
 
 def _standing(report: WorkerReport) -> tuple[str, int]:

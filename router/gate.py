@@ -1,15 +1,17 @@
-"""What a request must pass before its body is read: a key, and the limit on concurrency."""
+"""What a request must pass before its body is read: a key or else its origin, and the limit on concurrency."""
 
 import hmac
 from collections import Counter
 
 from pydantic import SecretStr
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from batonserve.errors import RequestError
 from batonserve.router import adapters
 from batonserve.router.http import error_response
 from batonserve.router.operations import PAGE
+from batonserve.router.origins import foreign_caller
 from batonserve.settings import Settings
 
 ABORT_PATH = "/api/extra/abort"
@@ -45,6 +47,10 @@ class Gate:
         settings, path = self._settings, scope["path"]
         if f"{path}/".startswith((*_ADMIN_PATHS, "/metrics/")) and _bears(scope, settings.admin_key):
             return None
+        if not settings.api_key:
+            headers = Headers(scope=scope)
+            if refusal := foreign_caller(settings, headers.get("host"), headers.get("origin")):
+                return refusal
         if path.startswith(_ADMIN_PATHS) and scope["method"] != "GET":
             message = "Changing the cluster needs the admin key, as 'Authorization: Bearer KEY'."
             return RequestError(message, status=401, code="invalid_admin_key")

@@ -16,6 +16,7 @@ from batonserve.router.answer import Answer
 from batonserve.router.choices import Deltas, generate_all
 from batonserve.router.http import read_body
 from batonserve.router.intake import Intake, Job
+from batonserve.router.reply_limits import check_prompts
 from batonserve.router.requests import ChatRequest, TokenizeRequest
 from batonserve.router.steward import Steward
 from batonserve.settings import ANY_MODEL, Settings
@@ -63,6 +64,7 @@ class Generation:
 
     def answers(self, jobs: list[Job], model: str | None) -> list[Answer]:
         adapter = self.check_model(model)
+        check_prompts(jobs, self.intake.route_shape)
         for job in jobs:
             job.record.adapter = adapter
         tokenizer, early_stop = self.intake.tokenizer, self.intake.early_stop
@@ -74,7 +76,10 @@ class Generation:
         """Once `halt` is called they just end, and leave their answers without a finish."""
         parent = {name: http.headers[name] for name in ("traceparent", "tracestate") if name in http.headers}
         patience = self._patience
-        async with contextlib.aclosing(generate_all(self._steward, answers, most_tokens, parent)) as deltas:
+        async with contextlib.AsyncExitStack() as ending:
+            pin = ending.enter_context(self._steward.dispatcher.pin_weights())
+            deltas = generate_all(self._steward, answers, pin, most_tokens, parent)
+            ending.push_async_callback(deltas.aclose)
             while not (halt and halt.called):
                 try:
                     if patience is None and not halt:  # a wait that nothing can end costs each token less

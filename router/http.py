@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable
+import itertools
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from typing import TypeVar
 
 import msgspec
@@ -11,16 +12,21 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from batonserve.errors import RequestError
+from batonserve.router.lazy_json import encode_parts
 from batonserve.router.replies import Json, error_body
 
 MAX_BODY_BYTES = 2**23
 BODY_SECONDS = 60
 _ORDER_BYTES = 2**14
+_BLOCK_BYTES = 2**16
+_TURN_BYTES = 2**12
+"""After so much has been written at once, other requests get a turn."""
 Body = TypeVar("Body")
 KOBOLD_PATHS = "/api/"
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 # JSON may hold these as they are, but clients that read a stream with `splitlines` would cut an event there.
 _LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -62,6 +68,23 @@ def _refusal(error: RequestError, path: str) -> Json:
     return body
 
 
+class LazyResponse(Response):
+    """JSON that may have lazy values. A small body is sent whole, with its length."""
+
+    def __init__(self, document: Json) -> None:
+        super().__init__()
+        self._document = document
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        blocks = _blocks(encode_parts(self._document))
+        first = next(blocks)
+        if len(first) < _BLOCK_BYTES:
+            return await Response(first, media_type="application/json")(scope, receive, send)
+        await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+        await _send_blocks(itertools.chain([first], blocks), send)
+        await send({"type": "http.response.body", "body": b""})
+
+
 class Generated(Response):
     """Sends what `bodies` yields: as server-sent events if `streamed`, else its one item as JSON.
 
@@ -92,24 +115,46 @@ class Generated(Response):
             async with contextlib.aclosing(self._bodies()) as bodies:
                 async for body in bodies:
                     if not self._streamed:
-                        return await json_response(body)(scope, receive, send)
+                        return await LazyResponse(body)(scope, receive, send)
                     if not started:
                         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
                         started = True
-                    await send({"type": "http.response.body", "body": name + _event(body), "more_body": True})
+                    await _send_blocks(_event(name, body), send)
         except RequestError as error:
             if not started:
                 return await error_response(error, scope["path"])(scope, receive, send)
-            ending = b"event: error\n" * kobold + _event(_refusal(error, scope["path"]))
+            ending = b"".join(_event(b"event: error\n" * kobold, _refusal(error, scope["path"])))
         await send({"type": "http.response.body", "body": ending})
 
 
-def _event(body: Json) -> bytes:
-    data = msgspec.json.encode(body)
-    if not data.isascii():
-        for character, escape in _LINE_BREAKS.items():
-            data = data.replace(character, escape)
-    return b"data: " + data + b"\n\n"
+def _event(name: bytes, body: Json) -> Iterator[bytes]:
+    for block in _blocks(itertools.chain([name, b"data: "], encode_parts(body), [b"\n\n"])):
+        if not block.isascii():
+            for character, escape in _LINE_BREAKS.items():
+                block = block.replace(character, escape)
+        yield block
+
+
+def _blocks(parts: Iterable[bytes]) -> Iterator[bytes]:
+    """All but the last have at least `_BLOCK_BYTES`."""
+    gathered: list[bytes] = []
+    size = 0
+    for part in parts:
+        gathered.append(part)
+        size += len(part)
+        if size >= _BLOCK_BYTES:
+            yield b"".join(gathered)
+            gathered.clear()
+            size = 0
+    if size:
+        yield b"".join(gathered)
+
+
+async def _send_blocks(blocks: Iterable[bytes], send: Send) -> None:
+    for block in blocks:
+        await send({"type": "http.response.body", "body": block, "more_body": True})
+        if len(block) >= _TURN_BYTES:  # `send` yields only to a reader that is behind
+            await asyncio.sleep(0)
 
 
 async def _disconnection(receive: Receive) -> None:

@@ -1,9 +1,8 @@
 """Makes a request's record from its prompt, or refuses it. Nothing is validated after this."""
 
 import numbers
-import re
-import secrets
-from collections.abc import Collection, Sequence
+import random
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,19 +11,21 @@ import msgspec
 from batonserve.engine.grammars import end_token
 from batonserve.engine.plan import Plan
 from batonserve.errors import BatonError, RequestError
-from batonserve.messages import Image, Record, Thinking
+from batonserve.messages import Image, Record
 from batonserve.router.calls import Markup
 from batonserve.router.conversation import Conversation
-from batonserve.router.formats import REASONING_FORMATS, THINK_END, THINK_START, tool_format
+from batonserve.router.formats import REASONING_FORMATS, THINK_END, tool_format
 from batonserve.router.images import MAX_SENT_BYTES, Images, cut_before
 from batonserve.router.prompts import PromptEncoder
+from batonserve.router.reasoning import initial_thinking
 from batonserve.router.structure import GrammarWriter
 from batonserve.router.tokenizer import Tokenizer
 from batonserve.router.vetting import Vetter
 from batonserve.sampling_params import GUIDES, SamplingParams
 
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
-_LAST_MARKER = re.compile(rf"({THINK_START}|{THINK_END})\s*(<response>\s*)?$")
+_SEED_BITS = 53
+"""So many survive a JavaScript client's reading of the reply."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ class Job:
 
 
 class Intake:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, seed: int | None = None) -> None:
+        """With a `seed`, those that it draws for prompts without one are the same from run to run."""
+        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         self.plan, config, settings = plan, plan.source.config, plan.settings
         self.tokenizer = tokenizer = Tokenizer(plan.source.folder, config.vocabulary, settings.load_format == "dummy")
         self.images = Images(config.vision, tokenizer, settings)
@@ -63,12 +66,11 @@ class Intake:
         self._writer = GrammarWriter(tokenizer.markers, self._tool_format)
         self.vetter = Vetter(plan.source, settings.model)
         self._reasoning = REASONING_FORMATS[settings.reasoning_parser] if settings.reasoning_parser else None
-        self._think_tokens: list[Any] = [tokenizer.core.token_to_id(marker) for marker in (THINK_START, THINK_END)]
-        if self._reasoning and self._think_tokens[1] is None:
+        if self._reasoning and tokenizer.core.token_to_id(THINK_END) is None:
             raise BatonError(f"--reasoning-parser needs the token {THINK_END}, which this model's tokenizer lacks.")
 
     def prompts(self, prompts: Sequence[Any], params: SamplingParams, add_special_tokens: bool = True) -> list[Job]:
-        """Each is text or token ids. They share a seed, so that one number reproduces them all."""
+        """Each is text or token ids."""
         if params.reasoning_max_tokens is not None:
             raise RequestError("reasoning_max_tokens is for chats only.", "reasoning_max_tokens")
         blank = self._blank(params, None)
@@ -83,10 +85,12 @@ class Intake:
         if (answers := params.best_of or params.n) * sum(len(image.file) for image in images) > MAX_SENT_BYTES:
             raise RequestError(f"The images, once for each of {answers} answers, exceed {MAX_SENT_BYTES} bytes.", "n")
         record = self._fill(blank, tokens, "prompt_token_ids" if chat.prompt_token_ids else "messages", images)
-        record.thinking = self._thinking(record.tokens)
+        begun = _begun_answer(chat)
+        if self._reasoning:
+            record.thinking = initial_thinking(self.tokenizer, self._reasoning, record.tokens, begun)
         names = frozenset(function.name for function in chat.callable_functions())
         dropped = self._reasoning.dropped if self._reasoning else ()
-        return Job(record, Markup(dropped, self._tool_format if names else None, names, chat.one_call))
+        return Job(record, Markup(dropped, self._tool_format if names else None, names, chat.one_call, bool(begun)))
 
     def check_ids(self, tokens: Collection[Any], field: str) -> list[int]:
         integers = {kind for kind in set(map(type, tokens)) if issubclass(kind, numbers.Integral) and kind is not bool}
@@ -116,15 +120,13 @@ class Intake:
         for word in params.bad_words or ():
             banned |= {tuple(self.tokenizer.encode(space + word.lstrip(), False)) for space in ("", " ")}
         runs = tuple(sorted(run for run in banned if run and max(run) < self._vocabulary))
-        # 53 bits survive a JavaScript client's reading of the reply.
-        seed = secrets.randbits(53) if params.seed is None else params.seed
-        params = msgspec.structs.replace(params, seed=seed, bad_words=None, **dict.fromkeys(GUIDES))
+        params = msgspec.structs.replace(params, bad_words=None, **dict.fromkeys(GUIDES))
         scored = bool(self.early_stop) or (params.best_of or params.n) > params.n
         return Record([], 0, params, tuple(sorted(stops)), banned=runs, grammar=grammar, scored=scored)
 
     def _fill(self, blank: Record, tokens: Any, field: str, images: tuple[Image, ...] = ()) -> Record:
         params = blank.params
-        if not hasattr(tokens, "__len__") or isinstance(tokens, dict):
+        if not hasattr(tokens, "__len__") or isinstance(tokens, Mapping | Set | bytes | bytearray):
             raise RequestError(f"{field} must be a string, token ids, or a list of either.", field)
         if kept := params.truncate_prompt_tokens:
             kept = max(self.max_length - (params.max_tokens or 1), 1) if kept < 0 else kept
@@ -135,19 +137,19 @@ class Intake:
         if len(tokens) >= self.max_length:
             raise self.encoder.too_long(f"{len(tokens)} tokens", field)
         most = min(params.max_tokens or self.max_length, self.max_length - len(tokens))
-        params = msgspec.structs.replace(params, max_tokens=most, min_tokens=min(params.min_tokens, most))
+        seed = self._seeds.getrandbits(_SEED_BITS) if params.seed is None else params.seed
+        params = msgspec.structs.replace(params, seed=seed, max_tokens=most, min_tokens=min(params.min_tokens, most))
         tokens = self.check_ids(tokens, field)
         return msgspec.structs.replace(blank, tokens=tokens, prompt_length=len(tokens), params=params, images=images)
 
-    def _thinking(self, prompt: list[int]) -> Thinking | None:
-        """A chat template may have opened the reasoning, or closed it so that the model skips it."""
-        if not self._reasoning:
-            return None
-        marker = _LAST_MARKER.search(self.tokenizer.decode(prompt[-12:]))
-        if marker and marker[1] == THINK_END:
-            return None
-        start, end = self._think_tokens
-        return Thinking(start, end, "reasoning" if marker else self._reasoning.first)
+
+def _begun_answer(chat: Conversation) -> str | None:
+    """The text from which the answer goes on. None if the client made the prompt, so that only its tokens can tell."""
+    if chat.prompt_token_ids or chat.disable_chat_template:
+        return None
+    if not chat.template_variables().get("continue_final_message"):
+        return ""
+    return "\n".join(chat.messages[-1].texts)
 
 
 def _read_defaults(generation: dict[str, Any]) -> dict[str, Any]:

@@ -8,8 +8,9 @@ only the one whose worker dies again during that trial.
 from dataclasses import dataclass, field
 
 from batonserve.errors import RequestError
-from batonserve.messages import Record, WorkerReport
+from batonserve.messages import Output, Record, WorkerReport
 from batonserve.router.placement import Needs
+from batonserve.router.weights_pin import WeightsPin
 
 MAX_DEATHS = 3
 PROBATION_TOKENS = 8
@@ -22,13 +23,11 @@ MAX_MOVES = 3
 @dataclass(eq=False)
 class Journey:
     record: Record
+    pin: WeightsPin
     moves: int = 0
     deferred: bool = False
-    weights_serial: int | None = None
-    """Of its present worker, or else of the last that gave it a token."""
     refusals: dict[str, str] = field(default_factory=dict)
     """Each worker's reason."""
-    _first: WorkerReport | None = None
     _deaths: int = 0
     _length_at_death: int = 0
 
@@ -40,16 +39,13 @@ class Journey:
     def suspect(self) -> bool:
         return self.deaths >= MAX_DEATHS - 1
 
-    def left(self) -> None:
-        """An attempt has ended."""
-        self.weights_serial = self.weights_serial if self._first else None
-
-    def served_by(self, worker: WorkerReport) -> None:
-        self._first = self._first or worker
+    def take(self, outputs: list[Output]) -> None:
+        self.record.tokens += (output.token for output in outputs)
+        self.record.mu = outputs[-1].mu
 
     def needs(self, leaving: str | None = None, like: WorkerReport | None = None) -> Needs:
         """An answer is finished on the weights that it began with. After a death, one worker is at risk, not two."""
-        first, avoid = self._first or like, {*self.refusals, leaving} if leaving else set(self.refusals)
+        first, avoid = self.pin.worker or like, {*self.refusals, leaving} if leaving else set(self.refusals)
         weights, numerics = (first.model_fingerprint, first.numerics_fingerprint) if first else (None, None)
         return Needs(avoid, weights, numerics, undivided=bool(self.deaths))
 
@@ -65,6 +61,6 @@ class Journey:
             raise self.unserved()
 
     def unserved(self, waited: float = 0) -> RequestError:
-        which = "with the weights that it began on " if self._first else ""
+        which = "with the weights that it began on " if self.pin.served else ""
         cause = next(reversed(self.refusals.values()), f"no worker {which}was available for {waited:g} s")
         return RequestError(f"The request could not be served: {cause}.", status=503)

@@ -104,7 +104,7 @@ class Kobold:
 
 
 def _result(answer: Answer, joined: Delta) -> Json:
-    counts = {"prompt_tokens": answer.record.prompt_length, "completion_tokens": len(joined.outputs)}
+    counts = {"prompt_tokens": answer.record.prompt_length, "completion_tokens": len(joined.tokens)}
     return {"text": joined.text, "finish_reason": joined.finish or "abort", **counts}
 
 

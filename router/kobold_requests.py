@@ -2,20 +2,24 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from batonserve.errors import RequestError
 from batonserve.router.body import Json
 from batonserve.router.intake import Intake
+from batonserve.router.kobold_order import temperature_is_last
 from batonserve.router.requests import Request
+from batonserve.router.unsupported import ON_KOBOLD_ROUTES, Neutral
 from batonserve.sampling_params import MAX_STRING_LENGTH, SamplingParams
 
 DEFAULT_LENGTH = 80
 _RENAMED = {
     "max_length": "max_tokens",
     "rep_pen": "repetition_penalty",
+    "rep_pen_range": "repetition_penalty_range",
+    "rep_pen_slope": "repetition_penalty_slope",
     "typical": "typical_p",
     "mirostat": "mirostat_mode",
     "sampler_seed": "seed",
@@ -24,19 +28,19 @@ _RENAMED = {
     "bypass_eos": "ignore_eos",
     "grammar": "guided_grammar",
 }
-# Kobold's replies have no place for what these give, and max_context_length does the truncating.
-_LEFT_OUT = ("logprobs", "prompt_logprobs", "return_routed_experts", "best_of", "truncate_prompt_tokens")
-SPELLINGS = {name: name for name in SamplingParams.__struct_fields__ if name not in _LEFT_OUT} | _RENAMED
+SPELLINGS = {name: name for name in SamplingParams.__struct_fields__ if name not in ON_KOBOLD_ROUTES} | _RENAMED
 """Each field's name in `SamplingParams`. Some clients send both spellings, and then the later here stands."""
 _Genkey = Annotated[str, Field(max_length=MAX_STRING_LENGTH)]
 
 
 class KoboldRequest(Request):
+    unsupported: ClassVar[Neutral] = ON_KOBOLD_ROUTES
     prompt: str
     memory: str = Field("", description="Goes before the prompt, and is kept when that is truncated.")
     max_context_length: int | None = Field(None, ge=2, lt=2**63)
     genkey: _Genkey = ""
     use_default_badwordsids: bool = False
+    sampler_order: list[int] = Field([], max_length=7)
     singleline: bool = False
     trim_stop: bool = True
     render_special: bool = False
@@ -54,7 +58,7 @@ class KoboldRequest(Request):
 
     def params(self, defaults: Json, end_tokens: Sequence[int]) -> SamplingParams:
         given = {name: self._fields[sent] for name, sent in self._sent().items()}
-        for name, unset in (("seed", -1), ("guided_grammar", "")):
+        for name, unset in (("seed", -1), ("guided_grammar", ""), ("repetition_penalty_slope", 0)):
             if given.get(name) == unset:
                 del given[name]
         for name in ("stop", "bad_words"):
@@ -67,6 +71,8 @@ class KoboldRequest(Request):
             raise RequestError(
                 f"max_tokens is {params.max_tokens}, which is more than max_context_length.", "max_tokens"
             )
+        if self.sampler_order:
+            params.temperature_last = temperature_is_last(self.sampler_order, params)
         if self.singleline and "\n" not in params.stop_strings:
             params.stop = [*params.stop_strings, "\n"]
         if self.use_default_badwordsids:

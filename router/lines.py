@@ -9,6 +9,9 @@ import zmq.asyncio
 
 from batonserve import messages, sockets
 from batonserve.messages import Message
+from batonserve.router.background import BackgroundTasks
+
+_LARGE_MESSAGE_BYTES = 2**14
 
 
 class Line(Protocol):
@@ -25,13 +28,14 @@ Dial = Callable[[str, Callable[[Message], None], Callable[[], None]], Line]
 class Exchange:
     """Dials over ZeroMQ. Needs a running event loop."""
 
-    def __init__(self, secret: bytes, timeout: float) -> None:
+    def __init__(self, secret: bytes, timeout: float, tasks: BackgroundTasks) -> None:
+        self._tasks = tasks
         self._secret = secret
         self._context = zmq.asyncio.Context()
         sockets.configure(self._context, timeout)
 
     def __call__(self, address: str, on_message: Callable[[Message], None], on_end: Callable[[], None]) -> Line:
-        return _ZeroMqLine(*sockets.dial(self._context, address, self._secret), on_message, on_end)
+        return _ZeroMqLine(*sockets.dial(self._context, address, self._secret), on_message, on_end, self._tasks)
 
 
 class _ZeroMqLine:
@@ -41,10 +45,11 @@ class _ZeroMqLine:
         alarm: zmq.asyncio.Socket,
         on_message: Callable[[Message], None],
         on_end: Callable[[], None],
+        tasks: BackgroundTasks,
     ) -> None:
         self._connection = connection
         self._alarm = alarm
-        self._tasks = asyncio.create_task(self._listen(on_message)), asyncio.create_task(self._watch(on_end))
+        self._tasks = tasks.start(self._listen(on_message)), tasks.start(self._watch(on_end))
 
     def send(self, message: Message) -> None:
         if not self._connection.closed:
@@ -60,6 +65,8 @@ class _ZeroMqLine:
         while True:
             if (data := await self._connection.recv()) and (message := sockets.read(data)):
                 on_message(message)
+            if len(data) > _LARGE_MESSAGE_BYTES:  # `recv` does not yield while messages are waiting
+                await asyncio.sleep(0)
 
     async def _watch(self, on_end: Callable[[], None]) -> None:
         await self._alarm.recv_multipart()

@@ -14,11 +14,10 @@ class Logprob:
     decoded_token: str
 
 
-def by_token_id(tokenizer: Tokenizer, outputs: list[Output]) -> list[dict[int, Logprob]]:
-    """For each position: its own token first, then the likeliest ones."""
-
-    def position(output: Output) -> dict[int, Logprob]:
-        ranked = [(output.rank or 0, (output.token, output.logprob or 0.0)), *enumerate(output.top or (), 1)]
-        return {t: Logprob(logprob, rank, tokenizer.spell(t).decode(errors="replace")) for rank, (t, logprob) in ranked}
-
-    return list(map(position, outputs))
+def by_token_id(tokenizer: Tokenizer, output: Output) -> dict[int, Logprob]:
+    """One position: its own token first, then the likeliest ones."""
+    ranked = [(output.rank or 0, (output.token, output.logprob or 0.0)), *enumerate(output.top or (), 1)]
+    return {
+        token: Logprob(logprob, rank, tokenizer.spell(token).decode(errors="replace"))
+        for rank, (token, logprob) in ranked
+    }

@@ -34,7 +34,7 @@ class Meter:
         self.report = IngressReport(f"ingress-{secrets.token_hex(4)}")
         self.scaling = Scaling()
         """For its objectives."""
-        self.sinks: list[Callable[[Timeline], None]] = []
+        self.sinks: list[Callable[[Timeline], object]] = []
         """Each is given every answer's timeline, at its end."""
         self._gaps = self.report.times["inter_token"]
 

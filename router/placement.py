@@ -90,11 +90,11 @@ def place(members: Iterable[Member], known: int, to_generate: int, policy: Polic
         sources = []
     decoder = min(decoders, key=lambda member: cost(member, _READ_COST if sources else 1.0))
     report = decoder.report
-    sources = [member for member in sources if member.report.model_fingerprint == report.model_fingerprint]
+    sources = [member for member in sources if _arithmetic(member) == _arithmetic(decoder)]
     richest = min((member for member in members if _arithmetic(member) == _arithmetic(decoder)), key=missing)
     source = None
     if sources and missing(richest) >= policy.min_remote_tokens:
-        source = min(sources, key=lambda member: (_arithmetic(member) != _arithmetic(decoder), cost(member)))
+        source = min(sources, key=cost)
     donor = None
     if missing(richest) < missing(source or decoder):
         donor = Donor(richest.report.address, richest.cached_blocks * policy.block_size)

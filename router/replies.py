@@ -1,19 +1,23 @@
-"""The shapes of OpenAI's replies. An unstreamed reply is made from the joined stream."""
+"""The shapes of OpenAI's replies. An unstreamed reply is made from the joined stream. What can be large is lazy."""
 
-import base64
 import io
+import itertools
+import math
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from batonserve.engine.logprobs import unpack, unpack_prompt
 from batonserve.errors import RequestError
 from batonserve.messages import Output
 from batonserve.router.answer import Answer, Delta, best
 from batonserve.router.calls import CallDelta
+from batonserve.router.detokenizer import Echo
+from batonserve.router.lazy_json import Lazy, lazy_base64, lazy_documents, lazy_list
 from batonserve.router.logprobs import by_token_id
 from batonserve.router.requests import ChatRequest, CompletionRequest, GenerationRequest
 from batonserve.router.tokenizer import Tokenizer
@@ -21,11 +25,14 @@ from batonserve.router.tokenizer import Tokenizer
 Json = dict[str, Any]
 _ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     429: "rate_limit_error",
     500: "server_error",
     503: "server_error",
 }
+_ROUTE_BYTES_A_PART = 2**16
+_NO_ECHO = Echo("", ())
 
 
 def error_body(error: RequestError) -> Json:
@@ -46,7 +53,6 @@ class Reply(ABC):
         answers: list[Answer],
         tokenizer: Tokenizer,
         model: str,
-        fingerprint: Callable[[], str],
         route_shape: tuple[int, int],
     ) -> None:
         self.request = request
@@ -57,9 +63,10 @@ class Reply(ABC):
             "created": int(time.time()),
             "model": model,
         }
-        self._head |= {"object": self._chunk_object if request.stream else self._whole_object, "seed": self.params.seed}
+        self._head["object"] = self._chunk_object if request.stream else self._whole_object
+        shared = all(answer.record.params.seed == self.params.seed for answer in answers)
+        self._head["seed"] = self.params.seed if shared else None
         self._tokenizer = tokenizer
-        self._fingerprint = fingerprint
         self._route_shape = route_shape
         self._begun: set[int] = set()
         self._lists_prompt_logprobs = self.params.prompt_logprobs is not None
@@ -73,8 +80,8 @@ class Reply(ABC):
         each, kept = self.params.best_of or self.params.n, []
         for start in range(0, len(joined), each):
             kept += [start + index for index in best(joined[start : start + each], self.params.n)]
-        choices = [self._choice(index, joined[index]) | {"index": place} for place, index in enumerate(kept)]
-        return self._body(choices) | {"usage": self._usage()}
+        choices = (self._choice(index, joined[index]) | {"index": place} for place, index in enumerate(kept))
+        return self._body(lazy_documents(choices)) | {"usage": self._usage()}
 
     def chunk(self, index: int, delta: Delta) -> Json:
         body, options = self._body([self._choice(index, delta)]), self.request.stream_options
@@ -85,9 +92,9 @@ class Reply(ABC):
     def usage_chunk(self) -> Json:
         return self._body([]) | {"usage": self._usage()}
 
-    def _body(self, choices: list[Json]) -> Json:
-        if "system_fingerprint" not in self._head:  # by now the fleet is known
-            self._head["system_fingerprint"] = self._fingerprint()
+    def _body(self, choices: list[Json] | Lazy) -> Json:
+        if "system_fingerprint" not in self._head:  # by now an answer has a token
+            self._head["system_fingerprint"] = next(a.system_fingerprint for a in self.answers if a.length)
         return {**self._head, "choices": choices}
 
     def _choice(self, index: int, delta: Delta) -> Json:
@@ -95,13 +102,15 @@ class Reply(ABC):
         self._begun.add(index)
         choice: Json = {"index": index, "finish_reason": delta.finish, "stop_reason": delta.stop_reason}
         choice |= self._content(index, delta, first)
+        if first:
+            choice["seed"] = self.answers[index].record.params.seed
         if self.params.return_routed_experts:
-            np.save(file := io.BytesIO(), delta.routes(self._route_shape))
-            choice["routed_experts"] = base64.b64encode(file.getbuffer()).decode()
+            choice["routed_experts"] = lazy_base64(self._routes_file(index, delta, first))
         if first and self._lists_prompt_logprobs:
-            choice["prompt_logprobs"] = [None, *by_token_id(self._tokenizer, self._scores(index))]
+            positions = (by_token_id(self._tokenizer, score) for score in self._scores(index))
+            choice["prompt_logprobs"] = lazy_list(itertools.chain([None], positions))
         if self.request.return_token_ids:
-            ids: Json = {"completion_token_ids": [output.token for output in delta.outputs]}
+            ids: Json = {"completion_token_ids": delta.tokens}
             if first:
                 ids["prompt_token_ids"] = self._prompt(index)
             # vLLM's clients look for `token_ids` in the choice, and FastDeploy's for the longer name in its message.
@@ -114,8 +123,29 @@ class Reply(ABC):
         record = self.answers[index].record
         return record.tokens[: record.prompt_length]
 
-    def _scores(self, index: int) -> list[Output]:
-        return self.answers[index - self.answers[index].record.choice].opening.prompt
+    def _scores(self, index: int) -> Iterator[Output]:
+        leader = self.answers[index - self.answers[index].record.choice]
+        return unpack_prompt(leader.opening.prompt, self.params.prompt_logprobs or 0)
+
+    def _generated(self, delta: Delta) -> Iterator[Output]:
+        return unpack(delta.logprobs, self.params.logprobs or 0)
+
+    def _routes_file(self, index: int, delta: Delta, first: bool) -> Iterator[bytes]:
+        """In NumPy's format: [tokens, expert layers, top k]."""
+        prompt = [piece.routes for piece in self.answers[index].opening.prompt] if first and delta.tokens else []
+        tokens = (sum(map(len, prompt)) + len(delta.routes)) // math.prod(self._route_shape)
+        header = io.BytesIO()
+        description = {"descr": "|u1", "fortran_order": False, "shape": (tokens, *self._route_shape)}
+        np.lib.format.write_array_header_1_0(header, description)
+        yield header.getvalue()
+        yield from prompt
+        for start in range(0, len(delta.routes), _ROUTE_BYTES_A_PART):
+            yield bytes(delta.routes[start : start + _ROUTE_BYTES_A_PART])
+
+    def _name(self, token: int) -> str:
+        if self.request.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return self._tokenizer.spell(token).decode(errors="backslashreplace")
 
     def _usage(self) -> Json:
         leaders = [answer for answer in self.answers if answer.record.choice == 0]
@@ -138,17 +168,18 @@ class ChatReply(Reply):
         streamed = self.request.stream
         message: Json = {"role": "assistant"} if first else {}
         message["content"] = delta.text if delta.text or streamed or not delta.calls else None
-        if delta.reasoning or first:
+        if (delta.reasoning or first) and self.request.include_reasoning:
             message["reasoning_content"] = message["reasoning"] = delta.reasoning or None
         if delta.calls:
             message["tool_calls"] = [_call(call) | ({"index": call.index} if streamed else {}) for call in delta.calls]
-        logprobs = None if self.params.logprobs is None else {"content": list(map(self._logprobs, delta.outputs))}
+        logprobs = None
+        if self.params.logprobs is not None:
+            logprobs = {"content": lazy_list(map(self._logprobs, self._generated(delta)))}
         return {"delta" if streamed else "message": message, "logprobs": logprobs}
 
     def _logprobs(self, output: Output) -> Json:
         def entry(token: int, logprob: float | None) -> Json:
-            spelling = self._tokenizer.spell(token)
-            return {"token": _readable(spelling), "logprob": logprob, "bytes": list(spelling)}
+            return {"token": self._name(token), "logprob": logprob, "bytes": list(self._tokenizer.spell(token))}
 
         return entry(output.token, output.logprob) | {"top_logprobs": [entry(*pair) for pair in output.top or ()]}
 
@@ -161,41 +192,45 @@ class CompletionReply(Reply):
         super().__init__(*arguments)
         self._lists_prompt_logprobs = self.request.lists_prompt_logprobs
         self._counts_answers = not self.request.only_echoes
-        self._offsets = [0] * len(self.answers)
+        self._each = self.params.best_of or self.params.n
+        prompts = self.request.prompts(self.params) if self.request.echo else []
+        self._echoes = [self._echo(prompt, place * self._each) for place, prompt in enumerate(prompts)]
 
     def _choice(self, index: int, delta: Delta) -> Json:
         return super()._choice(index, delta if self._counts_answers else Delta(finish="length"))
 
     def _content(self, index: int, delta: Delta, first: bool) -> Json:
-        text, outputs = delta.text, delta.outputs
-        if first and self.request.echo:
-            text = self._echo(index) + text
-            outputs = [Output("", self._prompt(index)[0]), *self._scores(index), *outputs]
-        return {"text": text, "logprobs": None if self.params.logprobs is None else self._logprobs(index, outputs)}
+        echo = self._echoes[index // self._each] if self._echoes else _NO_ECHO
+        echoing = first and self.request.echo
+        text = echo.text + delta.text if echoing else delta.text
+        if self.params.logprobs is None:
+            return {"text": text, "logprobs": None}
 
-    def _echo(self, index: int) -> str:
-        given = self.request.prompts(self.params)[index // (self.params.best_of or self.params.n)]
-        if isinstance(given, str) and not self.params.truncate_prompt_tokens:
-            return given
-        return self._tokenizer.decode(self._prompt(index), self.params.skip_special_tokens)
+        def column(cell: Callable[[Output], Any]) -> Lazy:
+            prompt = itertools.chain([Output("", self.answers[index].record.tokens[0])], self._scores(index))
+            return lazy_list(map(cell, itertools.chain(prompt if echoing else (), self._generated(delta))))
 
-    def _logprobs(self, index: int, outputs: list[Output]) -> Json:
-        spell, offsets = self._tokenizer.spell, []
-        for output in outputs:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in spell(output.token))  # characters begun
-        return {
-            "tokens": [_readable(spell(output.token)) for output in outputs],
-            "token_logprobs": [output.logprob for output in outputs],
-            "top_logprobs": [None if output.logprob is None else self._alternatives(output) for output in outputs],
-            "text_offset": offsets,
+        offsets = (len(echo.text) + offset for offset in delta.offsets)
+        logprobs = {
+            "tokens": column(lambda output: self._name(output.token)),
+            "token_logprobs": column(lambda output: output.logprob),
+            "top_logprobs": column(lambda output: None if output.logprob is None else self._alternatives(output)),
+            "text_offset": lazy_list(itertools.chain(echo.offsets if echoing else (), offsets)),
         }
+        return {"text": text, "logprobs": logprobs}
+
+    def _echo(self, given: Any, index: int) -> Echo:
+        if not isinstance(given, str) or self.params.truncate_prompt_tokens:
+            return Echo.of_tokens(self._tokenizer, self._prompt(index), self.params.skip_special_tokens)
+        if self.params.logprobs is None:
+            return Echo(given, ())
+        return Echo.of_text(self._tokenizer, given, self.request.add_special_tokens)
 
     def _alternatives(self, output: Output) -> Json:
         """Of two tokens with one spelling, the likelier stands."""
         alternatives: Json = {}
         for token, logprob in [*(output.top or ())[: self.params.logprobs], (output.token, output.logprob)]:
-            alternatives.setdefault(_readable(self._tokenizer.spell(token)), logprob)
+            alternatives.setdefault(self._name(token), logprob)
         return alternatives
 
 
@@ -204,7 +239,3 @@ def _call(call: CallDelta) -> Json:
         return {"function": {"arguments": call.arguments}}
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
-
-
-def _readable(spelling: bytes) -> str:
-    return spelling.decode(errors="backslashreplace")

@@ -7,6 +7,7 @@ import hmac
 import logging
 import os
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import msgspec
 
@@ -28,8 +29,13 @@ class RequestLog:
             raise BatonError(f"Cannot write the request log: {error}") from None
         self._root = hmac.digest(secret, b"baton-request-log 1", "sha256")
         self._failing = False
+        self._writer = ThreadPoolExecutor(1, "request-log")
 
-    def __call__(self, timeline: Timeline) -> None:
+    def __call__(self, timeline: Timeline) -> Future[None]:
+        """Long prompts take a while to hash, and a disk may stall, so lines are written on a thread."""
+        return self._writer.submit(self._write, timeline)
+
+    def _write(self, timeline: Timeline) -> None:
         record, keys = timeline.answer.record, list[bytes]()
         root = salted_key(self._root, record.params.cache_salt, record.adapter)
         extend_keys(keys, root, record.tokens, record.prompt_length, PREFIX_TOKENS, record.images)

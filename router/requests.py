@@ -2,38 +2,26 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PrivateAttr, SkipValidation
 
 from batonserve.errors import RequestError
-from batonserve.router.body import Body, Json, parse_json
+from batonserve.router.body import MAX_TOKEN_IDS, Body, Json, parse_json
 from batonserve.router.conversation import Conversation
+from batonserve.router.unsupported import IN_STRUCTURED_OUTPUTS, ON_OPENAI_ROUTES, Neutral, refuse_unsupported
 from batonserve.sampling_params import GUIDES, MAX_LOGPROBS, SamplingParams
 
 MAX_ANSWERS = 256
 """Prompts times `best_of`."""
 Prompts = SkipValidation[str | list[str] | list[int] | list[list[int]] | None]
 
-# Fields that would change the answer and are not implemented, with the values at which they change nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "suffix": ("",),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "use_beam_search": (False,),
-    "allowed_token_ids": (),
-    "logits_processors": ([],),
-    "chat_template": (),
-    "prompt_embeds": (),
-    "web_search_options": (),
-}
 # What FastDeploy's older clients send in `metadata`. OpenAI's clients put only strings there, which stay labels.
-_IN_METADATA = (
-    *("min_tokens", "repetition_penalty", "top_k", "min_p", "bad_words", "bad_words_token_ids", "stop_token_ids"),
-    *("reasoning_max_tokens", "enable_thinking", "chat_template_kwargs", "max_streaming_response_tokens"),
-    *("include_stop_str_in_output", "return_token_ids", "prompt_token_ids", "ignore_eos", "disable_chat_template"),
-)
+_IN_METADATA = {
+    *SamplingParams.__struct_fields__,
+    *("enable_thinking", "chat_template_kwargs", "max_streaming_response_tokens"),
+    *("return_token_ids", "prompt_token_ids", "disable_chat_template"),
+}
 
 
 class StreamOptions(Body):
@@ -76,19 +64,25 @@ class StructuredOutputs(Body):
 
 
 class Request(Body):
+    unsupported: ClassVar[Neutral] = ON_OPENAI_ROUTES
     model: str | None = None
     _fields: Json = PrivateAttr()
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        if not isinstance(document := parse_json(body), dict):
+        document = parse_json(body, token_fields=("prompt", "prompt_token_ids", "tokens"))
+        if not isinstance(document, dict):
             raise RequestError("The body must be a JSON object.")
         metadata = document["metadata"] if isinstance(document.get("metadata"), dict) else {}
-        fields = {name: metadata[name] for name in _IN_METADATA if not isinstance(metadata.get(name), str | None)}
+        fields = {
+            name: value
+            for name, value in metadata.items()
+            if (name in _IN_METADATA or name in cls.unsupported) and not isinstance(value, str | None)
+        }
         fields |= {name: value for name, value in document.items() if value is not None}
-        for name, neutral in _UNSUPPORTED.items():
-            if name in fields and fields[name] not in neutral:
-                raise RequestError(f"{name} is not supported.", name, code="unsupported_parameter")
+        refuse_unsupported(fields, cls.unsupported)
+        if isinstance(fields.get("structured_outputs"), dict):
+            refuse_unsupported(fields["structured_outputs"], IN_STRUCTURED_OUTPUTS)
         request = cls.check(fields)
         request._fields = fields
         return request
@@ -99,6 +93,8 @@ class GenerationRequest(Request):
     stream_options: StreamOptions = StreamOptions()
     max_streaming_response_tokens: int | None = Field(None, ge=1)
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    thinking_token_budget: int | None = Field(None, ge=-1, lt=2**31)
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
 
@@ -115,6 +111,8 @@ class GenerationRequest(Request):
 
     def _params(self, defaults: Json, **own: Any) -> SamplingParams:
         given = {name: self._fields[name] for name in SamplingParams.__struct_fields__ if name in self._fields}
+        if self.thinking_token_budget not in (None, -1):  # vLLM's name
+            given["reasoning_max_tokens"] = self.thinking_token_budget
         for name in ("response_format", "structured_outputs"):
             if guide := getattr(self, name) and getattr(self, name).guide():
                 if clash := next((field for field in GUIDES if field in given), None):
@@ -158,6 +156,7 @@ class CompletionRequest(GenerationRequest):
 
 class ChatRequest(GenerationRequest, Conversation):
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**63)
+    include_reasoning: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     echo: Annotated[Literal[False], Field(description="For completions only.")] = False
@@ -175,4 +174,4 @@ class TokenizeRequest(Request, Conversation):
 
 
 class DetokenizeRequest(Request):
-    tokens: Annotated[list[Any], Field(max_length=2**20, json_schema_extra={"items": {"type": "integer"}})]
+    tokens: Annotated[list[Any], Field(max_length=MAX_TOKEN_IDS, json_schema_extra={"items": {"type": "integer"}})]

@@ -81,7 +81,7 @@ class Steward:
         if not self._tasks:
             first = (self._declared or self._settings.live()).flat()
             self.goal = Goal(settings=first, declared=first)
-            self._tasks = [asyncio.create_task(self._attend()), asyncio.create_task(self._lead())]
+            self._tasks = [self.dispatcher.tasks.start(loop) for loop in (self._attend(), self._lead())]
 
     def close(self) -> None:
         for task in self._tasks:

@@ -11,6 +11,7 @@ from tiny import plan_for, record
 
 from batonserve.cluster.follower import run_follower
 from batonserve.cluster.station import Station
+from batonserve.router.background import BackgroundTasks
 from batonserve.router.dispatch import Dispatcher
 from batonserve.router.fleet import Fleet
 from batonserve.router.lines import Exchange
@@ -43,7 +44,8 @@ class Cluster:
 
     def another_dispatcher(self):
         fleet = Fleet(RedisRegistry(self.url, "topic", 600), Policy(16, 16, 0))
-        dispatcher = Dispatcher(fleet, Exchange(SECRET.encode(), 60))
+        tasks = BackgroundTasks()
+        dispatcher = Dispatcher(fleet, Exchange(SECRET.encode(), 60, tasks), tasks=tasks)
         self.ending.callback(dispatcher.close)
         return dispatcher
 
@@ -110,7 +112,7 @@ class Cluster:
     async def indexed(self, tokens, blocks):
         fleet = self.dispatcher.fleet
         await fleet.refresh()
-        keys = fleet._keys(record(tokens), fleet._weights)
+        keys = await fleet._keys(record(tokens), fleet._weights)
         while max((m.cached_blocks for m in await fleet.registry.shortlist(keys, 1)), default=0) < blocks:
             await asyncio.sleep(0.02)
 

@@ -41,6 +41,8 @@ _OPTIONS = [
     {"guided_json": SCHEMA, "repetition_penalty": 1.1, "tfs": 0.98, "typical_p": 0.95, "smoothing_factor": 0.4},
     {"guided_regex": r"[a-f]{20,30}-\d+", "temperature": 0, "prompt_logprobs": 0},
     {"prompt_logprobs": 3},
+    {"repetition_penalty": 1.5, "repetition_penalty_range": 11, "repetition_penalty_slope": 0.5},
+    {"temperature": 1.6, "temperature_last": True, "top_p": 0.7},
     {},
 ]
 _SHAPED = [

@@ -24,6 +24,28 @@ def test_text_ids_and_lists_of_either(llm):
         assert [entry.rank for entry in by_rank[:2]] == [1, 2] and by_rank[-1].logprob <= by_rank[1].logprob
 
 
+def test_prompts_as_vllm_takes_them(llm):
+    text, ids = {"prompt": "ab"}, {"prompt_token_ids": [97, 98]}
+    results = llm.generate(text, SEEDED) + llm.generate(ids, SEEDED) + llm.generate(iter([text, ids, "ab"]), SEEDED)
+    assert [(result.prompt, result.prompt_token_ids) for result in results] == [
+        (prompt, [97, 98]) for prompt in ("ab", None, "ab", None, "ab")
+    ]
+    salted = [{"prompt": "a" * 40, "cache_salt": salt} for salt in "xyx"]
+    assert [llm.generate(each, SEEDED)[0].num_cached_tokens for each in salted] == [0, 0, 32]
+    for wrong in (text | {"multi_modal_data": {}}, {"input_ids": [1]}, {}, {"prompt": [1]}, b"ab", [{1, 2}], 5):
+        with pytest.raises(RequestError, match="prompt"):
+            llm.generate(wrong)
+
+
+def test_an_llm_with_a_seed_gives_the_same_samples_in_every_run(checkpoints, llm):
+    def samples(llm):
+        results = [result for _ in range(2) for result in llm.generate(["a", "a"], SamplingParams(max_tokens=9))]
+        return [tuple(result.outputs[0].token_ids) for result in results]
+
+    first, again, other = (samples(LLM(checkpoints.get(), device="cpu", seed=seed)) for seed in (42, 42, 0))
+    assert first == again and len({*first, *other, *samples(llm)}) == 12
+
+
 def test_a_stop_string_and_the_end_of_the_context(llm):
     free = llm.generate("ab", SamplingParams(seed=3, ignore_eos=True))[0].outputs[0]
     stopped = llm.generate("ab", SamplingParams(seed=3, ignore_eos=True, stop=">"))[0].outputs[0]

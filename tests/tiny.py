@@ -139,8 +139,10 @@ def record(tokens, max_tokens=12, seed=0, **options):
 
 
 def essence(output):
-    scores = output.opening.prompt if output.opening else []
-    return output.token, output.logprob, output.top, output.finish, output.rank, scores, output.routes
+    pieces = output.opening.prompt if output.opening else []
+    scores = [piece.logprobs for piece in pieces if piece.logprobs]
+    routes = output.routes and b"".join(piece.routes for piece in pieces) + output.routes
+    return output.token, output.logprob, output.top, output.finish, output.rank, scores, routes
 
 
 def generate(engine, records):

@@ -14,10 +14,12 @@ def edit(logits: np.ndarray, changes: edits.Edits, out: np.ndarray) -> None:
         if words[edits.MASK] >= 0:
             allowed = np.unpackbits(masks[words[edits.MASK]].view(np.uint8), count=len(x), bitorder="little")
             x[allowed == 0] = -np.inf
-        marked, shifts = entries.reshape(-1, 2)[words[edits.FIRST_ENTRY] :][: words[edits.ENTRIES]].T
-        tokens, penalty = marked % edits.REPEATED, words.view(np.float32)[edits.REPETITION]
-        penalised = np.where(x[tokens] > 0, x[tokens] / penalty, x[tokens] * penalty)
-        x[tokens] = np.where(marked >= edits.REPEATED, penalised, x[tokens]) + shifts.view(np.float32)
+        own = entries.reshape(-1)[words[edits.FIRST_ENTRY] * edits.ENTRY_WORDS :]
+        own = own[: words[edits.ENTRIES] * edits.ENTRY_WORDS].reshape(-1, edits.ENTRY_WORDS)
+        tokens = own[:, edits.TOKEN]
+        penalties = own.view(np.float32)[:, edits.PENALTY]
+        penalised = np.where(x[tokens] > 0, x[tokens] / penalties, x[tokens] * penalties)
+        x[tokens] = penalised + own.view(np.float32)[:, edits.SHIFT]
     if changes.shapes:
         for words, x in zip(changes.shapes.array, out, strict=False):
             shape(x, words)

@@ -8,9 +8,10 @@ from batonserve.kernels.gpu import shaping
 from batonserve.kernels.gpu.launch import Launcher, await_inputs
 from batonserve.kernels.tensor import Tensor
 
-_ROW, _MASK, _REPETITION = tl.constexpr(edits.ROW), tl.constexpr(edits.MASK), tl.constexpr(edits.REPETITION)
+_ROW, _MASK = tl.constexpr(edits.ROW), tl.constexpr(edits.MASK)
 _FIRST_ENTRY, _ENTRIES = tl.constexpr(edits.FIRST_ENTRY), tl.constexpr(edits.ENTRIES)
-_EDIT_WORDS, _REPEATED = tl.constexpr(edits.EDIT_WORDS), tl.constexpr(edits.REPEATED)
+_TOKEN, _PENALTY, _SHIFT = tl.constexpr(edits.TOKEN), tl.constexpr(edits.PENALTY), tl.constexpr(edits.SHIFT)
+_EDIT_WORDS, _ENTRY_WORDS = tl.constexpr(edits.EDIT_WORDS), tl.constexpr(edits.ENTRY_WORDS)
 
 
 @triton.jit
@@ -46,14 +47,15 @@ def shift_logits(
     index = tl.program_id(0).to(tl.int64)
     edit = table + index * _EDIT_WORDS
     start = tl.load(edit + _FIRST_ENTRY)
-    end, penalty = start + tl.load(edit + _ENTRIES), tl.load(edit + _REPETITION).to(tl.float32, bitcast=True)
+    end = start + tl.load(edit + _ENTRIES)
     while start < end:
         at = start + tl.arange(0, TILE)
-        word = tl.load(entries + 2 * at, at < end, other=0)
-        shift = tl.load(entries + 2 * at + 1, at < end, other=0).to(tl.float32, bitcast=True)
-        logit = out + index * VOCABULARY + (word & (_REPEATED - 1))
+        entry = entries + _ENTRY_WORDS * at
+        penalty = tl.load(entry + _PENALTY, at < end, other=1).to(tl.float32, bitcast=True)
+        shift = tl.load(entry + _SHIFT, at < end, other=0).to(tl.float32, bitcast=True)
+        logit = out + index * VOCABULARY + tl.load(entry + _TOKEN, at < end, other=0)
         x = tl.load(logit, at < end, other=0.0)
-        x = tl.where(word >= _REPEATED, tl.where(x > 0, tl.div_rn(x, penalty), x * penalty), x)
+        x = tl.where(x > 0, tl.div_rn(x, penalty), x * penalty)
         tl.store(logit, x + shift, at < end)
         start += TILE
 

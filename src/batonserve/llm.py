@@ -5,19 +5,21 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from batonserve.cluster.follower import start_engine
 from batonserve.engine.assembly import load_kernels
+from batonserve.engine.logprobs import unpack, unpack_prompt
 from batonserve.engine.plan import make_plan
 from batonserve.errors import RequestError
-from batonserve.messages import Adapter
+from batonserve.messages import Adapter, Output
 from batonserve.models.peft import identify
 from batonserve.router.answer import Answer, Delta, Finish, best
 from batonserve.router.conversation import Conversation
@@ -26,7 +28,9 @@ from batonserve.router.logprobs import Logprob, by_token_id
 from batonserve.sampling_params import SamplingParams
 from batonserve.settings import make_settings
 
-Prompt = str | Sequence[int]
+Prompt = str | Sequence[int] | Mapping[str, Any]
+"""Text, token ids, or either in a dict as vLLM takes it."""
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Lora = str | os.PathLike[str] | None
@@ -65,10 +69,12 @@ class RequestOutput:
 
 
 class LLM:
-    def __init__(self, model: str, **settings: Any) -> None:
-        """`settings` are those of `baton serve`, with underscores."""
-        plan = make_plan(make_settings(model=str(model), **settings))
-        self._plan, self._intake = plan, Intake(plan)
+    def __init__(self, model: str, *, seed: int | None = None, **settings: Any) -> None:
+        """`settings` are those of `baton serve`, with underscores. With a `seed`, every run gives the same samples."""
+        if seed is not None:
+            settings["seed"] = seed
+        self._plan = plan = make_plan(make_settings(model=str(model), **settings))
+        self._intake = Intake(plan, None if seed is None else plan.settings.seed)
         first = plan.for_rank("decode", 0)
         self._engine = start_engine(first, load_kernels(first))
         weakref.finalize(self, self._engine.rank.crew.close)
@@ -93,15 +99,18 @@ class LLM:
         use_tqdm: bool = True,
         lora: Lora = None,
     ) -> list[RequestOutput]:
-        """Continue one prompt or several, each text or token ids. `use_tqdm` shows a progress bar.
+        """Continue one prompt or several, each text, token ids or a dict. `use_tqdm` shows a progress bar.
 
         `lora` is an adapter for them all: a folder, a name on the hub, or a name in `lora_modules`.
         """
-        several = not isinstance(prompts, str) and all(hasattr(prompt, "__len__") for prompt in prompts)
-        listed: list[Any] = list(prompts) if several else [prompts]
-        pairs = zip(listed, self._for_each(sampling_params, len(listed)), strict=True)
-        jobs = [self._intake.prompts([prompt], params)[0] for prompt, params in pairs]
-        return self._run([prompt if isinstance(prompt, str) else None for prompt in listed], jobs, use_tqdm, lora)
+        listed = _list_prompts(prompts)
+        jobs = []
+        for prompt, params in zip(listed, self._for_each(sampling_params, len(listed)), strict=True):
+            if prompt.get("cache_salt") is not None:
+                params = msgspec.structs.replace(params, cache_salt=prompt["cache_salt"])
+            given = prompt["prompt"] if prompt.get("prompt_token_ids") is None else prompt["prompt_token_ids"]
+            jobs += self._intake.prompts([given], params)
+        return self._run([prompt.get("prompt") for prompt in listed], jobs, use_tqdm, lora)
 
     def chat(
         self,
@@ -114,7 +123,8 @@ class LLM:
         """Answer one conversation or several. `options` are the API's for chats, such as `tools`."""
         if unknown := sorted(options.keys() - Conversation.model_fields.keys()):
             raise RequestError(f"chat has no option {unknown[0]!r}.", unknown[0])
-        listed: list[Any] = list(messages) if all(isinstance(item, list | tuple) for item in messages) else [messages]
+        items: list[Any] = list(messages)
+        listed = items if all(isinstance(item, list | tuple) for item in items) else [items]
         chats = [Conversation.check(options | {"messages": list(each)}) for each in listed]
         jobs = list(map(self._intake.chat, chats, self._for_each(sampling_params, len(chats))))
         return self._run([None] * len(jobs), jobs, use_tqdm, lora)
@@ -139,7 +149,7 @@ class LLM:
         groups = [[Answer(intake.tokenizer, r, job.markup, intake.early_stop) for r in job.choices()] for job in jobs]
         joined = iter(self._join([answer for group in groups for answer in group], show))
         return [
-            self._result(text, group[0], [next(joined) for _ in group])
+            self._result(text, group, [next(joined) for _ in group])
             for text, group in zip(texts, groups, strict=True)
         ]
 
@@ -155,36 +165,70 @@ class LLM:
             contextlib.closing(self._engine.run(sequences)) as outputs,
         ):
             for output in outputs:
-                if output.error:
-                    raise output.error.as_error()
                 if joined[index := int(output.attempt)].finish:  # a step can give several tokens
                     continue
+                if output.error:
+                    raise output.error.as_error()
                 joined[index].absorb(answers[index].extend([output]))
                 if joined[index].finish:
                     self._engine.scheduler.remove(sequences[index])
                     progress.advance(task)
         return joined
 
-    def _result(self, text: str | None, first: Answer, joined: list[Delta]) -> RequestOutput:
-        params, tokenizer, listed = (
-            first.record.params,
-            self._intake.tokenizer,
-            first.record.params.logprobs is not None,
-        )
-        outputs = [
-            CompletionOutput(
-                index=place,
-                text=delta.text,
-                token_ids=[output.token for output in delta.outputs],
-                finish_reason=delta.finish,
-                stop_reason=delta.stop_reason,
-                logprobs=by_token_id(tokenizer, delta.outputs) if listed else None,
-                cumulative_logprob=math.fsum(output.logprob or 0.0 for output in delta.outputs) if listed else None,
-                reasoning_content=delta.reasoning or None,
-                tool_calls=[ToolCall(call.name or "", call.arguments) for call in delta.calls],
-                routed_experts=delta.routes(self._intake.route_shape) if params.return_routed_experts else None,
-            )
-            for place, delta in enumerate(joined[index] for index in best(joined, params.n))
-        ]
-        scores = None if params.prompt_logprobs is None else [None, *by_token_id(tokenizer, first.opening.prompt)]
+    def _result(self, text: str | None, answers: list[Answer], joined: list[Delta]) -> RequestOutput:
+        first = answers[0]
+        params = first.record.params
+        kept = best(joined, params.n)
+        outputs = [self._output(place, answers[index], joined[index]) for place, index in enumerate(kept)]
+        scores = None
+        if params.prompt_logprobs is not None:
+            scores = [None, *self._by_token_id(unpack_prompt(first.opening.prompt, params.prompt_logprobs))]
         return RequestOutput(text, first.record.tokens, outputs, scores, params.seed, first.opening.cached_tokens)
+
+    def _output(self, place: int, answer: Answer, delta: Delta) -> CompletionOutput:
+        params = answer.record.params
+        logprobs = cumulative_logprob = routed_experts = None
+        if params.logprobs is not None:
+            scores = list(unpack(delta.logprobs, params.logprobs))
+            logprobs = self._by_token_id(scores)
+            cumulative_logprob = math.fsum(score.logprob or 0.0 for score in scores)
+        if params.return_routed_experts:
+            routes = b"".join([*(piece.routes for piece in answer.opening.prompt), delta.routes])
+            routed_experts = np.frombuffer(routes, np.uint8).reshape(-1, *self._intake.route_shape)
+        return CompletionOutput(
+            index=place,
+            text=delta.text,
+            token_ids=delta.tokens,
+            finish_reason=delta.finish,
+            stop_reason=delta.stop_reason,
+            logprobs=logprobs,
+            cumulative_logprob=cumulative_logprob,
+            reasoning_content=delta.reasoning or None,
+            tool_calls=[ToolCall(call.name or "", call.arguments) for call in delta.calls],
+            routed_experts=routed_experts,
+        )
+
+    def _by_token_id(self, scores: Iterable[Output]) -> list[dict[int, Logprob]]:
+        return [by_token_id(self._intake.tokenizer, score) for score in scores]
+
+
+def _list_prompts(prompts: Any) -> list[Mapping[str, Any]]:
+    """Each as a dict."""
+    if isinstance(prompts, str | Mapping):
+        return [_as_dict(prompts)]
+    if isinstance(prompts, bytes | bytearray) or not isinstance(prompts, Iterable):
+        raise RequestError("prompts must be a string, token ids, a dict, or a list of those.", "prompt")
+    items = list(prompts)
+    several = all(hasattr(item, "__len__") for item in items)
+    return list(map(_as_dict, items if several else [items]))
+
+
+def _as_dict(prompt: Any) -> Mapping[str, Any]:
+    if not isinstance(prompt, Mapping):
+        return {"prompt": prompt} if isinstance(prompt, str) else {"prompt_token_ids": prompt}
+    for key, value in prompt.items():
+        if key not in _PROMPT_KEYS and value is not None:
+            raise RequestError(f"A prompt has the key {key!r}. Baton takes {', '.join(_PROMPT_KEYS)}.", "prompt")
+    if prompt.get("prompt_token_ids") is None and not isinstance(prompt.get("prompt"), str):
+        raise RequestError("A prompt's dict needs text as 'prompt', or 'prompt_token_ids'.", "prompt")
+    return prompt

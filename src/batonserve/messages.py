@@ -2,7 +2,7 @@
 
     ingress ── Resume, Cancel, Recall, Stay, Ping, Drain, Assign ──▶ any worker ── Prefill, Release ─────────▶ another
             ── Inspect, Reload ────────────────────────────────────▶            ◀─ Offer, Released, Refused ─
-            ◀─ Outputs, Refused, Recalled, Shed, Pong, Inspected ───
+            ◀─ Outputs, Ahead, Refused, Recalled, Shed, Pong, Inspected
 
 Any of them may be lost, late or repeated, and that costs only time.
 """
@@ -104,7 +104,7 @@ class Output(msgspec.Struct, array_like=True, gc=False):
     position: int = 0
     """A generated token's place among the record's."""
     routes: bytes | None = None
-    """The experts of the token before it, a byte for each. An answer's first token has those of the whole prompt."""
+    """The experts of the token before it, a byte for each."""
     mu: float | None = None
     """Mirostat's, after this token."""
 
@@ -120,13 +120,22 @@ class Spent(msgspec.Struct, array_like=True):
     """The worker that the KV came from."""
 
 
+class PromptPiece(msgspec.Struct, array_like=True, gc=False):
+    """What was asked for about a run of the prompt's positions. The last position is in none: it gives the answer."""
+
+    logprobs: bytes
+    """Of the token after each, as `engine/logprobs.py` packs them."""
+    routes: bytes
+
+
 class Opening(msgspec.Struct, array_like=True):
     """What comes with an answer's first token."""
 
     cached_tokens: int
-    prompt: list[Output]
-    """If `prompt_logprobs` was set, the prompt's tokens from the second on."""
+    prompt: list[PromptPiece]
     spent: Spent | None = None
+    pieces_ahead: int = 0
+    """Of `prompt`, those that were sent before it, each as an `Ahead`."""
 
 
 class PoolLayout(msgspec.Struct, frozen=True):
@@ -261,6 +270,14 @@ class Outputs(_Message):
     outputs: list[Output]
 
 
+class Ahead(_Message):
+    """A piece of a long prompt's `Opening`, which whole could outgrow a message."""
+
+    attempt: str
+    index: int
+    piece: PromptPiece
+
+
 class Refused(_Message):
     attempt: str
     reason: str
@@ -374,7 +391,7 @@ class WorkerReport(msgspec.Struct, kw_only=True):
 
 
 _ToWorker = Resume | Cancel | Recall | Stay | Ping | Drain | Assign | Inspect | Reload | Prefill | Release
-Message = _ToWorker | Outputs | Refused | Recalled | Shed | Pong | Inspected | Offer | Released
+Message = _ToWorker | Outputs | Ahead | Refused | Recalled | Shed | Pong | Inspected | Offer | Released
 
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(Message).decode

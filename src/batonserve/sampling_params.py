@@ -37,6 +37,8 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "presence_penalty": (float, -2, 2),
     "frequency_penalty": (float, -2, 2),
     "repetition_penalty": (float, 0.01, 100),
+    "repetition_penalty_range": (int, 0, _MOST),
+    "repetition_penalty_slope": (float, 0, 1),
     "max_tokens": (int, 1, 2**63 - 1),
     "min_tokens": (int, 0, _MOST),
     "reasoning_max_tokens": (int, 0, _MOST),
@@ -51,6 +53,8 @@ GUIDES = ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "str
 class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     temperature: float = 1.0
     """0 takes the likeliest token."""
+    temperature_last: bool = False
+    """Apply the temperature after the filters, and not before."""
     top_p: float = 1.0
     """Keep the likeliest tokens that together have this probability. 0 keeps only the likeliest."""
     top_k: int = 0
@@ -82,6 +86,10 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     """Unlike the other two, it counts the prompt's tokens."""
+    repetition_penalty_range: int = 0
+    """It counts only the last so many tokens. 0 counts all."""
+    repetition_penalty_slope: float = 1.0
+    """The share of it that applies to a token which is only in the older half of those."""
     logit_bias: dict[int, float] | None = None
     bad_words: Sequence[str] | None = None
     bad_words_token_ids: Sequence[int] | None = None

@@ -154,6 +154,26 @@ def test_a_reply_tells_how_to_reproduce_it(featured, undivided):
     assert ids(first) != [undivided("a", seed=first.seed, max_tokens=16, temperature=1.5).outputs[0].token_ids]
 
 
+def test_prompts_without_a_seed_are_independent_and_each_can_be_repeated(featured):
+    options = {"n": 2, "temperature": 1, "ignore_eos": True, "return_token_ids": True}
+    reply = featured.complete([TEXT] * 4, **options)
+    assert len(set(map(tuple, ids(reply)))) == 8 and reply.seed is None
+    for first in (0, 6):
+        assert ids(featured.complete(TEXT, seed=reply.choices[first].seed, **options)) == ids(reply)[first : first + 2]
+    chunks = list(featured.complete([TEXT] * 2, True, temperature=1))
+    assert len({getattr(chunk.choices[0], "seed", None) for chunk in chunks} - {None}) == 2
+
+
+def test_vllms_options_for_the_reply(featured):
+    options = {"seed": 1, "max_tokens": 9, "return_token_ids": True, "return_tokens_as_token_ids": True}
+    (choice,) = featured.complete("a", logprobs=1, **options).choices
+    assert choice.logprobs.tokens == [f"token_id:{token}" for token in choice.token_ids]
+    options |= {"enable_thinking": True, "logprobs": True, "thinking_token_budget": 2, "include_reasoning": False}
+    (choice,) = featured.chat(USER, **options).choices
+    assert [entry.token for entry in choice.logprobs.content][2] == f"token_id:{MARKERS['</think>']}"
+    assert not hasattr(choice.message, "reasoning")
+
+
 def test_fastdeploys_spellings(featured):
     def ask(messages=USER, model="null", metadata=None, **options):
         body = {"return_token_ids": True} | options
@@ -287,6 +307,12 @@ def test_an_id_outside_the_vocabulary_is_refused_by_field(featured, token):
         ({"tools": [{"function": {"name": 'a"b'}}]}, "tools", "tools.0.function.name"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs", "may not set"),
         ({"chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
+        ({"dry_multiplier": 0.8, "xtc_probability": 0}, "dry_multiplier", "not supported"),
+        ({"xtc_probability": 0.5, "dry_multiplier": 0}, "xtc_probability", "not supported"),
+        ({"dynatemp_max": 1.5}, "dynatemp_max", "not supported"),
+        ({"truncation_side": "right"}, "truncation_side", "not supported"),
+        ({"metadata": {"temp_scaled_logprobs": True}}, "temp_scaled_logprobs", "not supported"),
+        ({"structured_outputs": {"json_object": True, "whitespace_pattern": " "}}, "whitespace_pattern", "not supp"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -303,6 +329,10 @@ def test_a_stream_is_the_same_while_oversized_requests_are_refused(featured, und
         ({"prompt": [[]] * 2**16}, "objects, arrays and keys"),
         ({"prompt": '\\"{[:' * 2**16 + "\\", "stop": "\\"}, "room for an answer"),  # in a string they are only text
         ({"prompt": "a", "guided_json": {"enum": list(range(2**16))}}, "grammar of over"),
+        ({"prompt": "a", "guided_json": {"enum": list(range(2**18))}}, "131072 values"),
+        ({"prompt": ["a"] * 2**18}, "131072 values"),
+        ({"prompt": [1] * 2**21}, "1048576 token ids"),
+        ({"prompt": [[1] * 2**17] * 4}, "room for an answer"),
         ({"prompt": "a", "guided_grammar": f'start: r0\n{chain}r15000: "a"'}, "nested too deeply"),
     ]
     options, workers = {"seed": 2, "max_tokens": 900, "ignore_eos": True}, {w["id"] for w in featured.workers()}

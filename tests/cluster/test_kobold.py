@@ -23,7 +23,8 @@ LITE |= {"dynatemp_range": 0, "dynatemp_exponent": 1, "smoothing_factor": 0, "pr
 LITE |= {"banned_tokens": [], "render_special": False, "bypass_eos": False, "use_default_badwordsids": False}
 TAVERN = _BOTH | dict.fromkeys(("use_story", "use_memory", "use_authors_note", "use_world_info", "singleline"), False)
 TAVERN |= {"mirostat": 0, "mirostat_tau": 5, "mirostat_eta": 0.1, "grammar": "", "stop_sequence": ["\nYou:", ""]}
-PRESET = {"repetition_penalty": 1.1, "temperature": 0.8, "top_p": 0.9, "top_k": 0}
+PRESET = {"repetition_penalty": 1.1, "temperature": 0.8, "top_p": 0.9, "top_k": 0, "temperature_last": True}
+PRESET |= {"repetition_penalty_range": 320, "repetition_penalty_slope": 0.7}
 _CUTS = {"top_a": 0.3, "tfs": 0.9, "min_p": 0.01, "smoothing_factor": 0.4, "smoothing_curve": 1.5}
 _PACE = {"mirostat_tau": 3, "mirostat_eta": 0.3}
 _GRAMMAR = 'root ::= ("yes" | "no") [0-9] [0-9]'
@@ -114,8 +115,14 @@ def test_several_answers_and_a_drawn_seed_through_the_prefill_pool(featured):
 def test_a_refusal_names_the_field_as_it_was_sent(featured):
     wrong = {"max_length": 0, "rep_pen": -1, "repetition_penalty": -1, "typical": 2, "mirostat": 1, "sampler_seed": "a"}
     wrong |= {"stop_sequence": [5], "banned_tokens": 5, "grammar": "root ::= (", "max_context_length": 0, "genkey": 5}
-    wrong |= {"prompt": ["a"], "n": 2, "images": ["a"]}
-    for body in [*({name: value} for name, value in wrong.items()), {"max_length": 9, "max_context_length": 8}]:
+    wrong |= {"prompt": ["a"], "n": 2, "images": ["a"], "rep_pen_range": -1, "sampler_order": [0, 0]}
+    wrong |= {"dry_multiplier": 0.8, "xtc_probability": 0.5, "dynatemp_range": 0.2, "frmttriminc": True, "best_of": 3}
+    together = [
+        {"max_length": 9, "max_context_length": 8},
+        {"sampler_order": [6, 0, 1, 3, 4, 2, 5], "tfs": 0.9, "top_p": 0.9},
+        {"sampler_order": [6, 2, 5, 3, 0, 1, 4], "tfs": 0.9, "top_p": 0.9},
+    ]
+    for body in [*({name: value} for name, value in wrong.items()), *together]:
         reply, name = featured.http.post(STREAM, json={"prompt": "a"} | body), next(iter(body))
         assert (reply.status_code, reply.json()["error"]["param"]) == (400, name)
         assert name in reply.json()["detail"]["msg"] and "guided" not in reply.text

@@ -112,7 +112,7 @@ def test_the_requests_of_an_ingress_that_has_fallen_silent_are_freed(run):
         gate(worker, lambda: not worker.engine.scheduler.generated_tokens)
         answer = asyncio.create_task(cluster.answer(record(prompt(30))))
         await until(lambda: worker.engine.scheduler.generated_tokens)
-        for task in cluster.dispatcher._tasks:
+        for task in cluster.dispatcher.tasks._tasks:
             task.cancel()
         await until(lambda: not worker.engine.scheduler.pool.held)
         assert cluster.dispatcher._contacts[worker.id].attempts and not answer.done()

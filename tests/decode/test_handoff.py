@@ -174,6 +174,15 @@ def test_workers_with_another_kv_type_share_nothing(split, undivided, caplog):
     assert "differ in dtype" in caplog.text
 
 
+def test_workers_with_other_arithmetic_share_nothing(split, undivided, caplog):
+    wire, request = split(), record(prompt(50))
+    wire.prefill.engine.numerics = "of another card"
+    wire.send("a", request)
+    wire.settle()
+    assert wire.answers["a"] == undivided(request) and received(wire) == 0
+    assert "differ in numerics" in caplog.text
+
+
 def test_200_cancels_spread_over_every_phase_stop_the_work_within_a_step(split):
     wire = split(max_model_len=16 * B, num_gpu_blocks_override=48, max_num_batched_tokens=64)
     for index in range(200):

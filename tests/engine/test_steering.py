@@ -12,6 +12,9 @@ from steered import intake_for, steered_records
 from tiny import DEVICES, MARKERS, VOCABULARY, alone, engine_for, generate, prompt, record
 
 from batonserve import RequestError, SamplingParams
+from batonserve.engine.logprobs import unpack_prompt
+from batonserve.engine.penalties import Penalties
+from batonserve.kernels.edits import PENALTY, TOKEN
 
 END = MARKERS["<|end|>"]
 
@@ -111,7 +114,7 @@ def test_prompt_logprobs_are_transformers_and_those_that_generating_gave(engine,
     generated = generate(engine, [request_for(tokens, seed=1, max_tokens=20, logprobs=2, ignore_eos=True)])[0]
     tokens += [token for token, *_ in generated]
     (output,) = engine.run([engine.prepare("0", request_for(tokens, max_tokens=1, prompt_logprobs=2))])
-    scores, x = output.opening.prompt, logits(tokens)[:-1]
+    scores, x = list(unpack_prompt(output.opening.prompt, 2)), logits(tokens)[:-1]
     assert [(s.token, s.logprob, s.top) for s in scores[-20:]] == [each[:3] for each in generated]
     chosen = x[range(119), tokens[1:]]
     np.testing.assert_allclose([s.logprob for s in scores], chosen - np.log(np.exp(x).sum(1)), atol=1e-4)
@@ -121,6 +124,38 @@ def test_prompt_logprobs_are_transformers_and_those_that_generating_gave(engine,
 def test_a_grammar_has_its_way_over_bans(engine, request_for):
     each = request_for([1], guided_choice=["ab"], bad_words=["b"], min_tokens=9, ignore_eos=True)
     assert [token for token, *_ in generate(engine, [each])[0]] == [97, 98, END]
+
+
+@pytest.mark.parametrize("drafting", [None, {"method": "ngram", "prompt_lookup_min": 1, "adaptive": False}])
+def test_a_stop_token_ends_only_a_finished_grammar(build, request_for, drafting):
+    engine, comma = build(pipelined=True, speculative_config=drafting), ord(",")
+    options = {"stop_token_ids": [comma], "logit_bias": {comma: 100}, "seed": 1, "max_tokens": 30}
+    each = request_for(list(b"a,a,a,"), guided_regex="(a,){5}b.*", **options)
+    (answer,) = generate(engine, [each])
+    assert (bytes(token for token, *_ in answer), answer[-1][3]) == (b"a,a,a,a,a,b,", "stop")
+    assert generate(engine, [msgspec.structs.replace(each, tokens=[*each.tokens, *b"a,a,"])]) == [answer[4:]]
+
+
+@pytest.mark.parametrize(("reach", "slope"), [(9, 1.0), (9, 0.3), (0, 0.5), (40, 0.0)])
+def test_the_repetition_penalty_has_a_range_and_a_slope(request_for, reach, slope):
+    options = {"repetition_penalty": 2.0, "repetition_penalty_range": reach, "repetition_penalty_slope": slope}
+    tokens = np.random.default_rng(0).integers(20, size=80).tolist()
+    penalties = Penalties(request_for(tokens[:20], **options))
+    for length in (20, 21, 22, 23, 29, 30, 70, 71):
+        penalties.follow(tokens[:length])
+        counted = tokens[:length][-reach:]
+        expected = {token: 2 if 2 * at >= len(counted) else 1 + slope for at, token in enumerate(counted)}
+        found = dict(zip(penalties.entries[:, TOKEN], penalties.entries.view(np.float32)[:, PENALTY], strict=True))
+        assert [found.get(t, 1) for t in range(20)] == [np.float32(expected.get(t, 1)) for t in range(20)]
+
+
+def test_the_temperature_can_come_after_the_filters(engine, logits, request_for):
+    tokens, count, x = list(b"abc"), 2000, logits(list(b"abc"))[-1]
+    first = request_for(tokens, seed=0, max_tokens=1, min_p=0.3, temperature=3.0, temperature_last=True)
+    answers = generate(engine, [msgspec.structs.replace(first, choice=choice) for choice in range(count)])
+    seen, kept = np.bincount([answer[0][0] for answer in answers], minlength=VOCABULARY), x >= x.max() + np.log(0.3)
+    expected = count * np.exp(x[kept] / 3) / np.exp(x[kept] / 3).sum()
+    assert seen[kept].sum() == count and ((seen[kept] - expected) ** 2 / expected).sum() < 3 * kept.sum() + 10
 
 
 def test_a_grammar_that_fails_later_ends_its_answer_alone(engine, request_for):

@@ -1,11 +1,9 @@
-import struct
-
 import numpy as np
 import pytest
 from rig import ALL_SETS, ON_GPU, Rig
 
 from batonserve.kernels import draws
-from batonserve.kernels.edits import REPEATED, Edits
+from batonserve.kernels.edits import Edits
 
 VOCABULARY = 9001
 OPTIONS = [  # temperature, top_k, top_p, min_p
@@ -116,17 +114,16 @@ def test_edits_match_the_formula(kind):
     rig = Rig(kind, vocabulary=VOCABULARY)
     logits, allowed = rig.values(3, VOCABULARY, scale=2), rig.random.random((2, -(-VOCABULARY // 32) * 32)) < 0.5
     tokens, shifts = rig.random.permutation(VOCABULARY)[:1300], rig.random.normal(size=1300).astype(np.float32)
-    repeated = rig.random.random(1300) < 0.5
-    rows = [(2, 1, 0, 1200, 1.5), (0, -1, 1200, 100, 0.5), (2, 0, 0, 0, 1.0)]
-    table = np.frombuffer(b"".join(struct.pack("<4if12x", *row) for row in rows), np.int32).reshape(3, -1)
+    penalties = rig.random.choice(np.float32([1, 1.5, 0.5]), 1300)
+    table = [(2, 1, 0, 1200), (0, -1, 1200, 100), (2, 0, 0, 0)]
     masks = np.packbits(allowed, axis=1, bitorder="little").view(np.int32)
-    entries = np.stack([tokens + REPEATED * repeated, shifts.view(np.int32)], 1)
+    entries = np.stack([tokens, penalties.view(np.int32), shifts.view(np.int32)], 1)
     out = rig.backend.zeros((3, VOCABULARY), "float32")
     rig.kernels.edit(rig.put(logits), Edits(rig.ints(table), rig.ints(masks), rig.ints(entries)), out)
-    for found, (row, mask, first, count, penalty) in zip(rig.get(out), rows, strict=True):
+    for found, (row, mask, first, count) in zip(rig.get(out), table, strict=True):
         x = np.where(allowed[mask, :VOCABULARY] | (mask < 0), logits[row], -np.inf)
         for at in range(first, first + count):
-            factor = 1 if not repeated[at] else 1 / penalty if x[tokens[at]] > 0 else penalty
+            factor = 1 / penalties[at] if x[tokens[at]] > 0 else penalties[at]
             x[tokens[at]] = x[tokens[at]] * factor + shifts[at]
         np.testing.assert_allclose(found, x, atol=1e-5)
 

@@ -1,7 +1,5 @@
 """Top-a, tail-free, typical-p, smoothing and Mirostat's cut, against a formula that sorts the whole vocabulary."""
 
-import struct
-
 import numpy as np
 import pytest
 from rig import ON_GPU, Rig
@@ -29,11 +27,10 @@ OPTIONS = [
 
 def probabilities(rig, logits, options):
     """The last row of `logits` has no shape, and must come through as it is."""
-    table = b"".join(struct.pack("<4if12x", row, -1, 0, 0, 1) for row in range(len(logits)))
+    table = [(row, -1, 0, 0) for row in range(len(logits))]
     shapes = b"".join(Shaper(Record([], 0, SamplingParams(**each))).shape for each in options)
-    table = np.frombuffer(table, np.int32).reshape(len(logits), -1)
     shapes = np.frombuffer(shapes, np.float32).reshape(len(options), -1)
-    edits = Edits(rig.ints(table.copy()), rig.ints([[0]]), rig.ints([0, 0]), rig.backend.upload(shapes.copy()))
+    edits = Edits(rig.ints(table), rig.ints([[0]]), rig.ints([0, 0, 0]), rig.backend.upload(shapes.copy()))
     rig.kernels.edit(rig.put(logits), edits, out := rig.backend.zeros(logits.shape, "float32"))
     found = rig.get(out)
     assert np.array_equal(found[-1], logits[-1])

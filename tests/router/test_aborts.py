@@ -42,7 +42,7 @@ def run(checkpoints):
                 ending.callback(dispatcher.close)
                 ending.callback(steward.close)
                 transport = httpx.ASGITransport(Api(plan.settings, intake, steward).app())
-                clients.append(httpx.AsyncClient(transport=transport, base_url="http://ingress"))
+                clients.append(httpx.AsyncClient(transport=transport, base_url="http://localhost"))
                 clients[-1].steward = steward
             for client in clients * 2:
                 await client.steward.confer()

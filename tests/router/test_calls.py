@@ -137,11 +137,17 @@ def test_slips_that_models_make(tokenizer, text, arguments):
         ("deepseek-r1", "so</think>\n\nthen", {}, ("so", "then")),
         ("deepseek-r1", "<think>so</think>then", {}, ("so", "then")),
         ("deepseek-r1", "so EN</think>D then END more", {"stop": "END"}, ("so EN", "D then ")),
+        ("deepseek-r1", "Question: so</think>It is. Question: more", {"stop": "Question"}, ("Question: so", "It is. ")),
         ("ernie-x1", "so</think>\n<response>\na\n\nb\n</response>\n", {}, ("so", "a\n\nb")),
     ],
 )
 def test_reasoning_is_set_apart(tokenizer, reasoning, text, options, expected):
     assert read(tokenizer, text, None, reasoning, **options)[:2] == expected
+
+
+def test_a_stop_string_applies_to_the_content_and_not_to_a_call(tokenizer):
+    found = read(tokenizer, f"So {HERMES} the name is", "hermes", stop="name")
+    assert found[1:] == ("Sothe ", CALLS, "tool_calls")
 
 
 def test_the_format_is_told_from_the_template():

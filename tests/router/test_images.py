@@ -303,7 +303,7 @@ def test_a_host_that_trickles_is_given_up(smol, host, monkeypatch):
 def test_a_slow_host_holds_up_no_other_request(root, smol, host):
     async def scenario():
         transport = httpx.ASGITransport(Api(plan_for(smolvlm(root)).settings, smol, mock.Mock()).app())
-        async with httpx.AsyncClient(transport=transport, base_url="http://ingress") as client:
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
 
             def send(path, file):
                 body = {"messages": [{"role": "user", "content": [image_part(file)]}]}

@@ -32,7 +32,7 @@ def run(checkpoints):
         dispatcher = Dispatcher(Fleet(registry, Policy(16, 1, 500)), lambda *_: line)
         steward = Steward(dispatcher, None, Capacity(), plan.settings)
         transport = httpx.ASGITransport(Api(plan.settings, intake, steward).app())
-        async with httpx.AsyncClient(transport=transport, base_url="http://ingress") as client:
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
             await scenario(client, sent.get, intake)
         dispatcher.close()
 
@@ -91,3 +91,30 @@ def test_huge_prompts_hold_up_no_small_one(run):
         assert {reply.json()["count"] for reply in await huge} == {2**17}
 
     run(scenario)
+
+
+@pytest.mark.parametrize(
+    ("settings", "headers", "code"),
+    [
+        ({}, {"origin": "https://evil.example"}, "origin_not_allowed"),
+        ({}, {"origin": "null"}, "origin_not_allowed"),
+        ({}, {"origin": "http://localhost:3000"}, "origin_not_allowed"),
+        ({}, {"host": "evil.example:8000", "origin": "http://evil.example:8000"}, "host_not_allowed"),
+        ({}, {"host": "localhost.evil.example"}, "host_not_allowed"),
+        ({"host": "0.0.0.0"}, {"host": "gpu-1", "origin": "https://evil.example"}, "origin_not_allowed"),
+        ({}, {"host": "[::1]:8000", "origin": "http://[::1]:8000"}, None),
+        ({"host": "0.0.0.0"}, {"host": "gpu-1"}, None),
+        ({"allowed_origins": "https://llm.example"}, {"host": "llm.example", "origin": "https://llm.example"}, None),
+        ({"allowed_origins": "*"}, {"origin": "https://any.example"}, None),
+        ({"api_key": "k"}, {"host": "llm.example", "authorization": "Bearer k"}, None),
+    ],
+)
+def test_a_web_page_reaches_only_a_server_that_allows_it(run, settings, headers, code):
+    async def scenario(client, *_):
+        sent = headers | {"content-type": "text/plain"}
+        replies = [await client.post("/tokenize", content='{"prompt": "a"}', headers=sent)]
+        replies += [await client.get(path, headers=sent) for path in ("/v1/models", "/api/v1/model")]
+        found = {(reply.status_code, reply.json().get("error", {}).get("code")) for reply in replies}
+        assert found == {(403 if code else 200, code)}
+
+    run(scenario, **settings)

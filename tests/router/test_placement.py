@@ -47,7 +47,7 @@ def test_fingerprints():
     decoder, stranger = member("decode-a"), member("prefill-a", cached=5, model_fingerprint="other")
     cousin, twin = member("prefill-b", cached=5, numerics_fingerprint="other"), member("prefill-c", 99)
     assert placed([decoder, stranger]) == ["decode-a"]
-    assert placed([decoder, cousin]) == ["decode-a", "prefill-b"]
+    assert placed([decoder, cousin]) == ["decode-a"]
     assert placed([decoder, cousin, twin]) == ["decode-a", "prefill-c"]
     assert [is_exact([decoder, other]) for other in (twin, cousin, stranger)] == [True, False, False]
 

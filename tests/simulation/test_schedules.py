@@ -152,8 +152,7 @@ class Schedule:
             for client, (_, ingress) in self.clients.items():
                 if ingress is dead:
                     client.cancel()
-            for task in dead._tasks:
-                task.cancel()
+            dead.tasks.cancel()
 
 
 def simulate(seed):
