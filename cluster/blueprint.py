@@ -50,10 +50,6 @@ class Blueprint:
     slots: tuple[Slot, ...] = ()
     """Where workers share cards. Otherwise Ray gives each rank a whole one."""
 
-    @property
-    def card_share(self) -> float:
-        return min((share.fraction for slot in self.slots for share in slot), default=1.0)
-
     def claim_cards(self, role: Role) -> Slot | None:
         """In a worker's first rank. It may wait for another worker to leave."""
         if not self.slots:

@@ -11,8 +11,10 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
+from batonserve.cluster.cards import fit_to_cards
 from batonserve.cluster.local_ray import start_ray
 from batonserve.cluster.pools import transport_on_one_host
 from batonserve.cluster.processes import no_survivors, start_redis
@@ -49,7 +51,8 @@ def check_before_download(settings: Settings) -> None:
 @contextlib.contextmanager
 def local_cluster(plan: Plan, say: Callable[[str], None]) -> Iterator[Callable[[], None]]:
     """Serve while inside the context. It gives a function that restarts a private Redis that dies, until Ray does."""
-    settings = plan.settings
+    settings = fit_to_cards(plan.settings, plan.gpus)
+    plan = replace(plan, settings=settings)
     transport = transport_on_one_host(plan)
     parent = (
         tempfile.gettempdir()

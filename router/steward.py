@@ -222,7 +222,7 @@ class Steward:
                     if labels.get(worker.id, worker.role) != worker.role:
                         self.dispatcher.tell(worker, Assign(labels[worker.id]))
                 before = replicas or await self._replicas.read()
-                if (after := house(before, workers, self.orders.wanted, labels)) != before:
+                if (after := house(before, workers, self.orders.wanted, labels, self._capacity.homes)) != before:
                     await self._replicas.write(after)
                 replicas = after
             except RegistryError as error:
