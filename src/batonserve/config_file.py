@@ -23,6 +23,8 @@ def read_config(path: Path) -> dict[str, Any]:
     """Read a YAML file of settings. Keys may be spelled as flags are, in any case; an empty value is the default."""
     try:
         document = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        raise BatonError(f"Cannot read the config file {path}: {_syntax_error(path, error)}") from None
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise BatonError(f"Cannot read the config file {path}: {error}") from None
     if document is not None and not isinstance(document, yaml.MappingNode):
@@ -44,6 +46,14 @@ def read_config(path: Path) -> dict[str, Any]:
     if (version := values.pop("version", None)) not in (None, str(CONFIG_VERSION)):
         raise BatonError(f"{path} has version {version}, and this release reads version {CONFIG_VERSION}.")
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> str:
+    """PyYAML blames the line after a no-break space, which text that is copied from a web page often has."""
+    for number, line in enumerate(path.read_text("utf-8", "replace").splitlines(), 1):
+        if ":\N{NO-BREAK SPACE}" in line:
+            return f"line {number} has a no-break space after its colon. Type a plain space."
+    return str(error)
 
 
 def _group(node: yaml.MappingNode, where: str, depth: int = 2) -> dict[str, Any]:
