@@ -36,11 +36,25 @@ def load_tokenizer(folder: Path) -> Any:
             return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
         if kind.startswith("Ernie") and not (folder / "tokenizer.json").exists():
             return load_ernie_tokenizer(folder)
-        return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        if _lost_byte_level(tokenizer, folder / "tokenizer.json"):
+            return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+        return tokenizer
     except BatonError:
         raise
     except Exception as error:  # the tokenizers library raises nothing narrower
         raise BatonError(f"Cannot load the tokenizer in {folder}: {error}") from error
+
+
+def _lost_byte_level(tokenizer: Any, file: Path) -> bool:
+    """Whether transformers rebuilt a byte-level tokenizer as a SentencePiece one, which drops every space.
+
+    It goes by `tokenizer_class`, and DeepSeek's models name Llama 2's class for Llama 3's kind of tokenizer.
+    """
+    core = getattr(tokenizer, "backend_tokenizer", None)
+    if core is None or "ByteLevel" in str(core.decoder) or not file.exists():
+        return False
+    return "ByteLevel" in str(read_json(file).get("decoder"))
 
 
 def stand_in_core(vocabulary: int) -> tokenizers.Tokenizer:
