@@ -1,7 +1,8 @@
 """Reads a checkpoint's config.json into the numbers that the decoder needs."""
 
 import json
-from dataclasses import dataclass, field, replace
+import math
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 from batonserve.errors import BatonError
@@ -35,6 +36,7 @@ class ModelConfig:
     epsilon: float
     rope: Rope
     tied: bool
+    """What the config says. A checkpoint with an `lm_head` that differs from its embedding is not tied even so."""
     stored_dtype: str | None = field(compare=False)
     eos_tokens: tuple[int, ...] = field(compare=False)
     generation: Json = field(compare=False)
@@ -52,10 +54,11 @@ class ModelConfig:
     logits_cap: float = 0.0
     """The limits of soft-capping, or 0 for none."""
     gelu: bool = False
+    """Its MLPs have GELU's tanh form in the place of SiLU."""
     centred: bool = False
     """Its norms are LayerNorms without a bias."""
     offset_gains: bool = False
-    """Their gains are stored less 1."""
+    """The gains of all its norms are stored less 1."""
     sandwiched: bool = False
     """What attention and the MLP give is normalised too."""
     parallel: bool = False
@@ -85,8 +88,10 @@ class ModelConfig:
 def read_json(path: Path) -> Json:
     try:
         document = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+    except OSError as error:
         raise BatonError(f"Cannot read {path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise BatonError(f"Cannot read {path}: it is not valid JSON. {error}") from None
     if not isinstance(document, dict):
         raise BatonError(f"{path} must hold a JSON object.")
     return document
@@ -95,7 +100,19 @@ def read_json(path: Path) -> Json:
 def read_config(folder: Path) -> ModelConfig:
     generation = folder / "generation_config.json"
     raw = complete_config(read_json(folder / "config.json"), folder)
+    if not raw.get("quantization_config"):
+        raw["quantization_config"] = _quantization_beside(folder)
     return parse_config(raw, read_json(generation) if generation.exists() else {}, folder)
+
+
+def _quantization_beside(folder: Path) -> Json | None:
+    """AutoGPTQ and the first releases of AutoAWQ keep it in a file of their own."""
+    if (folder / "quantize_config.json").exists():
+        return {"quant_method": "gptq"} | read_json(folder / "quantize_config.json")
+    awq = read_json(folder / "quant_config.json") if (folder / "quant_config.json").exists() else {}
+    if "w_bit" in awq:
+        return awq | {"quant_method": "awq", "bits": awq["w_bit"], "group_size": awq.get("q_group_size")}
+    return None
 
 
 def parse_config(raw: Json, generation: Json, folder: Path | None = None) -> ModelConfig:
@@ -121,10 +138,12 @@ def _parse(raw: Json, generation: Json) -> ModelConfig:
     kv_heads, head_size = count(raw, "num_key_value_heads", heads), count(raw, "head_dim", hidden // heads)
     if heads % kv_heads or head_size % 2:
         raise BatonError(f"{heads} heads of size {head_size} cannot be rotated and grouped over {kv_heads} KV heads.")
-    layers, max_length = count(raw, "num_hidden_layers"), count(raw, "max_position_embeddings")
+    layers = count(raw, "num_hidden_layers")
+    positions = count(raw, "max_position_embeddings")
     rope = read_rope(raw)
-    max_length = max(max_length, rope.stretched_length)
     features = architecture.features(raw)
+    if unknown := features.keys() - {part.name for part in fields(ModelConfig)}:
+        raise BatonError(f"The architecture {name} gives the feature {min(unknown)!r}, which ModelConfig lacks.")
     if raw["hidden_act"] not in ("silu", "swish") and not features.get("gelu"):
         raise BatonError(f"The activation {raw['hidden_act']!r} is not supported in {name}.")
     ends = [source.get("eos_token_id") for source in (raw, generation)]
@@ -138,7 +157,7 @@ def _parse(raw: Json, generation: Json) -> ModelConfig:
         head_size=head_size,
         intermediate=count(raw, "intermediate_size"),
         vocabulary=count(raw, "vocab_size"),
-        max_length=max_length,
+        max_length=rope.context_length(positions),
         epsilon=float(raw["rms_norm_eps"]),
         rope=rope,
         tied=bool(raw.get("tie_word_embeddings")),
@@ -148,4 +167,25 @@ def _parse(raw: Json, generation: Json) -> ModelConfig:
         quantized=read_stored(raw.get("quantization_config")),
         predicts=name.startswith("Ernie") and "VL" not in name and bool(raw.get("num_nextn_predict_layers")),
     )
-    return replace(config, **features)
+    config = replace(config, **features)
+    _check_features(config)
+    return config
+
+
+def _check_features(config: ModelConfig) -> None:
+    """Another package's architecture may combine features in a way that the kernels would run as something else."""
+    experts = config.experts
+    unsupported = {
+        "qk_norm with centred norms": config.qk_norm and config.centred,
+        "experts with gelu": experts and config.gelu,
+        "experts with mlp_bias": experts and config.mlp_bias,
+        "gated experts with a wide_router": experts and experts.gated and experts.wide_router,
+        "image_experts without experts": config.image_experts and not experts,
+    }
+    for combination, present in unsupported.items():
+        if present:
+            raise BatonError(f"The architecture {config.architecture} has {combination}, which is not supported.")
+    if config.windows and len(config.windows) != config.layers:
+        raise BatonError(f"{config.architecture} gives {len(config.windows)} windows for {config.layers} layers.")
+    if not 0 <= config.epsilon < math.inf:
+        raise BatonError(f"In the model's config.json, the norms' epsilon cannot be {config.epsilon}.")

@@ -160,15 +160,15 @@ class Decoder:
 
     def _after_attention(self, index: int, rows: _Activations, positions: Tensor | None) -> Tensor | None:
         """Leaves the MLP's output in `update`, for the next norm to add. Gives the choice of experts, if any."""
-        kernels, layer, epsilon = self._kernels, self._parameters.layers[index], self.config.epsilon
+        layer = self._parameters.layers[index]
         self._linear(rows.attended, layer.output, rows.update, (index, "output"))
         if layer.update_gains:
-            kernels.add_norm(rows.update, None, layer.update_gains[0], epsilon, rows.update)
+            self._norm_update(rows, layer.update_gains[0])
         # A parallel layer wants only the sum, and keeps the norm that attention had.
         self._add_norm(rows, rows.update, layer.mlp_gain, rows.update if self.config.parallel else None)
         choices = self._mlp(index, rows, positions)
         if layer.update_gains:
-            kernels.add_norm(rows.update, None, layer.update_gains[1], epsilon, rows.update)
+            self._norm_update(rows, layer.update_gains[1])
         return choices
 
     def _mlp(self, index: int, rows: _Activations, positions: Tensor | None) -> Tensor | None:
@@ -193,6 +193,9 @@ class Decoder:
     def _add_norm(self, rows: _Activations, update: Tensor | None, gain: Tensor, out: Tensor | None = None) -> None:
         normed = rows.normed if out is None else out
         self._kernels.add_norm(rows.residual, update, gain, self._epsilon, normed, self._share, self.config.centred)
+
+    def _norm_update(self, rows: _Activations, gain: Tensor) -> None:
+        self._kernels.add_norm(rows.update, None, gain, self.config.epsilon, rows.update, 1.0, self.config.centred)
 
     def _linear(self, x: Tensor, weight: Matrix, out: Tensor, place: tuple[int, str] | None = None) -> None:
         self._product(x, weight, self.ranks.part(out), place)

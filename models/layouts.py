@@ -12,8 +12,10 @@ import re
 import numpy as np
 
 from batonserve.errors import BatonError
+from batonserve.kernels.tensor import convert
 from batonserve.models.architectures import find_architecture
 from batonserve.models.config import ModelConfig
+from batonserve.models.quantized.formats import EMBEDDING, UNEMBEDDING
 from batonserve.models.traits import Experts
 
 Arrays = dict[str, np.ndarray]
@@ -28,15 +30,20 @@ _NAMES = {
     "mlp.moe_statics.": "mlp.gate.",
 }
 _OF_THE_DECODER = re.compile(r"model\.(layers|mtp_\w+)\.|lm_head\.")
+_ROWS_COMPARED = 256
 
 
 def standardise(arrays: Arrays, config: ModelConfig, layout: str) -> Arrays:
-    """`layout` is the user's word, or "auto"."""
+    """`layout` is the user's word, or "auto".
+
+    As in transformers, a config that says tied yields to a file with two different tables. If the file has one table,
+    under either name or both, it is left as the embedding alone.
+    """
     known = "torch" if config.quantized else _tell_layout(arrays, config) if layout == "auto" else layout
     arrays = {("model" + name[5:] if name.startswith("ernie.") else name): array for name, array in arrays.items()}
-    if config.tied:
-        arrays.pop("lm_head.weight", None)
     arrays = {standard_name(name, config): array for name, array in arrays.items()}
+    if config.tied and _head_is_a_copy(arrays):
+        del arrays[UNEMBEDDING]
     standard = {name: arrays.pop(name) for name in list(arrays) if not _OF_THE_DECODER.match(name)}
     turned = _turned(arrays, config, known)
     for name, array in arrays.items():
@@ -53,6 +60,8 @@ def standardise(arrays: Arrays, config: ModelConfig, layout: str) -> Arrays:
             standard[name] = array
             continue
         standard |= {f"{stem}.{part}.{kind}": piece for part, piece in pieces}
+    if config.tied and UNEMBEDDING in standard and EMBEDDING not in standard:
+        standard[EMBEDDING] = standard.pop(UNEMBEDDING)
     if config.mlp_bias and config.architecture.startswith("Ernie"):  # in paddleformers, `use_bias` spares the MLP
         for name in [name for name in standard if ".mlp." in name and name.endswith(".weight")]:
             standard.setdefault(
@@ -67,6 +76,23 @@ def standard_name(name: str, config: ModelConfig) -> str:
     for theirs, ours in (find_architecture(config.architecture).names | _NAMES).items():
         name = name.replace(theirs, ours)
     return name
+
+
+def _head_is_a_copy(arrays: Arrays) -> bool:
+    """Of the embedding, either way round and in any floating-point type."""
+    if EMBEDDING not in arrays or UNEMBEDDING not in arrays:
+        return False
+    return any(_same_values(arrays[EMBEDDING], head) for head in (arrays[UNEMBEDDING], arrays[UNEMBEDDING].T))
+
+
+def _same_values(one: np.ndarray, other: np.ndarray) -> bool:
+    if one.shape != other.shape or one.ndim != 2:
+        return False
+    bands = (slice(first, first + _ROWS_COMPARED) for first in range(0, len(one), _ROWS_COMPARED))
+    if one.dtype == other.dtype:
+        bits = f"u{one.itemsize}"  # numpy compares float16 values slowly
+        return all(np.array_equal(one[band].view(bits), other[band].view(bits)) for band in bands)
+    return all(np.array_equal(convert(one[band], "float32"), convert(other[band], "float32")) for band in bands)
 
 
 def _take_image_experts(arrays: Arrays, experts: Experts) -> Arrays:

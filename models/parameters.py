@@ -8,6 +8,7 @@ from batonserve.kernels.interface import Kernels, Matrix
 from batonserve.kernels.tensor import Tensor
 from batonserve.models.config import ModelConfig
 from batonserve.models.experts import ExpertLayer, Mixture
+from batonserve.models.quantized.formats import EMBEDDING
 from batonserve.models.shard import Shard
 from batonserve.models.weights import Parts, Weights
 
@@ -70,13 +71,13 @@ def read_parameters(
     config: ModelConfig, kernels: Kernels, weights: Weights, shard: Shard, mixtures: list[Mixture]
 ) -> Parameters:
     """A rank has some columns of the embedding and some rows of the unembedding, so only a lone rank ties them."""
-    table, name = (config.vocabulary, config.hidden), "model.embed_tokens.weight"
-    unembedding = embedding = kernels.matrix(weights.read_columns(name, table, shard.rank, shard.size))
+    table = config.vocabulary, config.hidden
+    unembedding = embedding = kernels.matrix(weights.read_columns(EMBEDDING, table, shard.rank, shard.size))
     layers = [read_layer(config, weights, shard, mixtures, "model.layers", index) for index in range(config.layers)]
-    if not config.tied:
+    if weights.separate_head or not config.tied:
         unembedding = weights.read_unembedding(table, shard.rows(config.vocabulary))
     elif shard.size > 1:
-        unembedding = kernels.matrix(weights.read({name: table}, shard.rows(config.vocabulary)))
+        unembedding = kernels.matrix(weights.read({EMBEDDING: table}, shard.rows(config.vocabulary)))
     read_gain = weights.read_offset_gain if config.offset_gains else weights.read_gain
     final_gain = read_gain("model.norm.weight", config.hidden, config.scales.logits)
     return Parameters(embedding, layers, final_gain, unembedding)
@@ -96,13 +97,14 @@ def read_layer(
         name = f"{prefix}.{name}_layernorm.weight"
         return weights.read_offset_gain(name, hidden, 1) if config.offset_gains else weights.read({name: (hidden,)})
 
-    prefix, size, hidden, shapes = f"{stack}.{index}", config.head_size, config.hidden, products(config, shard)
+    prefix = f"{stack}.{index}"
+    hidden = config.hidden
+    shapes = products(config, shard)
     sparse = mixtures if config.experts and index in config.experts.layers else []
-    heads: Parts = {f"{prefix}.self_attn.{name}_norm.weight": (size,) for name in "qk"}
     return Layer(
         attention_gain=gain("input"),
         qkv=matrix("qkv", config.qkv_bias),
-        head_gains=weights.read(heads).view((2, size)) if config.qk_norm else None,
+        head_gains=_read_head_gains(config, weights, prefix) if config.qk_norm else None,
         output=matrix("output", config.output_bias),
         mlp_gain=gain("input" if config.parallel else "pre_feedforward" if config.sandwiched else "post_attention"),
         mlp=sparse[0].read(weights, f"{prefix}.mlp")
@@ -112,6 +114,15 @@ def read_layer(
         update_gains=(gain("post_attention"), gain("post_feedforward")) if config.sandwiched else (),
         window=config.windows[index] if config.windows else 0,
     )
+
+
+def _read_head_gains(config: ModelConfig, weights: Weights, prefix: str) -> Tensor:
+    """Of Q and of K, in the order that a head's rows are given."""
+    size = config.head_size
+    parts: Parts = {f"{prefix}.self_attn.{name}_norm.weight": (size,) for name in "qk"}
+    rows = _in_rotation_order(config, np.arange(2 * size).reshape(2, size)).ravel()
+    gains = weights.read_offset_gains(parts, rows) if config.offset_gains else weights.read(parts, rows)
+    return gains.view((2, size))
 
 
 def products(config: ModelConfig, shard: Shard) -> dict[str, Product]:
@@ -128,13 +139,16 @@ def products(config: ModelConfig, shard: Shard) -> dict[str, Product]:
 
 
 def _qkv_rows(config: ModelConfig, shard: Shard) -> np.ndarray:
-    """The rows of this rank's heads. For interleaved RoPE, each Q and K head's even rows go before its odd ones.
-
-    That RoPE then becomes the half-split kind that the kernels have, and no product of Q and K changes.
-    """
+    """The rows of this rank's heads."""
     heads = np.arange((config.heads + 2 * config.kv_heads) * config.head_size).reshape(-1, config.head_size)
     queries, keys, values = np.split(heads, [config.heads, config.heads + config.kv_heads])
     turning = np.concatenate([queries[shard.heads(config.heads)], keys[shard.heads(config.kv_heads)]])
-    if config.interleaved_rope:
-        turning = np.concatenate([turning[:, ::2], turning[:, 1::2]], axis=1)
-    return np.concatenate([turning, values[shard.heads(config.kv_heads)]]).ravel()
+    return np.concatenate([_in_rotation_order(config, turning), values[shard.heads(config.kv_heads)]]).ravel()
+
+
+def _in_rotation_order(config: ModelConfig, heads: np.ndarray) -> np.ndarray:
+    """For interleaved RoPE, each Q and K head's even rows go before its odd ones.
+
+    That RoPE then becomes the half-split kind that the kernels have, and no product of Q and K changes.
+    """
+    return np.concatenate([heads[:, ::2], heads[:, 1::2]], axis=1) if config.interleaved_rope else heads

@@ -17,15 +17,22 @@ class Rope:
     original_length: int
     options: dict[str, Any]
 
-    @property
-    def stretched_length(self) -> int:
-        """YaRN is switched on by editing a config, whose `max_position_embeddings` is usually left as it was."""
-        return int(self.original_length * self.options["factor"]) if self.kind == "yarn" else 0
+    def context_length(self, positions: int) -> int:
+        """Of a model whose `max_position_embeddings` is `positions`.
+
+        As in vLLM, that counts the positions before linear scaling, and after Llama 3's. YaRN is often switched on by
+        editing a config, whose `max_position_embeddings` is left as it was.
+        """
+        if self.kind == "linear":
+            return int(positions * self.options["factor"])
+        if self.kind == "yarn":
+            return max(positions, int(self.original_length * self.options["factor"]))
+        return positions
 
 
 def read_rope(raw: dict[str, Any]) -> Rope:
     """Take `rope_scaling` with a top-level `rope_theta`, as older configs have it, or `rope_parameters`."""
-    given = (raw.get("rope_parameters") or {}) | (raw.get("rope_scaling") or {})
+    given = _of_all_layers(raw.get("rope_parameters") or {}, raw.get("layer_types")) | (raw.get("rope_scaling") or {})
     options = {key: value for key, value in given.items() if value is not None}
     kinds = [options.pop(key, "default") for key in ("rope_type", "type")]
     kind = next((kind for kind in kinds if kind != "default"), "default")
@@ -34,11 +41,26 @@ def read_rope(raw: dict[str, Any]) -> Rope:
     if options.pop("partial_rotary_factor", raw.get("partial_rotary_factor") or 1) != 1:
         raise BatonError("RoPE over part of a head (partial_rotary_factor) is not supported.")
     original = options.pop("original_max_position_embeddings", raw["max_position_embeddings"])
+    if kind in ("llama3", "yarn"):  # transformers gives a top-level key the last word
+        original = raw.get("original_max_position_embeddings") or original
     if kind == "yarn":
         options.setdefault("factor", raw["max_position_embeddings"] / original)
     rope = Rope(kind, float(options.pop("rope_theta", raw["rope_theta"])), original, options)
+    for key, value in {"rope_theta": rope.theta, "RoPE's factor": options.get("factor", 1)}.items():
+        if not 0 < value < math.inf:
+            raise BatonError(f"In the model's config.json, {key} must be positive, not {value!r}.")
     rotations(rope, 2, 1)  # a missing option is found now, and not after the weights have loaded
     return rope
+
+
+def _of_all_layers(parameters: dict[str, Any], layer_types: list[str] | None) -> dict[str, Any]:
+    """`rope_parameters` may have an entry for each type of layer, and the decoder has one table of rotations."""
+    if not any(isinstance(value, dict) for value in parameters.values()):
+        return parameters
+    first, *others = (parameters[kind] for kind in layer_types or parameters)
+    if any(other != first for other in others):
+        raise BatonError("RoPE that differs between types of layer (rope_parameters) is not supported.")
+    return dict(first)
 
 
 def rotations(rope: Rope, head_size: int, length: int) -> np.ndarray:

@@ -16,9 +16,10 @@ from batonserve.kernels.packing import Packed
 from batonserve.kernels.tensor import DType, Tensor, convert
 from batonserve.models.checkpoint import digest, open_checkpoint
 from batonserve.models.config import ModelConfig
+from batonserve.models.finite import check_finite
 from batonserve.models.gguf.blocks import QuantizedTensors
 from batonserve.models.layouts import standardise
-from batonserve.models.quantized.formats import FORMATS, UNEMBEDDING, Format
+from batonserve.models.quantized.formats import EMBEDDING, FORMATS, UNEMBEDDING, Format
 from batonserve.models.quantized.rounding import quantize
 from batonserve.models.quantized.stored import read_packed, take_inputs
 
@@ -32,6 +33,8 @@ class Weights(ABC):
         self.tensors: list[Tensor] = []
         """What has been read, in order, if the kernels use it as it is."""
         self.asked: Parts = {}
+        self.separate_head = False
+        """Whether the unembedding is read as a matrix of its own, even if the config ties it to the embedding."""
         self._format = format
         self._rounds_unembedding = bool(format and format.unembedding)
         self._kernels = kernels
@@ -60,11 +63,12 @@ class Weights(ABC):
 
     @abstractmethod
     def check(self, parts: Parts) -> None:
-        """Raise unless these can be read."""
+        """Raise unless these can be read, and are finite. To replace a model's weights, give all that it `asked`."""
 
     def overwrite(self, others: "Weights") -> None:
         """Read into the memory that `others` were read into, so that graphs stay valid. The reads must be the same."""
         self._reusable = iter(others.tensors)
+        self.separate_head = others.separate_head
 
     def read_matrix(self, parts: Parts, rows: np.ndarray, biased: bool = False, experts: int = 0) -> Matrix:
         """One of a layer's products, or a stack of so many `experts`."""
@@ -73,6 +77,10 @@ class Weights(ABC):
             weight = self.read(parts, rows)
             weight = weight.view((experts, len(weight) // experts, weight.shape[1])) if experts else weight
             return replace(self._kernels.matrix(weight, self.read(biases, rows) if biased else None), parts=(*parts,))
+        if packed.scheme.group and not packed.scheme.activations:  # a GPU keeps such scales in the model's type
+            for steps in (packed.scales, packed.zeros):
+                if steps is not None:
+                    check_finite(f"A scale or zero in the product of {next(iter(parts))}", steps, self._dtype)
         if biased:
             bias = np.concatenate([self._values(name, shape) for name, shape in biases.items()])[rows]
             packed = replace(packed, bias=bias if packed.bias is None else bias + packed.bias)
@@ -94,6 +102,10 @@ class Weights(ABC):
     def read_offset_gain(self, name: str, size: int, scale: float) -> Tensor:
         """One that is stored less 1. It stays in float32, since the sum needs more bits than what is stored."""
         return self._upload((self._values(name, (size,)) + 1) * scale)
+
+    def read_offset_gains(self, parts: Parts, rows: np.ndarray) -> Tensor:
+        """Several such, joined as by `read`."""
+        return self._upload(np.concatenate([self._values(name, shape) for name, shape in parts.items()])[rows] + 1)
 
     def read_wide(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Twice the rows: the values rounded to the model's type, and then what that rounding lost."""
@@ -123,6 +135,11 @@ class CheckpointWeights(Weights):
         super().__init__(kernels, format)
         self._arrays = standardise(open_checkpoint(folder), config, layout)
         self._config = config
+        self._finite: set[str] = set()
+        """The tensors that have been scanned."""
+        self.separate_head = _has_head(self._arrays)
+        self._tied = config.tied and not self.separate_head
+        """As the files have it, whatever model they are read into."""
         self._ours = FORMATS.get(config.quantized.format) if config.quantized else format
         """The format, be it asked for or stored, if it is one of Baton's. None stores its unembedding rounded."""
         self._rounds_unembedding = bool(self._ours and self._ours.unembedding)
@@ -134,8 +151,23 @@ class CheckpointWeights(Weights):
         return digest(self._arrays)
 
     def check(self, parts: Parts) -> None:
+        if EMBEDDING in parts:
+            self._check_head(served_separately=UNEMBEDDING in parts)
         for name, shape in parts.items():
             self._find(name, shape)
+
+    def _check_head(self, served_separately: bool) -> None:
+        """New weights go into the memory of the old, and must give the bits that a start with them would."""
+        if self.separate_head and not served_separately:
+            raise BatonError(
+                f"The checkpoint's {UNEMBEDDING} differs from its embedding, and the model that is served has one "
+                "table for both. Start new workers with this checkpoint."
+            )
+        if self._tied and served_separately and self._rounds_unembedding:
+            raise BatonError(
+                f"The checkpoint ties {UNEMBEDDING} to its embedding, and the model that is served has a quantised "
+                "one of its own. Start new workers with this checkpoint."
+            )
 
     def read(self, parts: Parts, rows: np.ndarray | None = None) -> Tensor:
         found = {name: self._find(name, shape, self._dtype) for name, shape in parts.items()}
@@ -188,10 +220,19 @@ class CheckpointWeights(Weights):
         self.asked[name] = shape
         if self._blocks and (blocks := self._blocks.get(name, shape)):
             return blocks.values(expanded)
-        if name not in self._arrays or self._arrays[name].dtype.char in "ibB":
+        if name == UNEMBEDDING and self._tied:
+            name = EMBEDDING
+        elif name == UNEMBEDDING and not _has_head(self._arrays):
+            raise BatonError(
+                f"The checkpoint has no {name}. If the embedding serves as it, set tie_word_embeddings in config.json."
+            )
+        if name not in self._arrays or self._arrays[name].dtype.char in "ilbB":
             raise BatonError(f"The checkpoint has no floating-point tensor {name}.")
         if self._arrays[name].shape != shape:
             raise BatonError(f"{name} has the shape {self._arrays[name].shape}, and config.json implies {shape}.")
+        if name not in self._finite:
+            check_finite(name, self._arrays[name], self._dtype)
+            self._finite.add(name)
         return self._arrays[name]
 
 
@@ -249,6 +290,11 @@ class DummyWeights(Weights):
 
     def _key(self, name: str) -> int:
         return zlib.crc32(f"{self._seed} {name}".encode())
+
+
+def _has_head(arrays: dict[str, np.ndarray]) -> bool:
+    """A quantised one has other names than `UNEMBEDDING`."""
+    return any(name.startswith("lm_head.") and name != "lm_head.bias" for name in arrays)
 
 
 def _runs(parts: Parts, rows: np.ndarray) -> list[tuple[str, np.ndarray]]:

@@ -11,6 +11,7 @@ from rig import BACKEND
 
 from batonserve.engine.assembly import build_engine
 from batonserve.engine.plan import make_plan
+from batonserve.kernels.tensor import convert
 from batonserve.messages import Record
 from batonserve.models.checkpoint import open_checkpoint, write_safetensors
 from batonserve.router.tokenizer import stand_in
@@ -116,6 +117,25 @@ class Checkpoints:
         model.save_pretrained(folder, max_shard_size="600KB")
         stand_in(VOCABULARY).save_pretrained(folder)
         return folder
+
+
+def rewritten(source, folder, arrays=None, **config):
+    """A copy of a checkpoint with other `arrays`, or other keys in its config."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*"))
+    write_safetensors(folder / "model.safetensors", open_checkpoint(source) if arrays is None else arrays)
+    (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | config))
+    return folder
+
+
+def error_against_transformers(folder, engine, length, steps=3):
+    """The relative error of the logits of a chunked prefill, and of the decoding steps after it."""
+    sequence, ours = engine.prepare("0", record(prompt(length), steps)), []
+    for _ in engine.run([sequence]):
+        ours.append(convert(engine.kernels.backend.download(engine.runner.model.logits[0]), "float32"))
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    with torch.no_grad():
+        theirs = oracle(torch.tensor([sequence.tokens[:-1]])).logits[0, -steps:].numpy()
+    return np.linalg.norm(np.stack(ours) - theirs) / np.linalg.norm(theirs)
 
 
 def plan_for(folder, **settings):

@@ -10,6 +10,7 @@ import numpy as np
 from batonserve.errors import BatonError
 from batonserve.kernels.packing import Packed, Scheme
 from batonserve.kernels.tensor import NUMPY_TYPES, DType, convert
+from batonserve.models.finite import check_finite
 from batonserve.models.quantized.stored import pad_packed
 from batonserve.models.traits import Experts
 
@@ -99,6 +100,7 @@ LAYOUTS = {
 class Blocks:
     """A matrix as the file has it."""
 
+    name: str
     kind: str
     data: np.ndarray
     """A row of bytes for each output."""
@@ -113,7 +115,10 @@ class Blocks:
         values = np.empty((len(self.data), len(self.columns)), NUMPY_TYPES[dtype])
 
         def fill(rows: np.ndarray) -> None:
-            values[rows] = convert(self._dequantized(self.data[rows])[:, self.columns.start : self.columns.stop], dtype)
+            with np.errstate(invalid="ignore"):  # a scale that is not finite is named below
+                band = self._dequantized(self.data[rows])[:, self.columns.start : self.columns.stop]
+            check_finite(self.name, band, dtype)
+            values[rows] = convert(band, dtype)
 
         with _threads() as pool:
             list(pool.map(fill, self.bands(np.arange(len(values)))))
@@ -125,10 +130,13 @@ class Blocks:
     def packed(self, rows: np.ndarray, scheme: Scheme) -> Packed:
         """`scheme` may have wider codes and smaller groups than this type needs."""
         layout = self.layout
-        codes, scales, offsets = layout.unpack(self.data[rows].reshape(-1, _sizes(self.kind)[1]))
+        with np.errstate(invalid="ignore"):  # a scale that is not finite is named below
+            codes, scales, offsets = layout.unpack(self.data[rows].reshape(-1, _sizes(self.kind)[1]))
+        check_finite(self.name, scales)
         codes, scales = codes.reshape(-1, layout.group), scales.reshape(-1)
         zeros = np.full_like(scales, layout.zero or 0)
         if offsets is not None:
+            check_finite(self.name, offsets)
             flat, offsets = scales == 0, offsets.reshape(-1)  # no zero gives such a group its offset, but a scale can
             np.divide(-offsets, scales, zeros, where=~flat)
             codes[flat], scales[flat] = 1, offsets[flat]
@@ -166,10 +174,10 @@ class QuantizedTensors:
                 continue
             stem, _, kind = name.rpartition(".")
             size, length = _sizes(kind)
-            whole = Blocks(kind, data, range(data.shape[-1] // length * size))
+            whole = Blocks(f"{stem}.weight", kind, data, range(data.shape[-1] // length * size))
             mlp, _, module = stem.partition(".shared_experts.")
             if not (experts and module):
-                self._blocks[f"{stem}.weight"] = whole
+                self._blocks[whole.name] = whole
                 continue
             for index in range(experts.shared):  # the shared MLP runs as several experts
                 ours = slice(index * experts.intermediate, (index + 1) * experts.intermediate)

@@ -8,6 +8,7 @@ from batonserve.kernels.packing import SPAN, Scheme
 
 CHECKPOINT_VERSION = 1
 """Checkpoints name their format, so a change to an entry of `FORMATS` needs a new version."""
+EMBEDDING = "model.embed_tokens.weight"
 UNEMBEDDING = "lm_head.weight"
 
 
@@ -75,7 +76,7 @@ def read_stored(raw: dict[str, Any] | None) -> Stored | None:
             "FP8, GPTQ, AWQ and those of `baton quantize` are."
         )
     bits, group = raw.get("bits", 4), raw.get("group_size", SPAN)
-    packing = str(raw.get("checkpoint_format" if method == "gptq" else "version") or "").lower()
+    packing = str(_gptq_packing(raw) if method == "gptq" else raw.get("version") or "").lower()
     if packing not in (("", "gptq", "gptq_v2") if method == "gptq" else ("", "gemm")):
         raise BatonError(f"{method.upper()} checkpoints packed as {packing!r} are not supported.")
     if bits not in ((4, 8) if method == "gptq" else (4,)) or group not in (-1, 32, 64, 128, 256, 512, 1024):
@@ -85,3 +86,8 @@ def read_stored(raw: dict[str, Any] | None) -> Stored | None:
     if method == "awq":
         return Stored("awq", method, bits, max(group, 0))
     return Stored("gptq", method, bits, max(group, 0), int(packing != "gptq_v2"))
+
+
+def _gptq_packing(raw: dict[str, Any]) -> object:
+    """AutoGPTQ and GPTQModel have each of these keys in some release."""
+    return "marlin" if raw.get("is_marlin_format") else raw.get("checkpoint_format") or raw.get("format") or ""

@@ -8,6 +8,7 @@ import numpy as np
 from batonserve.errors import BatonError
 from batonserve.kernels.packing import SPAN, Packed, Scheme, padded
 from batonserve.kernels.tensor import convert
+from batonserve.models.finite import check_finite, check_float8
 from batonserve.models.quantized.formats import BLOCK_FP8, FORMATS, QUADS, Stored
 
 Arrays = dict[str, np.ndarray]
@@ -30,7 +31,14 @@ class _Tensors:
         return array
 
     def real(self, kind: str, *shape: int) -> np.ndarray:
-        return convert(self._shaped(kind, shape), "float32")
+        values = convert(self._shaped(kind, shape), "float32")
+        check_finite(f"{self.stem}.{kind}", values)
+        return values
+
+    def float8(self, kind: str, *shape: int) -> np.ndarray:
+        codes = self.whole(kind, np.uint8, *shape)
+        check_float8(f"{self.stem}.{kind}", codes)
+        return codes
 
     def optional(self, kind: str, *shape: int) -> np.ndarray | None:
         return None if self.get(kind) is None else self.real(kind, *shape)
@@ -87,8 +95,10 @@ def _own(tensors: _Tensors, stored: Stored, outputs: int, inputs: int) -> Packed
         pairs = tensors.whole("codes", np.uint8, outputs, width // 2).reshape(outputs, -1, SPAN // 2)
         codes = np.concatenate([pairs & 15, pairs >> 4], -1).reshape(outputs, width)
         zeros = tensors.real("zeros", outputs, groups)
+    elif scheme.codes == "int8":
+        codes = tensors.whole("codes", np.int8, outputs, width)
     else:
-        codes = tensors.whole("codes", np.int8 if scheme.codes == "int8" else np.uint8, outputs, width)
+        codes = tensors.float8("codes", outputs, width)
     packed = Packed(scheme, inputs, codes, tensors.real("scales", outputs, groups), zeros)
     return replace(
         packed, bias=tensors.optional("offsets", outputs), smoothing=tensors.optional("smoothing", 2, inputs)
@@ -97,11 +107,12 @@ def _own(tensors: _Tensors, stored: Stored, outputs: int, inputs: int) -> Packed
 
 def _fp8(tensors: _Tensors, _: Stored, outputs: int, inputs: int) -> Packed:
     """Scales for the whole, for rows or for blocks. Those of activations are found anew for each token."""
-    codes, spans = tensors.whole("weight", np.uint8, outputs, inputs), padded(inputs) // SPAN
+    codes = tensors.float8("weight", outputs, inputs)
+    spans = padded(inputs) // SPAN
     kind = "weight_scale" if tensors.get("weight_scale_inv") is None else "weight_scale_inv"
     found = tensors.get(kind)
     if found is not None and found.shape in ((), (1,), (1, 1), (outputs,), (outputs, 1)):
-        scales = np.broadcast_to(convert(found.reshape(-1, 1), "float32"), (outputs, spans))
+        scales = np.broadcast_to(tensors.real(kind, *found.shape).reshape(-1, 1), (outputs, spans))
     else:
         scales = np.repeat(tensors.real(kind, padded(outputs) // SPAN, spans), SPAN, 0)[:outputs]
     return pad_packed(BLOCK_FP8, codes, scales, None)

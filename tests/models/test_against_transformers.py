@@ -2,25 +2,22 @@ import dataclasses
 import json
 import shutil
 
-import numpy as np
 import pytest
-import torch
-import transformers
 from rig import BACKEND, HAS_GPU
-from tiny import MIXTURES, OTHERS, generate, plan_for, prompt, record
+from tiny import MIXTURES, OTHERS, error_against_transformers, generate, plan_for, prompt, record, rewritten
 
 from batonserve.engine.assembly import build_engine
 from batonserve.kernels.backend import backend_class
 from batonserve.kernels.gpu.kernel_set import TritonKernels
-from batonserve.kernels.tensor import convert
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
 YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
 MODELS = {
     "llama": ("Llama", {"num_key_value_heads": 4, "head_dim": 24}),
     "llama-biased-tied": ("Llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     "llama3": ("Llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64, "rope_theta": 5e4}}),
-    "linear": ("Llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}}),
+    "linear": ("Llama", {"rope_parameters": LINEAR, "max_position_embeddings": 512}),
     "qwen2": ("Qwen2", {"num_attention_heads": 6}),
     "qwen2-yarn": ("Qwen2", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False}}),
     "qwen3": ("Qwen3", {}),
@@ -37,17 +34,6 @@ MODELS = {
 def folder_of(checkpoints, name):
     family, changes = MODELS[name]
     return checkpoints.get(family, **changes)
-
-
-def error_against_transformers(folder, engine, length, steps=3):
-    """The relative error of the logits of a chunked prefill, and of the decoding steps after it."""
-    sequence, ours = engine.prepare("0", record(prompt(length), steps)), []
-    for _ in engine.run([sequence]):
-        ours.append(convert(engine.kernels.backend.download(engine.runner.model.logits[0]), "float32"))
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    with torch.no_grad():
-        theirs = oracle(torch.tensor([sequence.tokens[:-1]])).logits[0, -steps:].numpy()
-    return np.linalg.norm(np.stack(ours) - theirs) / np.linalg.norm(theirs)
 
 
 def with_wrong_rope(plan):
@@ -100,3 +86,32 @@ def test_a_config_in_the_older_spelling_gives_the_same_model(checkpoints, tmp_pa
     (older / "config.json").write_text(json.dumps(config))
     first, second = (generate(build_engine(plan_for(path)), [record(prompt(80))]) for path in (folder, older))
     assert first == second
+
+
+@pytest.mark.parametrize(
+    ("rope", "context"),
+    [
+        ({"rope_type": "default", "factor": 4.0}, 64),
+        ({"rope_type": "linear", "factor": 4.0}, 256),
+        ({"type": "linear", "factor": 2.5, "original_max_position_embeddings": 16}, 160),
+        (LLAMA3 | {"original_max_position_embeddings": 16}, 64),
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}, 64),
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}, 256),
+    ],
+)
+def test_the_context_follows_the_rope_scaling(checkpoints, tmp_path, rope, context):
+    folder = rewritten(checkpoints.get(), tmp_path / "model", max_position_embeddings=64, rope_scaling=rope)
+    assert plan_for(folder).dimensions.max_length == context
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"rope_parameters": LINEAR, "max_position_embeddings": 64},
+        {"rope_parameters": YARN | {"factor": 4.0}, "original_max_position_embeddings": 512},
+    ],
+    ids=["linear, past the unscaled context", "the original length at the top level"],
+)
+def test_rope_of_an_edited_config(checkpoints, tmp_path, config):
+    folder = rewritten(checkpoints.get(), tmp_path / "model", **config)
+    assert error_against_transformers(folder, build_engine(plan_for(folder)), 250) < 1e-4

@@ -27,11 +27,12 @@ from batonserve.models.rope import rotations
 from batonserve.models.source import find_model
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e5}
+LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
 YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
 MODELS = {
     "llama-biased-tied": ("Llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     "llama3": ("Llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 1024}}),
-    "linear": ("Llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}}),
+    "linear": ("Llama", {"rope_parameters": LINEAR, "max_position_embeddings": 512}),
     "qwen2": ("Qwen2", {"num_attention_heads": 6}),
     "qwen3-yarn": ("Qwen3", {"rope_parameters": YARN, "head_dim": 128}),
     "ernie": ("Ernie4_5", {"head_dim": 128, "num_key_value_heads": 1}),

@@ -58,6 +58,8 @@ def test_logits_match_peft(checkpoints, tmp_path, name):
         ({}, {UP.replace("layers.0", "layers.2"): np.ones((160, 4), np.float32)}, "layers.2"),
         ({}, {UP: np.ones((161, 4), np.float32)}, "160 by 96"),
         ({}, {UP: np.full((160, 4), np.nan, np.float32)}, "not a number"),
+        ({}, {UP: np.full((160, 4), -np.inf, np.float16)}, "layers.0.mlp.up_proj has a value"),
+        ({}, {UP: np.full((160, 4), 1e5, np.float64)}, "beyond 65504"),
         ({}, {UP: np.ones((160, 9), np.float32), UP.replace("_B", "_A"): np.ones((9, 96), np.float32)}, "rank is 8"),
     ],
 )
