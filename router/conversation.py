@@ -1,15 +1,35 @@
 """A chat as a client sends it: messages, tools and the template's options."""
 
+import datetime
 import json
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, PrivateAttr, Tag
+import pydantic_core
+from pydantic import Discriminator, Field, PrivateAttr, Tag, field_validator, model_validator
 
 from batonserve.errors import RequestError
 from batonserve.router.body import Body, Json, parse_json
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 128
+MAX_CALLS = 4096
+"""In one message. An answer may call a tool many times."""
+MAX_DOCUMENTS = 4096
+MAX_ARGUMENT_VALUES = 2**18
+"""In all of a chat's calls. Their JSON is within strings, so the limit on a body's objects does not see it."""
+
+# Fields of a message that change the prompt in other servers or in some templates, and what to send instead.
+_UNSUPPORTED = {
+    "audio": "Send the transcript as content",
+    "images": "Send them as parts of the content",
+    "prefix": "Set continue_final_message in the request",
+    "partial": "Set continue_final_message in the request",
+    "tools": "Set tools in the request",
+    "functions": "Set tools in the request",
+    "function_calls": "Send tool_calls",
+    "tool_responses": "Send messages of the role 'tool'",
+}
 
 
 class TextPart(Body):
@@ -19,6 +39,7 @@ class TextPart(Body):
 
 class ImageUrl(Body):
     url: str
+    detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
 class ImagePart(Body):
@@ -67,23 +88,46 @@ class ChatMessage(Body):
     content: str | Annotated[list[Part], Field(fail_fast=True)] = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    reasoning: str | None = None
+    thinking: str | None = None
+    refusal: str | None = None
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_CALLS, fail_fast=True)
+    function_call: CalledFunction | None = None
+    """OpenAI's older form of one call."""
     tool_call_id: str | None = None
 
-    @property
-    def texts(self) -> list[str]:
-        content = self.content
-        return [content] if isinstance(content, str) else [part.text for part in content if isinstance(part, TextPart)]
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, fields: Any) -> Any:
+        for name, cure in _UNSUPPORTED.items():
+            if isinstance(fields, dict) and fields.get(name):
+                raise pydantic_core.PydanticCustomError("unsupported", f"A message's {name} is not supported. {cure}")
+        return fields
+
+    @model_validator(mode="after")
+    def _merge_reasoning(self) -> Self:
+        given = [text for text in (self.reasoning_content, self.reasoning, self.thinking) if text is not None]
+        if len(set(filter(None, given))) > 1:
+            message = "reasoning_content, reasoning and thinking name one field, and differ. Send one"
+            raise pydantic_core.PydanticCustomError("reasoning", message)
+        self.reasoning_content = max(given, key=len, default=None)
+        return self
 
     def for_template(self, image: str | None = None) -> Json:
         """A model that sees has a mark for an `image`, and its processor puts nothing between parts."""
         message: Json = self.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
-        if self.tool_calls:
-            message["tool_calls"] = [call.for_template() for call in self.tool_calls]
-        if image and not isinstance(self.content, str):
-            content = "".join(part.text if isinstance(part, TextPart) else image for part in self.content)
+        calls = self.tool_calls
+        if self.function_call and all(call.function != self.function_call for call in calls):
+            calls = [*calls, ToolCall(function=self.function_call)]
+        if calls:
+            message["tool_calls"] = [call.for_template() for call in calls]
+        if isinstance(self.content, str):
+            content = self.content
         else:
-            content = "\n".join(self.texts)
+            texts = [part.text if isinstance(part, TextPart) else image or "" for part in self.content]
+            content = ("" if image else "\n").join(texts)
+        if self.refusal:
+            content = f"{content}\n{self.refusal}" if content else self.refusal
         return {"role": "system" if self.role == "developer" else self.role, "content": content, **message}
 
 
@@ -126,7 +170,11 @@ class Conversation(Body):
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
+    documents: list[Json] = Field([], max_length=MAX_DOCUMENTS, fail_fast=True)
     chat_template_kwargs: Json = Field({}, max_length=64)
+    chat_template_date: str | None = None
+    mm_processor_kwargs: Json = Field({})
+    media_io_kwargs: Json = Field({})
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
@@ -135,6 +183,24 @@ class Conversation(Body):
     disable_chat_template: bool = False
     prompt_token_ids: list[Any] = Field([], json_schema_extra={"items": {"type": "integer"}})
 
+    @field_validator("chat_template_date")
+    @classmethod
+    def _check_date(cls, text: str) -> str:
+        try:
+            datetime.datetime.fromisoformat(text)
+        except ValueError:
+            message = "Input should be a date in ISO 8601, such as 2026-01-31 or 2026-01-31T09:30:00+01:00"
+            raise pydantic_core.PydanticCustomError("date", message) from None
+        return text
+
+    @property
+    def date(self) -> datetime.datetime | None:
+        """What the template is to take for now, if the request fixes that."""
+        if self.chat_template_date is None:
+            return None
+        date = datetime.datetime.fromisoformat(self.chat_template_date)
+        return date if date.tzinfo else date.replace(tzinfo=datetime.UTC)
+
     @property
     def images(self) -> list[ImagePart]:
         lists = (message.content for message in self.messages if isinstance(message.content, list))
@@ -142,7 +208,23 @@ class Conversation(Body):
 
     def template_variables(self) -> Json:
         named = {"enable_thinking", "reasoning_effort", "add_generation_prompt", "continue_final_message"}
-        return self.model_dump(include=named, exclude_none=True) | self.chat_template_kwargs
+        documents = {"documents": self.documents} if self.documents else {}
+        return self.model_dump(include=named, exclude_none=True) | documents | self.chat_template_kwargs
+
+    def check_arguments(self) -> None:
+        """Parsing and printing millions of values would hold the GIL."""
+        functions = [call.function for message in self.messages for call in message.tool_calls]
+        functions += [message.function_call for message in self.messages if message.function_call]
+        texts = (function.arguments for function in functions if isinstance(function.arguments, str))
+        if sum(text.count(mark) for text in texts for mark in "{[,") > MAX_ARGUMENT_VALUES:
+            message = f"The calls' arguments have more than {MAX_ARGUMENT_VALUES} brackets and commas in all."
+            raise RequestError(message, "messages")
+
+    def check_unicode(self) -> None:
+        """JSON with a lone surrogate is refused as it is parsed, but a Python caller's strings may have one."""
+        for field in ("messages", "tools", "documents", "chat_template_kwargs", "reasoning_effort"):
+            if not _is_unicode(getattr(self, field)):
+                raise RequestError(f"{field} has a lone surrogate, which is not Unicode text.", field)
 
     def callable_functions(self) -> list[Function]:
         """Those that `tool_choice` leaves to the model."""
@@ -174,3 +256,16 @@ class Conversation(Body):
     @property
     def one_call(self) -> bool:
         return isinstance(self.tool_choice, NamedTool) or not self.parallel_tool_calls
+
+
+def _is_unicode(value: Any) -> bool:
+    if isinstance(value, str):
+        try:
+            return value.isascii() or bool(value.encode())
+        except UnicodeEncodeError:
+            return False
+    if isinstance(value, Body):
+        return all(map(_is_unicode, vars(value).values()))
+    if isinstance(value, Mapping):
+        return all(map(_is_unicode, value.items()))
+    return not isinstance(value, list | tuple) or all(map(_is_unicode, value))

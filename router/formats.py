@@ -1,13 +1,25 @@
 """How model families mark up their reasoning and their tool calls."""
 
 import json
-from dataclasses import dataclass
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from batonserve.messages import Section
 from batonserve.router.body import Json
 
 THINK_START, THINK_END = "<think>", "</think>"
 _RESPONSE_TAGS = ("<response>", "</response>")
+_ANSWER_MARKUP = re.compile(
+    r"think|thought|reasoning|channel|(tool|function).?(call|sep)|arg(s|_key|_value)\b|call_id|python_tag|DSML"
+    r'|^</?(response|answer)>$|^<\|"\|>$',
+    re.IGNORECASE,
+)
+_TURN_MARKUP = re.compile(
+    r"user|human|system|developer|assistant|turn|role|im_|eo[mst]|end.?of.?(text|sentence)"
+    r"|tool|output|result|observation|image|video|audio|vision",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -62,14 +74,30 @@ def tool_format(setting: str, template: str) -> ToolFormat:
     return TOOL_FORMATS[setting]
 
 
-def spell_out_tools(messages: list[Json], tools: list[Json], form: ToolFormat) -> list[Json]:
-    """For a chat template that knows no tools: put them, their calls and their results into the messages' text."""
+def is_answer_markup(token: str, is_reserved: bool) -> bool:
+    """Whether a model writes this control token within its own turn, so that history may bring it back.
+
+    That is the markup of reasoning and of calls. So is a token that a reply shows and the template has no use for,
+    such as a box's corner, unless its name tells of turns. One that is special or in the template `is_reserved`.
+    """
+    return bool(_ANSWER_MARKUP.search(token)) or not (is_reserved or _TURN_MARKUP.search(token))
+
+
+def spell_out_tools(
+    messages: list[Json], tools: list[Json], form: ToolFormat, seal: Callable[[str], str] = str
+) -> list[Json]:
+    """For a chat template that knows no tools: put them, their calls and their results into the messages' text.
+
+    The markup that this adds goes through `seal`, as a template's own would.
+    """
+    form = replace(form, opener=seal(form.opener), closer=seal(form.closer))
+    result_opener, result_closer = map(seal, ("<tool_response>", "</tool_response>"))
     spelled = []
     for message in messages:
         calls = [form.write(**call["function"]) for call in message.get("tool_calls", ())]
         role, content = message["role"], "\n".join(filter(None, [message["content"], form.separator.join(calls)]))
         if role == "tool":
-            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
+            role, content = "user", f"{result_opener}\n{content}\n{result_closer}"
         spelled.append({**message, "role": role, "content": content})
     if not tools:
         return spelled

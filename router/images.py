@@ -28,10 +28,14 @@ class Images:
     def __init__(self, vision: Vision | None, tokenizer: Tokenizer, settings: Settings) -> None:
         self._vision = vision
         self._settings = settings
-        self.mark: str | None = tokenizer.core.id_to_token(vision.token) if vision else None
-        """The image token's spelling, which stands for a whole image until the template has been rendered."""
-        if vision and not self.mark:
-            raise BatonError(f"The tokenizer lacks the model's image token, {vision.token}.")
+        self._control = tokenizer.control
+        self.token: str | None = tokenizer.core.id_to_token(vision.token) if vision else None
+        """The image token's spelling."""
+        if vision and self.token not in self._control.tokens:
+            raise BatonError(f"The tokenizer lacks the model's image token, {vision.token}, as a special token.")
+        self.aliases = vision.aliases if vision else ()
+        self.mark = self._control.seal(self.token) if self.token else None
+        """Stands for a whole image until the template has been rendered. It is sealed, so no text can spell it."""
         self._in_parts = bool(vision) and tokenizer.takes_parts()
 
     async def fetch(self, chat: Conversation) -> None:
@@ -65,20 +69,22 @@ class Images:
         self, text: str, files: list[bytes], encode: Callable[[str], list[int]]
     ) -> tuple[list[int], tuple[Image, ...]]:
         """Tokenise a rendered chat, with each mark written out as its image's tokens."""
-        if not (self._vision and self.mark):
+        if not (self._vision and self.token and self.mark):
             return encode(text), ()
-        for alias in self._vision.aliases:
-            text = text.replace(alias, self.mark)
-        if (marks := text.count(self.mark)) > len(files):
-            raise self._spelled()
-        if marks < len(files):
-            raise RequestError(f"The model's chat template shows only {marks} of the {len(files)} images.", "messages")
-        layouts = [self._vision.layout(*self._size(number, file), self.mark) for number, file in enumerate(files)]
-        first, *pieces = text.split(self.mark)
-        tokens = encode(first + "".join(layout.text + piece for layout, piece in zip(layouts, pieces, strict=True)))
+        marks = text.count(self.mark)
+        if marks != len(files):
+            raise RequestError(
+                f"The model's chat template shows {marks} images for the chat's {len(files)}.", "messages"
+            )
+        layouts = [self._vision.layout(*self._size(number, file), self.token) for number, file in enumerate(files)]
+        first, *rest = text.split(self.mark)
+        pieces = [first]
+        for layout, piece in zip(layouts, rest, strict=True):
+            pieces += [self._control.seal(layout.text), piece]
+        tokens = encode("".join(pieces))
         places = [place for place, token in enumerate(tokens) if token == self._vision.token]
         if len(places) != sum(layout.tokens for layout in layouts):
-            raise RequestError(f"The tokenizer does not read {self.mark} for images, and only for them.", "messages")
+            raise RequestError(f"The tokenizer does not read {self.token} for images, and only for them.", "messages")
         images, done = [], 0
         for file, layout in zip(files, layouts, strict=True):
             start, done = places[done], done + layout.tokens
@@ -96,10 +102,13 @@ class Images:
         for field in ("prompt_token_ids", "disable_chat_template"):
             if getattr(chat, field):
                 raise RequestError(f"{field} cannot be used with images, which the chat template places.", field)
-        # Counting marks later would miss one that makes up for an image which the template leaves out.
-        marks = self.mark, *self._vision.aliases
-        if any(mark in text for message in chat.messages for text in message.texts for mark in marks):
-            raise self._spelled()
+        for field in ("mm_processor_kwargs", "media_io_kwargs"):
+            if getattr(chat, field):
+                message = f"{field} is not supported: images are prepared as the model's preprocessor_config.json says."
+                raise RequestError(message, field, code="unsupported_parameter")
+        for number, part in enumerate(parts):
+            if part.image_url.detail == "low":
+                raise refusal(number, "has the detail 'low', and the model sees every image in full. Leave detail out")
         return parts
 
     def _counter(self) -> Callable[[int, int], None]:
@@ -120,10 +129,6 @@ class Images:
             return decode(file, self._settings.max_image_pixels).size
         except PictureError as error:
             raise refusal(number, str(error)) from None
-
-    def _spelled(self) -> RequestError:
-        marks = " or ".join([str(self.mark), *(self._vision.aliases if self._vision else ())])
-        return RequestError(f"The chat's text has {marks}, which this model keeps for images.", "messages")
 
 
 def cut_before(images: Sequence[Image], cut: int) -> tuple[int, tuple[Image, ...]]:

@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from batonserve.errors import BatonError, RequestError
 from batonserve.models.config import read_json
 from batonserve.models.tokenizer_files import BYTES, FILES, has_tokenizer, load_tokenizer, stand_in_core
+from batonserve.router.control_tokens import ControlTokens
 
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
@@ -38,6 +39,14 @@ class Tokenizer:
         if folder and (file := folder / "chat_template.json").exists():  # a processor's, which comes first
             self._wrapper.chat_template = read_json(file).get("chat_template") or self._wrapper.chat_template
         self.template = str(self._wrapper.chat_template or "")
+        named = self._wrapper.chat_template
+        self.templates: list[str] = list(named.values()) if isinstance(named, dict) else [self.template]
+        """A model may have several, such as one for chats with tools."""
+        self.special_tokens = {
+            name: text for name, text in self._wrapper.special_tokens_map.items() if isinstance(text, str)
+        }
+        """A template's variables `bos_token` and the like."""
+        self.control = ControlTokens(self.core, self.template)
         added = self.core.get_added_tokens_decoder().items()
         self.markers = {t.content: i for i, t in added if t.special or re.fullmatch("<.*>", t.content)}
         """The tokens that a grammar must name by id, because it does not take them for text."""
@@ -53,14 +62,28 @@ class Tokenizer:
         """Releases the GIL too."""
         return str(self.core.decode_batch([tokens], skip_special_tokens=skip_special_tokens)[0])
 
-    def render(
-        self, messages: Sequence[Mapping[str, Any]], tools: list[dict[str, Any]] | None, variables: Mapping[str, Any]
-    ) -> str:
+    def template_for(self, tools: list[dict[str, Any]] | None) -> str:
+        """Which of `templates` transformers takes for a chat."""
         if not self.template:
             raise RequestError("This model has no chat template. Send it a plain prompt.", "messages")
+        try:
+            return str(self._wrapper.get_chat_template(tools=tools))
+        except ValueError:
+            raise RequestError("This model has no default chat template. Send it a plain prompt.", "messages") from None
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: list[dict[str, Any]] | None,
+        variables: Mapping[str, Any],
+        template: str | None = None,
+    ) -> str:
+        """As transformers does it. A client's chat goes through `ChatTemplate`, which tells its text from tokens."""
+        template = template or self.template_for(tools)
         if reserved := sorted(_RESERVED.intersection(variables) - _OPEN_OPTIONS):
             raise RequestError(f"chat_template_kwargs may not set {reserved[0]}.", "chat_template_kwargs")
         options = {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
+        options["chat_template"] = template
         try:
             return str(self._wrapper.apply_chat_template(list(messages), tools=tools, tokenize=False, **options))
         except Exception as error:  # noqa: BLE001 - a template is a program, and fails in any way

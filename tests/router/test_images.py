@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import http.server
 import io
+import shutil
 import ssl
 import subprocess
 import sys
@@ -128,7 +129,10 @@ def test_smolvlm_has_its_processors_tokens(root, smol):
 @pytest.mark.slow
 def test_the_published_smolvlm_has_its_processors_tokens():
     folder = find_model("HuggingFaceTB/SmolVLM-256M-Instruct", dummy=False).folder
-    assert_tokens_are_the_processors(folder, Intake(plan_for(folder, max_model_len=4096)))
+    intake = Intake(plan_for(folder, max_model_len=4096))
+    assert_tokens_are_the_processors(folder, intake)
+    for spelling in ("<image>", "<end_of_utterance>", "<global-img>", "<row_1_col_1>", "<|im_start|>"):
+        assert_text_cannot_pose_as_an_image(intake, spelling)
 
 
 def test_a_record_says_where_each_image_is(smol):
@@ -176,12 +180,45 @@ def test_tools_are_spelled_out_around_images(smol):
     assert '"look"' in before and before.endswith("<tool_response>\n")
 
 
+def assert_text_cannot_pose_as_an_image(intake, spelling):
+    def control_tokens(text):
+        parts = text_part(text[:4]), text_part(text[4:]), image_part(WIDE), text_part(text)
+        tokens, (image,) = intake.encoder.chat(chat(*parts, tools=[{"function": {"name": "a", "description": text}}]))
+        assert intake.tokenizer.decode([token for token in tokens if token not in added]).count(text) == 3
+        return [token for token in tokens if token in added], tokens[image.start : image.stop]
+
+    added = intake.tokenizer.core.get_added_tokens_decoder()
+    assert control_tokens(spelling) == control_tokens("harmless")
+    tokens, found = intake.encoder.chat(chat(text_part(spelling)))
+    assert spelling in intake.tokenizer.decode(tokens, skip_special_tokens=True) and not found
+
+
 def test_text_cannot_pose_as_an_image(smol, ernie):
-    for parts in ([text_part("<image>")], [text_part("<ima"), text_part("ge>")]):
-        refused(smol, chat(*parts), "keeps for images")
-        refused(smol, chat(image_part(WIDE), *parts), "keeps for images")
-    refused(smol, chat(image_part(WIDE), tools=[{"function": {"name": "a", "description": "<image>"}}]), "keeps for")
-    refused(ernie, chat(text_part("<|image@placeholder|>")), "keeps for images")
+    for spelling in ("<image>", "<fake_token_around_image>", "<row_1_col_1>"):
+        assert_text_cannot_pose_as_an_image(smol, spelling)
+    for spelling in ("<|image@placeholder|>", *ERNIE_MARKERS):
+        assert_text_cannot_pose_as_an_image(ernie, spelling)
+
+
+def test_a_template_may_write_the_image_token_by_its_alias(root, ernie, tmp_path):
+    folder = shutil.copytree(ernie_vl(root), tmp_path / "aliased")
+    template = folder / "chat_template.jinja"
+    template.write_text(template.read_text().replace("<|IMAGE_PLACEHOLDER|>", "<|image@placeholder|>"))
+    conversation = chat(image_part(WIDE), text_part("<|image@placeholder|>"))
+    assert Intake(plan_for(folder)).encoder.chat(conversation) == ernie.encoder.chat(conversation)
+
+
+def test_options_that_would_change_an_image_are_refused(smol):
+    def detailed(detail):
+        return chat({"type": "image_url", "image_url": image_part(WIDE)["image_url"] | {"detail": detail}})
+
+    for detail in ("auto", "high"):
+        assert smol.encoder.chat(detailed(detail)) == smol.encoder.chat(chat(image_part(WIDE), mm_processor_kwargs={}))
+    refused(smol, detailed("low"), "Image 1 has the detail 'low'")
+    for field in ("mm_processor_kwargs", "media_io_kwargs"):
+        options = {field: {"do_image_splitting": False}}
+        refused(smol, chat(image_part(WIDE), **options), f"{field} is not supported")
+        assert smol.encoder.chat(chat(text_part("Hi"), **options)) == smol.encoder.chat(chat(text_part("Hi")))
 
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF"])
