@@ -129,7 +129,7 @@ def _digest(pool: Pool, layers: range, blocks: list[int]) -> bytes:
     shape = len(layers), len(blocks), pool.layout.block_bytes
     copy = pool.host_memory(math.prod(shape)).view(shape)
     pool.copy(copy, pool.blocks[layers.start : layers.stop], list(enumerate(blocks)))
-    return hashlib.sha256(copy.array).digest()
+    return hashlib.sha256(copy.array.data).digest()
 
 
 def _places(staged: bool, total: int, layers: range, blocks: list[int]) -> tuple[list[int], list[int]]:
