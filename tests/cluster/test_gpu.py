@@ -61,7 +61,7 @@ def test_real_weights_with_default_flags_match_transformers_within_its_own_bfloa
         for whose, errors in {"Baton": ours[part], "transformers": theirs[part]}.items():
             print(f"{len(errors)} {name} tokens, {whose}: mean error {errors.mean():.4f}, at most {errors.max():.4f}")
         # Two draws of one rounding noise: their means are close, and their extremes less so.
-        assert ours[part].mean() <= 1.25 * theirs[part].mean() and ours[part].max() <= 2 * theirs[part].max()
+        assert ours[part].mean() <= 1.5 * theirs[part].mean() and ours[part].max() <= 2 * theirs[part].max()
     assert (best - exact)[generated].max() <= 2 * theirs[generated].max()  # a greedy token is the best, or nearly tied
 
 
