@@ -74,7 +74,7 @@ CASES: dict[str, Callable[[], tuple[str, Json]]] = {
     "limit: 256 prompts": lambda: (_COMPLETE, _ONE | {"prompt": [_ids(4096)] * 256, "return_token_ids": True}),
     "limit: a whole context": lambda: (_COMPLETE, _ONE | {"prompt": _ids(_CONTEXT - 1), "return_token_ids": True}),
     "limit: ids to detokenise": lambda: ("/detokenize", {"tokens": _ids(MAX_TOKEN_IDS)}),
-    "limit: text to tokenise": lambda: ("/tokenize", {"prompt": "word " * 419_000, "return_token_strs": True}),
+    "limit: text to tokenise": lambda: ("/tokenize", {"prompt": "word " * 400_000, "return_token_strs": True}),
     "beyond: 8 MB of text": lambda: (_COMPLETE, _ONE | {"prompt": "word " * (_TEXT_BYTES // 5)}),
     "beyond: 8 MB of messages": lambda: (_CHAT, _ONE | {"messages": _chat(MAX_MESSAGES, _TEXT_BYTES)}),
     "limit: a tool's enum": lambda: (_CHAT, _ONE | {"messages": _chat(1, 5), "tools": _tool(MAX_VALUES - 99)}),

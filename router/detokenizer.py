@@ -18,7 +18,7 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, context: list[int], skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
         self._core = tokenizer.core
-        self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
+        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         context = [token for token in context if token not in self._skipped]
         whole = not self._core.decode(context, False).endswith("\ufffd")
         self._stream = DecodeStream(context if whole else None, False)

@@ -149,7 +149,7 @@ def _begun_answer(chat: Conversation) -> str | None:
         return None
     if not chat.template_variables().get("continue_final_message"):
         return ""
-    return "\n".join(chat.messages[-1].texts)
+    return str(chat.messages[-1].for_template()["content"])
 
 
 def _read_defaults(generation: dict[str, Any]) -> dict[str, Any]:

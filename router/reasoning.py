@@ -14,6 +14,7 @@ def initial_thinking(
     """
     start = tokenizer.core.token_to_id(THINK_START)
     end = tokenizer.core.token_to_id(THINK_END)
+    assert end is not None, "a tokenizer without it is refused at the start"
     marker = _last_marker(tokenizer, form, prompt, begun, (start, end))
     if marker is None:
         return None if begun and begun.strip() else Thinking(start, end, form.first)
@@ -27,7 +28,7 @@ def _last_marker(
     for place in reversed(range(len(prompt))):
         if prompt[place] in markers:
             break
-        if prompt[place] in tokenizer.special_tokens:
+        if prompt[place] in tokenizer.special_ids:
             return None
     else:
         return None

@@ -50,7 +50,7 @@ class Tokenizer:
         added = self.core.get_added_tokens_decoder().items()
         self.markers = {t.content: i for i, t in added if t.special or re.fullmatch("<.*>", t.content)}
         """The tokens that a grammar must name by id, because it does not take them for text."""
-        self.special_tokens = frozenset(token for token, added_token in added if added_token.special)
+        self.special_ids = frozenset(token for token, added_token in added if added_token.special)
         self.spell = functools.cache(self._spell)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:

@@ -8,7 +8,7 @@ from batonserve.router.body import Json
 
 Neutral = dict[str, tuple[object, ...]]
 _OFF = (0,)  # which equals False
-_EMPTY = ("", [], {})
+_EMPTY: tuple[object, ...] = ("", [], {})
 
 _OPENAI: Neutral = {
     "suffix": _EMPTY,
@@ -26,7 +26,6 @@ _VLLM: Neutral = {
     "vllm_xargs": _EMPTY,
     "chat_template": (),
     "prompt_embeds": (),
-    "media_io_kwargs": _EMPTY,
     "truncation_side": ("left",),
     "logprob_token_ids": _EMPTY,
     "routed_experts_prompt_start": _OFF,
