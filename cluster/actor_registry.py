@@ -1,12 +1,15 @@
 """The in-memory registry, in a Ray actor so that the processes of one host can share it."""
 
+import asyncio
 from typing import Any
 
 import ray
 
-from batonserve.messages import WorkerReport
+from batonserve.messages import StartFailure, WorkerReport
 from batonserve.router.prefixes import Changes
 from batonserve.router.registry import Claim, Member, MemoryRegistry, RegistryError
+
+_TIMEOUT_SECONDS = 5
 
 
 def start_registry_actor(ttl: float) -> Any:
@@ -41,9 +44,22 @@ class ActorRegistry:
     async def agree(self, name: str, revision: int, document: bytes) -> bytes:
         return bytes(await _answer(self._actor.agree.remote(name, revision, document)))
 
+    async def read(self, name: str) -> bytes | None:
+        document: bytes | None = await _answer(self._actor.read.remote(name))
+        return document
+
+    async def set_failure(self, replica: str, failure: StartFailure | None, seconds: float) -> None:
+        await _answer(self._actor.set_failure.remote(replica, failure, seconds))
+
+    async def failures(self) -> list[StartFailure]:
+        return list(await _answer(self._actor.failures.remote()))
+
 
 async def _answer(call: Any) -> Any:
     try:
-        return await call
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
+            return await call
+    except TimeoutError:
+        raise RegistryError(f"no answer within {_TIMEOUT_SECONDS} s") from None
     except ray.exceptions.RayError as error:
         raise RegistryError(str(error)) from error

@@ -8,18 +8,26 @@ from typing import Any
 from ray import serve
 
 from batonserve.cluster.blueprint import Blueprint
-from batonserve.cluster.ingress_replica import IngressReplica
+from batonserve.cluster.pin import pin_model
+from batonserve.cluster.pinned_ingress import PinnedIngress
 from batonserve.cluster.policy import ServeReplicas
 from batonserve.cluster.worker_replica import WorkerReplica
+from batonserve.engine.plan import Plan
 from batonserve.router.roles import ROLES
 from batonserve.scaling import MOST_REPLICAS
 
+_CONSTRUCTOR_TRIES = 20
+"""Serve's own, for the failures that need a new process. `Startup` retries the others."""
 _INGRESS_DRAIN_SECONDS = 600
 """A stream cannot move to another ingress, so one that is being stopped gets this long to finish its own."""
 
 
-def build_application(blueprint: Blueprint) -> Any:
-    """Needs a running Ray."""
+def build_application(blueprint: Blueprint, plan: Plan | None = None, awaited: bool = True) -> Any:
+    """Needs a running Ray. If the caller has `awaited` the start, a failure ends it. Later ones are always retried.
+
+    Serve builds an application once for each version of its config, so each build is a new start of the model.
+    """
+    pin = pin_model(plan or blueprint.plan_here(weights=False))
     settings, topic = blueprint.settings, blueprint.registry.topic
     counts = ServeReplicas(topic).seed(settings.replicas)
     following = {
@@ -28,7 +36,9 @@ def build_application(blueprint: Blueprint) -> Any:
         "upscale_delay_s": 0,  # the planner has waited
         "downscale_delay_s": 0,
     }
-    common = {"max_constructor_retry_count": 1, "logging_config": {"log_level": "WARNING", "enable_access_log": False}}
+    quiet = {"log_level": "WARNING", "enable_access_log": False}
+    is_awaited = {name: awaited and count > 0 for name, count in counts.items()}
+    tries = {name: 1 if is_awaited[name] else _CONSTRUCTOR_TRIES for name in counts}
     watched = {
         "ray_actor_options": {"num_cpus": 0} | blueprint.resources,
         "health_check_period_s": 1,
@@ -43,12 +53,13 @@ def build_application(blueprint: Blueprint) -> Any:
             autoscaling_config=following | {"min_replicas": 0, "initial_replicas": counts[role]},
             **blueprint.bundles(role),
             **watched,
-            **common,
-        ).bind(blueprint, role)
+            max_constructor_retry_count=tries[role],
+            logging_config=quiet,
+        ).bind(blueprint, role, pin, is_awaited[role])
         for role in ROLES
     ]
     ingress = serve.deployment(
-        serve.ingress()(IngressReplica),
+        serve.ingress()(PinnedIngress),
         name="ingress",
         autoscaling_config=following,  # Serve would go back to `initial_replicas` at each edit of `user_config`
         user_config={},
@@ -56,6 +67,7 @@ def build_application(blueprint: Blueprint) -> Any:
         max_ongoing_requests=2 * settings.max_concurrency + 64,  # the ingress answers 429 before Serve would queue
         graceful_shutdown_timeout_s=_INGRESS_DRAIN_SECONDS,
         ray_actor_options={"num_cpus": 0},
-        **common,
+        max_constructor_retry_count=tries["ingress"],
+        logging_config=quiet,
     )
-    return ingress.bind(blueprint, *workers)
+    return ingress.bind(blueprint, pin, is_awaited["ingress"], *workers)

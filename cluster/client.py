@@ -41,7 +41,7 @@ class Client:
     def update_weights(self, folder: str | None, seconds: float) -> Any:
         """Returns once every worker has them."""
         body = {"folder": folder, "timeout_seconds": seconds}
-        return self._call("PUT", "/v1/cluster/weights", body, seconds + 2 * _TIMEOUT_SECONDS)
+        return self._call("PUT", "/v1/cluster/weights", body, 2 * seconds + 2 * _TIMEOUT_SECONDS)
 
     def load_adapter(self, name: str, source: str, replace: bool) -> Any:
         body = {"lora_name": name, "lora_path": source, "load_inplace": replace}

@@ -1,9 +1,11 @@
 """Builds the application from a Serve config, for a Ray cluster of several nodes."""
 
+from dataclasses import replace
 from typing import Any
 
 from batonserve.cluster.application import build_application
 from batonserve.cluster.blueprint import Blueprint, RegistryAddress
+from batonserve.engine.plan import Plan
 from batonserve.errors import BatonError
 from batonserve.router.roles import Capacity
 from batonserve.settings import from_environment, make_settings, spelled
@@ -22,5 +24,10 @@ def application(args: dict[str, Any]) -> Any:
     )
     resources = {"num_gpus": 1.0} if settings.device == "cuda" else {"num_cpus": float(settings.cpu_threads or 1)}
     blueprint = Blueprint(settings, registry, resources, Capacity())
-    blueprint.plan_here(weights=False)  # so that a model which cannot run is refused before any replica starts
-    return build_application(blueprint)
+    return build_application(blueprint, _for_any_node(blueprint.plan_here(weights=False)), awaited=False)
+
+
+def _for_any_node(plan: Plan) -> Plan:
+    """With paths as they were given, since their links may lead elsewhere on each node."""
+    source = plan.source if plan.source.commit else replace(plan.source, origin=plan.settings.model)
+    return replace(plan, source=source, draft=plan.draft and _for_any_node(plan.draft))

@@ -12,7 +12,7 @@ from batonserve.children import start_module
 from batonserve.cluster.gang import Gang, follow
 from batonserve.cluster.muster import Invitation, attend, gather
 from batonserve.cluster.pools import open_endpoint
-from batonserve.engine.assembly import build_engine, load_kernels
+from batonserve.engine.assembly import OpenModel, build_engine, open_model
 from batonserve.engine.core import Engine
 from batonserve.engine.crew import Crew
 from batonserve.engine.plan import Plan, make_plan
@@ -25,10 +25,17 @@ from batonserve.settings import EngineSettings, make_settings
 
 
 def run_follower(
-    plan: Plan, invitation: Invitation, host: str, card_share: float, pipelined: bool | None = None
+    plan: Plan,
+    invitation: Invitation,
+    host: str,
+    card_share: float,
+    pipelined: bool | None = None,
+    opened: OpenModel | None = None,
 ) -> None:
     """Returns when the first rank has gone. In a cluster, its pool is open to peers."""
-    kernels, endpoints = load_kernels(plan), list[Endpoint]()
+    opened = opened or open_model(plan)
+    kernels = opened.kernels
+    endpoints: list[Endpoint] = []
     muster = attend(plan, kernels.backend, host, invitation)
 
     def allocate(layout: PoolLayout) -> Tensor:
@@ -38,7 +45,7 @@ def run_follower(
     try:
         crew, shared = Crew(muster.group, muster.graphs), allocate if plan.settings.cluster_secret else None
         pipelined = bool(plan.gpus) if pipelined is None else pipelined
-        rank = Rank(plan, kernels, crew, shared, card_share, pipelined, lambda _: None)
+        rank = Rank(plan, kernels, crew, shared, card_share, pipelined, lambda _: None, opened.weights)
         follow(rank, next(iter(endpoints), None), muster.wires[0])
     finally:
         muster.wires[0].close()
@@ -52,8 +59,9 @@ def start_engine(plan: Plan, kernels: Kernels) -> Engine:
         return build_engine(plan, kernels)
     if plan.settings.data_parallel_size > 1:
         raise BatonError("data_parallel_size is for a cluster. Without one, use tensor_parallel_size.")
+    opened = open_model(plan, kernels)
     gang = Gang(gather(plan, kernels.backend, "127.0.0.1", functools.partial(_start_child, plan)))
-    return build_engine(plan, kernels, card_share=_card_share(plan), crew=gang)
+    return build_engine(plan, card_share=_card_share(plan), crew=gang, opened=opened)
 
 
 def _card_share(plan: Plan) -> float:
@@ -68,6 +76,7 @@ def _start_child(plan: Plan, invitation: Invitation) -> Callable[[], str | None]
     assert child.stdin
     with child.stdin:
         settings = plan.settings.model_dump(include=set(EngineSettings.model_fields))
+        settings |= {"model": plan.source.origin, "revision": plan.source.commit}
         child.stdin.write(msgspec.json.encode((settings, plan.gpus, invitation)))
     return lambda: None if child.poll() is None else f"its process ended with status {child.returncode}."
 

@@ -52,6 +52,7 @@ class _Swap(_Call):
 
 class _Load(_Call):
     folder: str | None
+    digest: str
     only_checking: bool
 
 
@@ -93,8 +94,8 @@ class Gang(Crew):
         yield from self._beside(lambda ticket: _Swap(ticket, saving, list(pairs)))
 
     @contextmanager
-    def loading(self, folder: str | None, only_checking: bool) -> Iterator[None]:
-        yield from self._beside(lambda ticket: _Load(ticket, folder, only_checking))
+    def loading(self, folder: str | None, digest: str, only_checking: bool) -> Iterator[None]:
+        yield from self._beside(lambda ticket: _Load(ticket, folder, digest, only_checking))
 
     def check(self) -> None:
         if self._loss:
@@ -163,6 +164,12 @@ def follow(rank: Rank, endpoint: Endpoint | None, wire: Wire) -> None:
         with suppress(OSError):
             wire.send(_Done(ticket, str(error) if error else None, (not error and work.result()) or _NO_RECEIPT))
 
+    def load(note: _Load) -> None:
+        if note.only_checking:
+            rank.check(note.folder, note.digest)
+        else:
+            rank.load(note.folder)
+
     def hear(note: _Step | _Input | _Read | _Swap | _Load) -> None:
         work: Future[Receipt] | Future[None]
         match note:
@@ -174,7 +181,7 @@ def follow(rank: Rank, endpoint: Endpoint | None, wire: Wire) -> None:
             case _Swap():
                 work = threads.submit(rank.swap, note.saving, note.pairs)
             case _Load():
-                work = threads.submit(rank.check if note.only_checking else rank.load, note.folder)
+                work = threads.submit(load, note)
         work.add_done_callback(partial(answer, note.ticket))
 
     with ThreadPoolExecutor(3, "rank") as threads:

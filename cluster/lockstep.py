@@ -3,6 +3,7 @@
 They agree by votes, which the first rank counts. The result of a vote is the greatest of each of its numbers.
 """
 
+import hashlib
 import queue
 import threading
 from collections import defaultdict
@@ -56,11 +57,13 @@ class Lockstep(Crew):
         most, any_mixed = self._vote("step", rows, int(mixed))
         return most, bool(any_mixed)
 
-    def consent(self, willing: bool) -> bool:
-        return not self._vote("load", int(not willing), seconds=_CONSENT_SECONDS)[0]
+    def consent(self, digest: str | None) -> bool:
+        number = int.from_bytes(hashlib.sha256((digest or "").encode()).digest()[:7])
+        greatest, negated_least = self._vote("load", number, -number, seconds=_CONSENT_SECONDS)
+        return digest is not None and greatest == -negated_least
 
     @contextmanager
-    def loading(self, folder: str | None, only_checking: bool) -> Iterator[None]:
+    def loading(self, folder: str | None, digest: str, only_checking: bool) -> Iterator[None]:
         """Every rank is told to load, and none may step until all have."""
         yield
         if not only_checking:

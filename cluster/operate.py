@@ -41,7 +41,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Show it again each second, until Ctrl-C.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show a running cluster's workers, and the planner's last decisions."""
+    """Show a running cluster's workers, why any cannot start, and the planner's last decisions."""
     cluster = _report(url, api_key, Client.cluster)
     if not watch:
         return print(json.dumps(cluster, indent=2)) if as_json else _console.print(_picture(cluster))
@@ -200,4 +200,5 @@ def _picture(cluster: dict[str, Any]) -> Group:
         Text(f"{time.strftime('%H:%M:%S', time.localtime(d['time']))} {d['reason']}: {sizes(d['wanted'])}")
         for d in cluster["decisions"][-3:]
     )
-    return Group(Text(heading), Text(f"Wanted: {sizes(cluster['wanted'])}"), table, *decisions)
+    problems = (Text(f"Problem: {problem['replica']}: {problem['cause']}") for problem in cluster["problems"])
+    return Group(Text(heading), Text(f"Wanted: {sizes(cluster['wanted'])}"), table, *problems, *decisions)

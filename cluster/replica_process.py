@@ -33,7 +33,8 @@ def prepare_process(environment: dict[str, str]) -> str:
     os.environ.update(environment)
     host: str = ray.util.get_node_ip_address()
     log = logging.getLogger("batonserve")
-    log.addHandler(logging.StreamHandler(sys.__stderr__))
+    if not log.handlers:
+        log.addHandler(logging.StreamHandler(sys.__stderr__))
     log.setLevel(logging.INFO)
     log.propagate = False
     return host

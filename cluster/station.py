@@ -14,7 +14,7 @@ from batonserve.cluster.lockstep import Lockstep
 from batonserve.cluster.muster import Invitation, Spawn, attend, gather
 from batonserve.cluster.pools import open_endpoint
 from batonserve.cluster.worker import Worker
-from batonserve.engine.assembly import build_engine, load_kernels
+from batonserve.engine.assembly import OpenModel, build_engine, open_model
 from batonserve.engine.crew import Crew
 from batonserve.engine.plan import Plan
 from batonserve.engine.probe import probe
@@ -40,16 +40,21 @@ class Station:
         card_share: float,
         port: int = 0,
         gang: Spawn | Invitation | None = None,
+        model: OpenModel | None = None,
     ) -> None:
         """Loads the model, so it takes a while. Port 0 is any. In a `gang`, it starts the others or is one of them."""
-        kernels, secret, opened = load_kernels(plan), plan.settings.secret, list[Endpoint]()
+        model = model or open_model(plan)
+        kernels = model.kernels
+        secret = plan.settings.secret
+        opened: list[Endpoint] = []
         self._crew = crew = _enlist(plan, kernels.backend, host, gang)
 
         def allocate(layout: PoolLayout) -> Tensor:
             opened.append(open_endpoint(plan, layout, kernels.backend, host, role))
             return opened[0].pool.blocks
 
-        engine = build_engine(plan, kernels, allocate, card_share, None, partial(_log.info, "%s: %s", role), crew)
+        report = partial(_log.info, "%s: %s", role)
+        engine = build_engine(plan, kernels, allocate, card_share, None, report, crew, model)
         others = crew.readers() if isinstance(crew, Gang) else []
         self._endpoint = opened[0] if plan.grain == Grain() else ShardedEndpoint(opened[0], others, plan.grain)
         with contextlib.suppress(RequestError):  # the ingress says so to each request that has a grammar

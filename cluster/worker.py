@@ -23,6 +23,7 @@ from batonserve.kvtransfer.sharded import ShardedEndpoint
 from batonserve.messages import (
     Assign,
     Cancel,
+    CheckWeights,
     Drain,
     Inspect,
     Message,
@@ -81,7 +82,7 @@ class Worker:
         self._prefill = PrefillRole(
             engine, endpoint.descriptor, post, imports.admit, decode.surrender, settings.kv_lease_seconds, link.patience
         )
-        self._reloading = Reloading(engine, post, wake)
+        self._reloading = Reloading(engine, post, wake, plan.chosen_weights.serial, plan.start_digest)
         self._ranks, self._rank, self._data_parallel = plan.ranks, plan.rank, settings.data_parallel_size > 1
         self._arrivals: list[str] = []
         self._tiers = [tier for tier in (engine.scheduler.pool, engine.scheduler.swapped) if tier]
@@ -128,6 +129,8 @@ class Worker:
                 self._post(sender, Refused(message.attempt, "it is loading other weights"))
             case Inspect():
                 self._reloading.inspect(sender, message)
+            case CheckWeights():
+                self._reloading.check(message)
             case Reload():
                 self._reloading.reload(message, now)
                 self._announce()
@@ -242,6 +245,8 @@ class Worker:
             busy_seconds=self._busy_seconds,
             weights_serial=self._reloading.serial,
             weights_error=self._reloading.error,
+            weights_check=self._reloading.last_check,
+            start_digest=self._reloading.start_digest,
             ranks=self._ranks,
             rank=self._rank,
             data_parallel=self._data_parallel,

@@ -1,11 +1,13 @@
 """Builds an engine from a plan."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from batonserve.engine.blocks import BlockPool, root_key
 from batonserve.engine.core import Engine, fingerprint_digest
 from batonserve.engine.crew import Crew
 from batonserve.engine.grammars import Grammars
+from batonserve.engine.opening import OpenWeights, open_first_weights
 from batonserve.engine.plan import Plan
 from batonserve.engine.rank import Rank
 from batonserve.engine.scheduler import Scheduler
@@ -32,6 +34,23 @@ def load_kernels(plan: Plan, backend: Backend | None = None) -> Kernels:
     return CpuKernels(backend, plan.dimensions, plan.settings.cpu_threads)
 
 
+@dataclass(frozen=True)
+class OpenModel:
+    """A rank's kernels, and weights that have been checked but not yet loaded."""
+
+    kernels: Kernels
+    weights: OpenWeights
+    draft: "OpenModel | None"
+
+
+def open_model(plan: Plan, kernels: Kernels | None = None) -> OpenModel:
+    kernels = kernels or load_kernels(plan)
+    weights = open_first_weights(plan, kernels)
+    if plan.draft and not plan.shard.rank:
+        return OpenModel(kernels, weights, open_model(plan.draft, load_kernels(plan.draft, kernels.backend)))
+    return OpenModel(kernels, weights, None)
+
+
 def build_engine(
     plan: Plan,
     kernels: Kernels | None = None,
@@ -40,20 +59,23 @@ def build_engine(
     pipelined: bool | None = None,
     report: Callable[[str], None] = lambda _: None,
     crew: Crew | None = None,
+    opened: OpenModel | None = None,
 ) -> Engine:
     """`allocate` provides the KV pool's memory, where peers must be able to read it.
 
     A `pipelined` engine pads its steps and overlaps them, which pays on a GPU only.
     """
-    kernels, dimensions = kernels or load_kernels(plan), plan.dimensions
+    opened = opened or open_model(plan, kernels)
+    kernels = opened.kernels
+    dimensions = plan.dimensions
     pipelined = bool(plan.gpus) if pipelined is None else pipelined
     drafter: Drafter | None = None
-    if (
-        config := plan.settings.speculative_config
-    ) and plan.draft:  # first, for the cache takes the memory that is left
-        small = Rank(plan.draft, load_kernels(plan.draft, kernels.backend), Crew(), None, card_share, pipelined, report)
+    config = plan.settings.speculative_config
+    if config and plan.draft and opened.draft:  # first, for the cache takes the memory that is left
+        draft = opened.draft
+        small = Rank(plan.draft, draft.kernels, Crew(), None, card_share, pipelined, report, draft.weights)
         drafter = DraftModel(small, plan.draft.dimensions, dimensions.vocabulary, config.num_speculative_tokens)
-    rank = Rank(plan, kernels, crew or Crew(), allocate, card_share, pipelined, report)
+    rank = Rank(plan, kernels, crew or Crew(), allocate, card_share, pipelined, report, opened.weights)
     fingerprint = rank.fingerprint()
     root = root_key(fingerprint_digest(fingerprint)) if plan.settings.enable_prefix_caching else None
     sizes = dimensions.block_size, dimensions.max_rows, dimensions.max_seqs

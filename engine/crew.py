@@ -36,13 +36,16 @@ class Crew:
         yield
 
     @contextmanager
-    def loading(self, folder: str | None, only_checking: bool) -> Iterator[None]:
-        """The same for new weights."""
+    def loading(self, folder: str | None, digest: str, only_checking: bool) -> Iterator[None]:
+        """The same for new weights, which must have this `digest` on every rank."""
         yield
 
-    def consent(self, willing: bool) -> bool:
-        """Whether this rank may load. Those that have requests of their own must all be done with them, and willing."""
-        return willing
+    def consent(self, digest: str | None) -> bool:
+        """Whether this rank may load the weights that it has checked. None says that it has none.
+
+        Ranks that have requests of their own must all be done with them, and have the same weights.
+        """
+        return digest is not None
 
     def check(self) -> None:
         """Raise if a rank has been lost."""

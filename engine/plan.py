@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import psutil
 
@@ -9,7 +10,7 @@ from batonserve.errors import BatonError
 from batonserve.kernels.backend import count_gpus
 from batonserve.kernels.interface import Dimensions
 from batonserve.kernels.tensor import DType
-from batonserve.messages import Adapter, Grain, Role
+from batonserve.messages import Adapter, Grain, Reload, Role
 from batonserve.models.config import ModelConfig
 from batonserve.models.peft import identify
 from batonserve.models.quantized.formats import FORMATS, Format
@@ -37,6 +38,10 @@ class Plan:
     """Of the draft model, which a gang's first rank has whole."""
     adapters: dict[str, Adapter] = field(default_factory=dict)
     """Those that the settings name."""
+    start_digest: str | None = None
+    """The hash that the source's weights must have, once a worker of the cluster has loaded them."""
+    chosen_weights: Reload = field(default_factory=Reload)
+    """An operator's, which a rank loads in their place."""
 
     def for_rank(self, home: Role, rank: int) -> "Plan":
         """With the heads that this rank of a gang has."""
@@ -97,6 +102,13 @@ class Plan:
         chosen = self.settings.min_remote_prefill_tokens
         return self.dimensions.block_size if chosen is None else max(chosen, 1)
 
+    def check_host(self) -> None:
+        """For the host that is to run the engine."""
+        swap_space = self.settings.swap_space
+        memory = psutil.virtual_memory().total
+        if swap_space * 2**30 > memory:
+            raise BatonError(f"--swap-space is {swap_space:g} GiB, and this host has {memory / 2**30:.0f}.")
+
     def check_pool(self, blocks: int, remedy: str) -> None:
         """A pool that holds one full context can finish any request, so no answer is cut short by a pool's size."""
         if blocks < self.context_blocks:
@@ -109,7 +121,7 @@ class Plan:
 
 def make_plan(settings: Settings, gpus: int | None = None, weights: bool = True) -> Plan:
     """A process that runs no engine is told the workers' `gpus`, and need not download the `weights`."""
-    source = find_model(settings.model, settings.load_format == "dummy", weights)
+    source = find_model(settings.model, settings.load_format == "dummy", weights, settings.revision)
     config = source.config
     if gpus is None:
         gpus = 0 if settings.device == "cpu" else count_gpus(settings.backend)
@@ -133,9 +145,9 @@ def make_plan(settings: Settings, gpus: int | None = None, weights: bool = True)
         max_length=settings.max_model_len or config.max_length,
         kv_codes=_KV_CODES.get(settings.kv_cache_dtype),
     )
-    if settings.swap_space * 2**30 > (memory := psutil.virtual_memory().total):
-        raise BatonError(f"--swap-space is {settings.swap_space:g} GiB, and this host has {memory / 2**30:.0f}.")
     plan = Plan(settings, source, gpus, dimensions, adapters=_find_adapters(settings, config))
+    if weights:
+        plan.check_host()
     for ranks in {settings.ranks("prefill"), settings.ranks("decode")}:
         _check_gang(plan, ranks)
     if settings.enable_return_routed_experts:
@@ -190,7 +202,10 @@ def _check_speculation(plan: Plan) -> None:
 def _plan_draft(plan: Plan, model: str, weights: bool) -> Plan:
     """Its steps are small, so that catching up on a prompt holds no stream up for long."""
     settings, dimensions = plan.settings, plan.dimensions
-    source = find_model(model, settings.load_format == "dummy", weights=False)
+    revision = ""
+    if not (model.startswith(("/", ".", "~")) or Path(model).exists()):
+        model, _, revision = model.partition("@")
+    source = find_model(model, settings.load_format == "dummy", weights=False, revision=revision or None)
     if token := differing_token(plan.source, source):
         raise BatonError(f"The draft model {model} has another tokenizer: {token!r} is not the same token in both.")
     length = min(dimensions.max_length, source.config.max_length)
@@ -198,6 +213,7 @@ def _plan_draft(plan: Plan, model: str, weights: bool) -> Plan:
     own = make_settings(
         **shared,
         model=model,
+        revision=source.commit,
         dtype=dimensions.dtype,
         block_size=dimensions.block_size,
         max_model_len=length,

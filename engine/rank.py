@@ -1,12 +1,13 @@
 """One process's part of an engine: its shard of the weights, its KV cache, and the runner over them."""
 
+import hashlib
+import json
 from collections.abc import Callable
-from dataclasses import fields
-from pathlib import Path
 
 import numpy as np
 
 from batonserve.engine.crew import Crew, Input
+from batonserve.engine.opening import OpenWeights, open_first_weights, open_weights
 from batonserve.engine.plan import Plan
 from batonserve.engine.runner import Runner
 from batonserve.errors import BatonError
@@ -14,14 +15,13 @@ from batonserve.kernels.backend import Backend
 from batonserve.kernels.blocks import Pairs
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor, nbytes
-from batonserve.messages import PoolLayout, differing_fields
+from batonserve.messages import PoolLayout
 from batonserve.models.adapters import AdapterSlots
-from batonserve.models.config import ModelConfig, read_config
 from batonserve.models.decoder import Decoder
+from batonserve.models.identity import config_identity
 from batonserve.models.predictor import Predictor
 from batonserve.models.routes import RouteReader
 from batonserve.models.shard import Ranks
-from batonserve.models.weights import CheckpointWeights, DummyWeights, Weights
 
 GIB = 2**30
 _UNTRACKED_GPU_BYTES = 3 * GIB // 2
@@ -38,12 +38,16 @@ class Rank:
         card_share: float,
         pipelined: bool,
         report: Callable[[str], None],
+        opened: OpenWeights | None = None,
     ) -> None:
-        """All of a gang's ranks are made at the same time."""
+        """All of a gang's ranks are made at the same time. Each opens its weights, unless they are `opened`."""
         self._plan, self._kernels, self.crew = plan, kernels, crew
         settings, config, backend, routes = plan.settings, plan.source.config, kernels.backend, plan.routes
         report("loading weights")
-        self._weights = self._open(None)
+        opened = opened or open_first_weights(plan, kernels)
+        self._weights = opened.weights
+        self._checked: OpenWeights | None = None
+        self._compare_with_gang()
         ranks, dtype = Ranks(kernels, plan.shard, plan.owners, crew.group), plan.dimensions.kv_dtype
         room = settings.max_loras, settings.max_lora_rank
         adapters = AdapterSlots(config, kernels, plan.shard, *room) if settings.adapts else None
@@ -53,6 +57,7 @@ class Rank:
         self.encoder = config.vision.encoder(kernels) if config.vision and not plan.shard.rank else None
         if self.encoder:
             self.encoder.load(self._weights)
+        opened.check_unchanged()
         report("compiling kernels")
         for part in (self.runner, self.predictor, self.encoder):
             if part:
@@ -82,7 +87,7 @@ class Rank:
         storage = {"dtype": plan.dtype, "block_size": str(plan.dimensions.block_size), "routes": str(bool(plan.routes))}
         storage |= {"kv_cache_dtype": plan.dimensions.kv_dtype, "mtp": str(plan.predicts)}
         storage["quantization"] = str(plan.format and plan.settings.quantization)
-        return _compared(plan.source.config) | storage | {"weights": self._weights.fingerprint}
+        return config_identity(plan.source.config) | storage | {"weights": self._weights.fingerprint}
 
     def swap(self, saving: bool, pairs: Pairs) -> None:
         """Copy blocks to the second tier or back, and wait."""
@@ -102,15 +107,29 @@ class Rank:
             self.crew.announce_input(kind, number)
             self.crew.group.broadcast(target, 0)
 
-    def check(self, folder: str | None) -> None:
-        """Raise unless `load` would take this folder."""
-        with self.crew.loading(folder, only_checking=True):
-            self._open(folder).check(self._weights.asked)
+    def check(self, folder: str | None, digest: str | None = None) -> str:
+        """Raise unless `load` would take this folder on every rank. Gives its weights' hash, which must be `digest`."""
+        self._checked = None
+        if digest:  # then the ranks can hash at the same time
+            with self.crew.loading(folder, digest, only_checking=True):
+                opened = self._open(folder, digest)
+        else:
+            opened = self._open(folder, None)
+            with self.crew.loading(folder, opened.digest, only_checking=True):
+                pass
+        self._checked = opened
+        return opened.digest
 
     def load(self, folder: str | None) -> None:
-        """Overwrite the weights, while no step runs. None stands for those of the start."""
-        with self.crew.loading(folder, only_checking=False):
-            weights = self._open(folder)
+        """Overwrite the weights with those that were checked, while no step runs. None stands for the start's."""
+        if not (self._checked and self._checked.folder == folder):
+            self.check(folder)
+        opened = self._checked
+        assert opened
+        self._checked = None
+        with self.crew.loading(folder, opened.digest, only_checking=False):
+            opened.check_unchanged()
+            weights = opened.weights
             weights.overwrite(self._weights)
             for runner in filter(None, (self.runner, self.predictor)):
                 runner.model.load(weights)
@@ -118,18 +137,27 @@ class Rank:
                 self.encoder.load(weights)
             self._kernels.backend.record().synchronize()
             self._weights = weights
+            opened.check_unchanged()
 
-    def _open(self, folder: str | None) -> Weights:
-        settings, source = self._plan.settings, self._plan.source
-        if folder is None and (settings.load_format == "dummy" or not source.folder):
-            return DummyWeights(self._kernels, settings.seed, self._plan.format)
-        if folder and source.config.quantized:
-            raise BatonError("A quantised checkpoint's weights cannot be replaced in place. Start new workers.")
-        path = Path(folder or source.folder or "")
-        config = source.config if folder is None else read_config(path)
-        if differing := differing_fields(_compared(config), _compared(source.config)):
-            raise BatonError(f"The model in {folder} differs from the one that is served in {differing}.")
-        return CheckpointWeights(self._kernels, path, config, settings.checkpoint_layout, self._plan.format)
+    def _open(self, folder: str | None, digest: str | None) -> OpenWeights:
+        opened = open_weights(self._plan, self._kernels, folder, digest)
+        opened.weights.check(self._weights.asked)
+        return opened
+
+    def _compare_with_gang(self) -> None:
+        """Each rank reads its own node's files, and only the first one's fingerprint is published."""
+        if not self.crew.group:
+            return
+        backend = self._kernels.backend
+        own = hashlib.sha256(json.dumps(self.fingerprint(), sort_keys=True).encode()).digest()
+        words = np.frombuffer(own, np.int32).copy()
+        gathered = backend.empty((self._plan.ranks, len(words)), "int32")
+        self.crew.group.all_gather(gathered, backend.upload(words))
+        hashes = backend.download(gathered)
+        if others := [rank for rank, row in enumerate(hashes) if not np.array_equal(row, hashes[0])]:
+            raise BatonError(
+                f"Rank {others[0]} has other weights or another config than rank 0. Give every node the same files."
+            )
 
     def _least(self, count: int) -> int:
         """Ranks that share requests share block numbers too."""
@@ -139,10 +167,6 @@ class Rank:
         counts = backend.empty((size, 1), "int32")
         self.crew.group.all_gather(counts, backend.upload(np.array([count], np.int32)))
         return int(backend.download(counts).min())
-
-
-def _compared(config: ModelConfig) -> dict[str, str]:
-    return {part.name: str(getattr(config, part.name)) for part in fields(config) if part.compare}
 
 
 def _count_blocks(plan: Plan, backend: Backend, block_bytes: int, card_share: float) -> int:

@@ -1,23 +1,28 @@
 """An ingress's view of the workers, and placement. A request costs two calls to the registry, whatever their number."""
 
 import asyncio
+import contextlib
 import dataclasses
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from batonserve.engine.blocks import extend_keys, root_key, salted_key
-from batonserve.messages import Record, WorkerReport, differing_fields
+from batonserve.errors import RequestError
+from batonserve.messages import Record, StartFailure, WorkerReport, differing_fields
 from batonserve.router.placement import Needs, Placement, Policy, place
 from batonserve.router.prefixes import KEY_BYTES
 from batonserve.router.registry import Claim, Member, Registry, RegistryError
 
 _CLAIM_TRIES = 3
+_READ_SECONDS = 0.5
 _GRACE_BEATS = 2
 """A worker has left once it is missing from the registry for longer than a restarted Redis needs to refill."""
 _HASHED_AT_ONCE = 8192
 """Tokens, after which the event loop gets a turn."""
+_OUTAGE_BEATS = 3
+"""Requests wait so long for a failure to pass, or for a failed change of weights to be turned back."""
 _ANY = Needs()
 _AWAITED = "those that no worker has yet"
 _log = logging.getLogger(__name__)
@@ -35,6 +40,8 @@ class Fleet:
         """The rest."""
         self.weights_serial = 0
         """New requests go only to weights that were loaded under it."""
+        self.start_failures: list[StartFailure] = []
+        self._outage_beats = 0
         self._weights = ""  # the commonest model fingerprint, which new requests get
         self._kinds: list[str] = []
         self._fingerprints: dict[str, dict[str, str]] = {}  # model fingerprint: its fields
@@ -50,6 +57,16 @@ class Fleet:
         kinds = [_kind(worker)] if worker and _kind(worker) not in self._kinds else self._kinds
         return f"fp_{hashlib.sha256(''.join(kinds).encode()).hexdigest()[:16]}"
 
+    @property
+    def problems(self) -> dict[str, str]:
+        """Why a replica cannot start, or a worker cannot load the weights that are wanted, by its name."""
+        return {failure.replica: failure.cause for failure in self.start_failures} | self._load_errors()
+
+    @property
+    def outage(self) -> str | None:
+        """Why no worker serves, if that has lasted and waiting will not cure it."""
+        return self._obstacle() if self._outage_beats > _OUTAGE_BEATS else None
+
     def want(self, weights_serial: int) -> None:
         if weights_serial != self.weights_serial:
             self.weights_serial, self._weights = weights_serial, _AWAITED
@@ -60,7 +77,9 @@ class Fleet:
         return self._reachable and worker not in self._absences
 
     def offers(self, needs: Needs) -> bool:
-        """Whether some worker might do, without asking the registry."""
+        """Whether some worker might do, without asking the registry. Also in an outage, for `place` to raise it."""
+        if self.outage and not needs.avoid:
+            return True
         return place(self.members, 1, 1, self.policy, self._definite(needs)) is not None
 
     async def refresh(self) -> None:
@@ -76,6 +95,13 @@ class Fleet:
         self.known |= listed
         self._tally()
 
+    async def catch_up(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Read from the registry for somebody who waits for an answer. If it is slow or away, what is known stands."""
+        if self._reachable:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_READ_SECONDS):
+                    await work()
+
     def age(self) -> None:
         """Call this once a heartbeat."""
         for worker in list(self._absences) if self._reachable else ():
@@ -84,6 +110,7 @@ class Fleet:
                 del self._absences[worker], self.known[worker]
         self.lost &= self.known.keys()
         self._tally()
+        self._outage_beats = self._outage_beats + 1 if self._obstacle() else 0
 
     def hear(self, report: WorkerReport, fingerprint: dict[str, str]) -> None:
         """Take in what a worker has said itself."""
@@ -114,7 +141,10 @@ class Fleet:
     async def place(
         self, attempt: str, record: Record, needs: Needs = _ANY, test: Callable[[Placement], bool] = bool
     ) -> Placement | None:
-        """Claim the best place, if there is one and it passes the `test`."""
+        """Claim the best place, if there is one and it passes the `test`.
+
+        Raises in an outage, but not for a request that only looks for a better worker than the one to `avoid`.
+        """
         known = len(record.tokens)
         to_generate = record.prompt_length + (record.params.max_tokens or 0) - known
         if self._reachable and not self.members:
@@ -128,11 +158,24 @@ class Fleet:
                 if placement is None:  # the registry may have restarted empty
                     merged = {member.report.id: member for member in (*self.members, *listed)}
                     placement = place(merged.values(), known, to_generate, self.policy, needs)
+                if placement is None and self.outage and not needs.avoid:
+                    raise RequestError(f"No worker can serve. {self.outage}", status=503)
                 if not (placement and test(placement)):
                     return None
                 if await self._claim(attempt, placement, insist=tried == _CLAIM_TRIES):
                     break
             return placement
+
+    def _load_errors(self) -> dict[str, str]:
+        errors = {member.report.id: member.report.weights_error for member in self.members}
+        return {worker: error[1] for worker, error in errors.items() if error and error[0] == self.weights_serial}
+
+    def _obstacle(self) -> str | None:
+        errors = self._load_errors()
+        if any(m.report.state in ("ready", "loading") and m.report.id not in errors for m in self.members):
+            return None
+        failed_starts = [failure.cause for failure in self.start_failures if failure.deployment != "ingress"]
+        return next(iter([*errors.values(), *failed_starts]), None)
 
     def _definite(self, needs: Needs) -> Needs:
         return needs if needs.weights else dataclasses.replace(needs, weights=self._weights)

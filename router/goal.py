@@ -77,10 +77,23 @@ Document = TypeVar("Document", Goal, Orders)
 async def agree(registry: Registry, ours: Document) -> Document:
     """The later of ours and the registry's, which then has it too."""
     name = type(ours).__name__.lower()
-    stored = await registry.agree(name, ours.revision, msgspec.json.encode(ours))
+    return _decode(await registry.agree(name, ours.revision, msgspec.json.encode(ours)), type(ours))
+
+
+async def read_chosen_weights(registry: Registry, model: str) -> Reload | None:
+    """For a worker that is starting. None if the registry cannot tell: the leading ingress then tells it later."""
+    try:
+        stored = await registry.read("goal")
+        return _decode(stored, Goal).weights.get(model, Reload()) if stored else None
+    except RegistryError:
+        return None
+
+
+def _decode(stored: bytes, kind: type[Document]) -> Document:
+    name = kind.__name__.lower()
     try:
         if (version := msgspec.json.decode(stored, type=_Document).version) != VERSION:
             raise RegistryError(f"its {name} has version {version}, and this release reads version {VERSION}")
-        return msgspec.json.decode(stored, type=type(ours))
+        return msgspec.json.decode(stored, type=kind)
     except msgspec.DecodeError as error:
         raise RegistryError(f"its {name} cannot be read: {error}") from None

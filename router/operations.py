@@ -65,7 +65,7 @@ class Operations:
             app.get(path, include_in_schema=False)(_page)
 
     async def cluster(self) -> Response:
-        await self._fleet.refresh()
+        await self._fleet.catch_up(self._fleet.refresh)
         steward = self._steward
         latency = {
             name: list(map(sum, zip(*(report.times[name].counts for report in steward.ingresses), strict=True)))
@@ -74,7 +74,8 @@ class Operations:
         body = {
             "model": self._model,
             "exact": is_exact(self._fleet.members),
-            "weights": steward.weights.folder,
+            "weights": steward.weights_folder,
+            "problems": [{"replica": name, "cause": cause} for name, cause in sorted(self._fleet.problems.items())],
             "registry": self._fleet.registry.kind,
             "workers": list(map(_describe, steward.workers)),
             "ingresses": [{"id": report.id, "streams": report.streams} for report in steward.ingresses],
@@ -85,7 +86,7 @@ class Operations:
         return json_response(body)
 
     async def config(self) -> Response:
-        await self._steward.confer()
+        await self._fleet.catch_up(self._steward.confer)
         return self._settings()
 
     async def configure(self, http: Request) -> Response:
@@ -110,7 +111,9 @@ class Operations:
     async def health(self) -> Response:
         """Healthy once the workers asked for have all joined, and from then on while any is left."""
         if self._awaited > 1:
-            await self._fleet.refresh()
+            await self._fleet.catch_up(self._fleet.refresh)
+        if outage := self._fleet.outage:
+            raise RequestError(f"No worker can serve. {outage}", status=503)
         wanted, workers = self._steward.orders.wanted, self._steward.workers
         awaited = min(self._awaited, wanted["prefill"] + wanted["decode"])
         if len(workers) < awaited or not any(worker.state in ("ready", "loading") for worker in workers):

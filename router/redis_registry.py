@@ -9,7 +9,7 @@ import msgspec
 import redis.asyncio
 import redis.exceptions
 
-from batonserve.messages import WorkerReport, encode
+from batonserve.messages import StartFailure, WorkerReport, encode
 from batonserve.router.prefixes import Changes
 from batonserve.router.registry import ATTENDANCE_SECONDS, CLAIM_SECONDS, Claim, Member, RegistryError
 
@@ -58,6 +58,16 @@ class RedisRegistry:
 
     async def agree(self, name: str, revision: int, document: bytes) -> bytes:
         return bytes(await self._run("agree", name, revision, document, int(self._lasting)))
+
+    async def read(self, name: str) -> bytes | None:
+        document: bytes | None = await self._run("read", name)
+        return document
+
+    async def set_failure(self, replica: str, failure: StartFailure | None, seconds: float) -> None:
+        await self._run("set_failure", replica, encode(failure) if failure else "", seconds)
+
+    async def failures(self) -> list[StartFailure]:
+        return [msgspec.msgpack.decode(failure, type=StartFailure) for failure in await self._run("failures")]
 
     async def aclose(self) -> None:
         await self._connection.disconnect()

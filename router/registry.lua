@@ -13,6 +13,8 @@
 --   leader     text  the ingress that plans
 --   attending  zset  ingress, by the time at which its report lapses
 --   ingresses  hash  ingress -> report
+--   failing    zset  replica that cannot start, by the time at which its failure lapses
+--   failures   hash  replica -> failure
 --   doc:NAME   hash  revision, document. Those of a named topic never expire
 --
 -- Shared keys last one TTL from the last report. A worker's own last two, so that a survivor finds them and can take
@@ -234,8 +236,30 @@ local function agree(name, revision, document, lasting)
   return call('HGET', key, 'document')
 end
 
+local function read(name) return call('HGET', prefix .. 'doc:' .. name, 'document') end
+
+local failing, causes = prefix .. 'failing', prefix .. 'failures'
+
+local function drop_failure(replica)
+  call('ZREM', failing, replica)
+  call('HDEL', causes, replica)
+end
+
+local function set_failure(replica, failure, seconds)
+  if failure == '' then return drop_failure(replica) end
+  call('ZADD', failing, now + seconds, replica)
+  call('HSET', causes, replica, failure)
+  local last = call('ZRANGE', failing, -1, -1, 'WITHSCORES')[2]
+  for _, key in ipairs({failing, causes}) do call('PEXPIRE', key, math.ceil((last - now) * 1000)) end
+end
+
+local function failures()
+  for _, replica in ipairs(call('ZRANGEBYSCORE', failing, '-inf', now)) do drop_failure(replica) end
+  return call('HVALS', causes)
+end
+
 local operations = {
   publish = publish, withdraw = bury, snapshot = snapshot, shortlist = shortlist, claim = claim,
-  attend = attend, agree = agree,
+  attend = attend, agree = agree, read = read, set_failure = set_failure, failures = failures,
 }
 return operations[operation](unpack(ARGV, 3, math.min(#ARGV, 9)))

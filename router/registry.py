@@ -13,7 +13,7 @@ from typing import Protocol
 
 import msgspec
 
-from batonserve.messages import WorkerReport
+from batonserve.messages import StartFailure, WorkerReport
 from batonserve.router.prefixes import Changes
 
 HEARTBEAT_SECONDS = 1.0
@@ -72,6 +72,14 @@ class Registry(Protocol):
     async def agree(self, name: str, revision: int, document: bytes) -> bytes:
         """Store a document unless one of that revision or a later is there. Gives the one that is there now."""
 
+    async def read(self, name: str) -> bytes | None:
+        """A document, if it is there."""
+
+    async def set_failure(self, replica: str, failure: StartFailure | None, seconds: float) -> None:
+        """Keep for so long why a replica has not started. None takes it back."""
+
+    async def failures(self) -> list[StartFailure]: ...
+
 
 @dataclass
 class _Entry:
@@ -94,6 +102,7 @@ class MemoryRegistry:
         self._entries: dict[str, _Entry] = {}
         self._ingresses: dict[str, tuple[float, bytes]] = {}  # expiry and report, the longest in attendance first
         self._documents: dict[str, tuple[int, bytes]] = {}
+        self._failures: dict[str, tuple[float, StartFailure]] = {}  # with their expiry
 
     async def publish(self, report: WorkerReport, arrivals: list[str], changes: Changes | None = None) -> bool:
         entry = self._entries.setdefault(report.id, _Entry(report))
@@ -144,3 +153,17 @@ class MemoryRegistry:
         if name not in self._documents or self._documents[name][0] < revision:
             self._documents[name] = revision, document
         return self._documents[name][1]
+
+    async def read(self, name: str) -> bytes | None:
+        return self._documents[name][1] if name in self._documents else None
+
+    async def set_failure(self, replica: str, failure: StartFailure | None, seconds: float) -> None:
+        if failure:
+            self._failures[replica] = self._clock() + seconds, failure
+        else:
+            self._failures.pop(replica, None)
+
+    async def failures(self) -> list[StartFailure]:
+        now = self._clock()
+        self._failures = {replica: entry for replica, entry in self._failures.items() if entry[0] > now}
+        return [failure for _, failure in self._failures.values()]

@@ -71,6 +71,14 @@ class Steward:
     def weights(self) -> Reload:
         return self._weights(self.goal)
 
+    @property
+    def weights_folder(self) -> str | None:
+        """The one that is served in place of the start's. A choice that was made for another start is void."""
+        chosen = self.weights
+        workers = self.workers
+        is_void = workers and not any(chosen.for_start(worker.start_digest).folder for worker in workers)
+        return None if is_void else chosen.folder
+
     def declare(self, user_config: object) -> None:
         """Take in the Serve config's live settings. The first call starts the steward."""
         try:
@@ -102,13 +110,13 @@ class Steward:
 
     async def update_weights(self, folder: str | None, seconds: float) -> None:
         """None stands for the weights of the start. After a failure, the cluster goes back to those that it had."""
-        if folder:
-            await rollout.inspect(self.dispatcher, folder)
+        checked = await rollout.check_weights(self.dispatcher, folder, seconds)
         before = ours = Reload()
 
         def forward(goal: Goal) -> Goal:
             nonlocal before, ours
-            before, ours = self._weights(goal), Reload(goal.revision + 1, folder)
+            before = self._weights(goal)
+            ours = msgspec.structs.replace(checked, serial=goal.revision + 1)
             return self._with_weights(goal, ours, "An operator changed the weights")
 
         def back(goal: Goal) -> Goal:
@@ -185,6 +193,7 @@ class Steward:
             self.meter.scaling = self.dispatcher.triage.scaling = self.goal.scaling
             self._leading = leader == own.id
             fleet.want(self.weights.serial)
+            fleet.start_failures = await self._registry.failures()
         self._conferred.set()
 
     async def _revise(self, revise: Callable[[Goal], Goal]) -> None:

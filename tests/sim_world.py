@@ -82,6 +82,8 @@ class Node:
         engine = engine_over(self.device, rows, seats, world.chance(0.8), world.chance(0.7))
         plan = SimpleNamespace(settings=SETTINGS, dimensions=SimpleNamespace(max_rows=rows, max_seqs=seats))
         plan.min_remote_tokens, plan.ranks, plan.rank = 4, 1, 0
+        plan.chosen_weights = messages.Reload()
+        plan.start_digest = str(weights)
         reads = Reads(world, self.name, self.device)
         self.worker = Worker(plan, role, engine, Probe("n", True, 1.0), reads, self.name, self.post, self.wake)
         self.inbound, self.outbound, self.mail, self.departed, self.feed = {}, {}, [], [], PrefixFeed()

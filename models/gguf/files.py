@@ -2,12 +2,21 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from batonserve.errors import BatonError
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _ON_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+)|/(.+\.gguf))", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class HubFiles:
+    name: str
+    """As OWNER/REPOSITORY/FILE, which needs no listing to be found again."""
+    commit: str
+    files: list[Path]
 
 
 def shards(name: str) -> list[str]:
@@ -45,35 +54,40 @@ def names_hub_file(model: str) -> bool:
     return bool(_ON_HUB.fullmatch(model))
 
 
-def on_hub(model: str) -> list[Path] | None:
+def on_hub(model: str, revision: str | None) -> HubFiles | None:
     """Download one model's files and no others. None for a plain repository that has no GGUF model."""
     import huggingface_hub
 
     repository, tag, file = found.groups() if (found := _ON_HUB.fullmatch(model)) else (model, None, None)
     try:
         if not file:
-            names = _models(_list(repository))
+            names = _models(_list(repository, revision))
             if not (names or tag):
                 return None
             file = _only(_tagged(names, tag, repository), model, f"Name one, as {repository}:TYPE or {repository}/FILE")
-        return [Path(huggingface_hub.hf_hub_download(repository, name)) for name in shards(file)]
+        first, *later = shards(file)
+        path = Path(huggingface_hub.hf_hub_download(repository, first, revision=revision))
+        commit = path.parents[first.count("/")].name  # a branch may move between two shards
+        others = [Path(huggingface_hub.hf_hub_download(repository, name, revision=commit)) for name in later]
+        return HubFiles(f"{repository}/{first}", commit, [path, *others])
     except BatonError:
         raise
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        raise hub_error(model, error) from error
+        raise hub_error(model, revision, error) from error
 
 
-def hub_error(model: str, error: Exception) -> BatonError:
+def hub_error(model: str, revision: str | None, error: Exception) -> BatonError:
     cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
-    return BatonError(f"{model} is not a folder, and could not be fetched from the Hugging Face hub: {cause}")
+    which = f" at the revision {revision}" if revision else ""
+    return BatonError(f"{model} is not a folder, and could not be fetched from the Hugging Face hub{which}: {cause}")
 
 
-def _list(repository: str) -> list[str]:
+def _list(repository: str, revision: str | None) -> list[str]:
     """Without the hub, what was downloaded from it before."""
     from huggingface_hub import constants, list_repo_files
 
     try:
-        return list(list_repo_files(repository))
+        return list(list_repo_files(repository, revision=revision))
     except Exception:
         snapshots = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
         if names := [str(file.relative_to(root)) for root in snapshots.glob("*") for file in root.rglob("*")]:

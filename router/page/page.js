@@ -74,6 +74,8 @@ function showChart(name) {
 function show(cluster) {
   const streams = cluster.ingresses.reduce((sum, ingress) => sum + ingress.streams, 0);
   byId("summary").textContent = `${cluster.model} · ${cluster.exact ? "exact" : "not exact"} · ${streams} streams`;
+  byId("problems").replaceChildren(...cluster.problems.map(({ replica, cause }) =>
+    element("li", {}, element("b", {}, replica), `: ${cause}`)));
   readings.push(cluster.latency);
   if (readings.length > SECONDS_SHOWN) readings.shift();
   ["prefill", "decode"].forEach((role) => showPool(role, cluster));

@@ -245,11 +245,10 @@ class Assign(_Message):
 
 
 class Inspect(_Message):
-    """Say whether the weights in this folder could be loaded."""
+    """Say whether the adapter in this folder could be loaded."""
 
     folder: str
     digest: str | None = None
-    """With it, they are an adapter's."""
 
 
 class Inspected(_Message):
@@ -262,6 +261,39 @@ class Reload(_Message):
 
     serial: int = 0
     folder: str | None = None
+    digest: str | None = None
+    """The hash that the folder's weights had when they were checked."""
+    starts: tuple[str, ...] = ()
+    """The hashes of the start's weights that these replace. Empty for any."""
+
+    def for_start(self, start_digest: str | None) -> "Reload":
+        """What it means to a worker with this start. A topic outlives a cluster, which may start on other weights."""
+        if self.folder and (not self.starts or start_digest in self.starts):
+            return self
+        return Reload(self.serial, None, start_digest)
+
+
+class CheckWeights(_Message):
+    """Hash the weights in this folder, or those of the start, and see that they fit. The report has the result."""
+
+    ticket: str
+    folder: str | None
+
+
+class WeightsCheck(msgspec.Struct, frozen=True):
+    ticket: str
+    digest: str | None = None
+    error: str | None = None
+
+
+class StartFailure(msgspec.Struct, frozen=True):
+    """Why a replica has not started, as it tells the registry."""
+
+    replica: str
+    deployment: str
+    cause: str
+    weights_serial: int = 0
+    """Of the weights that it was after."""
 
 
 class Outputs(_Message):
@@ -383,6 +415,10 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     weights_serial: int = 0
     weights_error: tuple[int, str] | None = None
     """Why it has not loaded the weights of that serial."""
+    weights_check: WeightsCheck | None = None
+    """The last that it has made."""
+    start_digest: str = ""
+    """The hash of the weights of the start."""
     ranks: int = 1
     """In its gang."""
     rank: int = 0
@@ -390,7 +426,9 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     data_parallel: bool = False
 
 
-_ToWorker = Resume | Cancel | Recall | Stay | Ping | Drain | Assign | Inspect | Reload | Prefill | Release
+_ToWorker = (
+    Resume | Cancel | Recall | Stay | Ping | Drain | Assign | Inspect | CheckWeights | Reload | Prefill | Release
+)
 Message = _ToWorker | Outputs | Ahead | Refused | Recalled | Shed | Pong | Inspected | Offer | Released
 
 encode = msgspec.msgpack.Encoder().encode

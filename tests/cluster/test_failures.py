@@ -198,14 +198,14 @@ def test_a_prefill_and_then_a_decode_worker_drain_under_streams_and_cancels(serv
 def test_with_no_worker_left_a_stream_ends_with_an_error_event(checkpoints, tmp_path):
     folder = shutil.copytree(checkpoints.chatty(), tmp_path / "model")
     schema = {"type": "array", "items": SCHEMA, "minItems": 100}
-    with Served(folder, "--device", "cpu", "--prefill", 0, "--max-waiting-time", 5) as served:
+    with Served(folder, "--device", "cpu", "--prefill", 0) as served:
         (worker,) = served.workers()
         weights = min(folder.glob("*.safetensors"))
         hidden = weights.rename(tmp_path / "hidden")  # so that no replacement can start
         stream = served.complete("a", True, seed=1, max_tokens=2000, guided_json=schema)
         next(stream)
         os.kill(worker["pid"], signal.SIGKILL)
-        with pytest.raises(openai.APIError, match="was available for 5 s"):
+        with pytest.raises(openai.APIError, match="No worker can serve"):
             list(stream)
         assert served.http.get("/health").status_code == 503
         hidden.rename(weights)

@@ -56,7 +56,7 @@ def test_a_folder_of_several_is_refused_and_one_with_safetensors_is_a_checkpoint
 
 
 def test_names_on_the_hub_fetch_one_model_s_files(model, tmp_path, monkeypatch):
-    def download(repository, name):
+    def download(repository, name, revision):
         fetched.append(name)
         return tmp_path / name
 
@@ -64,7 +64,9 @@ def test_names_on_the_hub_fetch_one_model_s_files(model, tmp_path, monkeypatch):
     write(tmp_path / "m-F16.gguf", *model)
     write(tmp_path / "Q4_K_M/m-Q4_K_M.gguf", *model, split_max_tensors=20)
     names = [str(file.relative_to(tmp_path)) for file in sorted(tmp_path.rglob("*.gguf"))]
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: [*names, "mmproj-F16.gguf", "README.md"])
+    monkeypatch.setattr(
+        huggingface_hub, "list_repo_files", lambda _, revision: [*names, "mmproj-F16.gguf", "README.md"]
+    )
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     for spelling, wanted in {":q4_k_m": names[:2], f"/{names[1]}": names[:2], ":F16": ["m-F16.gguf"]}.items():
         fetched = []

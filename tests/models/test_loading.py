@@ -75,8 +75,8 @@ def test_a_model_that_is_not_there(model, message):
 def test_the_weights_are_of_the_config_s_commit_though_the_branch_moves(folder, tmp_path, monkeypatch):
     old, new = (shutil.copytree(folder, tmp_path / commit) for commit in ("c0", "c1"))
     branch = chain([old], repeat(new))
-    monkeypatch.setattr("huggingface_hub.file_exists", lambda *_: True)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, file: next(branch) / file)
+    monkeypatch.setattr("huggingface_hub.file_exists", lambda *_, **__: True)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, file, **__: next(branch) / file)
     monkeypatch.setattr(
         "huggingface_hub.snapshot_download", lambda _, revision, **__: tmp_path / revision if revision else next(branch)
     )
