@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from batonserve.errors import BatonError
+from batonserve.models.checkpoint import hub_weight_patterns
 from batonserve.models.config import ModelConfig, parse_config, read_config
 from batonserve.models.gguf.files import hub_error, names_hub_file, on_disk, on_hub
 from batonserve.models.gguf.folder import describe
@@ -55,7 +56,7 @@ def find_model(model: str, dummy: bool, weights: bool = True, revision: str | No
         return _read(describe(found.files), found.name, found.commit)
     source = _read(folder, model, commit)
     if weights and not dummy:
-        download(model, [*SMALL_FILES, "model*.safetensors", "model_state*.pdparams"], commit)
+        download(model, [*SMALL_FILES, *hub_weight_patterns(model, folder)], commit)
     return source
 
 
