@@ -14,6 +14,7 @@ from batonserve.bench.inputs import scattered_batch
 from batonserve.bench.limits import Ceilings, expert_size, graph_seconds, sizes_but_experts
 from batonserve.engine.plan import Plan
 from batonserve.errors import BatonError
+from batonserve.kernels.batch import LayerCache
 from batonserve.kernels.experts import Groups
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor, nbytes
@@ -79,7 +80,7 @@ def time_steps(plan: Plan, kernels: Kernels, sizes: Sequence[int], context: int)
         Decoder(config, kernels, DummyWeights(kernels, 0)),
         max(sizes) * context // plan.dimensions.block_size,
     )
-    cache = [kernels.normal((blocks, *plan.block_shape), key, 1.0) for key in range(config.layers)]
+    cache = [LayerCache(kernels.normal((blocks, *plan.block_shape), key, 1.0)) for key in range(config.layers)]
 
     def measure(sequences: int) -> dict[str, Any]:
         batch, picked = (

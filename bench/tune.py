@@ -13,6 +13,7 @@ from batonserve.bench import tune_bursts
 from batonserve.bench.inputs import COLD_BYTES, gpu_kernels, scattered_batch
 from batonserve.bench.limits import graph_seconds, seconds
 from batonserve.engine.plan import Plan
+from batonserve.kernels.batch import LayerCache
 from batonserve.kernels.gpu import tiles
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.gpu.tiles import Choice, Tile
@@ -82,7 +83,7 @@ class Steps:
             min(_CONTEXT, plan.dimensions.max_length) // plan.dimensions.block_size * plan.dimensions.block_size
         )
         blocks = plan.dimensions.max_seqs * self._context // plan.dimensions.block_size
-        self._cache = [kernels.normal((blocks, *plan.block_shape), key, 1.0) for key in range(_LAYERS)]
+        self._cache = [LayerCache(kernels.normal((blocks, *plan.block_shape), key, 1.0)) for key in range(_LAYERS)]
 
     def seconds(self, rows: int) -> float:
         kernels, backend = self._kernels, self._kernels.backend

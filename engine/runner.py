@@ -13,7 +13,7 @@ from batonserve.engine.editor import Editor
 from batonserve.engine.scheduler import Step
 from batonserve.engine.sequence import Sequence
 from batonserve.kernels.backend import Event
-from batonserve.kernels.batch import Batch
+from batonserve.kernels.batch import Batch, LayerCache
 from batonserve.kernels.draws import RESULT_WORDS, pack_given
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor
@@ -70,7 +70,7 @@ class Runner:
         ]
         self._launched = 0, False  # the last step's rows, and whether it is mixed
         self._followed: deque[Event] = deque()
-        self._cache: list[Tensor] = []
+        self._cache: list[LayerCache] = []
         self._trunks: dict[tuple[int, bool], Callable[[], None]] = {}
         self._heads: dict[int, Callable[[], None]] = {}
         self._samplers: dict[int, Callable[[], None]] = {}
@@ -86,7 +86,7 @@ class Runner:
         for rows, mixed in self._trunk_sizes():
             self._layout.pack_rows(words.array, rows, [], nothing, nothing, [])
             self._backend.copy(self._words, words)
-            self.model.rehearse(self._layout.batch(self._words, rows, mixed), self._results, block)
+            self.model.rehearse(self._layout.batch(self._words, rows, mixed), self._results, LayerCache(block))
             self._backend.record().synchronize()
         for count in self._decode_sizes:
             self._head(count)
@@ -96,7 +96,7 @@ class Runner:
         self._backend.record().synchronize()
 
     def attach(self, cache: Tensor, capture: bool) -> None:
-        self._cache = [cache[layer] for layer in range(len(cache))]
+        self._cache = [LayerCache(cache[layer]) for layer in range(len(cache))]
         if capture:
             record = self._backend.capture
             self._trunks = {size: record(functools.partial(self._trunk, *size)) for size in self._trunk_sizes()}

@@ -1,13 +1,14 @@
 """One step's inputs as one buffer of int32 words, so that a step costs one copy and a graph can hold its addresses.
 
-    header | draws | picked rows | their positions | tokens | positions | tables | partials | lists ...
+    header | draws | picked rows | their positions | tokens | positions | partials | tables ... | lists ...
 
-Up to `tokens` the offsets are fixed; the four per-row arrays have the step's padded length; the lists (block tables,
-query tiles, key segments) are as long as they need to be, and are found through offsets.
+Up to `tokens` the offsets are fixed; the per-row arrays have the step's padded length, and there is one `tables` for
+each cache group; the lists (block tables, query tiles, key segments) are as long as they need to be, and are found
+through offsets.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -33,6 +34,21 @@ class Batch:
     """For a decoding row, the index of its first segment's partial result."""
     mixed: bool
     """Whether any sequence may have more than one row."""
+    group_tables: tuple[Tensor, ...] = ()
+    """The `tables` of each cache group."""
+
+    def for_group(self, group: int) -> "Batch":
+        """As that cache group's layers see it."""
+        return replace(self, tables=self.group_tables[group]) if group else self
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """One layer's part of the KV cache."""
+
+    blocks: Tensor
+    group: int = 0
+    """Whose block tables lead to them."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +81,7 @@ class BatchLayout:
     """Tokens of one sequence that prefill attention takes together."""
     segment: int
     """Keys that decode attention takes together."""
+    groups: int = 1
 
     @property
     def max_segments(self) -> int:
@@ -72,13 +89,13 @@ class BatchLayout:
 
     @property
     def words(self) -> int:
-        tables = self.max_seqs * -(-self.max_length // self.block_size)
+        tables = self.groups * self.max_seqs * -(-self.max_length // self.block_size)
         tiles = self.max_rows // self.tile_tokens + self.max_seqs
         return self._row_offsets(self.max_rows)[-1] + tables + 2 * (tiles + self.max_segments)
 
     def batch(self, words: Tensor, rows: int, mixed: bool) -> Batch:
-        tokens, positions, tables, partials = (words[at : at + rows] for at in self._row_offsets(rows)[:-1])
-        return Batch(words, tokens, positions, tables, partials, mixed)
+        tokens, positions, partials, *tables = (words[at : at + rows] for at in self._row_offsets(rows)[:-1])
+        return Batch(words, tokens, positions, tables[0], partials, mixed, tuple(tables))
 
     def draws(self, words: Tensor, count: int) -> Draws:
         options, rows, positions, _ = self._draw_offsets()
@@ -96,17 +113,20 @@ class BatchLayout:
         """Write a step padded to `rows`, and return the words used.
 
         Sequence `i` has `counts[i]` tokens from position `starts[i]`. Sequences with one token come first.
+        `tables` has each sequence's block tables in turn, one for each cache group.
         """
-        tokens_at, positions_at, tables_at, partials_at, end = self._row_offsets(rows)
+        tokens_at, positions_at, partials_at, *tables_at, end = self._row_offsets(rows)
         live = len(tokens)
         first_rows = np.cumsum(counts) - counts
         words[tokens_at:end] = 0
         words[tokens_at : tokens_at + live] = tokens
         words[positions_at : positions_at + live] = np.repeat(starts, counts) + _count_up(counts)
-        words[positions_at + live : tables_at] = -1
+        words[positions_at + live : partials_at] = -1
 
         lengths = np.fromiter(map(len, tables), np.int64, len(tables)) // 4
-        words[tables_at : tables_at + live] = np.repeat(end + np.cumsum(lengths) - lengths, counts)
+        offsets = (end + np.cumsum(lengths) - lengths).reshape(-1, self.groups)
+        for group, at in enumerate(tables_at):
+            words[at : at + live] = np.repeat(offsets[:, group], counts)
         end = _append(words, end, np.frombuffer(b"".join(tables), np.int32))
 
         # Both lists put the longest work first, so that the GPU's last wave is made of short items.
@@ -141,7 +161,7 @@ class BatchLayout:
 
     def _row_offsets(self, rows: int) -> list[int]:
         first = self._draw_offsets()[-1]
-        return [first + index * _aligned(rows) for index in range(5)]
+        return [first + index * _aligned(rows) for index in range(4 + self.groups)]
 
 
 def _aligned(words: int) -> int:

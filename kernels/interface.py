@@ -56,6 +56,7 @@ class Dimensions:
     max_length: int
     kv_codes: DType | None = None
     """int8 or float8, if the cache is quantised."""
+    cache_groups: int = 1
 
     @property
     def kv_dtype(self) -> DType:
@@ -68,7 +69,8 @@ class Dimensions:
         return 2, self.kv_heads, self.block_size + scale_rows, self.head_size
 
     def layout(self, tile_tokens: int, segment: int) -> BatchLayout:
-        return BatchLayout(self.max_rows, self.max_seqs, self.max_length, self.block_size, tile_tokens, segment)
+        limits = self.max_rows, self.max_seqs, self.max_length
+        return BatchLayout(*limits, self.block_size, tile_tokens, segment, self.cache_groups)
 
 
 class Kernels(ABC):
@@ -218,8 +220,8 @@ class Kernels(ABC):
     def edit(self, logits: Tensor, edits: Edits, out: Tensor) -> None:
         """Copy the rows that `edits` names to `out`, in float32. Tokens that the mask forbids become -inf.
 
-        Then, for each entry, a repeated token's logit is divided by the penalty if it is positive and multiplied by
-        it if not, and the shift is added. Last, the leading rows that have shapes are changed as `shapes.py` describes.
+        Then, for each entry, the token's logit is divided by the penalty if it is positive and multiplied by it if
+        not, and the shift is added. Last, the leading rows that have shapes are changed as `shapes.py` describes.
         """
 
     @abstractmethod

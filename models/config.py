@@ -7,6 +7,7 @@ from pathlib import Path
 
 from batonserve.errors import BatonError
 from batonserve.models.architectures import Json, count, find_architecture
+from batonserve.models.cache_spec import CacheSpec
 from batonserve.models.paddleformers_files import complete_config
 from batonserve.models.quantized.formats import Stored, read_stored
 from batonserve.models.rope import Rope, read_rope
@@ -71,6 +72,11 @@ class ModelConfig:
     quantized: Stored | None = None
     predicts: bool = field(default=False, compare=False)
     """Whether it comes with ERNIE's head for the token after next."""
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        """Of each layer."""
+        return [CacheSpec.for_window(window) for window in self.windows or (0,) * self.layers]
 
     @property
     def products(self) -> dict[str, tuple[int, int]]:

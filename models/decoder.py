@@ -7,7 +7,7 @@ runs the rest, for the rows that sample. All activations live in buffers made on
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from batonserve.kernels.batch import Batch
+from batonserve.kernels.batch import Batch, LayerCache
 from batonserve.kernels.interface import Kernels, Matrix
 from batonserve.kernels.tensor import Tensor
 from batonserve.models.adapters import AdapterSlots
@@ -90,12 +90,12 @@ class Decoder:
         self._parameters = read_parameters(self.config, self._kernels, weights, self.ranks.shard, self._mixtures)
 
     def trunk(
-        self, batch: Batch, results: Tensor, cache: list[Tensor], stored: Callable[[int], None] = lambda _: None
+        self, batch: Batch, results: Tensor, cache: list[LayerCache], stored: Callable[[int], None] = lambda _: None
     ) -> None:
         """`stored` is told how many layers' KV has been queued."""
         self._run(range(self.config.layers), batch, results, cache, stored)
 
-    def rehearse(self, batch: Batch, results: Tensor, block: Tensor) -> None:
+    def rehearse(self, batch: Batch, results: Tensor, block: LayerCache) -> None:
         """A trunk of padding with one layer of each kind, which is enough to make every kernel compile."""
         kinds, last = {layer.kind: index for index, layer in enumerate(self._parameters.layers)}, self.config.layers - 1
         cache = [block] * (self.config.layers + (self._routes.layers if self._routes else 0))
@@ -121,7 +121,7 @@ class Decoder:
         layers: Sequence[int],
         batch: Batch,
         results: Tensor,
-        cache: list[Tensor],
+        cache: list[LayerCache],
         stored: Callable[[int], None],
     ) -> None:
         kernels, ranks, rows = self._kernels, self.ranks, self._all_rows.first(len(batch.tokens))
@@ -133,7 +133,9 @@ class Decoder:
             if ranks.shard.size == 1:
                 stored(index + 1)
             rule = self._parameters.layers[index].window, self.config.attention_cap
-            kernels.attention(rows.qkv, cache[index], batch, ranks.part(rows.attended), *rule)
+            kernels.attention(
+                rows.qkv, cache[index].blocks, batch.for_group(cache[index].group), ranks.part(rows.attended), *rule
+            )
             ranks.join(rows.attended)
             if ranks.shard.size > 1:  # only now is it known that every rank has stored its heads
                 stored(index + 1)
@@ -142,7 +144,8 @@ class Decoder:
             choices = self._after_attention(index, rows, batch.positions)
             if self._routes and choices and (experts := self.config.experts):
                 extra, at = self._routes.place(experts.layers.index(index))
-                kernels.store_choices(choices, experts.top_k, batch, cache[extra - self._routes.layers], at)
+                kept = cache[extra - self._routes.layers]
+                kernels.store_choices(choices, experts.top_k, batch.for_group(kept.group), kept.blocks, at)
         if self._routes:
             ranks.meet()
 
@@ -152,11 +155,19 @@ class Decoder:
         if self.marks and self.config.vision:
             self._kernels.overlay(self.marks.features, self.marks.feature_rows[: len(out)], out)
 
-    def _store(self, index: int, rows: _Activations, update: Tensor | None, batch: Batch, cache: Tensor) -> None:
+    def _store(self, index: int, rows: _Activations, update: Tensor | None, batch: Batch, cache: LayerCache) -> None:
         layer, turns = self._parameters.layers[index], self.marks.turns if self.marks else None
         self._add_norm(rows, update, layer.attention_gain)
         self._product(rows.normed, layer.qkv, rows.qkv, (index, "qkv"))
-        self._kernels.rope_store(rows.qkv, layer.head_gains, self.config.epsilon, self._rotations, batch, cache, turns)
+        self._kernels.rope_store(
+            rows.qkv,
+            layer.head_gains,
+            self.config.epsilon,
+            self._rotations,
+            batch.for_group(cache.group),
+            cache.blocks,
+            turns,
+        )
 
     def _after_attention(self, index: int, rows: _Activations, positions: Tensor | None) -> Tensor | None:
         """Leaves the MLP's output in `update`, for the next norm to add. Gives the choice of experts, if any."""

@@ -6,7 +6,7 @@ final norm and unembedding, and its KV is one more layer of the model's cache.
 
 from dataclasses import replace
 
-from batonserve.kernels.batch import Batch
+from batonserve.kernels.batch import Batch, LayerCache
 from batonserve.kernels.tensor import Tensor
 from batonserve.models.decoder import Decoder
 from batonserve.models.parameters import read_layer
@@ -33,7 +33,7 @@ class Predictor(Decoder):
         bias = weights.read({"model.mtp_linear_proj.0.bias": (hidden,)}) if self.config.output_bias else None
         self._projection = self._kernels.matrix(weight, bias)
 
-    def extend(self, batch: Batch, results: Tensor, cache: Tensor) -> None:
+    def extend(self, batch: Batch, results: Tensor, cache: LayerCache) -> None:
         """Store the KV of the step that the target has just taken. The `batch` has each row's next token."""
         rows, theirs = (model._all_rows.first(len(batch.tokens)) for model in (self, self._target))
         self._fuse(batch, results, theirs.residual, theirs.update, rows.residual)

@@ -14,7 +14,7 @@ from batonserve.engine.scheduler import Step
 from batonserve.engine.sequence import Sequence
 from batonserve.engine.speculation.draft_model import draw_ahead
 from batonserve.engine.speculation.drafter import Drafter, Drafts, Lengths
-from batonserve.kernels.batch import Batch
+from batonserve.kernels.batch import Batch, LayerCache
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor
 from batonserve.models.predictor import Predictor
@@ -24,7 +24,7 @@ class PredictingHead(Drafter):
     def __init__(self, rank: Rank, kernels: Kernels) -> None:
         assert rank.predictor and isinstance(rank.predictor.model, Predictor)
         self._runner, self._model, self._backend = rank.predictor, rank.predictor.model, kernels.backend
-        self._cache = rank.cache[rank.runner.model.config.layers]
+        self._cache = LayerCache(rank.cache[rank.runner.model.config.layers])
         self._words = self._backend.zeros((kernels.dimensions.max_rows,), "int32")
         self._staging = [self._backend.pinned(self._words.shape, "int32") for _ in "ab"]
         self._step = Step()
