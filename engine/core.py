@@ -12,7 +12,7 @@ from batonserve.engine.logprobs import pack, prompt_pieces
 from batonserve.engine.rank import Rank
 from batonserve.engine.runner import Flight
 from batonserve.engine.scheduler import Scheduler, Step
-from batonserve.engine.sequence import Sequence
+from batonserve.engine.sequence import Sequence, State
 from batonserve.engine.speculation.speculator import Speculator
 from batonserve.engine.steering import Steering
 from batonserve.engine.supplies.supplier import Supplier
@@ -21,6 +21,13 @@ from batonserve.errors import RequestError
 from batonserve.kernels import draws
 from batonserve.kernels.interface import Kernels
 from batonserve.messages import Failure, Opening, Output, Prefill, Record
+
+NOT_FINITE = Failure(
+    "The model's logits are not finite (NaN or infinite): its activations overflow, or its weights are damaged. "
+    "If it runs in float16, serve it with --dtype bfloat16.",
+    "non_finite_logits",
+    status=500,
+)
 
 
 def fingerprint_digest(fingerprint: dict[str, str]) -> str:
@@ -150,6 +157,8 @@ class Engine:
             score = Output("", sequence.tokens[position + 1])
             _read_logprobs(score, result, sequence.prompt_logprobs or 0)
             sequence.scores += pack(score)
+        not_finite = np.flatnonzero(results[:, draws.NOT_FINITE]).tolist()
+        unscorable = self._end_unscorable(step, not_finite)
         routes = self._routes(step)  # before an answer that ends gives up its blocks
         outputs = self.scheduler.complete(step, results[: len(step.drawing), draws.TOKEN].tolist())
         self.on_progress(step, len(self.cache))
@@ -173,14 +182,31 @@ class Engine:
             for (row, sequence), logprob in zip(flight.steered, logprobs, strict=True):
                 if (output := outputs[row]) and (mirostat := sequence.mirostat):
                     output.mu = mirostat.learn(logprob)
-        for row, error in flight.failures.items():
+        failures = {
+            row: Failure(f"The grammar failed during the answer: {error}.", "invalid_grammar")
+            for row, error in flight.failures.items()
+        }
+        failures |= {row: NOT_FINITE for row in not_finite if row < len(step.drawing)}
+        for row in sorted(failures):
             if output := outputs[row]:
                 output.finish = "stop"
-                output.error = Failure(f"The grammar failed during the answer: {error}.", "invalid_grammar")
+                output.error = failures[row]
                 self.scheduler.remove(step.sequences[step.drawing[row]])
                 while (row := row + 1) in step.guesses:
                     outputs[row] = None
-        return [output for output in outputs if output]
+        return unscorable + [output for output in outputs if output]
+
+    def _end_unscorable(self, step: Step, not_finite: list[int]) -> list[Output]:
+        """End the sequences whose prompts these rows of the results score, though they may have drawn no token yet."""
+        errors = []
+        for row in not_finite:
+            if 0 <= row - len(step.drawing) < len(step.scoring):
+                index, _ = step.scoring[row - len(step.drawing)]
+                sequence = step.sequences[index]
+                if sequence.state is not State.DONE:
+                    self.scheduler.remove(sequence)
+                    errors.append(Output(sequence.id, 0, "stop", error=NOT_FINITE, position=len(sequence.tokens)))
+        return errors
 
     def _routes(self, step: Step) -> dict[int, np.ndarray]:
         """By the rows that drew: the experts of the token before, or of the whole prompt."""

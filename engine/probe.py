@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 
 from batonserve.engine.core import Engine
+from batonserve.errors import BatonError
 from batonserve.messages import Record, encode
 from batonserve.sampling_params import SamplingParams
 
@@ -29,6 +30,8 @@ def probe(engine: Engine) -> Probe:
         params = SamplingParams(seed=0, max_tokens=count, logprobs=min(20, dimensions.vocabulary))
         outputs = list(engine.run([engine.prepare("probe", Record(tokens, len(tokens), params))]))
         scheduler.forget()
+        if error := outputs[-1].error:
+            raise BatonError(f"The model failed on a trial prompt. {error.message}")
         return [(output.token, output.logprob, output.top) for output in outputs]
 
     decoded = run(prompt[:-1], 2) if length else []

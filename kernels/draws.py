@@ -18,7 +18,9 @@ DRAW_WORDS = 8
 
 # The words of a result. The likeliest token has rank 1, and among equals the lower id comes first.
 TOKEN, LOGPROB, RANK, TOP_TOKENS, TOP_LOGPROBS = 0, 1, 2, 3, 3 + MAX_LOGPROBS
-RESULT_WORDS = 3 + 2 * MAX_LOGPROBS
+NOT_FINITE = 3 + 2 * MAX_LOGPROBS
+"""1 if any of the row's logits is NaN or infinite. Its token is in the vocabulary even so, for the next step."""
+RESULT_WORDS = NOT_FINITE + 1
 
 # The multipliers of MurmurHash3's 32-bit finaliser, which both kernel sets use as their hash.
 MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35

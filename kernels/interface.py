@@ -205,6 +205,7 @@ class Kernels(ABC):
 
         `gains` ([2, head_size]) first normalises each head of Q and K. Element `i` of a head turns with element
         `i + head_size / 2`. A row of `rotations` is [cosines | sines], in float32. Position or `turns` picks it.
+        A key or value that is not finite must spoil the attention of no row but those that see it.
         """
 
     @abstractmethod

@@ -28,10 +28,10 @@ def _float8(value: np.float32) -> int:
 
 @compiled
 def round_run(values: np.ndarray, codes: np.ndarray, is_float: bool) -> np.float32:
-    """Fill `codes`, which are bytes, and give their scale."""
+    """Fill `codes`, which are bytes, and give their scale. Codes cannot hold NaN, so the scale does."""
     peak = np.float32(1e-30)
     for value in values:
-        peak = max(peak, abs(value))
+        peak = np.maximum(peak, abs(value))
     scale = peak / np.float32(_FLOAT8 if is_float else _INT8)
     for i, value in enumerate(values):
         codes[i] = _float8(value / scale) if is_float else np.int64(np.floor(value / scale + np.float32(0.5)))

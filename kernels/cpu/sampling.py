@@ -92,9 +92,12 @@ def sample(logits: np.ndarray, options: np.ndarray, positions: np.ndarray, resul
     vocabulary = logits.shape[1]
     x = np.empty(vocabulary, np.float32)
     for row, words in enumerate(options):
+        finite = True
         for i in range(vocabulary):
             logit = get(logits, row * vocabulary + i)
             x[i] = -np.inf if np.isnan(logit) else logit
+            finite &= abs(logit) < np.inf
+        results[row, draws.NOT_FINITE] = not finite
         token = np.argmax(x)
         top = np.float64(x[token])
         if words.view(np.float32)[draws.TEMPERATURE] > 0:

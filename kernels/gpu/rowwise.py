@@ -5,7 +5,7 @@ import triton.language as tl
 
 from batonserve.kernels import draws
 from batonserve.kernels.gpu.launch import COMPILED, await_inputs
-from batonserve.kernels.gpu.rounding import rounded, scale_for
+from batonserve.kernels.gpu.rounding import magnitude, rounded, scale_for
 
 _RESULT_WORDS = tl.constexpr(draws.RESULT_WORDS)
 
@@ -114,7 +114,7 @@ def gated_sums(gate: tl.tensor, up: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def capped(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    return LIMIT - 2 * LIMIT / (tl.exp(tl.minimum(x * (2 / LIMIT), 80.0)) + 1.0)
+    return LIMIT - 2 * LIMIT / (tl.exp(tl.minimum(x * (2 / LIMIT), 80.0, tl.PropagateNan.ALL)) + 1.0)
 
 
 @triton.jit
@@ -164,7 +164,11 @@ def rope_store(
     TILE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """One program takes `TILE` of a row's heads, be they Q, K or V."""
+    """One program takes `TILE` of a row's heads, be they Q, K or V.
+
+    No value that is not finite enters the cache: attention hides a key by a weight of 0, and 0 times NaN would spoil
+    earlier tokens, whose blocks other requests share. Its key becomes NaN instead, and spoils only those that see it.
+    """
     half: tl.constexpr = SIZE // 2
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
@@ -183,6 +187,10 @@ def rope_store(
 
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE + pair
     plain_low, plain_high = tl.load(source, live, other=0.0), tl.load(source + half, live, other=0.0)
+    value = tl.where(head < HEADS + KV_HEADS, source + KV_HEADS * SIZE, source)
+    cached = live & (head >= HEADS)
+    finite = tl.abs(tl.load(value, cached, other=0.0).to(tl.float32)) < float("inf")
+    finite &= tl.abs(tl.load(value + half, cached, other=0.0).to(tl.float32)) < float("inf")
     low, high = plain_low.to(tl.float32), plain_high.to(tl.float32)
     if gains is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / SIZE + epsilon)
@@ -190,18 +198,20 @@ def rope_store(
     turns = head < HEADS + KV_HEADS
     new_low = tl.where(turns, (low * cosine - high * sine).to(plain_low.dtype), plain_low)
     new_high = tl.where(turns, (high * cosine + low * sine).to(plain_low.dtype), plain_high)
+    stand_in = tl.where(turns, float("nan"), 0.0).to(plain_low.dtype)
+    new_low, new_high = tl.where(finite, new_low, stand_in), tl.where(finite, new_high, stand_in)
     slot = cache + ((block * 2 * KV_HEADS + head - HEADS) * HEIGHT + position % BLOCK) * SIZE + pair
     tl.store(source, new_low, live & (head < HEADS))
     tl.store(source + half, new_high, live & (head < HEADS))
     if HEIGHT > BLOCK:
         kind: tl.constexpr = cache.dtype.element_ty
         low, high = new_low.to(tl.float32), new_high.to(tl.float32)
-        step = scale_for(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True), kind)
+        step = scale_for(tl.max(tl.maximum(magnitude(low), magnitude(high)), 1, keep_dims=True), kind)
         new_low, new_high = rounded(low, step, kind), rounded(high, step, kind)
         scales = cache + ((block * 2 * KV_HEADS + head - HEADS) * HEIGHT + BLOCK) * SIZE
-        tl.store(scales.to(tl.pointer_type(tl.float32)) + position % BLOCK, step, live & (head >= HEADS))
-    tl.store(slot, new_low, live & (head >= HEADS))
-    tl.store(slot + half, new_high, live & (head >= HEADS))
+        tl.store(scales.to(tl.pointer_type(tl.float32)) + position % BLOCK, step, cached)
+    tl.store(slot, new_low, cached)
+    tl.store(slot + half, new_high, cached)
 
 
 @triton.jit(do_not_specialize=["size"])

@@ -17,13 +17,14 @@ SUMMARY_WORDS = 8
 
 _CHUNK, _SUMMARY_WORDS = tl.constexpr(CHUNK), tl.constexpr(SUMMARY_WORDS)
 # A chunk's summary, in float32. Token ids are below 2^24, so they fit.
-_TOP, _TOP_TOKEN, _RAW_MASS, _MASS, _SCORE, _SCORE_TOKEN = (tl.constexpr(word) for word in range(6))
+_TOP, _TOP_TOKEN, _RAW_MASS, _MASS, _SCORE, _SCORE_TOKEN, _ANY_NOT_FINITE = (tl.constexpr(word) for word in range(7))
 _KEY_LOW, _KEY_HIGH = tl.constexpr(draws.KEY_LOW), tl.constexpr(draws.KEY_HIGH)
 _TEMPERATURE, _TOP_K = tl.constexpr(draws.TEMPERATURE), tl.constexpr(draws.TOP_K)
 _TOP_P, _MIN_P, _LOGPROBS = tl.constexpr(draws.TOP_P), tl.constexpr(draws.MIN_P), tl.constexpr(draws.LOGPROBS)
 _DRAW_WORDS, _RESULT_WORDS = tl.constexpr(draws.DRAW_WORDS), tl.constexpr(draws.RESULT_WORDS)
 _TOKEN, _LOGPROB = tl.constexpr(draws.TOKEN), tl.constexpr(draws.LOGPROB)
 _GIVEN, _RANK = tl.constexpr(draws.GIVEN), tl.constexpr(draws.RANK)
+_NOT_FINITE = tl.constexpr(draws.NOT_FINITE)
 _TOP_TOKENS, _TOP_LOGPROBS = tl.constexpr(draws.TOP_TOKENS), tl.constexpr(draws.TOP_LOGPROBS)
 _MIX_FIRST, _MIX_SECOND = tl.constexpr(draws.MIX_FIRST), tl.constexpr(draws.MIX_SECOND)
 _ABSENT = tl.constexpr(-1e30)  # stands for NaN, -inf and what is past the vocabulary; finite at any temperature
@@ -63,9 +64,18 @@ def _real(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _read(logits: tl.tensor, tokens: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
-    x = tl.load(logits + tokens, tokens < VOCABULARY, other=float("-inf")).to(tl.float32)
+def _load(logits: tl.tensor, tokens: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+    return tl.load(logits + tokens, tokens < VOCABULARY, other=float("-inf")).to(tl.float32)
+
+
+@triton.jit
+def _bounded(x: tl.tensor) -> tl.tensor:
     return tl.where(x > _ABSENT, tl.minimum(x, -_ABSENT) + 0.0, _ABSENT)  # adding zero turns -0 into 0
+
+
+@triton.jit
+def _read(logits: tl.tensor, tokens: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+    return _bounded(_load(logits, tokens, VOCABULARY))
 
 
 @triton.jit
@@ -95,7 +105,10 @@ def scan(
     draw, summary = draw_words + row * _DRAW_WORDS, summaries + (row * tl.num_programs(1) + chunk) * _SUMMARY_WORDS
     heat, tokens = _real(draw + _TEMPERATURE), chunk * _CHUNK + tl.arange(0, _CHUNK)
     await_inputs(CHAINED)
-    x = _read(logits + row * VOCABULARY, tokens, VOCABULARY)
+    raw = _load(logits + row * VOCABULARY, tokens, VOCABULARY)
+    not_finite = tl.where(tl.abs(raw) < float("inf"), False, tokens < VOCABULARY)
+    tl.store(summary + _ANY_NOT_FINITE, tl.max(not_finite.to(tl.int32)).to(tl.float32))
+    x = _bounded(raw)
     top, token = _best(x, tokens)
     tl.store(summary + _TOP, top)
     tl.store(summary + _TOP_TOKEN, token.to(tl.float32))
@@ -217,6 +230,7 @@ def choose(
     await_inputs(CHAINED)
     tops = tl.load(summary + _TOP, real, other=float("-inf"))
     top_tokens = tl.load(summary + _TOP_TOKEN, real, other=0.0).to(tl.int32)
+    tl.store(result + _NOT_FINITE, tl.max(tl.load(summary + _ANY_NOT_FINITE, real, other=0.0)).to(tl.int32))
     top, token = _best(tops, top_tokens)
     if heat > 0:
         winners = tl.load(summary + _SCORE_TOKEN, real, other=0.0).to(tl.int32)

@@ -75,7 +75,7 @@ def test_logprobs_are_those_of_the_raw_logits_and_ties_go_to_the_lower_id(kind):
     for x, words, reals in zip(logits, results, results.view(np.float32), strict=True):
         expected, order = x - np.log(np.exp(x).sum()), np.argsort(-x, kind="stable")[:20]
         assert words[draws.TOP_TOKENS : draws.TOP_LOGPROBS].tolist() == order.tolist()
-        np.testing.assert_allclose(reals[draws.TOP_LOGPROBS :], expected[order], atol=1e-5)
+        np.testing.assert_allclose(reals[draws.TOP_LOGPROBS : draws.NOT_FINITE], expected[order], atol=1e-5)
         np.testing.assert_allclose(reals[draws.LOGPROB], expected[words[draws.TOKEN]], atol=1e-5)
 
 
@@ -89,6 +89,19 @@ def test_broken_logits_still_give_a_token_of_the_vocabulary(kind, broken):
     results = sample(rig, logits, [(0, 0, options) for options in OPTIONS * 2], logprobs=2)
     tokens = results[:, [draws.TOKEN, draws.TOP_TOKENS, draws.TOP_TOKENS + 1]]
     assert ((tokens >= 0) & (tokens < 100)).all()
+    assert results[:, draws.NOT_FINITE].all()
+
+
+@pytest.mark.parametrize("kind", ALL_SETS)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_one_logit_that_is_not_finite_marks_its_row_alone(kind):
+    rig = Rig(kind, vocabulary=VOCABULARY)
+    logits = rig.values(6, VOCABULARY)
+    logits[0, 0] = np.nan
+    logits[2, 5000] = np.inf
+    logits[3, -1] = np.nan
+    results = sample(rig, logits, [(0, 0, options) for options in OPTIONS[:2] * 3])
+    assert results[:, draws.NOT_FINITE].tolist() == [1, 0, 1, 1, 0, 0]
 
 
 @pytest.mark.parametrize("kind", ALL_SETS)
