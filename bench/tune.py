@@ -62,7 +62,7 @@ class Product:
     def agrees(self, rows: int, tile: Tile | None) -> bool:
         products, weight = self._kernels.products, self._weights[0]
         plain = products.tiles.plain(rows, self._out.shape[1], self.gated)
-        products.run(self._x[:rows], weight, self._expected[:rows], plain)
+        products.run_fitted(self._x[:rows], weight, self._expected[:rows], plain)
         self.run(rows, weight, tile)
         return products.equal(self._expected[:rows], self._out[:rows])
 

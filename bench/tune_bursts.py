@@ -13,6 +13,7 @@ from batonserve.bench.inputs import COLD_BYTES
 from batonserve.bench.limits import graph_seconds
 from batonserve.engine.plan import Plan
 from batonserve.kernels.experts import Groups
+from batonserve.kernels.gpu.fitting import launch_fitted
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.gpu.launch import INTERPRETED
 from batonserve.kernels.gpu.packed_products import in_pieces, name_of, needs_four_warps
@@ -125,7 +126,7 @@ class Product:
             plain = kernels.mixture.plain(weight, groups, out)
         else:
             plain = kernels.packed.plain(weight, groups, out)
-        self._run(x, weight, groups, expected, plain)
+        plain = launch_fitted(plain, lambda tile: self._run(x, weight, groups, expected, tile))
         style = "tma" if kernels.packed.takes_tma(weight, groups, out) else None
         style = "pieces" if weight.packing and in_pieces(weight, groups) else style
         tried = tried or candidates(rows * slots / self._count, bool(weight.packing), self._gated, style)
@@ -135,7 +136,7 @@ class Product:
 
     def _run(self, x: Tensor, weight: Matrix, groups: Groups | None, out: Tensor, tile: Tile) -> None:
         if groups and not weight.packing:
-            self._kernels.mixture.linear(x, weight, groups, out, tile)
+            self._kernels.mixture.run(x, weight, groups, out, tile)
         else:
             self._kernels.packed.run(x, weight, groups, out, tile)
 

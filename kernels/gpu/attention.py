@@ -1,9 +1,10 @@
 """Paged attention in Triton, with the same bits for a token whether it is prefilled or decoded.
 
-Keys are taken a block at a time, always from the cache, by one routine. Blocks form segments at absolute positions.
+Keys are taken `KEYS` at a time, always from the cache, by one routine. That run is a block, or on a card with little
+shared memory a part of one. Runs form segments at absolute positions.
 Each segment starts a fresh softmax, and segments are folded left to right by one function. Prefill walks a tile's
 segments in turn; decode computes them side by side and folds them afterwards. A masked key changes nothing,
-so the blocks before a sliding window may be skipped or not.
+so the runs before a sliding window may be skipped or not.
 A softmax under way is a tuple of each row's peak, its mass, and its weighted sum of values.
 
 A quantised cache is multiplied as codes. Its scales go on the scores and on the weights, which are far fewer.
@@ -56,10 +57,23 @@ def _total(weights: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
+
+
+@triton.jit
+def _unpacked(words: tl.tensor, CODES: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    """Half of a head of 16 is less than a tensor core takes, so such a head's codes are one operand."""
+    return _side_by_side(byte(words, 0, CODES, TYPE), byte(words, 1, CODES, TYPE))
+
+
+@triton.jit
 def _scores(query: tl.tensor, keys: tl.tensor, CODES: tl.constexpr) -> tl.tensor:
     """Codes take two products. Joined into one operand, they would be summed in another order by narrow tiles."""
     if CODES is None:
         return _dot(query, keys.T, None)
+    elif query.shape[1] == 16:
+        return _dot(query, _unpacked(keys, CODES, query.dtype).T, None)
     else:
         even, odd = halves(query)
         scores = _dot(even, byte(keys, 0, CODES, query.dtype).T, None)
@@ -70,11 +84,13 @@ def _scores(query: tl.tensor, keys: tl.tensor, CODES: tl.constexpr) -> tl.tensor
 def _add_values(sums: tl.tensor, weights: tl.tensor, values: tl.tensor, CODES: tl.constexpr) -> tl.tensor:
     if CODES is None:
         return _dot(weights, values, sums)
+    elif sums.shape[1] == 16:
+        return _dot(weights, _unpacked(values, CODES, weights.dtype), sums)
     else:
         even, odd = halves(sums)
         even = _dot(weights, byte(values, 0, CODES, weights.dtype), even)
         odd = _dot(weights, byte(values, 1, CODES, weights.dtype), odd)
-        return tl.join(even, odd).permute(0, 2, 1).reshape(sums.shape)
+        return _side_by_side(even, odd)
 
 
 @triton.jit
@@ -91,30 +107,34 @@ def _walk(
     length: tl.tensor,
     KV_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
+    KEYS: tl.constexpr,
     SPAN: tl.constexpr,
     WINDOW: tl.constexpr,
     CAP: tl.constexpr,
     CODES: tl.constexpr,
 ) -> tl.tuple:
-    """Add blocks `first` to `stop` to the running softmax of the program's KV head.
+    """Add runs `first` to `stop` to the running softmax of the program's KV head.
 
-    With a `SPAN`, it is folded away at each multiple of that many blocks. Without `positions`, every row must see all
+    With a `SPAN`, it is folded away at each multiple of that many runs. Without `positions`, every row must see all
     the keys, and they may come through the copy engine.
     """
     size: tl.constexpr = query.shape[1]
     scale: tl.constexpr = 1.4426950408889634 / size**0.5
     width: tl.constexpr = size if CODES is None else size // 2
     height: tl.constexpr = BLOCK + (0 if CODES is None else (4 * BLOCK + size - 1) // size)
-    offsets = tl.arange(0, BLOCK)[:, None] * width + tl.arange(0, width)[None, :]
+    offsets = tl.arange(0, KEYS)[:, None] * width + tl.arange(0, width)[None, :]
     peak, mass, sums = running
-    # After the copy engine's blocks, a decode has at most one left, whose pipeline would only spill registers.
+    # After the copy engine's runs, a decode has at most one left, whose pipeline would only spill registers.
     lone: tl.constexpr = positions is not None and cache_tiles is not None and not WINDOW
     for index in tl.range(first, stop, num_stages=1 if lone else None):
         # The compiler reads ahead of the loop's end, and does not mask a peek.
-        slot = (peek(table + tl.minimum(index, stop - 1)) * 2 * KV_HEADS + tl.program_id(0)) * height
+        block = peek(table + tl.minimum(index, stop - 1) // (BLOCK // KEYS))
+        head_slot = (block * 2 * KV_HEADS + tl.program_id(0)) * height
+        skipped = index % (BLOCK // KEYS) * KEYS
+        slot = head_slot + skipped
         keys_at = cache + slot.to(tl.int64) * width + offsets
         if positions is not None:
-            key_positions = index * BLOCK + tl.arange(0, BLOCK)
+            key_positions = index * KEYS + tl.arange(0, KEYS)
             written = key_positions[:, None] < length  # later slots may hold NaN, which a weight of 0 does not remove
             keys = tl.load(keys_at, written, other=0)
             values = tl.load(keys_at + KV_HEADS * height * width, written, other=0)
@@ -124,7 +144,8 @@ def _walk(
             keys, values = tl.load(keys_at), tl.load(keys_at + KV_HEADS * height * width)
         scores = _scores(query, keys, CODES)
         if CODES is not None:
-            steps = (cache + (slot + BLOCK).to(tl.int64) * width).to(tl.pointer_type(tl.float32)) + tl.arange(0, BLOCK)
+            steps = (cache + (head_slot + BLOCK).to(tl.int64) * width).to(tl.pointer_type(tl.float32))
+            steps += skipped + tl.arange(0, KEYS)
             scores *= (tl.load(steps) * (1 / unit(query.dtype)))[None, :]  # a mask would break up these loads
             value_steps = tl.load(steps + KV_HEADS * height * size // 4)
             value_steps *= shortfall(CODES, query.dtype) / unit(query.dtype)
@@ -181,6 +202,7 @@ def prefill(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
+    KEYS: tl.constexpr,
     SEGMENT: tl.constexpr,
     ROWS: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -190,7 +212,7 @@ def prefill(
 ) -> None:
     """A tile's rows are consecutive tokens times the query heads that share one KV head."""
     group: tl.constexpr = HEADS // KV_HEADS
-    span: tl.constexpr = SEGMENT // BLOCK
+    span: tl.constexpr = SEGMENT // KEYS
     kv_head = tl.program_id(0)
     token, head = tl.arange(0, ROWS) // group, kv_head * group + tl.arange(0, ROWS) % group
     element = _elements(SIZE, CODES)
@@ -203,51 +225,24 @@ def prefill(
         row = (first_row + offset).to(tl.int64)
         query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + element)
         query *= shortfall(CODES, query.dtype)
-        whole, blocks = (start + 1) // BLOCK, tl.cdiv(start + count, BLOCK)
+        whole, runs = (start + 1) // KEYS, tl.cdiv(start + count, KEYS)
         at, length, done, now = start + offset, start + count, _fresh(ROWS, SIZE), _fresh(ROWS, SIZE)
         inner = 0
-        if WINDOW:  # some of the tile's rows have left the blocks before `inner` behind
-            oldest = tl.maximum(start + 1 - WINDOW, 0) // BLOCK
-            inner = tl.minimum(tl.cdiv(tl.maximum(length - WINDOW, 0), BLOCK), whole)
+        if WINDOW:  # some of the tile's rows have left the runs before `inner` behind
+            oldest = tl.maximum(start + 1 - WINDOW, 0) // KEYS
+            inner = tl.minimum(tl.cdiv(tl.maximum(length - WINDOW, 0), KEYS), whole)
             done, now = _walk(
-                query,
-                done,
-                now,
-                cache,
-                None,
-                table,
-                oldest,
-                inner,
-                at,
-                length,
-                KV_HEADS,
-                BLOCK,
-                span,
-                WINDOW,
-                CAP,
-                CODES,
-            )
+                query, done, now, cache, None, table, oldest, inner, at, length,
+                KV_HEADS, BLOCK, KEYS, span, WINDOW, CAP, CODES,
+            )  # fmt: skip
         done, now = _walk(
-            query,
-            done,
-            now,
-            cache,
-            cache_tiles,
-            table,
-            inner,
-            whole,
-            None,
-            length,
-            KV_HEADS,
-            BLOCK,
-            span,
-            WINDOW,
-            CAP,
-            CODES,
-        )
+            query, done, now, cache, cache_tiles, table, inner, whole, None, length,
+            KV_HEADS, BLOCK, KEYS, span, WINDOW, CAP, CODES,
+        )  # fmt: skip
         done, now = _walk(
-            query, done, now, cache, None, table, whole, blocks, at, length, KV_HEADS, BLOCK, span, WINDOW, CAP, CODES
-        )
+            query, done, now, cache, None, table, whole, runs, at, length,
+            KV_HEADS, BLOCK, KEYS, span, WINDOW, CAP, CODES,
+        )  # fmt: skip
         _, mass, sums = _fold(done, now)
         tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, _finish(mass, sums), token[:, None] < count)
 
@@ -268,6 +263,7 @@ def decode(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
+    KEYS: tl.constexpr,
     SEGMENT: tl.constexpr,
     ROWS: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -277,7 +273,7 @@ def decode(
 ) -> None:
     """One segment of one token, for the query heads that share one KV head. A token's only segment is finished here."""
     group: tl.constexpr = HEADS // KV_HEADS
-    span: tl.constexpr = SEGMENT // BLOCK
+    span: tl.constexpr = SEGMENT // KEYS
     kv_head = tl.program_id(0)
     head, real = kv_head * group + tl.arange(0, ROWS), tl.arange(0, ROWS) < group
     element = _elements(SIZE, CODES)
@@ -290,20 +286,22 @@ def decode(
         query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + element, real[:, None], other=0.0)
         query *= shortfall(CODES, query.dtype)
         first = segment * span
-        stop, at = tl.minimum(first + span, position // BLOCK + 1), tl.full((ROWS,), position, tl.int32)
+        stop, at = tl.minimum(first + span, position // KEYS + 1), tl.full((ROWS,), position, tl.int32)
         now = _fresh(ROWS, SIZE)
         if WINDOW:
-            first = tl.maximum(first, tl.maximum(position + 1 - WINDOW, 0) // BLOCK)
+            first = tl.maximum(first, tl.maximum(position + 1 - WINDOW, 0) // KEYS)
         elif cache_tiles is not None:
-            edge = tl.minimum(stop, (position + 1) // BLOCK)
+            edge = tl.minimum(stop, (position + 1) // KEYS)
             now = _walk(
-                query, now, now, cache, cache_tiles, table, first, edge, None, 0, KV_HEADS, BLOCK, 0, WINDOW, CAP, CODES
-            )[1]
+                query, now, now, cache, cache_tiles, table, first, edge, None, 0,
+                KV_HEADS, BLOCK, KEYS, 0, WINDOW, CAP, CODES,
+            )[1]  # fmt: skip
             first = edge
         end = position + 1
         p, m, s = _walk(
-            query, now, now, cache, cache_tiles, table, first, stop, at, end, KV_HEADS, BLOCK, 0, WINDOW, CAP, CODES
-        )[1]
+            query, now, now, cache, cache_tiles, table, first, stop, at, end,
+            KV_HEADS, BLOCK, KEYS, 0, WINDOW, CAP, CODES,
+        )[1]  # fmt: skip
         if position < SEGMENT:
             _, m, s = _fold(_fresh(ROWS, SIZE), (p, m, s))
             tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, _finish(m, s), real[:, None])

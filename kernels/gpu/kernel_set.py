@@ -81,19 +81,19 @@ class TritonKernels(Kernels):
 
     def linear(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
         if weight.packing:
-            self.packed.run(x, weight, None, out)
+            self.packed.linear(x, weight, None, out)
         elif out.dtype != x.dtype:
-            self.products.run(x, weight, out, self.products.tiles.narrow(len(x)))
+            self.products.run_fitted(x, weight, out, self.products.tiles.narrow(len(x)))
         elif tile := self.products.choose(x, weight, gated=False):
-            self.products.run(x, weight, out, tile)
+            self.products.run_fitted(x, weight, out, tile)
         else:
             self.backend.matmul(x, weight.data, out)
 
     def gated_linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
         if weight.packing:
-            self.packed.run(x, weight, None, out)
+            self.packed.linear(x, weight, None, out)
         elif tile := self.products.choose(x, weight, gated=True):
-            self.products.run(x, weight, out, tile)
+            self.products.run_fitted(x, weight, out, tile)
         else:
             self.backend.matmul(x, weight.data, scratch)
             self.swiglu(scratch, out)
@@ -124,7 +124,7 @@ class TritonKernels(Kernels):
         self.mixture.group(choices, groups)
 
     def grouped_linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor) -> None:
-        (self.packed.run if weight.packing else self.mixture.linear)(x, weight, groups, out)
+        (self.packed.linear if weight.packing else self.mixture.linear)(x, weight, groups, out)
 
     def combine(self, parts: Tensor, choices: Tensor, weights: Tensor, out: Tensor) -> None:
         self.mixture.combine(parts, choices, weights, out)

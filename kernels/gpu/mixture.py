@@ -1,11 +1,14 @@
 """Launches the mixture-of-experts kernels. The choice of tiles changes no bits."""
 
+from functools import partial
+
 from triton import cdiv, next_power_of_2
 
 from batonserve.kernels.batch import Batch
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.experts import Groups, Routing
 from batonserve.kernels.gpu import experts
+from batonserve.kernels.gpu.fitting import is_roomy, launch_fitted
 from batonserve.kernels.gpu.launch import Launcher
 from batonserve.kernels.gpu.tiles import Tile, Tiles, product_name
 from batonserve.kernels.interface import Matrix
@@ -16,7 +19,7 @@ class Mixture:
     def __init__(self, launch: Launcher, card: Card, tiles: Tiles) -> None:
         self._tiles = tiles
         self._launch = launch
-        self._roomy = card.capability[0] in (9, 10)
+        self._roomy = is_roomy(card)
 
     def route(
         self, logits: Tensor, bias: Tensor | None, positions: Tensor | None, rule: Routing, *outputs: Tensor
@@ -32,12 +35,15 @@ class Mixture:
         arguments = choices, groups.counts, groups.order, choices.size, groups.first, groups.stride, most, tile
         self._launch.for_rows(len(choices))(experts.group, (count,), *arguments, num_warps=max(tile // 256, 1))
 
-    def linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor, tile: Tile | None = None) -> None:
+    def linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor) -> None:
+        outputs = out.shape[-1]
+        tuned = self._tiles.find(product_name(outputs, weight.inputs, outputs != weight.outputs, groups), len(out))
+        tile = tuned.tile if tuned else self.plain(weight, groups, out)
+        launch_fitted(tile, partial(self.run, x, weight, groups, out))
+
+    def run(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor, tile: Tile) -> None:
         (count, most), (rows, slots_a_row, outputs) = groups.order.shape, out.shape
         slots, gated = rows * slots_a_row, outputs != weight.outputs
-        if not tile:
-            tuned = self._tiles.find(product_name(outputs, weight.inputs, gated, groups), rows)
-            tile = tuned.tile if tuned else self.plain(weight, groups, out)
         programs = groups.most_tiles(slots, tile.m) * cdiv(outputs, tile.n)
         shape = count, most, slots_a_row if len(x.shape) == 2 else 1, outputs, weight.inputs, gated
         arguments = x, weight.data, groups.counts, groups.order, out, *shape

@@ -1,6 +1,8 @@
 """Lays out quantised matrices for the Triton kernels, and launches their products. Tiles change no bits."""
 
 import math
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from triton import cdiv, next_power_of_2
@@ -10,6 +12,7 @@ from batonserve.kernels.backend import Backend
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.experts import Groups
 from batonserve.kernels.gpu import float8, packed, rounding
+from batonserve.kernels.gpu.fitting import is_roomy, launch_fitted
 from batonserve.kernels.gpu.launch import INTERPRETED, Launcher
 from batonserve.kernels.gpu.products import tiled_operands
 from batonserve.kernels.gpu.tiles import Tile, Tiles, product_name
@@ -49,6 +52,16 @@ def needs_four_warps(weight: Matrix) -> bool:
     return weight.packing is not None and weight.packing.scheme.codes in ("float8", "int2")
 
 
+@dataclass(frozen=True)
+class RowTile:
+    """As much of a row of inputs as one program prepares."""
+
+    spans: int
+
+    def smaller(self, resource: str) -> "RowTile | None":
+        return RowTile(self.spans // 2) if self.spans > 1 else None
+
+
 class PackedProducts:
     def __init__(self, backend: Backend, launch: Launcher, card: Card, dtype: DType, tiles: Tiles) -> None:
         self._backend, self._launch, self._card, self._dtype, self._tiles = backend, launch, card, dtype, tiles
@@ -70,15 +83,21 @@ class PackedProducts:
         packing = Packing(scheme, upload(convert(steps, kind)), None, lines, order, smoothing)
         return Matrix(codes, len(weight) // experts, weight.inputs, bias, packing)
 
-    def run(self, x: Tensor, weight: Matrix, groups: Groups | None, out: Tensor, tile: Tile | None = None) -> None:
+    def linear(self, x: Tensor, weight: Matrix, groups: Groups | None, out: Tensor) -> None:
+        tuned = self._tiles.find(name_of(weight, out.shape[-1] != weight.outputs, groups), len(out))
+        tile = tuned.tile if tuned else self.plain(weight, groups, out)
+        launch_fitted(tile, partial(self._multiply, *self._prepare(x, weight, len(out)), weight, groups, out))
+
+    def run(self, x: Tensor, weight: Matrix, groups: Groups | None, out: Tensor, tile: Tile) -> None:
+        self._multiply(*self._prepare(x, weight, len(out)), weight, groups, out, tile)
+
+    def _multiply(
+        self, x: Tensor, x_scales: Tensor | None, weight: Matrix, groups: Groups | None, out: Tensor, tile: Tile
+    ) -> None:
         """Gated if `out` is half as wide as the product. A tile's `n` counts the rows of both halves."""
         packing, outputs, launch = weight.packing, out.shape[-1], self._launch.for_rows(len(out))
         assert packing
         scheme, slots, gated = packing.scheme, out.size // outputs, outputs != weight.outputs
-        x, x_scales = self._prepare(launch, x.view((x.size // weight.inputs, weight.inputs)), packing)
-        if not tile:
-            tuned = self._tiles.find(name_of(weight, gated, groups), len(out))
-            tile = tuned.tile if tuned else self.plain(weight, groups, out)
         if tile.style == "tma":
             self._run_float8(launch, x, x_scales, weight, out, tile)
             return
@@ -101,9 +120,9 @@ class PackedProducts:
         )
 
     def plain(self, weight: Matrix, groups: Groups | None, out: Tensor) -> Tile:
-        """A tile that suits any card and shape."""
+        """A tile that suits any shape, once it is fitted to the card."""
         assert weight.packing
-        roomy, scheme, slots = self._card.capability[0] in (9, 10), weight.packing.scheme, out.size // out.shape[-1]
+        roomy, scheme, slots = is_roomy(self._card), weight.packing.scheme, out.size // out.shape[-1]
         rows, experts = (slots / groups.everyone, min(slots, len(groups.counts))) if groups else (slots, 1)
         if self._dtype == "float32" and not scheme.activations:
             return Tile(16, 64, SPAN, 4, 1)
@@ -137,8 +156,11 @@ class PackedProducts:
         arguments = *tiles, x_scales, weight.packing.scales, weight.bias, *shape
         launch(float8.float8_linear, (cdiv(rows, tile.m) * cdiv(outputs, breadth),), *arguments, num_warps=tile.warps)
 
-    def _prepare(self, launch: Launcher, x: Tensor, packing: Packing) -> tuple[Tensor, Tensor | None]:
+    def _prepare(self, x: Tensor, weight: Matrix, tokens: int) -> tuple[Tensor, Tensor | None]:
         """The scratch memory grows during the warm-up, before any graph holds its address."""
+        packing = weight.packing
+        assert packing
+        x = x.view((x.size // weight.inputs, weight.inputs))
         if not packing.prepares:
             return x, None
         (rows, inputs), scheme = x.shape, packing.scheme
@@ -148,6 +170,11 @@ class PackedProducts:
         out = self._scratch.view(shape, dtype)
         scales = self._scratch[out.nbytes :].view((spans, rows), "float32")
         arguments = x, packing.order, packing.smoothing, out, scales, inputs, scheme.rotated, spans
-        tile = next_power_of_2(spans)
-        launch(rounding.prepare, (rows,), *arguments, tile, num_warps=min(16, max(1, tile // 4)))
+        launch = self._launch.for_rows(tokens)
+
+        def prepare(tile: RowTile) -> None:
+            grid = rows, cdiv(spans, tile.spans)
+            launch(rounding.prepare, grid, *arguments, tile.spans, num_warps=min(16, max(1, tile.spans // 4)))
+
+        launch_fitted(RowTile(next_power_of_2(spans)), prepare)
         return out, scales

@@ -1,6 +1,10 @@
-"""Launches the attention kernels, with the tiles that suit the card and the batch. No choice here changes any bits."""
+"""Launches the attention kernels, with the tiles that suit the card and the batch.
+
+Only the number of keys in a tile changes any bits, so it is one number for prefill and decode.
+"""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from triton import cdiv, next_power_of_2
@@ -9,9 +13,10 @@ from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.gpu import attention
+from batonserve.kernels.gpu.fitting import launch_fitted, shared_memory
 from batonserve.kernels.gpu.launch import Launcher, tiled, triton_type
 from batonserve.kernels.interface import Dimensions
-from batonserve.kernels.tensor import Tensor
+from batonserve.kernels.tensor import Tensor, nbytes
 
 _FEW_SEQUENCES = 8
 Rule = tuple[int, float]
@@ -24,6 +29,21 @@ class QueryTile:
     warps: int
     stages: int
     tma: bool = False
+
+    def smaller(self, resource: str) -> "QueryTile | None":
+        """The rows stay, since the batch is laid out by them."""
+        if resource == "shared memory" and self.stages > 1:
+            return replace(self, stages=self.stages - 1)
+        return None
+
+
+def keys_per_tile(card: Card, dimensions: Dimensions, rows: int) -> int:
+    """A block's keys, or the greatest part of them that fits the card with its values, queries and weights."""
+    size = dimensions.head_size
+    keys = dimensions.block_size
+    while keys > 16 and nbytes((2 * keys * size + rows * (size + keys),), dimensions.dtype) > shared_memory(card):
+        keys //= 2
+    return keys
 
 
 class PagedAttention:
@@ -41,6 +61,7 @@ class PagedAttention:
         self.decode_many = self.decode_few if dimensions.kv_codes else replace(self.decode_few, stages=min(deepest, 2))
         if dimensions.dtype == "float32":  # no tensor cores, so rows are summed alike only in tiles of one shape
             self.prefill = self.decode_few = self.decode_many = QueryTile(max(narrow, 16), 4, 1)
+        self.keys = keys_per_tile(card, dimensions, self.prefill.rows)
         self.layout = dimensions.layout(self.prefill.rows // group, segment)
         partials = self.layout.max_segments * dimensions.heads
         self._partials = [backend.empty((partials, width), "float32") for width in (dimensions.head_size, 2)]
@@ -59,18 +80,20 @@ class PagedAttention:
             cache.view((cache.size // size, size // 2), "int16") if codes else cache.view((cache.size // size, size))
         )
 
-        def walk(kernel: Any, tile: QueryTile, programs: int, *more: Tensor) -> None:
-            cache_tiles = tiled(cache, block, cache.shape[1]) if tile.tma else None
+        def walk(kernel: Any, programs: int, more: tuple[Tensor, ...], tile: QueryTile) -> None:
+            cache_tiles = tiled(cache, self.keys, cache.shape[1]) if tile.tma else None
             arguments = qkv, cache, cache_tiles, batch.words, batch.positions, batch.tables, out, *more
-            shape = heads, kv_heads, size, block, segment, tile.rows, *rule, codes
+            shape = heads, kv_heads, size, block, self.keys, segment, tile.rows, *rule, codes
             launch(kernel, (kv_heads, programs), *arguments, *shape, num_warps=tile.warps, num_stages=tile.stages)
 
         if batch.mixed:
-            walk(attention.prefill, self.prefill, cdiv(len(qkv), self.layout.tile_tokens) + 8)
+            programs = cdiv(len(qkv), self.layout.tile_tokens) + 8
+            launch_fitted(self.prefill, partial(walk, attention.prefill, programs, ()))
         decodes, partials = min(len(qkv), dimensions.max_seqs), (batch.partials, *self._partials)
         tile = self.decode_few if decodes <= _FEW_SEQUENCES else self.decode_many
         resident = 3 if tile.stages > 2 and not codes else 4  # programs that a processor has memory for
-        walk(attention.decode, tile, max(4 * decodes, cdiv(resident * self._processors, kv_heads)), *partials)
+        programs = max(4 * decodes, cdiv(resident * self._processors, kv_heads))
+        launch_fitted(tile, partial(walk, attention.decode, programs, partials))
         rows, stride = (1, 32) if decodes <= 4 else (4 if decodes <= 128 else 16, 4)
         arguments = batch.words, batch.positions, *partials, out, heads, size, segment, rows, stride
         launch(attention.fold_segments, (decodes, cdiv(heads, rows)), *arguments)

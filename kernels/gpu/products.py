@@ -1,11 +1,14 @@
 """Runs a matrix product by the fastest means that gives our bits: one of our kernels, or the vendor's."""
 
+from functools import partial
+
 from triton import cdiv
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.gpu import matmul, rowwise, sampling
+from batonserve.kernels.gpu.fitting import launch_fitted
 from batonserve.kernels.gpu.launch import Launcher, tiled
 from batonserve.kernels.gpu.tiles import Tile, Tiles
 from batonserve.kernels.interface import Matrix
@@ -31,6 +34,9 @@ class Products:
         """None means the vendor."""
         choice = self.tiles.choose(len(x), weight.outputs // 2 if gated else weight.outputs, weight.inputs, gated)
         return None if choice.vendor and self.vendor_agrees(x, weight) else choice.tile
+
+    def run_fitted(self, x: Tensor, weight: Matrix, out: Tensor, tile: Tile) -> None:
+        launch_fitted(tile, partial(self.run, x, weight, out))
 
     def run(self, x: Tensor, weight: Matrix, out: Tensor, tile: Tile) -> None:
         """Gated if `out` is half as wide as the product."""
@@ -58,7 +64,7 @@ class Products:
             x = self._backend.empty(like.shape, like.dtype)
             sampling.fill_normal(self._launch, x, len(x), 1.0)
             ours, theirs = (self._backend.empty(shape[:2], x.dtype) for _ in range(2))
-            self.run(x, weight, ours, self.tiles.plain(len(x), weight.outputs, gated=False))
+            self.run_fitted(x, weight, ours, self.tiles.plain(len(x), weight.outputs, gated=False))
             self._backend.matmul(x, weight.data, theirs)
             self._agreements[shape] = self.equal(ours, theirs)
         return self._agreements[shape]

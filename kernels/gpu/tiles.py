@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from batonserve.errors import BatonError
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.experts import Groups
+from batonserve.kernels.gpu.fitting import is_roomy, shared_memory
+from batonserve.kernels.packing import SPAN
 from batonserve.kernels.tensor import DType
 
 TILES_VERSION = 1
@@ -29,6 +32,20 @@ class Tile(msgspec.Struct, frozen=True, array_like=True):
     style: Literal["pointers", "tma", "swapped", "persistent", "pieces"] = "pointers"
     ahead: int = 0
     """How many 16-bit words of each row of the weight are fetched into L2 before the input is ready."""
+
+    def smaller(self, resource: str) -> "Tile | None":
+        """Stages take only shared memory. After them come the shapes that smaller batches have."""
+        if resource == "shared memory" and self.stages > 2:
+            return replace(self, stages=self.stages - 1)
+        if max(self.m, self.n) > 64:
+            return Tile(min(self.m, 64), min(self.n, 64), self.k, min(self.warps, 4), self.stages)
+        if self.k > SPAN:
+            return replace(self, k=self.k // 2)
+        if self.style == "pieces" and self.n > 16:  # it has that many rows of each piece
+            return replace(self, n=16)
+        if self.m > 16:
+            return replace(self, m=16)
+        return replace(self, stages=1) if self.stages > 1 else None
 
 
 class Choice(msgspec.Struct, frozen=True, array_like=True):
@@ -83,7 +100,7 @@ class Tiles:
     def __init__(self, card: Card, dtype: DType) -> None:
         self._card = card
         self._dtype = dtype
-        self._roomy = card.capability[0] in (9, 10)  # over 200 KiB of shared memory, against about 100
+        self._roomy = is_roomy(card)
         self.tuned: dict[str, list[Choice]] = {}
         if dtype != "float32":
             self.tuned = {name: choices for path in _files(card) for name, choices in read_tiles(path).items()}
@@ -98,7 +115,7 @@ class Tiles:
         return Choice(rows, self.plain(rows, outputs, gated), rows > 64 and self._dtype != "float32")
 
     def plain(self, rows: int, outputs: int, gated: bool) -> Tile:
-        """A tile that suits any card and shape."""
+        """A tile that suits any shape, once it is fitted to the card."""
         if self._dtype == "float32":
             return Tile(16 if rows <= 16 else 64, 64, 32, 4, 2)
         stages = 4 if self._roomy else 3
@@ -119,7 +136,7 @@ class Tiles:
 def candidates(card: Card, rows: int, gated: bool) -> Iterator[Tile]:
     """The tiles worth timing. A gated tile has `n` columns of each half, so it is given half the width."""
     hopper = card.capability[0] == 9
-    memory = (225 if hopper else 96) * 1024
+    memory = shared_memory(card) - 2048
 
     def family(style: str, ms: list[int], shapes: list[tuple[int, int, int]], aheads: list[int]) -> Iterator[Tile]:
         for m, (width, k, warps) in ((m, shape) for m in ms for shape in shapes):

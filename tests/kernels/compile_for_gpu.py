@@ -1,111 +1,282 @@
-"""Compiles every kernel that a model uses for a GPU that need not be there, and prints each one's shared memory.
+"""Launches every kernel on a GPU that is not there, and prints a line of JSON for each that was compiled.
 
-The model's second layer is given experts. Each quantised product is compiled once for each of its tiles.
+Only CUDA's driver is replaced, so Triton itself refuses what exceeds the card, and Baton answers as it would there.
+Most of a compilation comes after memory is allotted. So all cases go that far, and some of each kind go on to a binary.
 
-python tests/kernels/compile_for_gpu.py CAPABILITY DTYPE SHAPE
+python tests/kernels/compile_for_gpu.py CAPABILITY SHARED_BYTES [GROUP...]
 """
 
 import dataclasses
-import functools
+import json
 import sys
 from unittest import mock
 
 import numpy as np
 import triton
+from triton._C.libtriton import ir, nvidia, passes
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptx_version_from_options
 
-from batonserve.engine.plan import make_plan
-from batonserve.engine.runner import Runner
+from batonserve.kernels.batch import Turns
 from batonserve.kernels.cuda_driver import Card
-from batonserve.kernels.experts import Groups
+from batonserve.kernels.edits import Edits
+from batonserve.kernels.experts import Groups, Routing
 from batonserve.kernels.gpu.blocks import BlockCopier
 from batonserve.kernels.gpu.kernel_set import TritonKernels
+from batonserve.kernels.gpu.vision import TritonVision
+from batonserve.kernels.interface import Dimensions
+from batonserve.kernels.low_rank import LowRank
 from batonserve.kernels.packing import Scheme
-from batonserve.kernels.torch_backend import TorchBackend
-from batonserve.models.adapters import AdapterSlots
-from batonserve.models.decoder import Decoder
-from batonserve.models.quantized.formats import BLOCK_FP8, FORMATS
+from batonserve.kernels.tensor import Tensor, dtype_of
+from batonserve.models.quantized.formats import FORMATS
 from batonserve.models.quantized.rounding import quantize
-from batonserve.models.routes import RouteLayout
-from batonserve.models.shard import Shard
-from batonserve.models.traits import Experts
-from batonserve.models.weights import DummyWeights
-from batonserve.settings import make_settings
 
-SCHEMES = [*(format.experts or format.dense for format in FORMATS.values()), Scheme("int4", 16, fractional=True)]
-
-
-def quantised(backend, dimensions):
-    for kv, schemes in (("int8", [s for s in SCHEMES if s.codes != "float8"]), ("float8", [BLOCK_FP8])):
-        if kv == "float8" and backend.card().capability < (8, 9):
-            continue
-        kernels = TritonKernels(backend, dimensions := dataclasses.replace(dimensions, kv_codes=kv))
-        empty = functools.partial(backend.zeros, dtype=dimensions.dtype)
-        batch, qkv = kernels.layout.batch(backend.zeros((kernels.layout.words,), "int32"), 16, True), empty((16, 6144))
-        cache = backend.zeros((1, *dimensions.block_shape), kv)
-        kernels.rope_store(qkv, None, 0.0, backend.zeros((1, 128), "float32"), batch, cache)
-        kernels.attention(qkv, cache, batch, empty((16, 4096)))
-        groups = Groups(backend.zeros((2,), "int32"), backend.zeros((2, 512), "int32"))
-        for scheme in schemes:
-            packed = quantize(np.ones((256, 1024), np.float32), scheme)
-            if scheme.activations == "int8":
-                packed = dataclasses.replace(packed, smoothing=np.ones((2, 1024), np.float32))
-            dense, stack = (kernels.packed_matrix(packed, experts, backend.upload) for experts in (1, 2))
-            kernels.linear(empty((1, 1024)), dense, empty((1, 256)))
-            if scheme.codes == "float8":
-                kernels.gated_linear(empty((512, 1024)), dense, qkv, empty((512, 128)))
-            kernels.grouped_linear(empty((512, 1024)), stack, groups, empty((512, 2, 64)))
+HEAD_SIZES = 16, 32, 64, 128, 256
+SCHEMES = {name: format.experts or format.dense for name, format in FORMATS.items()} | {
+    "Q2_K": Scheme("int4", 16, fractional=True),
+    "Q4_K": Scheme("int4", 32, fractional=True),
+    "Q5_K": Scheme("int8", 32, fractional=True),
+    "Q6_K": Scheme("int8", 16),
+    "Q6_K beside Q4_K": Scheme("int8", 16, fractional=True),
+    "Q8_0": Scheme("int8", 32),
+    "GPTQ of 8 bits": Scheme("int8", 128),
+}
+"""GGUF's other types, and AWQ, have the codes and groups of one of these."""
+WIDTH = 4096
 
 
-def unusual(kernels, config):
-    """What only some architectures use, and adapters."""
-    experts = Experts(60, 4, 256, (1,), None, shared=4, gated=True)
-    sizes = {"layers": 2, "intermediate": 1024, "vocabulary": 1024, "experts": experts}
-    traits = {"windows": (4096, 0), "attention_cap": 50.0, "logits_cap": 30.0, "rope_axes": (0,) * 64}
-    config = dataclasses.replace(config, **sizes, **traits, gelu=True, centred=True, offset_gains=True)
-    model = Decoder(config, kernels, DummyWeights(kernels, 0), adapters=AdapterSlots(config, kernels, Shard(), 8, 16))
-    words, zeros = kernels.backend.zeros((kernels.layout.words,), "int32"), kernels.backend.zeros
-    model.rehearse(
-        kernels.layout.batch(words, 16, True), words, zeros((1, *kernels.dimensions.block_shape), "bfloat16")
-    )
-    model.head(words[:1])
-    kernels.overlay(model.logits, words, model.logits)
+def tensor(*shape, dtype="bfloat16"):
+    return Tensor(0, shape, dtype, None)
 
 
-def compile_all(capability, dtype, shape):
-    driver = mock.Mock(get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", capability, 32))
-    triton.runtime.driver.set_active(driver)
-    compiled = {}
+def words(*shape):
+    return tensor(*shape, dtype="int32")
 
-    def compile_only(kernel, grid):
-        def launch(*args, **options):
-            binary = kernel.run(*args, grid=grid, warmup=True, **options)
-            compiled[binary.hash] = binary
 
-        return launch
+def floats(*shape):
+    return tensor(*shape, dtype="float32")
 
-    backend = TorchBackend("cpu")
-    backend.card = lambda: Card("absent", divmod(capability, 10), 132, 0)
-    backend.matmul = lambda *_: None
-    sizes = {"max_model_len": 2048, "max_num_batched_tokens": 1024, "block_size": 64}
-    plan = make_plan(make_settings(model=shape, load_format="dummy", device="cpu", dtype=dtype, **sizes))
-    with mock.patch.object(triton.JITFunction, "__getitem__", compile_only):
-        kernels = TritonKernels(backend, plan.dimensions)
-        experts = Experts(64, 6, 1536, (1,), 1e-12, shared=2, biased=True, wide_router=True)
-        config, routes = (
-            dataclasses.replace(plan.source.config, layers=2, experts=experts),
-            RouteLayout(experts, plan.dimensions),
-        )
-        model = Decoder(config, kernels, DummyWeights(kernels, 0), routes=routes)
-        Runner(model, kernels, padded=True).warm_up()
-        kernels.join_columns(backend.empty((2, 1, 64), dtype), backend.empty((1, 128), dtype))
-        unusual(kernels, plan.source.config)
-        quantised(backend, plan.dimensions)
-        pool = backend.empty((2, 2, 4096), "int32")
-        BlockCopier(backend).copy(pool, pool, backend.empty((1, 2), "int32"))
-    return list(compiled.values())
 
+def band_of(name, inputs):
+    scheme = SCHEMES[name]
+    band = quantize(np.ones((128, inputs), np.float32), scheme)
+    if scheme.fractional or name.startswith("GPTQ"):
+        band = dataclasses.replace(band, zeros=band.scales)
+    if scheme.activations == "int8":
+        band = dataclasses.replace(band, smoothing=np.ones((2, inputs), np.float32))
+    return band
+
+
+def groups_of(count):
+    return Groups(words(count), words(count, 2048))
+
+
+class AbsentGpu:
+    """A backend whose tensors have no memory, and Triton's driver for it."""
+
+    device = "cpu"
+
+    def __init__(self, capability, shared_bytes):
+        self.capability = capability
+        self._case = ""
+        self._whole = True
+        driver = mock.Mock(get_current_device=lambda: 0, launcher_cls=self._load)
+        driver.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        driver.utils.get_device_properties = lambda _: {"max_shared_mem": shared_bytes}
+        driver.utils.load_binary = lambda *_: (1, 1, 0, 0, 1024)
+        triton.runtime.driver.set_active(driver)
+
+    def card(self):
+        return Card("NVIDIA H200" if self.capability == 90 else "absent", divmod(self.capability, 10), 132, 0)
+
+    def empty(self, shape, dtype):
+        return tensor(*shape, dtype=dtype)
+
+    zeros = empty
+
+    def upload(self, array):
+        return tensor(*array.shape, dtype=dtype_of(array))
+
+    def kernels(self, dtype="bfloat16", head_size=128, block_size=64, kv_codes=None):
+        return TritonKernels(self, Dimensions(dtype, 32, 8, head_size, 151936, block_size, 2048, 256, 8192, kv_codes))
+
+    def begin(self, case, whole):
+        """What is launched from now on belongs to this case. Unless `whole`, no binary is made of it."""
+        self._case = case
+        self._whole = whole
+        triton.knobs.runtime.add_stages_inspection_hook = None if whole else self._stop_early
+
+    def _stop_early(self, *arguments):
+        if not arguments:
+            return "allotted", "allotted"  # for the keys of Triton's caches
+        _, stages, options, _, capability = arguments
+
+        def allot(module, metadata):
+            """The first passes of Triton's `make_llir`."""
+            manager = ir.pass_manager(module.context)
+            passes.ttgpuir.add_combine_tensor_select_and_if(manager)
+            passes.ttgpuir.add_allocate_warp_groups(manager)
+            passes.convert.add_scf_to_cf(manager)
+            version = get_ptx_version_from_options(options, capability)
+            nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, capability, version)
+            nvidia.passes.ttnvgpuir.add_allocate_tensor_memory(manager)
+            manager.run(module, "allot")
+            metadata["name"] = module.get_entry_func_name()
+            metadata["shared"] = module.get_int_attr("ttg.shared")
+            metadata["tmem_size"] = module.get_int_attr("ttg.tensor_memory_size")
+            return ""
+
+        stages.update(llir=allot, ptx=lambda *_: "", cubin=lambda *_: b"")
+
+    def _load(self, source, metadata):
+        """Triton makes a kernel's launcher, and then checks its needs."""
+        needs = {"kernel": metadata.name, "shared": metadata.shared, "tensor": metadata.tmem_size or 0}
+
+        def report(launched):
+            print(json.dumps({"case": self._case, "whole": self._whole, "launched": launched, **needs}), flush=True)
+
+        report(launched=False)
+        return lambda *_: report(launched=True)
+
+
+def attention(gpu):
+    def attend(case, whole=False, few=8, window=0, cap=0.0, **sizes):
+        kernels = gpu.kernels(**sizes)
+        dimensions = kernels.dimensions
+        qkv, out = (tensor(256, heads * dimensions.head_size, dtype=dimensions.dtype) for heads in (48, 32))
+        cache = tensor(16, *dimensions.block_shape, dtype=dimensions.kv_dtype)
+        batch = kernels.layout.batch(words(kernels.layout.words), 256, True)
+        gpu.begin(case, whole)
+        kernels.rope_store(qkv, None, 0.0, floats(1, dimensions.head_size), batch, cache)
+        kernels.attention(qkv, cache, batch, out, window, cap)
+        if few == 1 or kernels.paged.decode_few != kernels.paged.decode_many:
+            kernels.attention(qkv[:few], cache, dataclasses.replace(batch, mixed=False), out[:few], window, cap)
+
+    for codes in (None, "int8", "float8") if gpu.capability >= 89 else (None, "int8"):
+        for size in HEAD_SIZES:
+            attend(f"heads of {size}, KV in {codes or 'bfloat16'}", size == 64, head_size=size, kv_codes=codes)
+    if gpu.capability == 90:  # slow to compile, and the same for all cards
+        attend("one sequence", few=1)
+    attend("Gemma 2", head_size=256, window=4096, cap=50.0)
+    attend("the largest block", head_size=256, block_size=128, dtype="float16")
+    attend("float32", head_size=256, block_size=128, dtype="float32")
+
+
+def packed(gpu):
+    """Every format has its largest tile compiled. The commonest has the others too."""
+    kernels = gpu.kernels()
+
+    def multiply(name, rows, inputs=WIDTH, outputs=256, experts=0, gated=False, whole=False):
+        gpu.begin(f"{name}, {rows} rows of {inputs}, {outputs} outputs, {experts} experts", whole)
+        weight = kernels.packed_matrix(band_of(name, inputs)[np.arange(outputs) % 128], experts or 1, gpu.upload)
+        width = weight.outputs // 2 if gated else weight.outputs
+        if experts:
+            kernels.grouped_linear(tensor(rows, inputs), weight, groups_of(experts), tensor(rows, 2, width))
+        else:
+            kernels.linear(tensor(rows, inputs), weight, tensor(rows, width))
+
+    for name in SCHEMES:
+        if name != "block_wise_fp8" or gpu.capability >= 89:
+            multiply(name, 2048, gated=name == "block_wise_fp8", whole=name in FORMATS)
+    multiply("w4a8", 16, inputs=18944, whole=True)  # as Qwen2.5-7B's MLP
+    multiply("wint4", 4, whole=True)
+    multiply("wint4", 128)
+    multiply("wint4", 16, outputs=8 * 1280, experts=8, gated=True)
+    multiply("Q6_K", 16)  # small groups take much tensor memory even in a small tile
+
+
+def dense(gpu):
+    for dtype, counts in ("bfloat16", (16, 32, 64, 128, 2048)), ("float32", (2048,)):
+        kernels = gpu.kernels(dtype)
+        for rows in counts:
+            gpu.begin(f"{dtype}, {rows} rows", whole=rows == 16)
+            x = tensor(rows, WIDTH, dtype=dtype)
+            for outputs, gated in (1024, False), (16384, False), (8192, True):
+                weight = kernels.matrix(tensor(outputs * (1 + gated), WIDTH, dtype=dtype))
+                tile = kernels.products.tiles.plain(rows, outputs, gated)
+                kernels.products.run_fitted(x, weight, tensor(rows, outputs, dtype=dtype), tile)
+            router = kernels.matrix(tensor(64, WIDTH, dtype=dtype))
+            kernels.products.run_fitted(x, router, floats(rows, 64), kernels.products.tiles.narrow(rows))
+            stack = kernels.matrix(tensor(8, 2048, WIDTH, dtype=dtype))
+            for outputs in 1024, 2048:
+                kernels.grouped_linear(x, stack, groups_of(8), tensor(rows, 2, outputs, dtype=dtype))
+
+
+def tuned(gpu):
+    """The dense tiles that are shipped for the card."""
+    kernels = gpu.kernels()
+    uses = {
+        (choice.tile, name.endswith("gated")): choice.rows
+        for name, choices in kernels.products.tiles.tuned.items()
+        for choice in choices
+        if "," not in name
+    }
+    styles = set()
+    for (tile, gated), rows in uses.items():
+        gpu.begin(f"tuned {tile}", whole=tile.style not in styles)
+        styles.add(tile.style)
+        weight = kernels.matrix(tensor(12288 * (1 + gated), WIDTH))
+        kernels.products.run_fitted(tensor(rows, WIDTH), weight, tensor(rows, 12288), tile)
+
+
+def adapters(gpu):
+    for dtype, rank in ("bfloat16", 16), ("bfloat16", 64), ("bfloat16", 256), ("float32", 256):
+        gpu.begin(f"adapters of rank {rank} in {dtype}", whole=rank == 16)
+        weights = LowRank(tensor(8, 2**24, dtype=dtype), 0, 2**23, rank, (4096, 1024, 1024), words(6144), floats(1))
+        x, out = (tensor(16, width, dtype=dtype) for width in (WIDTH, 6144))
+        gpu.kernels(dtype).add_low_rank(x, weights, groups_of(8), out)
+
+
+def rowwise(gpu):
+    gpu.begin("rowwise", whole=True)
+    kernels = gpu.kernels()
+    x = tensor(16, WIDTH)
+    batch = kernels.layout.batch(words(kernels.layout.words), 16, True)
+    cache = tensor(16, *kernels.dimensions.block_shape)
+    kernels.normal(x.shape, 0, 1.0)
+    kernels.embed(batch, words(16), kernels.matrix(x), x)
+    kernels.overlay(x, words(16), x)
+    kernels.join_columns(tensor(2, 16, WIDTH // 2), x)
+    kernels.add_norm(x, x, floats(WIDTH), 1e-6, x, 0.5, centred=True)
+    kernels.swiglu(tensor(16, 2 * WIDTH), x, gelu=True)
+    kernels.cap(x, 30.0)
+    turns = Turns(words(3, 2048), words(64))
+    kernels.rope_store(tensor(16, 6144), tensor(2, 128), 1e-6, floats(1, 128), batch, cache, turns)
+    kernels.route(floats(16, 61), floats(60), words(16), Routing(60, 4, 1e-12, 4, True), words(16, 8), floats(16, 8))
+    kernels.group(words(512, 8), groups_of(64))
+    kernels.combine(tensor(2, 16, 8, WIDTH), words(16, 8), floats(16, 8), x)
+    kernels.store_choices(words(16, 8), 4, batch, cache, 0)
+    with mock.patch.object(gpu, "download", create=True, return_value=[0]):
+        kernels.products.equal(x, x)
+    BlockCopier(gpu).copy(words(2, 2, 4096), words(2, 2, 4096), words(1, 2))
+
+
+def sampling(gpu):
+    gpu.begin("sampling", whole=True)
+    kernels = gpu.kernels()
+    logits = tensor(16, kernels.dimensions.vocabulary)
+    kernels.sample(logits, kernels.layout.draws(words(kernels.layout.words), 16), words(16))
+    kernels.edit(logits, Edits(words(16, 8), words(16), words(16), floats(1, 16)), floats(*logits.shape))
+
+
+def vision(gpu):
+    """In ERNIE's shape."""
+    gpu.begin("vision", whole=True)
+    kernels = TritonVision(gpu)
+    x, qkv, vector = tensor(4, 1280), tensor(4, 3840), tensor(1280)
+    kernels.shade(tensor(4, 588, dtype="uint8"), tensor(3, 256), tensor(4, 588))
+    kernels.layer_norm(x, x, vector, vector, 1e-6, x)
+    for kind in "erf", "tanh", "quick":
+        kernels.activate(x, kind)
+    kernels.rotate(qkv, floats(4, 80), 16)
+    kernels.attention(qkv, 0, 16, x)
+    gpu.begin("vision in float32", whole=False)
+    kernels.attention(floats(4, 3840), 0, 16, floats(4, 1280))
+
+
+GROUPS = {group.__name__: group for group in (attention, packed, dense, tuned, adapters, rowwise, sampling, vision)}
 
 if __name__ == "__main__":
-    for binary in compile_all(int(sys.argv[1]), sys.argv[2], sys.argv[3]):
-        print(binary.name, binary.metadata.shared)
+    absent = AbsentGpu(int(sys.argv[1]), int(sys.argv[2]))
+    for name in sys.argv[3:] or GROUPS:
+        GROUPS[name](absent)

@@ -71,6 +71,29 @@ def test_hoppers_tiles_and_a_row_of_many_segments():
         rig.assert_close(paged.attend(chunks), np.concatenate([paged.formula(*chunk) for chunk in chunks]))
 
 
+@pytest.mark.parametrize("kind", ALL_SETS[3:])
+@pytest.mark.parametrize("rule", [(), (70, 1.5)])
+def test_a_small_card_takes_a_block_in_parts(kind, rule):
+    paged = Paged(Rig(kind, segment=64, heads=2, kv_heads=1, block_size=64), [170, 150], *rule)
+    paged.rig.kernels.paged.keys = 16
+    chunks = [(0, 169, 1), (1, 101, 49)]
+    paged.rig.assert_close(paged.attend(chunks), np.concatenate([paged.formula(*chunk) for chunk in chunks]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rule", [(), (300, 2.0)])
+def test_a_small_cards_tiles_give_the_same_bits_prefilled_and_decoded(rule):
+    rig = Rig(("triton", "bfloat16"), heads=2, kv_heads=1, head_size=256, block_size=64, max_rows=1024, max_length=1024)
+    rig.kernels.paged.keys = 32
+    rig.kernels.paged.prefill = QueryTile(64, 4, 1)
+    rig.kernels.paged.decode_few = QueryTile(8, 2, 2)
+    paged = Paged(rig, [700], *rule)
+    whole = paged.attend([(0, 0, 700)])
+    rig.assert_close(whole, paged.formula(0, 0, 700))
+    for start, count in (0, 1), (31, 1), (32, 1), (512, 1), (699, 1), (333, 200):
+        assert np.array_equal(paged.attend([(0, start, count)]), whole[start : start + count])
+
+
 def test_the_cpu_takes_head_sizes_that_are_not_whole_vectors():
     paged = Paged(Rig(("cpu", "float32"), head_size=88, block_size=5), [23])
     paged.rig.assert_close(paged.attend([(0, 0, 23)]), paged.formula(0, 0, 23))

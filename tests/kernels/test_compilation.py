@@ -1,3 +1,8 @@
+"""The interpreter accepts programs that the compiler refuses, and knows nothing of a card's memory."""
+
+import json
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -5,25 +10,39 @@ from pathlib import Path
 import pytest
 from served import ENVIRONMENT
 
+ROOT = Path(__file__).parents[2]
+GPU_TRITON = Path(sys.prefix) / "gpu-triton"
+"""Where scripts/test installs the Triton of torch's CUDA build. Beside its CPU build, pip picks the newest."""
+SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+TENSOR_COLUMNS = {100: 512}
+HOPPERS_OWN = {"linear_tma", "float8_linear"}
+
+
+def every_kernel():
+    sources = "".join(path.read_text() for path in (ROOT / "kernels" / "gpu").glob("*.py"))
+    return set(re.findall(r"^def ([a-z]\w*)\([^)]*\bCHAINED: tl.constexpr,?\s*\)", sources, re.MULTILINE))
+
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "shared_memory"), [(90, 227 * 1024), (86, 99 * 1024)])
-def test_every_kernel_compiles_and_fits(capability, shared_memory):
-    """The interpreter accepts programs that the compiler refuses."""
-    command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), str(capability), "bfloat16", "qwen3-8b"]
-    result = subprocess.run(command, env=ENVIRONMENT | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_every_kernel_compiles_and_fits(capability, tmp_path):
+    assert GPU_TRITON.exists(), "scripts/test -m slow installs it"
+    shared_bytes = SHARED_KIB[capability] * 1024
+    command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), str(capability), str(shared_bytes)]
+    environment = ENVIRONMENT | {
+        "TRITON_INTERPRET": "0",
+        "PYTHONPATH": os.pathsep.join([str(GPU_TRITON), str(ROOT / "src")]),
+        "XDG_CACHE_HOME": str(tmp_path),  # without the user's own tiles
+    }
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    kernels = [line.split() for line in result.stdout.splitlines()]
-    assert {
-        "linear",
-        "prefill",
-        "decode",
-        "choose",
-        "copy_blocks",
-        "grouped_linear",
-        "packed_linear",
-        "shrink",
-        "reshape",
-        "expand",
-    } <= {name for name, _ in kernels}
-    assert not [(name, size) for name, size in kernels if int(size) > shared_memory]
+
+    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+    launched = [kernel for kernel in kernels if kernel["launched"]]
+    expected = every_kernel() - (set() if capability == 90 else HOPPERS_OWN)
+    assert {kernel["kernel"] for kernel in launched if kernel["whole"]} == expected
+    assert [kernel for kernel in launched if kernel["shared"] > shared_bytes] == []
+    assert [kernel for kernel in launched if kernel["tensor"] > TENSOR_COLUMNS.get(capability, 0)] == []
+    if capability == 90:  # its tiles were chosen by timing them, so none may give way to a smaller one
+        assert [kernel for kernel in kernels if kernel["shared"] > shared_bytes] == []

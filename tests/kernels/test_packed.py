@@ -193,19 +193,24 @@ class QuantisedCache:
 
 @pytest.mark.parametrize("kind", SETS)
 @pytest.mark.parametrize("codes", ["int8", "float8"])
-def test_attention_over_a_quantised_cache(kind, codes):
-    stored = QuantisedCache(rig := Rig(kind, segment=32, kv_codes=codes), 42)
+@pytest.mark.parametrize(("head_size", "block_size"), [(32, 16), (16, 32)])
+def test_attention_over_a_quantised_cache(kind, codes, head_size, block_size):
+    rig = Rig(kind, segment=32, kv_codes=codes, head_size=head_size, block_size=block_size)
+    if rig.name == "triton":
+        rig.kernels.paged.keys = 16  # as a small card takes a block in parts
+    stored = QuantisedCache(rig, 42)
     found = np.concatenate([stored.attend(*chunk) for chunk in ((0, 21), (21, 20), (41, 1))])
     q, (k, v) = stored.heads[:, :6], np.split(np.repeat(rounded(stored.heads[:, 6:], codes), 3, 1), 2, 1)
-    weights = np.exp(np.einsum("qhd,khd->hqk", q, k) / np.sqrt(32)) * np.tri(42)
+    weights = np.exp(np.einsum("qhd,khd->hqk", q, k) / np.sqrt(head_size)) * np.tri(42)
     expected = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(42, -1)
     assert_close(rig, "w8a8" if codes == "int8" else "block_wise_fp8", found, expected)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in EXACT_SETS if kind in SETS])
 @pytest.mark.parametrize("codes", ["int8", "float8"])
-def test_a_quantised_cache_gives_the_same_bits_prefilled_and_decoded(kind, codes):
-    sizes = {"head_size": 128, "block_size": 32 if kind == ("triton", "float32") else 64}
+@pytest.mark.parametrize("head_size", [16, 128])
+def test_a_quantised_cache_gives_the_same_bits_prefilled_and_decoded(kind, codes, head_size):
+    sizes = {"head_size": head_size, "block_size": 32 if kind == ("triton", "float32") else 64}
     stored = QuantisedCache(Rig(kind, kv_codes=codes, max_rows=1024, max_length=1024, **sizes), 600)
     whole = stored.attend(0, 600)
     for start, count in ((0, 1), (63, 1), (512, 1), (599, 1), (333, 200)):

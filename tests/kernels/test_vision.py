@@ -1,12 +1,8 @@
 import math
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from rig import ALL_SETS, EXACT_SETS, Rig
-from served import ENVIRONMENT
 
 from batonserve.kernels.vision import vision_kernels
 
@@ -80,14 +76,3 @@ def test_attention_gives_the_same_bits_in_any_pieces(kind):
     qkv = rig.values(210, 3 * 3 * 72)
     pieces = [attend(rig, qkv, 3, first, rows) for first, rows in ((0, 1), (1, 70), (71, 139))]
     assert np.array_equal(np.vstack(pieces), attend(rig, qkv, 3, 0, 210))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("capability", "shared_memory"), [(90, 227 * 1024), (86, 99 * 1024)])
-def test_the_kernels_compile_and_fit(capability, shared_memory):
-    command = [sys.executable, Path(__file__).with_name("compile_vision.py"), str(capability), "bfloat16"]
-    result = subprocess.run(command, env=ENVIRONMENT | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    kernels = [line.split() for line in result.stdout.splitlines()]
-    assert {name for name, _ in kernels} == {"shade", "layer_norm", "activate", "rotate", "attend"}
-    assert max(int(size) for _, size in kernels) <= shared_memory
