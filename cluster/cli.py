@@ -1,16 +1,17 @@
 """The `baton` command. Each subcommand imports what it needs, so that help is quick and `bench` needs no Ray."""
 
 import contextlib
+import functools
 import json
 import secrets
 import shlex
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 
 from batonserve.bench import cli as bench
 from batonserve.bench import plan_cli as bench_plan
@@ -18,6 +19,7 @@ from batonserve.cluster import operate
 from batonserve.cluster.admin_key import stored_key
 from batonserve.cluster.client import Client
 from batonserve.cluster.flags import with_settings
+from batonserve.cluster.processes import cluster_folder, stop_signals
 from batonserve.errors import BatonError
 from batonserve.settings import Settings, from_environment, make_settings
 
@@ -25,8 +27,6 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.add_typer(bench.app, name="bench")
 app.add_typer(operate.app)
 app.command()(bench_plan.plan)
-_console = Console(markup=False, highlight=False, soft_wrap=True)
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @app.command()
@@ -39,30 +39,25 @@ def serve(
     given = from_environment() | given
     drawn = {name: secrets.token_urlsafe(32) for name in ("admin_key", "cluster_secret") if name not in given}
     settings = make_settings(**drawn | given | ({"model": model} if model else {}))
-    from batonserve.cluster.local import check_before_download, local_cluster
-    from batonserve.engine.plan import make_plan
+    from batonserve.cluster.local import check_before_download
+    from batonserve.cluster.supervisor import Supervisor
 
-    for number in _STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, _interrupt_once)
-    try:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as running:
         check_before_download(settings)
-        _console.print(f"Model: {settings.model}")
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-        url = f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
-        with contextlib.ExitStack() as running:
-            if "admin_key" in drawn:
-                _console.print(f"Admin key: in {running.enter_context(stored_key(url, drawn['admin_key']))}")
-            wait = running.enter_context(local_cluster(make_plan(settings), _console.print))
-            Client(url).await_health(60)
-            _console.print(f"\nReady at {url}. Ctrl-C stops it. Try:\n\n{_example(url, settings)}\n")
-            wait()
-            raise BatonError("Ray has stopped.")
-    except KeyboardInterrupt:
-        _console.print("Stopped.")
+        _say(f"Model: {settings.model}")
+        folder = running.enter_context(cluster_folder())
+        if "admin_key" in drawn:
+            _say(f"Admin key: in {running.enter_context(stored_key(url, drawn['admin_key']))}")
+        Supervisor(settings, folder, _say).run(functools.partial(_drive, settings, folder, url), running.close)
+    _say("Stopped.")
 
 
 @app.command()
-@with_settings(["quantization", "checkpoint_layout", "dtype", "device", "backend", "cpu_threads"])
+@with_settings(["revision", "quantization", "checkpoint_layout", "dtype", "device", "backend", "cpu_threads"])
 def quantize(
     given: dict[str, Any],
     model: Annotated[str, typer.Argument(help="A hub name, a folder or a GGUF file.")],
@@ -73,9 +68,7 @@ def quantize(
     """Write a quantised checkpoint, calibrated on a text."""
     from batonserve.engine.calibration import quantize_model
 
-    quantize_model(
-        make_settings(**given | {"model": model, "load_format": "auto"}), text, tokens, output, _console.print
-    )
+    quantize_model(make_settings(**given | {"model": model, "load_format": "auto"}), text, tokens, output, _say)
 
 
 def main() -> None:
@@ -85,9 +78,26 @@ def main() -> None:
         sys.exit(f"baton: {error}")
 
 
+def _drive(settings: Settings, folder: Path, url: str, report: Callable[[str], None]) -> None:
+    from batonserve.cluster.local import start_cluster
+    from batonserve.engine.plan import make_plan
+
+    wait = start_cluster(make_plan(settings), folder, _say, report)
+    Client(url).await_health(60)
+    _say(f"\nReady at {url}. Ctrl-C stops it. Try:\n\n{_example(url, settings)}\n")
+    wait()
+    raise BatonError("Ray's raylet has stopped answering.")
+
+
+def _say(line: str) -> None:
+    """The signal that starts a drain may also have ended the terminal, or the reader of a pipe."""
+    with contextlib.suppress(OSError):
+        print(line, flush=True)
+
+
 def _interrupt_once(*_: object) -> None:
     """A second Ctrl-C must not cut the clean-up short."""
-    for number in _STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, signal.SIG_IGN)
     raise KeyboardInterrupt
 

@@ -1,11 +1,15 @@
 """An ingress as a replica of Ray Serve."""
 
 import asyncio
+import os
+from pathlib import Path
 from typing import Any
 
 from batonserve.cluster.blueprint import Blueprint
+from batonserve.cluster.open_files import fit_concurrency
 from batonserve.cluster.policy import ServeReplicas
 from batonserve.cluster.replica_process import prepare_replica
+from batonserve.cluster.stop_order import FOLDER_VARIABLE
 from batonserve.router.background import BackgroundTasks
 
 
@@ -30,7 +34,7 @@ class IngressReplica:
         exchange = Exchange(settings.secret, settings.worker_timeout_seconds, self._tasks)
         dispatcher = Dispatcher(Fleet(registry.connect(), policy), exchange, settings.max_waiting_time, self._tasks)
         self._steward = Steward(dispatcher, ServeReplicas(registry.topic), blueprint.capacity, settings)
-        self._api = Api(settings, intake, self._steward)
+        self._api = Api(fit_concurrency(settings), intake, self._steward)
 
     async def reconfigure(self, user_config: object) -> None:
         """Serve calls this before the first request, and after each edit."""
@@ -40,5 +44,12 @@ class IngressReplica:
         """Serve replaces a replica for which this raises."""
         self._tasks.check_health()
 
-    def __serve_build_asgi_app__(self) -> Any:
-        return self._api.app()
+    async def __serve_build_asgi_app__(self) -> Any:
+        from starlette.middleware import Middleware
+
+        from batonserve.cluster.drain import Drain
+
+        app = self._api.app()
+        if folder := os.environ.get(FOLDER_VARIABLE):  # on other clusters, Serve decides when an ingress stops
+            app.user_middleware.append(Middleware(Drain(Path(folder)).middleware))  # innermost, after keys and CORS
+        return app

@@ -1,12 +1,14 @@
-"""The processes of a local cluster: a port for it, a private Redis, and the promise that none outlives the command."""
+"""The processes of a local cluster: its port and folder, a private Redis, and the promise that none outlives it."""
 
 import contextlib
 import ctypes
 import random
+import re
 import signal
 import socket
 import subprocess
-from collections.abc import Collection, Iterator
+import tempfile
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import psutil
@@ -15,12 +17,32 @@ from batonserve.errors import BatonError
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
+_LONGEST_FOLDER = 21
+"""Ray and HAProxy put socket files deep under it, and a socket's path has at most 107 bytes."""
+_ESTABLISHED = "01"
+
+
+@contextlib.contextmanager
+def cluster_folder() -> Iterator[Path]:
+    """A temporary folder that only this user can enter. On the way out, all descendants are killed before it goes."""
+    is_short = len(tempfile.gettempdir()) + len("/baton-12345678") <= _LONGEST_FOLDER
+    with tempfile.TemporaryDirectory(prefix="baton-", dir=None if is_short else "/tmp") as name, no_survivors():
+        yield Path(name)
+
+
+def stop_signals() -> list[signal.Signals]:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM] if under_nohup else [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
+
+
+def adopt_orphans() -> None:
+    _prctl(_SET_CHILD_SUBREAPER, 1)
 
 
 @contextlib.contextmanager
 def no_survivors() -> Iterator[None]:
     """On the way out, kill all of this process's descendants, orphans included."""
-    _prctl(_SET_CHILD_SUBREAPER, 1)
+    adopt_orphans()
     try:
         yield
     finally:
@@ -34,6 +56,31 @@ def kill_descendants(but: Collection[psutil.Process] = ()) -> None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         psutil.wait_procs(descendants, timeout=10)
+
+
+def kill_terminated_descendants(unless: Callable[[], bool]) -> None:
+    """Kill those that were sent SIGTERM and block it. `unless` is asked last, so that it knows of the same signal."""
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(OSError, psutil.NoSuchProcess):
+            pending = re.search(rb"^ShdPnd:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_bytes(), re.MULTILINE)
+            if pending and int(pending[1], 16) & 1 << (signal.SIGTERM - 1) and not unless():
+                process.kill()
+
+
+def describe_exit(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "was killed, by a user or for lack of memory"
+    return f"ended with signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+
+
+def has_unsent_bytes(port: int) -> bool:
+    """Whether a client of `port` has yet to take some of its reply, more of which may wait in the server's memory."""
+    for table in Path("/proc/net").glob("tcp*"):
+        for line in table.read_text().splitlines()[1:]:
+            _, local, _, state, queues, *_ = line.split()
+            if local.endswith(f":{port:04X}") and state == _ESTABLISHED and int(queues.partition(":")[0], 16):
+                return True
+    return False
 
 
 def free_port() -> int:
