@@ -44,6 +44,7 @@ class Hosts:
         sshd = "/usr/sbin/sshd -f /dev/null " + " ".join(f"-o {option}" for option in options)
         script = f"""hostname host-{address.rpartition(".")[2]}
         echo {address} $(hostname) localhost > hosts; mount --bind hosts /etc/hosts
+        ulimit -Sn 1024  # as a login has
         mkdir -p /run/sshd; {sshd}; touch up; while sleep 1; do :; done"""
         init, hub = self._start(address, script), self._machines[OPERATOR].init
         link, number = f"to-{secrets.token_hex(4)}", address.rpartition(".")[2]
@@ -53,6 +54,13 @@ class Hosts:
         self.run(
             f"ip addr add {address}/24 dev eth0; ip link set eth0 up; ip route add default via {OPERATOR}", address
         )
+
+    def start_redis_service(self, address):
+        """As Debian's package does on a host with systemd."""
+        self.run(
+            "cd; redis-server --bind 127.0.0.1 --save '' --logfile /dev/null --pidfile pid --daemonize yes", address
+        )
+        eventually(lambda: "PONG" in self.run("redis-cli ping", address, check=False))
 
     def crash(self, address):
         self._machines[address].kill()

@@ -1,6 +1,9 @@
 """The files that cannot be run here, against the schemas of what reads them."""
 
 import json
+import os
+import subprocess
+import sys
 from importlib import resources
 from pathlib import Path
 
@@ -13,6 +16,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from batonserve import BatonError
 from batonserve.cluster.deployed import application
+from batonserve.cluster.topic import deployed_topic
 from batonserve.settings import make_settings
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -44,6 +48,33 @@ def test_kuberays_pods():
 def test_the_dockerfile():
     commands = dockerfile.parse_file(str(DEPLOY / "Dockerfile"))
     assert commands[0].cmd == "FROM" and {command.cmd.lower() for command in commands} <= set(dockerfile.all_cmds())
+
+
+@pytest.mark.slow
+def test_the_images_environment_finds_a_driver_where_gke_mounts_it(tmp_path):
+    """The image's root is a folder here, and the driver an empty library."""
+    commands = dockerfile.parse_file(str(DEPLOY / "Dockerfile"))
+    (path,) = (command.value[1] for command in commands if command.value[0] == "LD_LIBRARY_PATH")
+    mount = tmp_path / "usr/local/nvidia/lib64"
+    mount.mkdir(parents=True)
+    subprocess.run(["cc", "-shared", "-x", "c", os.devnull, "-o", mount / "libcuda.so.1"], check=True)
+    script = """import ctypes
+from triton.backends.nvidia.driver import libcuda_dirs
+libcuda_dirs()  # raises if it finds none
+ctypes.CDLL("libcuda.so.1")"""
+    environment = os.environ | {"LD_LIBRARY_PATH": ":".join(f"{tmp_path}{folder}" for folder in path.split(":"))}
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("topic", [None, "mine"])
+def test_the_ray_clusters_of_a_kuberay_upgrade_have_topics_of_their_own(monkeypatch, topic):
+    settings = make_settings(model="toy", scheduler_topic=topic)
+    monkeypatch.delenv("RAY_CLUSTER_NAME", raising=False)
+    assert deployed_topic(settings) == (topic or "baton")
+    for name in ("baton-x7k2p", "baton-m4q9z"):
+        monkeypatch.setenv("RAY_CLUSTER_NAME", name)
+        assert deployed_topic(settings) == f"{topic or 'baton'}.{name}"
 
 
 @pytest.mark.parametrize(

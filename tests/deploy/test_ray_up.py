@@ -68,6 +68,16 @@ class Launched:
         found = list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
         assert found == [step[:2] for step in alone(self.engine, [request])[0]]
 
+    def check_host(self, node):
+        """Its processes can hold the default --max-concurrency, and other users can reach none of its files."""
+        for pattern in ("^ray::ServeReplica:baton:ingress", "^ray::ServeReplica:baton:[pd]", "^[^ ]*/haproxy "):
+            limit = self.hosts.run(f"prlimit --nofile --noheadings -o SOFT --pid $(pgrep -nf '{pattern}')", node)
+            assert int(limit) > 2 * 4096
+        sockets = self.hosts.run("ss -Hlx | grep -o '/tmp/haproxy-serve/[^/]*' | sort -u", node).split()
+        paths = ["~/.baton", "~/.baton/env", "/tmp/ray/session_latest", *sockets]
+        modes = self.hosts.run(f"stat -Lc %a {' '.join(paths)}", node).split()
+        assert sockets and all(mode.endswith("00") for mode in modes), modes
+
     def workers(self):
         return {worker["id"]: worker for worker in self.call("/v1/cluster").get("workers", ())}
 
@@ -82,6 +92,7 @@ def launched(checkpoints, tmp_path_factory):
     try:
         hosts.boot(HEAD)
         hosts.boot(WORKER)
+        hosts.start_redis_service(HEAD)
         yield Launched(hosts, checkpoints.get())
     finally:
         hosts.close()
@@ -94,6 +105,8 @@ def test_kv_crosses_between_nodes_and_the_serve_config_is_edited_live(launched):
     assert decode["host"] != prefill["host"] and decode["kv_transports"] == {prefill["id"]: "tcp"}
     assert "1 prefill, 1 decode and 2 ingress" in launched.hosts.ssh(HEAD, f"{NODE} baton status")
     assert launched.hosts.run(f"redis-cli -h {HEAD} -p 6380 keys '*'").startswith("NOAUTH")
+    for node in (HEAD, WORKER):
+        launched.check_host(node)
 
     launched.live["decode"] |= {"min_replicas": 2, "max_replicas": 2}
     launched.live["prefill"] |= {"min_replicas": 0, "max_replicas": 0}
@@ -125,6 +138,7 @@ def test_with_a_redis_off_the_head_serving_survives_its_restart(launched):
     site = f"BATON_REDIS=redis://:pw@{OPERATOR}\nRAY_REDIS_ADDRESS={OPERATOR}:6379\nRAY_REDIS_PASSWORD=pw\n"
     (launched.checkout / "deploy/site.env").write_text(site)
     launched.up()
+    assert hosts.run("stat -c %a ~/baton/deploy/site.env", WORKER) == "600\n"
     (survivor,) = (name for name, worker in launched.workers().items() if worker["host"] == "host-11")
     edit = launched.call("/v1/cluster/config", {"decode.inter_token_ms": 7}, method="PATCH", key="BATON_ADMIN_KEY")
 
