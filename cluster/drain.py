@@ -96,7 +96,7 @@ class _Reply:
             await response(scope, receive, self.send)
         elif not self.ended and dict(self._start["headers"]).get(b"content-type", b"").startswith(b"text/event-stream"):
             name = b"event: error\n" if scope["path"].startswith(KOBOLD_PATHS) else b""
-            await self.send({"type": "http.response.body", "body": b"%bdata: %b\n\n" % (name, response.body)})
+            await self.send({"type": "http.response.body", "body": b"%bdata: %b\n\n" % (name, bytes(response.body))})
 
 
 def _refusal(order: StopOrder) -> RequestError:
