@@ -37,6 +37,7 @@ _RAY_ENVIRONMENT = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen worker cannot drain, and holds its replacement's GPU
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20",  # on a busy host, three times 5 s is too short for it to start
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve warns of its own use of Ray
 }

@@ -128,7 +128,7 @@ def _run_driver(drive: Driver, reporting: Connection, clean_up: Callable[[], Non
         report(str(error))
     except Exception as error:  # noqa: BLE001
         traceback.print_exc()
-        report(f"{type(error).__name__}: {error}")
+        report(f"The cluster has failed with the {type(error).__name__} above.")
     heir.join()
 
 
