@@ -79,22 +79,24 @@ class _Reply:
 
     def __init__(self, send: Send) -> None:
         self._send = send
-        self._start: Message | None = None
+        self._started = False
+        self._last_body = b""
         self.ended = False
 
     def send(self, message: Message) -> Awaitable[None]:
         if message["type"] == "http.response.start":
-            self._start = message
+            self._started = True
         else:
+            self._last_body = message.get("body", b"")
             self.ended = not message.get("more_body")
         return self._send(message)
 
     async def end_with(self, error: RequestError, scope: Scope, receive: Receive) -> None:
-        """Half of a JSON body cannot take an error. It is left unfinished, which its client sees as a failure."""
+        """Half of a JSON body or event cannot take an error. It is left unfinished, so its client sees a failure."""
         response = error_response(error, scope["path"])
-        if not self._start:
+        if not self._started:
             await response(scope, receive, self.send)
-        elif not self.ended and dict(self._start["headers"]).get(b"content-type", b"").startswith(b"text/event-stream"):
+        elif not self.ended and self._last_body.endswith(b"\n\n"):  # a stream, between two events
             name = b"event: error\n" if scope["path"].startswith(KOBOLD_PATHS) else b""
             await self.send({"type": "http.response.body", "body": b"%bdata: %b\n\n" % (name, bytes(response.body))})
 
