@@ -64,6 +64,8 @@ class Supervisor:
             cause = self._await_signal(failure) or self._drain(failure)
             self._end_requests(f"The server has failed. {cause}" if cause else None)
         finally:
+            for number in stop_signals():  # Python drops its handlers as it exits, but what is ignored stays so
+                signal.signal(number, signal.SIG_IGN)
             driver.kill()
             driver.join()
         if cause:

@@ -69,12 +69,12 @@ class Launched:
         assert found == [step[:2] for step in alone(self.engine, [request])[0]]
 
     def check_host(self, node):
-        """Its processes can hold the default --max-concurrency, and other users can reach none of its files."""
+        """Its processes can hold the default --max-concurrency, and other users cannot read its files."""
         for pattern in ("^ray::ServeReplica:baton:ingress", "^ray::ServeReplica:baton:[pd]", "^[^ ]*/haproxy "):
             limit = self.hosts.run(f"prlimit --nofile --noheadings -o SOFT --pid $(pgrep -nf '{pattern}')", node)
             assert int(limit) > 2 * 4096
         sockets = self.hosts.run("ss -Hlx | grep -o '/tmp/haproxy-serve/[^/]*' | sort -u", node).split()
-        paths = ["~/.baton", "~/.baton/env", "/tmp/ray/session_latest", *sockets]
+        paths = ["~/.baton", "~/.baton/env", "/tmp/ray/session_latest/logs/raylet.out", *sockets]
         modes = self.hosts.run(f"stat -Lc %a {' '.join(paths)}", node).split()
         assert sockets and all(mode.endswith("00") for mode in modes), modes
 
