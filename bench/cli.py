@@ -209,7 +209,7 @@ def serve(
 ) -> None:
     """Stream a trace or a synthetic load from an OpenAI-compatible server, and report latency and goodput."""
     from batonserve.bench import load, serve, traces, workloads
-    from batonserve.models.config import read_json
+    from batonserve.models.config_json import read_json
 
     if rate and concurrency:
         raise BatonError("Give --rate for an open loop or --concurrency for a closed one, not both.")

@@ -20,7 +20,7 @@ from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor, nbytes
 from batonserve.kernels.torch_backend import as_torch
 from batonserve.models.decoder import Decoder
-from batonserve.models.experts import ExpertLayer, Mixture
+from batonserve.models.layers.experts import ExpertLayer, Mixture
 from batonserve.models.shard import Ranks, Shard
 from batonserve.models.traits import Experts
 from batonserve.models.weights import DummyWeights

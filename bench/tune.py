@@ -4,7 +4,6 @@ Every candidate is timed alone in a short burst. The best few then compete insid
 the card is at its power limit, and the kernel that spends less energy beats the one that won the burst.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -77,7 +76,7 @@ class Steps:
 
     def __init__(self, plan: Plan, kernels: TritonKernels) -> None:
         self._kernels = kernels
-        config = dataclasses.replace(plan.source.config, layers=_LAYERS)
+        config = plan.source.config.with_stack((plan.source.config.stack * _LAYERS)[:_LAYERS])
         self._model = Decoder(config, kernels, DummyWeights(kernels, 0))
         self._context = (
             min(_CONTEXT, plan.dimensions.max_length) // plan.dimensions.block_size * plan.dimensions.block_size

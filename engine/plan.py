@@ -12,6 +12,7 @@ from batonserve.kernels.interface import Dimensions
 from batonserve.kernels.tensor import DType
 from batonserve.messages import Adapter, Grain, Reload, Role
 from batonserve.models.config import ModelConfig
+from batonserve.models.marks import RowInput
 from batonserve.models.peft import identify
 from batonserve.models.quantized.formats import FORMATS, Format
 from batonserve.models.routes import RouteLayout
@@ -151,7 +152,7 @@ def make_plan(settings: Settings, gpus: int | None = None, weights: bool = True)
     for ranks in {settings.ranks("prefill"), settings.ranks("decode")}:
         _check_gang(plan, ranks)
     if settings.enable_return_routed_experts:
-        if config.image_experts:
+        if RowInput.MODALITY in config.row_inputs:
             raise BatonError("--enable-return-routed-experts does not take a model with separate experts for images.")
         RouteLayout(config.experts, dimensions)
     if settings.num_gpu_blocks_override:

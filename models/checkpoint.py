@@ -15,7 +15,7 @@ import numpy as np
 
 from batonserve.errors import BatonError
 from batonserve.kernels.tensor import NUMPY_TYPES, DType
-from batonserve.models.config import read_json
+from batonserve.models.config_json import read_json
 from batonserve.models.gguf.folder import INDEX, open_gguf
 from batonserve.models.pdparams import read_pdparams
 

@@ -1,24 +1,53 @@
 """A config as the model's fingerprint has it: alike for all the ways to write a config.json of the same arithmetic."""
 
 import dataclasses
+import functools
 import hashlib
 import json
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from batonserve.models.config import ModelConfig
-from batonserve.models.rope import rotations
+from batonserve.models.rope import Rope, rotations
+from batonserve.models.traits import Experts, Heads
 
 _SAMPLED_POSITIONS = 64
 
 
 def config_identity(config: ModelConfig) -> dict[str, str]:
-    """Each field that bears on the logits, as text."""
-    # RoPE's options may hold keys that its rule never reads, or spell out a default. Its table shows neither.
-    table = rotations(config.rope, config.head_size, _SAMPLED_POSITIONS)
-    rope = [config.rope.kind, hashlib.sha256(table.tobytes()).hexdigest()]
-    windows = config.windows if any(config.windows) else ()
-    values = _compared_fields(config) | {"rope": rope, "windows": windows}
-    return {name: json.dumps(_canonical(value), sort_keys=True, default=str) for name, value in values.items()}
+    """Each field that bears on the logits, as text. The layers' fields are gathered by name, and hashed."""
+    values = _compared_fields(config)
+    of_layers = defaultdict(list)
+    for index, layer in enumerate([*values.pop("stack"), values.pop("final_norm")]):
+        for path, value in _leaves(layer, (str(index), "stack")):
+            if isinstance(value, Rope):
+                value = value.kind, _table_digest(value, config.head_size)
+            of_layers[path[-1]].append((path, value))
+    identity = {name: _text(value) for name, value in values.items()}
+    for key, entries in of_layers.items():
+        identity[key] = hashlib.sha256(_text([values.get(key), entries]).encode()).hexdigest()[:16]
+    return identity
+
+
+def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Of a description: its class, and the same for each of its fields."""
+    if isinstance(value, Rope | Heads | Experts) or not dataclasses.is_dataclass(value):
+        yield path, value
+        return
+    yield path, type(value).__qualname__
+    for name, inner in _compared_fields(value).items():
+        yield from _leaves(inner, (*path, name))
+
+
+@functools.lru_cache(maxsize=8)
+def _table_digest(rope: Rope, head_size: int) -> str:
+    """RoPE's options may hold keys that its rule never reads, or spell out a default. Its table shows neither."""
+    return hashlib.sha256(rotations(rope, head_size, _SAMPLED_POSITIONS).tobytes()).hexdigest()
+
+
+def _text(value: Any) -> str:
+    return json.dumps(_canonical(value), sort_keys=True, default=str)
 
 
 def _compared_fields(value: Any) -> dict[str, Any]:

@@ -13,8 +13,9 @@ import numpy as np
 
 from batonserve.errors import BatonError
 from batonserve.kernels.tensor import convert
-from batonserve.models.architectures import find_architecture
 from batonserve.models.config import ModelConfig
+from batonserve.models.layers.mlp import GatedMLP
+from batonserve.models.layers.moe import ExpertsByModality
 from batonserve.models.quantized.formats import EMBEDDING, UNEMBEDDING
 from batonserve.models.traits import Experts
 
@@ -62,18 +63,20 @@ def standardise(arrays: Arrays, config: ModelConfig, layout: str) -> Arrays:
         standard |= {f"{stem}.{part}.{kind}": piece for part, piece in pieces}
     if config.tied and UNEMBEDDING in standard and EMBEDDING not in standard:
         standard[EMBEDDING] = standard.pop(UNEMBEDDING)
-    if config.mlp_bias and config.architecture.startswith("Ernie"):  # in paddleformers, `use_bias` spares the MLP
+    biased = any(mlp.bias for mlp in config.parts(GatedMLP))
+    if biased and config.architecture.startswith("Ernie"):  # in paddleformers, `use_bias` spares the MLP
         for name in [name for name in standard if ".mlp." in name and name.endswith(".weight")]:
             standard.setdefault(
                 name.removesuffix("weight") + "bias", np.zeros(len(standard[name]), standard[name].dtype)
             )
-    if config.image_experts:
-        standard |= _by_expert(_take_image_experts(standard, config.image_experts), config.image_experts)
+    if by_modality := config.parts(ExpertsByModality):
+        image_experts = by_modality[0].image_experts
+        standard |= _by_expert(_take_image_experts(standard, image_experts), image_experts)
     return _by_expert(standard, config.experts) if config.experts else standard
 
 
 def standard_name(name: str, config: ModelConfig) -> str:
-    for theirs, ours in (find_architecture(config.architecture).names | _NAMES).items():
+    for theirs, ours in (config.tensor_names | _NAMES).items():
         name = name.replace(theirs, ours)
     return name
 

@@ -1,34 +1,49 @@
 """What a step says of each row besides its token, for a decoder with adapters or images. Others have none of this."""
 
+from enum import Flag, auto
+
 import numpy as np
 
-from batonserve.kernels.batch import Turns
 from batonserve.kernels.interface import Kernels
-from batonserve.models.config import ModelConfig
 
 # The arrays, each with a word for every row. The first four hold -1 where they do not apply.
 SLOT, FEATURE_ROW, TEXT_ROW, IMAGE_ROW, PLACES = range(5)
 _AXES = 3
 
 
+class RowInput(Flag):
+    """What a model needs to be told of each row."""
+
+    NONE = 0
+    IMAGE_FEATURES = auto()
+    MODALITY = auto()
+    """Whether it is of the text or of an image."""
+    COORDINATES = auto()
+    """Its place in time, height and width."""
+
+
 class Marks:
-    def __init__(self, config: ModelConfig, kernels: Kernels) -> None:
-        backend, dtype = kernels.backend, kernels.dimensions.dtype
+    def __init__(self, kernels: Kernels, inputs: RowInput, hidden: int) -> None:
+        backend = kernels.backend
         rows = -(-kernels.dimensions.max_rows // 4) * 4
-        arrays = PLACES + _AXES if config.rope_axes or config.image_experts else 2 if config.vision else 1
-        self.blank = np.zeros((arrays, rows), np.int32)
+        self.blank = np.zeros((_count_arrays(inputs), rows), np.int32)
         self.blank[:PLACES] = -1
-        self.words = words = backend.upload(self.blank.copy())
-        self.slots = words[SLOT]
+        self.words = backend.upload(self.blank.copy())
+        self.slots = self.words[SLOT]
         """Of each row's adapter."""
-        self.turns = (
-            Turns(words[PLACES:], backend.upload(np.array(config.rope_axes, np.int32))) if config.rope_axes else None
-        )
-        if config.vision:
-            self.features = backend.zeros((rows, config.hidden), dtype)
-            self.feature_rows = words[FEATURE_ROW]
+        if RowInput.IMAGE_FEATURES in inputs:
+            self.features = backend.zeros((rows, hidden), kernels.dimensions.dtype)
+            self.feature_rows = self.words[FEATURE_ROW]
             """The row of `features` that stands in for the token's embedding."""
-        if config.image_experts:
-            self.text_rows, self.image_rows = words[TEXT_ROW], words[IMAGE_ROW]
-            """A row's own number, in the array of the experts that it uses."""
-            self.aside = backend.zeros((rows + 64, config.hidden), dtype)  # ranks round their shares of rows up
+        if RowInput.MODALITY in inputs:
+            self.text_rows = self.words[TEXT_ROW]
+            self.image_rows = self.words[IMAGE_ROW]
+            """A row has its own number in one of these two."""
+        if RowInput.COORDINATES in inputs:
+            self.coordinates = self.words[PLACES:]
+
+
+def _count_arrays(inputs: RowInput) -> int:
+    if inputs & (RowInput.MODALITY | RowInput.COORDINATES):
+        return PLACES + _AXES
+    return FEATURE_ROW + 1 if RowInput.IMAGE_FEATURES in inputs else SLOT + 1

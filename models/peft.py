@@ -12,7 +12,8 @@ from batonserve.kernels.tensor import convert
 from batonserve.messages import Adapter
 from batonserve.models.adapters import Factors, adaptable_shapes
 from batonserve.models.checkpoint import digest, open_safetensors
-from batonserve.models.config import Json, ModelConfig, read_json
+from batonserve.models.config import ModelConfig
+from batonserve.models.config_json import Json, read_json
 from batonserve.models.layouts import standard_name
 from batonserve.models.source import download
 

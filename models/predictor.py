@@ -9,35 +9,40 @@ from dataclasses import replace
 from batonserve.kernels.batch import Batch, LayerCache
 from batonserve.kernels.tensor import Tensor
 from batonserve.models.decoder import Decoder
-from batonserve.models.parameters import read_layer
+from batonserve.models.layers.attention import Attention
 from batonserve.models.weights import Weights
 
 
 class Predictor(Decoder):
     def __init__(self, target: Decoder, weights: Weights) -> None:
-        """The target must be one that `finishes`."""
-        self._target, config, kernels = target, target.config, target._kernels
-        sparse = config.experts if config.experts and 0 in config.experts.layers else None
-        super().__init__(replace(config, layers=1, experts=sparse), kernels, weights)
-        rows, dtype = kernels.dimensions.max_rows, kernels.dimensions.dtype
+        """The target must be one that `finishes`. The head's layer is like its first."""
+        config = target.config
+        kernels = target._kernels
+        self._target = target
+        super().__init__(config.with_stack(config.stack[:1]), kernels, weights)
+        rows = kernels.dimensions.max_rows
+        dtype = kernels.dimensions.dtype
         self._states = kernels.backend.zeros((rows, config.hidden), dtype)
-        self._halves, self._joined = (kernels.backend.zeros((rows, 2 * config.hidden), dtype) for _ in "ab")
+        self._halves = kernels.backend.zeros((rows, 2 * config.hidden), dtype)
+        self._joined = kernels.backend.zeros((rows, 2 * config.hidden), dtype)
 
     def load(self, weights: Weights) -> None:
         """After the target."""
         hidden = self.config.hidden
-        layer = read_layer(self.config, weights, self.ranks.shard, self._mixtures, "model.mtp_block", 0)
-        self._parameters = replace(self._target._parameters, layers=[layer])
-        self._gains = [weights.read_gain(f"model.mtp_{part}_norm.0.weight", hidden, 1) for part in ("emb", "hidden")]
+        self._parameters = replace(self._target._parameters, layers=self._load_layers(weights, "model.mtp_block"))
+        self._embedding_gain = weights.read_gain("model.mtp_emb_norm.0.weight", hidden, 1)
+        self._state_gain = weights.read_gain("model.mtp_hidden_norm.0.weight", hidden, 1)
+        biased = any(attention.output_bias for attention in self.config.parts(Attention))
         weight = weights.read({"model.mtp_linear_proj.0.weight": (hidden, 2 * hidden)})
-        bias = weights.read({"model.mtp_linear_proj.0.bias": (hidden,)}) if self.config.output_bias else None
+        bias = weights.read({"model.mtp_linear_proj.0.bias": (hidden,)}) if biased else None
         self._projection = self._kernels.matrix(weight, bias)
 
     def extend(self, batch: Batch, results: Tensor, cache: LayerCache) -> None:
         """Store the KV of the step that the target has just taken. The `batch` has each row's next token."""
-        rows, theirs = (model._all_rows.first(len(batch.tokens)) for model in (self, self._target))
+        rows = self._all_rows.first(len(batch.tokens))
+        theirs = self._target._all_rows.first(len(batch.tokens))
         self._fuse(batch, results, theirs.residual, theirs.update, rows.residual)
-        self._store(0, rows, None, batch, cache)
+        self._parameters.layers[0].store(rows, None, batch.for_group(cache.group), cache)
 
     def start_from(self, picked: Tensor) -> None:
         """The next trunk goes on from these rows of the target's last step. Later ones go on from the head before."""
@@ -52,9 +57,12 @@ class Predictor(Decoder):
         self._fuse(batch, results, self._states[: len(out)], None, out)
 
     def _fuse(self, batch: Batch, results: Tensor, states: Tensor, update: Tensor | None, out: Tensor) -> None:
-        kernels, halves, joined = self._kernels, self._halves.view((2, *out.shape)), self._joined[: len(out)]
+        kernels = self._kernels
+        epsilon = self._parameters.final_norm.residual_epsilon
+        halves = self._halves.view((2, *out.shape))
+        joined = self._joined[: len(out)]
         super()._embed(batch, results, out)
-        kernels.add_norm(out, None, self._gains[0], self._epsilon, halves[0])
-        kernels.add_norm(states, update, self._gains[1], self._epsilon, halves[1])
+        kernels.add_norm(out, None, self._embedding_gain, epsilon, halves[0])
+        kernels.add_norm(states, update, self._state_gain, epsilon, halves[1])
         kernels.join_columns(halves, joined)
         kernels.linear(joined, self._projection, out)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ class Rope:
     kind: str
     theta: float
     original_length: int
-    options: dict[str, Any]
+    options: dict[str, Any] = field(hash=False)
 
     def context_length(self, positions: int) -> int:
         """Of a model whose `max_position_embeddings` is `positions`.
@@ -54,7 +54,7 @@ def read_rope(raw: dict[str, Any]) -> Rope:
 
 
 def _of_all_layers(parameters: dict[str, Any], layer_types: list[str] | None) -> dict[str, Any]:
-    """`rope_parameters` may have an entry for each type of layer, and the decoder has one table of rotations."""
+    """`rope_parameters` may have an entry for each type of layer, which must then be alike."""
     if not any(isinstance(value, dict) for value in parameters.values()):
         return parameters
     first, *others = (parameters[kind] for kind in layer_types or parameters)

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from batonserve.errors import BatonError
 from batonserve.models.checkpoint import hub_weight_patterns
-from batonserve.models.config import ModelConfig, parse_config, read_config
+from batonserve.models.config import ModelConfig
 from batonserve.models.gguf.files import hub_error, names_hub_file, on_disk, on_hub
 from batonserve.models.gguf.folder import describe
 from batonserve.models.identity import config_identity
+from batonserve.models.loading.config_reader import parse_config, read_config
 from batonserve.models.shapes import SHAPES
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]

@@ -9,7 +9,7 @@ import tokenizers
 
 from batonserve.children import start_module
 from batonserve.errors import BatonError
-from batonserve.models.config import read_json
+from batonserve.models.config_json import read_json
 from batonserve.models.paddleformers_files import load_ernie_tokenizer
 from batonserve.models.source import ModelSource
 

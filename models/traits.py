@@ -1,8 +1,18 @@
 """Groups of numbers in which architectures differ."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from batonserve.kernels.experts import Routing
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Of attention, over all ranks."""
+
+    query: int
+    kv: int
+    size: int
 
 
 @dataclass(frozen=True)
@@ -10,7 +20,7 @@ class Experts:
     count: int
     top_k: int
     intermediate: int
-    layers: tuple[int, ...]
+    layers: Sequence[int] = field(hash=False)
     """The others are dense."""
     floor: float | None
     """As in `Routing`."""

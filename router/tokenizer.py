@@ -11,7 +11,7 @@ import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from batonserve.errors import BatonError, RequestError
-from batonserve.models.config import read_json
+from batonserve.models.config_json import read_json
 from batonserve.models.tokenizer_files import BYTES, FILES, has_tokenizer, load_tokenizer, stand_in_core
 from batonserve.router.control_tokens import ControlTokens
 

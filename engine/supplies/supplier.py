@@ -18,7 +18,7 @@ from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.tensor import Tensor
 from batonserve.messages import Adapter
-from batonserve.models.marks import FEATURE_ROW, IMAGE_ROW, PLACES, SLOT, TEXT_ROW
+from batonserve.models.marks import FEATURE_ROW, IMAGE_ROW, PLACES, SLOT, TEXT_ROW, RowInput
 from batonserve.models.peft import read_adapter
 
 Given = TypeVar("Given")
@@ -34,6 +34,7 @@ class Supplier:
         """Called from any thread when a file has been read."""
         self.failures: dict[Sequence, str] = {}
         self._plan, self._rank, self._blank = plan, rank, model.marks.blank
+        self._row_inputs = plan.source.config.row_inputs
         self._threads = ThreadPoolExecutor(2, "supplies")
         self._pending: set[Future[np.ndarray]] = set()
         self._staging = [backend.pinned(self._blank.shape, "int32") for _ in "ab"]  # two steps can be in flight
@@ -75,7 +76,7 @@ class Supplier:
 
     def mark(self, step: Step) -> None:
         self._staging.reverse()
-        marks, config, rows = self._staging[0].array, self._plan.source.config, len(step.tokens)
+        marks, rows = self._staging[0].array, len(step.tokens)
         marks[:] = self._blank
         if self.adapters:
             marks[SLOT, :rows] = np.repeat([self.adapters.holders.get(s, -1) for s in step.sequences], step.counts)
@@ -91,9 +92,9 @@ class Supplier:
             for places, values in self.features.rows(sequence, start, start + count):
                 ours[FEATURE_ROW, places] = sum(map(len, features)) + np.arange(len(places))
                 features.append(values)
-            if config.rope_axes:
+            if RowInput.COORDINATES in self._row_inputs:
                 place(sequence.images, start, ours[PLACES:])
-            for image in sequence.images if config.image_experts else ():
+            for image in sequence.images if RowInput.MODALITY in self._row_inputs else ():
                 if start <= image.stop:  # the markers on either side use the images' experts too
                     span = slice(max(image.start - 1 - start, 0), image.stop + 1 - start)
                     ours[IMAGE_ROW, span], ours[TEXT_ROW, span] = np.arange(first, first + count)[span], -1

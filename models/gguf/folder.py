@@ -16,10 +16,11 @@ import numpy as np
 
 from batonserve.errors import BatonError
 from batonserve.kernels.tensor import NUMPY_TYPES, convert
-from batonserve.models.config import parse_config, read_json
+from batonserve.models.config_json import read_json
 from batonserve.models.gguf.architectures import FAMILIES, ROPE_FACTORS, family_of, make_config, our_name
 from batonserve.models.gguf.header import Entry, read_header
 from batonserve.models.gguf.vocabulary import Vocabulary
+from batonserve.models.loading.config_reader import parse_config
 
 VERSION = 1
 """Raise it with any change to what a folder holds for the same files."""

@@ -12,7 +12,7 @@ import numpy as np
 from batonserve.errors import BatonError
 from batonserve.kernels.tensor import convert
 from batonserve.models.checkpoint import open_checkpoint, write_safetensors
-from batonserve.models.config import read_json
+from batonserve.models.config_json import read_json
 from batonserve.models.layouts import standardise
 from batonserve.models.paddleformers_files import complete_config
 from batonserve.models.quantized.formats import CHECKPOINT_VERSION, FORMATS, QUADS, Format

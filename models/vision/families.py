@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from batonserve.models.config_json import Json, read_json
 from batonserve.models.vision.ernie import read_ernie
 from batonserve.models.vision.interface import Vision
 from batonserve.models.vision.smolvlm import read_smolvlm
-from batonserve.models.vision.tower import Json, Section
+from batonserve.models.vision.tower import Section
 
 FAMILIES: dict[str, Callable[[Section, Section], Vision]] = {
     "idefics3": read_smolvlm,
@@ -24,7 +25,6 @@ def read_vision(config: Json, folder: Path | None) -> Vision | None:
 
 def _image_processor(folder: Path | None) -> Section:
     """transformers 5 nests its settings in the processor's, and earlier releases gave them a file."""
-    from batonserve.models.config import read_json  # that module imports this one
 
     def read(name: str) -> Section:
         return Section(name, read_json(folder / name) if folder and (folder / name).exists() else {})

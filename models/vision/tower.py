@@ -10,9 +10,9 @@ import numpy as np
 
 from batonserve.errors import BatonError
 from batonserve.kernels.vision import Activation
+from batonserve.models.config_json import Json
 from batonserve.models.vision.interface import Vision
 
-Json = dict[str, Any]
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "erf",
     "gelu_new": "tanh",

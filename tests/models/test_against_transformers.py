@@ -37,7 +37,11 @@ def folder_of(checkpoints, name):
 
 
 def with_wrong_rope(plan):
-    config = dataclasses.replace(plan.source.config, interleaved_rope=not plan.source.config.interleaved_rope)
+    def wrong(layer):
+        mixer = dataclasses.replace(layer.mixer, interleaved_rope=not layer.mixer.interleaved_rope)
+        return dataclasses.replace(layer, mixer=mixer)
+
+    config = plan.source.config.with_stack([wrong(layer) for layer in plan.source.config.stack])
     return dataclasses.replace(plan, source=dataclasses.replace(plan.source, config=config))
 
 

@@ -6,8 +6,9 @@ from tiny import engine_for, error_against_transformers, plan_for, rewritten
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 
 from batonserve import BatonError
-from batonserve.models.architectures import ARCHITECTURES, Architecture
+from batonserve.models.architectures import Architecture
 from batonserve.models.checkpoint import open_checkpoint
+from batonserve.models.families.table import FAMILIES
 from batonserve.models.traits import Experts
 
 EXPERTS = Experts(4, 2, 32, (0, 1), 0.0)
@@ -16,9 +17,9 @@ EXPERTS = Experts(4, 2, 32, (0, 1), 0.0)
 @pytest.fixture
 def plug_in(monkeypatch, tmp_path):
     def make(source, base, features, arrays=None, **config):
-        known = ARCHITECTURES[f"{base}ForCausalLM"]
+        known = FAMILIES[f"{base}ForCausalLM"]
         acme = Architecture(lambda raw: known.features(raw) | features, known.defaults)
-        monkeypatch.setitem(ARCHITECTURES, "Acme", acme)
+        monkeypatch.setitem(FAMILIES, "Acme", acme)
         return rewritten(source, tmp_path / "acme", arrays, architectures=["Acme"], **config)
 
     return make
@@ -51,7 +52,8 @@ def test_the_norms_after_attention_and_the_mlp_are_centred_too(checkpoints, plug
 def test_rope_that_is_given_for_each_type_of_layer(checkpoints, plug_in):
     rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 50.0}
     by_type = {"full_attention": rope, "sliding_attention": {"rope_theta": 1e4}}
-    found = plan_for(plug_in(checkpoints.get(), "Qwen3", {}, rope_parameters=by_type)).source.config.rope
+    config = plan_for(plug_in(checkpoints.get(), "Qwen3", {}, rope_parameters=by_type)).source.config
+    found = config.stack[0].mixer.rope
     assert (found.kind, found.theta) == ("linear", 50.0)
 
 

@@ -137,8 +137,10 @@ def test_an_unquantised_file_is_the_model_that_it_was_made_from(checkpoints, tmp
     folder = checkpoints.get(MODELS[name][0], **MODELS[name][1])
     (file,) = write(tmp_path / "model.gguf", *convert(folder))
     ours, theirs = (find_model(str(path), dummy=False) for path in (file, folder))
-    assert dataclasses.replace(ours.config, rope=theirs.config.rope) == theirs.config
-    tables = (rotations(source.config.rope, source.config.head_size, 2048) for source in (ours, theirs))
+    rope = theirs.config.stack[0].mixer.rope
+    stack = [dataclasses.replace(each, mixer=dataclasses.replace(each.mixer, rope=rope)) for each in ours.config.stack]
+    assert ours.config.with_stack(stack) == theirs.config
+    tables = (rotations(source.config.stack[0].mixer.rope, source.config.head_size, 2048) for source in (ours, theirs))
     assert np.allclose(*tables, 0, 1e-5 if name == "llama3" else 0)
     found, wanted = (standardise(open_checkpoint(each.folder), each.config, "auto") for each in (ours, theirs))
     assert found.keys() == wanted.keys()

@@ -12,8 +12,8 @@ from tiny import plan_for
 from batonserve import LLM, BatonError
 from batonserve.engine.assembly import open_model
 from batonserve.models.checkpoint import digest, open_checkpoint
-from batonserve.models.config import parse_config
 from batonserve.models.identity import config_identity
+from batonserve.models.loading.config_reader import parse_config
 from batonserve.models.source import find_model
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "beta_fast": 16, "original_max_position_embeddings": 512}

@@ -16,11 +16,12 @@ from batonserve.errors import BatonError
 from batonserve.kernels.tensor import convert
 from batonserve.kernels.vision import vision_kernels
 from batonserve.models.checkpoint import open_checkpoint, write_safetensors
-from batonserve.models.config import read_config
+from batonserve.models.loading.checkpoint_weights import CheckpointWeights
+from batonserve.models.loading.config_reader import read_config
 from batonserve.models.source import find_model
 from batonserve.models.vision.families import read_vision
 from batonserve.models.vision.pictures import cut
-from batonserve.models.weights import CheckpointWeights, DummyWeights
+from batonserve.models.weights import DummyWeights
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The mixture-of-experts layer. Shared experts are experts that every row uses, so the same kernels run them."""
+"""Runs a mixture of experts. Shared experts are experts that every row uses, so the same kernels run them."""
 
 from dataclasses import dataclass
 
@@ -22,26 +22,37 @@ class Mixture:
     """The buffers that all of a model's expert layers use."""
 
     def __init__(self, experts: Experts, hidden: int, kernels: Kernels, ranks: Ranks) -> None:
-        self._experts, self._hidden, self._kernels, self._ranks = experts, hidden, kernels, ranks
-        self._rule, zeros = experts.routing, kernels.backend.zeros
+        self._experts = experts
+        self._hidden = hidden
+        self._kernels = kernels
+        self._ranks = ranks
+        self._rule = experts.routing
+        zeros = kernels.backend.zeros
         self._owners = owners = ranks.owners.size
         self._ours = range(ranks.owners.rank, experts.count + experts.shared, owners)
         rows = self._share(kernels.dimensions.max_rows) * owners
-        slots, dtype = self._rule.slots, kernels.dimensions.dtype
+        slots = self._rule.slots
+        dtype = kernels.dimensions.dtype
         if ranks.by_requests:
-            self._rows, self._positions = zeros((rows, hidden), dtype), zeros((rows,), "int32")
+            self._rows = zeros((rows, hidden), dtype)
+            self._positions = zeros((rows,), "int32")
         self._logits = zeros((rows, experts.count * (1 + experts.wide_router) + experts.gated), "float32")
-        self._choices, self._weights = zeros((rows, slots), "int32"), zeros((rows, slots), "float32")
-        counts, order = zeros((len(self._ours),), "int32"), zeros((len(self._ours), rows), "int32")
+        self._choices = zeros((rows, slots), "int32")
+        self._weights = zeros((rows, slots), "float32")
+        counts = zeros((len(self._ours),), "int32")
+        order = zeros((len(self._ours), rows), "int32")
         self._groups = Groups(counts, order, self._ours.start, owners)
         self._gated, self._results = (zeros((rows, slots, width), dtype) for width in (experts.intermediate, hidden))
         if owners > 1:
-            self._received, self._combined = zeros(self._results.shape, dtype), zeros((rows // owners, hidden), dtype)
+            self._received = zeros(self._results.shape, dtype)
+            self._combined = zeros((rows // owners, hidden), dtype)
         else:
             ranks.reserve(self._gated, self._results)
 
     def read(self, weights: Weights, prefix: str) -> ExpertLayer:
-        experts, hidden, count = self._experts, self._hidden, len(self._ours)
+        experts = self._experts
+        hidden = self._hidden
+        count = len(self._ours)
         cut = self._ranks.shard if self._owners == 1 else Shard()
 
         def stack(names: tuple[str, ...], outputs: int, inputs: int) -> Matrix:
@@ -64,14 +75,20 @@ class Mixture:
 
     def __call__(self, layer: ExpertLayer, x: Tensor, positions: Tensor | None, out: Tensor) -> Tensor:
         """Gives each row's choices. Rows at a negative position are padding, and use no expert."""
-        kernels, ranks, share = self._kernels, self._ranks, self._share(len(x))
+        kernels = self._kernels
+        ranks = self._ranks
+        share = self._share(len(x))
         if ranks.by_requests and ranks.group and positions:
             ranks.group.all_gather(everyone := self._rows[: self._owners * share], x)
             ranks.group.all_gather(self._positions[: len(everyone)], positions)
-            x, positions = everyone, self._positions[: len(everyone)]
+            x = everyone
+            positions = self._positions[: len(everyone)]
         rows = len(x)
-        logits, choices, weights = self._logits[:rows], self._choices[:rows], self._weights[:rows]
-        gated, results = self._gated[:rows], self._results[:rows]
+        logits = self._logits[:rows]
+        choices = self._choices[:rows]
+        weights = self._weights[:rows]
+        gated = self._gated[:rows]
+        results = self._results[:rows]
         kernels.linear(x, layer.router, logits)
         kernels.route(logits, layer.bias, positions, self._rule, choices, weights)
         kernels.group(choices, self._groups)
@@ -94,11 +111,14 @@ class Mixture:
 
     def _combine_across(self, share: int, out: Tensor) -> None:
         """Each rank is sent all slots of its share of the rows, and sums them as one rank would."""
-        group, hidden = self._ranks.group, self._hidden
+        group = self._ranks.group
+        hidden = self._hidden
         assert group, "several owners have a group"
-        shape, ours = (self._owners, share, self._rule.slots, hidden), self._ours.start * share
+        shape = (self._owners, share, self._rule.slots, hidden)
+        ours = self._ours.start * share
         group.all_to_all(received := self._received.view(shape), self._results.view(shape))
-        choices, weights = self._choices[ours : ours + share], self._weights[ours : ours + share]
+        choices = self._choices[ours : ours + share]
+        weights = self._weights[ours : ours + share]
         self._kernels.combine(received, choices, weights, out if self._ranks.by_requests else self._combined[:share])
         if not self._ranks.by_requests:  # the last share may reach into the rows that the decoder has to spare
             rounded_up = Tensor(out.address, (self._owners * share, hidden), out.dtype, out.owner)

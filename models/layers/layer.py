@@ -1,0 +1,106 @@
+"""A layer: a mixer and a feed-forward part, joined by norms and residuals."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from batonserve.errors import BatonError
+from batonserve.kernels.batch import Batch, LayerCache
+from batonserve.kernels.tensor import Tensor
+from batonserve.models.layers.context import Context, Rows
+from batonserve.models.layers.interface import FeedForward, Mixer
+from batonserve.models.layers.norm import LoadedNorm, NoNorm, RMSNorm
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """`x += after_mixer(mixer(before_mixer(x)))`, and then the same with the feed-forward part.
+
+    Llama has the norms before, OLMo 2 those after, and Gemma all four.
+    """
+
+    before_mixer: RMSNorm | None = None
+    mixer: Mixer
+    after_mixer: RMSNorm | None = None
+    before_feed_forward: RMSNorm | None = None
+    feed_forward: FeedForward
+    after_feed_forward: RMSNorm | None = None
+
+    @property
+    def parts(self) -> tuple[Mixer, FeedForward]:
+        return self.mixer, self.feed_forward
+
+    @property
+    def normalises_inputs(self) -> bool:
+        return bool(self.before_mixer and self.before_feed_forward)
+
+    def load(self, context: Context) -> "LoadedLayer":
+        return LoadedLayer(self, context)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelLayer(Layer):
+    """The feed-forward part has the input that the mixer has, as in Command R."""
+
+    def __post_init__(self) -> None:
+        if self.before_feed_forward or not self.before_mixer:
+            raise BatonError("A ParallelLayer has one norm before its parts. Give it as before_mixer.")
+
+    @property
+    def normalises_inputs(self) -> bool:
+        return True
+
+    def load(self, context: Context) -> "LoadedLayer":
+        return LoadedParallelLayer(self, context)
+
+
+class LoadedLayer:
+    """A step calls `store`, then the mixer's `mix`, then `finish`."""
+
+    def __init__(self, layer: Layer, context: Context) -> None:
+        def load_norm(norm: RMSNorm | None) -> LoadedNorm | NoNorm:
+            return norm.load(context) if norm else NoNorm(context.workspace)
+
+        self._layer = layer
+        self._before_mixer = load_norm(layer.before_mixer)
+        self.mixer = layer.mixer.load(context)
+        self._after_mixer = load_norm(layer.after_mixer)
+        self._before_feed_forward = load_norm(layer.before_feed_forward)
+        self._feed_forward = layer.feed_forward.load(context)
+        self._after_feed_forward = load_norm(layer.after_feed_forward)
+        self.matrices = self.mixer.matrices + self._feed_forward.matrices
+
+    @property
+    def needs_all_rows(self) -> bool:
+        """For `finish`."""
+        return self.mixer.needs_all_rows or self._feed_forward.needs_all_rows
+
+    @property
+    def kind(self) -> Hashable:
+        """Layers of one kind run the same kernels. A checkpoint may have quantised only some."""
+        packings = (matrix.packing for matrix in self.matrices)
+        return self._layer, *(each and (each.scheme, each.prepares, each.scales.shape) for each in packings)
+
+    def store(self, rows: Rows, update: Tensor | None, batch: Batch, cache: LayerCache) -> None:
+        """`update` is what the layer before has left."""
+        self.mixer.store(self._before_mixer.of_residual(rows, update), rows, batch, cache)
+
+    def finish(self, rows: Rows) -> None:
+        """Leaves the feed-forward part's output in `rows.update`, for the next norm to add."""
+        self.mixer.project(rows, rows.update)
+        self._after_mixer.of_update(rows.update)
+        self._feed_forward(self._feed_forward_input(rows), rows, rows.update)
+        self._after_feed_forward.of_update(rows.update)
+
+    def _feed_forward_input(self, rows: Rows) -> Tensor:
+        return self._before_feed_forward.of_residual(rows, rows.update)
+
+
+class LoadedParallelLayer(LoadedLayer):
+    @property
+    def needs_all_rows(self) -> bool:
+        """The mixer's input is kept only there."""
+        return True
+
+    def _feed_forward_input(self, rows: Rows) -> Tensor:
+        super()._feed_forward_input(rows)  # which only adds the mixer's output
+        return rows.normed
