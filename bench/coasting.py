@@ -8,31 +8,39 @@ import heapq
 import itertools
 from typing import Any
 
-from batonserve.engine.blocks import BlockPool
-from batonserve.engine.scheduler import Scheduler, Step
-from batonserve.engine.sequence import Sequence, State
+from batonserve.engine.cache.allocation import Allocation
+from batonserve.engine.cache.layout import CacheLayout
+from batonserve.engine.cache.manager import KVCacheManager
+from batonserve.engine.sampler_state import Sampling
+from batonserve.engine.scheduler import Scheduler
+from batonserve.engine.sequence import GeneratingSequence, KVSequence, Sequence, State
+from batonserve.engine.step import Step
 
 Work = tuple[float, float, float]
 """A step's rows, the keys that its decoding sequences read, and its prompts' pairs of a query and a key."""
 _LONGEST_COAST = 64
+_SAMPLING = Sampling(b"")
 
 
 class Coasting(Scheduler):
     def __init__(self, blocks: int, block_size: int, max_rows: int, max_seqs: int, caching: bool = True) -> None:
-        super().__init__(BlockPool(blocks), block_size, max_rows, max_seqs, b"" if caching else None)
+        super().__init__(KVCacheManager(CacheLayout(block_size), blocks, b"" if caching else None), max_rows, max_seqs)
         self.steps = 0
         self.parked: dict[Sequence, int] = {}  # the step at which each was
         self.step: Step | None = None
-        self.await_room = self.wake_all  # so that any may be preempted
         self._context = 0  # of the parked
         self._alarms: list[tuple[int, int, int, Sequence]] = []  # step, serial, step when parked, sequence
         self._serials = itertools.count()
 
     @staticmethod
-    def sequence(known: int, limit: int | None, keys: list[Any]) -> Sequence:
+    def sequence(known: int, limit: int | None, keys: list[Any], answered: int = 0) -> Sequence:
         """Its tokens are zeros, so `keys` must have one for each block. Without a `limit`, only its KV is wanted."""
         tokens: Any = bytearray(known)
-        return Sequence("", tokens, limit or known + 1, b"" if limit else None, keys=keys)
+        allocation = Allocation(keys=keys)
+        if limit is None:
+            return KVSequence("", tokens, known + 1, allocation=allocation)
+        prompt = known - answered
+        return GeneratingSequence("", tokens, limit, allocation=allocation, prompt_length=prompt, sampling=_SAMPLING)
 
     def plan(self) -> tuple[int, Work] | None:
         """How many steps are alike from here, and the work of the middle one. None if there is nothing to do."""
@@ -40,7 +48,7 @@ class Coasting(Scheduler):
             _, _, since, sequence = heapq.heappop(self._alarms)
             if self.parked.get(sequence) == since:
                 self._wake(sequence)
-        step = self.step = self.schedule() if self.running or self.waiting else None
+        step = self.step = self.schedule(await_room=self.wake_all) if self.running or self.waiting else None
         rows, keys, pairs = len(self.parked), self._context, 0.0
         if not step:
             count = min(self._alarms[0][0] - self.steps, _LONGEST_COAST) if rows else 0
@@ -59,7 +67,7 @@ class Coasting(Scheduler):
         self.generated_tokens += count * len(self.parked)
         if not (step := self.step):
             return []
-        drawing = [step.sequences[index] for index in step.drawing]
+        drawing: list[Sequence] = [row.sequence for row in step.drawing]
         outputs = self.complete(step, [0] * len(drawing))
         for sequence in drawing:
             if sequence.state is State.RUNNING:
@@ -67,12 +75,13 @@ class Coasting(Scheduler):
         return list(itertools.compress(drawing, outputs))
 
     def wake_all(self) -> bool:
+        """Before a preemption, so that any may be its victim."""
         for sequence in list(self.parked):
             self._wake(sequence)
         return False
 
     def _park(self, sequence: Sequence) -> None:
-        room = len(sequence.blocks) * self.block_size - sequence.computed
+        room = sequence.allocation.capacity - sequence.computed
         if (steps := min(room, sequence.limit - len(sequence.tokens) - 1)) > 0:
             del self.running[sequence]
             self.parked[sequence] = self.steps

@@ -19,7 +19,8 @@ def scattered_batch(kernels: Kernels, sequences: int, length: int, count: int) -
     blocks = random.permutation(sequences * length // layout.block_size).astype(np.int32)
     words, tokens = np.zeros(layout.words, np.int32), random.integers(kernels.dimensions.vocabulary, size=rows).tolist()
     starts, counts = np.full(sequences, length - count), np.full(sequences, count)
-    layout.pack_rows(words, rows, tokens, starts, counts, [table.tobytes() for table in np.split(blocks, sequences)])
+    tables = [table.tobytes() for table in np.split(blocks, sequences) for _ in range(layout.groups)]
+    layout.pack_rows(words, rows, tokens, starts, counts, tables)
     return layout.batch(kernels.backend.upload(words), rows, count > 1)
 
 

@@ -16,7 +16,8 @@ import uvloop
 from rich.table import Table
 
 from batonserve.cluster.processes import start_redis
-from batonserve.engine.blocks import extend_keys, root_key
+from batonserve.engine.cache.keys import extend_keys, root_key
+from batonserve.engine.cache.layout import CacheLayout
 from batonserve.errors import BatonError
 from batonserve.messages import Record, WorkerReport
 from batonserve.router.fleet import Fleet
@@ -80,7 +81,7 @@ async def _measure(url: str, count: int, prompts: int, tokens: int) -> tuple[lis
                 size += len((batch := feed.take()).stored)
                 await registry.publish(worker.report, [], batch)
 
-        fleet, times, found = Fleet(registry, Policy(_BLOCK, _BLOCK, 0)), [], 0
+        fleet, times, found = Fleet(registry, Policy(CacheLayout(_BLOCK), _BLOCK, 0)), [], 0
         await fleet.refresh()
         for request in range(_REQUESTS):
             known = workers[random.integers(count)].prompts[request // 2 % prompts] if request % 2 else prompt()

@@ -68,7 +68,7 @@ def _measure(plan: Plan, windows: list[list[int]], reference: list[np.ndarray]) 
         rows += len(ours)
     sizes = {
         "layer_bytes": engine.runner.model.layer_bytes,
-        "kv_bytes": engine.cache.nbytes / engine.scheduler.pool.total / plan.dimensions.block_size,
+        "kv_bytes": engine.rank.memory.pool.nbytes / plan.tokens_in(engine.cache.pool.total),
     }
     if plan.gpus:
         del engine

@@ -121,8 +121,10 @@ class SimulatedWorker:
             ahead += min(sequence.limit - len(sequence.tokens), HORIZON)
         near = bisect.bisect_left(ends, scheduler.steps + HORIZON)
         ahead += max(sum(ends[:near]) - near * scheduler.steps, 0) + HORIZON * (len(ends) - near)
-        report.blocks_held, report.queued_tokens = scheduler.pool.held, queued
-        report.blocks_wanted = self.pending_blocks + sum(scheduler.blocks_for(len(s.tokens)) for s in scheduler.waiting)
+        report.blocks_held, report.queued_tokens = scheduler.cache.pool.held, queued
+        report.blocks_wanted = self.pending_blocks + sum(
+            scheduler.cache.layout.blocks_for(len(s.tokens)) for s in scheduler.waiting
+        )
         report.running = len(scheduler.running) + len(scheduler.parked)
         report.waiting = len(self.parts) + self.pending - report.running
         report.load_score = load_score(queued + ahead, report.token_ms, report.blocks_held / report.blocks_total)

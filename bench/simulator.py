@@ -17,6 +17,7 @@ import numpy as np
 from batonserve.bench.profile import Profile
 from batonserve.bench.simulated_worker import Clock, Part, SimulatedWorker, Surroundings
 from batonserve.bench.traces import Arrival
+from batonserve.engine.cache.layout import CacheLayout
 from batonserve.engine.sequence import Sequence, State
 from batonserve.messages import Donor, Role
 from batonserve.router.placement import HORIZON, Needs, Placement, Policy, place
@@ -86,8 +87,7 @@ class _Request:
 
     def start(self, decoder: SimulatedWorker, source: SimulatedWorker | None, donor: Donor | None) -> None:
         self.decoder = decoder
-        self.sequence = decoder.scheduler.sequence(self.known, self.limit, self.keys)
-        self.sequence.resumed = self.first is not None
+        self.sequence = decoder.scheduler.sequence(self.known, self.limit, self.keys, self.known - self.arrival.prompt)
         if source:
             _Handoff(self, source, donor)
         else:
@@ -136,7 +136,7 @@ class _Handoff:
 
     def _hold(self, sign: int) -> None:
         self._decoder.pending += sign
-        self._decoder.pending_blocks += sign * self._decoder.scheduler.blocks_for(self._request.known)
+        self._decoder.pending_blocks += sign * self._decoder.scheduler.cache.layout.blocks_for(self._request.known)
         self._decoder.pending_tokens += sign * min(self._request.arrival.output, HORIZON)
 
     def _offer(self) -> None:
@@ -190,8 +190,8 @@ class Simulation:
         for role in ROLES:
             for _ in range(start[role]):
                 self._join(role)
-        self._size = next(iter(self._workers.values())).scheduler.block_size
-        self._policy = Policy(self._size, profile.block_size, 0)
+        self._size = next(iter(self._workers.values())).scheduler.cache.layout.block_size
+        self._policy = Policy(CacheLayout(self._size), profile.block_size, 0)
 
     def run(self, arrivals: list[Arrival], give_up: bool = False) -> Outcome:
         """`arrivals` are in order, and fit the context. With `give_up`, it ends as soon as it cannot pass."""
@@ -283,7 +283,7 @@ class Simulation:
         members = [worker.refresh() for worker in self._workers.values()]
         shared = request.keys[: (request.known - 1) // self._size] if request.arrival.prefixes else ()
         for worker in self._workers.values():
-            worker.member.cached_blocks = len(worker.scheduler.pool.match(shared)) if shared else 0
+            worker.member.cached_blocks = sum(1 for _ in itertools.takewhile(worker.scheduler.cache.pool.has, shared))
         placement = place(members, request.known, request.limit - request.known, self._policy, needs)
         assert placement, "some worker is always ready"
         return placement

@@ -14,10 +14,21 @@ from batonserve.messages import Message
 _KNOCK_SECONDS = 1.0
 
 
+class Doorbell:
+    """Ends a channel's wait, from any thread. It stays open for as long as it lives, since one may ring it late."""
+
+    def __init__(self) -> None:
+        self._file = os.fdopen(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "rb", 0)
+        self.descriptor = self._file.fileno()
+
+    def ring(self) -> None:
+        os.eventfd_write(self.descriptor, 1)
+
+
 class Channel:
     """A peer is named by its address if we connected to it, and by its routing id if it connected to us."""
 
-    def __init__(self, host: str, secret: bytes, timeout: float, port: int = 0) -> None:
+    def __init__(self, host: str, secret: bytes, timeout: float, port: int = 0, bell: Doorbell | None = None) -> None:
         self.departed: set[str] = set()
         """Peers whose connection has ended, could not be made, or was silent for `timeout` seconds."""
         self._secret = secret
@@ -29,15 +40,14 @@ class Channel:
         self._outbound: dict[str, tuple[zmq.Socket, zmq.Socket]] = {}  # address: (connection, alarm)
         self._addresses: dict[zmq.Socket, str] = {}
         self._knocked = 0.0
-        self._bell = os.fdopen(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "rb", 0)
-        """Open for as long as this object lives, since a thread may ring it after `close`."""
+        self._bell = bell or Doorbell()
         self._poller = zmq.Poller()
         self._poller.register(self._listener.socket, zmq.POLLIN)
-        self._poller.register(self._bell.fileno(), zmq.POLLIN)
+        self._poller.register(self._bell.descriptor, zmq.POLLIN)
 
     def wake(self) -> None:
         """End a `receive` that is waiting. Safe from any thread."""
-        os.eventfd_write(self._bell.fileno(), 1)
+        self._bell.ring()
 
     def post(self, peer: str, message: Message) -> None:
         """Never blocks. A message may be lost, which is why every wait has a deadline."""
@@ -48,7 +58,7 @@ class Channel:
         ended = []
         for source, _ in self._poller.poll(math.ceil(timeout * 1e3)):
             address = self._addresses.get(source)
-            if source == self._bell.fileno():
+            if source == self._bell.descriptor:
                 os.eventfd_read(source)
             elif address and source is self._outbound[address][1]:
                 ended.append(address)

@@ -14,6 +14,7 @@ import numpy as np
 from batonserve.cluster.muster import Muster, Wire
 from batonserve.engine.crew import Crew, Input
 from batonserve.engine.rank import Rank
+from batonserve.engine.runner import StepSize
 from batonserve.errors import BatonError
 from batonserve.kernels.blocks import Pairs
 from batonserve.kvtransfer import Endpoint, PoolDescriptor, Receipt, TransferError
@@ -67,8 +68,8 @@ class _Ready(Note):
 
 
 class Gang(Crew):
-    def __init__(self, muster: Muster) -> None:
-        super().__init__(muster.group, muster.graphs)
+    def __init__(self, muster: Muster, wake: Callable[[], None] = lambda: None) -> None:
+        super().__init__(muster.group, muster.graphs, wake)
         self._wires = muster.wires
         self._pools: list[Future[PoolDescriptor | None]] = [Future() for _ in self._wires]
         self._calls: dict[int, Future[Receipt]] = {}
@@ -152,7 +153,7 @@ class Gang(Crew):
                     waiter.set_exception(TransferError(self._loss))
             self._calls.clear()
         self.close()  # which ends the other ranks, and with them any exchange that this one waits in
-        self.wake()
+        self._wake()
 
 
 def follow(rank: Rank, endpoint: Endpoint | None, wire: Wire) -> None:
@@ -192,6 +193,7 @@ def follow(rank: Rank, endpoint: Endpoint | None, wire: Wire) -> None:
                 if isinstance(step, _Input):
                     rank.share(step.what, step.number)
                 else:
-                    rank.runner.follow(np.frombuffer(step.words, np.int32), step.rows, step.mixed, step.count)
+                    size = StepSize(step.rows, step.mixed)
+                    rank.runner.follow(np.frombuffer(step.words, np.int32), size, step.count)
         finally:
             wire.close()

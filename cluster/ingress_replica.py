@@ -29,7 +29,7 @@ class IngressReplica:
         intake = await asyncio.to_thread(Intake, plan)
         intake.vetter.start()
         settings, registry = plan.settings, blueprint.registry
-        policy = Policy(plan.dimensions.block_size, plan.min_remote_tokens, settings.scheduler_min_load_score)
+        policy = Policy(plan.cache_layout, plan.min_remote_tokens, settings.scheduler_min_load_score)
         self._tasks = BackgroundTasks()
         exchange = Exchange(settings.secret, settings.worker_timeout_seconds, self._tasks)
         dispatcher = Dispatcher(Fleet(registry.connect(), policy), exchange, settings.max_waiting_time, self._tasks)

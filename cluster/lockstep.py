@@ -7,7 +7,7 @@ import hashlib
 import queue
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from batonserve.cluster.muster import Muster
@@ -39,8 +39,8 @@ class _Lead(Note):
 
 
 class Lockstep(Crew):
-    def __init__(self, muster: Muster, rank: int) -> None:
-        super().__init__(muster.group, muster.graphs)
+    def __init__(self, muster: Muster, rank: int, wake: Callable[[], None]) -> None:
+        super().__init__(muster.group, muster.graphs, wake)
         self.awaited = False
         """Whether the others wait for this rank to take a step."""
         self._first, self._wires = rank == 0, muster.wires
@@ -125,11 +125,11 @@ class Lockstep(Crew):
                 self.awaited = True
             case _Lead():
                 self._lead = note
-        self.wake()
+        self._wake()
 
     def _lose(self, cause: str) -> None:
         self._loss = self._loss or f"A rank of the gang was lost: {cause}."
         for topic in ("step", "load"):
             self._results[topic].put(None)
         self.close()
-        self.wake()
+        self._wake()

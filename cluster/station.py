@@ -6,15 +6,17 @@ import gc
 import logging
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 
-from batonserve.cluster.channel import Channel
+from batonserve.cluster.channel import Channel, Doorbell
 from batonserve.cluster.gang import Gang
 from batonserve.cluster.lockstep import Lockstep
 from batonserve.cluster.muster import Invitation, Spawn, attend, gather
 from batonserve.cluster.pools import open_endpoint
 from batonserve.cluster.worker import Worker
 from batonserve.engine.assembly import OpenModel, build_engine, open_model
+from batonserve.engine.core import Activity
 from batonserve.engine.crew import Crew
 from batonserve.engine.plan import Plan
 from batonserve.engine.probe import probe
@@ -47,24 +49,25 @@ class Station:
         kernels = model.kernels
         secret = plan.settings.secret
         opened: list[Endpoint] = []
-        self._crew = crew = _enlist(plan, kernels.backend, host, gang)
+        bell = Doorbell()
+        self._crew = crew = _enlist(plan, kernels.backend, host, gang, bell.ring)
 
         def allocate(layout: PoolLayout) -> Tensor:
             opened.append(open_endpoint(plan, layout, kernels.backend, host, role))
             return opened[0].pool.blocks
 
         report = partial(_log.info, "%s: %s", role)
-        engine = build_engine(plan, kernels, allocate, card_share, None, report, crew, model)
+        engine = build_engine(plan, kernels, allocate, card_share, None, report, crew, model, bell.ring)
         others = crew.readers() if isinstance(crew, Gang) else []
         self._endpoint = opened[0] if plan.grain == Grain() else ShardedEndpoint(opened[0], others, plan.grain)
         with contextlib.suppress(RequestError):  # the ingress says so to each request that has a grammar
             engine.grammars.load()
         found = probe(engine)
-        self._channel = channel = Channel(host, secret, plan.settings.worker_timeout_seconds, port)
+        self._channel = channel = Channel(host, secret, plan.settings.worker_timeout_seconds, port, bell)
         self._worker = Worker(plan, role, engine, found, self._endpoint, channel.address, channel.post, channel.wake)
-        crew.wake = channel.wake
         if not found.exact:
             _log.warning("Prefill and decode give different bits on this device, so answers are not exact.")
+        self._plan = plan
         self._report: WorkerReport = self._worker.report()
         self._arrivals: list[str] = []
         self._feed = PrefixFeed()
@@ -82,7 +85,7 @@ class Station:
         self._thread = threading.Thread(target=self._run, args=[asyncio.get_running_loop()], name="engine", daemon=True)
         self._thread.start()
         self._publisher = asyncio.create_task(self._publish())
-        tokens = self._report.blocks_total * self._worker.engine.scheduler.block_size
+        tokens = self._plan.tokens_in(self._report.blocks_total)
         graphs = self._worker.engine.runner.graphs
         kernels = self._worker.engine.kernels.name
         _log.info("%s: ready, %s kernels, %d graphs, KV cache of %d tokens", self._report.id, kernels, graphs, tokens)
@@ -105,42 +108,64 @@ class Station:
         """Healthy means that the loop turns, not that the process exists."""
         if self._failure:
             raise RuntimeError("The engine failed.") from self._failure
+        if self._publisher.done() and not self._publisher.cancelled():
+            raise RuntimeError("The reports to the registry have stopped.") from self._publisher.exception()
         if time.monotonic() - self._last_turn > self._worker.patience + HEARTBEAT_SECONDS:
             raise RuntimeError(f"The engine has been in one step for over {self._worker.patience:.3g} s.")
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
-        worker, channel, busy, reported = self._worker, self._channel, False, 0.0
-        lockstep = self._crew if isinstance(self._crew, Lockstep) else None
+        busy = False
+        reported = 0.0
         try:
-            while not (self._stopping and worker.state == "drained" and (not lockstep or lockstep.may_leave())):
+            while not self._may_leave():
                 self._last_turn = now = time.monotonic()
-                rest = 0 if busy else min(max((worker.deadline or float("inf")) - now, 0), HEARTBEAT_SECONDS)
-                for sender, message in channel.receive(rest):
-                    worker.receive(sender, message, time.monotonic())
-                self._crew.check()
-                if lockstep:
-                    role, stopping = lockstep.heed(worker.role, self._stopping)
-                    self._stopping |= stopping
-                    if role != worker.role:
-                        worker.receive("", Assign(role), now)
-                if self._stopping:
-                    worker.drain(time.monotonic(), for_good=True)
-                busy = worker.step(time.monotonic)
-                if lockstep and lockstep.awaited and worker.engine.resting:
-                    worker.engine.runner.idle()
-                while channel.departed:
-                    worker.abandon(channel.departed.pop())
-                    busy = True
+                self._receive(0 if busy else self._rest(now))
+                busy = self._step()
                 if not busy or now - reported > _REPORT_SECONDS:
                     reported = now
-                    news = worker.report(), worker.take_arrivals(), worker.take_cache_changes()
+                    news = self._worker.report(), self._worker.take_arrivals(), self._worker.engine.cache.take_changes()
                     loop.call_soon_threadsafe(self._take_report, *news)
         except Exception as error:  # noqa: BLE001 - `check_health` raises it, and Serve replaces the replica
             _log.exception("The engine failed")
             self._failure = error
         finally:
-            channel.close()  # which tells the ingresses at once
+            self._channel.close()  # which tells the ingresses at once
             self._crew.close()
+
+    def _may_leave(self) -> bool:
+        if not (self._stopping and self._worker.state == "drained"):
+            return False
+        return not isinstance(self._crew, Lockstep) or self._crew.may_leave()
+
+    def _rest(self, now: float) -> float:
+        """How long the loop may wait for a message."""
+        deadline = self._worker.deadline
+        return HEARTBEAT_SECONDS if deadline is None else min(max(deadline - now, 0), HEARTBEAT_SECONDS)
+
+    def _receive(self, timeout: float) -> None:
+        worker = self._worker
+        for sender, message in self._channel.receive(timeout):
+            worker.receive(sender, message, time.monotonic())
+        self._crew.check()
+        if isinstance(self._crew, Lockstep):  # whose ranks share one role, and stop together
+            role, stopping = self._crew.heed(worker.role, self._stopping)
+            self._stopping |= stopping
+            if role != worker.role:
+                worker.receive("", Assign(role), time.monotonic())
+        if self._stopping:
+            worker.drain(time.monotonic(), for_good=True)
+
+    def _step(self) -> bool:
+        """False if nothing more can happen before a message or a deadline."""
+        worker = self._worker
+        busy = worker.step(time.monotonic)
+        awaited = isinstance(self._crew, Lockstep) and self._crew.awaited
+        if awaited and worker.engine.activity is not Activity.STEPPING:
+            worker.engine.runner.idle()
+        while self._channel.departed:
+            worker.abandon(self._channel.departed.pop())
+            busy = True
+        return busy
 
     def _take_report(self, report: WorkerReport, arrivals: list[str], cache_changes: dict[bytes, bool]) -> None:
         self._feed.note(cache_changes)
@@ -169,8 +194,8 @@ class Station:
                 self._changed.set()
 
 
-def _enlist(plan: Plan, backend: Backend, host: str, gang: Spawn | Invitation | None) -> Crew:
+def _enlist(plan: Plan, backend: Backend, host: str, gang: Spawn | Invitation | None, wake: Callable[[], None]) -> Crew:
     if gang is None or plan.ranks == 1:
         return Crew()
     muster = attend(plan, backend, host, gang) if isinstance(gang, Invitation) else gather(plan, backend, host, gang)
-    return Lockstep(muster, plan.rank) if plan.settings.data_parallel_size > 1 else Gang(muster)
+    return Lockstep(muster, plan.rank, wake) if plan.settings.data_parallel_size > 1 else Gang(muster, wake)

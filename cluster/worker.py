@@ -14,10 +14,10 @@ from batonserve.cluster.reloading import Reloading
 from batonserve.decode.handoff import Link
 from batonserve.decode.imports import Imports
 from batonserve.decode.role import DecodeRole
-from batonserve.engine.core import Engine, fingerprint_digest
+from batonserve.engine.core import Activity, Engine, StepContext, fingerprint_digest
 from batonserve.engine.plan import Plan
 from batonserve.engine.probe import Probe, probe
-from batonserve.engine.sequence import Sequence, State
+from batonserve.engine.sequence import GeneratingSequence, Sequence, State
 from batonserve.kvtransfer import Endpoint
 from batonserve.kvtransfer.sharded import ShardedEndpoint
 from batonserve.messages import (
@@ -66,34 +66,35 @@ class Worker:
         self.address = address
         self.engine = engine
         self.probe = found
-        engine.numerics = found.numerics
-        settings, slowest = plan.settings, _SLOWEST_STEP * plan.dimensions.max_rows * found.token_ms / 1e3
+        self._plan = plan
+        settings = plan.settings
+        slowest = _SLOWEST_STEP * plan.dimensions.max_rows * found.token_ms / 1e3
         self.patience = max(settings.worker_timeout_seconds, slowest)
         self._post = post
         self._ingresses: dict[str, None] = {}
         self._drain_seconds = settings.drain_timeout_seconds
         self._drain_deadline: float | None = None
         self._leaving = False
-        self._busy_seconds, self._seats = 0.0, plan.dimensions.max_seqs
+        self._busy_seconds = 0.0
         link = Link(engine.scheduler, endpoint, post, wake, settings.handoff_timeout_seconds)
         self._endpoint = endpoint
-        self._imports = imports = Imports(engine, link, plan.min_remote_tokens, self.probe.token_ms)
+        self._imports = imports = Imports(link, self._kv_fingerprint, plan.min_remote_tokens, self.probe.token_ms)
         self._decode = decode = DecodeRole(engine, link, imports, 2 * settings.worker_timeout_seconds)
         self._prefill = PrefillRole(
-            engine, endpoint.descriptor, post, imports.admit, decode.surrender, settings.kv_lease_seconds, link.patience
+            engine,
+            self._kv_fingerprint,
+            endpoint.descriptor,
+            post,
+            imports.admit,
+            decode.surrender,
+            settings.kv_lease_seconds,
+            link.patience,
         )
         self._reloading = Reloading(engine, post, wake, plan.chosen_weights.serial, plan.start_digest)
-        self._ranks, self._rank, self._data_parallel = plan.ranks, plan.rank, settings.data_parallel_size > 1
         self._arrivals: list[str] = []
-        self._tiers = [tier for tier in (engine.scheduler.pool, engine.scheduler.swapped) if tier]
-        self._host, self._pid = socket.gethostname(), os.getpid()
+        self._host = socket.gethostname()
+        self._pid = os.getpid()
         self._model_fingerprint = fingerprint_digest(engine.fingerprint)
-        self._changed_keys: set[bytes] = set()
-        for tier in self._tiers:
-            tier.watchers.append(self._changed_keys.add)
-        for part in (engine.swap, engine.supplier):
-            if part:
-                part.wake = wake
 
     @property
     def deadline(self) -> float | None:
@@ -170,22 +171,24 @@ class Worker:
 
     def step(self, clock: Callable[[], float]) -> bool:
         """Run one engine step. False if nothing more can happen before a message, a read's end or the deadline."""
-        now = self.engine.scheduler.now = clock()
+        now = clock()
         self._decode.expire(now)  # only here, when the pings that came during the last step have been read
         if self._drain_deadline is not None and self._drain_deadline <= now:
             self._decode.expire(math.inf)
             self._prefill.evict("it is being drained")
         self._advance(now)
-        outputs, later = self.engine.step(), clock()
+        outputs = self.engine.step(StepContext(now, self._decode.shedding.await_room, self._prefill.stored))
+        later = clock()
         self._decode.deliver(outputs, later)
-        while self.engine.failures:
-            sequence, cause = self.engine.failures.popitem()
-            (self._decode if sequence.draw else self._prefill).refuse(sequence.id, cause)
-        self._busy_seconds += 0 if self.engine.stalled else later - now
-        busy = self._advance(later) or not self.engine.stalled
-        if self._reloading.advance(later, idle=not (busy or self._occupied or self._swapping())):
+        for sequence, cause in self.engine.take_failures().items():
+            role = self._decode if isinstance(sequence, GeneratingSequence) else self._prefill
+            role.refuse(sequence.id, cause)
+        worked = self.engine.activity is not Activity.STALLED
+        if worked:
+            self._busy_seconds += later - now
+        busy = self._advance(later) or worked
+        if self._reloading.advance(later, idle=not (busy or self._occupied or self.engine.cache.swap_pool.held)):
             self.probe = dataclasses.replace(probe(self.engine), token_ms=self.probe.token_ms)
-            self.engine.numerics = self.probe.numerics
             self._model_fingerprint = fingerprint_digest(self.engine.fingerprint)
             self._announce()
         return busy
@@ -195,18 +198,14 @@ class Worker:
         arrivals, self._arrivals = self._arrivals, []
         return arrivals
 
-    def take_cache_changes(self) -> dict[bytes, bool]:
-        """For each key that has come or gone since the last call, whether any tier has it now."""
-        changes = {key: any(tier.match([key]) for tier in self._tiers) for key in self._changed_keys}
-        self._changed_keys.clear()
-        return changes
-
     def report(self) -> WorkerReport:
-        scheduler, swap = self.engine.scheduler, self.engine.swap
+        scheduler = self.engine.scheduler
+        cache = self.engine.cache
+        swap = self.engine.swap
         scheduled = itertools.chain(scheduler.running, scheduler.waiting, scheduler.filling, scheduler.restoring)
         work = [_work(s, max(s.computed, s.offered)) for s in scheduled if s.state is not State.DONE]
         unscheduled = self._imports.unscheduled()
-        work += (_work(h.sequence, h.loan or h.sequence.reusable) for h in unscheduled)
+        work += (_work(h.sequence, h.hoped or h.sequence.reusable) for h in unscheduled)
         tokens = sum(itertools.starmap(tokens_ahead, work))
         unhoused = itertools.chain(scheduler.waiting, (handoff.sequence for handoff in unscheduled))
         return WorkerReport(
@@ -220,17 +219,17 @@ class Worker:
             numerics_fingerprint=self.probe.numerics,
             exact=self.probe.exact,
             token_ms=self.probe.token_ms,
-            load_score=load_score(tokens, self.probe.token_ms, scheduler.pool.held / scheduler.pool.total),
+            load_score=load_score(tokens, self.probe.token_ms, cache.pool.held / cache.pool.total),
             running=len(scheduler.running),
             waiting=self._decode.requests + self._prefill.requests - len(scheduler.running),
-            blocks_total=scheduler.pool.total,
-            blocks_held=scheduler.pool.held,
+            blocks_total=cache.pool.total,
+            blocks_held=cache.pool.held,
             prefill_tokens=scheduler.prefill_tokens,
             generated_tokens=scheduler.generated_tokens,
             kv_bytes_received=self._imports.bytes_received,
             kv_wait_seconds=self._imports.seconds_waited,
             kv_transports=self._endpoint.routes,
-            swap_blocks=scheduler.swapped.total if scheduler.swapped else 0,
+            swap_blocks=cache.swap_pool.total,
             swap_restored_tokens=swap.restored_tokens if swap else 0,
             patience_seconds=self.patience,
             migrated_requests=self._imports.migrated,
@@ -238,23 +237,23 @@ class Worker:
             drafted_tokens=scheduler.drafted_tokens,
             accepted_tokens=scheduler.accepted_tokens,
             home=self._home,
-            seats=self._seats,
+            seats=self._plan.dimensions.max_seqs,
             queued_tokens=sum(to_prefill for to_prefill, _ in work if to_prefill > 1),
-            blocks_wanted=sum(scheduler.blocks_for(len(sequence.tokens)) for sequence in unhoused),
+            blocks_wanted=sum(cache.layout.most_blocks(len(sequence.tokens)) for sequence in unhoused),
             steps=self.engine.steps,
             busy_seconds=self._busy_seconds,
             weights_serial=self._reloading.serial,
             weights_error=self._reloading.error,
             weights_check=self._reloading.last_check,
             start_digest=self._reloading.start_digest,
-            ranks=self._ranks,
-            rank=self._rank,
-            data_parallel=self._data_parallel,
+            ranks=self._plan.ranks,
+            rank=self._plan.rank,
+            data_parallel=self._plan.settings.data_parallel_size > 1,
         )
 
-    def _swapping(self) -> bool:
-        swapped = self.engine.scheduler.swapped
-        return bool(swapped and swapped.held)
+    def _kv_fingerprint(self) -> dict[str, str]:
+        """What a peer must match to share KV. With other arithmetic, its KV would change this worker's answers."""
+        return self.engine.fingerprint | {"numerics": self.probe.numerics}
 
     def _announce(self) -> None:
         for ingress in self._ingresses:
@@ -271,4 +270,4 @@ class Worker:
 def _work(sequence: Sequence, have: int) -> tuple[int, int]:
     """Tokens to prefill, and to generate."""
     known = len(sequence.tokens)
-    return max(known - have, 0), sequence.limit - known if sequence.draw else 0
+    return max(known - have, 0), sequence.limit - known if isinstance(sequence, GeneratingSequence) else 0

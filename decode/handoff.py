@@ -2,8 +2,9 @@
 
     ASKED ──first offer──▶ QUEUED ──blocks reserved──▶ READING ──all read──▶ CONFIRMING ──pin held──▶ done
 
-Each offer tells of more KV, which is read while the source computes the rest. Every way out but the last leaves the
-sequence to compute its own KV, which gives the same bits.
+Each offer tells of more KV, which is read while the source computes the rest. Only live blocks are offered: of a
+sliding window, those that the next token needs. Every way out but the last leaves the sequence to compute its own KV,
+which gives the same bits.
 """
 
 import enum
@@ -40,28 +41,30 @@ class Phase(enum.Enum):
     ASKED = enum.auto()
     QUEUED = enum.auto()
     READING = enum.auto()
+    ABANDONED = enum.auto()
+    """Nothing read will be used, but until the reads end their blocks must not go to another sequence."""
     CONFIRMING = enum.auto()
     ENDED = enum.auto()
+
+
+class Kind(enum.Enum):
+    PREFILL = enum.auto()
+    LOAN = enum.auto()
+    """The source only lends what it has cached."""
+    MIGRATION = enum.auto()
 
 
 class Handoff:
     _offer: Offer
 
     def __init__(
-        self,
-        link: Link,
-        sequence: Sequence,
-        source: str,
-        now: float,
-        patience: float,
-        loan: int,
-        migration: bool = False,
+        self, link: Link, sequence: Sequence, kind: Kind, source: str, now: float, patience: float, hoped: int = 0
     ) -> None:
-        """`loan` is the tokens hoped for if the source only lends what it has cached, and else 0."""
+        """`hoped` is the tokens that the source is thought to have already."""
         self.sequence = sequence
+        self.kind = kind
         self.source = source
-        self.loan = loan
-        self.migration = migration
+        self.hoped = hoped
         self.phase = Phase.ASKED
         self.deadline: float | None = now + patience
         self.receipts: list[Receipt] = []
@@ -69,116 +72,158 @@ class Handoff:
         self.waited = 0.0
         """Seconds from when all of the KV could be read until it could be used."""
         self._link = link
+        self._layout = link.scheduler.cache.layout
         self._patience = patience
         self._reads: list[Future[Receipt]] = []
-        self._requested: list[int] = []  # for each layer, the blocks that are here or on their way
+        self._requested: list[int] = []  # for each level of the pool, how far the tables' blocks have been asked for
         self._complete_at: float | None = None
-        self._lease, self._ticket = 0, next(_tickets)
-        self._failed = self._released = False
+        self._lease = 0
+        self._ticket = next(_tickets)
 
     def offered(self, offer: Offer, now: float) -> None:
-        sequence, scheduler = self.sequence, self._link.scheduler
-        if self.phase is Phase.ASKED and sequence.state is not State.DONE:
-            fits = 0 <= offer.length <= sequence.reusable and len(offer.blocks) == scheduler.blocks_for(offer.length)
-            if not fits:
-                self.give_up(f"it offered {len(offer.blocks)} blocks for {offer.length} tokens")
-                return
-            self._offer, self._lease, sequence.offered = offer, offer.lease, offer.length
-            self.phase, self.deadline = Phase.QUEUED, None
-            scheduler.add(sequence)
+        if self.phase is Phase.ASKED and self.sequence.state is not State.DONE:
+            self._take_first(offer)
         elif self.phase in (Phase.QUEUED, Phase.READING):
-            last = self._offer
-            if (offer.pool, offer.lease, offer.blocks) != (last.pool, last.lease, last.blocks):
-                self.give_up("its blocks changed")
-            elif (offer.ready, offer.layers) > (last.ready, last.layers):
-                self._offer = offer
-                if self.phase is Phase.READING:
-                    self._read_more(now)
-            elif self.deadline is not None:  # nothing new, but the source is still at work
-                self.deadline = now + self._patience
+            self._take_later(offer, now)
 
     def released(self, message: Released, now: float) -> None:
         if self.phase is not Phase.CONFIRMING or message.ticket != self._ticket:
             return
-        if message.held:
-            assert self._complete_at is not None
-            self.receipts, self.waited = [read.result() for read in self._reads], now - self._complete_at
-            self.sequence.reused = max(self.sequence.reused or 0, self._offer.cached_tokens)
-            self.sequence.spent = Spent(self._offer.queued, 0.0, self.waited, self._offer.pool.name)
-            self._link.scheduler.filled(self.sequence, valid=True)
-            self.phase = Phase.ENDED
-        else:
-            self.give_up("its lease ended before the read did")
+        if not message.held:
+            return self.give_up("its lease ended before the read did")
+        assert self._complete_at is not None
+        self.receipts = [read.result() for read in self._reads]
+        self.waited = now - self._complete_at
+        stats = self.sequence.stats
+        stats.cached_tokens = max(stats.cached_tokens or 0, self._offer.cached_tokens)
+        stats.spent = Spent(self._offer.queued, 0.0, self.waited, self._offer.pool.name)
+        self._link.scheduler.filled(self.sequence, valid=True)
+        self.phase = Phase.ENDED
 
     def advance(self, now: float) -> None:
-        sequence, link = self.sequence, self._link
-        if self.phase is Phase.QUEUED and sequence.state is State.FILLING:
-            self.phase, self._requested = Phase.READING, [sequence.published] * link.endpoint.layout.layers
+        state = self.sequence.state
+        if self.phase is Phase.QUEUED and state is State.FILLING:
+            self.phase = Phase.READING
+            self._requested = [0] * self._layout.depth
             self._read_more(now)
         if self.deadline is not None and self.deadline <= now:
             self.give_up(f"it did not answer within {self._patience:g} s")
-        if self.phase is Phase.READING:
-            if sequence.state is State.DONE:
-                self._release()  # the source can stop at once, since nothing read will be used
-            # Even a cancelled read is waited for: until it ends, its blocks must not go to another sequence.
-            if all(read.done() for read in self._reads):
-                self._after_reads(now)
-        elif self.phase is Phase.QUEUED:
-            if sequence.state not in (State.WAITING, State.RESTORING):
-                self._leave()  # it was cancelled, or the local cache has come to hold all that was offered
-        elif self.phase is not Phase.ENDED and sequence.state is State.DONE:
-            self._leave()
+        if state is State.DONE:
+            self._abandon()
+        elif self.phase is Phase.QUEUED and state not in (State.WAITING, State.RESTORING):
+            self._abandon()  # the local cache has come to hold all that was offered
+        if self.phase is Phase.READING and self._reads_have_ended():
+            self._after_reads(now)
+        if self.phase is Phase.ABANDONED and self._reads_have_ended():
+            self._end()
 
     def give_up(self, reason: str) -> None:
-        if self.phase is Phase.ENDED or self._failed:
-            return
-        _log.warning("Computing KV here instead of taking it from %s: %s", self.source, reason)
-        self._failed, self.deadline = True, None
-        if self.phase is not Phase.READING:
-            self._leave()
+        if self.phase not in (Phase.ABANDONED, Phase.ENDED):
+            _log.warning("Computing KV here instead of taking it from %s: %s", self.source, reason)
+            self._abandon()
+
+    def _take_first(self, offer: Offer) -> None:
+        if not (0 <= offer.length <= self.sequence.reusable and self._names_its_blocks(offer)):
+            return self.give_up(f"it offered {sum(map(len, offer.blocks))} blocks for {offer.length} tokens")
+        self._offer = offer
+        self._lease = offer.lease
+        self.sequence.offered = offer.length
+        self.phase = Phase.QUEUED
+        self.deadline = None
+        self._link.scheduler.add(self.sequence)
+
+    def _take_later(self, offer: Offer, now: float) -> None:
+        last = self._offer
+        same_job = (offer.pool, offer.lease, offer.length) == (last.pool, last.lease, last.length)
+        if not (same_job and self._names_its_blocks(offer) and all(map(_agree, offer.blocks, last.blocks))):
+            self.give_up("its blocks changed")
+        elif (offer.ready, offer.levels) > (last.ready, last.levels):
+            self._offer = offer
+            if self.phase is Phase.READING:
+                self._read_more(now)
+        elif self.deadline is not None:  # nothing new, but the source is still at work
+            self.deadline = now + self._patience
+
+    def _names_its_blocks(self, offer: Offer) -> bool:
+        """All the live ones that it has written to, and no more than are live."""
+        if len(offer.blocks) != len(self._layout.groups):
+            return False
+        written = self._layout.blocks_for(max(offer.ready, offer.ahead))
+        spans = (self._layout.live_blocks(group, offer.length) for group in range(len(offer.blocks)))
+        return all(
+            written - live.start <= len(blocks) <= len(live) for live, blocks in zip(spans, offer.blocks, strict=True)
+        )
 
     def _read_more(self, now: float) -> None:
-        offer, sequence, link = self._offer, self.sequence, self._link
-        if self._failed or sequence.state is State.DONE:
-            return
+        offer = self._offer
         if offer.ready < offer.length:
             self.deadline = now + self._patience
         else:
-            self.deadline, self._complete_at = None, now
+            self.deadline = None
+            self._complete_at = now
+        gaps = [(start, self._readable(level)) for level, start in enumerate(self._requested)]
+        self._requested = [max(gap) for gap in gaps]
+        first = 0
+        for (start, end), alike in itertools.groupby(gaps):
+            levels = range(first, first + len(list(alike)))
+            first = levels.stop
+            if pairs := self._pairs(start, end):
+                read = self._link.endpoint.read(offer.pool, pairs, levels)
+                read.add_done_callback(lambda _: self._link.wake())
+                self._reads.append(read)
 
-        def gap(layer: int) -> tuple[int, int]:
-            """A block that is partly filled is read only when no more will be written to it."""
-            tokens = max(offer.ready, offer.ahead if layer < offer.layers else 0)
-            blocks = len(offer.blocks) if tokens >= offer.length else tokens // link.scheduler.block_size
-            return self._requested[layer], blocks
+    def _readable(self, level: int) -> int:
+        """How far along the tables. A block that is partly filled is read only when no more will be written to it."""
+        offer = self._offer
+        tokens = max(offer.ready, offer.ahead if level < offer.levels else 0)
+        return self._layout.blocks_for(offer.length) if tokens >= offer.length else tokens // self._layout.block_size
 
-        gaps = [(span, list(layers)) for span, layers in itertools.groupby(range(len(self._requested)), gap)]
-        for (start, end), layers in gaps:
-            if start < end:
-                pairs = zip(sequence.blocks[start:end], offer.blocks[start:end], strict=True)
-                self._reads.append(link.endpoint.read(offer.pool, pairs, range(layers[0], layers[-1] + 1)))
-                self._reads[-1].add_done_callback(lambda _: link.wake())
-                self._requested[layers[0] : layers[-1] + 1] = [end] * len(layers)
+    def _pairs(self, start: int, end: int) -> list[tuple[int, int]]:
+        """Our block and the source's, for this part of every table, but for those that our own cache had."""
+        pairs = []
+        for table, theirs in zip(self.sequence.allocation.tables, self._offer.blocks, strict=True):
+            for index in range(max(start, table.cached), end):
+                pairs.append((table.blocks[index], theirs[index - table.first]))
+        return pairs
+
+    def _reads_have_ended(self) -> bool:
+        return all(read.done() for read in self._reads)
 
     def _after_reads(self, now: float) -> None:
-        if error := next(filter(None, (read.exception() for read in self._reads)), None):
-            self.give_up(str(error))
-        if self._failed or self.sequence.state is State.DONE:
-            self._leave()
+        errors = [error for read in self._reads if (error := read.exception())]
+        if errors:
+            self.give_up(str(errors[0]))
         elif self._complete_at is not None:
             self._release()
-            self.phase, self.deadline = Phase.CONFIRMING, now + self._link.patience
+            self.phase = Phase.CONFIRMING
+            self.deadline = now + self._link.patience
 
     def _release(self) -> None:
-        if not self._released:
-            self._released = True
-            self._link.post(self.source, Release(self.sequence.id, self._lease, self._ticket))
+        self._link.post(self.source, Release(self.sequence.id, self._lease, self._ticket))
 
-    def _leave(self) -> None:
-        sequence, scheduler = self.sequence, self._link.scheduler
-        self._release()
-        if sequence in scheduler.filling:
-            scheduler.filled(sequence, valid=False)
-        elif self.phase is Phase.ASKED and sequence.state is not State.DONE:
-            scheduler.add(sequence)
-        self.phase, self.deadline, sequence.offered = Phase.ENDED, None, 0
+    def _abandon(self) -> None:
+        """The source can stop at once."""
+        if self.phase in (Phase.ABANDONED, Phase.ENDED):
+            return
+        if self.phase is not Phase.CONFIRMING:
+            self._release()
+        if self.phase is Phase.ASKED and self.sequence.state is not State.DONE:
+            self._link.scheduler.add(self.sequence)
+        self.phase = Phase.ABANDONED
+        self.deadline = None
+        if self._reads_have_ended():
+            self._end()
+
+    def _end(self) -> None:
+        scheduler = self._link.scheduler
+        if self.sequence in scheduler.filling:
+            scheduler.filled(self.sequence, valid=False)
+        else:
+            scheduler.withdraw_offer(self.sequence)
+        self.phase = Phase.ENDED
+
+
+def _agree(one: list[int], other: list[int]) -> bool:
+    """As far as both go. A window's later blocks are named only once the source has taken them."""
+    common = min(len(one), len(other))
+    return one[:common] == other[:common]

@@ -1,12 +1,12 @@
 """Decides where a sequence's KV comes from: a prefill worker, a peer's cache, or this engine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from batonserve.decode.handoff import Handoff, Link, Phase
-from batonserve.engine.core import Engine
-from batonserve.engine.sequence import Sequence
+from batonserve.decode.handoff import Handoff, Kind, Link, Phase
+from batonserve.engine.sequence import GeneratingSequence, Sequence
 from batonserve.messages import Donor, Offer, Prefill, Refused, Released
 
 _LOAN_SECONDS = 0.002
@@ -26,12 +26,15 @@ class _Route:
 
 
 class Imports:
-    def __init__(self, engine: Engine, link: Link, min_remote_tokens: int, token_ms: float) -> None:
+    def __init__(
+        self, link: Link, fingerprint: Callable[[], dict[str, str]], min_remote_tokens: int, token_ms: float
+    ) -> None:
+        """`fingerprint` gives what a source must match."""
         self.handoffs: dict[str, Handoff] = {}
         self.bytes_received = 0
         self.seconds_waited = 0.0
         self.migrated = 0
-        self._engine = engine
+        self._fingerprint = fingerprint
         self._link = link
         self._min_remote_tokens = min_remote_tokens
         self._token_seconds = token_ms / 1e3
@@ -46,26 +49,25 @@ class Imports:
         return [handoff for handoff in self.handoffs.values() if handoff.phase is Phase.ASKED]
 
     def admit(self, sequence: Sequence, now: float, donor: Donor | None, prefill: str | None = None) -> None:
-        link, scheduler = self._link, self._engine.scheduler
-        sequence.arrived = now
-        if sequence.to_score or sequence.id in self.handoffs or not (prefill or donor):
-            return scheduler.add(sequence)
-        cached = scheduler.cached_tokens(sequence)
-        tokens, fingerprint = sequence.tokens[: sequence.reusable], self._engine.kv_fingerprint
-        asked = Prefill(sequence.id, tokens, fingerprint, sequence.cache_salt, sequence.priority)
-        # A peer that only lends needs the images' digests, and not their files.
-        asked.adapter, asked.images = sequence.adapter, tuple(replace(image, file=b"") for image in sequence.images)
-        if prefill and len(tokens) - cached >= self._min_remote_tokens:
-            asked.donor, asked.by_layers, asked.images = donor, not self._is_instant(prefill), sequence.images
-            handoff = Handoff(link, sequence, prefill, now, link.patience, 0)
+        link = self._link
+        sequence.stats.arrived = now
+        scoring = isinstance(sequence, GeneratingSequence) and sequence.is_scoring
+        if scoring or sequence.id in self.handoffs or not (prefill or donor):
+            return link.scheduler.add(sequence)
+        cached = link.scheduler.cache.cached_tokens(sequence)
+        asked = self._request(sequence)
+        if prefill and sequence.reusable - cached >= self._min_remote_tokens:
+            asked = replace(asked, donor=donor, by_layers=not self._is_instant(prefill), images=sequence.images)
+            handoff = Handoff(link, sequence, Kind.PREFILL, prefill, now, link.patience)
         elif donor and donor.attempt:
-            asked.cached_only, asked.takes = True, donor.attempt
-            handoff = Handoff(link, sequence, donor.address, now, link.patience, donor.tokens, migration=True)
-        elif donor and (saved := self._saving(donor.tokens - cached, donor.address, now)) > 0:
-            asked.cached_only, patience = True, min(max(saved, _LEAST_PATIENCE), link.patience)
-            handoff = Handoff(link, sequence, donor.address, now, patience, donor.tokens)
+            asked = replace(asked, cached_only=True, takes=donor.attempt)
+            handoff = Handoff(link, sequence, Kind.MIGRATION, donor.address, now, link.patience, donor.tokens)
+        elif donor and (saved := self._saving(cached, donor, now)) > 0:
+            asked = replace(asked, cached_only=True)
+            patience = min(max(saved, _LEAST_PATIENCE), link.patience)
+            handoff = Handoff(link, sequence, Kind.LOAN, donor.address, now, patience, donor.tokens)
         else:
-            return scheduler.add(sequence)
+            return link.scheduler.add(sequence)
         self.handoffs[sequence.id] = handoff
         link.post(handoff.source, asked)
 
@@ -94,18 +96,34 @@ class Imports:
         for handoff in map(self.handoffs.pop, ended):
             if nbytes := sum(receipt.nbytes for receipt in handoff.receipts):
                 self.bytes_received += nbytes
-                self.migrated += handoff.migration
+                self.migrated += handoff.kind is Kind.MIGRATION
                 self.seconds_waited += handoff.waited
                 pace = sum(receipt.seconds for receipt in handoff.receipts) / nbytes
                 self._routes[handoff.source] = _Route(handoff.receipts[-1].transport, pace, now)
         return bool(ended)
 
-    def _saving(self, tokens: int, source: str, now: float) -> float:
-        """Seconds gained by reading these tokens' KV instead of computing it. A link is fast until it is measured."""
-        layout, route = self._link.endpoint.layout, self._routes.get(source)
+    def _request(self, sequence: Sequence) -> Prefill:
+        """A peer that only lends needs the images' digests, and not their files."""
+        return Prefill(
+            sequence.id,
+            sequence.tokens[: sequence.reusable],
+            self._fingerprint(),
+            sequence.cache_salt,
+            sequence.priority,
+            images=tuple(replace(image, file=b"") for image in sequence.images),
+            adapter=sequence.adapter,
+        )
+
+    def _saving(self, cached: int, donor: Donor, now: float) -> float:
+        """Seconds gained by reading what the donor has instead of computing it. A link is fast until it is measured."""
+        route = self._routes.get(donor.address)
         pace = route.seconds_per_byte if route and now - route.time < _ROUTE_SECONDS else 0.0
-        reading = pace * layout.layers * layout.block_bytes / self._engine.scheduler.block_size
-        return max(tokens, 0) * (self._token_seconds - reading) - _LOAN_SECONDS
+        layout = self._link.scheduler.cache.layout
+        lacking = layout.blocks_for(max(donor.tokens - cached, 0))
+        blocks = sum(min(len(layout.live_blocks(group, donor.tokens)), lacking) for group in range(len(layout.groups)))
+        pool = self._link.endpoint.layout
+        reading = pace * blocks * pool.layers * pool.block_bytes
+        return max(donor.tokens - cached, 0) * self._token_seconds - reading - _LOAN_SECONDS
 
     def _is_instant(self, source: str) -> bool:
         """CUDA IPC moves a step's KV in less time than the source would lose by reporting its layers."""

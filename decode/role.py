@@ -6,11 +6,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-from batonserve.decode.handoff import Link, Phase
+from batonserve.decode.handoff import Kind, Link, Phase
 from batonserve.decode.imports import Imports
 from batonserve.decode.shedding import Shedding
 from batonserve.engine.core import Engine
-from batonserve.engine.sequence import Sequence, State
+from batonserve.engine.sequence import GeneratingSequence, State
 from batonserve.errors import BatonError
 from batonserve.messages import Ahead, Opening, Output, Outputs, Recall, Recalled, Refused, Resume
 
@@ -21,8 +21,10 @@ class DecodeRole:
         self._engine = engine
         self._link = link
         self._imports = imports
-        self._requests: dict[str, tuple[str, Sequence]] = {}  # attempt: (ingress, sequence)
-        self._compiling: dict[str, tuple[str, Resume, Future[Sequence]]] = {}  # attempt: (ingress, message, result)
+        self._requests: dict[str, tuple[str, GeneratingSequence]] = {}  # attempt: (ingress, sequence)
+        self._compiling: dict[
+            str, tuple[str, Resume, Future[GeneratingSequence]]
+        ] = {}  # attempt: (ingress, message, result)
         self._compilers = ThreadPoolExecutor(4, thread_name_prefix="grammar")
         self._lease_seconds = lease_seconds
         self._leases: dict[str, float] = {}  # attempt: expiry, earliest first
@@ -64,7 +66,7 @@ class DecodeRole:
             self.cancel(attempt)
             self._link.post(request[0], Refused(attempt, reason))
 
-    def surrender(self, attempt: str) -> Sequence | None:
+    def surrender(self, attempt: str) -> GeneratingSequence | None:
         """Forget a request. Its sequence, if it has one yet, is the caller's to end."""
         self._leases.pop(attempt, None)
         if compiling := self._compiling.pop(attempt, None):
@@ -74,7 +76,7 @@ class DecodeRole:
     def recall(self, message: Recall) -> None:
         """Give a request back, if it is still in the queue that the ingress means."""
         request, handoff = self._requests.get(message.attempt), self._imports.handoffs.get(message.attempt)
-        at_prefill = bool(handoff and handoff.phase is Phase.ASKED and not handoff.loan)
+        at_prefill = bool(handoff and handoff.phase is Phase.ASKED and handoff.kind is Kind.PREFILL)
         if request and request[1].state is State.WAITING and at_prefill == (message.queue == "prefill"):
             self.cancel(message.attempt)
             self._link.post(request[0], Recalled(message.attempt))
@@ -96,8 +98,8 @@ class DecodeRole:
         for output in outputs:
             ingress, sequence = self._requests[output.attempt]
             if output.opening:
-                spent = output.opening.spent = sequence.spent
-                spent.prefill = max(now - sequence.arrived - spent.queue - spent.transfer, 0)
+                spent = output.opening.spent = sequence.stats.spent
+                spent.prefill = max(now - sequence.stats.arrived - spent.queue - spent.transfer, 0)
             if output.opening and output.opening.prompt:
                 self._post_in_pieces(ingress, output, output.opening)
             else:
@@ -115,7 +117,7 @@ class DecodeRole:
         opening.pieces_ahead = len(ahead)
         self._link.post(ingress, Outputs([output]))
 
-    def _start(self, ingress: str, message: Resume, prepare: Callable[[], Sequence], now: float) -> None:
+    def _start(self, ingress: str, message: Resume, prepare: Callable[[], GeneratingSequence], now: float) -> None:
         try:
             sequence = prepare()
         except BatonError as error:

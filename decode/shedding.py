@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from batonserve.engine.scheduler import Scheduler
-from batonserve.engine.sequence import Sequence
+from batonserve.engine.sequence import GeneratingSequence
 from batonserve.engine.waiting import by_order
 from batonserve.messages import Message, Shed
 
@@ -13,7 +13,10 @@ SHED_SECONDS = 1.0
 
 class Shedding:
     def __init__(
-        self, scheduler: Scheduler, requests: Mapping[str, tuple[str, Sequence]], post: Callable[[str, Message], None]
+        self,
+        scheduler: Scheduler,
+        requests: Mapping[str, tuple[str, GeneratingSequence]],
+        post: Callable[[str, Message], None],
     ) -> None:
         """`requests` has the ingress and the sequence of each attempt, for as long as the worker does."""
         self.deadline: float | None = None
@@ -22,7 +25,6 @@ class Shedding:
         self._post = post
         self._asked: str | None = None
         self._now = self._resting_until = 0.0
-        scheduler.await_room = self._ask
 
     def refused(self, attempt: str) -> None:
         if attempt == self._asked:
@@ -40,10 +42,12 @@ class Shedding:
         self._asked = self.deadline = None
         return True
 
-    def _ask(self) -> bool:
+    def await_room(self) -> bool:
+        """For the scheduler, before it preempts. True while a move has been asked for."""
         if not self._asked and self._now >= self._resting_until:
-            ours = (sequence for sequence in self._scheduler.running if sequence.draw)
+            ours = (sequence for sequence in self._scheduler.running if isinstance(sequence, GeneratingSequence))
             if last := max(ours, key=by_order, default=None):
-                self._asked, self.deadline = last.id, self._now + SHED_SECONDS
+                self._asked = last.id
+                self.deadline = self._now + SHED_SECONDS
                 self._post(self._requests[last.id][0], Shed(last.id))
         return bool(self._asked)

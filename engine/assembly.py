@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from batonserve.engine.blocks import BlockPool, root_key
+from batonserve.engine.cache.keys import root_key
+from batonserve.engine.cache.manager import KVCacheManager
+from batonserve.engine.cache.swap import SwapSpace
 from batonserve.engine.core import Engine, fingerprint_digest
 from batonserve.engine.crew import Crew
 from batonserve.engine.grammars import Grammars
 from batonserve.engine.opening import OpenWeights, open_first_weights
 from batonserve.engine.plan import Plan
 from batonserve.engine.rank import Rank
-from batonserve.engine.scheduler import Scheduler
+from batonserve.engine.scheduler import Scheduler, whole_reach
 from batonserve.engine.speculation.draft_model import DraftModel
 from batonserve.engine.speculation.drafter import Drafter, Ngrams
 from batonserve.engine.speculation.mtp import PredictingHead
@@ -60,32 +62,45 @@ def build_engine(
     report: Callable[[str], None] = lambda _: None,
     crew: Crew | None = None,
     opened: OpenModel | None = None,
+    wake: Callable[[], None] = lambda: None,
 ) -> Engine:
     """`allocate` provides the KV pool's memory, where peers must be able to read it.
 
     A `pipelined` engine pads its steps and overlaps them, which pays on a GPU only.
+    `wake` is called from any thread when work that the engine waits for has ended.
     """
     opened = opened or open_model(plan, kernels)
     kernels = opened.kernels
     dimensions = plan.dimensions
     pipelined = bool(plan.gpus) if pipelined is None else pipelined
-    drafter: Drafter | None = None
-    config = plan.settings.speculative_config
-    if config and plan.draft and opened.draft:  # first, for the cache takes the memory that is left
+    draft_rank = None
+    if plan.draft and opened.draft:  # first, for the cache takes the memory that is left
         draft = opened.draft
-        small = Rank(plan.draft, draft.kernels, Crew(), None, card_share, pipelined, report, draft.weights)
-        drafter = DraftModel(small, plan.draft.dimensions, dimensions.vocabulary, config.num_speculative_tokens)
+        draft_rank = Rank(plan.draft, draft.kernels, Crew(), None, card_share, pipelined, report, draft.weights)
     rank = Rank(plan, kernels, crew or Crew(), allocate, card_share, pipelined, report, opened.weights)
+
     fingerprint = rank.fingerprint()
     root = root_key(fingerprint_digest(fingerprint)) if plan.settings.enable_prefix_caching else None
-    sizes = dimensions.block_size, dimensions.max_rows, dimensions.max_seqs
-    scheduler = Scheduler(BlockPool(rank.cache.shape[1]), *sizes, root, BlockPool(rank.slots) if rank.slots else None)
-    speculator = None
-    if config:
-        drafter = PredictingHead(rank, kernels) if plan.predicts else drafter
-        drafter = drafter or Ngrams(config.prompt_lookup_min, config.prompt_lookup_max)
-        speculator = Speculator(
-            scheduler, drafter, (Pacing if config.adaptive else Fixed)(config.num_speculative_tokens)
-        )
-    supplier = Supplier(plan, rank, kernels.backend) if rank.runner.model.marks else None
-    return Engine(scheduler, rank, kernels, fingerprint, Grammars(plan.source), pipelined, speculator, supplier)
+    cache = KVCacheManager(rank.cache_layout, rank.memory.blocks, root, rank.memory.swap_slots)
+    swap = SwapSpace(cache, rank.swap, wake) if rank.memory.swap_slots else None
+    supplier = Supplier(plan, rank, kernels.backend, wake) if rank.runner.model.marks else None
+    scheduler = Scheduler(cache, dimensions.max_rows, dimensions.max_seqs, supplier.reach if supplier else whole_reach)
+    speculator = _speculator(plan, scheduler, rank, draft_rank, kernels)
+    return Engine(scheduler, rank, kernels, fingerprint, Grammars(plan.source), pipelined, swap, speculator, supplier)
+
+
+def _speculator(
+    plan: Plan, scheduler: Scheduler, rank: Rank, draft_rank: Rank | None, kernels: Kernels
+) -> Speculator | None:
+    config = plan.settings.speculative_config
+    if not config:
+        return None
+    most = config.num_speculative_tokens
+    drafter: Drafter
+    if plan.draft and draft_rank:
+        drafter = DraftModel(draft_rank, plan.draft.dimensions, plan.dimensions.vocabulary, most)
+    elif plan.predicts:
+        drafter = PredictingHead(rank, kernels)
+    else:
+        drafter = Ngrams(config.prompt_lookup_min, config.prompt_lookup_max)
+    return Speculator(scheduler, drafter, Pacing(most) if config.adaptive else Fixed(most))

@@ -13,12 +13,14 @@ Input = Literal["marks", "features", "adapter"]
 
 
 class Crew:
-    def __init__(self, group: Group | None = None, graphs: bool = True) -> None:
+    def __init__(
+        self, group: Group | None = None, graphs: bool = True, wake: Callable[[], None] = lambda: None
+    ) -> None:
+        """`wake` is called from any thread when the engine's loop is needed."""
         self.group = group
         self.graphs = graphs
         """Whether the group's exchanges can be captured."""
-        self.wake: Callable[[], None] = lambda: None
-        """Called from any thread when the engine's loop is needed."""
+        self._wake = wake
 
     def agree(self, rows: int, mixed: bool) -> tuple[int, bool]:
         """The size and kind of the step that all ranks are to take together."""

@@ -7,7 +7,7 @@ import llguidance
 import numpy as np
 from llguidance.numpy import fill_next_token_bitmask_par
 
-from batonserve.engine.sequence import Sequence, State
+from batonserve.engine.sequence import GeneratingSequence, State
 from batonserve.engine.steering import Guide, Steering
 from batonserve.kernels.batch import Draws
 from batonserve.kernels.draws import DRAW_WORDS, IDLE_DRAW
@@ -43,7 +43,9 @@ class Editor:
         self._run(logits, [_NO_EDIT] * rows, [IDLE_DRAW] * rows, [0] * rows, [], 0, [IDLE_SHAPE])
         self._backend.record().synchronize()
 
-    def draw(self, logits: Tensor, steered: list[tuple[int, Sequence]], guesses: dict[int, int]) -> dict[int, str]:
+    def draw(
+        self, logits: Tensor, steered: list[tuple[int, GeneratingSequence]], guesses: dict[int, int]
+    ) -> dict[int, str]:
         """`steered` has (row of `logits`, sequence). The `i`th one's token goes to row `i` of the results.
 
         Sequences with a shaper come first.
@@ -57,7 +59,7 @@ class Editor:
             if steering and row in guesses:
                 tokens, steering = [*tokens, guesses[row]], steering.fork()
             else:
-                tokens, steering = sequence.tokens, sequence.steering
+                tokens, steering = sequence.tokens, sequence.sampling.steering
             positions.append(len(tokens))
             if sequence.state is State.DONE or not steering:
                 table.append(_NO_EDIT)
@@ -78,8 +80,8 @@ class Editor:
             fill_next_token_bitmask_par(self._maskers, matchers, masks)
         for guide, bits in zip(guides.values(), masks.view(np.uint32), strict=False):
             guide.complete(bits)
-        shapes = [shaper.shape for _, s in steered if (shaper := s.shaper)]
-        self._run(logits, table, [s.draw or b"" for _, s in steered], positions, entries, len(guides), shapes)
+        shapes = [shaper.shape for _, s in steered if (shaper := s.sampling.shaper)]
+        self._run(logits, table, [s.sampling.draw for _, s in steered], positions, entries, len(guides), shapes)
         return {row: guide.error for row, guide in guides.items() if guide.error}
 
     def _run(

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import psutil
 
+from batonserve.engine.cache.layout import CacheLayout
 from batonserve.errors import BatonError
 from batonserve.kernels.backend import count_gpus
 from batonserve.kernels.interface import Dimensions
 from batonserve.kernels.tensor import DType
 from batonserve.messages import Adapter, Grain, Reload, Role
+from batonserve.models.cache_spec import FULL
 from batonserve.models.config import ModelConfig
 from batonserve.models.marks import RowInput
 from batonserve.models.peft import identify
@@ -94,14 +96,32 @@ class Plan:
         return bool(self.settings.speculative_config and self.settings.speculative_config.method == "mtp")
 
     @property
+    def cache_layout(self) -> CacheLayout:
+        """The model's layers, then the multi-token head's, then those that hold the routed experts."""
+        extra = self.predicts + (self.routes.layers if self.routes else 0)
+        specs = self.source.config.cache_specs + [FULL] * extra
+        dimensions = self.dimensions
+        return CacheLayout.of(specs, dimensions.block_size, dimensions.max_length, 2 * dimensions.max_rows)
+
+    @property
     def context_blocks(self) -> int:
-        """The blocks of the longest sequence, whose last token needs no KV."""
-        return -(-(self.dimensions.max_length - 1) // self.dimensions.block_size)
+        """The most that the longest sequence holds. Its last token needs no KV."""
+        return self.cache_layout.most_blocks(self.dimensions.max_length - 1)
+
+    @property
+    def blocks_override(self) -> int | None:
+        """The setting counts blocks of every layer, and a block of the pool serves one cache group."""
+        blocks = self.settings.num_gpu_blocks_override
+        return blocks and blocks * self.dimensions.cache_groups
 
     @property
     def min_remote_tokens(self) -> int:
         chosen = self.settings.min_remote_prefill_tokens
         return self.dimensions.block_size if chosen is None else max(chosen, 1)
+
+    def tokens_in(self, blocks: int) -> int:
+        """That so many blocks hold in every layer. Sliding windows make room for more."""
+        return blocks * self.dimensions.block_size // self.dimensions.cache_groups
 
     def check_host(self) -> None:
         """For the host that is to run the engine."""
@@ -113,10 +133,10 @@ class Plan:
     def check_pool(self, blocks: int, remedy: str) -> None:
         """A pool that holds one full context can finish any request, so no answer is cut short by a pool's size."""
         if blocks < self.context_blocks:
-            size, length = self.dimensions.block_size, self.dimensions.max_length
+            has, needs = (self.tokens_in(count) for count in (max(blocks, 0), self.context_blocks))
             raise BatonError(
-                f"The KV cache holds {max(blocks, 0) * size} tokens, fewer than one context of {length}. "
-                f"Lower --max-model-len, or raise {remedy}."
+                f"The KV cache holds {has} tokens, and one context of {self.dimensions.max_length} "
+                f"needs room for {needs}. Lower --max-model-len, or raise {remedy}."
             )
 
 
@@ -151,12 +171,11 @@ def make_plan(settings: Settings, gpus: int | None = None, weights: bool = True)
         plan.check_host()
     for ranks in {settings.ranks("prefill"), settings.ranks("decode")}:
         _check_gang(plan, ranks)
-    if settings.enable_return_routed_experts:
-        if RowInput.MODALITY in config.row_inputs:
-            raise BatonError("--enable-return-routed-experts does not take a model with separate experts for images.")
-        RouteLayout(config.experts, dimensions)
-    if settings.num_gpu_blocks_override:
-        plan.check_pool(settings.num_gpu_blocks_override, "--num-gpu-blocks-override")
+    if settings.enable_return_routed_experts and RowInput.MODALITY in config.row_inputs:
+        raise BatonError("--enable-return-routed-experts does not take a model with separate experts for images.")
+    plan = replace(plan, dimensions=replace(dimensions, cache_groups=len(plan.cache_layout.groups)))
+    if plan.blocks_override:
+        plan.check_pool(plan.blocks_override, "--num-gpu-blocks-override")
     _check_quantization(plan)
     _check_speculation(plan)
     draft = settings.speculative_config and settings.speculative_config.model

@@ -29,7 +29,7 @@ def probe(engine: Engine) -> Probe:
     def run(tokens: list[int], count: int) -> list[tuple[int, object, object]]:
         params = SamplingParams(seed=0, max_tokens=count, logprobs=min(20, dimensions.vocabulary))
         outputs = list(engine.run([engine.prepare("probe", Record(tokens, len(tokens), params))]))
-        scheduler.forget()
+        engine.cache.forget()
         if error := outputs[-1].error:
             raise BatonError(f"The model failed on a trial prompt. {error.message}")
         return [(output.token, output.logprob, output.top) for output in outputs]

@@ -6,15 +6,15 @@ from collections.abc import Callable
 
 import numpy as np
 
+from batonserve.engine.cache.memory import CacheMemory, count_blocks
 from batonserve.engine.crew import Crew, Input
 from batonserve.engine.opening import OpenWeights, open_first_weights, open_weights
 from batonserve.engine.plan import Plan
 from batonserve.engine.runner import Runner
 from batonserve.errors import BatonError
-from batonserve.kernels.backend import Backend
 from batonserve.kernels.blocks import Pairs
 from batonserve.kernels.interface import Kernels
-from batonserve.kernels.tensor import Tensor, nbytes
+from batonserve.kernels.tensor import Tensor
 from batonserve.messages import PoolLayout
 from batonserve.models.adapters import AdapterSlots
 from batonserve.models.decoder import Decoder
@@ -22,10 +22,6 @@ from batonserve.models.identity import config_identity
 from batonserve.models.predictor import Predictor
 from batonserve.models.routes import RouteReader
 from batonserve.models.shard import Ranks
-
-GIB = 2**30
-_UNTRACKED_GPU_BYTES = 3 * GIB // 2
-"""Left aside for the CUDA context, compiled kernels and graphs, which the framework does not count."""
 
 
 class Rank:
@@ -41,14 +37,19 @@ class Rank:
         opened: OpenWeights | None = None,
     ) -> None:
         """All of a gang's ranks are made at the same time. Each opens its weights, unless they are `opened`."""
-        self._plan, self._kernels, self.crew = plan, kernels, crew
-        settings, config, backend, routes = plan.settings, plan.source.config, kernels.backend, plan.routes
+        self._plan = plan
+        self._kernels = kernels
+        self.crew = crew
+        settings = plan.settings
+        config = plan.source.config
+        backend = kernels.backend
+        routes = plan.routes
         report("loading weights")
         opened = opened or open_first_weights(plan, kernels)
         self._weights = opened.weights
         self._checked: OpenWeights | None = None
         self._compare_with_gang()
-        ranks, dtype = Ranks(kernels, plan.shard, plan.owners, crew.group), plan.dimensions.kv_dtype
+        ranks = Ranks(kernels, plan.shard, plan.owners, crew.group)
         room = settings.max_loras, settings.max_lora_rank
         adapters = AdapterSlots(config, kernels, plan.shard, *room) if settings.adapts else None
         model = Decoder(config, kernels, self._weights, ranks, routes, plan.predicts, adapters)
@@ -63,23 +64,19 @@ class Rank:
             if part:
                 part.warm_up()
 
-        layers = config.layers + plan.predicts + (routes.layers if routes else 0)
-        block_bytes = nbytes(plan.block_shape, dtype)
-        blocks = self._least(_count_blocks(plan, backend, layers * block_bytes, card_share))
-        layout = PoolLayout(layers, blocks, block_bytes)
-        memory = allocate(layout) if allocate else backend.empty((layout.nbytes,), "uint8")
-        self.cache = memory.view((layers, blocks, *plan.block_shape), dtype)
-        self.routes = RouteReader(routes, kernels, self.cache) if routes else None
-        self.slots = int(settings.swap_space * GIB) // (layers * block_bytes) * settings.enable_prefix_caching
-        """Of the cache's second tier."""
-        if self.slots:
-            shape = layers, self.slots, *plan.block_shape
-            self._tier = backend.host_memory(nbytes(shape, dtype)).view(shape, dtype)
-        if capture := pipelined and crew.graphs and not settings.enforce_eager:
+        self.cache_layout = plan.cache_layout
+        self.memory = memory = CacheMemory(
+            plan, backend, self._least(count_blocks(plan, backend, card_share)), allocate
+        )
+        self.routes = None
+        if routes:
+            self.routes = RouteReader(routes, kernels, memory.pool, self.cache_layout.places[-routes.layers :])
+        capture = pipelined and crew.graphs and not settings.enforce_eager
+        if capture:
             report("capturing graphs")
-        self.runner.attach(self.cache, capture)
+        self.runner.attach(memory.layers, self.cache_layout, capture)
         if self.predictor:
-            self.predictor.attach(self.cache[config.layers :], capture)
+            self.predictor.attach(memory.layers[config.layers :], self.cache_layout, capture)
 
     def fingerprint(self) -> dict[str, str]:
         """All that must match for another engine's KV to be of use. The number of ranks is not among it."""
@@ -91,9 +88,8 @@ class Rank:
 
     def swap(self, saving: bool, pairs: Pairs) -> None:
         """Copy blocks to the second tier or back, and wait."""
-        target, source = (self._tier, self.cache) if saving else (self.cache, self._tier)
         with self.crew.swapping(saving, pairs):
-            self._kernels.backend.copy_blocks_aside(target, source, pairs)
+            self.memory.swap(saving, pairs)
 
     def share(self, kind: Input, number: int, values: Tensor | None = None) -> None:
         """Put the first rank's `values` where every rank's steps read them. `number` counts features, or is a slot."""
@@ -161,30 +157,10 @@ class Rank:
 
     def _least(self, count: int) -> int:
         """Ranks that share requests share block numbers too."""
-        backend, size = self._kernels.backend, self._plan.shard.size
+        backend = self._kernels.backend
+        size = self._plan.shard.size
         if not self.crew.group or size == 1:
             return count
         counts = backend.empty((size, 1), "int32")
         self.crew.group.all_gather(counts, backend.upload(np.array([count], np.int32)))
         return int(backend.download(counts).min())
-
-
-def _count_blocks(plan: Plan, backend: Backend, block_bytes: int, card_share: float) -> int:
-    settings = plan.settings
-    if not plan.gpus:
-        if settings.num_gpu_blocks_override or settings.cpu_cache_gib is None:
-            return settings.num_gpu_blocks_override or max(2 * GIB // block_bytes, plan.context_blocks)
-        blocks = int(settings.cpu_cache_gib * GIB) // block_bytes
-        plan.check_pool(blocks, "--cpu-cache-gib")
-        return blocks
-    # Workers that share a card start together, so each counts its own memory and not what is free.
-    allowed = int(backend.card().memory * settings.gpu_memory_utilization * card_share)
-    left = allowed - backend.memory_in_use() - _UNTRACKED_GPU_BYTES
-    blocks = settings.num_gpu_blocks_override or left // block_bytes
-    plan.check_pool(blocks, "--gpu-memory-utilization")
-    if blocks * block_bytes > (free := backend.memory_free()):
-        raise BatonError(
-            f"The KV cache needs {blocks * block_bytes / GIB:.1f} GiB, and the GPU has {free / GIB:.1f} free. "
-            "Lower --gpu-memory-utilization, or stop what else is using the card."
-        )
-    return blocks

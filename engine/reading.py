@@ -7,9 +7,11 @@ import numpy as np
 
 from batonserve.engine.core import Engine
 from batonserve.engine.plan import Plan
-from batonserve.engine.sequence import Sequence, State
+from batonserve.engine.sequence import State
 from batonserve.errors import BatonError
+from batonserve.messages import Record
 from batonserve.models.tokenizer_files import tokenizer_json
+from batonserve.sampling_params import SamplingParams
 
 WINDOW, LEAST_TOKENS = 512, 128
 _MOST_CHARACTERS = 32
@@ -37,10 +39,11 @@ def read_windows(path: Path, plan: Plan, count: int) -> list[list[int]]:
 
 def read_logits(engine: Engine, tokens: list[int]) -> Iterator[np.ndarray]:
     """Of all but the last token, a step's rows at a time. The engine must be idle, and not pipelined."""
-    sequence = Sequence("", tokens, len(tokens) + 1, prompt_logprobs=0, to_score=len(tokens) - 1)
+    record = Record(tokens, len(tokens), SamplingParams(seed=0, max_tokens=1, prompt_logprobs=0))
+    sequence = engine.prepare("", record)
     engine.scheduler.add(sequence)
-    while sequence.state is not State.PINNED:
-        before = sequence.scored
-        engine.step()
-        yield engine.kernels.backend.download(engine.runner.model.logits[: sequence.scored - before])
-    engine.scheduler.remove(sequence)
+    while sequence.state is not State.DONE:
+        before = sequence.scores.launched
+        drawn = len(engine.step())  # the last step's first row
+        if scored := sequence.scores.launched - before:
+            yield engine.kernels.backend.download(engine.runner.model.logits[drawn : drawn + scored])

@@ -7,367 +7,389 @@ A drafted token is verified as if its step had been launched early: it is one mo
 same step as the row that draws its position. It counts if that row draws the same token.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
-from batonserve.engine.blocks import BlockPool, extend_keys, salted_key
-from batonserve.engine.sequence import Sequence, State
+from batonserve.engine.cache.manager import KVCacheManager
+from batonserve.engine.sequence import GeneratingSequence, KVSequence, Sequence, State
+from batonserve.engine.step import LogitsRow, Step
 from batonserve.engine.waiting import Waiting, by_order
 from batonserve.messages import Output
 
+Drafts = Mapping[GeneratingSequence, list[int]]
+Reach = Callable[[Sequence], int]
+"""Tells up to which position a running sequence that has images or an adapter can be computed now."""
+Chunk = tuple[Sequence, int]
+"""So many of a sequence's next tokens."""
+
+
+def whole_reach(sequence: Sequence) -> int:
+    return sequence.limit
+
 
 @dataclass(slots=True)
-class Step:
-    """Sequence `i` computes `counts[i]` tokens from position `starts[i]`. Those with one token come first."""
+class _Budget:
+    """What is left of a step."""
 
-    sequences: list[Sequence] = field(default_factory=list)
-    starts: list[int] = field(default_factory=list)
-    counts: list[int] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    """As `Batch.tokens`."""
-    drawing: list[int] = field(default_factory=list)
-    """The sequences that reach their last known token and draw the next, by index."""
-    scoring: list[tuple[int, int]] = field(default_factory=list)
-    """(Sequence index, position) of each row that scores the known token after it."""
-    guesses: dict[int, int] = field(default_factory=dict)
-    """The drafted tokens, by their places among the drawing. Each follows the row of its sequence's token before."""
+    rows: int
+    logits: int
 
 
 class Scheduler:
-    def __init__(
-        self,
-        pool: BlockPool,
-        block_size: int,
-        max_rows: int,
-        max_seqs: int,
-        cache_root: bytes | None,
-        swapped: BlockPool | None = None,
-    ) -> None:
-        """With no `cache_root`, prefixes are not cached. `swapped` has the slots of the cache's second tier."""
+    def __init__(self, cache: KVCacheManager, max_rows: int, max_seqs: int, reach: Reach = whole_reach) -> None:
         assert max_seqs <= max_rows, "every running sequence must be able to decode in every step"
-        self.pool = pool
-        self.swapped = swapped
-        self.block_size = block_size
+        self.cache = cache
         self.waiting = Waiting()
-        self.running: dict[Sequence, None] = {}  # oldest first
-        self.restoring: dict[Sequence, list[int]] = {}  # the slots of its next blocks
+        # The sequences in each other state, oldest first.
+        self.restoring: dict[Sequence, None] = {}
         self.filling: dict[Sequence, None] = {}
+        self.running: dict[Sequence, None] = {}
         self.pinned: dict[Sequence, None] = {}
         self.prefill_tokens = 0
         self.generated_tokens = 0
         self.preemptions = 0
         self.drafted_tokens = 0
         self.accepted_tokens = 0
-        self.now = 0.0
-        """Set by whoever wants to know how long sequences wait. Nothing is decided by it."""
-        self.await_room: Callable[[], bool] = lambda: False
-        """Asked before a preemption. While it is true, the sequences that lack a block wait, and the others go on."""
-        self.reach: Callable[[Sequence], int] = lambda sequence: sequence.limit
-        """Asked of a running sequence that has images or an adapter: up to which position it can be computed now."""
+        self._reach = reach
         self._max_rows = max_rows
         self._max_seqs = max_seqs
         # Fixed here, because a simulation lowers both limits for each sequence that it parks.
         self._half_seats = max_seqs // 2
         self._spare_rows = max_rows // 2 if max_rows >= 4 * max_seqs else 0
-        self._cache_root = cache_root
         self._steps_in_flight = 0
-
-    def add(self, sequence: Sequence) -> None:
-        assert self.blocks_for(sequence.limit - 1) <= self.pool.total, "a sequence must fit the pool alone"
-        self.waiting.add(sequence)
-
-    def remove(self, sequence: Sequence) -> None:
-        """End a sequence, in whatever state. One that is filling or restoring keeps its blocks until that ends."""
-        self.waiting.discard(sequence)
-        for queue in (self.running, self.pinned):
-            queue.pop(sequence, None)
-        sequence.state = State.DONE
-        if not sequence.writers:
-            self._release(sequence)
-
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
-
-    def cached_tokens(self, sequence: Sequence) -> int:
-        return sum(map(len, self._match(sequence))) * self.block_size
-
-    def forget(self, root: bytes | None = None) -> None:
-        """Drop the prefix cache. With a `root`, keys start from that from now on."""
-        self._cache_root = self._cache_root and (root or self._cache_root)
-        for pool in filter(None, (self.pool, self.swapped)):
-            pool.forget()
-
-    def lend(self, sequence: Sequence) -> None:
-        """Cut a sequence that only wants KV to what is cached, and pin that, ahead of the queue."""
-        del sequence.tokens[self.cached_tokens(sequence) :]
-        if not self._start(sequence):  # there is no room to bring back the second tier's part
-            del sequence.tokens[len(self._match(sequence)[0]) * self.block_size :]
-            self._start(sequence)
-
-    def bequeath(self, sequence: Sequence, heir: Sequence) -> None:
-        """End a sequence, and lend `heir` its KV, up to a last block that is partly filled."""
-        length = min(sequence.settled, len(heir.tokens)) if sequence.state is State.RUNNING else 0
-        if length and heir.tokens[:length] == sequence.tokens[:length]:
-            del heir.tokens[length:]
-            heir.blocks.extend(self.pool.take(sequence.blocks[: self.blocks_for(length)].tolist(), 0))
-            heir.computed = length
-            self._go_on(heir)
-        else:
-            self.lend(heir)
-        self.remove(sequence)
-
-    def restored(self, sequence: Sequence) -> None:
-        slots = self.restoring.pop(sequence)
-        assert self.swapped
-        self.swapped.release(slots)
-        self._written(sequence, sequence.computed + len(slots) * self.block_size)
-
-    def filled(self, sequence: Sequence, valid: bool) -> None:
-        """Nothing writes to a filling sequence's blocks any more. Unless `valid`, their KV is computed here."""
-        del self.filling[sequence]
-        offered, sequence.offered = sequence.offered, 0
-        self._written(sequence, offered if valid else sequence.computed)
 
     @property
     def free_seats(self) -> int:
         return self._max_seqs - len(self.running)
 
+    # Sequences that come and go
+
+    def add(self, sequence: Sequence) -> None:
+        fits = self.cache.layout.most_blocks(sequence.limit - 1) <= self.cache.pool.total
+        assert fits, "a sequence must fit the pool alone"
+        self.waiting.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """End a sequence, in whatever state. One that is filling or restoring keeps its blocks until that ends."""
+        self.waiting.discard(sequence)
+        self.running.pop(sequence, None)
+        self.pinned.pop(sequence, None)
+        sequence.state = State.DONE
+        if not sequence.writers:
+            self._free(sequence)
+
+    def lend(self, sequence: KVSequence) -> None:
+        """Cut a sequence to what is cached, and pin that, ahead of the queue."""
+        del sequence.tokens[self.cache.cached_tokens(sequence) :]
+        if not self._start(sequence):  # there is no room to bring back the swap space's part
+            del sequence.tokens[self.cache.resident_tokens(sequence) :]
+            self._start(sequence)
+
+    def bequeath(self, sequence: Sequence, heir: KVSequence) -> None:
+        """End a sequence, and lend `heir` its KV, up to a last block that is partly filled."""
+        length = min(sequence.settled, len(heir.tokens)) if sequence.state is State.RUNNING else 0
+        if length and heir.tokens[:length] == sequence.tokens[:length] and self.cache.holds(sequence, length):
+            del heir.tokens[length:]
+            self.cache.share(sequence, heir, length)
+            heir.computed = length
+            self._pin(heir)
+        else:
+            self.lend(heir)
+        self.remove(sequence)
+
+    def restored(self, sequence: Sequence) -> None:
+        """Its blocks from the swap space have been copied."""
+        del self.restoring[sequence]
+        self.cache.restored(sequence)
+        if not self._end_write(sequence):
+            return
+        if sequence.allocation.start == max(sequence.computed, sequence.offered):
+            self._go_on(sequence)
+        else:  # its blocks were chosen for an offer that has been withdrawn
+            self._put_back(sequence)
+
+    def withdraw_offer(self, sequence: Sequence) -> None:
+        """Of one that is not filling yet. It will compute its own KV."""
+        sequence.offered = 0
+
+    def filled(self, sequence: Sequence, valid: bool) -> None:
+        """Nothing writes to a filling sequence's blocks any more. Unless `valid`, it starts again, and computes."""
+        del self.filling[sequence]
+        length = sequence.offered
+        sequence.offered = 0
+        if not self._end_write(sequence):
+            return
+        if valid:
+            sequence.computed = length
+            self.cache.filled(sequence, length)
+            self._go_on(sequence)
+        else:
+            self._put_back(sequence)
+
+    # Steps
+
     def make_room(self, sequence: Sequence, drafted: int) -> int:
         """For how many drafted tokens a decoding sequence has blocks, after taking those that nobody is short of."""
-        drafted = min(drafted, sequence.limit - len(sequence.tokens) - 1)
-        lacking = self.blocks_for(len(sequence.tokens) + drafted) - len(sequence.blocks)
-        if 0 < lacking <= self.pool.available - len(self.running):
-            sequence.blocks.extend(self.pool.take([], lacking))
-        return max(min(drafted, len(sequence.blocks) * self.block_size - len(sequence.tokens)), 0)
+        known = len(sequence.tokens)
+        drafted = min(drafted, sequence.limit - known - 1)
+        if known + drafted > sequence.allocation.capacity:
+            self.cache.try_extend(sequence, known + drafted, len(self.running) * len(self.cache.layout.groups))
+        return max(min(drafted, sequence.allocation.capacity - known), 0)
 
-    def schedule(self, drafts: Mapping[Sequence, list[int]] | None = None) -> Step | None:
+    def schedule(
+        self, drafts: Drafts | None = None, now: float = 0.0, await_room: Callable[[], bool] = lambda: False
+    ) -> Step | None:
         """The next step, or None if there is nothing to do before a step, a read or a lease ends.
 
         `drafts` get the rows that are left. No step may be in flight then, and their step must end before the next.
+        `await_room` is asked before a preemption. While it is true, those that lack a block wait, and the rest go on.
         """
-        if (starved := self._grow()) is None:
+        starved = self._grow(await_room)
+        if starved is None:
             return None
-        decoding: list[tuple[Sequence, int]] = []
-        behind: list[Sequence] = []
-        for sequence in (s for s in self.running if s not in starved) if starved else self.running:
-            known = len(sequence.tokens) + sequence.awaited
-            if known - sequence.computed > 1:
-                behind.append(sequence)
-            elif sequence.computed < known < sequence.limit and (
-                not (sequence.adapter or sequence.images) or self.reach(sequence) > sequence.computed
-            ):
-                decoding.append((sequence, 1))
-
-        chunks: list[tuple[Sequence, int]] = []
-        budget, logits, queue = self._step_rows() - len(decoding), self._max_seqs - len(decoding), iter(behind)
-        while budget and logits and (chosen := next(queue, None) or (None if starved else self._admit())):
-            count = min(len(chosen.tokens) - chosen.computed, budget)
-            if (chosen.adapter or chosen.images) and (count := min(count, self.reach(chosen) - chosen.computed)) <= 0:
-                continue
-            if chosen.scored < chosen.to_score:
-                count = min(count, chosen.scored - chosen.computed + logits)
-                logits -= max(chosen.computed + count - chosen.scored, 0)
-            else:
-                logits -= 1
-            (chunks if count > 1 else decoding).append((chosen, count))
-            budget -= count
+        singles, behind = self._sort_running(starved)
+        budget = _Budget(self._step_rows() - len(singles), self._max_seqs - len(singles))
+        chunks = []
+        for sequence in self._prompts(behind, budget, now, admitting=not starved):
+            count = self._spend(sequence, budget)
+            if count == 1:
+                singles.append((sequence, 1))
+            elif count:
+                chunks.append((sequence, count))
         if drafts:
-            plain, decoding, spare = decoding, [], min(budget, logits)
-            for sequence, _ in plain:
-                count = self.make_room(sequence, min(len(drafts[sequence]), spare)) if sequence in drafts else 0
-                decoding += [(sequence, 1)] * (1 + count)
-                spare -= count
-        return self._launch(decoding + chunks, drafts or {}) if decoding or chunks else None
+            singles = self._with_drafts(singles, drafts, min(budget.rows, budget.logits))
+        return self._launch(singles + chunks, drafts or {}) if singles or chunks else None
 
     def complete(self, step: Step, drawn: list[int]) -> list[Output | None]:
         """Take in the oldest step in flight. For each of `drawn`, give an output, or None if it does not count."""
         self._steps_in_flight -= 1
         for sequence, start, count in zip(step.sequences, step.starts, step.counts, strict=True):
-            sequence.writers -= 1
-            if sequence.state is State.DONE:
-                if not sequence.writers:
-                    self._release(sequence)
-                continue
-            if start < len(sequence.tokens):  # and else it is a guess
+            is_guess = start >= len(sequence.tokens)
+            if self._end_write(sequence) and not is_guess:
                 self._settle(sequence, start + count)
-            if sequence.draw is None and start + count == len(sequence.tokens):
-                del self.running[sequence]
-                sequence.state = State.PINNED
-                self.pinned[sequence] = None
-        return [
-            self._append(step.sequences[index], token)
-            if row not in step.guesses or self._confirm(step.sequences[index], step.starts[index], step.guesses[row])
-            else None
-            for row, (index, token) in enumerate(zip(step.drawing, drawn, strict=True))
-        ]
+                if start + count == len(sequence.tokens) and isinstance(sequence, KVSequence):
+                    del self.running[sequence]
+                    self._pin(sequence)
+        outputs: list[Output | None] = []
+        for place, (row, token) in enumerate(zip(step.drawing, drawn, strict=True)):
+            counts = row.sequence.state is not State.DONE
+            if counts and place in step.guesses:
+                counts = self._confirm(row, step.guesses[place])
+            outputs.append(self._append(row.sequence, token) if counts else None)
+        return outputs
+
+    def _grow(self, await_room: Callable[[], bool]) -> set[Sequence] | None:
+        """Give blocks to each sequence that has filled its last, and name those that must go without for now.
+
+        None if all must wait for a step in flight.
+        """
+        full = [s for s in self.running if s.computed == s.allocation.capacity and s.computed + 1 < s.limit]
+        needs = {sequence: self.cache.lacking(sequence, sequence.computed + 1) for sequence in full}
+        starved: set[Sequence] = set()
+        while sum(needs.values()) > self.cache.pool.available:
+            if self._steps_in_flight:
+                return None
+            if starved or await_room():
+                last = max(needs, key=by_order)
+                starved.add(last)
+                del needs[last]
+            elif self.pinned:
+                self.remove(next(iter(self.pinned)))
+            else:
+                needs.pop(self._preempt_last(), None)
+        for sequence in needs:
+            self.cache.extend(sequence, sequence.computed + 1)
+        return starved
+
+    def _sort_running(self, starved: set[Sequence]) -> tuple[list[Chunk], list[Sequence]]:
+        """Those that have one token to compute, and those that are further behind."""
+        singles: list[Chunk] = []
+        behind = []
+        for sequence in self.running:
+            known = len(sequence.tokens) + sequence.awaited
+            if sequence in starved or not sequence.computed < known < sequence.limit:
+                continue
+            if known - sequence.computed > 1:
+                behind.append(sequence)
+            elif not (sequence.adapter or sequence.images) or self._reach(sequence) > sequence.computed:
+                singles.append((sequence, 1))
+        return singles, behind
 
     def _step_rows(self) -> int:
         """While the queue waits for seats, faster prompts would not shorten it. Steps of half the size then spread
         them over steps that would otherwise only decode, and be bound by the weights' bandwidth.
         """
         crowded = self.free_seats <= self._half_seats and len(self.waiting) > self.free_seats
-        return self._max_rows - self._spare_rows * crowded
+        return self._max_rows - self._spare_rows if crowded else self._max_rows
 
-    def _settle(self, sequence: Sequence, length: int) -> None:
-        sequence.settled = length
-        if length >= (sequence.published + 1) * self.block_size:
-            self._publish(sequence, length)
+    def _prompts(self, behind: list[Sequence], budget: _Budget, now: float, admitting: bool) -> Iterator[Sequence]:
+        """Those that are running and then new ones, while the budget lasts."""
+        running = iter(behind)
+        while budget.rows and budget.logits:
+            sequence = next(running, None)
+            if sequence is None and admitting:
+                sequence = self._admit(now)
+            if sequence is None:
+                return
+            yield sequence
 
-    def _confirm(self, sequence: Sequence, position: int, guess: int) -> bool:
-        """A wrong guess's KV lies beyond what is computed, where nothing reads it."""
-        if sequence.state is State.DONE:
-            return False
-        self.drafted_tokens += 1
-        if right := sequence.tokens[position:] == [guess]:
-            self.accepted_tokens += 1
-            self._settle(sequence, position + 1)
+    def _spend(self, sequence: Sequence, budget: _Budget) -> int:
+        """How many of its tokens the step takes."""
+        end = min(len(sequence.tokens), sequence.allocation.capacity, sequence.computed + budget.rows)
+        if sequence.adapter or sequence.images:
+            end = min(end, self._reach(sequence))
+        if end <= sequence.computed:
+            return 0
+        if isinstance(sequence, GeneratingSequence) and sequence.is_scoring:
+            end = min(end, sequence.scores.launched + budget.logits)
+            budget.logits -= max(end - sequence.scores.launched, 0)
         else:
-            sequence.computed -= 1
-            sequence.awaited -= 1
-        return right
+            budget.logits -= 1
+        budget.rows -= end - sequence.computed
+        return end - sequence.computed
 
-    def _launch(self, chunks: list[tuple[Sequence, int]], drafts: Mapping[Sequence, list[int]]) -> Step:
+    def _with_drafts(self, singles: list[Chunk], drafts: Drafts, spare_rows: int) -> list[Chunk]:
+        rows = []
+        for sequence, _ in singles:
+            drafted = 0
+            if isinstance(sequence, GeneratingSequence) and sequence in drafts:
+                drafted = self.make_room(sequence, min(len(drafts[sequence]), spare_rows))
+            rows += [(sequence, 1)] * (1 + drafted)
+            spare_rows -= drafted
+        return rows
+
+    def _launch(self, chunks: list[Chunk], drafts: Drafts) -> Step:
         step = Step()
-        for index, (sequence, count) in enumerate(chunks):
-            start = sequence.computed
-            step.sequences.append(sequence)
-            step.starts.append(start)
-            step.counts.append(count)
-            if not sequence.awaited:
-                step.tokens += sequence.tokens[start : start + count]
-            elif drafts:
-                step.tokens.append(drafts[sequence][sequence.awaited - 1])
-                step.guesses[len(step.drawing)] = step.tokens[-1]
+        for sequence, count in chunks:
+            if isinstance(sequence, GeneratingSequence):
+                self._add_generating(step, sequence, count, drafts)
             else:
-                step.tokens.append(-1 - sequence.result_row)
+                start = sequence.computed
+                step.add_chunk(sequence, start, sequence.tokens[start : start + count])
             sequence.computed += count
             sequence.writers += 1
-            if sequence.scored < sequence.to_score:
-                positions = range(sequence.scored, min(sequence.computed, sequence.to_score))
-                step.scoring += ((index, position) for position in positions)
-                sequence.scored += len(positions)
-            if sequence.draw is not None and sequence.computed >= len(sequence.tokens):
-                sequence.awaited += 1
-                sequence.result_row = len(step.drawing)
-                step.drawing.append(index)
         self.prefill_tokens += len(step.tokens) - len(step.drawing)
         self._steps_in_flight += 1
         return step
 
-    def _append(self, sequence: Sequence, token: int) -> Output | None:
-        if sequence.state is State.DONE:
-            return None
-        sequence.awaited -= 1
+    def _add_generating(self, step: Step, sequence: GeneratingSequence, count: int, drafts: Drafts) -> None:
+        start = sequence.computed
+        if not sequence.awaited:
+            tokens = sequence.tokens[start : start + count]
+        elif drafts:
+            tokens = [drafts[sequence][sequence.awaited - 1]]
+            step.guesses[len(step.drawing)] = tokens[0]
+        else:
+            tokens = [-1 - sequence.result_row]
+        step.add_chunk(sequence, start, tokens)
+        if sequence.is_scoring:
+            positions = range(sequence.scores.launched, min(start + count, sequence.scores.wanted))
+            step.scoring += (LogitsRow(sequence, len(step.starts) - 1, position) for position in positions)
+            sequence.scores.launched += len(positions)
+        if start + count >= len(sequence.tokens):
+            sequence.awaited += 1
+            sequence.result_row = len(step.drawing)
+            step.draw_after_chunk(sequence)
+
+    def _settle(self, sequence: Sequence, length: int) -> None:
+        sequence.settled = length
+        self.cache.settle(sequence, length)
+
+    def _confirm(self, row: LogitsRow, guess: int) -> bool:
+        """A wrong guess's KV lies beyond what is computed, where nothing reads it."""
+        sequence = row.sequence
+        self.drafted_tokens += 1
+        if sequence.tokens[row.position :] != [guess]:
+            sequence.computed -= 1
+            sequence.awaited -= 1
+            return False
+        self.accepted_tokens += 1
+        self._settle(sequence, row.position + 1)
+        return True
+
+    def _append(self, sequence: GeneratingSequence, token: int) -> Output:
         output = Output(sequence.id, token, position=len(sequence.tokens))
-        stops = sequence.stops_at(token)
+        stops = sequence.sampling.stops_at(token, sequence.tokens)
         sequence.tokens.append(token)
+        sequence.awaited -= 1
         self.generated_tokens += 1
         if stops or len(sequence.tokens) == sequence.limit:
             output.finish = "stop" if stops else "length"
             self.remove(sequence)
         return output
 
-    def _grow(self) -> set[Sequence] | None:
-        """Give a block to each sequence that has filled its last, and name those that must go without for now.
+    # Changes of state
 
-        None if all must wait for a step in flight.
-        """
-        size, starved = self.block_size, set[Sequence]()
-        full = [s for s in self.running if s.computed == len(s.blocks) * size and s.computed + 1 < s.limit]
-        while len(full) > self.pool.available:
-            if self._steps_in_flight:
-                return None
-            if self.await_room():
-                full.sort(key=by_order)
-                full, starved = full[: self.pool.available], set(full[self.pool.available :])
-            elif self.pinned:
-                self.remove(next(iter(self.pinned)))
-            elif (victim := self._preempt_last()) in full:
-                full.remove(victim)
-        for sequence in full:
-            sequence.blocks.extend(self.pool.take([], 1))
-        return starved
-
-    def _preempt_last(self) -> Sequence:
-        """Its tokens stay, so it resumes like a new request, from whatever the cache still has."""
-        sequence = max(self.running, key=by_order)
-        del self.running[sequence]
-        self._release(sequence)
-        sequence.state = State.WAITING
-        self.waiting.put_back(sequence)
-        sequence.preemptions += 1
-        self.preemptions += 1
-        return sequence
-
-    def _admit(self) -> Sequence | None:
-        """Start waiting sequences in order, each with blocks for all its known tokens, until one has work to run."""
+    def _admit(self, now: float) -> Sequence | None:
+        """Start waiting sequences in order, until one has work to run."""
         while self.waiting and len(self.running) + len(self.filling) + len(self.restoring) < self._max_seqs:
+            stats = self.waiting.first.stats
+            first_start = stats.cached_tokens is None
             if not self._start(self.waiting.first):
                 break
-            if (sequence := self.waiting.pop()).state is State.RUNNING:
+            if first_start:
+                stats.spent.queue = max(now - stats.arrived, 0)
+            sequence = self.waiting.pop()
+            if sequence.state is State.RUNNING:
                 return sequence
         return None
 
     def _start(self, sequence: Sequence) -> bool:
-        shared, slots = self._match(sequence)
-        fresh = self.blocks_for(len(sequence.tokens)) - len(shared)
-        if not self.pool.can_take(shared, fresh):
+        cached = self.cache.allocate(sequence)
+        if cached is None:
             return False
-        sequence.blocks.extend(self.pool.take(shared, fresh))
-        sequence.published, sequence.computed = len(shared), len(shared) * self.block_size
-        if sequence.reused is None:
-            sequence.reused = (len(shared) + len(slots)) * self.block_size
-            sequence.spent.queue = max(self.now - sequence.arrived, 0)
-        if self.swapped and slots:
+        sequence.computed = cached
+        if sequence.stats.cached_tokens is None:
+            sequence.stats.cached_tokens = cached
+        if sequence.allocation.restores:
             sequence.state = State.RESTORING
             sequence.writers += 1
-            self.restoring[sequence] = self.swapped.take(slots, 0)
+            self.restoring[sequence] = None
         else:
             self._go_on(sequence)
         return True
 
-    def _written(self, sequence: Sequence, length: int) -> None:
-        """A copy into its blocks has ended, and they hold the KV of this many tokens."""
-        sequence.writers -= 1
-        if sequence.state is State.DONE:
-            self._release(sequence)
-        else:
-            sequence.computed = length
-            self._publish(sequence, length)
-            self._go_on(sequence)
-
     def _go_on(self, sequence: Sequence) -> None:
+        """Its blocks hold what the cache had."""
         if sequence.offered > sequence.computed:
             sequence.state = State.FILLING
             sequence.writers += 1
             self.filling[sequence] = None
-        elif sequence.draw is None and sequence.computed == len(sequence.tokens):
-            sequence.state = State.PINNED
-            self.pinned[sequence] = None
+        elif isinstance(sequence, KVSequence) and sequence.computed == len(sequence.tokens):
+            self._pin(sequence)
         else:
-            sequence.state, sequence.offered, sequence.settled = State.RUNNING, 0, sequence.computed
+            sequence.state = State.RUNNING
+            sequence.offered = 0
+            sequence.settled = sequence.computed
             self.running[sequence] = None
 
-    def _match(self, sequence: Sequence) -> tuple[list[int], list[int]]:
-        """The cached blocks of its longest prefix, and the second tier's slots that continue it."""
-        keys = self._keys(sequence, sequence.reusable)
-        shared = self.pool.match(keys)
-        return shared, self.swapped.match(keys[len(shared) :]) if self.swapped else []
+    def _pin(self, sequence: KVSequence) -> None:
+        sequence.state = State.PINNED
+        self.pinned[sequence] = None
 
-    def _publish(self, sequence: Sequence, length: int) -> None:
-        keys = self._keys(sequence, length)
-        for index in range(sequence.published, len(keys)):
-            self.pool.publish(sequence.blocks[index], keys[index], keys[index - 1] if index else b"")
-        sequence.published = length // self.block_size
+    def _preempt_last(self) -> Sequence:
+        sequence = max(self.running, key=by_order)
+        del self.running[sequence]
+        self._put_back(sequence)
+        sequence.preemptions += 1
+        self.preemptions += 1
+        return sequence
 
-    def _keys(self, sequence: Sequence, length: int) -> list[bytes]:
-        if self._cache_root is None:
-            return []
-        root = b"" if sequence.keys else salted_key(self._cache_root, sequence.cache_salt, sequence.adapter)
-        extend_keys(sequence.keys, root, sequence.tokens, length, self.block_size, sequence.images)
-        return sequence.keys[: length // self.block_size]
+    def _put_back(self, sequence: Sequence) -> None:
+        """Its tokens stay, so it resumes like a new request, from whatever the cache still has."""
+        self._free(sequence)
+        sequence.state = State.WAITING
+        self.waiting.put_back(sequence)
 
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        del sequence.blocks[:]
-        sequence.computed = sequence.published = 0
+    def _end_write(self, sequence: Sequence) -> bool:
+        """A step or a copy has ended. False if the sequence had before it."""
+        sequence.writers -= 1
+        if sequence.state is not State.DONE:
+            return True
+        if not sequence.writers:
+            self._free(sequence)
+        return False
+
+    def _free(self, sequence: Sequence) -> None:
+        self.cache.free(sequence)
+        sequence.computed = 0

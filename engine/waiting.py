@@ -32,7 +32,7 @@ class Waiting:
 
     def add(self, sequence: Sequence) -> None:
         """An answer that is under way counts as older than any that is not, as it would after a preemption."""
-        sequence.order = sequence.priority, next(self._arrivals) - 2**62 * sequence.resumed
+        sequence.order = sequence.priority, next(self._arrivals) - 2**62 * sequence.is_under_way
         self.put_back(sequence)
 
     def put_back(self, sequence: Sequence) -> None:
@@ -45,11 +45,13 @@ class Waiting:
             del self._by_age[sequence]
 
     def pop(self) -> Sequence:
-        first, eldest = self.first, next(iter(self._by_age))
+        first = self.first
+        eldest = next(iter(self._by_age))
         self.discard(first)
         self._overtakes = 0 if first is eldest else self._overtakes + 1
         if self._overtakes >= MOST_OVERTAKES:
             self.discard(eldest)
-            eldest.order, self._overtakes = (-math.inf, eldest.order[1]), -1  # its own start is no overtake
+            eldest.order = -math.inf, eldest.order[1]
+            self._overtakes = -1  # its own start is no overtake
             self.put_back(eldest)
         return first

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from batonserve.engine.core import Engine
-from batonserve.engine.scheduler import Step
-from batonserve.engine.sequence import Sequence, State
+from batonserve.engine.sequence import KVSequence, Sequence, State
+from batonserve.engine.step import Step
 from batonserve.messages import (
     Donor,
     Message,
@@ -23,7 +23,7 @@ from batonserve.messages import (
 @dataclass
 class _Job:
     reader: str
-    sequence: Sequence
+    sequence: KVSequence
     lends: bool
     lease: int
     preemptions: int | None = None
@@ -34,6 +34,7 @@ class PrefillRole:
     def __init__(
         self,
         engine: Engine,
+        fingerprint: Callable[[], dict[str, str]],
         pool: PoolDescriptor,
         post: Callable[[str, Message], None],
         admit: Callable[[Sequence, float, Donor | None], None],
@@ -43,19 +44,20 @@ class PrefillRole:
     ) -> None:
         """`admit` brings a sequence to the scheduler. `surrender` takes an attempt's sequence from the decode role.
 
-        `patience` is how long a reader waits for each offer.
+        `fingerprint` gives what a reader must match. `patience` is how long a reader waits for each offer.
         """
         self._engine = engine
+        self._fingerprint = fingerprint
         self._pool = pool
         self._post = post
         self._admit = admit
         self._surrender = surrender
         self._serials = itertools.count(1)
         self._lease_seconds = lease_seconds
-        self._reminder_seconds, self._next_reminder = patience / 4, 0.0
+        self._reminder_seconds = patience / 4
+        self._next_reminder = 0.0
         self._jobs: dict[str, _Job] = {}
         self._leases: dict[str, float] = {}  # attempt: expiry, earliest first
-        engine.on_progress = self._progress
 
     @property
     def requests(self) -> int:
@@ -68,11 +70,9 @@ class PrefillRole:
     def start(self, reader: str, asked: Prefill, now: float) -> None:
         if asked.attempt in self._jobs:
             return
-        sequence = Sequence.kv_only(asked.attempt, asked.tokens, asked.cache_salt, asked.priority)
-        sequence.by_layers, sequence.arrived = asked.by_layers, now
-        sequence.images, sequence.adapter = asked.images, asked.adapter
+        sequence = KVSequence.of(asked)
         objection = self._engine.objection(sequence.tokens, sequence.limit, asked)
-        if differing := differing_fields(self._engine.kv_fingerprint, asked.fingerprint):
+        if differing := differing_fields(self._fingerprint(), asked.fingerprint):
             objection = f"the workers differ in {differing}"
         if objection:
             self._post(reader, Refused(asked.attempt, objection))
@@ -87,11 +87,12 @@ class PrefillRole:
 
     def release(self, reader: str, message: Release) -> None:
         """A lease that expired, or that the scheduler revoked to make room, did not hold."""
-        job = self._jobs[attempt] if (attempt := message.attempt) in self._leases else None
+        attempt = message.attempt
+        job = self._jobs[attempt] if attempt in self._leases else None
         held = bool(job and job.lease == message.lease and job.sequence.state is State.PINNED)
-        lent = job.sequence.blocks.tolist() if job and held and job.lends else []
+        lent = self._engine.cache.live_blocks(job.sequence) if job and held and job.lends else []
         self._end(attempt)
-        self._engine.scheduler.pool.demote(lent)  # the reader has it now, and two copies would crowd out another prefix
+        self._engine.cache.demote(lent)  # the reader has it now, and two copies would crowd out another prefix
         self._post(reader, Released(attempt, held, message.ticket))
 
     def abandon(self, reader: str) -> None:
@@ -120,28 +121,41 @@ class PrefillRole:
             self._remind()
         return bool(expired)
 
+    def stored(self, step: Step, levels: int) -> None:
+        """The step has written this many of the pool's levels."""
+        if not self._jobs:
+            return
+        for sequence, start, count in zip(step.sequences, step.starts, step.counts, strict=True):
+            if not (isinstance(sequence, KVSequence) and sequence.state is State.RUNNING):
+                continue
+            if levels < self._engine.cache.layout.depth:
+                self._offer(self._jobs[sequence.id], start, start + count, levels)
+            else:
+                self._offer(self._jobs[sequence.id], start + count)
+
     def _remind(self) -> None:
         """Images can take longer than a reader's patience, and no step brings an offer while they are encoded."""
         for job in list(self._jobs.values()):
             if job.sequence.images and job.sequence.state is State.RUNNING:
                 self._offer(job, job.sequence.settled)
 
-    def _progress(self, step: Step, layers: int) -> None:
-        """The step has stored the KV of this many layers."""
-        for sequence, start, count in zip(step.sequences, step.starts, step.counts, strict=True) if self._jobs else ():
-            if sequence.draw is None and sequence.state is State.RUNNING:
-                if layers < self._pool.layout.layers:
-                    self._offer(self._jobs[sequence.id], start, start + count, layers)
-                else:
-                    self._offer(self._jobs[sequence.id], start + count)
-
-    def _offer(self, job: _Job, ready: int, ahead: int = 0, layers: int = 0) -> None:
+    def _offer(self, job: _Job, ready: int, ahead: int = 0, levels: int = 0) -> None:
         sequence = job.sequence
         if job.preemptions not in (None, sequence.preemptions):  # what has been read may have been another's
             return self.refuse(sequence.id, "its prefill was preempted")
-        job.preemptions, blocks, length = sequence.preemptions, sequence.blocks.tolist(), len(sequence.tokens)
-        offer = Offer(sequence.id, self._pool, blocks, length, ready, ahead, layers, sequence.reused or 0, job.lease)
-        offer.queued = sequence.spent.queue
+        job.preemptions = sequence.preemptions
+        offer = Offer(
+            sequence.id,
+            self._pool,
+            self._engine.cache.live_blocks(sequence),
+            len(sequence.tokens),
+            ready,
+            ahead,
+            levels,
+            cached_tokens=sequence.stats.cached_tokens or 0,
+            lease=job.lease,
+            queued=sequence.stats.spent.queue,
+        )
         self._post(job.reader, offer)
 
     def _end(self, attempt: str) -> None:

@@ -51,7 +51,7 @@ class Dispatcher:
     ) -> None:
         """Needs a running event loop. `tasks` are the whole ingress's."""
         self.fleet = fleet
-        self.triage = Triage(fleet.policy.block_size)
+        self.triage = Triage(fleet.policy.cache)
         self._dial = dial
         self._patience = max_waiting_time or WORKER_WAIT_SECONDS
         self._contacts: dict[str, Contact] = {}

@@ -8,7 +8,7 @@ import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable
 
-from batonserve.engine.blocks import extend_keys, root_key, salted_key
+from batonserve.engine.cache.keys import extend_keys, root_key, salted_key
 from batonserve.errors import RequestError
 from batonserve.messages import Record, StartFailure, WorkerReport, differing_fields
 from batonserve.router.placement import Needs, Placement, Policy, place
@@ -194,9 +194,9 @@ class Fleet:
             root = salted_key(root_key(weights), record.params.cache_salt, record.adapter)
             length = len(record.tokens) - 1
             for end in range(_HASHED_AT_ONCE, length, _HASHED_AT_ONCE):
-                extend_keys(keys, root, record.tokens, end, self.policy.block_size, record.images)
+                extend_keys(keys, root, record.tokens, end, self.policy.cache.block_size, record.images)
                 await asyncio.sleep(0)
-            extend_keys(keys, root, record.tokens, length, self.policy.block_size, record.images)
+            extend_keys(keys, root, record.tokens, length, self.policy.cache.block_size, record.images)
         return [key[:KEY_BYTES] for key in keys]
 
     async def _shortlist(self, keys: list[bytes], each: int) -> list[Member]:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from batonserve.engine.cache.layout import CacheLayout
 from batonserve.messages import Donor, Role, WorkerReport
 from batonserve.router.registry import Member
 
@@ -45,7 +46,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Policy:
-    block_size: int
+    cache: CacheLayout
     min_remote_tokens: int
     min_load_score: float
 
@@ -67,13 +68,13 @@ def place(members: Iterable[Member], known: int, to_generate: int, policy: Polic
     """Choose for a request with `known` tokens. With no decode worker left, a prefill worker does the whole job."""
 
     def missing(member: Member) -> int:
-        return known - 1 - member.cached_blocks * policy.block_size
+        return known - 1 - member.cached_blocks * policy.cache.block_size
 
     def cost(member: Member, weight: float = 1.0) -> tuple[float, int]:  # idle workers take turns
         return member.load + weight * missing(member) * member.report.token_ms, member.claims_made
 
     def has_room(report: WorkerReport) -> bool:
-        blocks = known // policy.block_size + 1
+        blocks = policy.cache.decoding_blocks(known + 1)
         promised = report.running + report.waiting * max(report.blocks_held / max(report.running, 1), blocks)
         spare, seated = report.blocks_total - report.blocks_held - promised, report.running + report.waiting
         return report.role == "decode" and seated < report.seats and spare > blocks
@@ -97,7 +98,7 @@ def place(members: Iterable[Member], known: int, to_generate: int, policy: Polic
         source = min(sources, key=cost)
     donor = None
     if missing(richest) < missing(source or decoder):
-        donor = Donor(richest.report.address, richest.cached_blocks * policy.block_size)
+        donor = Donor(richest.report.address, richest.cached_blocks * policy.cache.block_size)
     return Placement(
         Share(decoder, tokens_ahead(1 if source else 1 + missing(decoder), to_generate) * report.token_ms),
         Share(source, missing(source) * source.report.token_ms) if source else None,

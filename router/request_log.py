@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import msgspec
 
-from batonserve.engine.blocks import extend_keys, salted_key
+from batonserve.engine.cache.keys import extend_keys, salted_key
 from batonserve.errors import BatonError
 from batonserve.router.meter import Timeline
 from batonserve.router.prefixes import PREFIX_TOKENS

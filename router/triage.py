@@ -7,6 +7,7 @@ holds up nobody, and from where it can go to workers that have yet to start.
 import asyncio
 from collections.abc import Awaitable, Callable
 
+from batonserve.engine.cache.layout import CacheLayout
 from batonserve.router.attempt import Attempt
 from batonserve.router.journey import Journey
 from batonserve.router.placement import Placement
@@ -41,9 +42,9 @@ def has_slack(placement: Placement, blocks: int, scaling: Scaling) -> bool:
 class Triage:
     """One ingress's line of deferred requests. Whoever steers the ingress sets its `scaling` and `report`."""
 
-    def __init__(self, block_size: int) -> None:
+    def __init__(self, cache: CacheLayout) -> None:
         self.scaling, self.report = Scaling(), IngressReport("")
-        self._block_size = block_size
+        self._cache = cache
         self._line = asyncio.Lock()
 
     async def admit(self, journey: Journey, place: Callable[[Test], Awaitable[Attempt | None]]) -> Attempt | None:
@@ -51,7 +52,7 @@ class Triage:
         if not self.scaling.defer_s or journey.record.params.priority < 0:
             return None
         tokens, clock = len(journey.record.tokens), asyncio.get_running_loop().time
-        blocks, arrived = tokens // self._block_size + 1, clock()
+        blocks, arrived = self._cache.decoding_blocks(tokens + 1), clock()
         if attempt := await place(lambda placement: in_time(placement, blocks, self.scaling, self._line.locked())):
             return attempt
         journey.deferred = True

@@ -1,4 +1,4 @@
-"""A make-believe device under a real engine. A token depends on all of the KV before it, so any stray write shows."""
+"""A make-believe device under a real engine. A token depends on all the KV that it sees, so any stray write shows."""
 
 import zlib
 from concurrent.futures import Future
@@ -6,65 +6,74 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from batonserve.engine.blocks import BlockPool, root_key
+from batonserve.engine.cache.keys import root_key
+from batonserve.engine.cache.manager import KVCacheManager
 from batonserve.engine.core import Engine, fingerprint_digest
 from batonserve.engine.runner import Flight
+from batonserve.engine.sampler_state import Sampling
 from batonserve.engine.scheduler import Scheduler
-from batonserve.engine.sequence import Sequence
 from batonserve.kernels import draws
 from batonserve.kvtransfer import Options, PoolDescriptor, PoolLayout, Receipt, TransferError
 
-LAYERS, VOCABULARY, CONTEXT = 2, 50, 64
+VOCABULARY, CONTEXT = 50, 64
 
 
 def kv(weights, layer, position, token):
     return hash((weights, layer, position, token))
 
 
-def next_token(sequence, layers):
-    return hash((zlib.crc32(sequence.draw), *map(tuple, layers))) % VOCABULARY
+def next_token(sampling, specs, length, read):
+    """`read` gives a layer's entry at a position."""
+    seen = [read(layer, at) for layer, spec in enumerate(specs) for at in range(spec.oldest_needed(length - 1), length)]
+    return hash((zlib.crc32(sampling.draw), *seen)) % VOCABULARY
 
 
-def right_answer(record, weights):
-    sequence = Sequence.generating("", record, None)
-    tokens = sequence.tokens
+def right_answer(record, weights, specs):
+    sampling, tokens = Sampling.of(record, None), list(record.tokens)
     while len(tokens) == record.prompt_length or (
-        len(tokens) < sequence.limit and tokens[-1] not in record.stop_tokens
+        len(tokens) < record.prompt_length + record.params.max_tokens and tokens[-1] not in record.stop_tokens
     ):
-        layers = [[kv(weights, layer, *pair) for pair in enumerate(tokens)] for layer in range(LAYERS)]
-        tokens.append(next_token(sequence, layers))
+        tokens.append(next_token(sampling, specs, len(tokens), lambda layer, at: kv(weights, layer, at, tokens[at])))
     return tokens[record.prompt_length :]
 
 
 class Device:
     """The engine's runner. A step touches memory at the last moment that it could."""
 
-    def __init__(self, weights, blocks, size):
-        self.weights, self.size, self.drawn = weights, size, []
-        self.memory = [[[0] * size for _ in range(blocks)] for _ in range(LAYERS)]
+    def __init__(self, weights, specs, layout, blocks):
+        self.weights, self.specs, self.layout, self.size, self.drawn = weights, specs, layout, layout.block_size, []
+        self.memory = [[[0] * self.size for _ in range(blocks)] for _ in range(layout.depth)]
 
-    def launch(self, step, _stored):
-        tables = [list(sequence.blocks) for sequence in step.sequences]
+    def launch(self, step, *_):
+        tables = [[list(table.blocks) for table in sequence.allocation.tables] for sequence in step.sequences]
         results = SimpleNamespace(array=np.zeros((len(step.drawing), draws.RESULT_WORDS), np.int32))
+        half = len(self.specs) // 2
 
-        def store(layer):
+        def block(chunk, layer, position):
+            group, level = self.layout.places[layer]
+            assert tables[chunk][group][position // self.size] >= 0, "a block that has left its window is used"
+            return self.memory[level][tables[chunk][group][position // self.size]]
+
+        def store(layers):
             tokens = iter(step.tokens)
-            for table, start, count in zip(tables, step.starts, step.counts, strict=True):
+            for chunk, (start, count) in enumerate(zip(step.starts, step.counts, strict=True)):
                 for position, token in zip(range(start, start + count), tokens, strict=False):
-                    value = kv(self.weights, layer, position, token if token >= 0 else self.drawn[-1 - token])
-                    self.memory[layer][table[position // self.size]][position % self.size] = value
+                    for layer in layers:
+                        value = kv(self.weights, layer, position, token if token >= 0 else self.drawn[-1 - token])
+                        block(chunk, layer, position)[position % self.size] = value
 
-        def draw(index):
-            length = step.starts[index] + step.counts[index]
-            layers = [[value for block in tables[index] for value in layer[block]][:length] for layer in self.memory]
-            return next_token(step.sequences[index], layers)
+        def draw(row):
+            def read(layer, position):
+                return block(row.chunk, layer, position)[position % self.size]
+
+            return next_token(row.sequence.sampling, self.specs, row.position + 1, read)
 
         def finish():
-            store(1)
+            store(range(half, len(self.specs)))
             self.drawn = results.array[:, draws.TOKEN] = list(map(draw, step.drawing))
 
-        first = SimpleNamespace(synchronize=lambda: store(0))
-        return Flight(step, results, [], [(1, first)], SimpleNamespace(synchronize=finish))
+        progress = [(self.layout.levels_stored(half), SimpleNamespace(synchronize=lambda: store(range(half))))]
+        return Flight(step, None, results, progress=progress, done=SimpleNamespace(synchronize=finish))
 
     def steer(self, _flight):
         pass
@@ -73,10 +82,9 @@ class Device:
 def engine_over(device, rows, seats, caching, overlap):
     fingerprint = {"weights": str(device.weights)}
     root = root_key(fingerprint_digest(fingerprint)) if caching else None
-    scheduler = Scheduler(BlockPool(len(device.memory[0])), device.size, rows, seats, root)
+    scheduler = Scheduler(KVCacheManager(device.layout, len(device.memory[0]), root), rows, seats)
     kernels = SimpleNamespace(dimensions=SimpleNamespace(max_length=CONTEXT, vocabulary=VOCABULARY))
-    rank = SimpleNamespace(runner=device, cache=device.memory, routes=None)
-    return Engine(scheduler, rank, kernels, fingerprint, None, overlap)
+    return Engine(scheduler, SimpleNamespace(runner=device, routes=None), kernels, fingerprint, None, overlap)
 
 
 class Reads:
@@ -84,7 +92,7 @@ class Reads:
 
     def __init__(self, world, name, device):
         self.world, self.device = world, device
-        self.layout = PoolLayout(LAYERS, len(device.memory[0]), device.size)
+        self.layout = PoolLayout(device.layout.depth, len(device.memory[0]), device.size)
         self.descriptor = PoolDescriptor(name, "", 0, self.layout)
         self.transports, self.options, self.routes = {"shm": None}, Options(), {}
 

@@ -6,10 +6,12 @@ import random
 import zlib
 from types import SimpleNamespace
 
+from sequences import random_layers
 from sim_device import CONTEXT, Device, Reads, engine_over
 
 from batonserve import messages
 from batonserve.cluster.worker import Worker
+from batonserve.engine.cache.layout import CacheLayout
 from batonserve.engine.probe import Probe
 from batonserve.router.dispatch import Dispatcher
 from batonserve.router.fleet import Fleet
@@ -77,8 +79,9 @@ class Node:
     def __init__(self, world, role, weights):
         pick, self.world = world.random, world
         self.name, self.role = f"{role}-{next(world.serials)}", role
-        self.device = Device(weights, CONTEXT // world.block_size * pick.choice([1, 1, 2, 4]), world.block_size)
         rows, seats = pick.choice([4, 16, 64]), pick.choice([2, 4])
+        layout = CacheLayout.of(world.layers, world.block_size, CONTEXT, 2 * rows)
+        self.device = Device(weights, world.layers, layout, layout.most_blocks(CONTEXT) * pick.choice([1, 1, 2, 4]))
         engine = engine_over(self.device, rows, seats, world.chance(0.8), world.chance(0.7))
         plan = SimpleNamespace(settings=SETTINGS, dimensions=SimpleNamespace(max_rows=rows, max_seqs=seats))
         plan.min_remote_tokens, plan.ranks, plan.rank = 4, 1, 0
@@ -150,7 +153,7 @@ class Node:
 
     def _publish(self):
         worker, registry, self._published = self.worker, self.world.registry, self.world.loop.time()
-        self.feed.note(worker.take_cache_changes())
+        self.feed.note(worker.engine.cache.take_changes())
         if not registry.publish_now(worker.report(), worker.take_arrivals(), self.feed.take()):
             self.feed.restart()
 
@@ -188,6 +191,7 @@ class World:
     def __init__(self, seed):
         self.random, self.loop = (pick := random.Random(seed)), VirtualLoop()
         self.block_size = pick.choice([2, 4, 8])
+        self.layers = random_layers(random.Random(f"layers {seed}"), CONTEXT)
         self.loss, self.lateness, self.repetition = (pick.choice([0, 0.02, 0.15]) for _ in range(3))
         self.serials, self.nodes, self.connections, self.registry = itertools.count(), {}, {}, Redis(self)
         self.poisoned, self.deaths, self.trace = lambda _: False, 0, 0
@@ -225,7 +229,11 @@ class World:
         def dial(address, hear, lose):
             return Connection(self, address, hear, lose, dispatcher)
 
-        dispatcher = Dispatcher(Fleet(self.registry, Policy(self.block_size, 4, 20)), dial, **options)
+        dispatcher = Dispatcher(
+            Fleet(self.registry, Policy(CacheLayout.of(self.layers, self.block_size, CONTEXT, 0), 4, 20)),
+            dial,
+            **options,
+        )
         return dispatcher
 
     def living(self):

@@ -11,6 +11,7 @@ from tiny import plan_for, record
 
 from batonserve.cluster.follower import run_follower
 from batonserve.cluster.station import Station
+from batonserve.engine.cache.layout import CacheLayout
 from batonserve.router.background import BackgroundTasks
 from batonserve.router.dispatch import Dispatcher
 from batonserve.router.fleet import Fleet
@@ -43,7 +44,7 @@ class Cluster:
         self.dispatcher = self.another_dispatcher()
 
     def another_dispatcher(self):
-        fleet = Fleet(RedisRegistry(self.url, "topic", 600), Policy(16, 16, 0))
+        fleet = Fleet(RedisRegistry(self.url, "topic", 600), Policy(CacheLayout(16), 16, 0))
         tasks = BackgroundTasks()
         dispatcher = Dispatcher(fleet, Exchange(SECRET.encode(), 60, tasks), tasks=tasks)
         self.ending.callback(dispatcher.close)
@@ -88,7 +89,7 @@ class Cluster:
             def halted():
                 return any(len(s.tokens) + most - s.limit >= length for s in list(scheduler.running))
 
-            scheduler.schedule = lambda drafts: None if halted() else schedule(drafts)
+            scheduler.schedule = lambda *given: None if halted() else schedule(*given)
             return worker
 
         async def read(request, found):

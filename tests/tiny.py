@@ -169,7 +169,7 @@ def generate(engine, records):
     answers = [[] for _ in records]
     for output in engine.run([engine.prepare(str(index), r) for index, r in enumerate(records)]):
         answers[int(output.attempt)].append(essence(output))
-    assert engine.scheduler.pool.held == 0
+    assert engine.cache.pool.held == 0
     return answers
 
 
@@ -177,6 +177,6 @@ def alone(engine, records):
     """What exactness is measured against: each request by itself, with a cold cache."""
     answers = []
     for each in records:
-        engine.scheduler.forget()
+        engine.cache.forget()
         answers += generate(engine, [each])
     return answers

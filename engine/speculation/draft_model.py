@@ -5,110 +5,144 @@ Its KV is local and lazy: it is computed when a sequence is first worth drafting
 
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
 
-from batonserve.engine.blocks import BlockPool
+from batonserve.engine.cache.manager import KVCacheManager
 from batonserve.engine.rank import Rank
 from batonserve.engine.runner import Flight, Runner
-from batonserve.engine.scheduler import Step
-from batonserve.engine.sequence import Sequence, State
+from batonserve.engine.sampler_state import Sampling
+from batonserve.engine.sequence import GeneratingSequence, State
 from batonserve.engine.speculation.drafter import Drafter, Drafts, Lengths
+from batonserve.engine.step import Step
 from batonserve.kernels.draws import TOKEN
 from batonserve.kernels.interface import Dimensions
 
-Chunk = tuple[Sequence, int, list[int]]
-"""A sequence, a position, and the tokens from there on."""
 _NEAR = 8
 """A sequence that is no further ahead is caught up with in its draft's first step."""
+
+
+class Chunk(NamedTuple):
+    shadow: GeneratingSequence
+    start: int
+    tokens: list[int]
+
+
+def shadow_of(sequence: GeneratingSequence) -> GeneratingSequence:
+    """The sequence as a drafter runs it: with its noise, and without edits or logprobs."""
+    return GeneratingSequence("", [], 0, prompt_length=0, sampling=Sampling(sequence.sampling.draw))
 
 
 class DraftModel(Drafter):
     def __init__(self, rank: Rank, dimensions: Dimensions, vocabulary: int, most: int) -> None:
         """`vocabulary` is the target's, which may be padded differently. A draft has at `most` so many tokens."""
-        self._runner, self._dimensions, self._most = rank.runner, dimensions, most
-        self._pool = BlockPool(rank.cache.shape[1])
+        self._runner = rank.runner
+        self._dimensions = dimensions
+        self._most = most
+        layout = replace(rank.cache_layout, lookahead=rank.cache_layout.lookahead + most + _NEAR)
+        self._cache = KVCacheManager(layout, rank.memory.blocks)
         self._last_token = min(vocabulary, dimensions.vocabulary) - 1
-        self._shadows: dict[Sequence, Sequence] = {}
+        self._shadows: dict[GeneratingSequence, GeneratingSequence] = {}
         """Each has the tokens that it has KV for. The first `settled` are known to be its sequence's."""
 
-    def ready(self, sequence: Sequence) -> bool:
+    def ready(self, sequence: GeneratingSequence) -> bool:
         shadow = self._shadows.get(sequence)
         return bool(shadow and self._lag(sequence, shadow) <= _NEAR and self._house(sequence, shadow))
 
-    def prepare(self, sequences: list[Sequence], adopting: bool) -> bool:
+    def prepare(self, sequences: list[GeneratingSequence], adopting: bool) -> bool:
         """One step's worth."""
         for ended in [sequence for sequence in self._shadows if sequence.state is not State.RUNNING]:
-            self._pool.release(self._shadows.pop(ended).blocks)
-        chunks, rows = list[Chunk](), self._dimensions.max_rows
+            self._cache.free(self._shadows.pop(ended))
+        chunks: list[Chunk] = []
+        rows = self._dimensions.max_rows
         for sequence in sequences:
-            shadow = self._shadows.get(sequence) or (Sequence("", [], 0, sequence.draw) if adopting else None)
-            if shadow and rows and len(chunks) < self._dimensions.max_seqs and self._house(sequence, shadow):
-                self._shadows[sequence] = shadow
-                if count := min(self._lag(sequence, shadow) - 1, rows):
-                    chunks.append(self._advance(sequence, shadow, count))
-                    rows -= count
+            if not rows or len(chunks) == self._dimensions.max_seqs:
+                break
+            shadow = self._shadows.get(sequence) or (self._adopt(sequence) if adopting else None)
+            if shadow is None:
+                continue
+            count = min(self._lag(sequence, shadow) - 1, rows)
+            if count and self._house(sequence, shadow):
+                chunks.append(self._advance(sequence, shadow, count))
+                rows -= count
         if chunks:
-            self._runner.launch(make_step(sorted(chunks, key=lambda chunk: len(chunk[2])), drawing=False)).wait()
+            self._runner.launch(_make_step(_singles_first(chunks), drawing=False)).wait()
         return bool(chunks)
 
     def propose(self, wanted: Lengths) -> Drafts:
-        chunks, owners, rows = list[Chunk](), dict[Sequence, Sequence](), self._dimensions.max_rows
+        chunks: list[Chunk] = []
+        owners = {}
+        rows = self._dimensions.max_rows
         for sequence in wanted:
-            lag = self._lag(sequence, shadow := self._shadows[sequence])
+            shadow = self._shadows[sequence]
+            lag = self._lag(sequence, shadow)
             if lag <= rows and len(chunks) < self._dimensions.max_seqs and self._house(sequence, shadow):
                 chunks.append(self._advance(sequence, shadow, lag))
-                owners[shadow], rows = sequence, rows - lag
-        chunks.sort(key=lambda chunk: len(chunk[2]))
-        drafts = draw_ahead(self._runner, chunks, {shadow: wanted[sequence] for shadow, sequence in owners.items()})
+                owners[shadow] = sequence
+                rows -= lag
+        lengths = {shadow: wanted[sequence] for shadow, sequence in owners.items()}
+        drafts = draw_ahead(self._runner, _singles_first(chunks), lengths)
         for shadow, tokens in drafts.items():
             shadow.tokens += tokens[:-1]
         return {owners[shadow]: self._known(tokens) for shadow, tokens in drafts.items()}
 
-    def _lag(self, sequence: Sequence, shadow: Sequence) -> int:
+    def _adopt(self, sequence: GeneratingSequence) -> GeneratingSequence:
+        shadow = self._shadows[sequence] = shadow_of(sequence)
+        self._cache.allocate(shadow)  # it has no tokens yet, so its tables are empty
+        return shadow
+
+    def _lag(self, sequence: GeneratingSequence, shadow: GeneratingSequence) -> int:
         """The tokens that it has yet to compute, the last always among them. Wrong guesses are dropped first."""
-        ours, theirs = shadow.tokens, sequence.tokens
+        ours = shadow.tokens
+        theirs = sequence.tokens
         shadow.settled = min(shadow.settled, len(theirs) - 1)
         while shadow.settled < min(len(ours), len(theirs) - 1) and ours[shadow.settled] == theirs[shadow.settled]:
             shadow.settled += 1
         del ours[shadow.settled :]
+        self._cache.settle(shadow, shadow.settled)
         return len(theirs) - shadow.settled
 
-    def _advance(self, sequence: Sequence, shadow: Sequence, count: int) -> Chunk:
-        start, shadow.settled = shadow.settled, shadow.settled + count
+    def _advance(self, sequence: GeneratingSequence, shadow: GeneratingSequence, count: int) -> Chunk:
+        start = shadow.settled
+        shadow.settled += count
         shadow.tokens += sequence.tokens[start : shadow.settled]
-        return shadow, start, self._known(shadow.tokens[start:])
+        return Chunk(shadow, start, self._known(shadow.tokens[start:]))
 
-    def _house(self, sequence: Sequence, shadow: Sequence) -> bool:
+    def _house(self, sequence: GeneratingSequence, shadow: GeneratingSequence) -> bool:
         """Give it blocks for a whole draft, if it can have them."""
         length = min(len(sequence.tokens) + self._most, sequence.limit)
-        lacking = max(-(-length // self._dimensions.block_size) - len(shadow.blocks), 0)
-        if fits := length <= self._dimensions.max_length and lacking <= self._pool.available:
-            shadow.blocks.extend(self._pool.take([], lacking))
-        return fits
+        return length <= self._dimensions.max_length and self._cache.try_extend(shadow, length)
 
     def _known(self, tokens: list[int]) -> list[int]:
         return [min(token, self._last_token) for token in tokens]
 
 
-def make_step(chunks: Iterable[Chunk], drawing: bool = True) -> Step:
-    step = Step()
-    for sequence, start, tokens in chunks:
-        step.sequences.append(sequence)
-        step.starts.append(start)
-        step.counts.append(len(tokens))
-        step.tokens += tokens
-    step.drawing = list(range(len(step.sequences) * drawing))
-    return step
-
-
 def draw_ahead(runner: Runner, chunks: list[Chunk], lengths: Lengths) -> Drafts:
     """Run the chunks, and go on from what each draws. Tokens stay on the device, so the steps overlap."""
-    drafts: Drafts = {sequence: [] for sequence in lengths}
+    drafts: Drafts = {shadow: [] for shadow in lengths}
     flights: deque[Flight] = deque()
     for drawn in range(1, max(lengths.values(), default=0) + 1):
-        flights.append(runner.launch(make_step(chunks)))
-        chunks = [(s, at + len(run), [-1 - row]) for row, (s, at, run) in enumerate(chunks) if lengths[s] > drawn]
-        while len(flights) > bool(chunks):
+        flights.append(runner.launch(_make_step(chunks, drawing=True)))
+        chunks = [
+            Chunk(shadow, start + len(tokens), [-1 - row])
+            for row, (shadow, start, tokens) in enumerate(chunks)
+            if lengths[shadow] > drawn
+        ]
+        while len(flights) > (1 if chunks else 0):
             flight = flights.popleft()
-            for sequence, token in zip(flight.step.sequences, flight.wait()[:, TOKEN].tolist(), strict=False):
-                drafts[sequence].append(token)
+            for row, token in zip(flight.step.drawing, flight.wait()[:, TOKEN].tolist(), strict=False):
+                drafts[row.sequence].append(token)
     return drafts
+
+
+def _singles_first(chunks: list[Chunk]) -> list[Chunk]:
+    return sorted(chunks, key=lambda chunk: len(chunk.tokens))
+
+
+def _make_step(chunks: Iterable[Chunk], drawing: bool) -> Step:
+    step = Step()
+    for chunk in chunks:
+        step.add_chunk(*chunk)
+        if drawing:
+            step.draw_after_chunk(chunk.shadow)
+    return step

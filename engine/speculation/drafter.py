@@ -2,26 +2,33 @@
 
 from abc import ABC, abstractmethod
 
-from batonserve.engine.sequence import Sequence
+from batonserve.engine.sequence import GeneratingSequence
+from batonserve.engine.step import Step
+from batonserve.kernels.batch import Batch
+from batonserve.kernels.tensor import Tensor
 
-Lengths = dict[Sequence, int]
-Drafts = dict[Sequence, list[int]]
+Lengths = dict[GeneratingSequence, int]
+Drafts = dict[GeneratingSequence, list[int]]
 
 
 class Drafter(ABC):
     @abstractmethod
-    def ready(self, sequence: Sequence) -> bool:
+    def ready(self, sequence: GeneratingSequence) -> bool:
         """Whether it expects to have a draft. The sequence's last token may not be known yet."""
 
-    def prepare(self, sequences: list[Sequence], adopting: bool) -> bool:
+    def prepare(self, sequences: list[GeneratingSequence], adopting: bool) -> bool:
         """Work towards being ready for these, but begin on one only if `adopting`. True if there was work."""
         return False
+
+    def follow(self, step: Step, batch: Batch, results: Tensor) -> None:
+        """Queue work of its own behind each of the model's steps. `results` are the step's draws, on the device."""
+        return None
 
     @abstractmethod
     def propose(self, wanted: Lengths) -> Drafts:
         """Up to so many tokens for each. No step is in flight."""
 
-    def would_have_guessed(self, sequence: Sequence) -> bool | None:
+    def would_have_guessed(self, sequence: GeneratingSequence) -> bool | None:
         """The last known token, from those before it. None if it had no guess, or if only the device could tell."""
         return None
 
@@ -32,18 +39,18 @@ class Ngrams(Drafter):
     def __init__(self, shortest: int, longest: int) -> None:
         self._shortest, self._longest = shortest, longest
 
-    def ready(self, sequence: Sequence) -> bool:
+    def ready(self, sequence: GeneratingSequence) -> bool:
         return _after_last(_spell(sequence), self._shortest) > 0
 
     def propose(self, wanted: Lengths) -> Drafts:
         return {sequence: self._continue(sequence, count) for sequence, count in wanted.items()}
 
-    def would_have_guessed(self, sequence: Sequence) -> bool | None:
+    def would_have_guessed(self, sequence: GeneratingSequence) -> bool | None:
         """Only the longest matches count: a short phrase that recurs is over before drafts can gain from it."""
         start = _after_last(_spell(sequence)[:-1], self._longest)
         return sequence.tokens[start] == sequence.tokens[-1] if start else None
 
-    def _continue(self, sequence: Sequence, count: int) -> list[int]:
+    def _continue(self, sequence: GeneratingSequence, count: int) -> list[int]:
         text, start = _spell(sequence), 0
         for length in range(self._shortest, self._longest + 1):
             if not (found := _after_last(text, length)):
@@ -53,10 +60,10 @@ class Ngrams(Drafter):
         return (following * count)[:count]  # a match near the end is a loop
 
 
-def _spell(sequence: Sequence) -> str:
+def _spell(sequence: GeneratingSequence) -> str:
     """A character for each token, because strings have a fast search."""
-    sequence.spelled += "".join(map(chr, sequence.tokens[len(sequence.spelled) :]))
-    return sequence.spelled
+    sequence.drafts.spelled += "".join(map(chr, sequence.tokens[len(sequence.drafts.spelled) :]))
+    return sequence.drafts.spelled
 
 
 def _after_last(text: str, length: int) -> int:

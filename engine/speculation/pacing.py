@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from batonserve.engine.sequence import Sequence
+from batonserve.engine.sequence import GeneratingSequence
 
 SHARE = 0.01
 """Of the engine's time, for each of the two budgets."""
@@ -34,7 +34,7 @@ class Pacing:
     def adopting(self) -> bool:
         return self._savings >= 0
 
-    def lengths(self, sequences: list[Sequence], decoding: int) -> list[int]:
+    def lengths(self, sequences: list[GeneratingSequence], decoding: int) -> list[int]:
         """For some of the `decoding` sequences, if the others have no drafts."""
         if _load(decoding) not in self._plain or self._rounds >= _ROUNDS_BETWEEN_PLAIN:
             return [0] * len(sequences)
@@ -42,25 +42,28 @@ class Pacing:
         self._paying, self._probing = any(best), self._probing or self._probe_budget > 0
         return [1 + self._probes % self.most] * len(sequences) if self._probing else best
 
-    def _best_lengths(self, sequences: list[Sequence], decoding: int) -> list[int]:
+    def _best_lengths(self, sequences: list[GeneratingSequence], decoding: int) -> list[int]:
         """A depth that has not been tried is taken to cost what the one before it does. The first is tried first."""
         known = self._added.get(load := _load(decoding), {})
         added = [0.0, known.get(1, 0.0)]
         for depth in range(2, self.most + 1):
             added.append(known.get(depth, added[-1] if known else math.inf))
         prior = _PRIOR_TRIALS * self._hits / self._trials
-        first = np.array([(s.hits + prior) / (s.trials + _PRIOR_TRIALS) for s in sequences])
+        first = np.array([(s.drafts.hits + prior) / (s.drafts.trials + _PRIOR_TRIALS) for s in sequences])
         chances = first ** np.arange(1, self.most + 1)[:, None]
         likely = chances >= _LEAST_CHANCE
         tokens = np.cumsum([decoding, *(chances * likely).sum(1)])
         lengths: list[int] = likely[: np.argmax(tokens / np.add(added, self._plain[load]))].sum(0).tolist()
         return lengths
 
-    def judge(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+    def judge(self, sequence: GeneratingSequence, drafted: int, accepted: int) -> None:
         """Tokens after the first wrong one were not put to the test."""
         trials = min(accepted + 1, drafted)
-        sequence.hits, sequence.trials = sequence.hits * _MEMORY + accepted, sequence.trials * _MEMORY + trials
-        self._hits, self._trials = self._hits * _LONG_MEMORY + accepted, self._trials * _LONG_MEMORY + trials
+        history = sequence.drafts
+        history.hits = history.hits * _MEMORY + accepted
+        history.trials = history.trials * _MEMORY + trials
+        self._hits = self._hits * _LONG_MEMORY + accepted
+        self._trials = self._trials * _LONG_MEMORY + trials
 
     def worked(self, seconds: float) -> None:
         self._probe_budget = min(self._probe_budget + SHARE * seconds, SHARE)
@@ -92,7 +95,7 @@ class Fixed(Pacing):
     def adopting(self) -> bool:
         return True
 
-    def lengths(self, sequences: list[Sequence], decoding: int) -> list[int]:
+    def lengths(self, sequences: list[GeneratingSequence], decoding: int) -> list[int]:
         return [self.most] * len(sequences)
 
 

@@ -3,11 +3,13 @@
 import time
 from collections import Counter
 from collections.abc import Callable
+from typing import TypeGuard
 
-from batonserve.engine.scheduler import Scheduler, Step
-from batonserve.engine.sequence import Sequence, State
+from batonserve.engine.scheduler import Scheduler
+from batonserve.engine.sequence import GeneratingSequence, Sequence, State
 from batonserve.engine.speculation.drafter import Drafter, Drafts, Lengths
 from batonserve.engine.speculation.pacing import Pacing
+from batonserve.engine.step import Step
 from batonserve.messages import Output
 
 
@@ -15,8 +17,10 @@ class Speculator:
     def __init__(
         self, scheduler: Scheduler, drafter: Drafter, pacing: Pacing, clock: Callable[[], float] = time.perf_counter
     ) -> None:
-        self.drafter, self.pacing = drafter, pacing
-        self._scheduler, self._clock = scheduler, clock
+        self.drafter = drafter
+        self.pacing = pacing
+        self._scheduler = scheduler
+        self._clock = clock
         self._since = clock()  # the last step's end
         self._turn = 0
 
@@ -24,28 +28,37 @@ class Speculator:
         """What is worth drafting for the next step: nothing while a prompt is under way, or without a free seat."""
         if rested:
             self._since = self._clock()
-        running, seats = self._scheduler.running, self._scheduler.free_seats
-        if not (running and seats) or any(s.opens or not s.draw or len(s.tokens) - s.computed > 1 for s in running):
+        seats = self._scheduler.free_seats
+        decoding = [sequence for sequence in self._scheduler.running if _is_decoding(sequence)]
+        if not seats or len(decoding) < len(self._scheduler.running):
             return {}
-        draftable = [sequence for sequence in running if not sequence.mirostat]
-        wanted = self._lengths(draftable, seats) if draftable else {}
-        ready, unready = list[Sequence](), list[Sequence]()
-        for sequence in wanted:
-            (ready if self.drafter.ready(sequence) else unready).append(sequence)
-        if unready:  # the gain is less, and may no longer pay
-            wanted = self._lengths(ready, seats) if ready else {}
-        started = self._clock()
-        if unready and self.drafter.prepare(unready, self.pacing.adopting):
-            self.pacing.prepared(spent := self._clock() - started)
-            self._since += spent
+        wanted = self._lengths([sequence for sequence in decoding if not sequence.sampling.mirostat], seats)
+        ready = {sequence: self.drafter.ready(sequence) for sequence in wanted}
+        if all(ready.values()):
+            return wanted
+        # The gain is less, and may no longer pay.
+        wanted = self._lengths([sequence for sequence in ready if ready[sequence]], seats)
+        self._prepare([sequence for sequence in ready if not ready[sequence]])
         return wanted
 
-    def _lengths(self, sequences: list[Sequence], seats: int) -> Lengths:
-        wanted, each = {}, max(seats // len(sequences), 1)
+    def _lengths(self, sequences: list[GeneratingSequence], seats: int) -> Lengths:
+        if not sequences:
+            return {}
+        wanted = {}
+        share = max(seats // len(sequences), 1)
         for sequence, best in zip(sequences, self.pacing.lengths(sequences, len(self._scheduler.running)), strict=True):
-            if (length := min(best, each, seats, sequence.limit - len(sequence.tokens) - sequence.awaited - 1)) > 0:
-                wanted[sequence], seats = length, seats - length
+            length = min(best, share, seats, sequence.limit - len(sequence.tokens) - sequence.awaited - 1)
+            if length > 0:
+                wanted[sequence] = length
+                seats -= length
         return wanted
+
+    def _prepare(self, sequences: list[GeneratingSequence]) -> None:
+        started = self._clock()
+        if self.drafter.prepare(sequences, self.pacing.adopting):
+            spent = self._clock() - started
+            self.pacing.prepared(spent)
+            self._since += spent
 
     def draft(self, wanted: Lengths) -> Drafts:
         """Once no step is in flight."""
@@ -54,10 +67,12 @@ class Speculator:
         return {sequence: tokens for sequence, tokens in drafts.items() if tokens}
 
     def landed(self, step: Step, outputs: list[Output | None]) -> None:
-        before, self._since = self._since, self._clock()
-        self.pacing.worked(seconds := self._since - before)
-        drafted = Counter(step.sequences[step.drawing[row]] for row in step.guesses)
-        accepted = Counter(step.sequences[step.drawing[row]] for row in step.guesses if outputs[row])
+        now = self._clock()
+        seconds = now - self._since
+        self._since = now
+        self.pacing.worked(seconds)
+        drafted = Counter(step.drawing[place].sequence for place in step.guesses)
+        accepted = Counter(step.drawing[place].sequence for place in step.guesses if outputs[place])
         for sequence, count in drafted.items():
             if sequence.state is State.RUNNING:
                 self.pacing.judge(sequence, count, accepted[sequence])
@@ -67,11 +82,16 @@ class Speculator:
                 self.pacing.verified(sequences, max(drafted.values()), accepted.total(), seconds)
             else:
                 self.pacing.decoded(sequences, seconds)
-                self._look_back(step.sequences)
+                self._look_back(step)
 
-    def _look_back(self, sequences: list[Sequence]) -> None:
+    def _look_back(self, step: Step) -> None:
         """Probes are too rare to notice an answer that starts to quote. One sequence a step keeps this cheap."""
         self._turn += 1
-        sequence = sequences[self._turn % len(sequences)]
+        sequence = step.drawing[self._turn % len(step.drawing)].sequence
         if self._scheduler.free_seats and (right := self.drafter.would_have_guessed(sequence)) is not None:
             self.pacing.judge(sequence, 1, int(right))
+
+
+def _is_decoding(sequence: Sequence) -> TypeGuard[GeneratingSequence]:
+    caught_up = len(sequence.tokens) - sequence.computed <= 1
+    return caught_up and isinstance(sequence, GeneratingSequence) and sequence.is_under_way

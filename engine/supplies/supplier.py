@@ -9,8 +9,8 @@ import numpy as np
 
 from batonserve.engine.plan import Plan
 from batonserve.engine.rank import Rank
-from batonserve.engine.scheduler import Step
 from batonserve.engine.sequence import Sequence
+from batonserve.engine.step import Step
 from batonserve.engine.supplies.adapters import Adapters
 from batonserve.engine.supplies.features import Features
 from batonserve.engine.supplies.places import place
@@ -27,12 +27,12 @@ Given = TypeVar("Given")
 class Supplier:
     """Files are read on threads of its own. All else happens on the engine's."""
 
-    def __init__(self, plan: Plan, rank: Rank, backend: Backend) -> None:
+    def __init__(self, plan: Plan, rank: Rank, backend: Backend, wake: Callable[[], None]) -> None:
+        """`wake` is called from any thread when a file has been read."""
         model, vision, settings = rank.runner.model, plan.source.config.vision, plan.settings
         assert model.marks, "a model without marks needs no supplies"
-        self.wake: Callable[[], None] = lambda: None
-        """Called from any thread when a file has been read."""
-        self.failures: dict[Sequence, str] = {}
+        self._wake = wake
+        self._failures: dict[Sequence, str] = {}
         self._plan, self._rank, self._blank = plan, rank, model.marks.blank
         self._row_inputs = plan.source.config.row_inputs
         self._threads = ThreadPoolExecutor(2, "supplies")
@@ -61,14 +61,19 @@ class Supplier:
                 return 0
             return self.features.reach(sequence) if self.features and sequence.images else sequence.limit
         except BatonError as error:
-            self.failures[sequence] = str(error).rstrip(".")
+            self._failures[sequence] = str(error).rstrip(".")
             return 0
 
     def advance(self) -> bool:
         """True if the next step may find more within reach."""
         done = {read for read in self._pending if read.done()}
         self._pending -= done
-        return bool(self.features and self.features.advance()) or bool(done)
+        return bool(self.features and self.features.advance()) or bool(done or self._failures)
+
+    def take_failures(self) -> dict[Sequence, str]:
+        failures = self._failures
+        self._failures = {}
+        return failures
 
     def wait(self) -> bool:
         """Until a file has been read. False if none is awaited."""
@@ -107,5 +112,5 @@ class Supplier:
 
     def _submit(self, work: Callable[[Given], np.ndarray], given: Given) -> Future[np.ndarray]:
         self._pending.add(read := self._threads.submit(work, given))
-        read.add_done_callback(lambda _: self.wake())
+        read.add_done_callback(lambda _: self._wake())
         return read

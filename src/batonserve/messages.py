@@ -339,13 +339,14 @@ class Offer(_Message):
 
     attempt: str
     pool: PoolDescriptor
-    blocks: list[int]
+    blocks: list[list[int]]
+    """For each cache group, those that a later token needs, as far as the source has taken them."""
     length: int
     ready: int
     """Tokens that have KV in every layer."""
     ahead: int = 0
-    """Tokens that have it in the first `layers`."""
-    layers: int = 0
+    """Tokens that have it in the pool's first `levels`."""
+    levels: int = 0
     cached_tokens: int = 0
     lease: int = 0
     """Tells this job from an earlier one for the same attempt."""

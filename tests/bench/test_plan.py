@@ -35,7 +35,7 @@ def test_coasting_takes_the_steps_that_the_scheduler_would(seed, monkeypatch):
         while stretch := scheduler.plan():
             sums = [total + stretch[0] * part for total, part in zip(sums, stretch[1], strict=True)]
             scheduler.run(stretch[0])
-        assert scheduler.preemptions and not scheduler.pool.held
+        assert scheduler.preemptions and not scheduler.cache.pool.held
         return scheduler.steps, scheduler.generated_tokens, scheduler.preemptions, sums
 
     coasted = totals()
@@ -59,7 +59,7 @@ def test_every_request_ends_and_no_block_leaks_while_workers_come_and_go(seed):
     small = msgspec.structs.replace(H100, blocks=200, max_seqs=8, pipelined=bool(seed % 3))
     simulation, outcome = simulate(arrivals, 1, 1, small, changes, start_seconds=2)
     assert len(outcome.first_tokens) == 400 and len(outcome.decisions) > 5
-    assert not any(worker.parts or worker.scheduler.pool.held for worker in simulation._workers.values())
+    assert not any(worker.parts or worker.scheduler.cache.pool.held for worker in simulation._workers.values())
 
 
 def test_one_request_takes_what_its_steps_cost():

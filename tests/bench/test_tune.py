@@ -7,6 +7,7 @@ from tiny import plan_for
 
 from batonserve.bench import tune, tune_bursts
 from batonserve.bench.inputs import gpu_kernels, scattered_batch
+from batonserve.kernels.batch import LayerCache
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.gpu.launch import Launcher, card_of
 from batonserve.kernels.gpu.tiles import Tile, read_tiles, user_file, write_tiles
@@ -43,7 +44,7 @@ def test_a_model_runs_the_tiles_that_won(checkpoints, monkeypatch, tmp_path, qua
         scattered_batch(kernels, 1, 16, 1),
     )
     launched.clear()
-    model.trunk(batch, batch.words, [backend.zeros((1, *plan.block_shape), "float16")] * 2)
+    model.trunk(batch, batch.words, [LayerCache(backend.zeros((1, *plan.block_shape), "float16"), 0)] * 2)
     model.head(backend.zeros((1,), "int32"))
     assert len(found) == products and set(launched) == {2}
 

@@ -14,7 +14,7 @@ from batonserve.errors import RequestError
 def gate(worker, is_open):
     """While it is shut, the worker hears, and schedules nothing."""
     scheduler, schedule = worker.engine.scheduler, worker.engine.scheduler.schedule
-    scheduler.schedule = lambda drafts: schedule(drafts) if is_open() else None
+    scheduler.schedule = lambda *given: schedule(*given) if is_open() else None
 
 
 async def essences(answers):
@@ -35,9 +35,9 @@ def test_every_feature_moves_with_its_kv_and_nothing_is_computed_twice(run, chec
         answers = [asyncio.create_task(cluster.answer(request)) for request in requests]
         await until(lambda: len(scheduler.waiting) == len(requests))
         del scheduler.schedule
-        gate(leaving, lambda: scheduler.waiting or any(s.opens for s in scheduler.running))
+        gate(leaving, lambda: scheduler.waiting or any(not s.is_under_way for s in scheduler.running))
         cluster.stations[leaving]._channel.wake()
-        await until(lambda: [s.opens for s in list(scheduler.running)] == [False] * len(requests))
+        await until(lambda: [s.is_under_way for s in list(scheduler.running)] == [True] * len(requests))
         heir = await cluster.start("decode", **settings)
         await until(lambda: all(a.received for a in cluster.dispatcher._contacts[leaving.id].attempts.values()))
         await cluster.dispatcher.fleet.refresh()
@@ -45,7 +45,7 @@ def test_every_feature_moves_with_its_kv_and_nothing_is_computed_twice(run, chec
         assert await essences(answers) == expected
         assert heir.report().migrated_requests == len(requests)
         assert heir.engine.scheduler.prefill_tokens == 0
-        await until(lambda: leaving.state == "drained" and not scheduler.pool.held)
+        await until(lambda: leaving.state == "drained" and not scheduler.cache.pool.held)
 
     run(scenario, folder)
 
@@ -114,7 +114,7 @@ def test_the_requests_of_an_ingress_that_has_fallen_silent_are_freed(run):
         await until(lambda: worker.engine.scheduler.generated_tokens)
         for task in cluster.dispatcher.tasks._tasks:
             task.cancel()
-        await until(lambda: not worker.engine.scheduler.pool.held)
+        await until(lambda: not worker.engine.cache.pool.held)
         assert cluster.dispatcher._contacts[worker.id].attempts and not answer.done()
         answer.cancel()
 

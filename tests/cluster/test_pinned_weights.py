@@ -95,7 +95,9 @@ def test_a_gang_whose_later_rank_has_other_files_does_not_start(models, kind):
 
     def peer(invitation):
         kernels = load_kernels(later)
-        build_engine(later, kernels, crew=Lockstep(attend(later, kernels.backend, "127.0.0.1", invitation), 1))
+        build_engine(
+            later, kernels, crew=Lockstep(attend(later, kernels.backend, "127.0.0.1", invitation), 1, lambda: None)
+        )
 
     def spawn(invitation):
         if kind == "tensor_parallel_size":
@@ -105,7 +107,7 @@ def test_a_gang_whose_later_rank_has_other_files_does_not_start(models, kind):
 
     kernels = load_kernels(first)
     muster = gather(first, kernels.backend, "127.0.0.1", spawn)
-    crew = Gang(muster) if kind == "tensor_parallel_size" else Lockstep(muster, 0)
+    crew = Gang(muster) if kind == "tensor_parallel_size" else Lockstep(muster, 0, lambda: None)
     with pytest.raises(BatonError, match="Rank 1 has other weights or another config than rank 0"):
         build_engine(first, kernels, crew=crew)
     crew.close()

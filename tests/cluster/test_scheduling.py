@@ -26,7 +26,10 @@ def test_waiting_requests_move_to_a_worker_that_joins(run, undivided, role):
         busy = await cluster.start(role, max_num_seqs=1)
         if role == "prefill":
             await cluster.start("decode")
-        busy.engine.step, step = lambda: time.sleep(0.01) or [], busy.engine.step  # it hears, and does not compute
+        busy.engine.step, step = (
+            lambda context: time.sleep(0.01) or [],
+            busy.engine.step,
+        )  # it hears, and does not compute
         answers = [asyncio.create_task(cluster.answer(request)) for request in requests]
         while sum(m.report.waiting for m in cluster.dispatcher.fleet.members if m.report.role == role) < 5:
             await asyncio.sleep(0.05)
@@ -46,7 +49,7 @@ def test_deferred_requests_go_to_a_worker_that_joins(run, undivided):
     async def scenario(cluster):
         full, triage = await cluster.start("decode", max_num_seqs=1), cluster.dispatcher.triage
         source, triage.scaling = await cluster.start("prefill"), Scaling(defer_s=600)
-        full.engine.step, step = lambda: time.sleep(0.01) or [], full.engine.step
+        full.engine.step, step = lambda context: time.sleep(0.01) or [], full.engine.step
         stuck = asyncio.create_task(cluster.answer(first))
         await until(lambda: sum(member.report.waiting for member in cluster.dispatcher.fleet.members) == 2)
         answers = asyncio.gather(*map(cluster.answer, others))

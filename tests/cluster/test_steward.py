@@ -27,7 +27,7 @@ def test_a_busy_worker_changes_sides_and_its_answers_move_with_their_kv(run, che
         leader = ingress(cluster, cluster.dispatcher)
         await leader.confer()
         follower = ingress(cluster)
-        step, busy.engine.step = busy.engine.step, lambda: time.sleep(0.02) or step()
+        step, busy.engine.step = busy.engine.step, lambda context: time.sleep(0.02) or step(context)
         answers = asyncio.gather(*map(cluster.answer, requests))
         await until(lambda: len(busy.engine.scheduler.running) == 4)
         spare = await cluster.start("decode")

@@ -27,7 +27,9 @@ async def answer(steward, request):
 def hold(worker):
     """Let it step only while the event is set."""
     going, step = asyncio.Event(), worker.engine.step
-    worker.engine.step = lambda: step() if going.is_set() or worker.engine.scheduler.generated_tokens < 5 else []
+    worker.engine.step = lambda context: (
+        step(context) if going.is_set() or worker.engine.scheduler.generated_tokens < 5 else []
+    )
     return going
 
 
@@ -50,7 +52,7 @@ def test_streams_end_on_their_weights_and_new_requests_wait_for_the_new(run, mod
         dying.engine.step = None  # which fails its loop
         assert await running == old_long and await waiting == new_short
         assert (await change).json()["system_fingerprint"] not in (before, None)
-        assert not prefill.engine.scheduler.cached_tokens(prefill.engine.prepare("", LONG)) > len(SHORT.tokens)
+        assert not prefill.engine.cache.cached_tokens(prefill.engine.prepare("", LONG)) > len(SHORT.tokens)
 
         redis.from_url(cluster.url).flushall()
         late = await cluster.start("decode")

@@ -1,5 +1,7 @@
 """Whatever happens to a handoff, the answer is that of one undivided worker, and no block is left held."""
 
+import dataclasses
+
 import msgspec
 import numpy as np
 import pytest
@@ -24,7 +26,7 @@ def test_prefill_computes_all_but_the_last_token_and_never_samples(split, undivi
     source, reader = wire.prefill.report(), wire.decode.report()
     assert (source.prefill_tokens, source.generated_tokens) == (99, 0)
     assert (reader.prefill_tokens, reader.generated_tokens) == (0, 12)
-    assert received(wire) == 7 * wire.decode.engine.cache.nbytes // reader.blocks_total
+    assert received(wire) == 7 * wire.decode.engine.rank.memory.pool.nbytes // reader.blocks_total
     assert wire.answers["a"] == undivided(request) and wire.clean()
 
 
@@ -32,7 +34,7 @@ def test_prefill_computes_all_but_the_last_token_and_never_samples(split, undivi
 def test_prompts_around_a_blocks_length_three_times_each_with_nan_in_free_blocks(split, undivided, length):
     wire = split()
     for worker in wire.workers.values():
-        worker.engine.cache.array[...] = np.nan
+        worker.engine.rank.memory.pool.array[...] = np.nan
     for seed in range(3):
         wire.send(str(seed), request := record(prompt(length), 2 * B, seed))
         wire.settle()
@@ -135,8 +137,8 @@ def test_a_handoff_lost_again_and_again_is_clean_by_its_deadline(split, undivide
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda offer: {"blocks": offer.blocks[:-1]},
-        lambda offer: {"blocks": [10**6] * len(offer.blocks)},
+        lambda offer: {"blocks": [offer.blocks[0][:-1]]},
+        lambda offer: {"blocks": [[10**6] * len(offer.blocks[0])]},
         lambda offer: {"pool": msgspec.structs.replace(offer.pool, name="prefill-before")},
     ],
     ids=["too few blocks", "blocks out of range", "a pool that is gone"],
@@ -176,7 +178,7 @@ def test_workers_with_another_kv_type_share_nothing(split, undivided, caplog):
 
 def test_workers_with_other_arithmetic_share_nothing(split, undivided, caplog):
     wire, request = split(), record(prompt(50))
-    wire.prefill.engine.numerics = "of another card"
+    wire.prefill.probe = dataclasses.replace(wire.prefill.probe, numerics="of another card")
     wire.send("a", request)
     wire.settle()
     assert wire.answers["a"] == undivided(request) and received(wire) == 0

@@ -25,16 +25,16 @@ def test_each_layer_of_each_block_moves_once_and_only_the_last_group_waits_for_t
     folder, request = checkpoints.get(num_hidden_layers=7), record(prompt(111), seed=1)
     wire = Wire(folder, pipelined=pipelined, kv_transport=transport, **CHUNKED)
     for worker in wire.workers.values():
-        worker.engine.cache.array[...] = np.nan
+        worker.engine.rank.memory.pool.array[...] = np.nan
     offers = offers_of(wire)
     wire.send("a", request)
     wire.settle()
     steps = [(0, 40), (40, 80), (80, 110)]
     expected = [offer for start, end in steps for offer in [*((start, end, n) for n in (2, 4, 6)), (end, 0, 0)]]
-    assert [(offer.ready, offer.ahead, offer.layers) for offer in offers] == expected
+    assert [(offer.ready, offer.ahead, offer.levels) for offer in offers] == expected
     assert wire.link.asked[-1] == (2, range(6, 7))
     report = wire.decode.report()
-    assert report.kv_bytes_received == 7 * wire.decode.engine.cache.nbytes // report.blocks_total
+    assert report.kv_bytes_received == 7 * wire.decode.engine.rank.memory.pool.nbytes // report.blocks_total
     assert (report.kv_transports, report.prefill_tokens) == ({wire.prefill.id: transport}, 0)
     assert wire.answers["a"] == alone(engine_for(folder), [request])[0] and wire.clean()
 

@@ -41,7 +41,7 @@ def test_evicted_prefixes_come_back_with_the_same_bits(checkpoints, device):
     computed, restored = engine.scheduler.prefill_tokens, engine.swap.restored_tokens
     assert generate(engine, records) == expected
     assert engine.scheduler.prefill_tokens - computed == 4 * 2 and engine.swap.restored_tokens - restored >= 18 * B
-    assert engine.scheduler.swapped.held == 0
+    assert engine.cache.swap_pool.held == 0
 
 
 def test_steps_go_on_while_a_prefix_comes_back(checkpoints, undivided):
@@ -122,9 +122,9 @@ def test_a_worker_tells_of_a_key_until_no_tier_has_it(split):
     scheduler = wire.decode.engine.scheduler
     for seed in range(12):
         run(wire, str(seed), record(prompt(np.random.default_rng(seed).integers(B, 7 * B), seed)), prefill=None)
-        told |= wire.decode.take_cache_changes()
-        assert {key for key in told if told[key]} == {*scheduler.pool._by_key, *scheduler.swapped._by_key}
-    assert scheduler.swapped.total == 16 and 16 <= sum(told.values()) < len(told)
+        told |= wire.decode.engine.cache.take_changes()
+        assert {key for key in told if told[key]} == {*scheduler.cache.pool._by_key, *scheduler.cache.swap_pool._by_key}
+    assert scheduler.cache.swap_pool.total == 16 and 16 <= sum(told.values()) < len(told)
 
 
 def test_only_a_request_that_still_waits_in_the_named_queue_is_given_back(split, undivided):

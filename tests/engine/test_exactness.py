@@ -44,7 +44,7 @@ def test_at_any_chunk_size(build, expected, chunk):
 def test_from_the_cache(build, expected):
     engine = build()
     generate(engine, RECORDS)
-    engine.scheduler.prefill_tokens, size = 0, engine.scheduler.block_size
+    engine.scheduler.prefill_tokens, size = 0, engine.scheduler.cache.layout.block_size
     assert generate(engine, RECORDS) == expected
     assert engine.scheduler.prefill_tokens == sum((len(each.tokens) - 1) % size for each in RECORDS)
 
@@ -55,7 +55,7 @@ def test_generated_tokens_are_cached_too(build):
     follow_up = record(first.tokens + [token for token, *_ in generate(engine, [first])[0]] + prompt(3))
     engine.scheduler.prefill_tokens = 0
     warm = generate(engine, [follow_up])
-    assert engine.scheduler.prefill_tokens < engine.scheduler.block_size + 3
+    assert engine.scheduler.prefill_tokens < engine.scheduler.cache.layout.block_size + 3
     assert warm == alone(engine, [follow_up])
 
 
@@ -79,8 +79,9 @@ def test_resumed_from_its_record(build, expected):
 
 def test_when_free_blocks_hold_nan(build, expected):
     engine = build()
-    nan = convert(np.full(engine.cache.shape, np.nan, np.float32), engine.cache.dtype)
-    engine.kernels.backend.copy(engine.cache, Tensor.over(nan))
+    pool = engine.rank.memory.pool
+    nan = convert(np.full(pool.shape, np.nan, np.float32), pool.dtype)
+    engine.kernels.backend.copy(pool, Tensor.over(nan))
     assert generate(engine, RECORDS) == expected
 
 
@@ -93,7 +94,9 @@ def test_two_prompts_fill_the_pool_and_both_grow(build):
 
 
 def test_a_pool_that_could_never_hold_a_request_is_refused_at_start_up(build):
-    with pytest.raises(BatonError, match=r"holds 192 tokens, fewer than one context of 256.*--max-model-len"):
+    with pytest.raises(
+        BatonError, match=r"holds 192 tokens, and one context of 256 needs room for 256.*--max-model-len"
+    ):
         build(block_size=64, max_model_len=256, num_gpu_blocks_override=3)
 
 

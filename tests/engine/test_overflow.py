@@ -37,7 +37,7 @@ def outputs_of(engine, records):
     answers = [[] for _ in records]
     for output in engine.run([engine.prepare(str(index), each) for index, each in enumerate(records)]):
         answers[int(output.attempt)].append(output)
-    assert engine.scheduler.pool.held == 0
+    assert engine.cache.pool.held == 0
     return answers
 
 
@@ -51,7 +51,7 @@ def assert_fails(answer, after=()):
 def test_only_the_request_that_overflows_fails(build, pipelined):
     engine = build(pipelined=pipelined)
     expected = alone(engine, NEIGHBOURS)
-    engine.scheduler.forget()
+    engine.cache.forget()
     spoiled = [*CLEAN[:65], BAD, *CLEAN[:20]]
     failing = [
         record(spoiled),
@@ -74,9 +74,9 @@ def test_the_prefix_before_the_overflow_is_cached_unharmed(build):
     """The first request shifts the second's tiles of queries, so that one has the end of a block and the bad token."""
     engine = build(max_num_batched_tokens=128)
     expected = alone(engine, NEIGHBOURS)
-    engine.scheduler.forget()
+    engine.cache.forget()
     assert_fails(outputs_of(engine, [record(CLEAN[10:129], 1), record([*CLEAN[:65], BAD, 5])])[1])
-    assert engine.scheduler.cached_tokens(engine.prepare("", NEIGHBOURS[-1])) == 64
+    assert engine.cache.cached_tokens(engine.prepare("", NEIGHBOURS[-1])) == 64
     assert generate(engine, NEIGHBOURS) == expected
 
 

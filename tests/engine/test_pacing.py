@@ -2,10 +2,8 @@
 
 import numpy as np
 import pytest
+from sequences import generating, scheduler_of
 
-from batonserve.engine.blocks import BlockPool
-from batonserve.engine.scheduler import Scheduler
-from batonserve.engine.sequence import Sequence
 from batonserve.engine.speculation.drafter import Drafter, Ngrams
 from batonserve.engine.speculation.pacing import Fixed, Pacing
 from batonserve.engine.speculation.speculator import Speculator
@@ -33,11 +31,11 @@ class Device(Drafter):
 
 
 def seconds(pacing, accuracy, sequences, waves=6, seats=128):
-    scheduler, device = Scheduler(BlockPool(10**4), 16, 256, seats, None), Device(accuracy)
+    scheduler, device = scheduler_of(10**4, 16, 256, seats), Device(accuracy)
     speculator = Speculator(scheduler, device, pacing, lambda: device.now)
     for wave in range(waves):
         for index in range(sequences):
-            scheduler.add(Sequence(str(wave * sequences + index), [0], 300, b"draw"))
+            scheduler.add(generating(str(wave * sequences + index), [0], 300))
         while scheduler.running or scheduler.waiting:
             wanted = speculator.plan(False) if pacing.most else {}
             step = scheduler.schedule(speculator.draft(wanted) if wanted else None)
@@ -68,7 +66,7 @@ def test_ngrams_resume_once_an_answer_starts_to_quote(seed):
     """Drafts double a step's time, so they stop during 100 random tokens. The next 150 repeat the prompt."""
     quoted = list(range(10, 160))
     text = quoted + np.random.default_rng(seed).integers(5, size=100).tolist() + quoted
-    scheduler, sequence, now = Scheduler(BlockPool(100), 16, 256, 8, None), Sequence("", quoted[:], 400, b"draw"), 0.0
+    scheduler, sequence, now = scheduler_of(100, 16, 256, 8), generating("", quoted[:], 400), 0.0
     speculator, quoting_steps = Speculator(scheduler, Ngrams(2, 8), Pacing(4), lambda: now), 0
     scheduler.add(sequence)
     while (known := len(sequence.tokens)) < len(text):

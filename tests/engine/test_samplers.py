@@ -108,8 +108,8 @@ def test_neutral_values_and_greedy_requests_stay_off_the_steered_path(engine):
     neutral = {"typical_p": 1, "top_a": 0, "tfs": 1, "smoothing_factor": 0, "smoothing_curve": 2, "mirostat_tau": 1}
     greedy = {"typical_p": 0.2, "mirostat_mode": 2}
     for each in record([1], seed=1, **neutral), record([1], **greedy), record([1], seed=1, top_p=0, **greedy):
-        assert engine.prepare("0", each).steering is None
-    assert engine.prepare("0", record([1], seed=1, presence_penalty=1)).shaper is None
+        assert engine.prepare("0", each).sampling.steering is None
+    assert engine.prepare("0", record([1], seed=1, presence_penalty=1)).sampling.shaper is None
 
 
 @pytest.mark.parametrize(

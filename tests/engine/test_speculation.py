@@ -10,12 +10,12 @@ import pytest
 import torch
 import transformers
 from rig import BACKEND
+from sequences import generating
 from steered import steered_records
 from tiny import DEVICES, VOCABULARY, alone, engine_for, generate, plan_for, prompt, record
 from wire import Wire
 
 from batonserve import LLM, BatonError, SamplingParams
-from batonserve.engine.sequence import Sequence
 from batonserve.engine.speculation.drafter import Drafter, Ngrams
 from batonserve.messages import Record
 from batonserve.models.checkpoint import open_checkpoint
@@ -180,7 +180,7 @@ def test_the_head_drafts_what_its_formula_gives_also_after_a_handoff(checkpoints
     [([1, 2, 3, 4, 5, 9, 2, 3, 7, 8, 1, 2, 3], [4, 5, 9]), ([5, 6, 7, 6, 7], [6, 7, 6]), ([1, 2, 3, 2], []), ([1], [])],
 )
 def test_ngrams_follow_the_latest_of_the_longest_matches(tokens, draft):
-    drafter, sequence = Ngrams(2, 4), Sequence("", tokens, 99)
+    drafter, sequence = Ngrams(2, 4), generating("", tokens, 99)
     assert (drafter.ready(sequence), drafter.propose({sequence: 3})[sequence]) == (bool(draft), draft)
 
 
@@ -188,7 +188,7 @@ def test_ngrams_follow_the_latest_of_the_longest_matches(tokens, draft):
     ("text", "right"), [("abcd abcd", True), ("abcd abce", False), ("xbcd abcd", None), ("a", None)]
 )
 def test_ngrams_look_back_on_the_longest_matches_only(text, right):
-    assert Ngrams(2, 3).would_have_guessed(Sequence("", list(text.encode()), 99)) is right
+    assert Ngrams(2, 3).would_have_guessed(generating("", list(text.encode()), 99)) is right
 
 
 def test_what_cannot_be_used_is_refused_with_the_reason(checkpoints, tmp_path):

@@ -163,7 +163,7 @@ def test_a_grammar_that_fails_later_ends_its_answer_alone(engine, request_for):
     outputs = list(engine.run([engine.prepare("doomed", doomed), engine.prepare("fine", fine)]))
     assert "no text can satisfy it" in [output for output in outputs if output.attempt == "doomed"][-1].error.message
     assert [output.token for output in outputs if output.attempt == "fine"] == [t for t, *_ in alone(engine, [fine])[0]]
-    assert engine.scheduler.pool.held == 0
+    assert engine.cache.pool.held == 0
 
 
 def test_a_worker_refuses_ids_outside_its_vocabulary(engine):

@@ -10,6 +10,7 @@ import pytest
 from reports import report
 from tiny import plan_for
 
+from batonserve.engine.cache.layout import CacheLayout
 from batonserve.messages import Cancel, Ping, Resume, encode
 from batonserve.router import aborts, gate
 from batonserve.router.api import Api
@@ -36,7 +37,7 @@ def run(checkpoints):
         serve = SimpleNamespace(read=asyncio.Event().wait)
         async with asyncio.timeout(120), contextlib.AsyncExitStack() as ending:
             for _ in range(2):
-                dispatcher = Dispatcher(Fleet(registry, Policy(16, 1, 500)), lambda *_: line)
+                dispatcher = Dispatcher(Fleet(registry, Policy(CacheLayout(16), 1, 500)), lambda *_: line)
                 steward = Steward(dispatcher, serve, Capacity(), plan.settings)
                 steward.declare(None)
                 ending.callback(dispatcher.close)

@@ -9,6 +9,7 @@ import pytest
 from reports import report
 from tiny import plan_for
 
+from batonserve.engine.cache.layout import CacheLayout
 from batonserve.messages import Cancel, Ping, Resume
 from batonserve.router import http
 from batonserve.router.api import Api
@@ -29,7 +30,7 @@ def run(checkpoints):
         await registry.publish(report("decode-a", patience_seconds=600), [])
         sent = asyncio.Queue()
         line = SimpleNamespace(send=lambda m: isinstance(m, Ping) or sent.put_nowait(type(m)), close=lambda: None)
-        dispatcher = Dispatcher(Fleet(registry, Policy(16, 1, 500)), lambda *_: line)
+        dispatcher = Dispatcher(Fleet(registry, Policy(CacheLayout(16), 1, 500)), lambda *_: line)
         steward = Steward(dispatcher, None, Capacity(), plan.settings)
         transport = httpx.ASGITransport(Api(plan.settings, intake, steward).app())
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:

@@ -11,14 +11,15 @@ from reports import report
 from served import eventually, redis_server, self_signed
 from tiny import prompt, record
 
-from batonserve.engine.blocks import extend_keys, root_key
+from batonserve.engine.cache.keys import extend_keys, root_key
+from batonserve.engine.cache.layout import CacheLayout
 from batonserve.router.fleet import Fleet
 from batonserve.router.placement import Needs, Policy
 from batonserve.router.prefixes import BATCH, Changes, PrefixFeed
 from batonserve.router.redis_registry import RedisRegistry
 from batonserve.router.registry import CLAIM_SECONDS, Claim, MemoryRegistry, RegistryError
 
-POLICY = Policy(16, 16, 500)
+POLICY = Policy(CacheLayout(16), 16, 500)
 
 
 @pytest.fixture(scope="module")

@@ -83,7 +83,7 @@ class Schedule:
                 assert self.counts["deaths"] >= MAX_DEATHS
                 self.counts["blamed"] += 1
             else:
-                assert client.result() in [right_answer(record, weights) for weights in (0, 1)]
+                assert client.result() in [right_answer(record, weights, self.world.layers) for weights in (0, 1)]
                 self.counts["answers"] += 1
         for report in (node.worker.report() for node in self.world.nodes.values()):
             self.counts.update(migrated=report.migrated_requests, preempted=report.preemptions)
@@ -204,7 +204,7 @@ def test_a_request_that_kills_workers_fails_alone(fatal_length):
             *(answer(ingress, r) for r in (deadly, *records)), return_exceptions=True
         )
         assert (failure.status, failure.code) == (422, "request_kills_workers")
-        assert answers == [right_answer(record, 0) for record in records]
+        assert answers == [right_answer(record, 0, world.layers) for record in records]
 
     for seed in range(20):
         world, _ = calm(seed, "prefill", *["decode"] * (1 + seed % 4))
@@ -227,7 +227,7 @@ def test_with_no_worker_left_a_request_waits_up_to_its_limit(returns, limit):
         assert not client.done()
         if returns:
             Node(world, "prefill", weights=0)
-            assert await client == right_answer(record, 0)
+            assert await client == right_answer(record, 0, world.layers)
         else:
             await asyncio.sleep(1)
             assert "no worker with the weights that it began on was available for 7 s" in str(client.exception())
@@ -242,7 +242,7 @@ def test_a_request_is_deferred_until_its_time_is_up_unless_it_has_priority():
     async def scenario():
         ingress, records = world.ingress(), [request(world.random, [1] * n, priority=p) for n, p in sizes]
         ingress.triage.scaling = Scaling().edited({"defer_s": 5, "prefill.first_token_ms": 5})
-        node.worker.engine.step = list
+        node.worker.engine.step = lambda _: []
         clients = []
         for record in records:
             clients.append(asyncio.create_task(answer(ingress, record)))
@@ -252,7 +252,7 @@ def test_a_request_is_deferred_until_its_time_is_up_unless_it_has_priority():
         await asyncio.sleep(0.2)
         assert (node.worker.report().waiting, ingress.triage.report.deferred_tokens) == (3, 0)
         del node.worker.engine.step
-        assert await asyncio.gather(*clients) == [right_answer(record, 0) for record in records]
+        assert await asyncio.gather(*clients) == [right_answer(record, 0, world.layers) for record in records]
 
     world, (node,) = calm(0, "decode")
     world.run(scenario())
@@ -267,7 +267,7 @@ def test_an_engine_that_hangs_is_left_within_the_timeout():
             await asyncio.sleep(0.01)
         busy[0].frozen_until = world.loop.time() + 10
         await asyncio.sleep(TIMEOUT + 0.01)
-        assert ingress.fleet.lost == {busy[0].name} and await client == right_answer(record, 0)
+        assert ingress.fleet.lost == {busy[0].name} and await client == right_answer(record, 0, world.layers)
         await asyncio.sleep(12)
         assert len(ingress.fleet.members) == 2 and world.clean()
 

@@ -1,42 +1,7 @@
-"""The pool of KV blocks: who holds which, and which of them remember a prefix."""
+"""A pool of blocks: who holds which, and which of them remember a prefix."""
 
-import hashlib
-import struct
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
-
-from batonserve.messages import Adapter, Image
-
-
-def root_key(model_fingerprint: str) -> bytes:
-    return hashlib.sha256(b"model\0" + model_fingerprint.encode()).digest()
-
-
-def salted_key(root: bytes, salt: str | None, adapter: Adapter | None = None) -> bytes:
-    if adapter:
-        root = hashlib.sha256(root + b"adapter\0" + adapter.digest.encode()).digest()
-    return root if salt is None else hashlib.sha256(root + b"salt\0" + salt.encode()).digest()
-
-
-def extend_keys(
-    keys: list[bytes], root: bytes, tokens: Sequence[int], length: int, block_size: int, images: Sequence[Image] = ()
-) -> None:
-    """Add the keys of the full blocks among the first `length` tokens. Each names its tokens and all before them.
-
-    An image enters at the token before it, which in some models already uses the images' experts.
-    """
-    if (start := len(keys) * block_size) + block_size > length:
-        return
-    fresh, entering = tokens[start : length - length % block_size], dict[int, bytes]()
-    for image in images:
-        index, named = max(image.start - 1, 0) // block_size, struct.pack("<2i", image.start, image.stop) + image.digest
-        entering[index] = entering.get(index, b"") + b"image\0" + named
-    data, size = struct.pack(f"<{len(fresh)}i", *fresh), 4 * block_size
-    key = keys[-1] if keys else root
-    for at in range(0, len(data), size):
-        keys.append(
-            key := hashlib.sha256(key + b"tokens\0" + data[at : at + size] + entering.get(len(keys), b"")).digest()
-        )
+from collections.abc import Sequence
 
 
 class BlockPool:
@@ -44,9 +9,8 @@ class BlockPool:
 
     def __init__(self, total: int) -> None:
         self.total = total
-        self.watchers: list[Callable[[bytes], object]] = []
-        """Each is told every key that enters or leaves the cache."""
         self._holders = [0] * total
+        self._evictions = [0] * total
         self._free = list(reversed(range(total)))
         # Cached blocks that nobody holds, least recently used first. The cold ones come before all the warm.
         self._cold: OrderedDict[int, None] = OrderedDict()
@@ -55,6 +19,7 @@ class BlockPool:
         self._keys: dict[int, bytes] = {}
         self._parents: dict[int, bytes] = {}  # block: the key before its own
         self._children: dict[bytes, int] = {}  # key: the cached blocks that follow it
+        self._changed: set[bytes] = set()
 
     @property
     def available(self) -> int:
@@ -64,26 +29,36 @@ class BlockPool:
     def held(self) -> int:
         return self.total - self.available
 
-    def match(self, keys: Iterable[bytes]) -> list[int]:
-        """The cached blocks of the longest prefix of `keys`."""
-        blocks = []
-        for key in keys:
-            if key not in self._by_key:
-                break
-            blocks.append(self._by_key[key])
-        return blocks
+    def has(self, key: bytes) -> bool:
+        return key in self._by_key
+
+    def find(self, key: bytes) -> int | None:
+        return self._by_key.get(key)
+
+    def evictions(self, block: int) -> int:
+        """While this stays the same, a cached block keeps its contents."""
+        return self._evictions[block]
 
     def can_take(self, shared: list[int], fresh: int) -> bool:
         return fresh + sum(not self._holders[block] for block in shared) <= self.available
 
-    def take(self, shared: list[int], fresh: int) -> list[int]:
-        """Hold the `shared` cached blocks, and `fresh` more."""
-        for block in shared:
+    def share(self, blocks: Sequence[int]) -> None:
+        """Hold blocks that are cached or held."""
+        for block in blocks:
             self._cold.pop(block, None)
             self._warm.pop(block, None)
-        blocks = shared + [self._free.pop() if self._free else self._evict() for _ in range(fresh)]
-        for block in blocks:
             self._holders[block] += 1
+
+    def hold(self, key: bytes) -> int:
+        block = self._by_key[key]
+        self.share([block])
+        return block
+
+    def take(self, count: int) -> list[int]:
+        """Hold blocks to write to."""
+        blocks = [self._free.pop() if self._free else self._evict() for _ in range(count)]
+        for block in blocks:
+            self._holders[block] = 1
         return blocks
 
     def release(self, blocks: Sequence[int]) -> None:
@@ -99,9 +74,10 @@ class BlockPool:
         """Offer a held block, whose KV is complete, to later sequences."""
         if key not in self._by_key:
             self._by_key[key] = block
-            self._keys[block], self._parents[block] = key, parent
+            self._keys[block] = key
+            self._parents[block] = parent
             self._children[parent] = self._children.get(parent, 0) + 1
-            self._tell(key)
+            self._note_change(key)
 
     def demote(self, blocks: Sequence[int]) -> None:
         """Make a prefix the next to go, from its end back to where it is held or another branches off."""
@@ -123,21 +99,32 @@ class BlockPool:
     def forget(self) -> None:
         """Drop the prefix cache."""
         self._free += [*self._cold, *self._warm]
-        keys = list(self._by_key)
-        for table in (self._cold, self._warm, self._by_key, self._keys, self._parents, self._children):
-            table.clear()
-        for key in keys:
-            self._tell(key)
+        self._cold.clear()
+        self._warm.clear()
+        for block in list(self._keys):
+            self._uncache(block)
+
+    def take_changes(self) -> set[bytes]:
+        """The keys that have come or gone since the last call."""
+        changed = self._changed
+        self._changed = set()
+        return changed
 
     def _evict(self) -> int:
         block, _ = (self._cold or self._warm).popitem(last=False)
-        key, parent = self._keys.pop(block), self._parents.pop(block)
-        del self._by_key[key]
-        if left := self._children.pop(parent) - 1:
-            self._children[parent] = left
-        self._tell(key)
+        self._uncache(block)
         return block
 
-    def _tell(self, key: bytes) -> None:
-        for watcher in self.watchers:
-            watcher(key)
+    def _uncache(self, block: int) -> None:
+        key = self._keys.pop(block)
+        del self._by_key[key]
+        parent = self._parents.pop(block)
+        self._children[parent] -= 1
+        if not self._children[parent]:
+            del self._children[parent]
+        self._evictions[block] += 1
+        self._note_change(key)
+
+    def _note_change(self, key: bytes) -> None:
+        """A key that comes and goes has not changed. So the set stays small even if nobody takes it."""
+        self._changed ^= {key}

@@ -1,0 +1,77 @@
+"""One rank's memory for the KV cache: how many blocks fit, the pool on the device, and the swap space on the host."""
+
+from collections.abc import Callable
+
+from batonserve.engine.plan import Plan
+from batonserve.errors import BatonError
+from batonserve.kernels.backend import Backend
+from batonserve.kernels.batch import LayerCache
+from batonserve.kernels.blocks import Pairs
+from batonserve.kernels.tensor import Tensor, nbytes
+from batonserve.messages import PoolLayout
+
+GIB = 2**30
+_UNTRACKED_GPU_BYTES = 3 * GIB // 2
+"""Left aside for the CUDA context, compiled kernels and graphs, which the framework does not count."""
+
+
+class CacheMemory:
+    def __init__(
+        self, plan: Plan, backend: Backend, blocks: int, allocate: Callable[[PoolLayout], Tensor] | None
+    ) -> None:
+        """`allocate` provides the pool's memory, where peers must be able to read it."""
+        self._backend = backend
+        layout = plan.cache_layout
+        dtype = plan.dimensions.kv_dtype
+        self.blocks = blocks
+        pool = PoolLayout(layout.depth, blocks, nbytes(plan.block_shape, dtype))
+        memory = allocate(pool) if allocate else backend.empty((pool.nbytes,), "uint8")
+        self.pool = memory.view((layout.depth, blocks, *plan.block_shape), dtype)
+        self.layers = [LayerCache(self.pool[place.level], place.group) for place in layout.places]
+        swap_bytes = int(plan.settings.swap_space * GIB) if plan.settings.enable_prefix_caching else 0
+        self.swap_slots = swap_bytes // block_bytes(plan)
+        if self.swap_slots:
+            shape = layout.depth, self.swap_slots, *plan.block_shape
+            self._swap_space = backend.host_memory(nbytes(shape, dtype)).view(shape, dtype)
+
+    def swap(self, saving: bool, pairs: Pairs) -> None:
+        """Copy blocks to the swap space or back, and wait."""
+        if saving:
+            self._backend.copy_blocks_aside(self._swap_space, self.pool, pairs)
+        else:
+            self._backend.copy_blocks_aside(self.pool, self._swap_space, pairs)
+
+
+def block_bytes(plan: Plan) -> int:
+    """Through the pool's whole depth."""
+    return plan.cache_layout.depth * nbytes(plan.block_shape, plan.dimensions.kv_dtype)
+
+
+def count_blocks(plan: Plan, backend: Backend, card_share: float) -> int:
+    return _count_on_gpu(plan, backend, card_share) if plan.gpus else _count_on_cpu(plan)
+
+
+def _count_on_cpu(plan: Plan) -> int:
+    if plan.blocks_override:
+        return plan.blocks_override
+    if plan.settings.cpu_cache_gib is None:
+        return max(2 * GIB // block_bytes(plan), plan.context_blocks)
+    blocks = int(plan.settings.cpu_cache_gib * GIB) // block_bytes(plan)
+    plan.check_pool(blocks, "--cpu-cache-gib")
+    return blocks
+
+
+def _count_on_gpu(plan: Plan, backend: Backend, card_share: float) -> int:
+    """Workers that share a card start together, so each counts its own memory and not what is free."""
+    allowed = int(backend.card().memory * plan.settings.gpu_memory_utilization * card_share)
+    left = allowed - backend.memory_in_use() - _UNTRACKED_GPU_BYTES
+    blocks = plan.blocks_override or left // block_bytes(plan)
+    plan.check_pool(blocks, "--gpu-memory-utilization")
+    needed = blocks * block_bytes(plan)
+    free = backend.memory_free()
+    if needed > free:
+        raise BatonError(
+            f"The KV cache needs {needed / GIB:.1f} GiB, and the GPU has {free / GIB:.1f} free. "
+            "Lower --gpu-memory-utilization, or stop what else is using the card."
+        )
+    return blocks

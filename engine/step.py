@@ -1,0 +1,42 @@
+"""What one step of the model computes."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from batonserve.engine.sequence import GeneratingSequence, Sequence
+
+
+class LogitsRow(NamedTuple):
+    """A row whose logits are wanted."""
+
+    sequence: GeneratingSequence
+    chunk: int
+    """Which of the step's chunks it is in."""
+    position: int
+
+
+@dataclass(slots=True)
+class Step:
+    """Chunk `i` is `counts[i]` tokens of `sequences[i]`, from position `starts[i]`. Those of one token come first."""
+
+    sequences: list[Sequence] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    """As `Batch.tokens`."""
+    drawing: list[LogitsRow] = field(default_factory=list)
+    """The rows that draw the next token."""
+    scoring: list[LogitsRow] = field(default_factory=list)
+    """The rows that score the known token after them."""
+    guesses: dict[int, int] = field(default_factory=dict)
+    """The drafted tokens, by their places among the drawing. Each follows the row of its sequence's token before."""
+
+    def add_chunk(self, sequence: Sequence, start: int, tokens: list[int]) -> None:
+        self.sequences.append(sequence)
+        self.starts.append(start)
+        self.counts.append(len(tokens))
+        self.tokens += tokens
+
+    def draw_after_chunk(self, sequence: GeneratingSequence) -> None:
+        """From the last row of the chunk that was added last."""
+        self.drawing.append(LogitsRow(sequence, len(self.starts) - 1, self.starts[-1] + self.counts[-1] - 1))

@@ -1,0 +1,27 @@
+"""Schedulers and sequences with no engine around them."""
+
+from batonserve.engine.cache.layout import CacheLayout
+from batonserve.engine.cache.manager import KVCacheManager
+from batonserve.engine.sampler_state import Sampling
+from batonserve.engine.scheduler import Scheduler
+from batonserve.engine.sequence import GeneratingSequence, KVSequence
+from batonserve.models.cache_spec import FULL, CacheSpec
+
+
+def generating(id, tokens, limit, stop_tokens=(), **fields):
+    sampling = Sampling(b"draw", frozenset(stop_tokens))
+    return GeneratingSequence(id, tokens, limit, prompt_length=len(tokens), sampling=sampling, **fields)
+
+
+def kv_only(id, tokens):
+    return KVSequence(id, tokens, len(tokens) + 1)
+
+
+def scheduler_of(blocks, block_size, rows, seats, root=None):
+    return Scheduler(KVCacheManager(CacheLayout(block_size), blocks, root), rows, seats)
+
+
+def random_layers(pick, context):
+    """Full, windowed or mixed, in one cache group or several, with padding or without."""
+    near, far = (CacheSpec(pick.randint(1, max(context // part, 1))) for part in (8, 2))
+    return pick.choice([[FULL] * 2, [near] * 2, [near, FULL] * 2, [near, near, FULL, near, FULL], [near, far, FULL]])
