@@ -18,7 +18,7 @@ from batonserve.cluster.follower import start_engine
 from batonserve.engine.assembly import load_kernels
 from batonserve.engine.logprobs import unpack, unpack_prompt
 from batonserve.engine.plan import make_plan
-from batonserve.errors import RequestError
+from batonserve.errors import BatonError, RequestError
 from batonserve.messages import Adapter, Output
 from batonserve.models.peft import identify
 from batonserve.router.answer import Answer, Delta, Finish, best
@@ -79,6 +79,7 @@ class LLM:
         self._engine = start_engine(first, load_kernels(first))
         weakref.finalize(self, self._engine.rank.crew.close)
         self._running = threading.Lock()
+        self._weights_are_whole = True
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's own, which a call without `sampling_params` uses."""
@@ -87,10 +88,12 @@ class LLM:
     def update_weights(self, folder: str | os.PathLike[str]) -> None:
         """Load another checkpoint of the same shape in place, and drop the prefix cache."""
         rank = self._engine.rank
-        rank.check(str(folder))
         with self._running:
+            rank.check(str(folder))
+            self._weights_are_whole = False
             rank.load(str(folder))
             self._engine.adopt(rank.fingerprint())
+            self._weights_are_whole = True
 
     def generate(
         self,
@@ -164,6 +167,8 @@ class LLM:
             progress if show else contextlib.nullcontext(),
             contextlib.closing(self._engine.run(sequences)) as outputs,
         ):
+            if not self._weights_are_whole:
+                raise BatonError("The last update_weights stopped part of the way. Call it again before generating.")
             for output in outputs:
                 if joined[index := int(output.attempt)].finish:  # a step can give several tokens
                     continue

@@ -12,7 +12,7 @@ from stations import follower_thread, in_thread, until
 from stewards import ingress
 from tiny import alone, engine_for, essence, plan_for, prompt, record
 
-from batonserve import BatonError
+from batonserve import LLM, BatonError, SamplingParams
 from batonserve.cluster.gang import Gang
 from batonserve.cluster.lockstep import Lockstep
 from batonserve.cluster.muster import attend, gather
@@ -20,6 +20,7 @@ from batonserve.engine import rank as rank_module
 from batonserve.engine.assembly import build_engine, load_kernels, open_model
 from batonserve.errors import RequestError
 from batonserve.messages import Reload, StartFailure
+from batonserve.models.decoder import Decoder
 from batonserve.router import fleet as fleet_module
 from batonserve.router.goal import read_chosen_weights
 from batonserve.router.redis_registry import RedisRegistry
@@ -86,6 +87,24 @@ def test_files_that_change_while_they_load_are_refused(folder, models):
     for load in (lambda: build_engine(plan, opened=opened), lambda: engine.rank.load(str(folder))):
         with pytest.raises(BatonError, match="changed while it was being loaded"):
             load()
+
+
+def test_an_update_that_stops_part_of_the_way_must_be_repeated(folder, models, monkeypatch):
+    def overwrite_and_load(self, weights):
+        overwrite(folder, models[0])
+        load(self, weights)
+
+    greedy = SamplingParams(temperature=0, max_tokens=4)
+    llm = LLM(models[1], max_model_len=256)
+    before = llm.generate([prompt(20)], greedy, use_tqdm=False)
+    load = Decoder.load
+    with monkeypatch.context() as patched, pytest.raises(BatonError, match="changed while it was being loaded"):
+        patched.setattr(Decoder, "load", overwrite_and_load)
+        llm.update_weights(folder)
+    with pytest.raises(BatonError, match="stopped part of the way"):
+        llm.generate([prompt(20)], greedy, use_tqdm=False)
+    llm.update_weights(models[1])
+    assert llm.generate([prompt(20)], greedy, use_tqdm=False)[0].outputs == before[0].outputs
 
 
 @pytest.mark.parametrize("kind", ["tensor_parallel_size", "data_parallel_size"])
