@@ -5,6 +5,7 @@ from typing import Any
 
 from batonserve.cluster.application import build_application
 from batonserve.cluster.blueprint import Blueprint, RegistryAddress
+from batonserve.cluster.topic import deployed_topic
 from batonserve.engine.plan import Plan
 from batonserve.errors import BatonError
 from batonserve.router.roles import Capacity
@@ -19,9 +20,7 @@ def application(args: dict[str, Any]) -> Any:
         raise BatonError("Set device to cuda or cpu. The head cannot tell what the workers' nodes have.")
     if not (settings.redis and settings.cluster_secret):
         raise BatonError("A cluster of several nodes needs $BATON_REDIS and $BATON_CLUSTER_SECRET, or those settings.")
-    registry = RegistryAddress(
-        settings.redis, settings.scheduler_topic or "baton", settings.scheduler_ttl, lasting=True
-    )
+    registry = RegistryAddress(settings.redis, deployed_topic(settings), settings.scheduler_ttl, lasting=True)
     resources = {"num_gpus": 1.0} if settings.device == "cuda" else {"num_cpus": float(settings.cpu_threads or 1)}
     blueprint = Blueprint(settings, registry, resources, Capacity())
     return build_application(blueprint, _for_any_node(blueprint.plan_here(weights=False)), awaited=False)
