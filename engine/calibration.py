@@ -33,9 +33,9 @@ class _Watching:
         self._see(x, weight, None)
         self._kernels.linear(x, weight, out)
 
-    def gated_linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
+    def gated_linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor, gelu: bool = False) -> None:
         self._see(x, weight, None)
-        self._kernels.gated_linear(x, weight, scratch, out)
+        self._kernels.gated_linear(x, weight, scratch, out, gelu)
 
     def grouped_linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor) -> None:
         self._see(x, weight, groups if len(x.shape) == 3 else None)

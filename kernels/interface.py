@@ -147,10 +147,10 @@ class Kernels(ABC):
     def add_low_rank(self, x: Tensor, weights: LowRank, groups: Groups, out: Tensor) -> None:
         """`out += x @ down.T @ up.T` for the rows in each slot's group, with its factors. Others are left alone."""
 
-    def gated_linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
+    def gated_linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor, gelu: bool = False) -> None:
         """`linear`, then `swiglu`. A set may fuse them, if the bits stay the same."""
         self.linear(x, weight, scratch)
-        self.swiglu(scratch, out)
+        self.swiglu(scratch, out, gelu)
 
     @abstractmethod
     def route(

@@ -39,7 +39,8 @@ class Architecture:
     def describe(self, raw: Json, base: BaseConfig) -> ModelConfig:
         name = base.architecture
         rope = read_rope(raw)
-        given = {"rope": rope, "max_length": rope.context_length(base.max_length)} | self.features(raw)
+        given: Json = {"rope": rope, "max_length": rope.context_length(base.max_length)}
+        given |= self.features(raw)
         of_base = {part.name: given.pop(part.name) for part in fields(BaseConfig) if part.name in given}
         if unknown := given.keys() - {part.name for part in fields(Features)}:
             raise BatonError(f"The architecture {name} gives the feature {min(unknown)!r}, which is not known.")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from batonserve.errors import BatonError
+from batonserve.models.config_json import FULL_ATTENTION, SLIDING_ATTENTION, Json
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Rope:
         return positions
 
 
-def read_rope(raw: dict[str, Any]) -> Rope:
+def read_rope(raw: Json) -> Rope:
     """Take `rope_scaling` with a top-level `rope_theta`, as older configs have it, or `rope_parameters`."""
     given = _of_all_layers(raw.get("rope_parameters") or {}, raw.get("layer_types")) | (raw.get("rope_scaling") or {})
     options = {key: value for key, value in given.items() if value is not None}
@@ -53,6 +54,24 @@ def read_rope(raw: dict[str, Any]) -> Rope:
     return rope
 
 
+def read_ropes_by_type(raw: Json, sliding_theta: str) -> dict[str, Rope]:
+    """For a family whose full and sliding layers differ.
+
+    A config that does not list both gives its scaling to the full layers, and the others' base under `sliding_theta`.
+    """
+    by_type = raw.get("rope_parameters") or {}
+    if not any(isinstance(value, dict) for value in by_type.values()):
+        raw = raw | {"rope_theta": by_type.get("rope_theta", raw["rope_theta"])}
+        by_type = {FULL_ATTENTION: by_type}
+    full = {"rope_parameters": by_type.get(FULL_ATTENTION)}
+    sliding = {
+        "rope_parameters": by_type.get(SLIDING_ATTENTION),
+        "rope_scaling": None,
+        "rope_theta": raw[sliding_theta],
+    }
+    return {FULL_ATTENTION: read_rope(raw | full), SLIDING_ATTENTION: read_rope(raw | sliding)}
+
+
 def _of_all_layers(parameters: dict[str, Any], layer_types: list[str] | None) -> dict[str, Any]:
     """`rope_parameters` may have an entry for each type of layer, which must then be alike."""
     if not any(isinstance(value, dict) for value in parameters.values()):
@@ -63,8 +82,10 @@ def _of_all_layers(parameters: dict[str, Any], layer_types: list[str] | None) ->
     return dict(first)
 
 
-def rotations(rope: Rope, head_size: int, length: int) -> np.ndarray:
+def rotations(rope: Rope | None, head_size: int, length: int) -> np.ndarray:
     """For each position, [cosines | sines]. Angles are rounded to float32, as they were in training."""
+    if rope is None:
+        return np.tile(np.repeat(np.array([1, 0], np.float32), head_size // 2), (length, 1))
     plain = rope.theta ** -(np.arange(0, head_size, 2) / head_size)
     frequencies, gain = _SCALINGS[rope.kind](rope, plain)
     angles = np.outer(np.arange(length, dtype=np.float32), frequencies.astype(np.float32)).astype(np.float64)

@@ -44,5 +44,8 @@ SHAPES = {
     "ernie-4.5-21b-a3b": _shape(
         "Ernie4_5_MoeForCausalLM", (28, 2560, 20, 4, 12288, 103424), 131072, 5e5, **_ERNIE_EXPERTS
     ),
+    "gemma-3-12b": _shape(
+        "Gemma3ForCausalLM", (48, 3840, 16, 8, 15360, 262208), 131072, 1e6, head_dim=256, sliding_window=1024
+    ),
     "toy": _shape("Qwen3ForCausalLM", (2, 128, 2, 1, 256, 1024), 4096, 1e6),  # for trying a cluster, not a model
 }

@@ -54,12 +54,29 @@ MIXTURES = {
     "granite-moe": ("GraniteMoe", {"num_local_experts": 5, "num_experts_per_tok": 2, **_FACTORS}),
 }
 _CAPS = {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 40}
+_WINDOWED = {"num_hidden_layers": 3, "sliding_window": 21}
+_WINDOWED |= {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+_LINEAR = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e3}
+_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+
+
+def _ropes(full):
+    sliding = {"rope_type": "default", "rope_theta": 1e4}
+    return {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
+
+
+# A row here is tested against transformers, and for exactness through the cache, the split, a resume and two ranks.
 OTHERS = {
     "mistral": ("Mistral", {"sliding_window": 21}),
     "mixtral": ("Mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "gemma2": ("Gemma2", {"sliding_window": 21, **_CAPS}),
     "qwen2-moe": ("Qwen2Moe", {"num_experts": 6, "shared_expert_intermediate_size": 88, **_INNER}),
     "cohere": ("Cohere", {"logit_scale": 0.4}),
+    "gemma3": ("Gemma3Text", {"query_pre_attn_scalar": 40, **_WINDOWED, **_ropes(_LINEAR)}),
+    "smollm3": ("SmolLM3", {"no_rope_layer_interval": 2, "pad_token_id": 0}),
+    "olmo2": ("Olmo2", {}),
+    "olmo3": ("Olmo3", _WINDOWED | _ropes(_YARN)),
+    "granite": ("Granite", _FACTORS),
 }
 
 

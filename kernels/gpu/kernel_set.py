@@ -89,8 +89,10 @@ class TritonKernels(Kernels):
         else:
             self.backend.matmul(x, weight.data, out)
 
-    def gated_linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
-        if weight.packing:
+    def gated_linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor, gelu: bool = False) -> None:
+        if gelu:  # the products fuse SiLU alone
+            super().gated_linear(x, weight, scratch, out, gelu)
+        elif weight.packing:
             self.packed.linear(x, weight, None, out)
         elif tile := self.products.choose(x, weight, gated=True):
             self.products.run_fitted(x, weight, out, tile)

@@ -24,4 +24,5 @@ def _dense(raw: Json) -> Json:
     return biases(raw) | {"scales": scales}
 
 
+GRANITE = Architecture(_dense, _DEFAULTS)
 GRANITE_MOE = Architecture(lambda raw: _dense(raw) | {"experts": mixtral_experts(raw)}, _DEFAULTS)

@@ -4,7 +4,22 @@ from importlib.metadata import entry_points
 
 from batonserve.errors import BatonError
 from batonserve.models.architectures import Architecture, Family
-from batonserve.models.families import cohere, ernie, ernie_vl, gemma2, granite, llama, mistral, qwen2, qwen3, smolvlm
+from batonserve.models.families import (
+    cohere,
+    ernie,
+    ernie_vl,
+    gemma2,
+    gemma3,
+    granite,
+    llama,
+    mistral,
+    olmo2,
+    olmo3,
+    qwen2,
+    qwen3,
+    smollm3,
+    smolvlm,
+)
 
 ENTRY_POINTS = "batonserve.architectures"
 
@@ -13,6 +28,8 @@ FAMILIES: dict[str, Architecture | Family] = {
     "MistralForCausalLM": mistral.MISTRAL,
     "MixtralForCausalLM": mistral.MIXTRAL,
     "Gemma2ForCausalLM": gemma2.GEMMA2,
+    "Gemma3ForCausalLM": gemma3.GEMMA3,
+    "Gemma3ForConditionalGeneration": gemma3.GEMMA3,
     "CohereForCausalLM": cohere.COHERE,
     "Qwen2ForCausalLM": qwen2.QWEN2,
     "Qwen2MoeForCausalLM": qwen2.QWEN2_MOE,
@@ -21,7 +38,11 @@ FAMILIES: dict[str, Architecture | Family] = {
     "Ernie4_5ForCausalLM": ernie.ERNIE,
     "Ernie4_5_ForCausalLM": ernie.ERNIE,
     "Ernie4_5_MoeForCausalLM": ernie.ERNIE_MOE,
+    "GraniteForCausalLM": granite.GRANITE,
     "GraniteMoeForCausalLM": granite.GRANITE_MOE,
+    "SmolLM3ForCausalLM": smollm3.SMOLLM3,
+    "Olmo2ForCausalLM": olmo2.OLMO2,
+    "Olmo3ForCausalLM": olmo3.OLMO3,
     "Idefics3ForConditionalGeneration": smolvlm.SMOLVLM,
     "SmolVLMForConditionalGeneration": smolvlm.SMOLVLM,
     "Ernie4_5_VLMoeForConditionalGeneration": ernie_vl.ERNIE_VL,

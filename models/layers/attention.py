@@ -10,7 +10,7 @@ from batonserve.models.cache_spec import CacheSpec
 from batonserve.models.layers.context import Context, Rows, Workspace
 from batonserve.models.layers.interface import LoadedMixer, Mixer
 from batonserve.models.layers.linear import Linear
-from batonserve.models.layers.qk_norm import HeadNorm, LoadedHeadNorm
+from batonserve.models.layers.qk_norm import HeadNorm, LoadedQKNorm, ProjectionNorm
 from batonserve.models.marks import RowInput
 from batonserve.models.rope import Rope, rotations
 from batonserve.models.shard import Shard
@@ -20,13 +20,14 @@ from batonserve.models.traits import Heads
 @dataclass(frozen=True)
 class Attention(Mixer):
     heads: Heads
-    rope: Rope
+    rope: Rope | None
+    """None for a layer without positions (NoPE)."""
     _: KW_ONLY
     interleaved_rope: bool = False
     """A head's neighbouring values turn together, and not its two halves."""
     rope_axes: tuple[int, ...] = ()
     """For a RoPE over time (0), height (1) and width (2): the axis of each pair in a head."""
-    qk_norm: HeadNorm | None = None
+    qk_norm: HeadNorm | ProjectionNorm | None = None
     window: int = 0
     """The keys that a token sees, or 0 for all."""
     score_scale: float = 1.0
@@ -84,7 +85,7 @@ class LoadedAttention(LoadedMixer):
         self._ranks = workspace.ranks
         self._qkv_proj = qkv.load(context)
         self._qk_norm = (
-            attention.qk_norm.load(context, heads, attention.head_order) if attention.qk_norm else LoadedHeadNorm()
+            attention.qk_norm.load(context, heads, attention.head_order) if attention.qk_norm else LoadedQKNorm()
         )
         self._o_proj = output.load(context)
         self._rotations = _rotation_table(attention, workspace)

@@ -57,9 +57,9 @@ class LoadedLinear:
     def gated(self, x: Tensor, scratch: Tensor, out: Tensor, gelu: bool) -> None:
         """Of a matrix that is [gate | up]: `activation(gate) * up`, whole on every rank."""
         ours = self._ranks.part(out)
-        if self._adapters or gelu:
+        if self._adapters:
             self.local(x, scratch)
             self._kernels.swiglu(scratch, ours, gelu)
         else:
-            self._kernels.gated_linear(x, self.matrix, scratch, ours)
+            self._kernels.gated_linear(x, self.matrix, scratch, ours, gelu)
         self._ranks.join(out)

@@ -1,9 +1,13 @@
-"""Sliding windows, caps, other norms and gated experts keep exactness."""
+"""Every family in the table keeps exactness, whatever its windows, norms and experts."""
 
 import pytest
-from tiny import DEVICES, OTHERS, alone, engine_for, generate, prompt, record
+from stations import follower_thread
+from tiny import DEVICES, OTHERS, alone, engine_for, generate, plan_for, prompt, record
 from wire import Wire
 
+from batonserve.cluster.gang import Gang
+from batonserve.cluster.muster import gather
+from batonserve.engine.assembly import build_engine, load_kernels
 from batonserve.messages import Record
 
 RECORDS = [record(prompt(length), 20, seed) for seed, length in enumerate((1, 15, 47, 100))]
@@ -12,6 +16,7 @@ RECORDS = [record(prompt(length), 20, seed) for seed, length in enumerate((1, 15
 @pytest.mark.parametrize("device", [DEVICES[0], DEVICES[2]])
 @pytest.mark.parametrize("name", OTHERS)
 def test_in_a_crowd_through_the_split_new_and_resumed(checkpoints, name, device):
+    """The crowd finds a prompt in the cache. A resumed record is what a failover gives to another worker."""
     folder = checkpoints.mixture(name)
     expected = alone(engine := engine_for(folder, pipelined=False, **device), RECORDS)
     resumed = [
@@ -19,10 +24,37 @@ def test_in_a_crowd_through_the_split_new_and_resumed(checkpoints, name, device)
         for each, answer in zip(RECORDS, expected, strict=True)
     ]
     expected += [answer[9:] for answer in expected]
+    computed = engine.scheduler.prefill_tokens
     assert generate(engine, RECORDS + resumed) == expected
+    assert engine.scheduler.prefill_tokens - computed < sum(len(each.tokens) for each in RECORDS + resumed) - 90
     wire = Wire(folder, max_num_batched_tokens=19, enable_prefix_caching=False, **device)
     for index, request in enumerate(RECORDS + resumed):
         wire.send(str(index), request)
     wire.settle()
     assert [wire.answers[str(index)] for index in range(8)] == expected
     assert wire.clean() and not wire.decode.report().prefill_tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "settings"),
+    [
+        *(pytest.param(name, 2, {}, marks=() if name in ("gemma3", "olmo3") else pytest.mark.slow) for name in OTHERS),
+        pytest.param(
+            "olmo2", 4, {"dtype": "bfloat16", "quantization": "wint8"}, marks=pytest.mark.slow, id="few KV heads"
+        ),
+    ],
+)
+def test_several_ranks_give_the_bits_of_one(checkpoints, name, ranks, settings):
+    folder = checkpoints.mixture(name)
+    plan = plan_for(folder, backend="torch", tensor_parallel_size=ranks, max_num_batched_tokens=30, **settings)
+    first = plan.for_rank("decode", 0)
+    kernels = load_kernels(first)
+
+    def spawn(invitation):
+        return follower_thread(plan.for_rank("decode", invitation.rank), invitation, False)
+
+    gang = Gang(gather(first, kernels.backend, "127.0.0.1", spawn))
+    engine = build_engine(first, kernels, pipelined=False, crew=gang)
+    records = [record(prompt(length), 4, seed) for seed, length in enumerate((1, 47))]
+    assert generate(engine, records) == alone(engine_for(folder, **settings), records)
+    gang.close()

@@ -59,7 +59,7 @@ def test_cpu_logits(checkpoints, name):
         "qwen3",
         "ernie-biased",
         "ernie-moe",
-        *(pytest.param(n, marks=pytest.mark.slow) for n in ("gemma2", "cohere", "qwen2-moe")),
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("gemma2", "cohere", "qwen2-moe", "olmo3")),
     ],
 )
 def test_triton_logits_across_short_segments(checkpoints, name):

@@ -37,7 +37,7 @@ MODELS = {
     "qwen3-yarn": ("Qwen3", {"rope_parameters": YARN, "head_dim": 128}),
     "ernie": ("Ernie4_5", {"head_dim": 128, "num_key_value_heads": 1}),
     **MIXTURES,
-    **OTHERS,
+    **{name: OTHERS[name] for name in ("mistral", "mixtral", "qwen2-moe", "cohere")},
     "gemma2": ("Gemma2", OTHERS["gemma2"][1] | {"query_pre_attn_scalar": 64}),
 }
 WIDE = {"hidden_size": 256, "intermediate_size": 256}

@@ -18,6 +18,7 @@ CASES = {
     "every-matrix": (("Qwen3", {}), {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}),
     "patterns": (("Ernie4_5", {}), {"r": 4, "target_modules": ["q_proj", "v_proj"], **PATTERNS}),
     "one-layer": (OTHERS["gemma2"], {"use_rslora": True, "target_modules": ["up_proj"], "layers_to_transform": [1]}),
+    "olmo": (OTHERS["olmo3"], {"target_modules": "all-linear"}),
     "experts": (OTHERS["mixtral"], {"target_modules": ATTENTION}),
 }
 UP = "base_model.model.model.layers.0.mlp.up_proj.lora_B.weight"
