@@ -7,9 +7,9 @@ import numpy as np
 
 from batonserve.messages import Adapter
 from batonserve.models.adapters import adaptable_shapes
-from batonserve.models.checkpoint import write_safetensors
 from batonserve.models.config import ModelConfig
-from batonserve.models.peft import CONFIG, WEIGHTS, identify
+from batonserve.models.loading.checkpoint import write_safetensors
+from batonserve.models.loading.peft import CONFIG, WEIGHTS, identify
 
 
 def write_adapter(folder: Path, config: ModelConfig, rank: int, seed: int, strength: float = 0.1) -> Adapter:

@@ -21,9 +21,9 @@ from batonserve.kernels.tensor import Tensor, nbytes
 from batonserve.kernels.torch_backend import as_torch
 from batonserve.models.decoder import Decoder
 from batonserve.models.layers.experts import ExpertLayer, Mixture
+from batonserve.models.loading.weights import DummyWeights
 from batonserve.models.shard import Ranks, Shard
 from batonserve.models.traits import Experts
-from batonserve.models.weights import DummyWeights
 
 ROWS, SEQUENCES, CONTEXT = (1, 64, 4096), (1, 64), 1024
 _LAYERS = 4

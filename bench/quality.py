@@ -18,7 +18,7 @@ from batonserve.engine.reading import read_logits, read_windows
 from batonserve.errors import BatonError
 from batonserve.kernels.tensor import convert
 from batonserve.messages import Record
-from batonserve.models.quantized.formats import FORMATS
+from batonserve.models.loading.quantized.formats import FORMATS
 from batonserve.sampling_params import SamplingParams
 from batonserve.settings import make_settings
 

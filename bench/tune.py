@@ -18,7 +18,7 @@ from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.gpu.tiles import Choice, Tile
 from batonserve.kernels.interface import Matrix
 from batonserve.models.decoder import Decoder
-from batonserve.models.weights import DummyWeights
+from batonserve.models.loading.weights import DummyWeights
 
 ROWS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 8192)
 _FINALISTS = 3

@@ -21,7 +21,7 @@ from batonserve.kernels.gpu.tiles import Choice, Tile, product_name
 from batonserve.kernels.interface import Matrix
 from batonserve.kernels.packing import SPAN, Scheme
 from batonserve.kernels.tensor import Tensor
-from batonserve.models.quantized.rounding import quantize
+from batonserve.models.loading.quantized.rounding import quantize
 from batonserve.models.traits import Experts
 
 ROWS = (2, 8, 16, 32, 64, 128, 256, 512, 2048, 8192)

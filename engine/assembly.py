@@ -83,7 +83,7 @@ def build_engine(
     root = root_key(fingerprint_digest(fingerprint)) if plan.settings.enable_prefix_caching else None
     cache = KVCacheManager(rank.cache_layout, rank.memory.blocks, root, rank.memory.swap_slots)
     swap = SwapSpace(cache, rank.swap, wake) if rank.memory.swap_slots else None
-    supplier = Supplier(plan, rank, kernels.backend, wake) if rank.runner.model.marks else None
+    supplier = Supplier(plan, rank, kernels.backend, wake) if rank.runner.model.row_metadata else None
     scheduler = Scheduler(cache, dimensions.max_rows, dimensions.max_seqs, supplier.reach if supplier else whole_reach)
     speculator = _speculator(plan, scheduler, rank, draft_rank, kernels)
     return Engine(scheduler, rank, kernels, fingerprint, Grammars(plan.source), pipelined, swap, speculator, supplier)

@@ -14,8 +14,8 @@ from batonserve.errors import BatonError
 from batonserve.kernels.experts import Groups
 from batonserve.kernels.interface import Kernels, Matrix
 from batonserve.kernels.tensor import Tensor, convert
-from batonserve.models.quantized.formats import FORMATS
-from batonserve.models.quantized.writing import Inputs, Products, write_checkpoint
+from batonserve.models.loading.quantized.formats import FORMATS
+from batonserve.models.loading.quantized.writing import Inputs, Products, write_checkpoint
 from batonserve.settings import Settings
 
 

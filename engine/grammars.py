@@ -5,8 +5,8 @@ import threading
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from batonserve.errors import RequestError
-from batonserve.models.source import ModelSource
-from batonserve.models.tokenizer_files import tokenizer_json
+from batonserve.models.loading.source import ModelSource
+from batonserve.models.loading.tokenizer_files import tokenizer_json
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 # Sets of tokens that a mask can take whole. llguidance's own are too coarse for a string that nears its maxLength.

@@ -11,11 +11,11 @@ from batonserve.errors import BatonError
 from batonserve.kernels.interface import Kernels
 from batonserve.messages import differing_fields
 from batonserve.models.config_json import read_json
-from batonserve.models.gguf.folder import INDEX
 from batonserve.models.identity import config_identity
 from batonserve.models.loading.checkpoint_weights import CheckpointWeights
 from batonserve.models.loading.config_reader import read_config
-from batonserve.models.weights import DummyWeights, Weights
+from batonserve.models.loading.gguf.folder import INDEX
+from batonserve.models.loading.weights import DummyWeights, Weights
 
 Stamps = dict[Path, tuple[int, ...]]
 """For each file, what any write to it changes."""

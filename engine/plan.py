@@ -14,13 +14,13 @@ from batonserve.kernels.tensor import DType
 from batonserve.messages import Adapter, Grain, Reload, Role
 from batonserve.models.cache_spec import FULL
 from batonserve.models.config import ModelConfig
-from batonserve.models.marks import RowInput
-from batonserve.models.peft import identify
-from batonserve.models.quantized.formats import FORMATS, Format
+from batonserve.models.loading.peft import identify
+from batonserve.models.loading.quantized.formats import FORMATS, Format
+from batonserve.models.loading.source import ModelSource, find_model
+from batonserve.models.loading.tokenizer_files import differing_token
 from batonserve.models.routes import RouteLayout
+from batonserve.models.row_metadata import RowInput
 from batonserve.models.shard import Shard
-from batonserve.models.source import ModelSource, find_model
-from batonserve.models.tokenizer_files import differing_token
 from batonserve.settings import ANY_MODEL, Settings, make_settings
 
 _KV_CODES: dict[str, DType] = {"fp8": "float8", "int8": "int8"}

@@ -19,7 +19,7 @@ from batonserve.messages import PoolLayout
 from batonserve.models.adapters import AdapterSlots
 from batonserve.models.decoder import Decoder
 from batonserve.models.identity import config_identity
-from batonserve.models.predictor import Predictor
+from batonserve.models.mtp_head import MTPHead
 from batonserve.models.routes import RouteReader
 from batonserve.models.shard import Ranks
 
@@ -54,13 +54,13 @@ class Rank:
         adapters = AdapterSlots(config, kernels, plan.shard, *room) if settings.adapts else None
         model = Decoder(config, kernels, self._weights, ranks, routes, plan.predicts, adapters)
         self.runner = Runner(model, kernels, pipelined, crew)
-        self.predictor = Runner(Predictor(model, self._weights), kernels, pipelined) if plan.predicts else None
+        self.mtp_head = Runner(MTPHead(model, self._weights), kernels, pipelined) if plan.predicts else None
         self.encoder = config.vision.encoder(kernels) if config.vision and not plan.shard.rank else None
         if self.encoder:
             self.encoder.load(self._weights)
         opened.check_unchanged()
         report("compiling kernels")
-        for part in (self.runner, self.predictor, self.encoder):
+        for part in (self.runner, self.mtp_head, self.encoder):
             if part:
                 part.warm_up()
 
@@ -75,8 +75,8 @@ class Rank:
         if capture:
             report("capturing graphs")
         self.runner.attach(memory.layers, self.cache_layout, capture)
-        if self.predictor:
-            self.predictor.attach(memory.layers[config.layers :], self.cache_layout, capture)
+        if self.mtp_head:
+            self.mtp_head.attach(memory.layers[config.layers :], self.cache_layout, capture)
 
     def fingerprint(self) -> dict[str, str]:
         """All that must match for another engine's KV to be of use. The number of ranks is not among it."""
@@ -93,7 +93,7 @@ class Rank:
 
     def share(self, kind: Input, number: int, values: Tensor | None = None) -> None:
         """Put the first rank's `values` where every rank's steps read them. `number` counts features, or is a slot."""
-        marks, adapters = self.runner.model.marks, self.runner.model.adapters
+        marks, adapters = self.runner.model.row_metadata, self.runner.model.adapters
         assert marks, "only a model with marks has further inputs"
         target = marks.features[:number] if kind == "features" else marks.words
         target = adapters.store[number] if adapters and kind == "adapter" else target
@@ -127,7 +127,7 @@ class Rank:
             opened.check_unchanged()
             weights = opened.weights
             weights.overwrite(self._weights)
-            for runner in filter(None, (self.runner, self.predictor)):
+            for runner in filter(None, (self.runner, self.mtp_head)):
                 runner.model.load(weights)
             if self.encoder:
                 self.encoder.load(weights)

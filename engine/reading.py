@@ -10,7 +10,7 @@ from batonserve.engine.plan import Plan
 from batonserve.engine.sequence import State
 from batonserve.errors import BatonError
 from batonserve.messages import Record
-from batonserve.models.tokenizer_files import tokenizer_json
+from batonserve.models.loading.tokenizer_files import tokenizer_json
 from batonserve.sampling_params import SamplingParams
 
 WINDOW, LEAST_TOKENS = 512, 128

@@ -1,1 +1,1 @@
-"""Architectures and checkpoint loading. Models hold weights and call kernels; they import no tensor framework."""
+"""Model families, their layers and their loading. They call kernels, and import no tensor framework."""

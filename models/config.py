@@ -12,8 +12,8 @@ from batonserve.models.layers.interface import Part
 from batonserve.models.layers.layer import Layer
 from batonserve.models.layers.moe import MixtureOfExperts
 from batonserve.models.layers.norm import RMSNorm
-from batonserve.models.marks import RowInput
-from batonserve.models.quantized.formats import Stored
+from batonserve.models.loading.quantized.formats import Stored
+from batonserve.models.row_metadata import RowInput
 from batonserve.models.traits import Experts, Heads
 from batonserve.models.vision.interface import Vision
 

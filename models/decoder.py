@@ -15,11 +15,11 @@ from batonserve.models.config import ModelConfig
 from batonserve.models.layers.context import Context, Workspace
 from batonserve.models.layers.layer import LoadedLayer
 from batonserve.models.layers.norm import LoadedNorm
-from batonserve.models.marks import Marks
-from batonserve.models.quantized.formats import EMBEDDING
+from batonserve.models.loading.quantized.formats import EMBEDDING
+from batonserve.models.loading.weights import Weights
 from batonserve.models.routes import RouteLayout
+from batonserve.models.row_metadata import RowMetadata
 from batonserve.models.shard import Ranks, Shard
-from batonserve.models.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,9 @@ class Decoder:
         self.config = config
         self.ranks = ranks or Ranks(kernels, Shard())
         self.adapters = adapters
-        self.marks = Marks(kernels, config.row_inputs, config.hidden) if adapters or config.vision else None
+        self.row_metadata = (
+            RowMetadata(kernels, config.row_inputs, config.hidden) if adapters or config.vision else None
+        )
         self._kernels = kernels
         self._routes = routes
         self._workspace = Workspace(
@@ -61,7 +63,7 @@ class Decoder:
             embedding_scale=config.embedding_scale,
             update_scale=config.update_scale,
             routes=routes,
-            row_metadata=self.marks,
+            row_metadata=self.row_metadata,
             adapters={name: (each, adapters.groups) for name, each in adapters.products.items()} if adapters else {},
         )
         self.load(weights)
@@ -142,8 +144,8 @@ class Decoder:
         rows = self._all_rows.first(len(batch.tokens), batch, caches)
         alone = self.ranks.shard.size == 1
         self._embed(batch, results, rows.residual)
-        if self.adapters and self.marks:
-            self._kernels.group(self.marks.slots[: len(batch.tokens)], self.adapters.groups)
+        if self.adapters and self.row_metadata:
+            self._kernels.group(self.row_metadata.slots[: len(batch.tokens)], self.adapters.groups)
         update = None
         for count, index in enumerate(indices, 1):
             layer = self._parameters.layers[index]
@@ -164,5 +166,5 @@ class Decoder:
     def _embed(self, batch: Batch, results: Tensor, out: Tensor) -> None:
         self._kernels.embed(batch, results, self._parameters.embedding, self.ranks.part(out))
         self.ranks.join(out)
-        if self.marks and self.config.vision:
-            self._kernels.overlay(self.marks.features, self.marks.feature_rows[: len(out)], out)
+        if self.row_metadata and self.config.vision:
+            self._kernels.overlay(self.row_metadata.features, self.row_metadata.feature_rows[: len(out)], out)

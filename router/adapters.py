@@ -13,7 +13,7 @@ from fastapi import FastAPI, Request, Response
 from batonserve.engine.plan import Plan
 from batonserve.errors import BatonError, RequestError
 from batonserve.messages import Adapter
-from batonserve.models.peft import identify
+from batonserve.models.loading.peft import identify
 from batonserve.router import rollout
 from batonserve.router.goal import Goal
 from batonserve.router.http import json_response, read_order

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from batonserve.errors import BatonError, RequestError
 from batonserve.models.config_json import read_json
-from batonserve.models.tokenizer_files import BYTES, FILES, has_tokenizer, load_tokenizer, stand_in_core
+from batonserve.models.loading.tokenizer_files import BYTES, FILES, has_tokenizer, load_tokenizer, stand_in_core
 from batonserve.router.control_tokens import ControlTokens
 
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"

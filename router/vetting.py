@@ -24,7 +24,7 @@ from llguidance import grammar_from
 from batonserve.children import start_module
 from batonserve.engine.grammars import Grammars, matcher_error
 from batonserve.errors import RequestError
-from batonserve.models.source import ModelSource, find_model
+from batonserve.models.loading.source import ModelSource, find_model
 
 CPU_SECONDS = 0.75
 _STACK_BYTES = 2**20

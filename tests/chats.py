@@ -10,8 +10,8 @@ import tokenizers
 import transformers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
-from batonserve.models.gguf.vocabulary import Vocabulary
-from batonserve.models.tokenizer_files import stand_in_core
+from batonserve.models.loading.gguf.vocabulary import Vocabulary
+from batonserve.models.loading.tokenizer_files import stand_in_core
 from batonserve.router.conversation import Conversation
 from batonserve.router.formats import TOOL_FORMATS
 from batonserve.router.images import Images

@@ -17,14 +17,14 @@ from batonserve.engine.step import Step
 from batonserve.kernels.batch import Batch
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor
-from batonserve.models.predictor import Predictor
+from batonserve.models.mtp_head import MTPHead
 
 
 class PredictingHead(Drafter):
     def __init__(self, rank: Rank, kernels: Kernels) -> None:
-        assert rank.predictor and isinstance(rank.predictor.model, Predictor)
-        self._runner = rank.predictor
-        self._model = rank.predictor.model
+        assert rank.mtp_head and isinstance(rank.mtp_head.model, MTPHead)
+        self._runner = rank.mtp_head
+        self._model = rank.mtp_head.model
         self._backend = kernels.backend
         self._cache = rank.memory.layers[rank.runner.model.config.layers]
         self._words = self._backend.zeros((kernels.dimensions.max_rows,), "int32")

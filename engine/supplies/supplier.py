@@ -1,4 +1,4 @@
-"""Tells the scheduler how far each sequence is supplied, and gives the device each step's marks."""
+"""Tells the scheduler how far each sequence is supplied, and gives the device each step's row metadata."""
 
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -18,8 +18,8 @@ from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.tensor import Tensor
 from batonserve.messages import Adapter
-from batonserve.models.marks import FEATURE_ROW, IMAGE_ROW, PLACES, SLOT, TEXT_ROW, RowInput
-from batonserve.models.peft import read_adapter
+from batonserve.models.loading.peft import read_adapter
+from batonserve.models.row_metadata import FEATURE_ROW, IMAGE_ROW, PLACES, SLOT, TEXT_ROW, RowInput
 
 Given = TypeVar("Given")
 
@@ -30,10 +30,10 @@ class Supplier:
     def __init__(self, plan: Plan, rank: Rank, backend: Backend, wake: Callable[[], None]) -> None:
         """`wake` is called from any thread when a file has been read."""
         model, vision, settings = rank.runner.model, plan.source.config.vision, plan.settings
-        assert model.marks, "a model without marks needs no supplies"
+        assert model.row_metadata, "a model without row metadata needs no supplies"
         self._wake = wake
         self._failures: dict[Sequence, str] = {}
-        self._plan, self._rank, self._blank = plan, rank, model.marks.blank
+        self._plan, self._rank, self._blank = plan, rank, model.row_metadata.blank
         self._row_inputs = plan.source.config.row_inputs
         self._threads = ThreadPoolExecutor(2, "supplies")
         self._pending: set[Future[np.ndarray]] = set()
@@ -81,19 +81,19 @@ class Supplier:
 
     def mark(self, step: Step) -> None:
         self._staging.reverse()
-        marks, rows = self._staging[0].array, len(step.tokens)
-        marks[:] = self._blank
+        metadata, rows = self._staging[0].array, len(step.tokens)
+        metadata[:] = self._blank
         if self.adapters:
-            marks[SLOT, :rows] = np.repeat([self.adapters.holders.get(s, -1) for s in step.sequences], step.counts)
+            metadata[SLOT, :rows] = np.repeat([self.adapters.holders.get(s, -1) for s in step.sequences], step.counts)
         firsts = np.cumsum(step.counts) - step.counts
-        if len(marks) > PLACES:
-            marks[TEXT_ROW, :rows] = np.arange(rows)
-            marks[PLACES:, :rows] = np.arange(rows) + np.repeat(step.starts - firsts, step.counts)
+        if len(metadata) > PLACES:
+            metadata[TEXT_ROW, :rows] = np.arange(rows)
+            metadata[PLACES:, :rows] = np.arange(rows) + np.repeat(step.starts - firsts, step.counts)
         features: list[np.ndarray] = []
         for sequence, start, count, first in zip(step.sequences, step.starts, step.counts, firsts, strict=True):
             if not (self.features and sequence.images):
                 continue
-            ours = marks[:, first : first + count]
+            ours = metadata[:, first : first + count]
             for places, values in self.features.rows(sequence, start, start + count):
                 ours[FEATURE_ROW, places] = sum(map(len, features)) + np.arange(len(places))
                 features.append(values)

@@ -11,8 +11,8 @@ from batonserve.models.layers.context import Context, Rows, Workspace
 from batonserve.models.layers.interface import LoadedMixer, Mixer
 from batonserve.models.layers.linear import Linear
 from batonserve.models.layers.qk_norm import HeadNorm, LoadedQKNorm, ProjectionNorm
-from batonserve.models.marks import RowInput
 from batonserve.models.rope import Rope, rotations
+from batonserve.models.row_metadata import RowInput
 from batonserve.models.shard import Shard
 from batonserve.models.traits import Heads
 

@@ -12,10 +12,10 @@ from batonserve.kernels.experts import Groups
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.low_rank import LowRank
 from batonserve.kernels.tensor import Tensor
-from batonserve.models.marks import Marks
+from batonserve.models.loading.weights import Weights
 from batonserve.models.routes import RouteLayout
+from batonserve.models.row_metadata import RowMetadata
 from batonserve.models.shard import Ranks
-from batonserve.models.weights import Weights
 
 Shared = TypeVar("Shared")
 
@@ -55,7 +55,7 @@ class Workspace:
     embedding_scale: float = 1.0
     update_scale: float = 1.0
     routes: RouteLayout | None = None
-    row_metadata: Marks | None = None
+    row_metadata: RowMetadata | None = None
     adapters: Mapping[str, tuple[LowRank, Groups]] = field(default_factory=dict)
     """By the name of a linear layer's first matrix."""
     _buffers: list[Buffer] = field(default_factory=list)

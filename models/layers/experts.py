@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from batonserve.kernels.experts import Groups
 from batonserve.kernels.interface import Kernels, Matrix
 from batonserve.kernels.tensor import Tensor
+from batonserve.models.loading.weights import Parts, Weights
 from batonserve.models.shard import Ranks, Shard
 from batonserve.models.traits import Experts
-from batonserve.models.weights import Parts, Weights
 
 
 @dataclass(frozen=True)

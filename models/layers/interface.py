@@ -13,7 +13,7 @@ from batonserve.kernels.tensor import Tensor
 from batonserve.models.cache_spec import CacheSpec
 from batonserve.models.layers.context import Buffer, Context, Rows
 from batonserve.models.layers.linear import Linear
-from batonserve.models.marks import RowInput
+from batonserve.models.row_metadata import RowInput
 from batonserve.models.shard import Shard
 
 

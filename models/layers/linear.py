@@ -6,7 +6,7 @@ import numpy as np
 
 from batonserve.kernels.tensor import Tensor
 from batonserve.models.layers.context import Context
-from batonserve.models.weights import Parts
+from batonserve.models.loading.weights import Parts
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from batonserve.kernels.tensor import Tensor
 from batonserve.models.layers.context import Context, Rows
 from batonserve.models.layers.experts import Mixture
 from batonserve.models.layers.interface import FeedForward, LoadedFeedForward
-from batonserve.models.marks import Marks, RowInput
+from batonserve.models.row_metadata import RowInput, RowMetadata
 from batonserve.models.traits import Experts
 
 
@@ -73,7 +73,7 @@ class LoadedExperts(LoadedFeedForward):
 class LoadedExpertsByModality(LoadedFeedForward):
     needs_all_rows = True
 
-    def __init__(self, text: LoadedExperts, images: LoadedExperts, row_metadata: Marks, context: Context) -> None:
+    def __init__(self, text: LoadedExperts, images: LoadedExperts, row_metadata: RowMetadata, context: Context) -> None:
         self._text = text
         self._images = images
         self._row_metadata = row_metadata

@@ -7,8 +7,8 @@ import numpy as np
 from batonserve.kernels.tensor import Tensor
 from batonserve.models.layers.context import Context, Workspace
 from batonserve.models.layers.linear import LoadedLinear
+from batonserve.models.loading.weights import Parts
 from batonserve.models.traits import Heads
-from batonserve.models.weights import Parts
 
 
 class LoadedQKNorm:

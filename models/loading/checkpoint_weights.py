@@ -9,15 +9,15 @@ from batonserve.errors import BatonError
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.packing import Packed
 from batonserve.kernels.tensor import DType, Tensor, convert
-from batonserve.models.checkpoint import digest, open_checkpoint
 from batonserve.models.config import ModelConfig
-from batonserve.models.finite import check_finite
-from batonserve.models.gguf.blocks import QuantizedTensors
-from batonserve.models.layouts import standardise
-from batonserve.models.quantized.formats import EMBEDDING, FORMATS, UNEMBEDDING, Format
-from batonserve.models.quantized.rounding import quantize
-from batonserve.models.quantized.stored import read_packed, take_inputs
-from batonserve.models.weights import Parts, Weights, are_all
+from batonserve.models.loading.checkpoint import digest, open_checkpoint
+from batonserve.models.loading.finite import check_finite
+from batonserve.models.loading.gguf.blocks import QuantizedTensors
+from batonserve.models.loading.layouts import standardise
+from batonserve.models.loading.quantized.formats import EMBEDDING, FORMATS, UNEMBEDDING, Format
+from batonserve.models.loading.quantized.rounding import quantize
+from batonserve.models.loading.quantized.stored import read_packed, take_inputs
+from batonserve.models.loading.weights import Parts, Weights, are_all
 
 
 class CheckpointWeights(Weights):

@@ -7,8 +7,8 @@ from batonserve.errors import BatonError
 from batonserve.models.config import BaseConfig, ModelConfig
 from batonserve.models.config_json import Json, count, head_size, read_json
 from batonserve.models.families.table import find_family
-from batonserve.models.paddleformers_files import complete_config
-from batonserve.models.quantized.formats import read_stored
+from batonserve.models.loading.paddleformers_files import complete_config
+from batonserve.models.loading.quantized.formats import read_stored
 from batonserve.models.vision.families import read_vision
 
 _DEFAULTS: Json = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, "hidden_act": "silu"}

@@ -18,7 +18,7 @@ from batonserve.models.vision.transformer import Norm, Transformer
 
 if TYPE_CHECKING:
     from batonserve.kernels.interface import Kernels, Matrix
-    from batonserve.models.weights import Weights
+    from batonserve.models.loading.weights import Weights
 
 _BICUBIC = 3
 _CLIP_MEAN, _CLIP_DEVIATION = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]

@@ -11,7 +11,7 @@ import numpy as np
 
 if TYPE_CHECKING:
     from batonserve.kernels.interface import Kernels
-    from batonserve.models.weights import Weights
+    from batonserve.models.loading.weights import Weights
 
 
 class Encoder(ABC):

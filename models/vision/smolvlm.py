@@ -17,7 +17,7 @@ from batonserve.models.vision.transformer import Transformer
 if TYPE_CHECKING:
     from batonserve.kernels.interface import Kernels
     from batonserve.kernels.tensor import Tensor
-    from batonserve.models.weights import Weights
+    from batonserve.models.loading.weights import Weights
 
 _BORDER, _WHOLE = "<fake_token_around_image>", "<global-img>"
 _LANCZOS = 1

@@ -16,7 +16,7 @@ from batonserve.models.vision.tower import Tower
 
 if TYPE_CHECKING:
     from batonserve.kernels.interface import Kernels, Matrix
-    from batonserve.models.weights import Weights
+    from batonserve.models.loading.weights import Weights
 
 Norm = tuple[Tensor, Tensor]
 """A gain and a bias."""

@@ -20,7 +20,7 @@ from batonserve.engine.logprobs import unpack, unpack_prompt
 from batonserve.engine.plan import make_plan
 from batonserve.errors import BatonError, RequestError
 from batonserve.messages import Adapter, Output
-from batonserve.models.peft import identify
+from batonserve.models.loading.peft import identify
 from batonserve.router.answer import Answer, Delta, Finish, best
 from batonserve.router.conversation import Conversation
 from batonserve.router.intake import Intake, Job
@@ -152,8 +152,7 @@ class LLM:
         groups = [[Answer(intake.tokenizer, r, job.markup, intake.early_stop) for r in job.choices()] for job in jobs]
         joined = iter(self._join([answer for group in groups for answer in group], show))
         return [
-            self._result(text, group, [next(joined) for _ in group])
-            for text, group in zip(texts, groups, strict=True)
+            self._result(text, group, [next(joined) for _ in group]) for text, group in zip(texts, groups, strict=True)
         ]
 
     def _join(self, answers: list[Answer], show: bool) -> list[Delta]:

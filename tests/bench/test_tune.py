@@ -13,7 +13,7 @@ from batonserve.kernels.gpu.launch import Launcher, card_of
 from batonserve.kernels.gpu.tiles import Tile, read_tiles, user_file, write_tiles
 from batonserve.kernels.torch_backend import TorchBackend
 from batonserve.models.decoder import Decoder
-from batonserve.models.weights import DummyWeights
+from batonserve.models.loading.weights import DummyWeights
 
 
 @pytest.mark.parametrize(("quantization", "products"), [(None, 2), ("wint4", 6)])

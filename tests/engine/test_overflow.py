@@ -6,7 +6,7 @@ from tiny import DEVICES, alone, engine_for, essence, generate, prompt, record, 
 from batonserve import BatonError
 from batonserve.engine.probe import probe
 from batonserve.engine.speculation.drafter import Drafter
-from batonserve.models.checkpoint import open_checkpoint
+from batonserve.models.loading.checkpoint import open_checkpoint
 
 BAD = 13  # the probe's first token
 CLEAN = [token for token in prompt(150) if token != BAD]

@@ -18,7 +18,7 @@ from wire import Wire
 from batonserve import LLM, BatonError, SamplingParams
 from batonserve.engine.speculation.drafter import Drafter, Ngrams
 from batonserve.messages import Record
-from batonserve.models.checkpoint import open_checkpoint
+from batonserve.models.loading.checkpoint import open_checkpoint
 
 RECORDS = [record(prompt(length) * 2, 30, seed) for length in (1, 8, 31, 70) for seed in (0, 1)]
 

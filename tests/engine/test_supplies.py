@@ -18,7 +18,7 @@ from batonserve.engine.calibration import quantize_model
 from batonserve.kernels.backend import backend_class
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.messages import Adapter
-from batonserve.models.checkpoint import open_checkpoint, write_safetensors
+from batonserve.models.loading.checkpoint import open_checkpoint, write_safetensors
 from batonserve.settings import make_settings
 
 replace = msgspec.structs.replace

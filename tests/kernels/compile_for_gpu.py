@@ -28,8 +28,8 @@ from batonserve.kernels.interface import Dimensions
 from batonserve.kernels.low_rank import LowRank
 from batonserve.kernels.packing import Scheme
 from batonserve.kernels.tensor import Tensor, dtype_of
-from batonserve.models.quantized.formats import FORMATS
-from batonserve.models.quantized.rounding import quantize
+from batonserve.models.loading.quantized.formats import FORMATS
+from batonserve.models.loading.quantized.rounding import quantize
 
 HEAD_SIZES = 16, 32, 64, 128, 256
 SCHEMES = {name: format.experts or format.dense for name, format in FORMATS.items()} | {

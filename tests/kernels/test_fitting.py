@@ -12,8 +12,8 @@ from batonserve.kernels.gpu.fitting import launch_fitted
 from batonserve.kernels.gpu.paged import keys_per_tile
 from batonserve.kernels.gpu.tiles import Tile
 from batonserve.kernels.interface import Dimensions
-from batonserve.models.quantized.formats import FORMATS
-from batonserve.models.quantized.rounding import quantize
+from batonserve.models.loading.quantized.formats import FORMATS
+from batonserve.models.loading.quantized.rounding import quantize
 
 
 def keys_on(capability, head_size, block_size):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from rig import ALL_SETS, Rig
 
-from batonserve.models.quantized.formats import FORMATS
-from batonserve.models.quantized.rounding import quantize
+from batonserve.models.loading.quantized.formats import FORMATS
+from batonserve.models.loading.quantized.rounding import quantize
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 SETS = [ALL_SETS[0], *ALL_SETS[3:]]

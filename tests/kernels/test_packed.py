@@ -10,8 +10,8 @@ from batonserve.kernels.cpu.packed import round_run
 from batonserve.kernels.experts import EMPTY, Groups
 from batonserve.kernels.gpu.tiles import Tile
 from batonserve.kernels.packing import Scheme
-from batonserve.models.quantized.formats import FORMATS, QUADS
-from batonserve.models.quantized.rounding import quantize, to_float8
+from batonserve.models.loading.quantized.formats import FORMATS, QUADS
+from batonserve.models.loading.quantized.rounding import quantize, to_float8
 
 SCHEMES = {name: format.experts or format.dense for name, format in FORMATS.items()}
 SCHEMES |= {"gptq4": Scheme("int4", 32), "gptq8": Scheme("int8", 64)}

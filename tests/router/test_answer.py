@@ -4,7 +4,7 @@ import transformers
 from tiny import SMOL
 
 from batonserve.messages import Output, Record
-from batonserve.models.source import find_model
+from batonserve.models.loading.source import find_model
 from batonserve.router.answer import Answer, Delta
 from batonserve.router.tokenizer import Tokenizer
 from batonserve.sampling_params import SamplingParams

@@ -5,7 +5,7 @@ import transformers
 from tiny import SMOL
 
 from batonserve.messages import Output, Record, Thinking
-from batonserve.models.source import find_model
+from batonserve.models.loading.source import find_model
 from batonserve.router.answer import Answer, Delta
 from batonserve.router.calls import CallReader, Markup
 from batonserve.router.formats import REASONING_FORMATS, TOOL_FORMATS, spell_out_tools, tool_format

@@ -8,7 +8,7 @@ from chats import KINDS, ORDINARY, TEMPLATES, Chats, message
 from tiny import SMOL
 
 from batonserve.errors import RequestError
-from batonserve.models.source import find_model
+from batonserve.models.loading.source import find_model
 from batonserve.router import control_tokens, prompts
 
 QUICK = ["qwen3", "qwen3_coder", "deepseekv3", "llama3_1", "phi3_5", "gemma3", "mistral_v3", "glm4moe"]

@@ -22,7 +22,7 @@ from sighted import ERNIE_MARKERS, IMAGE_TOKEN, ernie_vl, image_part, picture, s
 from tiny import plan_for
 
 from batonserve.errors import RequestError
-from batonserve.models.source import find_model
+from batonserve.models.loading.source import find_model
 from batonserve.router import downloads, images
 from batonserve.router.api import Api
 from batonserve.router.conversation import Conversation

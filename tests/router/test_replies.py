@@ -12,7 +12,7 @@ from tiny import MARKERS, SMOL, plan_for
 from batonserve import SamplingParams
 from batonserve.engine.logprobs import pack, prompt_pieces
 from batonserve.messages import Opening, Output, Thinking
-from batonserve.models.source import find_model
+from batonserve.models.loading.source import find_model
 from batonserve.router import lazy_json
 from batonserve.router.answer import Answer
 from batonserve.router.conversation import Conversation

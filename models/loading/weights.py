@@ -1,0 +1,179 @@
+"""How layers ask for their tensors, and the dummy ones that come from a seed."""
+
+import math
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from batonserve.kernels.interface import Kernels, Matrix
+from batonserve.kernels.packing import Packed
+from batonserve.kernels.tensor import Tensor, convert
+from batonserve.models.loading.finite import check_finite
+from batonserve.models.loading.quantized.formats import UNEMBEDDING, Format
+from batonserve.models.loading.quantized.rounding import quantize
+
+Parts = dict[str, tuple[int, ...]]
+"""Tensors by name, each with the shape that it must have."""
+
+
+class Weights(ABC):
+    def __init__(self, kernels: Kernels, format: Format | None) -> None:
+        """With a `format`, matrices are quantised as they are read."""
+        self.tensors: list[Tensor] = []
+        """What has been read, in order, if the kernels use it as it is."""
+        self.asked: Parts = {}
+        self.separate_head = False
+        """Whether the unembedding is read as a matrix of its own, even if the config ties it to the embedding."""
+        self._format = format
+        self._rounds_unembedding = bool(format and format.unembedding)
+        self._kernels = kernels
+        self._dtype = kernels.dimensions.dtype
+        self._reusable: Iterator[Tensor] = iter(())
+
+    @cached_property
+    @abstractmethod
+    def fingerprint(self) -> str: ...
+
+    @abstractmethod
+    def read(self, parts: Parts, rows: np.ndarray | None = None) -> Tensor:
+        """Join tensors along their first axis, take these `rows` of that, and put them on the device."""
+
+    @abstractmethod
+    def read_columns(self, name: str, shape: tuple[int, int], part: int, parts: int) -> Tensor:
+        """One of so many equal parts of each row."""
+
+    @abstractmethod
+    def _packed(self, parts: Parts, rows: np.ndarray) -> Packed | None:
+        """Like `read`, if they are quantised."""
+
+    @abstractmethod
+    def _values(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """Of a small tensor, in float32."""
+
+    @abstractmethod
+    def check(self, parts: Parts) -> None:
+        """Raise unless these can be read, and are finite. To replace a model's weights, give all that it `asked`."""
+
+    def overwrite(self, others: "Weights") -> None:
+        """Read into the memory that `others` were read into, so that graphs stay valid. The reads must be the same."""
+        self._reusable = iter(others.tensors)
+        self.separate_head = others.separate_head
+
+    def read_matrix(self, parts: Parts, rows: np.ndarray, biased: bool = False, experts: int = 0) -> Matrix:
+        """One of a layer's products, or a stack of so many `experts`."""
+        biases: Parts = {name.removesuffix("weight") + "bias": shape[:1] for name, shape in parts.items() if biased}
+        if (packed := self._packed(parts, rows)) is None:
+            weight = self.read(parts, rows)
+            weight = weight.view((experts, len(weight) // experts, weight.shape[1])) if experts else weight
+            return replace(self._kernels.matrix(weight, self.read(biases, rows) if biased else None), parts=(*parts,))
+        if packed.scheme.group and not packed.scheme.activations:  # a GPU keeps such scales in the model's type
+            for steps in (packed.scales, packed.zeros):
+                if steps is not None:
+                    check_finite(f"A scale or zero in the product of {next(iter(parts))}", steps, self._dtype)
+        if biased:
+            bias = np.concatenate([self._values(name, shape) for name, shape in biases.items()])[rows]
+            packed = replace(packed, bias=bias if packed.bias is None else bias + packed.bias)
+        return self._kernels.packed_matrix(packed, experts or 1, self._upload)
+
+    def read_unembedding(self, shape: tuple[int, int], rows: np.ndarray) -> Matrix:
+        """One that is not tied."""
+        parts: Parts = {UNEMBEDDING: shape}
+        return (
+            self.read_matrix(parts, rows) if self._rounds_unembedding else self._kernels.matrix(self.read(parts, rows))
+        )
+
+    def read_float32(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return self._upload(self._values(name, shape))
+
+    def read_gain(self, name: str, size: int, scale: float) -> Tensor:
+        return self._upload(convert(self._values(name, (size,)) * scale, self._dtype))
+
+    def read_offset_gain(self, name: str, size: int, scale: float) -> Tensor:
+        """One that is stored less 1. It stays in float32, since the sum needs more bits than what is stored."""
+        return self._upload((self._values(name, (size,)) + 1) * scale)
+
+    def read_offset_gains(self, parts: Parts, rows: np.ndarray) -> Tensor:
+        """Several such, joined as by `read`."""
+        return self._upload(np.concatenate([self._values(name, shape) for name, shape in parts.items()])[rows] + 1)
+
+    def read_wide(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Twice the rows: the values rounded to the model's type, and then what that rounding lost."""
+        rounded = convert(values := self._values(name, shape), self._dtype)
+        return self._upload(np.concatenate([rounded, convert(values - convert(rounded, "float32"), self._dtype)]))
+
+    def _upload(self, array: np.ndarray) -> Tensor:
+        return self._keep(Tensor.over(array), uploaded=False)
+
+    def _keep(self, tensor: Tensor, uploaded: bool = True) -> Tensor:
+        backend, target = self._kernels.backend, next(self._reusable, None)
+        if target is not None or not uploaded:
+            target = backend.empty(tensor.shape, tensor.dtype) if target is None else target
+            backend.copy(target, tensor)
+            tensor = target
+        if self._kernels.keeps_weights:
+            self.tensors.append(tensor)
+        return tensor
+
+
+class DummyWeights(Weights):
+    """Matrices and biases from N(0, 0.02), and norm gains of 1. A rank draws each whole, and keeps its part."""
+
+    def __init__(self, kernels: Kernels, seed: int, format: Format | None = None) -> None:
+        super().__init__(kernels, format)
+        self._seed = seed
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return f"dummy {self._seed} {self._kernels.name}"
+
+    def check(self, parts: Parts) -> None:
+        return
+
+    def read(self, parts: Parts, rows: np.ndarray | None = None) -> Tensor:
+        self.asked |= parts
+        name, first = next(iter(parts.items()))
+        shape = (sum(part[0] for part in parts.values()), *first[1:])
+        if name.endswith("norm.weight"):
+            return self._upload(convert(np.ones(shape, np.float32), self._dtype))
+        return self._keep(self._draw(name, shape, rows))
+
+    def read_columns(self, name: str, shape: tuple[int, int], part: int, parts: int) -> Tensor:
+        self.asked[name] = shape
+        pieces = shape[0] * parts, shape[1] // parts
+        return self._keep(self._draw(name, pieces, np.arange(part, pieces[0], parts)))
+
+    def _packed(self, parts: Parts, rows: np.ndarray) -> Packed | None:
+        if not self._format:
+            return None
+        self.asked |= parts
+        name, first = next(iter(parts.items()))
+        whole = self._draw(name, (sum(part[0] for part in parts.values()), first[1]), None)
+        pieces = np.split(self._kernels.backend.download(whole), np.cumsum([part[0] for part in parts.values()])[:-1])
+        # A part at a time, as a checkpoint's are, since one may later be read into this memory.
+        return Packed.join([quantize(piece, self._format.scheme(name)) for piece in pieces])[rows]
+
+    def _values(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        self.asked[name] = shape
+        if name.endswith(("norm.weight", "norm.0.weight")):
+            return np.ones(shape, np.float32)
+        deviation = 0.0 if name.endswith("correction_bias") else 0.02  # so that experts are used evenly
+        return np.random.default_rng(self._key(name)).normal(0, deviation, shape).astype(np.float32)
+
+    def _draw(self, name: str, shape: tuple[int, ...], rows: np.ndarray | None) -> Tensor:
+        whole, backend, width = self._kernels.normal(shape, self._key(name), 0.02), self._kernels.backend, shape[1:]
+        if rows is None or are_all(rows, shape[0]):
+            return whole
+        ours, picked = backend.empty((len(rows), *width), self._dtype), backend.upload(rows.astype(np.int32))
+        self._kernels.gather(whole.view((shape[0], math.prod(width))), picked, ours.view((len(rows), math.prod(width))))
+        return ours
+
+    def _key(self, name: str) -> int:
+        return zlib.crc32(f"{self._seed} {name}".encode())
+
+
+def are_all(rows: np.ndarray, count: int) -> bool:
+    return np.array_equal(rows, np.arange(count))
