@@ -181,7 +181,8 @@ class Simulation:
         self.around = Surroundings(self.clock, profile, scaling.decode.inter_token_ms / 1e3, self.outcome.gaps)
         self.token_seconds = profile.token_bytes / conditions.link_rate
         self._scaling, self._wanted, self._replicas = scaling, start, start
-        self._planner, self._ingress = Planner(), IngressReport("")
+        self._planner = Planner()
+        self._ingress = IngressReport("")
         self._names, self._fresh_keys = itertools.count(), 0
         self._workers: dict[str, SimulatedWorker] = {}
         self._starting: list[tuple[float, Role]] = []

@@ -24,6 +24,7 @@ class IngressReplica:
         from batonserve.router.lines import Exchange
         from batonserve.router.placement import Policy
         from batonserve.router.steward import Steward
+        from batonserve.router.timeline_sinks import timeline_sinks
 
         plan = await asyncio.to_thread(blueprint.plan_here, False)
         intake = await asyncio.to_thread(Intake, plan)
@@ -33,7 +34,8 @@ class IngressReplica:
         self._tasks = BackgroundTasks()
         exchange = Exchange(settings.secret, settings.worker_timeout_seconds, self._tasks)
         dispatcher = Dispatcher(Fleet(registry.connect(), policy), exchange, settings.max_waiting_time, self._tasks)
-        self._steward = Steward(dispatcher, ServeReplicas(registry.topic), blueprint.capacity, settings)
+        replicas = ServeReplicas(registry.topic)
+        self._steward = Steward(dispatcher, replicas, blueprint.capacity, settings, timeline_sinks(settings))
         self._api = Api(fit_concurrency(settings), intake, self._steward)
 
     async def reconfigure(self, user_config: object) -> None:

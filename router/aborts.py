@@ -49,7 +49,8 @@ class Aborts:
 
     @contextlib.contextmanager
     def watch(self, key: str) -> Iterator[Halt]:
-        self._halts[halt := Halt()] = self._digest(key)
+        halt = Halt()
+        self._halts[halt] = self._digest(key)
         try:
             yield halt
         finally:
@@ -59,28 +60,43 @@ class Aborts:
         """Whether a generation is known to have ended. The empty key, which is that of all without one, ends none."""
         if not key:
             return False
-        ended = self._end(digest := self._digest(key))
+        digest = self._digest(key)
+        ended = self._end(digest)
         if ended and self._alone:
             return True
-        self._report.aborts[name := secrets.token_hex(8)] = digest
-        self._outcomes[name] = outcome = asyncio.get_running_loop().create_future()
+        name = secrets.token_hex(8)
+        outcome: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._report.aborts[name] = digest
+        self._outcomes[name] = outcome
         self.news.set()
         try:
             await asyncio.wait([outcome], timeout=ANSWER_SECONDS)
             return ended or (outcome.done() and outcome.result())
         finally:
-            del self._report.aborts[name], self._outcomes[name]
+            del self._report.aborts[name]
+            del self._outcomes[name]
 
     def hear(self, others: list[IngressReport]) -> None:
-        """Carry out the others' aborts, each once, and settle those of ours that all have answered."""
-        self._alone, before = not others, self._report.aborted
-        self._report.aborted = {
-            name: before[name] if name in before else self._end(digest)
-            for other in others
-            for name, digest in other.aborts.items()
-        }
-        if self._report.aborted.keys() - before.keys():
-            self.news.set()
+        """Take in the other ingresses' latest reports."""
+        self._alone = not others
+        self._carry_out(others)
+        self._settle(others)
+
+    def _carry_out(self, others: list[IngressReport]) -> None:
+        """Each of their aborts once. Its answer stays in our report for as long as it is in theirs."""
+        answered = self._report.aborted
+        answers = {}
+        for other in others:
+            for name, digest in other.aborts.items():
+                if name in answered:
+                    answers[name] = answered[name]
+                else:
+                    answers[name] = self._end(digest)
+                    self.news.set()
+        self._report.aborted = answers
+
+    def _settle(self, others: list[IngressReport]) -> None:
+        """Those of our aborts that all have answered."""
         for name, outcome in self._outcomes.items():
             if not outcome.done() and all(name in other.aborted for other in others):
                 outcome.set_result(any(other.aborted[name] for other in others))

@@ -21,7 +21,10 @@ from batonserve.router.registry import ATTENDANCE_SECONDS
 from batonserve.router.steward import Steward
 from batonserve.settings import ADAPTER_NAME, ANY_MODEL, MAX_ADAPTERS
 
-PATHS = LOAD_PATH, UNLOAD_PATH = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+LOAD_PATH = "/v1/load_lora_adapter"
+UNLOAD_PATH = "/v1/unload_lora_adapter"
+PATHS = (LOAD_PATH, UNLOAD_PATH)
+_POLL_SECONDS = 0.05
 
 
 class _Unload(msgspec.Struct):
@@ -35,7 +38,9 @@ class _Load(_Unload):
 
 class Adapters:
     def __init__(self, plan: Plan, steward: Steward) -> None:
-        self._plan, self._steward, self._settings = plan, steward, plan.settings
+        self._plan = plan
+        self._steward = steward
+        self._settings = plan.settings
         self._changing = asyncio.Lock()
 
     @property
@@ -47,10 +52,12 @@ class Adapters:
         app.post(UNLOAD_PATH)(self.unload)
 
     async def load(self, http: Request) -> Response:
-        body, settings = await read_order(http, _Load), self._settings
+        body = await read_order(http, _Load)
+        name = body.lora_name
+        settings = self._settings
         if not settings.adapts:
             raise RequestError("Adapters need a cluster that was started with --enable-lora.")
-        if (name := body.lora_name) in (*ANY_MODEL, settings.served_model_name or settings.model):
+        if name in (*ANY_MODEL, settings.served_model_name or settings.model):
             raise RequestError(f"{name} is a name of the base model.", "lora_name")
         async with self._changing:
             try:
@@ -63,16 +70,17 @@ class Adapters:
         return json_response({"lora_name": name, "lora_path": adapter.folder, "digest": adapter.digest})
 
     async def unload(self, http: Request) -> Response:
-        await self._name(name := (await read_order(http, _Unload)).lora_name, None, replacing=True)
-        return json_response({"lora_name": name})
+        body = await read_order(http, _Unload)
+        await self._name(body.lora_name, None, replacing=True)
+        return json_response({"lora_name": body.lora_name})
 
     def _named(self, goal: Goal) -> dict[str, Adapter]:
         both = self._plan.adapters | goal.adapters.get(self._settings.model, {})
         return {name: adapter for name, adapter in both.items() if adapter}
 
     async def _name(self, name: str, adapter: Adapter | None, replacing: bool) -> None:
-        """Returns once every ingress knows, or would have been given up for dead."""
-        steward, model = self._steward, self._settings.model
+        """Give a name to an adapter, or with None take it away."""
+        model = self._settings.model
 
         def revise(goal: Goal) -> Goal:
             named = self._named(goal)
@@ -85,11 +93,14 @@ class Adapters:
             changed = goal.adapters.get(model, {}) | {name: adapter}
             kept = {key: each for key, each in changed.items() if each or key in self._plan.adapters}
             cause = f"An operator {'loaded' if adapter else 'unloaded'} the adapter {name}"
-            return goal.edited(goal.scaling, "", adapters={model: kept}, cause=cause)
+            return goal.with_adapters(model, kept, cause)
 
-        await steward.ask(revise)
-        revision = steward.goal.revision
+        await self._steward.ask(revise)
+        await self._wait_for_ingresses(self._steward.goal.revision)
+
+    async def _wait_for_ingresses(self, revision: int) -> None:
+        """Until each of the others has read it, or would have been given up for dead."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(2 * ATTENDANCE_SECONDS):
-                while any(report.goal < revision for report in steward.ingresses[1:]):
-                    await asyncio.sleep(0.05)
+                while any(report.goal < revision for report in self._steward.ingresses[1:]):
+                    await asyncio.sleep(_POLL_SECONDS)

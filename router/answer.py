@@ -38,7 +38,12 @@ class Delta:
         self.logprobs += later.logprobs
         self.offsets += later.offsets
         self.routes += later.routes
-        self.finish, self.stop_reason = later.finish, later.stop_reason
+        self.finish = later.finish
+        self.stop_reason = later.stop_reason
+
+    def stop(self, reason: str) -> None:
+        self.finish = "stop"
+        self.stop_reason = reason
 
     def add_calls(self, calls: list[CallDelta]) -> None:
         for call in calls:
@@ -53,10 +58,12 @@ class Answer:
         self, tokenizer: Tokenizer, record: Record, markup: Markup | None = None, early_stop: EarlyStop | None = None
     ) -> None:
         self.record = record
-        self.length = self.reasoning_length = 0
+        self.length = 0
+        self.reasoning_length = 0
         self.opening = Opening(0, [])
         self.system_fingerprint = ""
-        self._params = params = record.params
+        params = record.params
+        self._params = params
         self._stops = params.stop_strings
         context = record.tokens[max(record.prompt_length - CONTEXT_TOKENS, 0) : record.prompt_length]
         self._detokenizer = Detokenizer(tokenizer, context, params.skip_special_tokens)
@@ -65,9 +72,8 @@ class Answer:
         self._section = record.thinking.first if record.thinking else "answer"
         self._section_is_new = self._section == "reasoning" and not (markup and markup.continues)
         self._reader = CallReader(markup) if markup and (markup.form or markup.dropped) else None
-        self._tags = {
-            tokenizer.markers[tag]: tag for tag in (markup.tags if markup else ()) if tag in tokenizer.markers
-        }
+        tags = markup.tags if markup else ()
+        self._tags = {tokenizer.markers[tag]: tag for tag in tags if tag in tokenizer.markers}
         self._early_stop = early_stop
         self._certain = 0  # tokens in a row of which the model was all but certain
 
@@ -82,7 +88,7 @@ class Answer:
             if output.finish == "stop" and output.token in (self._params.stop_token_ids or ()):
                 delta.stop_reason = output.token
             if self._early_stop and self._repeats(output, self._early_stop) and not delta.finish:
-                delta.finish, delta.stop_reason = "stop", "repetition"
+                delta.stop("repetition")
             self._take(output, delta)
             if delta.finish:
                 break
@@ -98,11 +104,7 @@ class Answer:
             delta.routes += output.routes
 
     def _take(self, output: Output, delta: Delta) -> None:
-        thinking, before, marker = self.record.thinking, self._section, None
-        if thinking and before != "answer":
-            self._section = thinking.after(before, output.token)
-            if output.token == thinking.start or (output.token == thinking.end and before == "reasoning"):
-                marker = THINK_START if output.token == thinking.start else THINK_END
+        marker = self._advance_section(output.token)
         reasoning = bool(marker) or self._section == "reasoning"
         self.reasoning_length += reasoning
 
@@ -116,6 +118,19 @@ class Answer:
             self._read_calls(self._reader, text, delta)
         else:
             delta.text += self._cut(text, delta)
+
+    def _advance_section(self, token: int) -> str | None:
+        """Gives the token's text if it opens or closes the reasoning."""
+        thinking = self.record.thinking
+        before = self._section
+        if not thinking or before == "answer":
+            return None
+        self._section = thinking.after(before, token)
+        if token == thinking.start:
+            return THINK_START
+        if token == thinking.end and before == "reasoning":
+            return THINK_END
+        return None
 
     def _read_calls(self, reader: CallReader, text: str, delta: Delta) -> None:
         content, calls = reader.feed(text, last=bool(delta.finish))
@@ -131,17 +146,22 @@ class Answer:
         if not self._stops:
             return content
         text = self._held + content
-        found = [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        found = [(text.find(stop), stop) for stop in self._stops if stop in text]
         if found and self.length > self._params.min_tokens:
             at, stop = min(found)
-            delta.finish, delta.stop_reason = "stop", stop
-            return text[: at + len(stop) * self._params.include_stop_str_in_output]
-        safe = len(text)
-        if not delta.finish:
-            begun = (at for at in range(safe) if any(s.startswith(text[at:]) and s != text[at:] for s in self._stops))
-            safe = next(begun, safe)
+            delta.stop(stop)
+            return text[:at] + stop if self._params.include_stop_str_in_output else text[:at]
+        safe = len(text) if delta.finish else self._partial_stop_start(text)
         self._held = text[safe:]
         return text[:safe]
+
+    def _partial_stop_start(self, text: str) -> int:
+        """Where the longest tail begins that more text could make a stop string. The text's length if none could."""
+        for at in range(len(text)):
+            tail = text[at:]
+            if any(stop.startswith(tail) and stop != tail for stop in self._stops):
+                return at
+        return len(text)
 
     def _decode(self, output: Output, last: bool) -> str:
         text = ""
@@ -151,7 +171,8 @@ class Answer:
         return text + self._detokenizer.flush() if last else text
 
     def _repeats(self, output: Output, rule: EarlyStop) -> bool:
-        self._certain = self._certain + 1 if math.exp(output.logprob or 0.0) > rule.threshold else 0
+        probability = math.exp(output.logprob or 0.0)
+        self._certain = self._certain + 1 if probability > rule.threshold else 0
         return self._certain >= rule.window_size and self.length > self._params.min_tokens
 
 

@@ -22,7 +22,6 @@ from batonserve.router.lazy_json import lazy_list
 from batonserve.router.operations import Operations
 from batonserve.router.replies import ChatReply, CompletionReply, Json, Reply
 from batonserve.router.reply_limits import JoinedDeltas
-from batonserve.router.request_log import RequestLog
 from batonserve.router.requests import (
     ChatRequest,
     CompletionRequest,
@@ -42,12 +41,6 @@ class Api:
         self._model = self._generation.model
         self._intake = intake
         self._steward = steward
-        if settings.request_log:
-            steward.meter.sinks.append(RequestLog(settings.request_log, settings.secret))
-        if settings.otlp_traces_endpoint:
-            from batonserve.router.tracing import Tracing
-
-            steward.meter.sinks.append(Tracing(settings.otlp_traces_endpoint, self._model))
         self._started = int(time.time())
 
     def app(self) -> FastAPI:

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from batonserve.engine.cache.keys import extend_keys, root_key, salted_key
 from batonserve.errors import RequestError
 from batonserve.messages import Record, StartFailure, WorkerReport, differing_fields
-from batonserve.router.placement import Needs, Placement, Policy, place
+from batonserve.router.placement import Needs, Placement, PlacementFilter, Policy, accept_any, place
 from batonserve.router.prefixes import KEY_BYTES
 from batonserve.router.registry import Claim, Member, Registry, RegistryError
 
@@ -54,8 +54,18 @@ class Fleet:
 
         It is that of new requests, or of a reply that `worker` has served.
         """
-        kinds = [_kind(worker)] if worker and _kind(worker) not in self._kinds else self._kinds
-        return f"fp_{hashlib.sha256(''.join(kinds).encode()).hexdigest()[:16]}"
+        kinds = self._kinds
+        if worker and _kind(worker) not in kinds:
+            kinds = [_kind(worker)]
+        digest = hashlib.sha256("".join(kinds).encode()).hexdigest()
+        return f"fp_{digest[:16]}"
+
+    @property
+    def reports(self) -> list[WorkerReport]:
+        return [member.report for member in self.members]
+
+    def ready_workers(self) -> set[str]:
+        return {report.id for report in self.reports if report.state == "ready"}
 
     @property
     def problems(self) -> dict[str, str]:
@@ -69,8 +79,9 @@ class Fleet:
 
     def want(self, weights_serial: int) -> None:
         if weights_serial != self.weights_serial:
-            self.weights_serial, self._weights = weights_serial, _AWAITED
-            self._tally()
+            self.weights_serial = weights_serial
+            self._weights = _AWAITED
+            self._update_members()
 
     def is_listed(self, worker: str) -> bool:
         """Whether the registry brings its reports."""
@@ -80,20 +91,25 @@ class Fleet:
         """Whether some worker might do, without asking the registry. Also in an outage, for `place` to raise it."""
         if self.outage and not needs.avoid:
             return True
-        return place(self.members, 1, 1, self.policy, self._definite(needs)) is not None
+        return place(self.members, 1, 1, self.policy, self._with_default_weights(needs)) is not None
 
     async def refresh(self) -> None:
         """If the registry does not answer, the last snapshot stands."""
         try:
-            listed = {member.report.id: member for member in await self.registry.snapshot()}
+            snapshot = await self.registry.snapshot()
         except RegistryError as error:
-            return self._lost_registry(error)
+            self._lost_registry(error)
+            return
+        listed = {member.report.id: member for member in snapshot}
         if not self._reachable:
             _log.info("The registry answers again")
         self._reachable = True
         self._absences = {worker: self._absences.get(worker, 0) for worker in self.known if worker not in listed}
         self.known |= listed
-        self._tally()
+        self._update_members()
+
+    async def refresh_start_failures(self) -> None:
+        self.start_failures = await self.registry.failures()
 
     async def catch_up(self, work: Callable[[], Awaitable[None]]) -> None:
         """Read from the registry for somebody who waits for an answer. If it is slow or away, what is known stands."""
@@ -104,44 +120,41 @@ class Fleet:
 
     def age(self) -> None:
         """Call this once a heartbeat."""
-        for worker in list(self._absences) if self._reachable else ():
-            self._absences[worker] += 1
-            if self._absences[worker] > _GRACE_BEATS:
-                del self._absences[worker], self.known[worker]
+        if self._reachable:
+            self._forget_departed()
         self.lost &= self.known.keys()
-        self._tally()
+        self._update_members()
         self._outage_beats = self._outage_beats + 1 if self._obstacle() else 0
 
     def hear(self, report: WorkerReport, fingerprint: dict[str, str]) -> None:
         """Take in what a worker has said itself."""
         before = self.known.get(report.id)
         changed = not before or _standing(before.report) != _standing(report) or report.id in self.lost
-        if before and self.is_listed(report.id):
+        if not before:
+            self.known[report.id] = Member(report)
+            self._absences[report.id] = 0
+        elif self.is_listed(report.id):
             before.report = report
-        elif before:
-            before.report, before.claimed_ms, self._absences[report.id] = report, 0.0, 0
-        else:
-            self.known[report.id], self._absences[report.id] = Member(report), 0
+        else:  # no registry will say that the claimed requests have arrived
+            before.report = report
+            before.claimed_ms = 0.0
+            self._absences[report.id] = 0
         if report.id in self.lost:
             _log.info("%s answers again", report.id)
             self.lost.remove(report.id)
         if report.model_fingerprint not in self._fingerprints:
-            usual = self._fingerprints.get(self._weights) or next(iter(self._fingerprints.values()), None)
-            if usual and not (self.weights_serial or report.weights_serial):
-                fields = differing_fields(usual, fingerprint)
-                _log.warning("%s differs from other workers in %s, and shares nothing with them", report.id, fields)
-            self._fingerprints[report.model_fingerprint] = fingerprint
+            self._add_fingerprint(report, fingerprint)
         if changed:
-            self._tally()
+            self._update_members()
 
     def lose(self, worker: str) -> None:
         self.lost.add(worker)
-        self._tally()
+        self._update_members()
 
     async def place(
-        self, attempt: str, record: Record, needs: Needs = _ANY, test: Callable[[Placement], bool] = bool
+        self, attempt: str, record: Record, needs: Needs = _ANY, accept: PlacementFilter = accept_any
     ) -> Placement | None:
-        """Claim the best place, if there is one and it passes the `test`.
+        """Claim the best place, if there is one and `accept` takes it.
 
         Raises in an outage, but not for a request that only looks for a better worker than the one to `avoid`.
         """
@@ -149,7 +162,7 @@ class Fleet:
         to_generate = record.prompt_length + (record.params.max_tokens or 0) - known
         if self._reachable and not self.members:
             await self.refresh()
-        needs = self._definite(needs)
+        needs = self._with_default_weights(needs)
         keys = await self._keys(record, needs.weights or "")
         async with self._placing:
             for tried in range(1, _CLAIM_TRIES + 1):
@@ -160,33 +173,56 @@ class Fleet:
                     placement = place(merged.values(), known, to_generate, self.policy, needs)
                 if placement is None and self.outage and not needs.avoid:
                     raise RequestError(f"No worker can serve. {self.outage}", status=503)
-                if not (placement and test(placement)):
+                if not (placement and accept(placement)):
                     return None
                 if await self._claim(attempt, placement, insist=tried == _CLAIM_TRIES):
                     break
             return placement
 
+    def _forget_departed(self) -> None:
+        for worker in list(self._absences):
+            self._absences[worker] += 1
+            if self._absences[worker] > _GRACE_BEATS:
+                del self._absences[worker]
+                del self.known[worker]
+
+    def _add_fingerprint(self, report: WorkerReport, fingerprint: dict[str, str]) -> None:
+        """A second model is worth a warning, unless an operator has changed the weights."""
+        usual = self._fingerprints.get(self._weights) or next(iter(self._fingerprints.values()), None)
+        if usual and not (self.weights_serial or report.weights_serial):
+            fields = differing_fields(usual, fingerprint)
+            _log.warning("%s differs from other workers in %s, and shares nothing with them", report.id, fields)
+        self._fingerprints[report.model_fingerprint] = fingerprint
+
     def _load_errors(self) -> dict[str, str]:
-        errors = {member.report.id: member.report.weights_error for member in self.members}
-        return {worker: error[1] for worker, error in errors.items() if error and error[0] == self.weights_serial}
+        errors = {}
+        for report in self.reports:
+            if report.weights_error:
+                serial, cause = report.weights_error
+                if serial == self.weights_serial:
+                    errors[report.id] = cause
+        return errors
 
     def _obstacle(self) -> str | None:
+        """Why no worker serves or is about to."""
         errors = self._load_errors()
-        if any(m.report.state in ("ready", "loading") and m.report.id not in errors for m in self.members):
+        if any(report.state in ("ready", "loading") and report.id not in errors for report in self.reports):
             return None
         failed_starts = [failure.cause for failure in self.start_failures if failure.deployment != "ingress"]
-        return next(iter([*errors.values(), *failed_starts]), None)
+        causes = [*errors.values(), *failed_starts]
+        return causes[0] if causes else None
 
-    def _definite(self, needs: Needs) -> Needs:
+    def _with_default_weights(self, needs: Needs) -> Needs:
         return needs if needs.weights else dataclasses.replace(needs, weights=self._weights)
 
-    def _tally(self) -> None:
+    def _update_members(self) -> None:
         self.members = [member for worker, member in self.known.items() if worker not in self.lost]
-        if reports := [m.report for m in self.members if _standing(m.report) == ("ready", self.weights_serial)]:
-            counts = Counter(report.model_fingerprint for report in reports)
-            self._weights = max(counts, key=lambda weights: (counts[weights], weights == self._weights))
-            serving = (report for report in reports if report.model_fingerprint == self._weights)
-            self._kinds = sorted(set(map(_kind, serving)))
+        ready = [report for report in self.reports if _standing(report) == ("ready", self.weights_serial)]
+        if not ready:
+            return
+        counts = Counter(report.model_fingerprint for report in ready)
+        self._weights = max(counts, key=lambda weights: (counts[weights], weights == self._weights))
+        self._kinds = sorted({_kind(report) for report in ready if report.model_fingerprint == self._weights})
 
     async def _keys(self, record: Record, weights: str) -> list[bytes]:
         keys: list[bytes] = []
@@ -202,15 +238,17 @@ class Fleet:
     async def _shortlist(self, keys: list[bytes], each: int) -> list[Member]:
         try:
             if self._reachable:
-                return [m for m in await self.registry.shortlist(keys, each) if m.report.id not in self.lost]
+                listed = await self.registry.shortlist(keys, each)
+                return [member for member in listed if member.report.id not in self.lost]
         except RegistryError as error:
             self._lost_registry(error)
         return self.members
 
     async def _claim(self, attempt: str, placement: Placement, insist: bool) -> bool:
-        claims = [
-            Claim(s.member.report.id, s.cost_ms, None if insist else s.member.claims_made) for s in placement.shares
-        ]
+        claims = []
+        for share in placement.shares:
+            claims_seen = None if insist else share.member.claims_made
+            claims.append(Claim(share.member.report.id, share.cost_ms, claims_seen))
         try:
             if self._reachable and not await self.registry.claim(attempt, claims):
                 return False

@@ -26,6 +26,7 @@ class Journey:
     pin: WeightsPin
     moves: int = 0
     deferred: bool = False
+    """Whether it had to wait at the ingress in an overload."""
     refusals: dict[str, str] = field(default_factory=dict)
     """Each worker's reason."""
     _deaths: int = 0
@@ -33,34 +34,52 @@ class Journey:
 
     @property
     def deaths(self) -> int:
-        return self._deaths if len(self.record.tokens) < self._length_at_death + PROBATION_TOKENS else 0
+        """Those of its workers that still count against it."""
+        is_cleared = len(self.record.tokens) >= self._length_at_death + PROBATION_TOKENS
+        return 0 if is_cleared else self._deaths
 
     @property
-    def suspect(self) -> bool:
+    def is_suspect(self) -> bool:
         return self.deaths >= MAX_DEATHS - 1
 
-    def take(self, outputs: list[Output]) -> None:
+    @property
+    def may_move(self) -> bool:
+        return self.moves < MAX_MOVES
+
+    def append(self, outputs: list[Output]) -> None:
         self.record.tokens += (output.token for output in outputs)
         self.record.mu = outputs[-1].mu
 
     def needs(self, leaving: str | None = None, like: WorkerReport | None = None) -> Needs:
         """An answer is finished on the weights that it began with. After a death, one worker is at risk, not two."""
-        first, avoid = self.pin.worker or like, {*self.refusals, leaving} if leaving else set(self.refusals)
-        weights, numerics = (first.model_fingerprint, first.numerics_fingerprint) if first else (None, None)
-        return Needs(avoid, weights, numerics, undivided=bool(self.deaths))
+        avoid = set(self.refusals)
+        if leaving:
+            avoid.add(leaving)
+        undivided = self.deaths > 0
+        first = self.pin.worker or like
+        if not first:
+            return Needs(avoid, undivided=undivided)
+        return Needs(avoid, first.model_fingerprint, first.numerics_fingerprint, undivided)
 
-    def died(self, on_trial: bool) -> None:
-        if on_trial and self.suspect:
+    def record_death(self, on_trial: bool) -> None:
+        """Raises if the request is to blame."""
+        if on_trial and self.is_suspect:
             message = f"{MAX_DEATHS} workers in a row died while they ran this request, so it is not tried again."
             raise RequestError(message, status=422, code="request_kills_workers")
-        self._deaths, self._length_at_death = self.deaths + 1, len(self.record.tokens)
+        self._deaths = self.deaths + 1
+        self._length_at_death = len(self.record.tokens)
 
-    def refused(self, worker: str, reason: str) -> None:
+    def record_refusal(self, worker: str, reason: str) -> None:
+        """Raises once enough workers have refused."""
         self.refusals[worker] = reason
         if len(self.refusals) >= MAX_REFUSALS:
-            raise self.unserved()
+            raise self.unserved_error()
 
-    def unserved(self, waited: float = 0) -> RequestError:
-        which = "with the weights that it began on " if self.pin.served else ""
-        cause = next(reversed(self.refusals.values()), f"no worker {which}was available for {waited:g} s")
+    def unserved_error(self, waited: float = 0) -> RequestError:
+        if self.refusals:
+            cause = list(self.refusals.values())[-1]
+        elif self.pin.served:
+            cause = f"no worker with the weights that it began on was available for {waited:g} s"
+        else:
+            cause = f"no worker was available for {waited:g} s"
         return RequestError(f"The request could not be served: {cause}.", status=503)

@@ -35,7 +35,8 @@ class Exchange:
         sockets.configure(self._context, timeout)
 
     def __call__(self, address: str, on_message: Callable[[Message], None], on_end: Callable[[], None]) -> Line:
-        return _ZeroMqLine(*sockets.dial(self._context, address, self._secret), on_message, on_end, self._tasks)
+        connection, alarm = sockets.dial(self._context, address, self._secret)
+        return _ZeroMqLine(connection, alarm, on_message, on_end, self._tasks)
 
 
 class _ZeroMqLine:
@@ -49,7 +50,7 @@ class _ZeroMqLine:
     ) -> None:
         self._connection = connection
         self._alarm = alarm
-        self._tasks = tasks.start(self._listen(on_message)), tasks.start(self._watch(on_end))
+        self._tasks = [tasks.start(self._listen(on_message)), tasks.start(self._watch(on_end))]
 
     def send(self, message: Message) -> None:
         if not self._connection.closed:
@@ -63,7 +64,9 @@ class _ZeroMqLine:
 
     async def _listen(self, on_message: Callable[[Message], None]) -> None:
         while True:
-            if (data := await self._connection.recv()) and (message := sockets.read(data)):
+            data = await self._connection.recv()
+            message = sockets.read(data) if data else None
+            if message:
                 on_message(message)
             if len(data) > _LARGE_MESSAGE_BYTES:  # `recv` does not yield while messages are waiting
                 await asyncio.sleep(0)

@@ -1,17 +1,15 @@
 """Times an ingress's answers."""
 
 import contextlib
-import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from batonserve.errors import RequestError
 from batonserve.messages import Spent
 from batonserve.router.answer import Answer
 from batonserve.router.attempt import Attempt, Ending
-from batonserve.router.readings import IngressReport
-from batonserve.scaling import Scaling
+from batonserve.router.ingress_state import IngressState
 
 
 @dataclass(eq=False)
@@ -29,13 +27,15 @@ class Timeline:
     outcome: str = "cancelled"
 
 
+TimelineSink = Callable[[Timeline], object]
+"""Is given every answer's timeline, at its end."""
+
+
 class Meter:
-    def __init__(self) -> None:
-        self.report = IngressReport(f"ingress-{secrets.token_hex(4)}")
-        self.scaling = Scaling()
-        """For its objectives."""
-        self.sinks: list[Callable[[Timeline], object]] = []
-        """Each is given every answer's timeline, at its end."""
+    def __init__(self, ingress: IngressState, sinks: Sequence[TimelineSink]) -> None:
+        self.report = ingress.report
+        self._ingress = ingress
+        self._sinks = sinks
         self._gaps = self.report.times["inter_token"]
 
     @contextlib.contextmanager
@@ -50,12 +50,14 @@ class Meter:
         finally:
             self.report.streams -= 1
             self.report.outcomes[timeline.outcome] += 1
-            for sink in self.sinks:
+            for sink in self._sinks:
                 sink(timeline)
 
     def attempt(self, timeline: Timeline, attempt: Attempt) -> None:
         if timeline.attempts:
-            self.report.resumes[(timeline.attempts[-1][1].ending or Ending.DROPPED).name.lower()] += 1
+            _, previous = timeline.attempts[-1]
+            ending = previous.ending or Ending.DROPPED
+            self.report.resumes[ending.name.lower()] += 1
         timeline.attempts.append((time.monotonic(), attempt))
 
     def tokens(self, timeline: Timeline, count: int) -> None:
@@ -63,24 +65,29 @@ class Meter:
         now = time.monotonic()
         if timeline.first is None:
             timeline.first = now
-            self._opened(timeline, now - timeline.began)
+            self._record_first_token(timeline, now - timeline.began)
             self._gaps.add(0.0, count - 1)
         else:
-            self._gaps.add((gap := now - timeline.last) / count, count)
+            gap = now - timeline.last
+            self._gaps.add(gap / count, count)
             timeline.longest_gap = max(timeline.longest_gap, gap)
         timeline.last = now
 
-    def _opened(self, timeline: Timeline, seconds: float) -> None:
-        report, answer = self.report, timeline.answer
+    def _record_first_token(self, timeline: Timeline, seconds: float) -> None:
+        report = self.report
+        answer = timeline.answer
         spent = answer.opening.spent or Spent()
-        for name, value in (("first_token", seconds), ("queue", spent.queue), ("prefill", spent.prefill)):
-            report.times[name].add(value)
+        report.times["first_token"].add(seconds)
+        report.times["queue"].add(spent.queue)
+        report.times["prefill"].add(spent.prefill)
         if spent.source:
             report.times["transfer"].add(spent.transfer)
-        attempt = timeline.attempts[-1][1]
-        alone = answer.record.prompt_length * attempt.placement.decode.member.report.token_ms / 1e3
+        _, attempt = timeline.attempts[-1]
+        prefill_seconds = answer.record.prompt_length * attempt.placement.decode.member.report.token_ms / 1e3
         report.first_tokens += 1
-        report.late_first_tokens += (late := seconds > self.scaling.first_token_limit(alone))
-        report.found_late += late and not attempt.journey.deferred
+        if seconds > self._ingress.scaling.first_token_limit(prefill_seconds):
+            report.late_first_tokens += 1
+            if not attempt.journey.deferred:  # or it was counted when it was deferred
+                report.found_late += 1
         report.prompt_tokens += answer.record.prompt_length
         report.cached_tokens += answer.opening.cached_tokens

@@ -1,6 +1,6 @@
 """Load scores, the choice of workers for a request, and the choice of requests to move. Pure functions."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from batonserve.engine.cache.layout import CacheLayout
@@ -43,6 +43,18 @@ class Placement:
     def shares(self) -> list[Share]:
         return [self.decode, self.prefill] if self.prefill else [self.decode]
 
+    def worker_for(self, role: Role) -> str:
+        share = self.prefill if role == "prefill" else self.decode
+        assert share, "a request that is not divided has no prefill worker"
+        return share.member.report.id
+
+
+PlacementFilter = Callable[[Placement], bool]
+
+
+def accept_any(_: Placement) -> bool:
+    return True
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -60,6 +72,7 @@ class Needs:
     numerics: str | None = None
     """The numerics fingerprint that they should have."""
     undivided: bool = False
+    """One worker is to do both prefill and decode."""
     room: bool = False
     """Only a decode worker will do, with a seat and blocks to spare once those that wait there have theirs."""
 
@@ -73,38 +86,61 @@ def place(members: Iterable[Member], known: int, to_generate: int, policy: Polic
     def cost(member: Member, weight: float = 1.0) -> tuple[float, int]:  # idle workers take turns
         return member.load + weight * missing(member) * member.report.token_ms, member.claims_made
 
-    def has_room(report: WorkerReport) -> bool:
-        blocks = policy.cache.decoding_blocks(known + 1)
-        promised = report.running + report.waiting * max(report.blocks_held / max(report.running, 1), blocks)
-        spare, seated = report.blocks_total - report.blocks_held - promised, report.running + report.waiting
-        return report.role == "decode" and seated < report.seats and spare > blocks
-
-    members = [m for m in members if m.report.state == "ready" and needs.weights in (None, m.report.model_fingerprint)]
-    usable = [m for m in members if m.report.id not in needs.avoid and (not needs.room or has_room(m.report))]
-    usable = [member for member in usable if member.report.numerics_fingerprint == needs.numerics] or usable
-    sources = [member for member in usable if member.report.role == "prefill"]
-    if not (decoders := [member for member in usable if member.report.role == "decode"]):
-        decoders, sources = sources, []
+    ready = [member for member in members if _serves(member.report, needs.weights)]
+    decoders, prefillers = _candidates(ready, known, policy, needs)
     if not decoders:
         return None
-    if needs.undivided:
-        sources = []
-    decoder = min(decoders, key=lambda member: cost(member, _READ_COST if sources else 1.0))
-    report = decoder.report
-    sources = [member for member in sources if _arithmetic(member) == _arithmetic(decoder)]
-    richest = min((member for member in members if _arithmetic(member) == _arithmetic(decoder)), key=missing)
-    source = None
-    if sources and missing(richest) >= policy.min_remote_tokens:
-        source = min(sources, key=cost)
+    weight = _READ_COST if prefillers else 1.0
+    decoder = min(decoders, key=lambda member: cost(member, weight))
+
+    # KV passes only between workers that compute the same bits.
+    arithmetic = _arithmetic(decoder)
+    prefillers = [member for member in prefillers if _arithmetic(member) == arithmetic]
+    best_cached = min((member for member in ready if _arithmetic(member) == arithmetic), key=missing)
+
+    prefill = None
+    prompt_worker = decoder
+    decoder_prompt_tokens = 1 + missing(decoder)
+    if prefillers and missing(best_cached) >= policy.min_remote_tokens:
+        prompt_worker = min(prefillers, key=cost)
+        prefill = Share(prompt_worker, missing(prompt_worker) * prompt_worker.report.token_ms)
+        decoder_prompt_tokens = 1
+    decode = Share(decoder, tokens_ahead(decoder_prompt_tokens, to_generate) * decoder.report.token_ms)
+
     donor = None
-    if missing(richest) < missing(source or decoder):
-        donor = Donor(richest.report.address, richest.cached_blocks * policy.cache.block_size)
-    return Placement(
-        Share(decoder, tokens_ahead(1 if source else 1 + missing(decoder), to_generate) * report.token_ms),
-        Share(source, missing(source) * source.report.token_ms) if source else None,
-        donor,
-        missing(source or decoder) * (source or decoder).report.token_ms,
-    )
+    if missing(best_cached) < missing(prompt_worker):
+        donor = Donor(best_cached.report.address, best_cached.cached_blocks * policy.cache.block_size)
+    return Placement(decode, prefill, donor, missing(prompt_worker) * prompt_worker.report.token_ms)
+
+
+def _serves(report: WorkerReport, weights: str | None) -> bool:
+    return report.state == "ready" and weights in (None, report.model_fingerprint)
+
+
+def _candidates(ready: list[Member], known: int, policy: Policy, needs: Needs) -> tuple[list[Member], list[Member]]:
+    """The workers that may decode a request, and those that may prefill it for them."""
+    usable = [member for member in ready if member.report.id not in needs.avoid]
+    if needs.room:
+        blocks = policy.cache.decoding_blocks(known + 1)
+        usable = [member for member in usable if _has_room(member.report, blocks)]
+    same_numerics = [member for member in usable if member.report.numerics_fingerprint == needs.numerics]
+    usable = same_numerics or usable
+    decoders = [member for member in usable if member.report.role == "decode"]
+    prefillers = [member for member in usable if member.report.role == "prefill"]
+    if not decoders:
+        return prefillers, []
+    if needs.undivided:
+        return decoders, []
+    return decoders, prefillers
+
+
+def _has_room(report: WorkerReport, blocks: int) -> bool:
+    """Each running sequence is promised one more block, and each waiting one as many as a usual one holds."""
+    if report.role != "decode" or report.running + report.waiting >= report.seats:
+        return False
+    usual_blocks = report.blocks_held / max(report.running, 1)
+    promised = report.running + report.waiting * max(usual_blocks, blocks)
+    return report.blocks_total - report.blocks_held - promised > blocks
 
 
 def choose_moves(
@@ -113,16 +149,15 @@ def choose_moves(
     """Which of the `stalled` attempts, taken in order, should leave which queue for a worker that has none."""
     loads = {member.report.id: member.load for member in members}
     queued = {member.report.id: member.report.waiting for member in members}
-    idle = [member for member in members if not member.report.waiting and member.report.state == "ready"]
+    idle = [member.report for member in members if not member.report.waiting]
     moves: list[tuple[str, Role]] = []
     for attempt, placement in stalled:
         for share in reversed(placement.shares):
             source = share.member.report
             if not queued.get(source.id) or loads[source.id] <= policy.min_load_score:
                 continue
-            kind = source.role, source.model_fingerprint
-            alike = (m.report.id for m in idle if (m.report.role, m.report.model_fingerprint) == kind)
-            target = min(alike, key=loads.__getitem__, default=None)
+            alike = (each.id for each in idle if each.role == source.role and _serves(each, source.model_fingerprint))
+            target = min(alike, key=lambda worker: loads[worker], default=None)
             if target and 2 * loads[target] < loads[source.id] - share.cost_ms:  # a move must at least halve the wait
                 loads[target] += share.cost_ms
                 loads[source.id] -= share.cost_ms

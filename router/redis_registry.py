@@ -49,8 +49,12 @@ class RedisRegistry:
         return _read_members(await self._run("shortlist", b"".join(keys), each))
 
     async def claim(self, attempt: str, claims: list[Claim]) -> bool:
-        fields = [(c.worker, round(c.cost_ms * 1e3), "" if c.claims_seen is None else c.claims_seen) for c in claims]
-        return bool(await self._run("claim", attempt, self._claim_seconds, *(part for f in fields for part in f)))
+        fields: list[str | int] = []
+        for claim in claims:
+            cost_us = round(claim.cost_ms * 1e3)
+            claims_seen = "" if claim.claims_seen is None else claim.claims_seen
+            fields += [claim.worker, cost_us, claims_seen]
+        return bool(await self._run("claim", attempt, self._claim_seconds, *fields))
 
     async def attend(self, ingress: str, report: bytes) -> tuple[str, list[bytes]]:
         leader, *reports = await self._run("attend", ingress, report, ATTENDANCE_SECONDS)
@@ -74,7 +78,7 @@ class RedisRegistry:
 
     async def _run(self, operation: str, *arguments: Any) -> Any:
         """Every operation may be repeated, which a restarted Redis makes necessary."""
-        call = 1, self._prefix, operation, self._ttl, *arguments
+        call = (1, self._prefix, operation, self._ttl, *arguments)  # the prefix is the script's one key
         try:
             async with asyncio.timeout(_TIMEOUT_SECONDS), self._calling:
                 try:

@@ -9,7 +9,7 @@ import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
@@ -81,11 +81,24 @@ class Registry(Protocol):
     async def failures(self) -> list[StartFailure]: ...
 
 
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class _Expiring(Generic[Value]):
+    value: Value
+    expiry: float
+
+
+def _unexpired(entries: dict[str, _Expiring[Value]], now: float) -> dict[str, _Expiring[Value]]:
+    return {key: entry for key, entry in entries.items() if entry.expiry > now}
+
+
 @dataclass
 class _Entry:
     report: WorkerReport
     expiry: float = 0.0
-    claims: dict[str, tuple[float, float]] = field(default_factory=dict)  # attempt: (cost, expiry)
+    claims: dict[str, _Expiring[float]] = field(default_factory=dict)  # each attempt's cost
     claims_made: int = 0
     keys: set[bytes] = field(default_factory=set)
     batches: int = 0
@@ -100,17 +113,20 @@ class MemoryRegistry:
         self._ttl = ttl
         self._clock = clock
         self._entries: dict[str, _Entry] = {}
-        self._ingresses: dict[str, tuple[float, bytes]] = {}  # expiry and report, the longest in attendance first
-        self._documents: dict[str, tuple[int, bytes]] = {}
-        self._failures: dict[str, tuple[float, StartFailure]] = {}  # with their expiry
+        self._ingresses: dict[str, _Expiring[bytes]] = {}  # their reports, the longest in attendance first
+        self._documents: dict[str, tuple[int, bytes]] = {}  # each with its revision
+        self._failures: dict[str, _Expiring[StartFailure]] = {}
 
     async def publish(self, report: WorkerReport, arrivals: list[str], changes: Changes | None = None) -> bool:
         entry = self._entries.setdefault(report.id, _Entry(report))
-        entry.report, entry.expiry = report, self._clock() + self._ttl
+        entry.report = report
+        entry.expiry = self._clock() + self._ttl
         for attempt in arrivals:
             entry.claims.pop(attempt, None)
-        if not changes or changes.number not in (0, entry.batches):
-            return not changes
+        if not changes:
+            return True
+        if changes.number not in (0, entry.batches):
+            return False
         if changes.number == 0:
             entry.keys.clear()
         entry.keys.difference_update(changes.evicted)
@@ -125,12 +141,13 @@ class MemoryRegistry:
         return await self.shortlist([], 0)
 
     async def shortlist(self, keys: list[bytes], each: int) -> list[Member]:
-        now, members = self._clock(), []
+        now = self._clock()
+        members = []
         self._entries = {worker: entry for worker, entry in self._entries.items() if entry.expiry > now}
         for entry in self._entries.values():
-            entry.claims = {attempt: claim for attempt, claim in entry.claims.items() if claim[1] > now}
+            entry.claims = _unexpired(entry.claims, now)
             cached = len(list(itertools.takewhile(entry.keys.__contains__, keys)))
-            claimed = sum(cost for cost, _ in entry.claims.values())
+            claimed = sum(claim.value for claim in entry.claims.values())
             members.append(Member(entry.report, claimed, entry.claims_made, cached))
         return members
 
@@ -140,14 +157,15 @@ class MemoryRegistry:
             return False
         for claim, entry in known:
             entry.claims_made += 1
-            entry.claims[attempt] = claim.cost_ms, self._clock() + CLAIM_SECONDS
+            entry.claims[attempt] = _Expiring(claim.cost_ms, self._clock() + CLAIM_SECONDS)
         return True
 
     async def attend(self, ingress: str, report: bytes) -> tuple[str, list[bytes]]:
         now = self._clock()
-        self._ingresses = {name: entry for name, entry in self._ingresses.items() if entry[0] > now}
-        self._ingresses[ingress] = now + ATTENDANCE_SECONDS, report
-        return next(iter(self._ingresses)), [report for _, report in self._ingresses.values()]
+        self._ingresses = _unexpired(self._ingresses, now)
+        self._ingresses[ingress] = _Expiring(report, now + ATTENDANCE_SECONDS)
+        leader = next(iter(self._ingresses))
+        return leader, [entry.value for entry in self._ingresses.values()]
 
     async def agree(self, name: str, revision: int, document: bytes) -> bytes:
         if name not in self._documents or self._documents[name][0] < revision:
@@ -159,11 +177,10 @@ class MemoryRegistry:
 
     async def set_failure(self, replica: str, failure: StartFailure | None, seconds: float) -> None:
         if failure:
-            self._failures[replica] = self._clock() + seconds, failure
+            self._failures[replica] = _Expiring(failure, self._clock() + seconds)
         else:
             self._failures.pop(replica, None)
 
     async def failures(self) -> list[StartFailure]:
-        now = self._clock()
-        self._failures = {replica: entry for replica, entry in self._failures.items() if entry[0] > now}
-        return [failure for _, failure in self._failures.values()]
+        self._failures = _unexpired(self._failures, self._clock())
+        return [entry.value for entry in self._failures.values()]

@@ -46,9 +46,12 @@ def relabel(workers: Iterable[WorkerReport], wanted: Counts, labels: Mapping[str
     roles = {worker.id: labels.get(worker.id, worker.role) for worker in ready}
     have = Counter(roles.values())
     for role in ROLES:
-        count = min(have[other(role)] - wanted[other(role)], wanted[role] - have[role])
-        givers = (worker for worker in ready if roles[worker.id] != role)
-        for worker in sorted(givers, key=lambda w: (w.role != role, w.load_score))[: max(count, 0)]:
+        surplus = have[other(role)] - wanted[other(role)]
+        shortfall = wanted[role] - have[role]
+        count = max(min(surplus, shortfall), 0)
+        givers = [worker for worker in ready if roles[worker.id] != role]
+        givers.sort(key=lambda worker: (worker.role != role, worker.load_score))  # first those yet to turn away
+        for worker in givers[:count]:
             roles[worker.id] = role
     return roles
 
@@ -71,10 +74,14 @@ def house(
     def shortfall(role: Role) -> int:
         return wanted[role] - replicas[role] - moved[role]
 
-    def claim(role: Role) -> tuple[bool, int]:
-        return room is None or replicas[role] < room[role], shortfall(role)
+    def urgency(role: Role) -> tuple[bool, int]:
+        has_room = room is None or replicas[role] < room[role]
+        return has_room, shortfall(role)
 
-    while missing := sum(map(shortfall, ROLES)):
-        home = max(ROLES, key=claim) if missing > 0 else min((r for r in ROLES if replicas[r]), key=shortfall)
-        replicas[home] += 1 if missing > 0 else -1
+    missing = sum(shortfall(role) for role in ROLES)
+    for _ in range(missing):
+        replicas[max(ROLES, key=urgency)] += 1
+    for _ in range(-missing):
+        homes = [role for role in ROLES if replicas[role]]
+        replicas[min(homes, key=shortfall)] -= 1
     return replicas

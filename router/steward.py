@@ -1,75 +1,80 @@
-"""An ingress's part in steering the cluster. Each takes operators' edits; the one that leads also plans."""
+"""An ingress's part in controlling the cluster. Each takes operators' edits, and keeps in step with the registry."""
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Sequence
 
 import msgspec
 
 from batonserve.errors import BatonError, RequestError
-from batonserve.messages import Assign, Reload, Role, WorkerReport, encode
+from batonserve.messages import Reload, Role, WorkerReport, encode
 from batonserve.router import rollout
 from batonserve.router.aborts import Aborts
 from batonserve.router.dispatch import Dispatcher
-from batonserve.router.goal import Decision, Goal, Orders, agree
-from batonserve.router.meter import Meter
-from batonserve.router.planner import Planner
+from batonserve.router.goal import Goal, Orders, agree
+from batonserve.router.leader import Leader, Replicas
+from batonserve.router.meter import Meter, TimelineSink
 from batonserve.router.readings import IngressReport
 from batonserve.router.registry import RegistryError
-from batonserve.router.roles import ROLES, Capacity, Counts, house, other, relabel
-from batonserve.scaling import DEPLOYMENTS, Scaling
+from batonserve.router.roles import Capacity
+from batonserve.scaling import Scaling
 from batonserve.settings import Settings
 
-_BEAT_SECONDS = 0.4
-_HURRIED_BEAT_SECONDS = 0.05
-_DECISIONS_KEPT = 50
+_SYNC_SECONDS = 0.4
+_MIN_SYNC_SECONDS = 0.05
+"""Between two syncs, even if another ingress waits for the second."""
 _ROLE_SECONDS = 10
+_ROLE_POLL_SECONDS = 0.05
 _log = logging.getLogger(__name__)
 
-
-class Replicas(Protocol):
-    """Each deployment's count, as Serve's policy is to give it."""
-
-    async def read(self) -> Counts: ...
-
-    async def write(self, counts: Counts) -> None: ...
+Revise = Callable[[Goal], Goal]
+"""Gives the goal's next revision, or the same object to change nothing. It may be called more than once."""
 
 
 class Steward:
-    def __init__(self, dispatcher: Dispatcher, replicas: Replicas, capacity: Capacity, settings: Settings) -> None:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        replicas: Replicas,
+        capacity: Capacity,
+        settings: Settings,
+        sinks: Sequence[TimelineSink] = (),
+    ) -> None:
         self.dispatcher = dispatcher
-        self.meter = Meter()
-        self.aborts = Aborts(self.meter.report, settings.secret if settings.cluster_secret else b"")
-        dispatcher.triage.report = self.meter.report
+        self.meter = Meter(dispatcher.state, sinks)
+        self.aborts = Aborts(dispatcher.state.report, settings.secret if settings.cluster_secret else b"")
         self.goal = Goal(settings={}, declared={})
         self.orders = Orders(wanted=settings.replicas)
         self.refusal: str | None = None
+        """Why the Serve config's latest live settings were not taken."""
+        self._ingress = dispatcher.state
+        self._fleet = dispatcher.fleet
         self._registry = dispatcher.fleet.registry
         self._replicas = replicas
         self._capacity = capacity
         self._settings = settings
-        self._others: list[IngressReport] = []
-        self._leading = False
-        self._complaint = ""
-        self._declared: Scaling | None = None
-        self._conferring = asyncio.Lock()
-        self._conferred = asyncio.Event()
+        self._other_ingresses: list[IngressReport] = []
+        self._is_leader = False
+        self._has_warned = False  # of the registry's present failure
+        self._pending_config: Scaling | None = None  # declared, and not yet in the goal
+        self._sync_lock = asyncio.Lock()
+        self._synced = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
     def workers(self) -> list[WorkerReport]:
-        return sorted((member.report for member in self.dispatcher.fleet.members), key=lambda report: report.id)
+        return sorted(self._fleet.reports, key=lambda report: report.id)
 
     @property
     def ingresses(self) -> list[IngressReport]:
-        return [self.meter.report, *self._others]
+        """This one is the first."""
+        return [self._ingress.report, *self._other_ingresses]
 
     @property
     def weights(self) -> Reload:
-        return self._weights(self.goal)
+        return self.goal.weights_of(self._settings.model)
 
     @property
     def weights_folder(self) -> str | None:
@@ -80,95 +85,32 @@ class Steward:
         return None if is_void else chosen.folder
 
     def declare(self, user_config: object) -> None:
-        """Take in the Serve config's live settings. The first call starts the steward."""
+        """Take in the Serve config's live settings. The first call starts the background loops."""
         try:
-            self._declared, self.refusal = self._capacity.check(self._settings.live(user_config)), None
+            self._pending_config = self._capacity.check(self._settings.live(user_config))
+            self.refusal = None
         except BatonError as error:  # raising it would make Serve replace the ingress
             self.refusal = f"The Serve config's user_config was refused, and nothing has changed. {error}"
             _log.error("%s", self.refusal)
         if not self._tasks:
-            first = (self._declared or self._settings.live()).flat()
-            self.goal = Goal(settings=first, declared=first)
-            self._tasks = [self.dispatcher.tasks.start(loop) for loop in (self._attend(), self._lead())]
+            self._start(self._pending_config or self._settings.live())
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
 
-    async def confer(self) -> None:
-        """If the registry does not answer, what was last heard stands."""
+    def _start(self, scaling: Scaling) -> None:
+        settings = scaling.flat()
+        self.goal = Goal(settings=settings, declared=settings)
+        self._tasks.append(self.dispatcher.tasks.start(self._keep_in_sync()))
+        self._tasks.append(self.dispatcher.tasks.start(self._lead()))
+
+    # Operators' changes
+
+    async def ask(self, revise: Revise) -> None:
+        """Change the goal for a client, to whom any failure is told."""
         try:
-            await self._confer(lambda goal: goal)
-            self._complaint = ""
-        except (RegistryError, BatonError) as error:
-            if not self._complaint:
-                _log.warning("Nothing is scaled while the registry cannot be used: %s", error)
-            self._complaint = str(error)
-
-    async def edit(self, changes: object) -> None:
-        await self.ask(lambda goal: goal.edited(self._capacity.check(goal.scaling.edited(changes)), "An operator"))
-
-    async def update_weights(self, folder: str | None, seconds: float) -> None:
-        """None stands for the weights of the start. After a failure, the cluster goes back to those that it had."""
-        checked = await rollout.check_weights(self.dispatcher, folder, seconds)
-        before = ours = Reload()
-
-        def forward(goal: Goal) -> Goal:
-            nonlocal before, ours
-            before = self._weights(goal)
-            ours = msgspec.structs.replace(checked, serial=goal.revision + 1)
-            return self._with_weights(goal, ours, "An operator changed the weights")
-
-        def back(goal: Goal) -> Goal:
-            return (
-                self._with_weights(goal, before, "A change of weights failed") if self._weights(goal) == ours else goal
-            )
-
-        await self.ask(forward)
-        try:
-            await rollout.await_loaded(self.dispatcher, ours.serial, seconds)
-        except RequestError:
-            await self.ask(back)
-            raise
-
-    async def move(self, name: str, role: Role) -> WorkerReport:
-        """Relabel one worker. A pool of a fixed size gets the new size; one that autoscales must have room for it."""
-        worker = await self.dispatcher.find(name)
-        if worker.state != "ready":
-            raise RequestError(f"{name} is {worker.state}.", status=409)
-        if worker.rank:
-            raise RequestError(f"{name} has the role of its gang's rank 0. Name that one.", status=409)
-
-        def shifted(goal: Goal) -> Goal:
-            scaling, changes = goal.scaling, {}
-            for pool, step in ((role, 1), (other(role), -1)):
-                bounds = scaling.bounds(pool)
-                if bounds.min_replicas == bounds.max_replicas:
-                    changes[pool] = dict.fromkeys(("min_replicas", "max_replicas"), bounds.min_replicas + step)
-                elif bounds.clamp(count := self.orders.wanted[pool] + step) != count:
-                    raise BatonError(f"That would take {pool} to {count} workers, which is outside its bounds.")
-            moves = {named: move for named, move in goal.moves.items() if move[1] > self.orders.goal}
-            moves[name] = role, goal.revision + 1
-            return goal.edited(scaling.edited(changes), "", moves=moves, cause=f"An operator moved {name} to {role}")
-
-        if worker.role != role:
-            await self.ask(shifted)
-        deadline = time.monotonic() + _ROLE_SECONDS
-        while (worker := await self.dispatcher.find(name)).role != role:
-            if time.monotonic() > deadline:
-                raise RequestError(f"The ratio has changed, but {name} has not answered yet.", status=503)
-            await asyncio.sleep(0.05)
-        return worker
-
-    def _weights(self, goal: Goal) -> Reload:
-        return goal.weights.get(self._settings.model, Reload())
-
-    def _with_weights(self, goal: Goal, weights: Reload, cause: str) -> Goal:
-        return goal.edited(goal.scaling, "", weights={self._settings.model: weights}, cause=cause)
-
-    async def ask(self, revise: Callable[[Goal], Goal]) -> None:
-        try:
-            await self._confer(revise)
+            await self._sync(revise)
         except RegistryError as error:
             raise RequestError(f"The registry cannot take the change: {error}.", status=503) from None
         except RequestError:
@@ -176,82 +118,135 @@ class Steward:
         except BatonError as error:
             raise RequestError(str(error)) from None
 
-    async def _confer(self, revise: Callable[[Goal], Goal]) -> None:
-        async with self._conferring:
-            own, fleet = self.meter.report, self.dispatcher.fleet
-            own.weights_serial, own.older_answers = fleet.weights_serial, self.dispatcher.older_answers()
-            own.goal = self.goal.revision
-            leader, reports = await self._registry.attend(own.id, encode(own))
-            everyone = (msgspec.msgpack.decode(report, type=IngressReport) for report in reports)
-            self._others = [report for report in everyone if report.id != own.id]
-            self.aborts.hear(self._others)
-            self.orders = await agree(self._registry, self.orders)
-            if declared := self._declared:
-                await self._revise(lambda goal: goal.redeclared(declared))
-                self._declared = None if self._declared is declared else self._declared
-            await self._revise(revise)
-            self.meter.scaling = self.dispatcher.triage.scaling = self.goal.scaling
-            self._leading = leader == own.id
-            fleet.want(self.weights.serial)
-            fleet.start_failures = await self._registry.failures()
-        self._conferred.set()
+    async def edit(self, changes: object) -> None:
+        def revise(goal: Goal) -> Goal:
+            scaling = self._capacity.check(goal.scaling.edited(changes))
+            return goal.with_scaling(scaling, "An operator")
 
-    async def _revise(self, revise: Callable[[Goal], Goal]) -> None:
-        """Again and again, until no other ingress has got in between."""
+        await self.ask(revise)
+
+    async def update_weights(self, folder: str | None, seconds: float) -> None:
+        """None stands for the weights of the start. After a failure, the cluster goes back to those that it had."""
+        checked = await rollout.check_weights(self.dispatcher, folder, seconds)
+        change = rollout.WeightsChange(self._settings.model, checked)
+        await self.ask(change.apply)
+        try:
+            await rollout.await_loaded(self._fleet, change.serial, seconds)
+        except RequestError:
+            await self.ask(change.revert)
+            raise
+
+    async def move(self, name: str, role: Role) -> WorkerReport:
+        """Give one worker a role, and wait until it has taken it."""
+        worker = await self.dispatcher.workers.find(name)
+        if worker.state != "ready":
+            raise RequestError(f"{name} is {worker.state}.", status=409)
+        if worker.rank:
+            raise RequestError(f"{name} has the role of its gang's rank 0. Name that one.", status=409)
+        if worker.role != role:
+            await self.ask(lambda goal: goal.with_move(name, role, self.orders))
+        return await self._wait_for_role(name, role)
+
+    async def _wait_for_role(self, name: str, role: Role) -> WorkerReport:
+        deadline = time.monotonic() + _ROLE_SECONDS
+        while True:
+            worker = await self.dispatcher.workers.find(name)
+            if worker.role == role:
+                return worker
+            if time.monotonic() > deadline:
+                raise RequestError(f"The ratio has changed, but {name} has not answered yet.", status=503)
+            await asyncio.sleep(_ROLE_POLL_SECONDS)
+
+    # Keeping in step with the registry
+
+    async def confer(self) -> None:
+        """Sync with the registry. If it does not answer, what was last heard stands."""
+        try:
+            await self._sync(lambda goal: goal)
+            self._has_warned = False
+        except (RegistryError, BatonError) as error:
+            if not self._has_warned:
+                _log.warning("Nothing is scaled while the registry cannot be used: %s", error)
+            self._has_warned = True
+
+    async def _keep_in_sync(self) -> None:
+        while True:
+            self.aborts.news.clear()
+            await self.confer()
+            await asyncio.sleep(_MIN_SYNC_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_SYNC_SECONDS - _MIN_SYNC_SECONDS):
+                    await self.aborts.news.wait()
+
+    async def _sync(self, revise: Revise) -> None:
+        async with self._sync_lock:
+            leader = await self._exchange_reports()
+            self.aborts.hear(self._other_ingresses)
+            self.orders = await agree(self._registry, self.orders)
+            await self._store_pending_config()
+            await self._revise_goal(revise)
+            self._ingress.scaling = self.goal.scaling
+            self._is_leader = leader == self._ingress.report.id
+            self._fleet.want(self.weights.serial)
+            await self._fleet.refresh_start_failures()
+        self._synced.set()
+
+    async def _exchange_reports(self) -> str:
+        """Publish this ingress's report, and read the others'. Gives the ingress that leads."""
+        own = self._ingress.report
+        own.weights_serial = self._fleet.weights_serial
+        own.older_answers = self.dispatcher.older_answers()
+        own.goal = self.goal.revision
+        leader, encoded = await self._registry.attend(own.id, encode(own))
+        reports = [msgspec.msgpack.decode(report, type=IngressReport) for report in encoded]
+        self._other_ingresses = [report for report in reports if report.id != own.id]
+        return leader
+
+    async def _store_pending_config(self) -> None:
+        config = self._pending_config
+        if not config:
+            return
+        await self._revise_goal(lambda goal: goal.redeclared(config))
+        if self._pending_config is config:  # or a later one was declared meanwhile
+            self._pending_config = None
+
+    async def _revise_goal(self, revise: Revise) -> None:
+        """Compare and swap: again and again, until no other ingress has got in between."""
         self.goal = await agree(self._registry, self.goal)
-        while (revised := revise(self.goal)) is not self.goal:
+        while True:
+            revised = revise(self.goal)
+            if revised is self.goal:
+                return
             self.goal = await agree(self._registry, revised)
             if self.goal == revised:
                 return
 
-    async def _attend(self) -> None:
-        while True:
-            self.aborts.news.clear()
-            await self.confer()
-            await asyncio.sleep(_HURRIED_BEAT_SECONDS)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_BEAT_SECONDS - _HURRIED_BEAT_SECONDS):
-                    await self.aborts.news.wait()
+    # Leading
 
     async def _lead(self) -> None:
-        """Apart from `_attend`, because Serve may be slow to answer."""
-        planner, labels, replicas = Planner(), dict[str, Role](), None
+        """A step after each sync. It is a loop of its own, because Serve may be slow to answer."""
         while True:
-            await self._conferred.wait()
-            self._conferred.clear()
-            if not self._leading:
-                planner, labels, replicas = Planner(), {}, None
-                continue
-            try:
-                labels |= await self._order(planner)
-                rollout.lead(self.dispatcher, self.weights, self.workers, self.ingresses)
-                workers = [worker for worker in self.workers if not worker.rank]  # a gang follows its first rank
-                labels = relabel(workers, self.orders.wanted, labels)
-                for worker in workers:
-                    if labels.get(worker.id, worker.role) != worker.role:
-                        self.dispatcher.tell(worker, Assign(labels[worker.id]))
-                before = replicas or await self._replicas.read()
-                if (after := house(before, workers, self.orders.wanted, labels, self._capacity.homes)) != before:
-                    await self._replicas.write(after)
-                replicas = after
-            except RegistryError as error:
-                _log.warning("The planner's orders have not gone through: %s", error)
+            leader = Leader(self.dispatcher.workers, self._replicas, self._capacity)
+            while await self._leads_after_next_sync():
+                try:
+                    await self._reconcile(leader)
+                except RegistryError as error:
+                    _log.warning("The planner's orders have not gone through: %s", error)
 
-    async def _order(self, planner: Planner) -> dict[str, Role]:
-        """Decide what is wanted, and give the workers that operators have named."""
-        goal, orders, scaling = self.goal, self.orders, self.meter.scaling
-        named = {name: role for name, (role, revision) in goal.moves.items() if revision > orders.goal}
-        wanted, reason = dict(orders.wanted), goal.cause if goal.revision != orders.goal else ""
-        for role in ROLES:
-            wanted[role] += sum(1 if new == role else -1 for new in named.values())
-        wanted = scaling.within(wanted)
-        if not reason and (planned := planner.plan(time.monotonic(), scaling, wanted, self.workers, self.ingresses)):
-            wanted, reason = planned
-        if reason or wanted != orders.wanted:
-            decision = Decision(time.time(), wanted, reason or "The bounds")
-            _log.info("%s: %d prefill, %d decode, %d ingress", decision.reason, *(wanted[d] for d in DEPLOYMENTS))
-            decisions = (*orders.decisions, decision)[-_DECISIONS_KEPT:]
-            fresh = Orders(revision=orders.revision + 1, wanted=wanted, goal=goal.revision, decisions=decisions)
-            async with self._conferring:
-                self.orders = await agree(self._registry, fresh)
-        return named
+    async def _leads_after_next_sync(self) -> bool:
+        await self._synced.wait()
+        self._synced.clear()
+        return self._is_leader
+
+    async def _reconcile(self, leader: Leader) -> None:
+        """Decide what is wanted and store that. Then bring the weights, the roles and the replicas to it."""
+        requested_roles = self.goal.moves_after(self.orders.goal)
+        orders = leader.decide(self.goal, self.orders, self._ingress.scaling, self.workers, self.ingresses)
+        if orders:
+            async with self._sync_lock:
+                self.orders = await agree(self._registry, orders)
+        rollout.reload_workers(self.dispatcher.workers, self.weights, self.workers, self.ingresses)
+        first_ranks = [worker for worker in self.workers if not worker.rank]  # the other ranks follow them
+        leader.assign_roles(first_ranks, self.orders.wanted, requested_roles)
+        current = await leader.replica_counts()
+        await leader.scale(current, first_ranks, self.orders.wanted)

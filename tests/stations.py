@@ -96,7 +96,7 @@ class Cluster:
             async for outputs in self.dispatcher.generate(request):
                 found += outputs
 
-        self.dispatcher._recall = lambda: None  # or they would move while they are halted
+        self.dispatcher.migrator.rebalance = lambda _: None  # or they would move while they are halted
         first, answers = await halting(lengths[0]), [[] for _ in requests]
         readers = asyncio.gather(*map(read, requests, answers))
         await until(lambda: max(map(len, answers)) == lengths[0])

@@ -133,7 +133,7 @@ def test_a_background_loop_that_raises_is_logged_and_fails_the_health_check(run,
         steward.dispatcher.tasks.check_health()
         owner, name = {
             "beat": (steward.dispatcher.fleet, "age"),
-            "lead": (steward, "_order"),
+            "lead": (steward, "_reconcile"),
             "listen": (steward.dispatcher.fleet, "hear"),
         }[loop]
         setattr(owner, name, None)

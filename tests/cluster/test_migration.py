@@ -39,7 +39,7 @@ def test_every_feature_moves_with_its_kv_and_nothing_is_computed_twice(run, chec
         cluster.stations[leaving]._channel.wake()
         await until(lambda: [s.is_under_way for s in list(scheduler.running)] == [True] * len(requests))
         heir = await cluster.start("decode", **settings)
-        await until(lambda: all(a.received for a in cluster.dispatcher._contacts[leaving.id].attempts.values()))
+        await until(lambda: all(a.received for a in cluster.dispatcher.workers.contacts[leaving.id].attempts.values()))
         await cluster.dispatcher.fleet.refresh()
         await (cluster.stations[leaving].stop() if way == "stop" else cluster.dispatcher.drain(leaving.id, True))
         assert await essences(answers) == expected
@@ -73,7 +73,7 @@ def test_a_full_worker_sheds_a_request_if_another_has_room_and_else_preempts(run
     expected = alone(engine_for(checkpoints.get()), requests)
 
     async def scenario(cluster):
-        cluster.dispatcher._recall = lambda: None  # or they would move while they wait
+        cluster.dispatcher.migrator.rebalance = lambda _: None  # or they would move while they wait
         full = await cluster.start("decode", max_model_len=128, num_gpu_blocks_override=10)
         gate(full, lambda: False)
         answers = [asyncio.create_task(cluster.answer(request)) for request in requests]
@@ -115,7 +115,7 @@ def test_the_requests_of_an_ingress_that_has_fallen_silent_are_freed(run):
         for task in cluster.dispatcher.tasks._tasks:
             task.cancel()
         await until(lambda: not worker.engine.cache.pool.held)
-        assert cluster.dispatcher._contacts[worker.id].attempts and not answer.done()
+        assert cluster.dispatcher.workers.contacts[worker.id].attempts and not answer.done()
         answer.cancel()
 
     run(scenario)

@@ -146,7 +146,7 @@ def test_a_gang_whose_later_rank_has_other_files_keeps_its_weights(run, models, 
         refusal = await steward.http.put("/weights", json={"folder": str(models[1])})
         assert refusal.status_code == 400 and "nothing has changed" in refusal.text
         for each in cluster.stations:  # as from a goal that has no hash
-            cluster.dispatcher.tell(each.report(), Reload(9, str(models[1])))
+            cluster.dispatcher.workers.tell(each.report(), Reload(9, str(models[1])))
         steward.close()
         await until(lambda: all(each._reloading.error for each in cluster.stations))
         await until(lambda: all(member.report.weights_error for member in cluster.dispatcher.fleet.members))
@@ -187,7 +187,7 @@ def test_a_choice_in_a_lasting_topic_is_void_for_a_start_on_other_weights(run, m
     async def scenario(cluster):
         steward = ingress(cluster, cluster.dispatcher, prefill=0, decode=1)
         earlier = Reload(7, "/gone", "its hash", ("the hash of an earlier start",))
-        await steward.ask(lambda goal: steward._with_weights(goal, earlier, ""))
+        await steward.ask(lambda goal: goal.with_weights("m", earlier, ""))
         await cluster.start("decode")
         assert await answer(cluster) == expected[0]
         assert (await steward.http.get("http://ingress/v1/cluster")).json()["weights"] is None
@@ -243,7 +243,7 @@ def test_reads_and_requests_go_on_while_redis_is_frozen_and_a_worker_dies(run, m
         dying, survivor = [await cluster.start("decode") for _ in range(2)]
         dispatcher = cluster.dispatcher
         steward = ingress(cluster, dispatcher, prefill=0)
-        await until(lambda: len(dispatcher._contacts) == 2)
+        await until(lambda: len(dispatcher.workers.contacts) == 2)
         server = psutil.Process(redis.from_url(cluster.url).info()["process_id"])
         with monkeypatch.context() as patch:
             patch.setattr("batonserve.router.redis_registry._TIMEOUT_SECONDS", 600)  # so a read that waits for it hangs

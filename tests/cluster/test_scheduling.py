@@ -47,16 +47,16 @@ def test_deferred_requests_go_to_a_worker_that_joins(run, undivided):
     expected = list(map(undivided, others))
 
     async def scenario(cluster):
-        full, triage = await cluster.start("decode", max_num_seqs=1), cluster.dispatcher.triage
-        source, triage.scaling = await cluster.start("prefill"), Scaling(defer_s=600)
+        full, state = await cluster.start("decode", max_num_seqs=1), cluster.dispatcher.state
+        source, state.scaling = await cluster.start("prefill"), Scaling(defer_s=600)
         full.engine.step, step = lambda context: time.sleep(0.01) or [], full.engine.step
         stuck = asyncio.create_task(cluster.answer(first))
         await until(lambda: sum(member.report.waiting for member in cluster.dispatcher.fleet.members) == 2)
         answers = asyncio.gather(*map(cluster.answer, others))
-        await until(lambda: triage.report.deferred_tokens == 120)
+        await until(lambda: state.report.deferred_tokens == 120)
         await cluster.start("decode")
         assert [list(map(essence, answer)) for answer in await answers] == expected
-        assert source.engine.scheduler.prefill_tokens >= 4 * 39 and not triage.report.deferred_tokens
+        assert source.engine.scheduler.prefill_tokens >= 4 * 39 and not state.report.deferred_tokens
         full.engine.step = step
         await stuck
 

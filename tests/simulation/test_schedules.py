@@ -52,7 +52,7 @@ class Schedule:
             Node(world, role, weights=int(world.chance(0.1)))
         self.ingresses = [world.ingress() for _ in range(pick.randint(1, 2))]
         if self.deferring:
-            self.ingresses[0].triage.scaling = Scaling().edited({"defer_s": 1, "prefill.first_token_ms": 20})
+            self.ingresses[0].state.scaling = Scaling().edited({"defer_s": 1, "prefill.first_token_ms": 20})
         faults = [self.kill, self.freeze, self.hang, self.drain, self.stop, self.cut, self.redis, self.lose_ingress]
         for action in pick.choices([self.submit, self.cancel, *faults], [24, 2, *[1] * len(faults)], k=20):
             action()
@@ -70,9 +70,10 @@ class Schedule:
             await asyncio.sleep(0 if world.clean() else 1)
         assert world.clean(), "something leaks"
         for ingress in self.ingresses:
-            assert not ingress._trial.locked() and not any(c.attempts for c in ingress._contacts.values())
-            assert not ingress.triage.report.deferred_tokens
-            self.counts["deferred"] += ingress.triage.report.deferrals
+            assert not ingress._selector._trial_lock.locked()
+            assert not any(c.attempts for c in ingress.workers.contacts.values())
+            assert not ingress.state.report.deferred_tokens
+            self.counts["deferred"] += ingress.state.report.deferrals
         self.judge()
 
     def judge(self):
@@ -147,7 +148,7 @@ class Schedule:
             dead, self.ingresses[1] = self.ingresses[1], self.world.ingress()
             for connection in (c for c in self.world.connections if c.owner is dead):
                 connection.open, connection.close = False, lambda: None
-            for contact in dead._contacts.values():
+            for contact in dead.workers.contacts.values():
                 contact.send = lambda _: None
             for client, (_, ingress) in self.clients.items():
                 if ingress is dead:
@@ -241,16 +242,16 @@ def test_a_request_is_deferred_until_its_time_is_up_unless_it_has_priority():
 
     async def scenario():
         ingress, records = world.ingress(), [request(world.random, [1] * n, priority=p) for n, p in sizes]
-        ingress.triage.scaling = Scaling().edited({"defer_s": 5, "prefill.first_token_ms": 5})
+        ingress.state.scaling = Scaling().edited({"defer_s": 5, "prefill.first_token_ms": 5})
         node.worker.engine.step = lambda _: []
         clients = []
         for record in records:
             clients.append(asyncio.create_task(answer(ingress, record)))
             await asyncio.sleep(1)
         await asyncio.sleep(2.9)
-        assert (node.worker.report().waiting, ingress.triage.report.deferred_tokens) == (2, 9)
+        assert (node.worker.report().waiting, ingress.state.report.deferred_tokens) == (2, 9)
         await asyncio.sleep(0.2)
-        assert (node.worker.report().waiting, ingress.triage.report.deferred_tokens) == (3, 0)
+        assert (node.worker.report().waiting, ingress.state.report.deferred_tokens) == (3, 0)
         del node.worker.engine.step
         assert await asyncio.gather(*clients) == [right_answer(record, 0, world.layers) for record in records]
 
