@@ -10,7 +10,6 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from batonserve.kernels.interface import Kernels
     from batonserve.kernels.tensor import Tensor
 
 Activation = Literal["erf", "tanh", "quick"]
@@ -50,14 +49,3 @@ class VisionKernels(ABC):
     @abstractmethod
     def attention(self, qkv: Tensor, first: int, heads: int, out: Tensor) -> None:
         """Of the queries from row `first` on, as many as `out` has rows, over every row's K and V."""
-
-
-def vision_kernels(kernels: Kernels) -> VisionKernels:
-    """The set that goes with a decoder's. Only that one is imported."""
-    if kernels.name == "cpu":
-        from batonserve.kernels.cpu.vision import CpuVision
-
-        return CpuVision(kernels.threads)
-    from batonserve.kernels.gpu.vision import TritonVision
-
-    return TritonVision(kernels.backend)

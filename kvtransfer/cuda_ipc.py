@@ -10,8 +10,8 @@ from batonserve.kernels import cuda_driver
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.blocks import Pairs
 from batonserve.kernels.tensor import Tensor
+from batonserve.kvtransfer.errors import TransferError
 from batonserve.kvtransfer.pool import MappablePool, Pool
-from batonserve.kvtransfer.transport import TransferError
 from batonserve.messages import PoolLayout
 
 _LAZY_ENABLE_PEER_ACCESS = 1

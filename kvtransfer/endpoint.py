@@ -9,13 +9,14 @@ from typing import Self
 
 import numpy as np
 
+from batonserve.kvtransfer.errors import TransferError
 from batonserve.kvtransfer.mapped import Mapped
 from batonserve.kvtransfer.peer import Means, Peer, Receipt, Throttle
 from batonserve.kvtransfer.pool import Pool, check_range
 from batonserve.kvtransfer.rdma import Rdma
 from batonserve.kvtransfer.server import Server
 from batonserve.kvtransfer.tcp import Tcp
-from batonserve.kvtransfer.transport import Options, TransferError, Transport
+from batonserve.kvtransfer.transport import Options, Transport
 from batonserve.messages import PoolDescriptor
 
 TRANSPORTS: dict[str, Callable[[Pool, Options], Transport]] = {  # best first

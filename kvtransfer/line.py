@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import msgspec
 
-from batonserve.kvtransfer.transport import TransferError
+from batonserve.kvtransfer.errors import TransferError
 
 _STRANGER_BYTES, _PEER_BYTES = 2**10, 2**24
 _BUFFERS_A_CALL = 256

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from batonserve.kvtransfer.errors import TransferError
 from batonserve.kvtransfer.line import Line
 from batonserve.kvtransfer.server import Open, Opened
-from batonserve.kvtransfer.transport import Link, Options, TransferError, Transport
+from batonserve.kvtransfer.transport import Link, Options, Transport
 from batonserve.messages import PoolDescriptor
 
 _WATCH_SECONDS = 0.5

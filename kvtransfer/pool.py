@@ -6,7 +6,7 @@ import numpy as np
 
 from batonserve.kernels.blocks import Pairs, copy_host_blocks
 from batonserve.kernels.tensor import Tensor
-from batonserve.kvtransfer.transport import TransferError
+from batonserve.kvtransfer.errors import TransferError
 from batonserve.messages import PoolLayout
 
 

@@ -5,8 +5,9 @@ import socket
 import threading
 from collections.abc import Mapping
 
+from batonserve.kvtransfer.errors import TransferError
 from batonserve.kvtransfer.line import Line, Note, Refusal
-from batonserve.kvtransfer.transport import Options, TransferError, Transport
+from batonserve.kvtransfer.transport import Options, Transport
 from batonserve.messages import PoolDescriptor, PoolLayout
 
 MAX_STRANGERS = 64

@@ -13,8 +13,8 @@ import msgspec
 import numpy as np
 
 from batonserve.kvtransfer.endpoint import TRANSPORTS, Endpoint
+from batonserve.kvtransfer.errors import TransferError
 from batonserve.kvtransfer.peer import Receipt
-from batonserve.kvtransfer.transport import TransferError
 from batonserve.messages import Grain, PoolDescriptor, PoolLayout
 
 Read = Callable[[PoolDescriptor, np.ndarray, range], Future[Receipt]]

@@ -13,8 +13,8 @@ import weakref
 import numpy as np
 
 from batonserve.kernels.tensor import Tensor
+from batonserve.kvtransfer.errors import TransferError
 from batonserve.kvtransfer.pool import MappablePool
-from batonserve.kvtransfer.transport import TransferError
 from batonserve.messages import PoolLayout
 
 _LINE = 64

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from batonserve.kernels.tensor import Tensor
+from batonserve.kvtransfer.errors import TransferError
 from batonserve.kvtransfer.line import Line, Note
 from batonserve.kvtransfer.pool import Pool, check_range
-from batonserve.kvtransfer.transport import TransferError
 from batonserve.messages import PoolLayout
 
 PIECE_BYTES = 2**24

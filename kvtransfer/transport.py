@@ -1,21 +1,12 @@
 """What every transport does."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from batonserve.errors import BatonError
+from batonserve.kvtransfer.line import Line
 from batonserve.messages import PoolLayout
-
-if TYPE_CHECKING:
-    from batonserve.kvtransfer.line import Line
-
-
-class TransferError(BatonError):
-    """After a read that failed, the blocks that it was aimed at hold anything."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from batonserve.kernels.tensor import Tensor, convert
-from batonserve.kernels.vision import vision_kernels
+from batonserve.kernels.vision_sets import vision_kernels
 from batonserve.models.vision.interface import Encoder
 from batonserve.models.vision.tower import Tower
 

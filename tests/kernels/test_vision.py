@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from rig import ALL_SETS, EXACT_SETS, Rig
 
-from batonserve.kernels.vision import vision_kernels
+from batonserve.kernels.vision_sets import vision_kernels
 
 GELUS = {
     "erf": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5)),

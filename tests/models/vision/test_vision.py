@@ -14,7 +14,7 @@ from sighted import ernie_vl, picture, smolvlm, their_pixels
 
 from batonserve.errors import BatonError
 from batonserve.kernels.tensor import convert
-from batonserve.kernels.vision import vision_kernels
+from batonserve.kernels.vision_sets import vision_kernels
 from batonserve.models.loading.checkpoint import open_checkpoint, write_safetensors
 from batonserve.models.loading.checkpoint_weights import CheckpointWeights
 from batonserve.models.loading.config_reader import read_config
