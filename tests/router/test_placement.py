@@ -2,11 +2,12 @@
 
 from reports import report
 
+from batonserve.engine.cache.layout import CacheLayout
 from batonserve.messages import Donor
 from batonserve.router.placement import Needs, Placement, Policy, Share, choose_moves, is_exact, load_score, place
 from batonserve.router.registry import Member
 
-POLICY = Policy(block_size=10, min_remote_tokens=16, min_load_score=500)
+POLICY = Policy(CacheLayout(10), min_remote_tokens=16, min_load_score=500)
 
 
 def member(name, load=0.0, cached=0, **changes):
