@@ -91,7 +91,7 @@ def test_a_reply_of_many_answers_has_one_set_of_weights(run, checkpoints):
         await steward.confer()
         old = (await complete(**body)).json()
         step, going = worker.engine.step, asyncio.Event()
-        worker.engine.step = lambda context: step(context) if going.is_set() else []
+        worker.engine.step = lambda *context: step(*context) if going.is_set() else []
         straddling = asyncio.create_task(complete(**body))
         await until(lambda: worker.report().waiting)  # the other answers start only once this one has a token
         change = asyncio.create_task(steward.http.put("/weights", json={"folder": str(checkpoints.get(seed=1))}))
