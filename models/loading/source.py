@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from batonserve.errors import BatonError
@@ -100,7 +101,20 @@ def download(name: str, patterns: list[str], revision: str | None = None) -> Pat
     """The folder that it gives is named after the commit."""
     from huggingface_hub import snapshot_download
 
+    fetch = partial(snapshot_download, name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(fetch())
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        if not _hub_has(name, revision):
+            with suppress(Exception):  # for a commit, some versions of the client do not look on disk by themselves
+                return Path(fetch(local_files_only=True))
         raise hub_error(name, revision, error) from error
+
+
+def _hub_has(name: str, revision: str | None) -> bool:
+    from huggingface_hub import revision_exists
+
+    try:
+        return revision_exists(name, revision or "main")
+    except Exception:  # noqa: BLE001 - it cannot be reached
+        return False

@@ -38,6 +38,15 @@ def digest_of(plan):
     return open_model(plan).weights.digest
 
 
+def test_a_model_that_an_older_hub_client_downloaded_loads_offline(hub, checkpoints, tmp_path, monkeypatch):
+    hub.push(checkpoints.get())
+    online = digest_of(plan_for("team/mine"))
+    for listings in (tmp_path / "cache").glob("*/trees"):
+        shutil.rmtree(listings)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert digest_of(plan_for("team/mine")) == online
+
+
 def test_a_revision_is_a_branch_a_tag_or_a_commit(hub, checkpoints):
     old, new = checkpoints.get(), checkpoints.get(seed=1)
     commit = hub.push(old, "v1")
