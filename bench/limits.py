@@ -4,6 +4,7 @@ import heapq
 import math
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from batonserve.kernels.backend import Backend
 from batonserve.kernels.interface import Dimensions, Kernels
 from batonserve.kernels.tensor import nbytes
 from batonserve.models.config import ModelConfig
+from batonserve.models.layers.attention import Attention
 
 _COPY_TRIES = 30
 
@@ -68,6 +70,12 @@ def expert_size(config: ModelConfig) -> int:
     return 3 * config.hidden * config.experts.intermediate if config.experts else 0
 
 
+def _keys_seen(tokens: int, window: int) -> int:
+    """By a sequence's first `tokens` tokens together, in one layer. A `window` of 0 is none."""
+    growing = min(tokens, window or tokens)
+    return growing * (growing + 1) // 2 + (tokens - growing) * window
+
+
 def least_seconds(
     config: ModelConfig, dimensions: Dimensions, lengths: list[tuple[int, int]], ceilings: Ceilings
 ) -> float:
@@ -83,9 +91,14 @@ def least_seconds(
         heapq.heapreplace(slots, slots[0] + output)
     prompts, outputs = (sum(column) for column in zip(*lengths, strict=True))
 
-    prefill = 2 * body * (prompts - len(lengths)) + sum(2 * config.layers * queries * p * p for p, _ in lengths)
+    windows = Counter(attention.window for attention in config.parts(Attention))
+
+    def keys_seen(tokens: int) -> int:
+        return sum(layers * _keys_seen(tokens, window) for window, layers in windows.items())
+
+    prefill = 2 * body * (prompts - len(lengths)) + sum(4 * queries * keys_seen(p) for p, _ in lengths)
     decode = 2 * (body + head) * outputs / ceilings.operations_per_second
     weights = (body + head) * item * max(slots) / ceilings.bytes_per_second
-    cache = sum((o - 1) * (p + o / 2) for p, o in lengths) * 2 * config.layers * keys
+    cache = 2.0 * keys * sum(keys_seen(p + o - 1) - keys_seen(p) for p, o in lengths)
     cache *= nbytes(dimensions.block_shape[2:3], dimensions.kv_dtype) / dimensions.block_size
     return max(prefill / ceilings.operations_per_second + decode, weights) + cache / ceilings.bytes_per_second

@@ -41,6 +41,14 @@ def test_one_request_is_limited_by_reading_the_weights_for_each_token():
     assert least == pytest.approx(100 * 2 * 7.568e9 / 1e12, rel=1e-3)
 
 
+def test_a_sliding_window_limits_the_kv_that_a_step_reads():
+    plan = plan_for("gemma-3-12b", load_format="dummy", dtype="bfloat16", max_model_len=8192)
+    short, long = (
+        least_seconds(plan.source.config, plan.dimensions, [(n, 2)], Ceilings(1, 1e30)) for n in (2000, 3000)
+    )
+    assert long - short == pytest.approx(1000 * 8 * (2 * 8 * 256 * 2))  # in the 8 full layers alone
+
+
 def test_multiples_and_prompts_that_share_a_traces_prefixes():
     assert choose(["3xsingle"], None)[0].lengths == [(1024, 256)] * 3
     arrivals = [Arrival(600, 1, prefixes=(7, 1)), Arrival(700, 1, prefixes=(7, 2)), Arrival(600, 1)]

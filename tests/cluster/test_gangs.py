@@ -87,7 +87,7 @@ def test_a_quantised_gang_that_speculates_is_split_and_then_lost(run, checkpoint
     async def scenario(cluster):
         source, first = [await cluster.start(role, **settings) for role in ("prefill", "decode")]
         answer, step = asyncio.create_task(answers(cluster, requests)), first.engine.step
-        first.engine.step = lambda context: step(context) if first.engine.scheduler.accepted_tokens < 3 else []
+        first.engine.step = lambda *given: step(*given) if first.engine.scheduler.accepted_tokens < 3 else []
         await until(lambda: first.engine.scheduler.accepted_tokens >= 3)
         second = await cluster.start("decode", **settings)
         first.engine.rank.crew._wires[0].close()
