@@ -18,6 +18,7 @@ from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.gpu.tiles import Choice, Tile
 from batonserve.kernels.interface import Matrix
 from batonserve.models.decoder import Decoder
+from batonserve.models.layers.mlp import Activation, GatedMLP
 from batonserve.models.loading.weights import DummyWeights
 
 ROWS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 8192)
@@ -29,8 +30,11 @@ _NOISE = 0.003
 class Product:
     """One shape of product, timed as a model runs it: behind another kernel, on weights that come from memory."""
 
-    def __init__(self, kernels: TritonKernels, outputs: int, inputs: int, gated: bool, most_rows: int) -> None:
+    def __init__(
+        self, kernels: TritonKernels, outputs: int, inputs: int, gated: bool, most_rows: int, gelu: bool = False
+    ) -> None:
         self.gated = gated
+        self._gelu = gated and gelu
         self._kernels = kernels
         copies = max(2, -(-COLD_BYTES // (2 * outputs * inputs)))
         self._weights = [kernels.matrix(kernels.normal((outputs, inputs), key, 0.02)) for key in range(copies)]
@@ -43,11 +47,11 @@ class Product:
     def run(self, rows: int, weight: Matrix, tile: Tile | None) -> None:
         """With no tile, the vendor's."""
         if tile:
-            self._kernels.products.run(self._x[:rows], weight, self._out[:rows], tile)
+            self._kernels.products.run(self._x[:rows], weight, self._out[:rows], tile, self._gelu)
             return
         self._kernels.backend.matmul(self._x[:rows], weight.data, self._scratch[:rows])
         if self.gated:
-            self._kernels.swiglu(self._scratch[:rows], self._out[:rows])
+            self._kernels.swiglu(self._scratch[:rows], self._out[:rows], self._gelu)
 
     def seconds(self, rows: int, tile: Tile | None) -> float:
         def chain() -> None:
@@ -61,7 +65,7 @@ class Product:
     def agrees(self, rows: int, tile: Tile | None) -> bool:
         products, weight = self._kernels.products, self._weights[0]
         plain = products.tiles.plain(rows, self._out.shape[1], self.gated)
-        products.run_fitted(self._x[:rows], weight, self._expected[:rows], plain)
+        products.run_fitted(self._x[:rows], weight, self._expected[:rows], plain, self._gelu)
         self.run(rows, weight, tile)
         return products.equal(self._expected[:rows], self._out[:rows])
 
@@ -131,11 +135,12 @@ def _tune_dense(plan: Plan, kernels: TritonKernels, say: Callable[[str], None]) 
 def _shortlist(plan: Plan, kernels: TritonKernels) -> dict[str, dict[int, list[Choice]]]:
     """For each product and row count, the choices worth a second look, the likeliest first."""
     finalists: dict[str, dict[int, list[Choice]]] = {}
+    gelu = any(mlp.activation is Activation.GELU_TANH for mlp in plan.source.config.parts(GatedMLP))
     for name, (outputs, inputs) in plan.source.config.products.items():
         if outputs % 16 or inputs % 8:
             continue  # the copy engine needs aligned rows
         most = max(plan.dimensions.max_seqs if name == "logits" else plan.dimensions.max_rows, ROWS[0])
-        product = Product(kernels, outputs, inputs, name == "gate_up", most)
+        product = Product(kernels, outputs, inputs, name == "gate_up", most, gelu)
         by_rows = finalists[tiles.product_name(outputs // (1 + product.gated), inputs, product.gated)] = {}
         for rows in (rows for rows in ROWS if rows <= most):
             timings = product.timings(rows)

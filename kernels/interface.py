@@ -8,6 +8,7 @@ rounded to the tensors' type once, where each operation ends.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,6 +40,12 @@ class Matrix:
     def nbytes(self) -> int:
         scales = (self.packing.scales, self.packing.zeros, self.packing.lines) if self.packing else ()
         return sum(tensor.nbytes for tensor in (self.data, self.bias, *scales) if tensor is not None)
+
+
+class UpdateNorm(NamedTuple):
+    gain: Tensor
+    epsilon: float
+    centred: bool = False
 
 
 @dataclass(frozen=True)
@@ -125,10 +132,12 @@ class Kernels(ABC):
         out: Tensor,
         share: float = 1.0,
         centred: bool = False,
+        update_norm: UpdateNorm | None = None,
     ) -> None:
         """`residual += share * update`, then `out = RMSNorm(residual)`, if `centred` less its mean first.
 
         `out` may be `residual` or `update`, and `gain` may be float32.
+        With `update_norm`, the update is normalised and rounded first, perhaps in place.
         """
 
     @abstractmethod

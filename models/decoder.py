@@ -111,15 +111,15 @@ class Decoder:
         """The logits of the `picked` rows of the last trunk."""
         kernels = self._kernels
         parameters = self._parameters
+        last = parameters.layers[-1]
         rows = self._sampling_rows.first(len(picked))
         kernels.gather(self._all_rows.residual, picked, rows.residual)
         if self._trunk_finishes:
             kernels.gather(self._all_rows.update, picked, rows.update)
         else:
-            last = parameters.layers[-1]
             kernels.gather(self._all_rows.buffers[last.mixer.mixed], picked, rows.buffers[last.mixer.mixed])
             last.finish(rows)
-        normed = parameters.final_norm.of_residual(rows, rows.update)
+        normed = parameters.final_norm.of_residual(rows, last.output(rows))
         logits = self.logits[: len(picked)]
         kernels.linear(normed, parameters.unembedding, self.ranks.part(logits))
         self.ranks.join(logits)
@@ -159,7 +159,7 @@ class Decoder:
                 on_layer(index + 1)
             if count < len(indices) or self._trunk_finishes:
                 layer.finish(rows)
-            update = rows.update
+            update = layer.output(rows)
         if self._routes:
             self.ranks.meet()
 

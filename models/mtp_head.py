@@ -10,6 +10,7 @@ from batonserve.kernels.batch import Batch, LayerCache
 from batonserve.kernels.tensor import Tensor
 from batonserve.models.decoder import Decoder
 from batonserve.models.layers.attention import Attention
+from batonserve.models.layers.norm import Update
 from batonserve.models.loading.weights import Weights
 
 
@@ -41,7 +42,7 @@ class MTPHead(Decoder):
         """Store the KV of the step that the target has just taken. The `batch` has each row's next token."""
         rows = self._all_rows.first(len(batch.tokens))
         theirs = self._target._all_rows.first(len(batch.tokens))
-        self._fuse(batch, results, theirs.residual, theirs.update, rows.residual)
+        self._fuse(batch, results, theirs.residual, self._target._parameters.layers[-1].output(theirs), rows.residual)
         self._parameters.layers[0].store(rows, None, batch.for_group(cache.group), cache)
 
     def start_from(self, picked: Tensor) -> None:
@@ -56,13 +57,14 @@ class MTPHead(Decoder):
     def _embed(self, batch: Batch, results: Tensor, out: Tensor) -> None:
         self._fuse(batch, results, self._states[: len(out)], None, out)
 
-    def _fuse(self, batch: Batch, results: Tensor, states: Tensor, update: Tensor | None, out: Tensor) -> None:
+    def _fuse(self, batch: Batch, results: Tensor, states: Tensor, update: Update | None, out: Tensor) -> None:
         kernels = self._kernels
         epsilon = self._parameters.final_norm.residual_epsilon
         halves = self._halves.view((2, *out.shape))
         joined = self._joined[: len(out)]
         super()._embed(batch, results, out)
         kernels.add_norm(out, None, self._embedding_gain, epsilon, halves[0])
-        kernels.add_norm(states, update, self._state_gain, epsilon, halves[1])
+        values, norm = update or (None, None)
+        kernels.add_norm(states, values, self._state_gain, epsilon, halves[1], update_norm=norm)
         kernels.join_columns(halves, joined)
         kernels.linear(joined, self._projection, out)

@@ -72,7 +72,7 @@ OTHERS = {
     "gemma2": ("Gemma2", {"sliding_window": 21, **_CAPS}),
     "qwen2-moe": ("Qwen2Moe", {"num_experts": 6, "shared_expert_intermediate_size": 88, **_INNER}),
     "cohere": ("Cohere", {"logit_scale": 0.4}),
-    "gemma3": ("Gemma3Text", {"query_pre_attn_scalar": 40, **_WINDOWED, **_ropes(_LINEAR)}),
+    "gemma3": ("Gemma3Text", {"query_pre_attn_scalar": 200, **_WINDOWED, **_ropes(_LINEAR)}),
     "smollm3": ("SmolLM3", {"no_rope_layer_interval": 2, "pad_token_id": 0}),
     "olmo2": ("Olmo2", {}),
     "olmo3": ("Olmo3", _WINDOWED | _ropes(_YARN)),

@@ -9,7 +9,7 @@ from batonserve.kernels.batch import Batch, Draws, Turns
 from batonserve.kernels.cpu import attention, editing, experts, low_rank, matmul, packed, rowwise, sampling
 from batonserve.kernels.edits import Edits
 from batonserve.kernels.experts import Groups, Routing
-from batonserve.kernels.interface import Dimensions, Kernels, Matrix, Upload
+from batonserve.kernels.interface import Dimensions, Kernels, Matrix, UpdateNorm, Upload
 from batonserve.kernels.low_rank import LowRank
 from batonserve.kernels.packing import SPAN, Packed, Packing, padded
 from batonserve.kernels.tensor import NUMPY_TYPES, Tensor, as_bytes, convert
@@ -72,7 +72,10 @@ class CpuKernels(Kernels):
         out: Tensor,
         share: float = 1.0,
         centred: bool = False,
+        update_norm: UpdateNorm | None = None,
     ) -> None:
+        if update is not None and update_norm:
+            self.add_norm(update, None, update_norm.gain, update_norm.epsilon, update, centred=update_norm.centred)
         added = self._no_rows if update is None else update.array
         rowwise.add_norm(residual.array, added, gain.array, epsilon, out.array, share, centred)
 

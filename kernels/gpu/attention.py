@@ -124,8 +124,8 @@ def _walk(
     height: tl.constexpr = BLOCK + (0 if CODES is None else (4 * BLOCK + size - 1) // size)
     offsets = tl.arange(0, KEYS)[:, None] * width + tl.arange(0, width)[None, :]
     peak, mass, sums = running
-    # After the copy engine's runs, a decode has at most one left, whose pipeline would only spill registers.
-    lone: tl.constexpr = positions is not None and cache_tiles is not None and not WINDOW
+    # On either side of the copy engine's runs, a decode has at most one, whose pipeline would only spill registers.
+    lone: tl.constexpr = positions is not None and cache_tiles is not None
     for index in tl.range(first, stop, num_stages=1 if lone else None):
         # The compiler reads ahead of the loop's end, and does not mask a peek.
         block = peek(table + tl.minimum(index, stop - 1) // (BLOCK // KEYS))
@@ -170,6 +170,46 @@ def _walk(
         sums = _add_values(sums * shrink[:, None], weights.to(query.dtype), values, CODES)
         peak = new_peak
     return folded, (peak, mass, sums)
+
+
+@triton.jit
+def _walk_tile(
+    query: tl.tensor,
+    folded: tl.tuple,
+    running: tl.tuple,
+    cache: tl.tensor,
+    cache_tiles: tl.tensor,
+    table: tl.tensor,
+    edges: tl.tuple,
+    positions: tl.tensor,
+    length: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPAN: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
+    CODES: tl.constexpr,
+) -> tl.tuple:
+    """The four `edges` bound three stretches of runs: cut by the window, seen by every row, and cut by the rows."""
+    if WINDOW:
+        folded, running = _walk(
+            query, folded, running, cache, None, table, edges[0], edges[1], positions, length,
+            KV_HEADS, BLOCK, KEYS, SPAN, WINDOW, CAP, CODES,
+        )  # fmt: skip
+    folded, running = _walk(
+        query, folded, running, cache, cache_tiles, table, edges[1], edges[2], None, length,
+        KV_HEADS, BLOCK, KEYS, SPAN, WINDOW, CAP, CODES,
+    )  # fmt: skip
+    return _walk(
+        query, folded, running, cache, None, table, edges[2], edges[3], positions, length,
+        KV_HEADS, BLOCK, KEYS, SPAN, WINDOW, CAP, CODES,
+    )  # fmt: skip
+
+
+@triton.jit
+def _between(value: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(value, least), most)
 
 
 @triton.jit
@@ -226,24 +266,34 @@ def prefill(
         query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + element)
         query *= shortfall(CODES, query.dtype)
         whole, runs = (start + 1) // KEYS, tl.cdiv(start + count, KEYS)
-        at, length, done, now = start + offset, start + count, _fresh(ROWS, SIZE), _fresh(ROWS, SIZE)
-        inner = 0
+        at, length = start + offset, start + count
+        fresh = _fresh(ROWS, SIZE)
+        oldest, inner = 0, 0
         if WINDOW:  # some of the tile's rows have left the runs before `inner` behind
             oldest = tl.maximum(start + 1 - WINDOW, 0) // KEYS
             inner = tl.minimum(tl.cdiv(tl.maximum(length - WINDOW, 0), KEYS), whole)
-            done, now = _walk(
-                query, done, now, cache, None, table, oldest, inner, at, length,
+        if SIZE <= 128:
+            done, last = _walk_tile(
+                query, fresh, fresh, cache, cache_tiles, table, (oldest, inner, whole, runs), at, length,
                 KV_HEADS, BLOCK, KEYS, span, WINDOW, CAP, CODES,
             )  # fmt: skip
-        done, now = _walk(
-            query, done, now, cache, cache_tiles, table, inner, whole, None, length,
-            KV_HEADS, BLOCK, KEYS, span, WINDOW, CAP, CODES,
-        )  # fmt: skip
-        done, now = _walk(
-            query, done, now, cache, None, table, whole, runs, at, length,
-            KV_HEADS, BLOCK, KEYS, span, WINDOW, CAP, CODES,
-        )  # fmt: skip
-        _, mass, sums = _fold(done, now)
+            done = _fold(done, last)
+        else:  # two softmaxes do not fit the registers, and this way the folded one is spilled outside the inner loops
+            done = fresh
+            for first in range(oldest // span * span, runs, span):
+                stop = first + span
+                edges = (
+                    _between(oldest, first, stop),
+                    _between(inner, first, stop),
+                    _between(whole, first, stop),
+                    _between(runs, first, stop),
+                )
+                segment = _walk_tile(
+                    query, fresh, fresh, cache, cache_tiles, table, edges, at, length,
+                    KV_HEADS, BLOCK, KEYS, 0, WINDOW, CAP, CODES,
+                )[1]  # fmt: skip
+                done = _fold(done, segment)
+        _, mass, sums = done
         tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, _finish(mass, sums), token[:, None] < count)
 
 
@@ -281,34 +331,45 @@ def decode(
     for item in range(tl.program_id(1), item_count, tl.num_programs(1)):
         row, segment = tl.load(items + 2 * item), tl.load(items + 2 * item + 1)
         position, table = tl.load(positions + row), words + tl.load(tables + row)
-        slot = (tl.load(partials + row) + segment).to(tl.int64) * HEADS + head
-        await_inputs(CHAINED)  # this late, so that the loads above overlap the kernel before
-        query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + element, real[:, None], other=0.0)
-        query *= shortfall(CODES, query.dtype)
-        first = segment * span
-        stop, at = tl.minimum(first + span, position // KEYS + 1), tl.full((ROWS,), position, tl.int32)
-        now = _fresh(ROWS, SIZE)
-        if WINDOW:
-            first = tl.maximum(first, tl.maximum(position + 1 - WINDOW, 0) // KEYS)
-        elif cache_tiles is not None:
-            edge = tl.minimum(stop, (position + 1) // KEYS)
-            now = _walk(
-                query, now, now, cache, cache_tiles, table, first, edge, None, 0,
+        oldest = tl.maximum(position + 1 - WINDOW, 0) if WINDOW else 0
+        if not WINDOW or oldest < (segment + 1) * SEGMENT:  # and else the segment has left the window
+            slot = (tl.load(partials + row) + segment).to(tl.int64) * HEADS + head
+            await_inputs(CHAINED)  # this late, so that the loads above overlap the kernel before
+            query = tl.load(
+                qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + element, real[:, None], other=0.0
+            )
+            query *= shortfall(CODES, query.dtype)
+            first = segment * span
+            stop, at = tl.minimum(first + span, position // KEYS + 1), tl.full((ROWS,), position, tl.int32)
+            now = _fresh(ROWS, SIZE)
+            end = position + 1
+            if WINDOW:
+                first = tl.maximum(first, oldest // KEYS)
+            if cache_tiles is not None:
+                if WINDOW:  # a run that the window's start cuts
+                    inner = tl.minimum(stop, tl.maximum(first, tl.cdiv(oldest, KEYS)))
+                    now = _walk(
+                        query, now, now, cache, cache_tiles, table, first, inner, at, end,
+                        KV_HEADS, BLOCK, KEYS, 0, WINDOW, CAP, CODES,
+                    )[1]  # fmt: skip
+                    first = inner
+                edge = tl.maximum(first, tl.minimum(stop, end // KEYS))
+                now = _walk(
+                    query, now, now, cache, cache_tiles, table, first, edge, None, 0,
+                    KV_HEADS, BLOCK, KEYS, 0, WINDOW, CAP, CODES,
+                )[1]  # fmt: skip
+                first = edge
+            p, m, s = _walk(
+                query, now, now, cache, cache_tiles, table, first, stop, at, end,
                 KV_HEADS, BLOCK, KEYS, 0, WINDOW, CAP, CODES,
             )[1]  # fmt: skip
-            first = edge
-        end = position + 1
-        p, m, s = _walk(
-            query, now, now, cache, cache_tiles, table, first, stop, at, end,
-            KV_HEADS, BLOCK, KEYS, 0, WINDOW, CAP, CODES,
-        )[1]  # fmt: skip
-        if position < SEGMENT:
-            _, m, s = _fold(_fresh(ROWS, SIZE), (p, m, s))
-            tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, _finish(m, s), real[:, None])
-        else:
-            tl.store(partial_scales + 2 * slot, p, real)
-            tl.store(partial_scales + 2 * slot + 1, m, real)
-            tl.store(partial_sums + slot[:, None] * SIZE + element, s, real[:, None])
+            if position < SEGMENT:
+                _, m, s = _fold(_fresh(ROWS, SIZE), (p, m, s))
+                tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, _finish(m, s), real[:, None])
+            else:
+                tl.store(partial_scales + 2 * slot, p, real)
+                tl.store(partial_scales + 2 * slot + 1, m, real)
+                tl.store(partial_sums + slot[:, None] * SIZE + element, s, real[:, None])
     if tl.program_id(1) == 0:  # other programs that found no item make room at once
         await_inputs(CHAINED)
 
@@ -349,6 +410,7 @@ def fold_segments(
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     SEGMENT: tl.constexpr,
+    WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     STRIDE: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -358,9 +420,12 @@ def fold_segments(
     head, element = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.arange(0, SIZE)[None, :]
     decoding = row < tl.load(words + _DECODE_COUNT)
     first = tl.load(partials + row)
-    stop = first + tl.load(positions + row) // SEGMENT + 1
+    position = tl.load(positions + row)
+    stop = first + position // SEGMENT + 1
+    if WINDOW:
+        first += tl.maximum(position + 1 - WINDOW, 0) // SEGMENT
     await_inputs(CHAINED)
-    if decoding and stop - first > 1:
+    if decoding and position >= SEGMENT:
         folded = _fresh(ROWS, SIZE)
         if STRIDE > 4:
             while stop - first > 8:

@@ -14,7 +14,7 @@ from batonserve.kernels.gpu.mixture import Mixture
 from batonserve.kernels.gpu.packed_products import PackedProducts, need_float8
 from batonserve.kernels.gpu.paged import PagedAttention
 from batonserve.kernels.gpu.products import Products
-from batonserve.kernels.interface import Dimensions, Kernels, Matrix, Upload
+from batonserve.kernels.interface import Dimensions, Kernels, Matrix, UpdateNorm, Upload
 from batonserve.kernels.low_rank import LowRank
 from batonserve.kernels.packing import Packed
 from batonserve.kernels.tensor import Tensor, as_bytes
@@ -73,10 +73,12 @@ class TritonKernels(Kernels):
         out: Tensor,
         share: float = 1.0,
         centred: bool = False,
+        update_norm: UpdateNorm | None = None,
     ) -> None:
         rows, width = residual.shape
         tile = next_power_of_2(width)
-        arguments = residual, update, gain, out, epsilon, share, centred, width, tile
+        first_norm = update_norm or (None, 0.0, False)
+        arguments = residual, update, gain, out, epsilon, *first_norm, share, centred, width, tile
         self._launch.for_rows(rows)(rowwise.add_norm, (rows,), *arguments, num_warps=min(16, max(1, tile // 512)))
 
     def linear(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
@@ -90,15 +92,15 @@ class TritonKernels(Kernels):
             self.backend.matmul(x, weight.data, out)
 
     def gated_linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor, gelu: bool = False) -> None:
-        if gelu:  # the products fuse SiLU alone
-            super().gated_linear(x, weight, scratch, out, gelu)
-        elif weight.packing:
+        if weight.packing and not gelu:
             self.packed.linear(x, weight, None, out)
+        elif weight.packing:
+            super().gated_linear(x, weight, scratch, out, gelu)
         elif tile := self.products.choose(x, weight, gated=True):
-            self.products.run_fitted(x, weight, out, tile)
+            self.products.run_fitted(x, weight, out, tile, gelu)
         else:
             self.backend.matmul(x, weight.data, scratch)
-            self.swiglu(scratch, out)
+            self.swiglu(scratch, out, gelu)
 
     def swiglu(self, gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
         rows, width = out.shape

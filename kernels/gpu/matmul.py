@@ -1,6 +1,7 @@
 """The Triton matrix products. K is walked upward into one float32 sum, so every tile shape gives the same bits.
 
-With `GATED`, the weight has twice as many rows as there are outputs, and SwiGLU joins the two halves of the product.
+With `GATED`, the weight has twice as many rows as there are outputs, and SwiGLU joins the two halves of the product,
+or with `GELU` its counterpart.
 """
 
 import triton
@@ -44,14 +45,20 @@ def _prefetch_weights(
 
 @triton.jit
 def _epilogue(
-    sums: tl.tensor, up_sums: tl.tensor, bias: tl.tensor, column: tl.tensor, outputs: tl.tensor, TYPE: tl.constexpr
+    sums: tl.tensor,
+    up_sums: tl.tensor,
+    bias: tl.tensor,
+    column: tl.tensor,
+    outputs: tl.tensor,
+    TYPE: tl.constexpr,
+    GELU: tl.constexpr,
 ) -> tl.tensor:
     if bias is not None:
         sums += tl.load(bias + column, column < outputs).to(tl.float32)[None, :]
         if up_sums is not None:
             up_sums += tl.load(bias + outputs + column, column < outputs).to(tl.float32)[None, :]
     if up_sums is not None:
-        sums = gated_sums(sums, up_sums, TYPE)
+        sums = gated_sums(sums, up_sums, TYPE, GELU)
     return sums.to(TYPE)
 
 
@@ -65,6 +72,7 @@ def linear(
     outputs: tl.tensor,
     inputs: tl.tensor,
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -86,7 +94,7 @@ def linear(
         if GATED:
             weights = tl.load(weight_at + (outputs.to(tl.int64) * inputs + k), depth[:, None] < inputs - k, other=0.0)
             up_sums = tl.dot(values, weights, up_sums, input_precision="ieee")
-    result = _epilogue(sums, up_sums, bias, column, outputs, out.dtype.element_ty)
+    result = _epilogue(sums, up_sums, bias, column, outputs, out.dtype.element_ty, GELU)
     inside = (row[:, None] < rows) & (column[None, :] < outputs)
     tl.store(out + row.to(tl.int64)[:, None] * outputs + column[None, :], result, inside)
 
@@ -110,15 +118,16 @@ def store_product(
     column: tl.tensor,
     outputs: tl.tensor,
     GATED: tl.constexpr,
+    GELU: tl.constexpr = False,
 ) -> None:
     """Its columns are in the order of `load_weights`."""
     breadth: tl.constexpr = out_tiles.block_shape[1]
     columns = column + tl.arange(0, breadth)
     if GATED:
         gate, up = product.reshape(product.shape[0], 2, breadth).permute(0, 2, 1).split()
-        out_tiles.store([row, column], _epilogue(gate, up, bias, columns, outputs, out_tiles.dtype))
+        out_tiles.store([row, column], _epilogue(gate, up, bias, columns, outputs, out_tiles.dtype, GELU))
     else:
-        out_tiles.store([row, column], _epilogue(product, None, bias, columns, outputs, out_tiles.dtype))
+        out_tiles.store([row, column], _epilogue(product, None, bias, columns, outputs, out_tiles.dtype, GELU))
 
 
 @triton.jit
@@ -131,6 +140,7 @@ def _tma_tile(
     outputs: tl.tensor,
     inputs: tl.tensor,
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
     SWAPPED: tl.constexpr,
 ) -> None:
     """`strips` has the weight's and the output's descriptors for one strip of columns, or for two side by side."""
@@ -148,7 +158,7 @@ def _tma_tile(
         sums = added
     for strip in tl.static_range(len(strips)):
         product = sums[strip].T if SWAPPED else sums[strip]
-        store_product(strips[strip][1], product, bias, row, column + strip * breadth, outputs, GATED)
+        store_product(strips[strip][1], product, bias, row, column + strip * breadth, outputs, GATED, GELU)
 
 
 @triton.jit
@@ -169,6 +179,7 @@ def linear_tma(
     outputs: tl.tensor,
     inputs: tl.tensor,
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -191,6 +202,6 @@ def linear_tma(
         tiles = tl.cdiv(rows, TILE_M) * tl.cdiv(outputs, TILE_N)
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
             top, left = corner(tile, rows, outputs, TILE_M, TILE_N)
-            _tma_tile(x_tiles, strips, bias, top, left, outputs, inputs, GATED, SWAPPED)
+            _tma_tile(x_tiles, strips, bias, top, left, outputs, inputs, GATED, GELU, SWAPPED)
     else:
-        _tma_tile(x_tiles, strips, bias, row, column, outputs, inputs, GATED, SWAPPED)
+        _tma_tile(x_tiles, strips, bias, row, column, outputs, inputs, GATED, GELU, SWAPPED)

@@ -59,6 +59,11 @@ class PagedAttention:
         # Padding costs energy, and so time on a card at its power limit. Two warps share the keys of 8 rows.
         self.decode_few = QueryTile(narrow, narrow // 16 or 2, deepest, hopper)
         self.decode_many = self.decode_few if dimensions.kv_codes else replace(self.decode_few, stages=min(deepest, 2))
+        if hopper and dimensions.head_size == 256 and not dimensions.kv_codes and group <= 8:
+            # Keys of this size leave a processor room for one or two programs, so each needs more warps.
+            self.prefill = QueryTile(128, 8, deepest, True)
+            self.decode_few = QueryTile(8, 4, deepest + 1, True)
+            self.decode_many = QueryTile(8, 4, deepest, True)
         if dimensions.dtype == "float32":  # no tensor cores, so rows are summed alike only in tiles of one shape
             self.prefill = self.decode_few = self.decode_many = QueryTile(max(narrow, 16), 4, 1)
         self.keys = keys_per_tile(card, dimensions, self.prefill.rows)
@@ -95,5 +100,5 @@ class PagedAttention:
         programs = max(4 * decodes, cdiv(resident * self._processors, kv_heads))
         launch_fitted(tile, partial(walk, attention.decode, programs, partials))
         rows, stride = (1, 32) if decodes <= 4 else (4 if decodes <= 128 else 16, 4)
-        arguments = batch.words, batch.positions, *partials, out, heads, size, segment, rows, stride
+        arguments = batch.words, batch.positions, *partials, out, heads, size, segment, rule[0], rows, stride
         launch(attention.fold_segments, (decodes, cdiv(heads, rows)), *arguments)

@@ -35,15 +35,15 @@ class Products:
         choice = self.tiles.choose(len(x), weight.outputs // 2 if gated else weight.outputs, weight.inputs, gated)
         return None if choice.vendor and self.vendor_agrees(x, weight) else choice.tile
 
-    def run_fitted(self, x: Tensor, weight: Matrix, out: Tensor, tile: Tile) -> None:
-        launch_fitted(tile, partial(self.run, x, weight, out))
+    def run_fitted(self, x: Tensor, weight: Matrix, out: Tensor, tile: Tile, gelu: bool = False) -> None:
+        launch_fitted(tile, partial(self.run, x, weight, out, gelu=gelu))
 
-    def run(self, x: Tensor, weight: Matrix, out: Tensor, tile: Tile) -> None:
+    def run(self, x: Tensor, weight: Matrix, out: Tensor, tile: Tile, gelu: bool = False) -> None:
         """Gated if `out` is half as wide as the product."""
         (rows, outputs), inputs = out.shape, weight.inputs
         gated, programs = outputs != weight.outputs, cdiv(rows, tile.m) * cdiv(outputs, tile.n)
         launch = self._launch.for_rows(rows)
-        shape = rows, outputs, inputs, gated, tile.m, tile.n, tile.k, tile.ahead if launch.eager else 0
+        shape = rows, outputs, inputs, gated, gelu, tile.m, tile.n, tile.k, tile.ahead if launch.eager else 0
         options = {"num_warps": tile.warps, "num_stages": tile.stages}
         if tile.style == "pointers":
             launch(matmul.linear, (programs,), x, weight.data, weight.bias, out, *shape, **options)

@@ -58,12 +58,24 @@ def join_columns(
 
 
 @triton.jit
+def _normalised(
+    x: tl.tensor, gains: tl.tensor, epsilon: tl.tensor, inside: tl.tensor, CENTRED: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    if CENTRED:
+        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * gains
+
+
+@triton.jit
 def add_norm(
     residual: tl.tensor,
     update: tl.tensor,
     gain: tl.tensor,
     out: tl.tensor,
     epsilon: tl.tensor,
+    update_gain: tl.tensor,
+    update_epsilon: tl.tensor,
+    UPDATE_CENTRED: tl.constexpr,
     SHARE: tl.constexpr,
     CENTRED: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -74,16 +86,18 @@ def add_norm(
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     gains = tl.load(gain + columns, inside).to(tl.float32)
+    if update_gain is not None:
+        update_gains = tl.load(update_gain + columns, inside, other=0.0).to(tl.float32)
     await_inputs(CHAINED)
     x = tl.load(residual + at, inside, other=0.0)
     if update is not None:
         added = tl.load(update + at, inside, other=0.0).to(tl.float32)
+        if update_gain is not None:
+            added = _normalised(added, update_gains, update_epsilon, inside, UPDATE_CENTRED, WIDTH)
+            added = added.to(x.dtype).to(tl.float32)
         x = (x.to(tl.float32) + (added if SHARE == 1.0 else added * SHARE)).to(x.dtype)
         tl.store(residual + at, x, inside)
-    x = x.to(tl.float32)
-    if CENTRED:
-        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
-    tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * gains, inside)
+    tl.store(out + at, _normalised(x.to(tl.float32), gains, epsilon, inside, CENTRED, WIDTH), inside)
 
 
 @triton.jit
@@ -100,16 +114,16 @@ def gated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr = False) -> tl.tens
 
 
 @triton.jit
-def gated_sums(gate: tl.tensor, up: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+def gated_sums(gate: tl.tensor, up: tl.tensor, TYPE: tl.constexpr, GELU: tl.constexpr = False) -> tl.tensor:
     """The same of a product's sums. Rounded one by one, they would queue for the slow conversion unit."""
     if COMPILED and tl.bfloat16 == TYPE:
         gate, up = tl.inline_asm_elementwise(
             "{.reg .b32 both; cvt.rn.bf16x2.f32 both, $2, $3; and.b32 $0, both, 0xffff0000; shl.b32 $1, both, 16;}",
             "=r,=r,r,r", [gate, up], (tl.float32, tl.float32), is_pure=True, pack=1,
         )  # fmt: skip
-        return gated(gate, up)
+        return gated(gate, up, GELU)
     else:
-        return gated(gate.to(TYPE), up.to(TYPE))
+        return gated(gate.to(TYPE), up.to(TYPE), GELU)
 
 
 @triton.jit

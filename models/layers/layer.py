@@ -8,7 +8,7 @@ from batonserve.kernels.batch import Batch, LayerCache
 from batonserve.kernels.tensor import Tensor
 from batonserve.models.layers.context import Context, Rows
 from batonserve.models.layers.interface import FeedForward, Mixer
-from batonserve.models.layers.norm import LoadedNorm, NoNorm, RMSNorm
+from batonserve.models.layers.norm import LoadedNorm, NoNorm, RMSNorm, Update
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,19 +80,20 @@ class LoadedLayer:
         packings = (matrix.packing for matrix in self.matrices)
         return self._layer, *(each and (each.scheme, each.prepares, each.scales.shape) for each in packings)
 
-    def store(self, rows: Rows, update: Tensor | None, batch: Batch, cache: LayerCache) -> None:
+    def store(self, rows: Rows, update: Update | None, batch: Batch, cache: LayerCache) -> None:
         """`update` is what the layer before has left."""
         self.mixer.store(self._before_mixer.of_residual(rows, update), rows, batch, cache)
 
     def finish(self, rows: Rows) -> None:
-        """Leaves the feed-forward part's output in `rows.update`, for the next norm to add."""
         self.mixer.project(rows, rows.update)
-        self._after_mixer.of_update(rows.update)
         self._feed_forward(self._feed_forward_input(rows), rows, rows.update)
-        self._after_feed_forward.of_update(rows.update)
+
+    def output(self, rows: Rows) -> Update:
+        """What `finish` has left for the next norm to add."""
+        return self._after_feed_forward.of_update(rows)
 
     def _feed_forward_input(self, rows: Rows) -> Tensor:
-        return self._before_feed_forward.of_residual(rows, rows.update)
+        return self._before_feed_forward.of_residual(rows, self._after_mixer.of_update(rows))
 
 
 class LoadedParallelLayer(LoadedLayer):

@@ -2,13 +2,21 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from batonserve.errors import BatonError
+from batonserve.kernels.interface import UpdateNorm
 from batonserve.kernels.tensor import Tensor
 from batonserve.models.layers.context import Context, Rows, Workspace
+
+
+class Update(NamedTuple):
+    """What a part of a layer adds to the residual. A norm that follows the part is left to the kernel that adds."""
+
+    values: Tensor
+    norm: UpdateNorm | None
 
 
 @dataclass(frozen=True)
@@ -48,16 +56,16 @@ class LoadedNorm:
         """In the residual's units."""
         self._share = workspace.update_share
 
-    def of_residual(self, rows: Rows, update: Tensor | None) -> Tensor:
+    def of_residual(self, rows: Rows, update: Update | None) -> Tensor:
         """Add the `update` to the residual, and give the norm of the sum."""
+        values, norm = update or (None, None)
         self._kernels.add_norm(
-            rows.residual, update, self._gain, self.residual_epsilon, rows.normed, self._share, self._centred
+            rows.residual, values, self._gain, self.residual_epsilon, rows.normed, self._share, self._centred, norm
         )
         return rows.normed
 
-    def of_update(self, update: Tensor) -> None:
-        """In place."""
-        self._kernels.add_norm(update, None, self._gain, self._epsilon, update, 1.0, self._centred)
+    def of_update(self, rows: Rows) -> Update:
+        return Update(rows.update, UpdateNorm(self._gain, self._epsilon, self._centred))
 
 
 class NoNorm:
@@ -68,11 +76,12 @@ class NoNorm:
         self._share = workspace.update_share
         self._ones = workspace.once("ones", lambda: self._kernels.backend.upload(np.ones(workspace.hidden, np.float32)))
 
-    def of_residual(self, rows: Rows, update: Tensor | None) -> Tensor:
+    def of_residual(self, rows: Rows, update: Update | None) -> Tensor:
         """The kernel that adds also normalises, and that result is dropped in `update`."""
         if update is not None:
-            self._kernels.add_norm(rows.residual, update, self._ones, 1.0, update, self._share)
+            values, norm = update
+            self._kernels.add_norm(rows.residual, values, self._ones, 1.0, values, self._share, update_norm=norm)
         return rows.residual
 
-    def of_update(self, update: Tensor) -> None:
-        return
+    def of_update(self, rows: Rows) -> Update:
+        return Update(rows.update, None)

@@ -24,7 +24,7 @@ from batonserve.kernels.experts import Groups, Routing
 from batonserve.kernels.gpu.blocks import BlockCopier
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.gpu.vision import TritonVision
-from batonserve.kernels.interface import Dimensions
+from batonserve.kernels.interface import Dimensions, UpdateNorm
 from batonserve.kernels.low_rank import LowRank
 from batonserve.kernels.packing import Scheme
 from batonserve.kernels.tensor import Tensor, dtype_of
@@ -238,6 +238,7 @@ def rowwise(gpu):
     kernels.overlay(x, words(16), x)
     kernels.join_columns(tensor(2, 16, WIDTH // 2), x)
     kernels.add_norm(x, x, floats(WIDTH), 1e-6, x, 0.5, centred=True)
+    kernels.add_norm(x, x, floats(WIDTH), 1e-6, x, update_norm=UpdateNorm(floats(WIDTH), 1e-6))
     kernels.swiglu(tensor(16, 2 * WIDTH), x, gelu=True)
     kernels.cap(x, 30.0)
     turns = Turns(words(3, 2048), words(64))

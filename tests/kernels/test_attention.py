@@ -61,14 +61,23 @@ def test_a_sliding_window_and_capped_scores(kind, window, cap):
     paged.rig.assert_close(paged.attend(chunks), np.concatenate([paged.formula(*chunk) for chunk in chunks]))
 
 
-def test_hoppers_tiles_and_a_row_of_many_segments():
+@pytest.mark.parametrize("window", [0, 5, 40, 160])
+def test_hoppers_tiles_and_a_row_of_many_segments(window):
     rig = Rig(("triton", "float16"), segment=16, heads=2, kv_heads=1)
     if not HAS_GPU:
         rig.kernels.paged.decode_few = QueryTile(8, 2, 3, tma=True)
         rig.kernels.paged.prefill = QueryTile(64, 4, 3, tma=True)
-    paged = Paged(rig, [250, 70])
+    paged = Paged(rig, [250, 70], window)
     for chunks in ([(0, 249, 1)], [(0, 63, 1), (1, 20, 50)]):
         rig.assert_close(paged.attend(chunks), np.concatenate([paged.formula(*chunk) for chunk in chunks]))
+
+
+@pytest.mark.parametrize("kind", ALL_SETS[3:])
+@pytest.mark.parametrize("rule", [(), (70, 1.5)])
+def test_wide_heads_are_prefilled_a_segment_at_a_time(kind, rule):
+    paged = Paged(Rig(kind, segment=32, heads=2, kv_heads=1, head_size=256), [150, 40], *rule)
+    chunks = [(0, 101, 49), (1, 0, 40)]
+    paged.rig.assert_close(paged.attend(chunks), np.concatenate([paged.formula(*chunk) for chunk in chunks]))
 
 
 @pytest.mark.parametrize("kind", ALL_SETS[3:])
@@ -111,6 +120,7 @@ def test_the_cpu_takes_head_sizes_that_are_not_whole_vectors():
         (12, 1, 64, 32, ()),
         (2, 2, 256, 64, ()),
         (2, 1, 256, 64, (300, 2.0)),
+        (4, 2, 256, 64, (512, 0.0)),
     ],
 )
 def test_a_token_has_the_same_bits_prefilled_resumed_and_decoded(kind, heads, kv_heads, head_size, block_size, rule):

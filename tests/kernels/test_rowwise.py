@@ -5,6 +5,7 @@ from rig import ALL_SETS, EXACT_SETS, Rig
 from batonserve.kernels.batch import Turns
 from batonserve.kernels.draws import RESULT_WORDS
 from batonserve.kernels.gpu.blocks import BlockCopier
+from batonserve.kernels.interface import UpdateNorm
 
 every_set = pytest.mark.parametrize("kind", ALL_SETS)
 
@@ -18,15 +19,20 @@ def swiglu(gate_up):
     return gate / (1 + np.exp(-gate)) * up
 
 
+def geglu(gate_up):
+    gate, up = np.split(gate_up, 2, axis=1)
+    return gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up
+
+
 def product(rig, x, weight):
     out = rig.poison(len(x), weight.outputs)
     rig.kernels.linear(rig.put(x), weight, out)
     return rig.get(out)
 
 
-def gated_product(rig, x, weight):
+def gated_product(rig, x, weight, gelu=False):
     out = rig.poison(len(x), weight.outputs // 2)
-    rig.kernels.gated_linear(rig.put(x), weight, rig.poison(len(x), weight.outputs), out)
+    rig.kernels.gated_linear(rig.put(x), weight, rig.poison(len(x), weight.outputs), out, gelu)
     return rig.get(out)
 
 
@@ -38,18 +44,20 @@ def test_linear(kind, rows, biased):
     matrix = rig.kernels.matrix(rig.put(weight), rig.put(bias) if biased else None)
     rig.assert_close(product(rig, x, matrix), x @ weight.T + bias)
     rig.assert_close(gated_product(rig, x, matrix), swiglu(x @ weight.T + bias))
+    rig.assert_close(gated_product(rig, x, matrix, gelu=True), geglu(x @ weight.T + bias))
 
 
 @pytest.mark.parametrize("kind", EXACT_SETS)
-def test_a_row_of_a_product_has_the_same_bits_among_any_rows(kind):
+@pytest.mark.parametrize("gelu", [False, True])
+def test_a_row_of_a_product_has_the_same_bits_among_any_rows(kind, gelu):
     rig = Rig(kind)
     outputs, inputs = (2048, 4096) if rig.name == "triton" else (96, 333)
     x, matrix = rig.values(1024, inputs), rig.kernels.matrix(rig.put(rig.values(outputs, inputs, scale=0.03)))
     whole, unfused = product(rig, x, matrix), rig.poison(1024, outputs // 2)
-    rig.kernels.swiglu(rig.put(whole), unfused)
+    rig.kernels.swiglu(rig.put(whole), unfused, gelu)
     for rows in (1, 2, 3, 7, 16, 17, 64, 65, 128, 256, 1000):
         assert np.array_equal(product(rig, x[-rows:], matrix), whole[-rows:]), rows
-        assert np.array_equal(gated_product(rig, x[-rows:], matrix), rig.get(unfused)[-rows:]), rows
+        assert np.array_equal(gated_product(rig, x[-rows:], matrix, gelu), rig.get(unfused)[-rows:]), rows
 
 
 @every_set
@@ -61,6 +69,22 @@ def test_add_norm(kind, adding):
     rig.kernels.add_norm(residual, rig.put(update) if adding else None, rig.put(gain), 1e-5, out)
     rig.assert_close(rig.get(residual), x + update)
     rig.assert_close(rig.get(out), rms_norm(x + update, gain))
+
+
+@every_set
+@pytest.mark.parametrize("centred", [False, True])
+def test_add_norm_normalises_the_update_as_a_call_of_its_own_would(kind, centred):
+    rig = Rig(kind)
+    x, update, gain, update_gain = rig.values(3, 200), rig.values(3, 200) + 1, *map(rig.put, rig.values(2, 200))
+    residual, normalised, out = rig.put(x), rig.put(update), rig.poison(3, 200)
+    rig.kernels.add_norm(normalised, None, update_gain, 1e-2, normalised, centred=centred)
+    rig.kernels.add_norm(residual, normalised, gain, 1e-5, out, 0.25)
+
+    fused_residual, fused_out = rig.put(x), rig.poison(3, 200)
+    norm = UpdateNorm(update_gain, 1e-2, centred)
+    rig.kernels.add_norm(fused_residual, rig.put(update), gain, 1e-5, fused_out, 0.25, update_norm=norm)
+    assert np.array_equal(rig.get(fused_residual), rig.get(residual))
+    assert np.array_equal(rig.get(fused_out), rig.get(out))
 
 
 @every_set
@@ -79,9 +103,8 @@ def test_layer_norm_gelu_cap_and_overlay(kind):
     rig.kernels.add_norm(rig.put(x), None, rig.backend.upload(gain.astype(np.float32)), 1e-5, out, centred=True)
     rig.assert_close(rig.get(out), rms_norm(x - x.mean(1, keepdims=True), gain))
 
-    gate, up = np.hsplit(x, 2)
     rig.kernels.swiglu(rig.put(x), gated := rig.poison(3, 100), gelu=True)
-    rig.assert_close(rig.get(gated), gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up)
+    rig.assert_close(rig.get(gated), geglu(x))
 
     rig.kernels.cap(capped := rig.put(x * [[1], [64], [-64]]), 3.0)
     rig.assert_close(rig.get(capped), 3 * np.tanh(x * [[1], [64], [-64]] / 3))
