@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from batonserve.cluster.flags import AsJson, with_settings
+from batonserve.cluster.cli.flags import AsJson, with_settings
 from batonserve.errors import BatonError
 from batonserve.settings import EngineSettings, make_settings
 
@@ -34,10 +34,11 @@ def engine(
     as_json: AsJson = False,
 ) -> None:
     """Time one engine, on dummy weights unless --load-format is auto. --enable-lora adds random adapters."""
-    from batonserve.bench import engine, workloads
+    from batonserve.bench.engine import throughput
+    from batonserve.bench.workloads import synthetic
 
-    chosen = workloads.choose(workload, trace)
-    show(engine.run(_plan(shape, given), chosen, top_p, transformers), engine.table, as_json)
+    chosen = synthetic.choose(workload, trace)
+    show(throughput.run(_plan(shape, given), chosen, top_p, transformers), throughput.table, as_json)
 
 
 @app.command()
@@ -46,7 +47,7 @@ def profile(
     given: dict[str, Any], output: Annotated[Path, typer.Argument(help="The file to write.")], shape: Shape = "qwen3-8b"
 ) -> None:
     """Fit what a step costs on this device, for `baton plan --profile`."""
-    from batonserve.bench import profile
+    from batonserve.bench.simulator import profile
 
     profile.write_profile(profile.measure(_plan(shape, given)), output)
     print(f"Stored in {output}")
@@ -63,7 +64,7 @@ def quality(
     as_json: AsJson = False,
 ) -> None:
     """Compare quantised forms of a model with it: perplexity, KL divergence, size and speed."""
-    from batonserve.bench import quality
+    from batonserve.bench.engine import quality
 
     show(quality.run(given | {"model": model}, text, tokens, variants), quality.table, as_json)
 
@@ -83,7 +84,7 @@ def speculation(
     as_json: AsJson = False,
 ) -> None:
     """Time answers with and without --speculative-config, and a verification beside a plain step."""
-    from batonserve.bench import speculation
+    from batonserve.bench.engine import speculation
     from batonserve.sampling_params import SamplingParams
 
     params = SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=0)
@@ -95,15 +96,15 @@ def speculation(
 @with_settings(["dtype", "block_size"])
 def kernels(given: dict[str, Any], shape: Shape = "qwen3-8b", as_json: AsJson = False) -> None:
     """Time each GPU kernel beside torch's best and the card's limit."""
-    from batonserve.bench import kernels
+    from batonserve.bench.kernels import suite
 
-    show(kernels.run(_plan(shape, given | {"max_num_batched_tokens": kernels.MOST_ROWS})), kernels.table, as_json)
+    show(suite.run(_plan(shape, given | {"max_num_batched_tokens": suite.MOST_ROWS})), suite.table, as_json)
 
 
 @app.command()
 def experts(shape: Shape = "qwen3-30b-a3b", as_json: AsJson = False) -> None:
     """Time the expert layer beside torch's grouped_mm, and a decode step beside the card's limit."""
-    from batonserve.bench import experts, inputs, limits
+    from batonserve.bench.kernels import experts, inputs, limits
 
     plan = _plan(shape, {"max_num_batched_tokens": max(experts.ROWS), "max_model_len": experts.CONTEXT})
     kernels = inputs.gpu_kernels(plan)
@@ -114,7 +115,7 @@ def experts(shape: Shape = "qwen3-30b-a3b", as_json: AsJson = False) -> None:
 @with_settings(["dtype", "backend", "quantization"])
 def tune(given: dict[str, Any], shape: Shape = "qwen3-8b") -> None:
     """Find the fastest tiles for a model's matrix products on this card, and store them for later starts."""
-    from batonserve.bench import tune
+    from batonserve.bench.kernels import tune
 
     plan = _plan(shape, given | {"max_num_batched_tokens": tune.ROWS[-1]})
     print(f"Stored in {tune.run(plan, print)}")
@@ -131,7 +132,7 @@ def transfer(
     as_json: AsJson = False,
 ) -> None:
     """Time reads of scattered blocks from another process, beside a plain copy."""
-    from batonserve.bench import transfer
+    from batonserve.bench.cluster import transfer
 
     settings = make_settings(**{"model": "none"} | given)
     show(transfer.run(transport, settings.device, settings.backend, layers, blocks, block_kib), transfer.table, as_json)
@@ -146,7 +147,7 @@ def placement(
     as_json: AsJson = False,
 ) -> None:
     """Time the placement of a request among many registered workers, with its look-up and claim in Redis."""
-    from batonserve.bench import placement
+    from batonserve.bench.cluster import placement
 
     show(placement.run(redis, workers, prompts, prompt_tokens), placement.table, as_json)
 
@@ -164,10 +165,11 @@ def chaos(
     as_json: AsJson = False,
 ) -> None:
     """Start a cluster, upset it under load, and fail if a request does, a token changes or a block leaks."""
-    from batonserve.bench import chaos, workloads
+    from batonserve.bench.cluster import chaos
+    from batonserve.bench.workloads import synthetic
 
     settings = make_settings(**{"model": shape, "load_format": "dummy", "decode": 2} | given)
-    (chosen,) = workloads.choose([workload], None)
+    (chosen,) = synthetic.choose([workload], None)
     report = chaos.run(
         settings, chosen, requests, concurrency, fault, faults, lambda line: print(line, file=sys.stderr)
     )
@@ -182,7 +184,7 @@ def ingress(
     as_json: AsJson = False,
 ) -> None:
     """Send the costliest requests to a cluster of its own, and watch the ingress's stalls and memory."""
-    from batonserve.bench import ingress
+    from batonserve.bench.cluster import ingress
 
     show(ingress.run(case, memory_cap, lambda line: print(line, file=sys.stderr)), ingress.table, as_json)
 
@@ -208,7 +210,8 @@ def serve(
     as_json: AsJson = False,
 ) -> None:
     """Stream a trace or a synthetic load from an OpenAI-compatible server, and report latency and goodput."""
-    from batonserve.bench import load, serve, traces, workloads
+    from batonserve.bench.cluster import load, serve
+    from batonserve.bench.workloads import synthetic, traces
     from batonserve.models.config_json import read_json
 
     if rate and concurrency:
@@ -216,7 +219,7 @@ def serve(
     if turns > 1 and not concurrency:
         raise BatonError("--turns needs --concurrency.")
     if workload:
-        arrivals = [arrival for each in workloads.choose([workload], trace) for arrival in each.arrivals][:requests]
+        arrivals = [arrival for each in synthetic.choose([workload], trace) for arrival in each.arrivals][:requests]
     elif trace:
         arrivals = traces.read_trace(trace, requests, timed=not (rate or concurrency))
     else:
@@ -231,7 +234,7 @@ def serve(
 
 
 def _plan(shape: str, given: dict[str, Any]) -> Any:
-    from batonserve.engine.plan import make_plan
+    from batonserve.engine.config import make_plan
 
     return make_plan(make_settings(**{"load_format": "dummy"} | given | {"model": shape}))
 

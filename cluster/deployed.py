@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from batonserve.cluster.application import build_application
-from batonserve.cluster.blueprint import Blueprint, RegistryAddress
-from batonserve.cluster.topic import deployed_topic
-from batonserve.engine.plan import Plan
+from batonserve.cluster.serve.application import build_application
+from batonserve.cluster.serve.replica_spec import Blueprint, RegistryAddress
+from batonserve.cluster.serve.topic import deployed_topic
+from batonserve.engine.config import Plan
 from batonserve.errors import BatonError
-from batonserve.router.roles import Capacity
+from batonserve.router.control.role_assignment import Capacity
 from batonserve.settings import from_environment, make_settings, spelled
 
 

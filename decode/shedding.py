@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import GeneratingSequence
-from batonserve.engine.waiting import by_order
+from batonserve.engine.waiting_queue import by_order
 from batonserve.messages import Message, Shed
 
 SHED_SECONDS = 1.0

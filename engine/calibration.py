@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from batonserve.engine.assembly import build_engine, load_kernels
-from batonserve.engine.plan import Plan, check_experts, make_plan
-from batonserve.engine.reading import WINDOW, read_logits, read_windows
+from batonserve.engine.builder import build_engine, load_kernels
+from batonserve.engine.config import Plan, check_experts, make_plan
+from batonserve.engine.teacher_forcing import WINDOW, read_logits, read_windows
 from batonserve.errors import BatonError
 from batonserve.kernels.experts import Groups
 from batonserve.kernels.interface import Kernels, Matrix

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 
 from batonserve.engine.cache.keys import root_key
 from batonserve.engine.cache.swap import SwapSpace
-from batonserve.engine.grammars import Grammars
-from batonserve.engine.outputs import OutputProcessor
+from batonserve.engine.inputs.input_manager import Supplier
+from batonserve.engine.model_runner import Flight
+from batonserve.engine.output_processor import OutputProcessor
 from batonserve.engine.rank import Rank
-from batonserve.engine.runner import Flight
-from batonserve.engine.sampler_state import Sampling
+from batonserve.engine.sampling.grammars import Grammars
+from batonserve.engine.sampling.logits_processors import Steering
+from batonserve.engine.sampling.sampler_state import Sampling
 from batonserve.engine.scheduler import Drafts, Scheduler
 from batonserve.engine.sequence import GeneratingSequence, Sequence
 from batonserve.engine.speculation.speculator import Speculator
-from batonserve.engine.steering import Steering
 from batonserve.engine.step import Step
-from batonserve.engine.supplies.supplier import Supplier
 from batonserve.errors import RequestError
 from batonserve.kernels.interface import Kernels
 from batonserve.messages import Output, Prefill, Record

@@ -7,10 +7,10 @@ from collections.abc import Callable
 import numpy as np
 
 from batonserve.engine.cache.memory import CacheMemory, count_blocks
-from batonserve.engine.crew import Crew, Input
-from batonserve.engine.opening import OpenWeights, open_first_weights, open_weights
-from batonserve.engine.plan import Plan
-from batonserve.engine.runner import Runner
+from batonserve.engine.config import Plan
+from batonserve.engine.model_runner import Runner
+from batonserve.engine.open_weights import OpenWeights, open_first_weights, open_weights
+from batonserve.engine.rank_group import Crew, Input
 from batonserve.errors import BatonError
 from batonserve.kernels.blocks import Pairs
 from batonserve.kernels.interface import Kernels

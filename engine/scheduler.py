@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from batonserve.engine.cache.manager import KVCacheManager
 from batonserve.engine.sequence import GeneratingSequence, KVSequence, Sequence, State
 from batonserve.engine.step import LogitsRow, Step
-from batonserve.engine.waiting import Waiting, by_order
+from batonserve.engine.waiting_queue import Waiting, by_order
 from batonserve.messages import Output
 
 Drafts = Mapping[GeneratingSequence, list[int]]

@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass, field
 
 from batonserve.engine.cache.allocation import Allocation
-from batonserve.engine.sampler_state import Sampling
+from batonserve.engine.sampling.sampler_state import Sampling
 from batonserve.messages import Adapter, Image, Prefill, Record, Spent
 
 

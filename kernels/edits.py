@@ -23,4 +23,4 @@ class Edits:
     entries: Tensor
     """[any, ENTRY_WORDS]. A row names a token at most once."""
     shapes: Tensor | None = None
-    """[leading rows, SHAPE_WORDS]. Those rows are then changed as `shapes.py` describes."""
+    """[leading rows, SHAPE_WORDS]. Those rows are then changed as `filters.py` describes."""

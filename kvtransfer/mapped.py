@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from batonserve.kernels.tensor import Tensor
+from batonserve.kvtransfer.connection import Line, Note
 from batonserve.kvtransfer.errors import TransferError
-from batonserve.kvtransfer.line import Line, Note
 from batonserve.kvtransfer.pool import MappablePool, Pool, as_blocks
 from batonserve.kvtransfer.transport import Options
 from batonserve.messages import PoolLayout

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from batonserve.kvtransfer.connection import Line
 from batonserve.kvtransfer.errors import TransferError
-from batonserve.kvtransfer.line import Line
 from batonserve.kvtransfer.server import Open, Opened
 from batonserve.kvtransfer.transport import Link, Options, Transport
 from batonserve.messages import PoolDescriptor

@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batonserve.kernels.blocks import runs
+from batonserve.kvtransfer.connection import Line, Note
 from batonserve.kvtransfer.errors import TransferError
-from batonserve.kvtransfer.line import Line, Note
 from batonserve.kvtransfer.pool import Pool
 from batonserve.kvtransfer.stage import Stage, Wanted, pieces, requests
 from batonserve.kvtransfer.transport import Options

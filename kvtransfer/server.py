@@ -5,8 +5,8 @@ import socket
 import threading
 from collections.abc import Mapping
 
+from batonserve.kvtransfer.connection import Line, Note, Refusal
 from batonserve.kvtransfer.errors import TransferError
-from batonserve.kvtransfer.line import Line, Note, Refusal
 from batonserve.kvtransfer.transport import Options, Transport
 from batonserve.messages import PoolDescriptor, PoolLayout
 

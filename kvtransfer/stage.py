@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from batonserve.kernels.tensor import Tensor
+from batonserve.kvtransfer.connection import Line, Note
 from batonserve.kvtransfer.errors import TransferError
-from batonserve.kvtransfer.line import Line, Note
 from batonserve.kvtransfer.pool import Pool, check_range
 from batonserve.messages import PoolLayout
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from batonserve.kernels.blocks import runs
-from batonserve.kvtransfer.line import Line, Note
+from batonserve.kvtransfer.connection import Line, Note
 from batonserve.kvtransfer.pool import Pool
 from batonserve.kvtransfer.stage import Stage, Wanted, pieces, requests
 from batonserve.kvtransfer.transport import Options

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from batonserve.kvtransfer.line import Line
+from batonserve.kvtransfer.connection import Line
 from batonserve.messages import PoolLayout
 
 

@@ -19,8 +19,8 @@ from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
 from pyverbs.wr import SGE, SendWR
 
 from batonserve.kernels.tensor import Tensor
+from batonserve.kvtransfer.connection import Note
 from batonserve.kvtransfer.errors import TransferError
-from batonserve.kvtransfer.line import Note
 from batonserve.kvtransfer.transport import Options
 
 # Later releases moved the constants.

@@ -12,11 +12,11 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from batonserve.models.loading.gguf.vocabulary import Vocabulary
 from batonserve.models.loading.tokenizer_files import stand_in_core
-from batonserve.router.conversation import Conversation
-from batonserve.router.formats import TOOL_FORMATS
-from batonserve.router.images import Images
-from batonserve.router.prompts import PromptEncoder
-from batonserve.router.tokenizer import Tokenizer
+from batonserve.router.text.conversation import Conversation
+from batonserve.router.text.images import Images
+from batonserve.router.text.output_formats import TOOL_FORMATS
+from batonserve.router.text.prompt_encoder import PromptEncoder
+from batonserve.router.text.tokenizer import Tokenizer
 from batonserve.settings import make_settings
 
 _FOLDER = Path(importlib.metadata.distribution("trl").locate_file("trl/chat_templates"))

@@ -1,8 +1,11 @@
 import os
+from pathlib import Path
 
 import pytest
 
 from batonserve.kernels.backend import backend_class
+
+CLUSTER_TESTS = Path(__file__).with_name("cluster")
 
 
 def pytest_addoption(parser):
@@ -23,7 +26,7 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: turns.get(item.path, -1))
     for item in items:
         # Clusters are shared, and a cluster or an engine takes most of a GPU, so one process runs all of those.
-        alone = item.path.parent.name == "cluster" or item.get_closest_marker("gpu")
+        alone = item.path.is_relative_to(CLUSTER_TESTS) or item.get_closest_marker("gpu")
         item.add_marker(pytest.mark.xdist_group("clusters" if alone else item.path.stem))
         if item.get_closest_marker("gpu") and os.environ.get("TRITON_INTERPRET") == "1":
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -25,9 +25,9 @@ def main(role, port, skew, values):
         setattr(time, name, lambda clock=getattr(time, name): clock() + skew)  # noqa: B008
     import asyncio
 
-    from batonserve.cluster.station import Station
-    from batonserve.engine.plan import make_plan
-    from batonserve.router.redis_registry import RedisRegistry
+    from batonserve.cluster.worker.worker_loop import Station
+    from batonserve.engine.config import make_plan
+    from batonserve.router.registry.redis_registry import RedisRegistry
     from batonserve.settings import make_settings
 
     async def serve():

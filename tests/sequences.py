@@ -2,7 +2,7 @@
 
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.engine.cache.manager import KVCacheManager
-from batonserve.engine.sampler_state import Sampling
+from batonserve.engine.sampling.sampler_state import Sampling
 from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import GeneratingSequence, KVSequence
 from batonserve.models.cache_spec import FULL, CacheSpec

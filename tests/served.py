@@ -15,7 +15,7 @@ import openai
 import psutil
 from rig import BACKEND
 
-from batonserve.cluster.processes import free_port
+from batonserve.cluster.local.processes import free_port
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1] / "src"), *sys.path[1:]])}
 _STATE = tempfile.TemporaryDirectory()

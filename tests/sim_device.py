@@ -9,8 +9,8 @@ import numpy as np
 from batonserve.engine.cache.keys import root_key
 from batonserve.engine.cache.manager import KVCacheManager
 from batonserve.engine.core import Engine, fingerprint_digest
-from batonserve.engine.runner import Flight
-from batonserve.engine.sampler_state import Sampling
+from batonserve.engine.model_runner import Flight
+from batonserve.engine.sampling.sampler_state import Sampling
 from batonserve.engine.scheduler import Scheduler
 from batonserve.kernels import draws
 from batonserve.kvtransfer import Options, PoolDescriptor, PoolLayout, Receipt, TransferError

@@ -10,14 +10,15 @@ from sequences import random_layers
 from sim_device import CONTEXT, Device, Reads, engine_over
 
 from batonserve import messages
-from batonserve.cluster.worker import Worker
+from batonserve.cluster.worker.worker import Worker
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.engine.probe import Probe
-from batonserve.router.dispatch import Dispatcher
-from batonserve.router.fleet import Fleet
-from batonserve.router.placement import Policy
-from batonserve.router.prefixes import PrefixFeed
-from batonserve.router.registry import HEARTBEAT_SECONDS, MemoryRegistry, RegistryError
+from batonserve.router.dispatch.dispatcher import Dispatcher
+from batonserve.router.dispatch.fleet import Fleet
+from batonserve.router.dispatch.placement import Policy
+from batonserve.router.registry.interface import HEARTBEAT_SECONDS, RegistryError
+from batonserve.router.registry.memory_registry import MemoryRegistry
+from batonserve.router.registry.prefix_index import PrefixFeed
 from batonserve.settings import Settings
 
 TIMEOUT = 2.0

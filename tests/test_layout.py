@@ -28,5 +28,5 @@ def test_imports_run_downward(folder):
         assert top != "ray" or folder == "cluster", path
         assert top not in ("torch", "paddle") or path.name == f"{top}_backend.py", path
         if top == "batonserve":
-            assert second != "bench" or path.name == "cli.py", path
+            assert second != "bench" or path == ROOT / "cluster/cli/main.py", path
             assert second == folder or LEVELS.get(second, -1) < LEVELS[folder], path

@@ -4,7 +4,13 @@ import pytest
 
 from batonserve import BatonError, SamplingParams
 from batonserve.config_file import read_config
-from batonserve.router.requests import ChatRequest, CompletionRequest, DetokenizeRequest, StreamOptions, TokenizeRequest
+from batonserve.router.api.openai.requests import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    StreamOptions,
+    TokenizeRequest,
+)
 from batonserve.settings import Settings, make_settings
 
 

@@ -9,12 +9,12 @@ import torch
 import transformers
 from rig import BACKEND
 
-from batonserve.engine.assembly import build_engine
-from batonserve.engine.plan import make_plan
+from batonserve.engine.builder import build_engine
+from batonserve.engine.config import make_plan
 from batonserve.kernels.tensor import convert
 from batonserve.messages import Record
 from batonserve.models.loading.checkpoint import open_checkpoint, write_safetensors
-from batonserve.router.tokenizer import stand_in
+from batonserve.router.text.tokenizer import stand_in
 from batonserve.sampling_params import SamplingParams
 from batonserve.settings import make_settings
 

@@ -8,9 +8,9 @@ from concurrent.futures import Future, wait
 from tiny import essence, plan_for
 
 from batonserve import messages
-from batonserve.cluster.pools import make_pool, transfer_options
-from batonserve.cluster.worker import Worker
-from batonserve.engine.assembly import build_engine, load_kernels
+from batonserve.cluster.worker.kv_pool import make_pool, transfer_options
+from batonserve.cluster.worker.worker import Worker
+from batonserve.engine.builder import build_engine, load_kernels
 from batonserve.engine.probe import probe
 from batonserve.kvtransfer import Endpoint
 

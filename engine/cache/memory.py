@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from batonserve.engine.plan import Plan
+from batonserve.engine.config import Plan
 from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import LayerCache

@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from batonserve.engine.cache.manager import KVCacheManager
+from batonserve.engine.model_runner import Flight, Runner
 from batonserve.engine.rank import Rank
-from batonserve.engine.runner import Flight, Runner
-from batonserve.engine.sampler_state import Sampling
+from batonserve.engine.sampling.sampler_state import Sampling
 from batonserve.engine.sequence import GeneratingSequence, State
 from batonserve.engine.speculation.drafter import Drafter, Drafts, Lengths
 from batonserve.engine.step import Step

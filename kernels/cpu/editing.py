@@ -3,7 +3,7 @@
 import numpy as np
 
 from batonserve.kernels import edits
-from batonserve.kernels.cpu.shaping import shape
+from batonserve.kernels.cpu.filtering import shape
 from batonserve.kernels.tensor import convert
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from batonserve.kernels import edits
-from batonserve.kernels.gpu import shaping
+from batonserve.kernels.gpu import filtering
 from batonserve.kernels.gpu.launch import Launcher, await_inputs
 from batonserve.kernels.tensor import Tensor
 
@@ -64,10 +64,10 @@ def edit(launch: Launcher, logits: Tensor, changes: edits.Edits, out: Tensor) ->
     shapes, vocabulary = changes.shapes, out.shape[1]
     if shapes:
         _write(launch, logits, changes, out[: len(shapes)])
-        launch(shaping.measure, (len(shapes),), out, shapes, vocabulary, num_warps=16)
+        launch(filtering.measure, (len(shapes),), out, shapes, vocabulary, num_warps=16)
     _write(launch, logits, changes, out)
     if shapes:
-        launch(shaping.reshape, (len(shapes), triton.cdiv(vocabulary, shaping.TILE)), out, shapes, vocabulary)
+        launch(filtering.reshape, (len(shapes), triton.cdiv(vocabulary, filtering.TILE)), out, shapes, vocabulary)
 
 
 def _write(launch: Launcher, logits: Tensor, changes: edits.Edits, out: Tensor) -> None:

@@ -1,5 +1,5 @@
 """`python -m batonserve` is the `baton` command."""
 
-from batonserve.cluster.cli import main
+from batonserve.cluster.cli.main import main
 
 main()

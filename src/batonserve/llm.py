@@ -14,17 +14,17 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from batonserve.cluster.follower import start_engine
-from batonserve.engine.assembly import load_kernels
-from batonserve.engine.logprobs import unpack, unpack_prompt
-from batonserve.engine.plan import make_plan
+from batonserve.cluster.distributed.follower import start_engine
+from batonserve.engine.builder import load_kernels
+from batonserve.engine.sampling.logprobs import unpack, unpack_prompt
+from batonserve.engine.config import make_plan
 from batonserve.errors import BatonError, RequestError
 from batonserve.messages import Adapter, Output
 from batonserve.models.loading.peft import identify
-from batonserve.router.answer import Answer, Delta, Finish, best
-from batonserve.router.conversation import Conversation
-from batonserve.router.intake import Intake, Job
-from batonserve.router.logprobs import Logprob, by_token_id
+from batonserve.router.text.postprocessor import Answer, Delta, Finish, best
+from batonserve.router.text.conversation import Conversation
+from batonserve.router.text.preprocessor import Intake, Job
+from batonserve.router.text.logprobs import Logprob, by_token_id
 from batonserve.sampling_params import SamplingParams
 from batonserve.settings import make_settings
 

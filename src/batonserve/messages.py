@@ -15,6 +15,7 @@ from batonserve.errors import RequestError
 from batonserve.sampling_params import SamplingParams
 
 Role = Literal["prefill", "decode"]
+ROLES: tuple[Role, Role] = ("prefill", "decode")
 WorkerState = Literal["ready", "loading", "draining", "drained"]
 FinishReason = Literal["stop", "length"]
 Section = Literal["undecided", "reasoning", "answer"]
@@ -124,7 +125,7 @@ class PromptPiece(msgspec.Struct, array_like=True, gc=False):
     """What was asked for about a run of the prompt's positions. The last position is in none: it gives the answer."""
 
     logprobs: bytes
-    """Of the token after each, as `engine/logprobs.py` packs them."""
+    """Of the token after each, as `engine/sampling/logprobs.py` packs them."""
     routes: bytes
 
 

@@ -10,6 +10,7 @@ from batonserve.errors import BatonError
 
 Deployment = Literal["prefill", "decode", "ingress"]
 DEPLOYMENTS: tuple[Deployment, ...] = ("prefill", "decode", "ingress")
+Counts = dict[Deployment, int]
 MOST_REPLICAS = 1024
 
 

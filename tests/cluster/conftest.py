@@ -36,7 +36,7 @@ def featured(checkpoints, collector, tmp_path_factory):
     from served import Served
     from tiny import plan_for
 
-    from batonserve.bench.adapters import write_adapter
+    from batonserve.bench.workloads.adapters import write_adapter
 
     request_log = tmp_path_factory.mktemp("log") / "requests.jsonl"
     adapter = write_adapter(tmp_path_factory.mktemp("lora"), plan_for(checkpoints.chatty()).source.config, 8, 0, 1)
@@ -81,9 +81,9 @@ def two_of_each(tmp_path_factory):
 
 @pytest.fixture
 def run(checkpoints, tmp_path):
-    """Runs a scenario against a `stations.Cluster`."""
+    """Runs a scenario against an `in_process_cluster.Cluster`."""
+    from in_process_cluster import Cluster
     from served import redis_server
-    from stations import Cluster
 
     async def within(scenario, url, folder):
         async with contextlib.AsyncExitStack() as ending:

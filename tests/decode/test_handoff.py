@@ -5,7 +5,7 @@ import dataclasses
 import msgspec
 import numpy as np
 import pytest
-from steered import steered_records
+from sampling_cases import steered_records
 from tiny import alone, engine_for, prompt, record
 from wire import Wire
 

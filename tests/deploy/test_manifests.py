@@ -16,7 +16,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from batonserve import BatonError
 from batonserve.cluster.deployed import application
-from batonserve.cluster.topic import deployed_topic
+from batonserve.cluster.serve.topic import deployed_topic
 from batonserve.settings import make_settings
 
 DEPLOY = Path(__file__).parents[2] / "deploy"

@@ -1,13 +1,13 @@
 """Every family in the table keeps exactness, whatever its windows, norms and experts."""
 
 import pytest
-from stations import follower_thread
+from in_process_cluster import follower_thread
 from tiny import DEVICES, OTHERS, alone, engine_for, generate, plan_for, prompt, record
 from wire import Wire
 
-from batonserve.cluster.gang import Gang
-from batonserve.cluster.muster import gather
-from batonserve.engine.assembly import build_engine, load_kernels
+from batonserve.cluster.distributed.rendezvous import gather
+from batonserve.cluster.distributed.tensor_parallel import Gang
+from batonserve.engine.builder import build_engine, load_kernels
 from batonserve.messages import Record
 
 RECORDS = [record(prompt(length), 20, seed) for seed, length in enumerate((1, 15, 47, 100))]

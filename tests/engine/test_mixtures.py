@@ -11,7 +11,7 @@ from rig import BACKEND, HAS_GPU
 from tiny import DEVICES, alone, engine_for, generate, plan_for, prompt, record
 
 from batonserve import LLM, BatonError, SamplingParams
-from batonserve.engine.assembly import build_engine
+from batonserve.engine.builder import build_engine
 from batonserve.kernels.backend import backend_class
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.messages import Record

@@ -14,7 +14,7 @@ from batonserve.engine.cache.manager import KVCacheManager
 from batonserve.engine.cache.swap import SwapSpace
 from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import KVSequence, State
-from batonserve.engine.waiting import MOST_OVERTAKES
+from batonserve.engine.waiting_queue import MOST_OVERTAKES
 
 EOS = 0
 

@@ -11,7 +11,7 @@ from rig import BACKEND, Rig
 from served import ENVIRONMENT
 
 from batonserve import BatonError
-from batonserve.cluster.processes import free_port
+from batonserve.cluster.local.processes import free_port
 from batonserve.kernels.backend import backend_class
 from batonserve.kernels.tensor import NUMPY_TYPES, Tensor
 

@@ -9,7 +9,7 @@ from rig import BACKEND
 from served import BATON, ENVIRONMENT
 
 from batonserve import BatonError
-from batonserve.cluster.processes import free_port
+from batonserve.cluster.local.processes import free_port
 from batonserve.kernels import cuda_driver
 from batonserve.kernels.backend import backend_class, count_gpus
 from batonserve.kernels.nccl import configure_nccl

@@ -12,7 +12,17 @@ import numpy as np
 import pytest
 from owner import LAYOUT, SECRET, make_pool, pattern
 
-from batonserve.kvtransfer import Endpoint, Options, Pool, PoolDescriptor, PoolLayout, TransferError, line, mapped, peer
+from batonserve.kvtransfer import (
+    Endpoint,
+    Options,
+    Pool,
+    PoolDescriptor,
+    PoolLayout,
+    TransferError,
+    connection,
+    mapped,
+    peer,
+)
 from batonserve.kvtransfer.server import MAX_STRANGERS, Open, Opened
 from batonserve.kvtransfer.sharded import ShardedEndpoint
 from batonserve.kvtransfer.stage import Wanted
@@ -140,7 +150,7 @@ def test_an_array_of_any_type_is_registered_in_place():
 @pytest.mark.parametrize("wanted", [Wanted(0, 4, [700]), Wanted(0, 4, [-1]), Wanted(0, 5, [0]), Wanted(2, 2, [0])])
 def test_the_owner_checks_ranges_too(endpoint, wanted):
     owner = endpoint().descriptor
-    with contextlib.closing(line.Line(connect(owner), 60)) as asking:
+    with contextlib.closing(connection.Line(connect(owner), 60)) as asking:
         asking.prove(SECRET, owner.name)
         asking.send(Open("tcp"))
         asking.receive(Opened)
@@ -163,9 +173,9 @@ def test_strangers_get_no_handle_and_keep_out_no_peer(endpoint):
 
 def test_an_owner_without_the_secret_is_not_believed(endpoint):
     def pose(listener):
-        with contextlib.closing(line.Line(listener.accept()[0], 60)) as posing:
-            posing.send(line._Hello("pool", b"nonce"))
-            posing.send(posing.receive(line._Proof))
+        with contextlib.closing(connection.Line(listener.accept()[0], 60)) as posing:
+            posing.send(connection._Hello("pool", b"nonce"))
+            posing.send(posing.receive(connection._Proof))
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=pose, args=[listener]).start()

@@ -12,7 +12,7 @@ from sim_world import TIMEOUT, Node, World
 
 from batonserve.errors import RequestError
 from batonserve.messages import Drain, Record
-from batonserve.router.journey import MAX_DEATHS
+from batonserve.router.dispatch.request_state import MAX_DEATHS
 from batonserve.sampling_params import SamplingParams
 from batonserve.scaling import Scaling
 

@@ -6,7 +6,7 @@ import pytest
 from rig import BACKEND, HAS_GPU
 from tiny import MIXTURES, OTHERS, error_against_transformers, generate, plan_for, prompt, record, rewritten
 
-from batonserve.engine.assembly import build_engine
+from batonserve.engine.builder import build_engine
 from batonserve.kernels.backend import backend_class
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 

@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 
 import pytest
-import sighted
 import torch
 import transformers
+import vision_models
 from tiny import OTHERS, engine_for, error_against_transformers, generate, plan_for, prompt, record, rewritten
 
 from batonserve import BatonError, SamplingParams
@@ -18,8 +18,8 @@ from batonserve.models.identity import config_identity
 from batonserve.models.loading.checkpoint import open_checkpoint
 from batonserve.models.loading.config_reader import parse_config
 from batonserve.models.loading.source import find_model
-from batonserve.router.conversation import Conversation
-from batonserve.router.intake import Intake
+from batonserve.router.text.conversation import Conversation
+from batonserve.router.text.preprocessor import Intake
 
 RECORDS = [record(prompt(40), 4)]
 
@@ -117,7 +117,7 @@ def test_a_multimodal_gemma_3_serves_text_and_refuses_images(checkpoints, tmp_pa
 
     engine = engine_for(tmp_path)
     assert generate(engine, RECORDS) == generate(engine_for(source), RECORDS)
-    chat = {"messages": [{"role": "user", "content": [sighted.image_part(sighted.picture(0, 30, 30))]}]}
+    chat = {"messages": [{"role": "user", "content": [vision_models.image_part(vision_models.picture(0, 30, 30))]}]}
     with pytest.raises(RequestError, match="takes no images"):
         Intake(plan_for(tmp_path)).chat(Conversation.check(chat), SamplingParams())
 

@@ -12,7 +12,7 @@ import transformers
 from served import Served
 from tiny import generate, plan_for, record
 
-from batonserve.engine.assembly import build_engine
+from batonserve.engine.builder import build_engine
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[3]

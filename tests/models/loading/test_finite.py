@@ -9,8 +9,8 @@ import pytest
 from codes import publish
 from gguf_files import convert as to_gguf
 from gguf_files import quantized, write
-from sighted import ernie_vl, smolvlm
 from tiny import engine_for, generate, prompt, record, rewritten
+from vision_models import ernie_vl, smolvlm
 
 from batonserve import LLM, BatonError, SamplingParams
 from batonserve.kernels.tensor import convert

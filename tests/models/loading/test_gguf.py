@@ -14,8 +14,8 @@ from tiny import MIXTURES, OTHERS, SMOL, alone, engine_for, generate, plan_for, 
 from wire import Wire
 
 from batonserve import LLM, BatonError, SamplingParams
-from batonserve.bench.adapters import write_adapter
-from batonserve.engine.assembly import build_engine
+from batonserve.bench.workloads.adapters import write_adapter
+from batonserve.engine.builder import build_engine
 from batonserve.kernels.backend import backend_class
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.tensor import convert as cast

@@ -16,7 +16,7 @@ from batonserve.models.loading.checkpoint import digest, open_checkpoint
 from batonserve.models.loading.gguf import folder as described
 from batonserve.models.loading.gguf.vocabulary import Vocabulary
 from batonserve.models.loading.source import find_model
-from batonserve.router.tokenizer import Tokenizer
+from batonserve.router.text.tokenizer import Tokenizer
 
 FAMILY = "Llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
 

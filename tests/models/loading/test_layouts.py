@@ -13,7 +13,7 @@ from tiny import MIXTURES, engine_for, generate, plan_for, prompt, record
 
 from batonserve import BatonError
 from batonserve.models.loading.checkpoint import open_checkpoint
-from batonserve.router.intake import Intake
+from batonserve.router.text.preprocessor import Intake
 
 PUBLISHED = {"architectures": ["Ernie4_5_ForCausalLM"]}
 NATIVE = {"paddleformers_version": "1.2.0"}

@@ -7,7 +7,7 @@ import transformers
 from tiny import OTHERS, engine_for, plan_for, prompt, record
 
 from batonserve import LLM, BatonError, SamplingParams
-from batonserve.bench.adapters import write_adapter
+from batonserve.bench.workloads.adapters import write_adapter
 from batonserve.messages import Adapter
 from batonserve.models.loading.checkpoint import open_checkpoint, write_safetensors
 from batonserve.models.loading.peft import CONFIG, WEIGHTS, identify, read_adapter

@@ -10,7 +10,7 @@ from hub import running_hub
 from tiny import plan_for
 
 from batonserve import LLM, BatonError
-from batonserve.engine.assembly import open_model
+from batonserve.engine.builder import open_model
 from batonserve.models.identity import config_identity
 from batonserve.models.loading.checkpoint import digest, open_checkpoint
 from batonserve.models.loading.config_reader import parse_config

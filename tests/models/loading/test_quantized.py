@@ -11,9 +11,9 @@ from served import baton
 from tiny import engine_for, generate, plan_for, prompt, record
 
 from batonserve import BatonError
-from batonserve.engine.assembly import build_engine
+from batonserve.engine.builder import build_engine
 from batonserve.engine.calibration import quantize_model
-from batonserve.engine.reading import read_logits
+from batonserve.engine.teacher_forcing import read_logits
 from batonserve.kernels.backend import backend_class
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.models.loading.checkpoint import open_checkpoint, write_safetensors

@@ -8,7 +8,7 @@ from rig import BACKEND, HAS_GPU
 from tiny import engine_for, error_against_transformers, generate, plan_for, prompt, record, rewritten
 
 from batonserve import BatonError
-from batonserve.engine.assembly import build_engine
+from batonserve.engine.builder import build_engine
 from batonserve.engine.calibration import quantize_model
 from batonserve.kernels.backend import backend_class
 from batonserve.kernels.gpu.kernel_set import TritonKernels

@@ -6,12 +6,12 @@ import shutil
 
 import numpy as np
 import pytest
-import sighted
 import torch
 import transformers
+import vision_models
+from input_cases import PICTURES, case_of
 from rig import BACKEND
 from served import Served, eventually
-from supplied import PICTURES, case_of
 from tiny import alone, engine_for
 
 from batonserve import LLM
@@ -20,7 +20,7 @@ from batonserve.models.loading.source import find_model
 
 def their_inputs(folder, tokens, pictures):
     config, ids = transformers.AutoConfig.from_pretrained(folder), torch.tensor([tokens])
-    inputs = sighted.their_pixels(folder, pictures) | {"input_ids": ids}
+    inputs = vision_models.their_pixels(folder, pictures) | {"input_ids": ids}
     if "ernie" in config.model_type:
         marked = torch.tensor([config.image_token_id, config.image_start_token_id, config.image_end_token_id])
         inputs["mm_token_type_ids"] = (ids == config.image_token_id).int()
@@ -56,7 +56,10 @@ def test_ernie_under_transformers_own_names_is_the_same_model(checkpoints, tmp_p
 
 
 def test_llm_takes_images_in_a_chat(checkpoints):
-    case, parts = case_of(checkpoints, "smolvlm"), [sighted.image_part(PICTURES[0]), {"type": "text", "text": "And?"}]
+    case, parts = (
+        case_of(checkpoints, "smolvlm"),
+        [vision_models.image_part(PICTURES[0]), {"type": "text", "text": "And?"}],
+    )
     messages = [{"role": "user", "content": [{"type": "text", "text": "Look at all of these."}, *parts]}]
     llm = LLM(case.folder, device="cpu", backend=BACKEND, num_gpu_blocks_override=128)
     (result,) = llm.chat(messages, case.records[0].params, use_tqdm=False)
@@ -72,9 +75,12 @@ def test_smolvlm_gives_transformers_greedy_tokens_through_the_split(tmp_path):
     options = json.loads((file := folder / "preprocessor_config.json").read_text()) | {"size": {"longest_edge": 1024}}
     file.unlink()
     file.write_text(json.dumps(options))
-    picture = sighted.picture(0, 640, 300)
+    picture = vision_models.picture(0, 640, 300)
     messages = [
-        {"role": "user", "content": [sighted.image_part(picture), {"type": "text", "text": "Describe the colours."}]}
+        {
+            "role": "user",
+            "content": [vision_models.image_part(picture), {"type": "text", "text": "Describe the colours."}],
+        }
     ]
     with Served(folder, "--device", "cpu", "--cpu-threads", 1, "--max-model-len", 512) as served:
         reply = served.chat(messages, temperature=0, max_tokens=20, return_token_ids=True).choices[0]

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from rig import CPU_SETS, EXACT_SETS, HAS_GPU, ON_GPU, TOLERANCE, Rig
-from sighted import ernie_vl, picture, smolvlm, their_pixels
+from vision_models import ernie_vl, picture, smolvlm, their_pixels
 
 from batonserve.errors import BatonError
 from batonserve.kernels.tensor import convert

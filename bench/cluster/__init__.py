@@ -1,0 +1,1 @@
+"""Benchmarks of a running cluster and of its parts."""

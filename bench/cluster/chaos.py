@@ -1,0 +1,175 @@
+"""`baton bench chaos`: streams while workers and Redis are killed, frozen and drained, and checks their bits."""
+
+import asyncio
+import itertools
+import os
+import random
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import msgspec
+import numpy as np
+from rich.table import Table
+
+from batonserve.bench.cluster.faults import FAULTS, Victim, victim
+from batonserve.bench.cluster.load import Piece, Timing, post_stream
+from batonserve.bench.workloads.synthetic import Workload, draw_prompts
+from batonserve.errors import BatonError
+from batonserve.settings import Settings
+
+_VOCABULARY = 500
+_CALM_SECONDS = 3
+_SETTLING_SECONDS = 60
+Bits = list[tuple[int, float]]
+
+
+@dataclass
+class _Window:
+    """From a fault until the next."""
+
+    fault: str
+    start: float
+    noticed: float | None = None
+    memory: dict[str, float] = field(default_factory=dict)
+
+
+class _Run:
+    def __init__(self, cluster: Victim, session: aiohttp.ClientSession, bodies: list[dict[str, Any]]) -> None:
+        self.cluster = cluster
+        self.timings: list[Timing] = []
+        self.windows: list[_Window] = []
+        self.changed = 0
+        self._session = session
+        self._bodies = bodies
+        self._expected: list[Bits] = []
+        self._numbers = itertools.count()
+
+    async def learn(self, clients: int) -> None:
+        """The answers of the cluster before anything has happened to it."""
+        for batch in range(0, len(self._bodies), clients):
+            for timing, bits in await asyncio.gather(*map(self._ask, self._bodies[batch : batch + clients])):
+                if timing.error:
+                    raise BatonError(f"A request failed before any fault: {timing.error}")
+                self._expected.append(bits)
+
+    async def stream(self, enough: Callable[[], bool]) -> None:
+        """Three requests in four have a cache of their own, so that prefills and transfers go on."""
+        while not enough():
+            index = (number := next(self._numbers)) % len(self._bodies)
+            timing, bits = await self._ask(self._bodies[index] | {"cache_salt": str(number) if number % 4 else None})
+            self.timings.append(timing)
+            self.changed += bits != (self._expected[index][: len(bits)] if timing.error else self._expected[index])
+
+    async def upset(self, faults: list[str], say: Callable[[str], None]) -> None:
+        self.windows.append(_Window("none", time.perf_counter()))
+        await asyncio.sleep(_CALM_SECONDS)
+        for count, fault in enumerate(faults, 1):
+            self.windows.append(window := _Window(fault, time.perf_counter()))
+            window.noticed = await asyncio.to_thread(self.cluster.inflict, fault)
+            await asyncio.sleep(1)
+            window.memory = await asyncio.to_thread(self.cluster.memory)
+            say(f"{count} of {len(faults)}: {fault}, whole again in {time.perf_counter() - window.start - 1:.1f} s")
+
+    async def _ask(self, body: dict[str, Any]) -> tuple[Timing, Bits]:
+        pieces: list[Piece] = []
+        timing = Timing(time.perf_counter())
+        await post_stream(self._session, self.cluster.client.url, msgspec.json.encode(body), timing, 0.0, pieces)
+        pairs = (zip(piece.token_ids or [], piece.logprobs["token_logprobs"], strict=True) for piece in pieces)
+        return timing, list(itertools.chain.from_iterable(pairs))
+
+
+def run(
+    settings: Settings,
+    workload: Workload,
+    requests: int,
+    clients: int,
+    kinds: list[str] | None,
+    count: int,
+    say: Callable[[str], None],
+) -> dict[str, Any]:
+    """It goes on until there have been both that many requests and that many faults."""
+    replicas = settings.replicas
+    possible = [fault for fault in FAULTS if replicas["prefill"] or "prefill" not in fault]
+    if unknown := [kind for kind in kinds or () if kind not in possible]:
+        raise BatonError(f"There is no fault {unknown[0]!r} for this cluster. Use {', '.join(possible)}.")
+    if replicas["prefill"] + replicas["decode"] < 2:
+        raise BatonError("Faults need at least two workers.")
+    faults = list(itertools.islice(itertools.cycle(kinds or possible), count))
+    random.Random(0).shuffle(faults)
+    prompts = draw_prompts(workload.arrivals, _VOCABULARY, np.random.default_rng(0))
+    common = {"stream": True, "ignore_eos": True, "return_token_ids": True, "logprobs": 0}
+    sampled = {"temperature": 0.9, "top_p": 0.95}
+    styles: list[dict[str, Any]] = [{"temperature": 0}, sampled, sampled | {"presence_penalty": 1}]
+    bodies = [
+        common | styles[seed % 3] | {"prompt": prompt, "max_tokens": arrival.output, "seed": seed}
+        for seed, (prompt, arrival) in enumerate(zip(prompts, workload.arrivals, strict=True))
+    ]
+
+    async def drive(cluster: Victim) -> _Run:
+        headers = {"authorization": f"Bearer {key}"} if (key := os.environ.get("BATON_API_KEY")) else {}
+        timeout, connector = aiohttp.ClientTimeout(sock_read=600), aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(headers=headers, timeout=timeout, connector=connector) as session:
+            await (done := _Run(cluster, session, bodies)).learn(clients)
+            upsetting = asyncio.create_task(done.upset(faults, say))
+            streams = (done.stream(lambda: upsetting.done() and len(done.timings) >= requests) for _ in range(clients))
+            await asyncio.gather(upsetting, *streams)
+            return done
+
+    with victim(settings) as cluster:
+        done = asyncio.run(drive(cluster))
+        deadline = time.monotonic() + _SETTLING_SECONDS
+        while (leaked := sum(w["blocks_held"] for w in cluster.workers())) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return _summarise(done) | {"leaked_blocks": leaked}
+
+
+def passed(report: dict[str, Any]) -> bool:
+    return not (report["errors"] or report["changed_answers"] or report["leaked_blocks"])
+
+
+def table(report: dict[str, Any]) -> Table:
+    columns = "fault", "times", "noticed, ms", "longest pause, ms", "longest first token, ms"
+    shown = Table(*columns, box=None, min_width=96, caption_justify="left")
+    for fault, row in report["faults"].items():
+        figures = (row[name] for name in ("noticed_ms", "pause_ms", "first_token_ms"))
+        shown.add_row(fault, str(row["times"]), *(f"{figure:,.0f}" if figure else "-" for figure in figures))
+    lines = [
+        f"{report['requests']:,} requests in {report['seconds']:.0f} s: {sum(report['errors'].values())} failed, "
+        f"{report['changed_answers']} changed, {report['leaked_blocks']} blocks leaked",
+        *(f"{count} failed with {error!r}" for error, count in Counter(report["errors"]).most_common(3)),
+        *(
+            f"Private memory of the {name} after each quarter: {', '.join(f'{mib:,.0f}' for mib in quarters)} MiB"
+            for name, quarters in report["memory_mib"].items()
+        ),
+    ]
+    shown.caption = "\n".join(lines)
+    return shown
+
+
+def _summarise(done: _Run) -> dict[str, Any]:
+    """A wait is put down to the fault that came last before its end. Each figure is the worst for its fault."""
+    starts, windows = [window.start for window in done.windows], done.windows
+    rows: dict[str, dict[str, float]] = defaultdict(
+        lambda: dict.fromkeys(("noticed_ms", "pause_ms", "first_token_ms"), 0)
+    )
+    for window in windows:
+        rows[window.fault]["noticed_ms"] = max(rows[window.fault]["noticed_ms"], 1e3 * (window.noticed or 0))
+    for timing in done.timings:
+        waits, causes = np.diff([timing.sent, *timing.chunks]), np.searchsorted(starts, timing.chunks) - 1
+        for place, (wait, cause) in enumerate(zip(waits.tolist(), causes.tolist(), strict=True)):
+            row, name = rows[windows[cause].fault], "pause_ms" if place else "first_token_ms"
+            row[name] = max(row[name], 1e3 * wait)
+    times = Counter(window.fault for window in windows)
+    quarters = [windows[-(-(len(windows) - 1) * quarter // 4)].memory for quarter in range(1, 5)]
+    return {
+        "requests": len(done.timings),
+        "seconds": time.perf_counter() - starts[0],
+        "errors": dict(Counter(timing.error for timing in done.timings if timing.error)),
+        "changed_answers": done.changed,
+        "faults": {fault: {"times": times[fault]} | rows[fault] for fault in ("none", *FAULTS) if fault in times},
+        "memory_mib": {name: [memory[name] for memory in quarters] for name in quarters[0]},
+    }

@@ -1,0 +1,1 @@
+"""Benchmarks and tuning of single kernels, and the GPU's physical limits."""

@@ -1,0 +1,1 @@
+"""The simulator of a cluster, and `baton plan`, which searches with it."""

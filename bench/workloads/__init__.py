@@ -1,0 +1,1 @@
+"""What the benchmarks send: named workloads, traces and random adapters."""

@@ -1,0 +1,113 @@
+"""The `baton` command. Each subcommand imports what it needs, so that help is quick and `bench` needs no Ray."""
+
+import contextlib
+import functools
+import json
+import secrets
+import shlex
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from batonserve.bench import cli as bench
+from batonserve.bench.simulator import cli as bench_plan
+from batonserve.cluster.cli import admin_commands
+from batonserve.cluster.cli.admin_key import stored_key
+from batonserve.cluster.cli.client import Client
+from batonserve.cluster.cli.flags import with_settings
+from batonserve.cluster.local.processes import cluster_folder, stop_signals
+from batonserve.errors import BatonError
+from batonserve.settings import Settings, from_environment, make_settings
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.command()
+@with_settings(name for name in Settings.model_fields if name != "model")
+def serve(
+    given: dict[str, Any],
+    model: Annotated[str | None, typer.Argument(help="A hub name, a folder or a GGUF file.")] = None,
+) -> None:
+    """Serve a model from prefill and decode pools on this machine, until Ctrl-C."""
+    given = from_environment() | given
+    drawn = {name: secrets.token_urlsafe(32) for name in ("admin_key", "cluster_secret") if name not in given}
+    settings = make_settings(**drawn | given | ({"model": model} if model else {}))
+    from batonserve.cluster.local.launcher import check_before_download
+    from batonserve.cluster.local.supervisor import Supervisor
+
+    for number in stop_signals():
+        signal.signal(number, _interrupt_once)
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as running:
+        check_before_download(settings)
+        _say(f"Model: {settings.model}")
+        folder = running.enter_context(cluster_folder())
+        if "admin_key" in drawn:
+            _say(f"Admin key: in {running.enter_context(stored_key(url, drawn['admin_key']))}")
+        Supervisor(settings, folder, _say).run(functools.partial(_drive, settings, folder, url), running.close)
+    _say("Stopped.")
+
+
+@app.command()
+@with_settings(["revision", "quantization", "checkpoint_layout", "dtype", "device", "backend", "cpu_threads"])
+def quantize(
+    given: dict[str, Any],
+    model: Annotated[str, typer.Argument(help="A hub name, a folder or a GGUF file.")],
+    output: Annotated[Path, typer.Argument(help="The folder to write.")],
+    text: Annotated[Path | None, typer.Option(help="UTF-8 text to calibrate on.")] = None,
+    tokens: Annotated[int, typer.Option(min=128, max=2**22, help="How much of it to read.")] = 8192,
+) -> None:
+    """Write a quantised checkpoint, calibrated on a text."""
+    from batonserve.engine.calibration import quantize_model
+
+    quantize_model(make_settings(**given | {"model": model, "load_format": "auto"}), text, tokens, output, _say)
+
+
+# After the commands above, since the help lists them in this order.
+app.command()(bench_plan.plan)
+app.add_typer(admin_commands.app)
+app.add_typer(bench.app, name="bench")
+
+
+def main() -> None:
+    try:
+        app(prog_name="baton")
+    except BatonError as error:
+        sys.exit(f"baton: {error}")
+
+
+def _drive(settings: Settings, folder: Path, url: str, report: Callable[[str], None]) -> None:
+    from batonserve.cluster.local.launcher import start_cluster
+    from batonserve.engine.config import make_plan
+
+    wait = start_cluster(make_plan(settings), folder, _say, report)
+    Client(url).await_health(60)
+    _say(f"\nReady at {url}. Ctrl-C stops it. Try:\n\n{_example(url, settings)}\n")
+    wait()
+    raise BatonError("Ray's raylet has stopped answering.")
+
+
+def _say(line: str) -> None:
+    """The signal that starts a drain may also have ended the terminal, or the reader of a pipe."""
+    with contextlib.suppress(OSError):
+        print(line, flush=True)
+
+
+def _interrupt_once(*_: object) -> None:
+    """A second Ctrl-C must not cut the clean-up short."""
+    for number in stop_signals():
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _example(url: str, settings: Settings) -> str:
+    messages = [{"role": "user", "content": "Why is the sky blue?"}]
+    body = json.dumps({"model": settings.served_model_name or settings.model, "messages": messages, "max_tokens": 64})
+    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key else ""
+    target = shlex.quote(f"{url}/v1/chat/completions")
+    return f"curl {target} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}"

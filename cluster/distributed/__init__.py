@@ -1,0 +1,1 @@
+"""A worker of several ranks: tensor, expert and data parallelism."""

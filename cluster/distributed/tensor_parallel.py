@@ -1,0 +1,199 @@
+"""A tensor-parallel gang. Its first rank has the scheduler and the channel, and the others do as it says."""
+
+import itertools
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from batonserve.cluster.distributed.rendezvous import Muster, Wire
+from batonserve.engine.model_runner import StepSize
+from batonserve.engine.rank import Rank
+from batonserve.engine.rank_group import Crew, Input
+from batonserve.errors import BatonError
+from batonserve.kernels.blocks import Pairs
+from batonserve.kvtransfer import Endpoint, PoolDescriptor, Receipt, TransferError
+from batonserve.kvtransfer.connection import Note
+from batonserve.kvtransfer.sharded import Read
+
+_NO_RECEIPT = Receipt(0, 0.0, "")
+
+
+class _Step(Note):
+    words: bytes
+    rows: int
+    mixed: bool
+    count: int
+
+
+class _Input(Note):
+    what: Input
+    number: int
+
+
+class _Call(Note):
+    ticket: int
+
+
+class _Read(_Call):
+    peer: PoolDescriptor
+    pairs: bytes
+    layers: tuple[int, int]
+
+
+class _Swap(_Call):
+    saving: bool
+    pairs: list[tuple[int, int]]
+
+
+class _Load(_Call):
+    folder: str | None
+    digest: str
+    only_checking: bool
+
+
+class _Done(Note):
+    ticket: int
+    error: str | None
+    receipt: Receipt
+
+
+class _Ready(Note):
+    pool: PoolDescriptor | None
+
+
+class Gang(Crew):
+    def __init__(self, muster: Muster, wake: Callable[[], None] = lambda: None) -> None:
+        super().__init__(muster.group, muster.graphs, wake)
+        self._wires = muster.wires
+        self._pools: list[Future[PoolDescriptor | None]] = [Future() for _ in self._wires]
+        self._calls: dict[int, Future[Receipt]] = {}
+        self._tickets = itertools.count()
+        self._loss: str | None = None
+        self._losing = threading.Lock()
+        for rank, wire in enumerate(self._wires, 1):
+            wire.listen(_Done | _Ready, partial(self._hear, rank), partial(self._lose, rank))
+
+    def readers(self) -> list[tuple[PoolDescriptor, Read]]:
+        """Waits until the others have their pools."""
+        pools = zip(self._wires, self._pools, strict=True)
+        return [(pool, partial(self._read, wire)) for wire, ready in pools if (pool := ready.result())]
+
+    def announce(self, words: np.ndarray, rows: int, mixed: bool, count: int) -> None:
+        self._tell(_Step(words.tobytes(), rows, mixed, count))
+
+    def announce_input(self, kind: Input, number: int) -> None:
+        self._tell(_Input(kind, number))
+
+    @contextmanager
+    def swapping(self, saving: bool, pairs: Pairs) -> Iterator[None]:
+        yield from self._beside(lambda ticket: _Swap(ticket, saving, list(pairs)))
+
+    @contextmanager
+    def loading(self, folder: str | None, digest: str, only_checking: bool) -> Iterator[None]:
+        yield from self._beside(lambda ticket: _Load(ticket, folder, digest, only_checking))
+
+    def check(self) -> None:
+        if self._loss:
+            raise BatonError(self._loss)
+
+    def close(self) -> None:
+        for wire in self._wires:
+            wire.close()
+
+    def _tell(self, note: _Step | _Input) -> None:
+        self.check()
+        for wire in self._wires:
+            wire.send(note)
+
+    def _beside(self, make: Callable[[int], _Call]) -> Iterator[None]:
+        calls = [self._call(wire, make) for wire in self._wires]
+        try:
+            yield
+        finally:
+            wait(calls)
+        for call in calls:
+            call.result()
+
+    def _read(self, wire: Wire, peer: PoolDescriptor, pairs: np.ndarray, layers: range) -> Future[Receipt]:
+        return self._call(wire, lambda ticket: _Read(ticket, peer, pairs.tobytes(), (layers.start, layers.stop)))
+
+    def _call(self, wire: Wire, make: Callable[[int], _Call]) -> Future[Receipt]:
+        call: Future[Receipt] = Future()
+        with self._losing:
+            if self._loss:
+                call.set_exception(TransferError(self._loss))
+                return call
+            self._calls[ticket := next(self._tickets)] = call
+        with suppress(OSError):  # the line's listener will fail the call
+            wire.send(make(ticket))
+        return call
+
+    def _hear(self, rank: int, note: _Done | _Ready) -> None:
+        with self._losing:
+            if isinstance(note, _Ready):
+                return None if self._loss else self._pools[rank - 1].set_result(note.pool)
+            call = self._calls.pop(note.ticket, None)
+        if call and note.error:
+            call.set_exception(TransferError(f"Rank {rank}: {note.error}"))
+        elif call:
+            call.set_result(note.receipt)
+
+    def _lose(self, rank: int, cause: str) -> None:
+        with self._losing:
+            self._loss = self._loss or f"Rank {rank} of the gang was lost: {cause}."
+            waiters: list[Future[Any]] = [*self._calls.values(), *self._pools]
+            for waiter in waiters:
+                if not waiter.done():
+                    waiter.set_exception(TransferError(self._loss))
+            self._calls.clear()
+        self.close()  # which ends the other ranks, and with them any exchange that this one waits in
+        self._wake()
+
+
+def follow(rank: Rank, endpoint: Endpoint | None, wire: Wire) -> None:
+    """A later rank's life, until the first has gone. Copies and loads run beside the steps."""
+    steps: queue.SimpleQueue[_Step | _Input | None] = queue.SimpleQueue()
+
+    def answer(ticket: int, work: Future[Receipt] | Future[None]) -> None:
+        error = work.exception()
+        with suppress(OSError):
+            wire.send(_Done(ticket, str(error) if error else None, (not error and work.result()) or _NO_RECEIPT))
+
+    def load(note: _Load) -> None:
+        if note.only_checking:
+            rank.check(note.folder, note.digest)
+        else:
+            rank.load(note.folder)
+
+    def hear(note: _Step | _Input | _Read | _Swap | _Load) -> None:
+        work: Future[Receipt] | Future[None]
+        match note:
+            case _Step() | _Input():
+                return steps.put(note)
+            case _Read():
+                assert endpoint, "only a rank that has told of a pool is asked to read"
+                work = endpoint.read(note.peer, np.frombuffer(note.pairs, np.int64), range(*note.layers))
+            case _Swap():
+                work = threads.submit(rank.swap, note.saving, note.pairs)
+            case _Load():
+                work = threads.submit(load, note)
+        work.add_done_callback(partial(answer, note.ticket))
+
+    with ThreadPoolExecutor(3, "rank") as threads:
+        wire.listen(_Step | _Input | _Read | _Swap | _Load, hear, lambda _: steps.put(None))
+        wire.send(_Ready(endpoint.descriptor if endpoint else None))
+        try:
+            while step := steps.get():
+                if isinstance(step, _Input):
+                    rank.share(step.what, step.number)
+                else:
+                    size = StepSize(step.rows, step.mixed)
+                    rank.runner.follow(np.frombuffer(step.words, np.int32), size, step.count)
+        finally:
+            wire.close()

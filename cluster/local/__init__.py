@@ -1,0 +1,1 @@
+"""What `baton serve` starts on one host: its supervisor, Ray and Redis."""

@@ -1,0 +1,1 @@
+"""The Ray Serve application: its deployments, and how their replicas start, scale and stop."""

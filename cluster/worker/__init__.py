@@ -1,0 +1,1 @@
+"""A worker: one engine in both roles, its loop and its sockets."""

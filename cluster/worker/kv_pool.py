@@ -1,0 +1,39 @@
+"""A worker's KV pool and its endpoint, as the settings ask for them."""
+
+from batonserve.engine.config import Plan
+from batonserve.errors import BatonError
+from batonserve.kernels.backend import Backend
+from batonserve.kvtransfer import CudaPool, Endpoint, Options, Pool, PoolLayout, SharedPool
+from batonserve.kvtransfer.sharded import in_pieces
+
+_MAPPING = {"cpu": SharedPool.transport, "cuda": CudaPool.transport}
+
+
+def make_pool(layout: PoolLayout, backend: Backend) -> Pool:
+    return CudaPool(layout, backend) if backend.device == "cuda" else SharedPool(layout)
+
+
+def open_endpoint(plan: Plan, layout: PoolLayout, backend: Backend, host: str, label: str) -> Endpoint:
+    pool = make_pool(in_pieces(layout, plan.grain, plan.shard.size), backend)
+    return Endpoint(pool, plan.settings.secret, transfer_options(plan, host), label)
+
+
+def transfer_options(plan: Plan, host: str) -> Options:
+    settings = plan.settings
+    return Options(
+        transport=settings.kv_transport,
+        host=host,
+        timeout=settings.worker_timeout_seconds,
+        max_rate=settings.kv_max_rate and settings.kv_max_rate * 1e9,
+        rdma_device=settings.rdma_device,
+        rdma_gid_index=settings.rdma_gid_index,
+        rdma_direct=settings.rdma_direct,
+    )
+
+
+def transport_on_one_host(plan: Plan) -> str:
+    chosen, mapping = plan.settings.kv_transport, _MAPPING[plan.device]
+    if chosen in _MAPPING.values() and chosen != mapping:
+        message = f"--kv-transport {chosen} cannot move KV on the device {plan.device}. Use auto or {mapping}."
+        raise BatonError(message)
+    return mapping if chosen == "auto" else chosen

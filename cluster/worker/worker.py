@@ -1,0 +1,273 @@
+"""A worker without its sockets: one engine, both roles, and the time as an argument.
+
+Any worker can do either job. Its role is a label that placement reads.
+"""
+
+import dataclasses
+import itertools
+import math
+import os
+import socket
+from collections.abc import Callable
+
+from batonserve.cluster.worker.weight_reloader import Reloading
+from batonserve.decode.handoff import Link
+from batonserve.decode.imports import Imports
+from batonserve.decode.role import DecodeRole
+from batonserve.engine.config import Plan
+from batonserve.engine.core import Activity, Engine, StepContext, fingerprint_digest
+from batonserve.engine.probe import Probe, probe
+from batonserve.engine.sequence import GeneratingSequence, Sequence, State
+from batonserve.kvtransfer import Endpoint
+from batonserve.kvtransfer.sharded import ShardedEndpoint
+from batonserve.messages import (
+    Assign,
+    Cancel,
+    CheckWeights,
+    Drain,
+    Inspect,
+    Message,
+    Offer,
+    Ping,
+    Pong,
+    Prefill,
+    Recall,
+    Refused,
+    Release,
+    Released,
+    Reload,
+    Resume,
+    Role,
+    Stay,
+    WorkerReport,
+    WorkerState,
+)
+from batonserve.prefill.role import PrefillRole
+from batonserve.router.dispatch.placement import load_score, tokens_ahead
+
+_SLOWEST_STEP = 20
+"""A full step is allowed this many times what the probe suggests, for long contexts and shared processors."""
+
+
+class Worker:
+    def __init__(
+        self,
+        plan: Plan,
+        role: Role,
+        engine: Engine,
+        found: Probe,
+        endpoint: Endpoint | ShardedEndpoint,
+        address: str,
+        post: Callable[[str, Message], None],
+        wake: Callable[[], None],
+    ) -> None:
+        self.id = endpoint.descriptor.name
+        self.role = self._home = role
+        self.address = address
+        self.engine = engine
+        self.probe = found
+        self._plan = plan
+        settings = plan.settings
+        slowest = _SLOWEST_STEP * plan.dimensions.max_rows * found.token_ms / 1e3
+        self.patience = max(settings.worker_timeout_seconds, slowest)
+        self._post = post
+        self._ingresses: dict[str, None] = {}
+        self._drain_seconds = settings.drain_timeout_seconds
+        self._drain_deadline: float | None = None
+        self._leaving = False
+        self._busy_seconds = 0.0
+        link = Link(engine.scheduler, endpoint, post, wake, settings.handoff_timeout_seconds)
+        self._endpoint = endpoint
+        self._imports = imports = Imports(link, self._kv_fingerprint, plan.min_remote_tokens, self.probe.token_ms)
+        self._decode = decode = DecodeRole(engine, link, imports, 2 * settings.worker_timeout_seconds)
+        self._prefill = PrefillRole(
+            engine,
+            self._kv_fingerprint,
+            endpoint.descriptor,
+            post,
+            imports.admit,
+            decode.surrender,
+            settings.kv_lease_seconds,
+            link.patience,
+        )
+        self._reloading = Reloading(engine, post, wake, plan.chosen_weights.serial, plan.start_digest)
+        self._arrivals: list[str] = []
+        self._host = socket.gethostname()
+        self._pid = os.getpid()
+        self._model_fingerprint = fingerprint_digest(engine.fingerprint)
+
+    @property
+    def deadline(self) -> float | None:
+        """When `step` must be called even if nothing has arrived. Ingresses' leases can wait for the next heartbeat."""
+        times = [self._prefill.deadline, self._imports.deadline, self._decode.shedding.deadline]
+        times.append(self._drain_deadline if self._decode.requests or self._prefill.requests else None)
+        return min((time for time in times if time is not None), default=None)
+
+    @property
+    def state(self) -> WorkerState:
+        if self._drain_deadline is None:
+            return "loading" if self._reloading.order else "ready"
+        return "draining" if self._occupied else "drained"
+
+    @property
+    def _occupied(self) -> bool:
+        return bool(self._decode.requests or self._prefill.requests or self._imports.handoffs)
+
+    def drain(self, now: float, for_good: bool = False) -> None:
+        """The ingresses move its requests when they hear. What is left at the deadline is dropped, and resumes."""
+        self._leaving |= for_good
+        if self._drain_deadline is None:
+            self._drain_deadline = now + self._drain_seconds
+            self._announce()
+
+    def receive(self, sender: str, message: Message, now: float) -> None:
+        match message:
+            case Resume() if self._reloading.order or message.weights not in (None, self._model_fingerprint):
+                self._arrivals.append(message.attempt)
+                self._pong(sender, [message.attempt])
+            case Prefill() if self._reloading.order and not (message.takes and self._occupied):
+                self._arrivals.append(message.attempt)
+                self._post(sender, Refused(message.attempt, "it is loading other weights"))
+            case Inspect():
+                self._reloading.inspect(sender, message)
+            case CheckWeights():
+                self._reloading.check(message)
+            case Reload():
+                self._reloading.reload(message, now)
+                self._announce()
+            case Resume():
+                self._arrivals.append(message.attempt)
+                self._decode.resume(sender, message, now)
+            case Cancel():
+                self._decode.cancel(message.attempt)
+            case Recall():
+                self._decode.recall(message)
+            case Stay():
+                self._decode.shedding.refused(message.attempt)
+            case Ping():
+                self._ingresses[sender] = None
+                self._pong(sender, self._decode.renew(message.attempts, now))
+            case Drain(draining=True):
+                self.drain(now)
+            case Drain() if not self._leaving:
+                self._drain_deadline = None
+            case Assign():
+                self.role = message.role
+                self._announce()
+            case Offer() | Released() | Refused():
+                self._imports.answer(message, now)
+            case Prefill():
+                self._arrivals.append(message.attempt)
+                self._prefill.start(sender, message, now)
+            case Release():
+                self._prefill.release(sender, message)
+
+    def abandon(self, peer: str) -> None:
+        """Drop the work of an ingress or a reader that has gone, and wait no longer for a source that has."""
+        self._ingresses.pop(peer, None)
+        self._imports.abandon(peer)
+        self._decode.abandon(peer)
+        self._prefill.abandon(peer)
+
+    def step(self, clock: Callable[[], float]) -> bool:
+        """Run one engine step. False if nothing more can happen before a message, a read's end or the deadline."""
+        now = clock()
+        self._decode.expire(now)  # only here, when the pings that came during the last step have been read
+        if self._drain_deadline is not None and self._drain_deadline <= now:
+            self._decode.expire(math.inf)
+            self._prefill.evict("it is being drained")
+        self._advance(now)
+        outputs = self.engine.step(StepContext(now, self._decode.shedding.await_room, self._prefill.stored))
+        later = clock()
+        self._decode.deliver(outputs, later)
+        for sequence, cause in self.engine.take_failures().items():
+            role = self._decode if isinstance(sequence, GeneratingSequence) else self._prefill
+            role.refuse(sequence.id, cause)
+        worked = self.engine.activity is not Activity.STALLED
+        if worked:
+            self._busy_seconds += later - now
+        busy = self._advance(later) or worked
+        if self._reloading.advance(later, idle=not (busy or self._occupied or self.engine.cache.swap_pool.held)):
+            self.probe = dataclasses.replace(probe(self.engine), token_ms=self.probe.token_ms)
+            self._model_fingerprint = fingerprint_digest(self.engine.fingerprint)
+            self._announce()
+        return busy
+
+    def take_arrivals(self) -> list[str]:
+        """The attempts that came since the last call. Reports count them from now on, so their claims can go."""
+        arrivals, self._arrivals = self._arrivals, []
+        return arrivals
+
+    def report(self) -> WorkerReport:
+        scheduler = self.engine.scheduler
+        cache = self.engine.cache
+        swap = self.engine.swap
+        scheduled = itertools.chain(scheduler.running, scheduler.waiting, scheduler.filling, scheduler.restoring)
+        work = [_work(s, max(s.computed, s.offered)) for s in scheduled if s.state is not State.DONE]
+        unscheduled = self._imports.unscheduled()
+        work += (_work(h.sequence, h.hoped or h.sequence.reusable) for h in unscheduled)
+        tokens = sum(itertools.starmap(tokens_ahead, work))
+        unhoused = itertools.chain(scheduler.waiting, (handoff.sequence for handoff in unscheduled))
+        return WorkerReport(
+            id=self.id,
+            role=self.role,
+            state=self.state,
+            host=self._host,
+            pid=self._pid,
+            address=self.address,
+            model_fingerprint=self._model_fingerprint,
+            numerics_fingerprint=self.probe.numerics,
+            exact=self.probe.exact,
+            token_ms=self.probe.token_ms,
+            load_score=load_score(tokens, self.probe.token_ms, cache.pool.held / cache.pool.total),
+            running=len(scheduler.running),
+            waiting=self._decode.requests + self._prefill.requests - len(scheduler.running),
+            blocks_total=cache.pool.total,
+            blocks_held=cache.pool.held,
+            prefill_tokens=scheduler.prefill_tokens,
+            generated_tokens=scheduler.generated_tokens,
+            kv_bytes_received=self._imports.bytes_received,
+            kv_wait_seconds=self._imports.seconds_waited,
+            kv_transports=self._endpoint.routes,
+            swap_blocks=cache.swap_pool.total,
+            swap_restored_tokens=swap.restored_tokens if swap else 0,
+            patience_seconds=self.patience,
+            migrated_requests=self._imports.migrated,
+            preemptions=scheduler.preemptions,
+            drafted_tokens=scheduler.drafted_tokens,
+            accepted_tokens=scheduler.accepted_tokens,
+            home=self._home,
+            seats=self._plan.dimensions.max_seqs,
+            queued_tokens=sum(to_prefill for to_prefill, _ in work if to_prefill > 1),
+            blocks_wanted=sum(cache.layout.most_blocks(len(sequence.tokens)) for sequence in unhoused),
+            steps=self.engine.steps,
+            busy_seconds=self._busy_seconds,
+            weights_serial=self._reloading.serial,
+            weights_error=self._reloading.error,
+            weights_check=self._reloading.last_check,
+            start_digest=self._reloading.start_digest,
+            ranks=self._plan.ranks,
+            rank=self._plan.rank,
+            data_parallel=self._plan.settings.data_parallel_size > 1,
+        )
+
+    def _kv_fingerprint(self) -> dict[str, str]:
+        """What a peer must match to share KV. With other arithmetic, its KV would change this worker's answers."""
+        return self.engine.fingerprint | {"numerics": self.probe.numerics}
+
+    def _announce(self) -> None:
+        for ingress in self._ingresses:
+            self._pong(ingress, [])
+
+    def _pong(self, ingress: str, unknown: list[str]) -> None:
+        self._post(ingress, Pong(unknown, self.report(), self.engine.fingerprint))
+
+    def _advance(self, now: float) -> bool:
+        """True if a lease or a handoff ended, which may give the engine work."""
+        return self._decode.advance(now) | self._imports.advance(now) | self._prefill.advance(now)
+
+
+def _work(sequence: Sequence, have: int) -> tuple[int, int]:
+    """Tokens to prefill, and to generate."""
+    known = len(sequence.tokens)
+    return max(known - have, 0), sequence.limit - known if isinstance(sequence, GeneratingSequence) else 0

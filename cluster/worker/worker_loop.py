@@ -1,0 +1,201 @@
+"""Keeps a worker running: its loop on a thread of its own, and its reports flowing to the registry."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+from batonserve.cluster.distributed.data_parallel import Lockstep
+from batonserve.cluster.distributed.rendezvous import Invitation, Spawn, attend, gather
+from batonserve.cluster.distributed.tensor_parallel import Gang
+from batonserve.cluster.worker.channel import Channel, Doorbell
+from batonserve.cluster.worker.kv_pool import open_endpoint
+from batonserve.cluster.worker.worker import Worker
+from batonserve.engine.builder import OpenModel, build_engine, open_model
+from batonserve.engine.config import Plan
+from batonserve.engine.core import Activity
+from batonserve.engine.probe import probe
+from batonserve.engine.rank_group import Crew
+from batonserve.errors import RequestError
+from batonserve.kernels.backend import Backend
+from batonserve.kernels.tensor import Tensor
+from batonserve.kvtransfer import Endpoint, PoolLayout
+from batonserve.kvtransfer.sharded import ShardedEndpoint
+from batonserve.messages import Assign, Grain, Role, WorkerReport
+from batonserve.router.registry.interface import HEARTBEAT_SECONDS, Registry, RegistryError
+from batonserve.router.registry.prefix_index import PrefixFeed
+
+_REPORT_SECONDS = 0.05
+_log = logging.getLogger(__name__)
+
+
+class Station:
+    def __init__(
+        self,
+        plan: Plan,
+        role: Role,
+        host: str,
+        card_share: float,
+        port: int = 0,
+        gang: Spawn | Invitation | None = None,
+        model: OpenModel | None = None,
+    ) -> None:
+        """Loads the model, so it takes a while. Port 0 is any. In a `gang`, it starts the others or is one of them."""
+        model = model or open_model(plan)
+        kernels = model.kernels
+        secret = plan.settings.secret
+        opened: list[Endpoint] = []
+        bell = Doorbell()
+        self._crew = crew = _enlist(plan, kernels.backend, host, gang, bell.ring)
+
+        def allocate(layout: PoolLayout) -> Tensor:
+            opened.append(open_endpoint(plan, layout, kernels.backend, host, role))
+            return opened[0].pool.blocks
+
+        report = partial(_log.info, "%s: %s", role)
+        engine = build_engine(plan, kernels, allocate, card_share, None, report, crew, model, bell.ring)
+        others = crew.readers() if isinstance(crew, Gang) else []
+        self._endpoint = opened[0] if plan.grain == Grain() else ShardedEndpoint(opened[0], others, plan.grain)
+        with contextlib.suppress(RequestError):  # the ingress says so to each request that has a grammar
+            engine.grammars.load()
+        found = probe(engine)
+        self._channel = channel = Channel(host, secret, plan.settings.worker_timeout_seconds, port, bell)
+        self._worker = Worker(plan, role, engine, found, self._endpoint, channel.address, channel.post, channel.wake)
+        if not found.exact:
+            _log.warning("Prefill and decode give different bits on this device, so answers are not exact.")
+        self._plan = plan
+        self._report: WorkerReport = self._worker.report()
+        self._arrivals: list[str] = []
+        self._feed = PrefixFeed()
+        self._changed = asyncio.Event()
+        self._stopping = False
+        self._failure: BaseException | None = None
+        gc.collect()
+        gc.freeze()  # a full collection that walked the libraries' objects would stall a step
+
+    async def start(self, registry: Registry) -> None:
+        self._registry = registry
+        with contextlib.suppress(RegistryError):  # it joins when the registry is back
+            await registry.publish(self._report, [])
+        self._last_turn = time.monotonic()
+        self._thread = threading.Thread(target=self._run, args=[asyncio.get_running_loop()], name="engine", daemon=True)
+        self._thread.start()
+        self._publisher = asyncio.create_task(self._publish())
+        tokens = self._plan.tokens_in(self._report.blocks_total)
+        graphs = self._worker.engine.runner.graphs
+        kernels = self._worker.engine.kernels.name
+        _log.info("%s: ready, %s kernels, %d graphs, KV cache of %d tokens", self._report.id, kernels, graphs, tokens)
+
+    async def stop(self) -> None:
+        """Drain, and then leave."""
+        self._stopping = True
+        self._channel.wake()
+        await self.ended()
+
+    async def ended(self) -> None:
+        """Wait until its loop has stopped or failed, and then leave."""
+        await asyncio.to_thread(self._thread.join)
+        self._publisher.cancel()
+        with contextlib.suppress(RegistryError):
+            await self._registry.withdraw(self._report.id)
+        self._endpoint.close()
+
+    def check_health(self) -> None:
+        """Healthy means that the loop turns, not that the process exists."""
+        if self._failure:
+            raise RuntimeError("The engine failed.") from self._failure
+        if self._publisher.done() and not self._publisher.cancelled():
+            raise RuntimeError("The reports to the registry have stopped.") from self._publisher.exception()
+        if time.monotonic() - self._last_turn > self._worker.patience + HEARTBEAT_SECONDS:
+            raise RuntimeError(f"The engine has been in one step for over {self._worker.patience:.3g} s.")
+
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        busy = False
+        reported = 0.0
+        try:
+            while not self._may_leave():
+                self._last_turn = now = time.monotonic()
+                self._receive(0 if busy else self._rest(now))
+                busy = self._step()
+                if not busy or now - reported > _REPORT_SECONDS:
+                    reported = now
+                    news = self._worker.report(), self._worker.take_arrivals(), self._worker.engine.cache.take_changes()
+                    loop.call_soon_threadsafe(self._take_report, *news)
+        except Exception as error:  # noqa: BLE001 - `check_health` raises it, and Serve replaces the replica
+            _log.exception("The engine failed")
+            self._failure = error
+        finally:
+            self._channel.close()  # which tells the ingresses at once
+            self._crew.close()
+
+    def _may_leave(self) -> bool:
+        if not (self._stopping and self._worker.state == "drained"):
+            return False
+        return not isinstance(self._crew, Lockstep) or self._crew.may_leave()
+
+    def _rest(self, now: float) -> float:
+        """How long the loop may wait for a message."""
+        deadline = self._worker.deadline
+        return HEARTBEAT_SECONDS if deadline is None else min(max(deadline - now, 0), HEARTBEAT_SECONDS)
+
+    def _receive(self, timeout: float) -> None:
+        worker = self._worker
+        for sender, message in self._channel.receive(timeout):
+            worker.receive(sender, message, time.monotonic())
+        self._crew.check()
+        if isinstance(self._crew, Lockstep):  # whose ranks share one role, and stop together
+            role, stopping = self._crew.heed(worker.role, self._stopping)
+            self._stopping |= stopping
+            if role != worker.role:
+                worker.receive("", Assign(role), time.monotonic())
+        if self._stopping:
+            worker.drain(time.monotonic(), for_good=True)
+
+    def _step(self) -> bool:
+        """False if nothing more can happen before a message or a deadline."""
+        worker = self._worker
+        busy = worker.step(time.monotonic)
+        awaited = isinstance(self._crew, Lockstep) and self._crew.awaited
+        if awaited and worker.engine.activity is not Activity.STEPPING:
+            worker.engine.runner.idle()
+        while self._channel.departed:
+            worker.abandon(self._channel.departed.pop())
+            busy = True
+        return busy
+
+    def _take_report(self, report: WorkerReport, arrivals: list[str], cache_changes: dict[bytes, bool]) -> None:
+        self._feed.note(cache_changes)
+        if arrivals or self._feed.behind or report != self._report:
+            self._report = report
+            self._arrivals += arrivals
+            self._changed.set()
+
+    async def _publish(self) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_SECONDS):
+                    await self._changed.wait()
+            self._changed.clear()
+            arrivals, self._arrivals = self._arrivals, []
+            try:
+                if self._failure:
+                    await self._registry.withdraw(self._report.id)
+                    continue
+                if not await self._registry.publish(self._report, arrivals, self._feed.take()):
+                    self._feed.restart()
+            except RegistryError:  # the ingresses log that, and the next report replaces this one
+                self._feed.restart()
+                await asyncio.sleep(HEARTBEAT_SECONDS / 4)
+            if self._feed.behind:
+                self._changed.set()
+
+
+def _enlist(plan: Plan, backend: Backend, host: str, gang: Spawn | Invitation | None, wake: Callable[[], None]) -> Crew:
+    if gang is None or plan.ranks == 1:
+        return Crew()
+    muster = attend(plan, backend, host, gang) if isinstance(gang, Invitation) else gather(plan, backend, host, gang)
+    return Lockstep(muster, plan.rank, wake) if plan.settings.data_parallel_size > 1 else Gang(muster, wake)

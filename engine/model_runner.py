@@ -1,0 +1,274 @@
+"""Runs steps on the device: packs them, pads them to a size that has a graph, and brings the results back."""
+
+import bisect
+import functools
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from batonserve.engine.cache.layout import CacheLayout
+from batonserve.engine.rank_group import Crew
+from batonserve.engine.sampling.logits_editor import Editor
+from batonserve.engine.sequence import GeneratingSequence, KVSequence
+from batonserve.engine.step import Step
+from batonserve.kernels.backend import Event
+from batonserve.kernels.batch import Batch, LayerCache
+from batonserve.kernels.draws import RESULT_WORDS, pack_given
+from batonserve.kernels.interface import Kernels
+from batonserve.kernels.tensor import Tensor
+from batonserve.models.decoder import Decoder
+
+PROGRESS_REPORTS = 4
+"""For each large step whose KV is read as it comes."""
+AfterDraws = Callable[[Step, Batch, Tensor], None]
+"""May queue work that belongs to a step. It is given the draws' results."""
+_NO_ROWS = np.empty(0, np.int64)
+
+
+class StepSize(NamedTuple):
+    rows: int
+    mixed: bool
+    """Whether any sequence may have more than one."""
+
+
+class _Staging(NamedTuple):
+    """A step's buffers on the host."""
+
+    words: Tensor
+    results: Tensor
+
+
+@dataclass(slots=True)
+class Flight:
+    """A step that the device has been given. One with steered rows stops at its logits, until `Runner.steer`."""
+
+    step: Step
+    size: StepSize
+    results: Tensor
+    """A row for each draw, then one for each score, then padding."""
+    steered: list[tuple[int, GeneratingSequence]] = field(default_factory=list)
+    """By their places among the drawing."""
+    after_draws: AfterDraws | None = None
+    progress: list[tuple[int, Event]] = field(default_factory=list)
+    """Once an event has passed, this many of the pool's levels have their KV."""
+    done: Event | None = None
+    grammar_errors: dict[int, str] = field(default_factory=dict)
+    steered_results: Tensor | None = None
+    """The draws from the edited logits, in the order of `steered`, if Mirostat needs them."""
+
+    def wait(self) -> np.ndarray:
+        assert self.done, "a step is steered before it is waited for"
+        self.done.synchronize()
+        return self.results.array
+
+
+def padded_sizes(least: int, most: int) -> list[int]:
+    """Row counts from `least`, closely spaced where rows are few."""
+    sizes = [1, 2, 4, 8, *range(16, 256, 16), *range(256, 1024, 64), *range(1024, 4096, 128), *range(4096, most, 256)]
+    return [*(size for size in sizes if least <= size < most), most]
+
+
+class Runner:
+    """It is warmed up before there is a cache, since the cache takes the memory that is left then."""
+
+    def __init__(self, model: Decoder, kernels: Kernels, padded: bool, crew: Crew | None = None) -> None:
+        self.model = model
+        self._crew = crew or Crew()
+        self._kernels = kernels
+        self._backend = backend = kernels.backend
+        self._layout = layout = kernels.layout
+        self._decode_sizes = padded_sizes(1, layout.max_seqs) if padded else []
+        self._mixed_sizes = padded_sizes(16, layout.max_rows) if padded else []
+        self._words = backend.zeros((layout.words,), "int32")
+        self._results = backend.zeros((2 * layout.max_seqs, RESULT_WORDS), "int32")  # the editor's rows come second
+        self._editor = Editor(kernels, self._results[layout.max_seqs :])
+        # Two steps can be in flight, and each has host buffers of its own.
+        self._staging = [
+            _Staging(backend.pinned(self._words.shape, "int32"), backend.pinned(self._results.shape, "int32"))
+            for _ in range(2)
+        ]
+        self._followed: deque[Event] = deque()
+        self._caches: list[LayerCache] = []
+        self._reported_levels: dict[int, int] = {}  # layers that have run: the pool's levels that they complete
+        self._trunks: dict[StepSize, Callable[[], None]] = {}
+        self._heads: dict[int, Callable[[], None]] = {}
+        self._samplers: dict[int, Callable[[], None]] = {}
+
+    @property
+    def graphs(self) -> int:
+        return len(self._trunks) + len(self._heads) + len(self._samplers)
+
+    def warm_up(self) -> None:
+        """Run every padded size once on rows of padding, so that nothing compiles later."""
+        dimensions = self._kernels.dimensions
+        block = self._backend.zeros((1, *dimensions.block_shape), dimensions.kv_dtype)
+        for size in self._trunk_sizes():
+            self._pack_padding(size)
+            self._backend.copy(self._words, self._staging[0].words)
+            self.model.rehearse(self._batch(size), self._results, LayerCache(block))
+            self._backend.record().synchronize()
+        for count in self._decode_sizes:
+            self._head(count)
+            self._sample(count)
+        for count in self._decode_sizes or [1]:
+            self._editor.warm_up(self.model.logits, count)
+        self._backend.record().synchronize()
+
+    def attach(self, caches: list[LayerCache], layout: CacheLayout, capture: bool) -> None:
+        self._caches = caches
+        self._reported_levels = _reported_levels(layout)
+        if capture:
+            record = self._backend.capture
+            self._trunks = {size: record(functools.partial(self._trunk, size)) for size in self._trunk_sizes()}
+            self._heads = {count: record(functools.partial(self._head, count)) for count in self._decode_sizes}
+            self._samplers = {count: record(functools.partial(self._sample, count)) for count in self._decode_sizes}
+
+    def launch(
+        self, step: Step, on_stored: Callable[[Step, int], None] | None = None, after_draws: AfterDraws | None = None
+    ) -> Flight:
+        """If the device has no queue, `on_stored` hears at once what the flight's `progress` would tell later."""
+        self._staging.reverse()
+        words, results = self._staging[0]
+        size = self._size(len(step.tokens), step.counts[-1] > 1)
+        steered = [(place, row.sequence) for place, row in enumerate(step.drawing) if row.sequence.sampling.steering]
+        steered.sort(key=lambda pair: not pair[1].sampling.shaper)  # as the editor wants them
+        used, draws = self._pack(words.array, step, size, steered)
+        flight = Flight(step, size, results[:draws], steered, after_draws)
+
+        self._crew.announce(words.array[:used], size.rows, size.mixed, draws)
+        reporting = functools.partial(self._report, flight, on_stored) if self._is_read_by_layers(step) else None
+        self._run(words[:used], size, draws, reporting)
+        if not steered:
+            self._finish(flight)
+        return flight
+
+    def steer(self, flight: Flight) -> None:
+        """Queue the rest of the step last launched. The tokens of the step before must be known by now."""
+        if not flight.steered:
+            return
+        flight.grammar_errors = self._editor.draw(self.model.logits, flight.steered, flight.step.guesses)
+        if any(sequence.sampling.mirostat for _, sequence in flight.steered):
+            rows = slice(self._layout.max_seqs, self._layout.max_seqs + len(flight.steered))
+            flight.steered_results = self._staging[0].results[rows]
+            self._backend.copy(flight.steered_results, self._results[rows])
+        self._finish(flight)
+
+    def follow(self, words: np.ndarray, size: StepSize, draws: int) -> None:
+        """Run this rank's part of a step that the first rank has packed."""
+        if len(self._followed) == len(self._staging):
+            self._followed.popleft().synchronize()
+        self._staging.reverse()
+        staged = self._staging[0].words[: len(words)]
+        staged.array[:] = words
+        self._run(staged, size, draws)
+        self._followed.append(self._backend.record())
+
+    def idle(self) -> None:
+        """Take a step of padding, for other ranks that need this one's experts. No other step may be in flight."""
+        size = self._size(0, mixed=False)
+        used = self._pack_padding(size)
+        self._run(self._staging[0].words[:used], size, draws=0)
+        self._backend.record().synchronize()
+
+    def _size(self, rows: int, mixed: bool) -> StepSize:
+        rows, mixed = self._crew.agree(rows, mixed)
+        return StepSize(_pad(rows, self._mixed_sizes if mixed else self._decode_sizes), mixed)
+
+    def _pack(
+        self, words: np.ndarray, step: Step, size: StepSize, steered: list[tuple[int, GeneratingSequence]]
+    ) -> tuple[int, int]:
+        """Gives the words used, and the padded count of rows whose logits are wanted."""
+        starts = np.array(step.starts)
+        counts = np.array(step.counts)
+        tables = [table.blocks.tobytes() for sequence in step.sequences for table in sequence.allocation.tables]
+        used = self._layout.pack_rows(words, size.rows, step.tokens, starts, counts, tables)
+        wanted = step.drawing + step.scoring
+        if not wanted:
+            return used, 0
+
+        options = [row.sequence.sampling.draw for row in step.drawing]
+        for index, (place, sequence) in enumerate(steered):  # the editor draws, and this row scores its token
+            options[place] = pack_given(-1 - self._layout.max_seqs - index, sequence.sampling.logprobs)
+        for sequence, _, position in step.scoring:
+            options.append(pack_given(1 + sequence.tokens[position + 1], sequence.scores.alternatives))
+        positions = np.array([row.position for row in wanted])
+        first_rows = np.cumsum(counts) - counts
+        rows = (first_rows - starts)[[row.chunk for row in wanted]] + positions
+        draws = _pad(len(wanted), self._decode_sizes)
+        self._layout.pack_draws(words, draws, options, rows, positions + 1)
+        return used, draws
+
+    def _pack_padding(self, size: StepSize) -> int:
+        return self._layout.pack_rows(self._staging[0].words.array, size.rows, [], _NO_ROWS, _NO_ROWS, [])
+
+    def _is_read_by_layers(self, step: Step) -> bool:
+        """A graph has no events inside, and only a large step runs longer than it takes to launch without one."""
+        if step.counts[-1] == 1 or 2 * len(step.tokens) < self._layout.max_rows:
+            return False
+        return any(isinstance(sequence, KVSequence) and sequence.by_layers for sequence in step.sequences)
+
+    def _run(self, words: Tensor, size: StepSize, draws: int, on_layer: Callable[[int], None] | None = None) -> None:
+        self._backend.copy(self._words[: len(words)], words)
+        if self._decode_sizes and self._crew.group and self.model.ranks.shard.size > 1:
+            self._crew.group.broadcast(self._results[: self._layout.max_seqs], 0)  # only the first rank draws
+        if on_layer:
+            self._trunk(size, on_layer)
+        elif self._trunks:
+            self._trunks[size]()
+        else:
+            self._trunk(size)
+        if draws and self._heads:
+            self._heads[draws]()
+        elif draws:
+            self._head(draws)
+
+    def _finish(self, flight: Flight) -> None:
+        draws = len(flight.results)
+        if draws:
+            if self._samplers:
+                self._samplers[draws]()
+            else:
+                self._sample(draws)
+            self._backend.copy(flight.results, self._results[:draws])
+        if flight.after_draws:
+            flight.after_draws(flight.step, self._batch(flight.size), self._results)
+        flight.done = self._backend.record()
+
+    def _report(self, flight: Flight, on_stored: Callable[[Step, int], None] | None, layers: int) -> None:
+        levels = self._reported_levels.get(layers)
+        if levels and on_stored:
+            on_stored(flight.step, levels)
+        elif levels:
+            flight.progress.append((levels, self._backend.record()))
+
+    def _trunk_sizes(self) -> list[StepSize]:
+        decoding = [StepSize(rows, mixed=False) for rows in self._decode_sizes]
+        return decoding + [StepSize(rows, mixed=True) for rows in self._mixed_sizes]
+
+    def _batch(self, size: StepSize) -> Batch:
+        return self._layout.batch(self._words, size.rows, size.mixed)
+
+    def _trunk(self, size: StepSize, on_layer: Callable[[int], None] = lambda _: None) -> None:
+        self.model.trunk(self._batch(size), self._results, self._caches, on_layer)
+
+    def _head(self, count: int) -> None:
+        self.model.head(self._layout.draws(self._words, count).rows)
+
+    def _sample(self, count: int) -> None:
+        self._kernels.sample(self.model.logits[:count], self._layout.draws(self._words, count), self._results)
+
+
+def _pad(rows: int, sizes: list[int]) -> int:
+    return sizes[bisect.bisect_left(sizes, rows)] if sizes else rows
+
+
+def _reported_levels(layout: CacheLayout) -> dict[int, int]:
+    stride = -(-layout.depth // PROGRESS_REPORTS)
+    layers = range(len(layout.places) + 1)
+    return {
+        next(count for count in layers if layout.levels_stored(count) >= levels): levels
+        for levels in range(stride, layout.depth, stride)
+    }

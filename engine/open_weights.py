@@ -1,0 +1,87 @@
+"""Opens a model's weights for a rank, and refuses files that are not the ones that were meant.
+
+It takes no memory of the device and waits for no other rank, so a process that it refuses can try again.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from batonserve.engine.config import Plan
+from batonserve.errors import BatonError
+from batonserve.kernels.interface import Kernels
+from batonserve.messages import differing_fields
+from batonserve.models.config_json import read_json
+from batonserve.models.identity import config_identity
+from batonserve.models.loading.checkpoint_weights import CheckpointWeights
+from batonserve.models.loading.config_reader import read_config
+from batonserve.models.loading.gguf.folder import INDEX
+from batonserve.models.loading.weights import DummyWeights, Weights
+
+Stamps = dict[Path, tuple[int, ...]]
+"""For each file, what any write to it changes."""
+
+
+@dataclass(frozen=True)
+class OpenWeights:
+    weights: Weights
+    folder: str | None
+    """None for those of the start."""
+    stamps: Stamps
+    """From before the weights were hashed."""
+
+    @property
+    def digest(self) -> str:
+        return self.weights.fingerprint
+
+    def check_unchanged(self) -> None:
+        """The files are mapped, so after a write to one, what was read need not be what was hashed."""
+        if changed := [file for file, stamp in self.stamps.items() if _stamp(file) != stamp]:
+            raise BatonError(f"{changed[0]} changed while it was being loaded. Load it again once it is whole.")
+
+
+def open_first_weights(plan: Plan, kernels: Kernels) -> OpenWeights:
+    """Those that a rank starts with."""
+    first = plan.chosen_weights.for_start(plan.start_digest)
+    return open_weights(plan, kernels, first.folder, first.digest)
+
+
+def open_weights(plan: Plan, kernels: Kernels, folder: str | None, digest: str | None) -> OpenWeights:
+    """No `folder` stands for the weights of the start. They must have the `digest`, if there is one."""
+    settings = plan.settings
+    source = plan.source
+    if folder is None and (settings.load_format == "dummy" or not source.folder):
+        return OpenWeights(DummyWeights(kernels, settings.seed, plan.format), None, {})
+    if folder and source.config.quantized:
+        raise BatonError("A quantised checkpoint's weights cannot be replaced in place. Start new workers.")
+
+    path = Path(folder) if folder else source.fetch_weights()
+    config = read_config(path)
+    place = folder or source.origin
+    if differing := differing_fields(config_identity(config), source.identity):
+        raise BatonError(f"The config in {place} differs from that of the model that is served in {differing}.")
+    stamps = {file: _stamp(file) for file in _weight_files(path)}
+    layout = settings.checkpoint_layout
+    weights = CheckpointWeights(kernels, path, config if folder else source.config, layout, plan.format)
+    found = weights.fingerprint
+    if digest and found != digest:
+        meant = "were checked when the folder was chosen" if folder else "the cluster started with"
+        other_cure = "choose others with `baton weights`" if folder else "start the cluster again on the new ones"
+        raise BatonError(
+            f"The weights in {place} are not those that {meant} (their hash is {found:.12}, not {digest:.12}). "
+            f"Put those back, or {other_cure}."
+        )
+    return OpenWeights(weights, folder, stamps)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / INDEX).exists():
+        return [Path(name) for name, *_ in read_json(folder / INDEX)["files"]]
+    return [*folder.glob("*.safetensors"), *folder.glob("*.pdparams")]
+
+
+def _stamp(file: Path) -> tuple[int, ...]:
+    try:
+        status = file.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

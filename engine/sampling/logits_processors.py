@@ -1,0 +1,161 @@
+"""What changes a sequence's logits before its draw. A resume replays it from the tokens, all but Mirostat's mu."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+
+import numpy as np
+from llguidance import LLMatcher
+
+from batonserve.engine.sampling.grammars import Grammars, matcher_error
+from batonserve.engine.sampling.penalties import Penalties
+from batonserve.errors import RequestError
+from batonserve.kernels.draws import COLDEST
+from batonserve.kernels.filters import pack_shape
+from batonserve.messages import Record
+
+
+class Steering:
+    def __init__(self, record: Record, grammars: Grammars) -> None:
+        matcher = None if record.grammar is None else grammars.compile(record.grammar)
+        self.penalties = Penalties(record)
+        self.guide = Guide(record, matcher, grammars.end_token)
+        self.shaper = Shaper(record) if Shaper.wanted(record) else None
+        self._followed = record.prompt_length
+        self.follow(record.tokens)
+
+    @classmethod
+    def of(cls, record: Record, grammars: Grammars) -> Steering | None:
+        """A sequence is steered in all its steps or in none, since the sampler's sums depend on the logits' type."""
+        params, thinking = record.params, record.thinking
+        penalised = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+        guided = record.grammar is not None or (thinking and params.reasoning_max_tokens is not None)
+        if not (
+            penalised or guided or params.logit_bias or params.min_tokens or record.banned or Shaper.wanted(record)
+        ):
+            return None
+        markers = (thinking.start or 0, thinking.end) if thinking else ()
+        named = itertools.chain(params.logit_bias or (), record.stop_tokens, markers, *record.banned)
+        if not (all(record.banned) and all(0 <= token < grammars.vocabulary for token in named)):
+            raise RequestError(f"a token id is outside the vocabulary of {grammars.vocabulary}")
+        return cls(record, grammars)
+
+    @property
+    def mirostat(self) -> Shaper | None:
+        """Its next draw depends on the last one's surprise, so no drafted token can be verified in the same step."""
+        return self.shaper if self.shaper and self.shaper.mu is not None else None
+
+    def fork(self) -> Steering:
+        """One that can follow a drafted token, and leave this as it is."""
+        twin = copy.copy(self)
+        twin.penalties = self.penalties.fork()
+        twin.guide = self.guide.fork()
+        return twin
+
+    def follow(self, tokens: list[int]) -> None:
+        """Take in the tokens generated since the last call."""
+        for token in tokens[self._followed :]:
+            self.guide.take(token)
+        self._followed = len(tokens)
+        self.penalties.follow(tokens)
+
+    def may_end(self, tokens: list[int]) -> bool:
+        """After these tokens. Within a grammar that is unfinished, a stop token is a token like any other."""
+        self.follow(tokens)
+        matcher = self.guide.active_matcher
+        return matcher is None or matcher.is_accepting()
+
+
+class Shaper:
+    """The samplers that a plain draw lacks, and Mirostat's state."""
+
+    def __init__(self, record: Record) -> None:
+        self._params = params = record.params
+        self.mu: float | None = None
+        if params.mirostat_mode:
+            self.mu = 2 * params.mirostat_tau if record.mu is None else record.mu
+
+    @staticmethod
+    def wanted(record: Record) -> bool:
+        params = record.params
+        used = params.top_a or params.tfs < 1 or params.typical_p < 1 or params.smoothing_factor or params.mirostat_mode
+        used = used or (params.temperature_last and params.temperature != 1 and (params.top_p < 1 or params.min_p))
+        return bool(used) and params.temperature >= COLDEST and params.top_p > 0
+
+    @property
+    def draw_temperature(self) -> float:
+        """That is left for the draw to apply."""
+        return self._params.temperature if self._params.temperature_last else 1.0
+
+    @property
+    def shape(self) -> bytes:
+        params = self._params
+        filters = params.top_k, params.top_p, params.top_a, params.min_p, params.tfs, params.typical_p
+        first = 1.0 if params.temperature_last else params.temperature
+        smoothing = params.smoothing_factor, params.smoothing_curve
+        return pack_shape(first, filters, *smoothing, self.mu, self.draw_temperature)
+
+    def learn(self, logprob: float) -> float:
+        """Take in a token's logprob among those that were left to draw from, and give the new mu."""
+        assert self.mu is not None
+        self.mu -= self._params.mirostat_eta * (-logprob / math.log(2) - self._params.mirostat_tau)
+        return self.mu
+
+
+class Guide:
+    """Which tokens may come next: reasoning is free until its budget is spent, and the answer follows the grammar."""
+
+    def __init__(self, record: Record, matcher: LLMatcher | None, end_token: int) -> None:
+        self.error: str | None = None
+        self._matcher = matcher
+        self._end_token = end_token
+        self._stop_tokens = record.stop_tokens
+        self._thinking = record.thinking
+        self._section = record.thinking.first if record.thinking else "answer"
+        self._budget = record.params.reasoning_max_tokens
+
+    @property
+    def restricts(self) -> bool:
+        return self._matcher is not None or (self._section == "reasoning" and self._budget == 0)
+
+    @property
+    def active_matcher(self) -> LLMatcher | None:
+        return None if self._section == "reasoning" else self._matcher
+
+    def fork(self) -> Guide:
+        twin = copy.copy(self)
+        twin._matcher = self._matcher and self._matcher.deep_copy()
+        return twin
+
+    def take(self, token: int) -> None:
+        before = self._section
+        if self._thinking:
+            self._section = self._thinking.after(before, token)
+            if before == "reasoning" and self._budget and token != self._thinking.start:
+                self._budget -= 1
+        if self._matcher and before != "reasoning" and self._section == "answer":
+            self._matcher.consume_token(token)
+
+    def complete(self, mask: np.ndarray) -> None:
+        """`mask` has the active matcher's bits, if there is one."""
+        thinking = self._thinking
+        if matcher := self.active_matcher:
+            self.error = matcher_error(matcher)
+            if mask[self._end_token >> 5] >> (self._end_token & 31) & 1:
+                _allow(mask, *self._stop_tokens)
+            if self._section == "undecided" and thinking and thinking.start is not None:
+                _allow(mask, thinking.start)
+        elif thinking:
+            mask[:] = 0
+            if self._budget == 0:
+                _allow(mask, thinking.end)
+            else:  # the grammar's answer is still owed
+                _allow(mask, *self._stop_tokens)
+                np.invert(mask, out=mask)
+
+
+def _allow(mask: np.ndarray, *tokens: int) -> None:
+    for token in tokens:
+        mask[token >> 5] |= np.uint32(1 << (token & 31))

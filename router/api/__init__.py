@@ -1,0 +1,1 @@
+"""The HTTP API: authentication, the admin routes, and a package for each dialect."""

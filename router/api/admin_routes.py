@@ -1,0 +1,140 @@
+"""The routes through which operators see and change a cluster."""
+
+import asyncio
+from importlib import resources
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from batonserve.errors import RequestError
+from batonserve.messages import Role, WorkerReport
+from batonserve.router import observability
+from batonserve.router.api.http import json_response, read_order
+from batonserve.router.api.openai.replies import Json
+from batonserve.router.control.controller import Steward
+from batonserve.router.dispatch.placement import is_exact
+from batonserve.router.observability.metrics import Scrape
+from batonserve.router.registry.ingress_report import BOUNDS
+
+PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/page.css": ("page.css", "text/css"),
+}
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'",
+    "x-content-type-options": "nosniff",
+}
+_WORKER_FIELDS = (
+    *("id", "role", "home", "state", "host", "pid", "load_score", "running", "waiting", "queued_tokens"),
+    *("blocks_total", "blocks_held", "prefill_tokens", "generated_tokens", "kv_bytes_received", "kv_wait_seconds"),
+    *("kv_transports", "swap_blocks", "swap_restored_tokens", "migrated_requests", "preemptions", "ranks", "rank"),
+    *("drafted_tokens", "accepted_tokens"),
+)
+
+
+class _RoleBody(msgspec.Struct):
+    role: Role
+
+
+class _WeightsBody(msgspec.Struct, forbid_unknown_fields=True):
+    folder: Annotated[str, msgspec.Meta(pattern=r"^/[^\x00-\x1f]*\Z", max_length=4096)] | None
+    timeout_seconds: Annotated[float, msgspec.Meta(gt=0, le=86400)] = 600
+
+
+class Operations:
+    def __init__(self, steward: Steward, model: str, started_with: int) -> None:
+        self._steward = steward
+        self._fleet = steward.dispatcher.fleet
+        self._model = model
+        self._awaited = started_with
+
+    def add_to(self, app: FastAPI) -> None:
+        app.get("/v1/cluster")(self.cluster)
+        app.get("/v1/cluster/config")(self.config)
+        app.patch("/v1/cluster/config")(self.configure)
+        app.put("/v1/cluster/weights")(self.weights)
+        app.put("/v1/cluster/workers/{worker}/role")(self.role)
+        app.post("/v1/cluster/workers/{worker}/drain")(self.drain)
+        app.delete("/v1/cluster/workers/{worker}/drain")(self.undrain)
+        for route in (app.get("/health"), app.get("/ping"), app.post("/ping")):
+            route(self.health)
+        app.get("/metrics", include_in_schema=False)(self.metrics)
+        for path in PAGE:
+            app.get(path, include_in_schema=False)(_page)
+
+    async def cluster(self) -> Response:
+        await self._fleet.catch_up(self._fleet.refresh)
+        steward = self._steward
+        latency = {
+            name: list(map(sum, zip(*(report.times[name].counts for report in steward.ingresses), strict=True)))
+            for name in ("first_token", "inter_token")
+        }
+        body = {
+            "model": self._model,
+            "exact": is_exact(self._fleet.members),
+            "weights": steward.weights_folder,
+            "problems": [{"replica": name, "cause": cause} for name, cause in sorted(self._fleet.problems.items())],
+            "registry": self._fleet.registry.kind,
+            "workers": list(map(_describe, steward.workers)),
+            "ingresses": [{"id": report.id, "streams": report.streams} for report in steward.ingresses],
+            "wanted": steward.orders.wanted,
+            "decisions": steward.orders.decisions,
+            "latency": {"bounds": BOUNDS} | latency,
+        }
+        return json_response(body)
+
+    async def config(self) -> Response:
+        await self._fleet.catch_up(self._steward.confer)
+        return self._settings()
+
+    async def configure(self, http: Request) -> Response:
+        await self._steward.edit(await read_order(http, dict[str, Any]))
+        return self._settings()
+
+    async def weights(self, http: Request) -> Response:
+        body = await read_order(http, _WeightsBody)
+        # A client that hangs up must not leave the cluster paused with nobody to turn it back.
+        await asyncio.shield(self._steward.update_weights(body.folder, body.timeout_seconds))
+        return json_response({"folder": body.folder, "system_fingerprint": self._fleet.fingerprint()})
+
+    async def role(self, worker: str, http: Request) -> Response:
+        return json_response(_describe(await self._steward.move(worker, (await read_order(http, _RoleBody)).role)))
+
+    async def drain(self, worker: str) -> Response:
+        return json_response(_describe(await self._steward.dispatcher.drain(worker, True)))
+
+    async def undrain(self, worker: str) -> Response:
+        return json_response(_describe(await self._steward.dispatcher.drain(worker, False)))
+
+    async def health(self) -> Response:
+        """Healthy once the workers asked for have all joined, and from then on while any is left."""
+        if self._awaited > 1:
+            await self._fleet.catch_up(self._fleet.refresh)
+        if outage := self._fleet.outage:
+            raise RequestError(f"No worker can serve. {outage}", status=503)
+        wanted, workers = self._steward.orders.wanted, self._steward.workers
+        awaited = min(self._awaited, wanted["prefill"] + wanted["decode"])
+        if len(workers) < awaited or not any(worker.state in ("ready", "loading") for worker in workers):
+            raise RequestError(f"{len(workers)} of {awaited} workers have joined, or none is ready.", status=503)
+        self._awaited = 1
+        return json_response({"status": "ok"})
+
+    async def metrics(self) -> Response:
+        scrape = Scrape(self._steward.workers, self._steward.ingresses, self._steward.orders.wanted)
+        return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    def _settings(self) -> Response:
+        goal = self._steward.goal
+        return json_response({"revision": goal.revision, "settings": goal.settings, "refusal": self._steward.refusal})
+
+
+async def _page(http: Request) -> Response:
+    name, kind = PAGE[http.scope["route"].path]
+    return Response((resources.files(observability) / "page" / name).read_bytes(), 200, _PAGE_HEADERS, kind)
+
+
+def _describe(report: WorkerReport) -> Json:
+    return {name: getattr(report, name) for name in _WORKER_FIELDS}

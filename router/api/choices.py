@@ -1,0 +1,78 @@
+"""Runs all of a request's answers, and merges their deltas into one stream."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncGenerator
+
+from batonserve.router.control.controller import Steward
+from batonserve.router.dispatch.weights_binding import WeightsPin
+from batonserve.router.text.postprocessor import Answer, Delta
+
+_MOST_TOKENS = 64
+"""In one delta, so that a backlog does not hold up the event loop."""
+Deltas = AsyncGenerator[tuple[int, Delta], None]
+
+
+def generate_all(
+    steward: Steward, answers: list[Answer], pin: WeightsPin, most_tokens: int | None, parent: dict[str, str]
+) -> Deltas:
+    """Yields (index in `answers`, delta). Closing it cancels whatever is unfinished."""
+    most = min(most_tokens or _MOST_TOKENS, _MOST_TOKENS)
+    streams = [_generate(steward, answer, pin, index, most, parent) for index, answer in enumerate(answers)]
+    return streams[0] if len(streams) == 1 else _merge(streams, answers)
+
+
+async def _generate(
+    steward: Steward, answer: Answer, pin: WeightsPin, index: int, most: int, parent: dict[str, str]
+) -> Deltas:
+    with steward.meter.watch(answer, parent) as timeline:
+        batches = steward.dispatcher.generate(answer.record, functools.partial(steward.meter.attempt, timeline), pin)
+        async with contextlib.aclosing(batches):
+            async for outputs in batches:
+                if not answer.length:
+                    answer.system_fingerprint = steward.dispatcher.fleet.fingerprint(pin.worker)
+                for start in range(0, len(outputs), most):
+                    if start:
+                        await asyncio.sleep(0)
+                    delta = answer.extend(outputs[start : start + most])
+                    steward.meter.tokens(timeline, len(delta.tokens))
+                    timeline.outcome = delta.finish or timeline.outcome
+                    yield index, delta
+                    if delta.finish:
+                        return
+
+
+async def _merge(streams: list[Deltas], answers: list[Answer]) -> Deltas:
+    """A prompt's later answers start after its first has a token, when the prompt's KV is in a cache."""
+    pending: dict[asyncio.Future[tuple[int, Delta] | None], None] = {}
+    ready: asyncio.Queue[asyncio.Future[tuple[int, Delta] | None]] = asyncio.Queue()
+
+    def pull(index: int) -> None:
+        task = asyncio.ensure_future(anext(streams[index], None))
+        task.add_done_callback(ready.put_nowait)
+        pending[task] = None
+
+    async def start(index: int) -> None:
+        pull(index)
+        await asyncio.sleep(0)  # hundreds of placements in one turn of the event loop would stall it
+
+    leaders = {index for index, answer in enumerate(answers) if answer.record.choice == 0}
+    try:
+        for index in sorted(leaders):
+            await start(index)
+        while pending:
+            del pending[task := await ready.get()]
+            if item := task.result():
+                yield item
+                pull(index := item[0])
+                if index in leaders:
+                    leaders.remove(index)
+                    while (index := index + 1) < len(answers) and answers[index].record.choice:
+                        await start(index)
+    finally:
+        for task in pending:
+            task.cancel()
+        await asyncio.gather(*pending, return_exceptions=True)
+        for stream in streams:
+            await stream.aclose()

@@ -1,0 +1,99 @@
+"""The way from a body to its deltas, which OpenAI's routes and KoboldAI's share."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from starlette.requests import Request
+
+from batonserve.errors import RequestError
+from batonserve.messages import Adapter
+from batonserve.router.api.choices import Deltas, generate_all
+from batonserve.router.api.http import read_body
+from batonserve.router.api.openai.requests import ChatRequest, TokenizeRequest
+from batonserve.router.api.reply_limits import check_prompts
+from batonserve.router.control.adapters import Adapters
+from batonserve.router.control.controller import Steward
+from batonserve.router.dispatch.aborts import Halt
+from batonserve.router.text.postprocessor import Answer
+from batonserve.router.text.preprocessor import Intake, Job
+from batonserve.settings import ANY_MODEL, Settings
+
+_LARGE_BODY = 2**17
+Result = TypeVar("Result")
+Chat = TypeVar("Chat", ChatRequest, TokenizeRequest)
+
+
+class Generation:
+    def __init__(self, settings: Settings, intake: Intake, steward: Steward) -> None:
+        self.model = settings.served_model_name or settings.model
+        self.intake = intake
+        self.adapters = Adapters(intake.plan, steward)
+        self._steward = steward
+        self._patience = settings.max_waiting_time
+        # Bodies are read off the event loop, and large ones queue only behind each other.
+        self._readers = ThreadPoolExecutor(32, "intake"), ThreadPoolExecutor(2, "large-intake")
+
+    async def read(self, http: Request, work: Callable[[bytes], Result]) -> Result:
+        body = await read_body(http)
+        return await self.on_thread(len(body), lambda: work(body))
+
+    async def read_chat(self, http: Request, kind: type[Chat], work: Callable[[Chat], Result]) -> Result:
+        """No thread waits for a remote image. Even a small file may be slow to decode, so any counts as large."""
+        body = await read_body(http)
+        request = await self.on_thread(len(body), lambda: kind.parse(body))
+        self.check_model(request.model)
+        if has_images := bool(request.images):
+            await self.intake.images.fetch(request)
+        return await self.on_thread(len(body) + _LARGE_BODY * has_images, lambda: work(request))
+
+    async def on_thread(self, size: int, work: Callable[[], Result]) -> Result:
+        """`size` is that of the body on which it works."""
+        return await asyncio.get_running_loop().run_in_executor(self._readers[size > _LARGE_BODY], work)
+
+    def check_model(self, name: str | None) -> Adapter | None:
+        """Gives the adapter, if it names one."""
+        if name in (*ANY_MODEL, self.model):
+            return None
+        if not (adapter := self.adapters.named.get(name or "")):
+            message = f"The model {name!r:.200} is not served here. This cluster serves {self.model!r}."
+            raise RequestError(message, "model", 404, "model_not_found")
+        return adapter
+
+    def answers(self, jobs: list[Job], model: str | None) -> list[Answer]:
+        adapter = self.check_model(model)
+        check_prompts(jobs, self.intake.route_shape)
+        for job in jobs:
+            job.record.adapter = adapter
+        tokenizer, early_stop = self.intake.tokenizer, self.intake.early_stop
+        return [Answer(tokenizer, record, job.markup, early_stop) for job in jobs for record in job.choices()]
+
+    async def deltas(
+        self, answers: list[Answer], http: Request, most_tokens: int | None = None, halt: Halt | None = None
+    ) -> Deltas:
+        """Once `halt` is called they just end, and leave their answers without a finish."""
+        parent = {name: http.headers[name] for name in ("traceparent", "tracestate") if name in http.headers}
+        patience = self._patience
+        async with contextlib.AsyncExitStack() as ending:
+            pin = ending.enter_context(self._steward.dispatcher.pin_weights())
+            deltas = generate_all(self._steward, answers, pin, most_tokens, parent)
+            ending.push_async_callback(deltas.aclose)
+            while not (halt and halt.called):
+                try:
+                    if patience is None and not halt:  # a wait that nothing can end costs each token less
+                        item = await anext(deltas, None)
+                    else:
+                        async with asyncio.timeout(patience) as wait:
+                            with halt.cutting(wait) if halt else contextlib.nullcontext():
+                                item = await anext(deltas, None)
+                except TimeoutError:
+                    if halt and halt.called:
+                        return
+                    message = f"The cluster is busy: no token came within {self._patience:g} s."
+                    raise RequestError(message, status=503) from None
+                if not item:
+                    return
+                yield item
+                patience = None

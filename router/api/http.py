@@ -1,0 +1,162 @@
+"""HTTP plumbing: bodies of a bounded size, and responses whose work ends when the client leaves."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from typing import TypeVar
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from batonserve.errors import RequestError
+from batonserve.router.api.lazy_json import encode_parts
+from batonserve.router.api.openai.replies import Json, error_body
+
+MAX_BODY_BYTES = 2**23
+BODY_SECONDS = 60
+_ORDER_BYTES = 2**14
+_BLOCK_BYTES = 2**16
+_TURN_BYTES = 2**12
+"""After so much has been written at once, other requests get a turn."""
+Body = TypeVar("Body")
+KOBOLD_PATHS = "/api/"
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+# JSON may hold these as they are, but clients that read a stream with `splitlines` would cut an event there.
+_LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
+_JSON_HEADERS = [(b"content-type", b"application/json")]
+_EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+async def read_body(request: Request, most: int = MAX_BODY_BYTES) -> bytes:
+    body, too_large = bytearray(), RequestError(f"The body is larger than {most} bytes.", status=413)
+    if int(request.headers.get("content-length", 0)) > most:
+        raise too_large
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > most:
+                    raise too_large
+    except TimeoutError:
+        raise RequestError(f"The body did not arrive within {BODY_SECONDS} s.", status=408) from None
+    return bytes(body)
+
+
+async def read_order(http: Request, kind: type[Body]) -> Body:
+    """The body of a route that changes the cluster."""
+    try:
+        return msgspec.json.decode(await read_body(http, _ORDER_BYTES), type=kind)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise RequestError(f"The body is not what this route takes: {error!s:.200}.") from None
+
+
+def json_response(body: Json, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(body), status, _HEADERS.get(status), "application/json")
+
+
+def error_response(error: RequestError, path: str = "") -> Response:
+    return json_response(_refusal(error, path), error.status)
+
+
+def _refusal(error: RequestError, path: str) -> Json:
+    body = error_body(error)
+    if path.startswith(KOBOLD_PATHS):  # whose clients show `detail.msg`
+        body["detail"] = {"msg": str(error), "type": body["error"]["type"]}
+    return body
+
+
+class LazyResponse(Response):
+    """JSON that may have lazy values. A small body is sent whole, with its length."""
+
+    def __init__(self, document: Json) -> None:
+        super().__init__()
+        self._document = document
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        blocks = _blocks(encode_parts(self._document))
+        first = next(blocks)
+        if len(first) < _BLOCK_BYTES:
+            return await Response(first, media_type="application/json")(scope, receive, send)
+        await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+        await _send_blocks(itertools.chain([first], blocks), send)
+        await send({"type": "http.response.body", "body": b""})
+
+
+class Generated(Response):
+    """Sends what `bodies` yields: as server-sent events if `streamed`, else its one item as JSON.
+
+    The status line waits for the first item, so an error before that is an HTTP error even in a stream.
+    KoboldAI's clients need events to be named, and take every event's data for JSON.
+    """
+
+    def __init__(self, bodies: Callable[[], AsyncGenerator[Json, None]], streamed: bool) -> None:
+        super().__init__()
+        self._bodies = bodies
+        self._streamed = streamed
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        sending = asyncio.create_task(self._send(scope, receive, send))
+        leaving = asyncio.create_task(_disconnection(receive))
+        try:
+            await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            sending.cancel()
+            leaving.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await sending
+
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, kobold = False, scope["path"].startswith(KOBOLD_PATHS)
+        name, ending = (b"event: message\n", b"") if kobold else (b"", b"data: [DONE]\n\n")
+        try:
+            async with contextlib.aclosing(self._bodies()) as bodies:
+                async for body in bodies:
+                    if not self._streamed:
+                        return await LazyResponse(body)(scope, receive, send)
+                    if not started:
+                        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+                        started = True
+                    await _send_blocks(_event(name, body), send)
+        except RequestError as error:
+            if not started:
+                return await error_response(error, scope["path"])(scope, receive, send)
+            ending = b"".join(_event(b"event: error\n" * kobold, _refusal(error, scope["path"])))
+        await send({"type": "http.response.body", "body": ending})
+
+
+def _event(name: bytes, body: Json) -> Iterator[bytes]:
+    for block in _blocks(itertools.chain([name, b"data: "], encode_parts(body), [b"\n\n"])):
+        if not block.isascii():
+            for character, escape in _LINE_BREAKS.items():
+                block = block.replace(character, escape)
+        yield block
+
+
+def _blocks(parts: Iterable[bytes]) -> Iterator[bytes]:
+    """All but the last have at least `_BLOCK_BYTES`."""
+    gathered: list[bytes] = []
+    size = 0
+    for part in parts:
+        gathered.append(part)
+        size += len(part)
+        if size >= _BLOCK_BYTES:
+            yield b"".join(gathered)
+            gathered.clear()
+            size = 0
+    if size:
+        yield b"".join(gathered)
+
+
+async def _send_blocks(blocks: Iterable[bytes], send: Send) -> None:
+    for block in blocks:
+        await send({"type": "http.response.body", "body": block, "more_body": True})
+        if len(block) >= _TURN_BYTES:  # `send` yields only to a reader that is behind
+            await asyncio.sleep(0)
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

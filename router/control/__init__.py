@@ -1,0 +1,1 @@
+"""The control plane: the leading ingress, the autoscaler, roles, weights and adapters."""

@@ -1,0 +1,134 @@
+"""The two documents that ingresses keep in the registry, and put back if it loses them."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from batonserve.errors import BatonError
+from batonserve.messages import Adapter, Reload, Role
+from batonserve.router.control.role_assignment import other
+from batonserve.router.registry.interface import Registry, RegistryError
+from batonserve.scaling import Counts, Scaling
+
+VERSION = 1
+
+
+class _Document(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    revision: int = 0
+
+
+class Goal(_Document, frozen=True, kw_only=True):
+    """What operators have asked for."""
+
+    settings: dict[str, Any]
+    declared: dict[str, Any]
+    """What the flags or the Serve config said when they were last read."""
+    moves: dict[str, tuple[Role, int]] = {}
+    """Workers that were named for a role, each with the revision that asked for it."""
+    cause: str = ""
+    weights: dict[str, Reload] = {}
+    """By the model that was started, since a topic may outlive it."""
+    adapters: dict[str, dict[str, Adapter | None]] = {}
+    """By model and name. None unloads one that the settings name."""
+
+    @property
+    def scaling(self) -> Scaling:
+        return Scaling().edited(self.settings)
+
+    def weights_of(self, model: str) -> Reload:
+        return self.weights.get(model, Reload())
+
+    def moves_after(self, revision: int) -> dict[str, Role]:
+        """The workers that were named for a role in later revisions."""
+        return {worker: role for worker, (role, asked_in) in self.moves.items() if asked_in > revision}
+
+    def with_scaling(self, scaling: Scaling, editor: str) -> "Goal":
+        changes = [f"{key} to {value}" for key, value in _differences(scaling.flat(), self.settings).items()]
+        return self._next(scaling, f"{editor} set {', '.join(changes) or 'nothing'}")
+
+    def with_weights(self, model: str, weights: Reload, cause: str) -> "Goal":
+        return self._next(self.scaling, cause, weights={model: weights})
+
+    def with_adapters(self, model: str, adapters: dict[str, Adapter | None], cause: str) -> "Goal":
+        return self._next(self.scaling, cause, adapters={model: adapters})
+
+    def with_move(self, worker: str, role: Role, orders: "Orders") -> "Goal":
+        """A pool of a fixed size gets the new size. One that autoscales must have room for it."""
+        scaling = self.scaling
+        changes = {}
+        for pool, step in ((role, 1), (other(role), -1)):
+            bounds = scaling.bounds(pool)
+            count = orders.wanted[pool] + step
+            if bounds.min_replicas == bounds.max_replicas:
+                size = bounds.min_replicas + step
+                changes[pool] = {"min_replicas": size, "max_replicas": size}
+            elif bounds.clamp(count) != count:
+                raise BatonError(f"That would take {pool} to {count} workers, which is outside its bounds.")
+        moves = {name: self.moves[name] for name in self.moves_after(orders.goal)}
+        moves[worker] = (role, self.revision + 1)
+        return self._next(scaling.edited(changes), f"An operator moved {worker} to {role}", moves=moves)
+
+    def redeclared(self, declared: Scaling) -> "Goal":
+        """Only what has changed in the config overrides an operator's edits, unless the two cannot stand together."""
+        config = declared.flat()
+        if config == self.declared:
+            return self
+        try:
+            scaling = self.scaling.edited(_differences(config, self.declared))
+        except BatonError:
+            scaling = declared
+        return msgspec.structs.replace(self.with_scaling(scaling, "The config"), declared=config)
+
+    def _next(self, scaling: Scaling, cause: str, **fields: Any) -> "Goal":
+        return msgspec.structs.replace(self, revision=self.revision + 1, settings=scaling.flat(), cause=cause, **fields)
+
+
+def _differences(new: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in new.items() if old.get(key) != value}
+
+
+class Decision(msgspec.Struct, frozen=True):
+    time: float
+    """Unix time."""
+    wanted: Counts
+    reason: str
+
+
+class Orders(_Document, frozen=True, kw_only=True):
+    """What the leading ingress has made of the goal and the load."""
+
+    wanted: Counts
+    goal: int = 0
+    """The last revision that it has taken in."""
+    decisions: tuple[Decision, ...] = ()
+
+
+Document = TypeVar("Document", Goal, Orders)
+
+
+async def agree(registry: Registry, ours: Document) -> Document:
+    """The later of ours and the registry's, which then has it too."""
+    name = type(ours).__name__.lower()
+    stored = await registry.agree(name, ours.revision, msgspec.json.encode(ours))
+    return _decode(stored, type(ours))
+
+
+async def read_chosen_weights(registry: Registry, model: str) -> Reload | None:
+    """For a worker that is starting. None if the registry cannot tell: the leading ingress then tells it later."""
+    try:
+        stored = await registry.read("goal")
+        return _decode(stored, Goal).weights_of(model) if stored else None
+    except RegistryError:
+        return None
+
+
+def _decode(stored: bytes, kind: type[Document]) -> Document:
+    name = kind.__name__.lower()
+    try:
+        version = msgspec.json.decode(stored, type=_Document).version
+        if version != VERSION:
+            raise RegistryError(f"its {name} has version {version}, and this release reads version {VERSION}")
+        return msgspec.json.decode(stored, type=kind)
+    except msgspec.DecodeError as error:
+        raise RegistryError(f"its {name} cannot be read: {error}") from None

@@ -1,0 +1,1 @@
+"""A request's way to the workers and back: admission, placement, attempts and failover."""

@@ -1,0 +1,1 @@
+"""What operators see: latency, metrics, traces, the request log and the page."""

@@ -1,0 +1,93 @@
+"""Times an ingress's answers."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from batonserve.errors import RequestError
+from batonserve.messages import Spent
+from batonserve.router.dispatch.attempt import Attempt, Ending
+from batonserve.router.dispatch.ingress_state import IngressState
+from batonserve.router.text.postprocessor import Answer
+
+
+@dataclass(eq=False)
+class Timeline:
+    """One answer's times, on the monotonic clock."""
+
+    answer: Answer
+    parent: dict[str, str]
+    """The headers that name the client's trace."""
+    began: float = field(default_factory=time.monotonic)
+    attempts: list[tuple[float, Attempt]] = field(default_factory=list)
+    first: float | None = None
+    last: float = 0.0
+    longest_gap: float = 0.0
+    outcome: str = "cancelled"
+
+
+TimelineSink = Callable[[Timeline], object]
+"""Is given every answer's timeline, at its end."""
+
+
+class Meter:
+    def __init__(self, ingress: IngressState, sinks: Sequence[TimelineSink]) -> None:
+        self.report = ingress.report
+        self._ingress = ingress
+        self._sinks = sinks
+        self._gaps = self.report.times["inter_token"]
+
+    @contextlib.contextmanager
+    def watch(self, answer: Answer, parent: dict[str, str]) -> Iterator[Timeline]:
+        timeline = Timeline(answer, parent)
+        self.report.streams += 1
+        try:
+            yield timeline
+        except RequestError:
+            timeline.outcome = "error"
+            raise
+        finally:
+            self.report.streams -= 1
+            self.report.outcomes[timeline.outcome] += 1
+            for sink in self._sinks:
+                sink(timeline)
+
+    def attempt(self, timeline: Timeline, attempt: Attempt) -> None:
+        if timeline.attempts:
+            _, previous = timeline.attempts[-1]
+            ending = previous.ending or Ending.DROPPED
+            self.report.resumes[ending.name.lower()] += 1
+        timeline.attempts.append((time.monotonic(), attempt))
+
+    def tokens(self, timeline: Timeline, count: int) -> None:
+        """Tokens that come together share the wait for them."""
+        now = time.monotonic()
+        if timeline.first is None:
+            timeline.first = now
+            self._record_first_token(timeline, now - timeline.began)
+            self._gaps.add(0.0, count - 1)
+        else:
+            gap = now - timeline.last
+            self._gaps.add(gap / count, count)
+            timeline.longest_gap = max(timeline.longest_gap, gap)
+        timeline.last = now
+
+    def _record_first_token(self, timeline: Timeline, seconds: float) -> None:
+        report = self.report
+        answer = timeline.answer
+        spent = answer.opening.spent or Spent()
+        report.times["first_token"].add(seconds)
+        report.times["queue"].add(spent.queue)
+        report.times["prefill"].add(spent.prefill)
+        if spent.source:
+            report.times["transfer"].add(spent.transfer)
+        _, attempt = timeline.attempts[-1]
+        prefill_seconds = answer.record.prompt_length * attempt.placement.decode.member.report.token_ms / 1e3
+        report.first_tokens += 1
+        if seconds > self._ingress.scaling.first_token_limit(prefill_seconds):
+            report.late_first_tokens += 1
+            if not attempt.journey.deferred:  # or it was counted when it was deferred
+                report.found_late += 1
+        report.prompt_tokens += answer.record.prompt_length
+        report.cached_tokens += answer.opening.cached_tokens

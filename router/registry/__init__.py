@@ -1,0 +1,1 @@
+"""The state that ingresses and workers share: reports, claims and the prefix index."""

@@ -1,0 +1,81 @@
+"""The registry: which workers exist, how loaded they are, what they have cached, and what has just been sent their way.
+
+A worker's report lags behind the requests placed on it. So an ingress records a *claim* for each, which counts as load
+until the worker reports its arrival. A claim succeeds only if no other was made on its workers since the ingress
+last looked, which stops several ingresses from picking the same idle worker together.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import msgspec
+
+from batonserve.messages import StartFailure, WorkerReport
+from batonserve.router.registry.prefix_index import Changes
+
+HEARTBEAT_SECONDS = 1.0
+CLAIM_SECONDS = 3.0
+"""A claim whose request never arrives stops counting after this long."""
+ATTENDANCE_SECONDS = 3.0
+"""An ingress's report, and its lead, last so long."""
+
+
+class RegistryError(Exception):
+    """The registry did not answer."""
+
+
+class Member(msgspec.Struct, array_like=True):
+    report: WorkerReport
+    claimed_ms: float = 0.0
+    claims_made: int = 0
+    cached_blocks: int = 0
+    """Of the prefix that was asked about."""
+
+    @property
+    def load(self) -> float:
+        return self.report.load_score + self.claimed_ms
+
+
+@dataclass(frozen=True)
+class Claim:
+    worker: str
+    cost_ms: float
+    claims_seen: int | None
+    """None claims whatever has happened meanwhile."""
+
+
+class Registry(Protocol):
+    kind: str
+
+    async def publish(self, report: WorkerReport, arrivals: list[str], changes: Changes | None = None) -> bool:
+        """Replace a worker's report, and drop the claims of the attempts that it now includes.
+
+        False if `changes` does not follow what the index has of this worker, and was left out.
+        """
+
+    async def withdraw(self, worker: str) -> None: ...
+
+    async def snapshot(self) -> list[Member]: ...
+
+    async def shortlist(self, keys: list[bytes], each: int) -> list[Member]:
+        """At least the `each` least loaded by role, state and fingerprint, and those with the most of a prefix."""
+
+    async def claim(self, attempt: str, claims: list[Claim]) -> bool:
+        """Make all of the claims, or none."""
+
+    async def attend(self, ingress: str, report: bytes) -> tuple[str, list[bytes]]:
+        """Replace an ingress's report. Gives the ingress that leads, which is this one if none did, and all reports."""
+
+    async def agree(self, name: str, revision: int, document: bytes) -> bytes:
+        """Store a document unless one of that revision or a later is there. Gives the one that is there now."""
+
+    async def read(self, name: str) -> bytes | None:
+        """A document, if it is there."""
+
+    async def set_failure(self, replica: str, failure: StartFailure | None, seconds: float) -> None:
+        """Keep for so long why a replica has not started. None takes it back."""
+
+    async def failures(self) -> list[StartFailure]: ...
+
+
+Value = TypeVar("Value")

@@ -1,0 +1,126 @@
+"""Tries each new grammar in a process that may die, before any worker sees it.
+
+llguidance overflows its stack on long chains of rules, and some grammars take it seconds. A helper process holds the
+vocabulary, and forks once for each grammar. The fork has less stack than a worker's threads, and little time
+and memory.
+"""
+
+import contextlib
+import functools
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+
+import msgspec
+import numpy as np
+import psutil
+from llguidance import grammar_from
+
+from batonserve.children import start_module
+from batonserve.engine.sampling.grammars import Grammars, matcher_error
+from batonserve.errors import RequestError
+from batonserve.models.loading.source import ModelSource, find_model
+
+CPU_SECONDS = 0.75
+_STACK_BYTES = 2**20
+_HEAP_BYTES = 2**29
+_TRIAL_TOKENS = 48
+_WALL_SECONDS = 120
+
+
+class Vetter:
+    def __init__(self, source: ModelSource, model: str) -> None:
+        """The helper ends when this object or its process does."""
+        self._model = str(source.folder or model)
+        self._control: socket.socket | None = None
+        self._helper: subprocess.Popen[bytes] | None = None
+        self._starting = threading.Lock()
+        self._verdict = functools.lru_cache(128)(self._ask)
+        self._turns: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
+
+    def vet(self, text: str, foreign: bool, field: str) -> str:
+        """Gives the grammar as llguidance takes it. Blocks, and is safe from any thread."""
+        try:
+            with self._turns.setdefault(text, threading.Semaphore()):  # a burst with one grammar has it tried once
+                sound, result = self._verdict(text, foreign)
+        except OSError as error:
+            raise RequestError(f"The grammar could not be checked: {error}.", field, 503) from None
+        if not sound:
+            raise RequestError(f"{field} cannot be enforced: {result}.", field, code="invalid_grammar")
+        return result
+
+    def _ask(self, text: str, foreign: bool) -> tuple[bool, str]:
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                socket.send_fds(self.start(), [b"?"], [theirs.fileno()])
+            ours.settimeout(_WALL_SECONDS)
+            ours.sendall(msgspec.msgpack.encode((text, foreign)))
+            ours.shutdown(socket.SHUT_WR)
+            answer = _read_all(ours)
+        if not answer:
+            return False, f"it is nested too deeply, or takes more than {CPU_SECONDS} s to compile and try"
+        return msgspec.msgpack.decode(answer, type=tuple[bool, str])
+
+    def start(self) -> socket.socket:
+        """Start the helper, unless it runs. It takes a second or two to load the vocabulary."""
+        with self._starting:
+            if not (self._control and self._helper and self._helper.poll() is None):
+                self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+                with theirs:
+                    self._helper = start_module(__name__, self._model, stdin=theirs, start_new_session=True)
+            return self._control
+
+
+def _serve(grammars: Grammars) -> None:
+    with contextlib.suppress(RequestError):  # each fork then reports it
+        grammars.load()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    threading.stack_size(_STACK_BYTES)
+    control = socket.socket(fileno=0)
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as client:
+            if os.fork() == 0:
+                os.nice(10)
+                resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + _HEAP_BYTES,) * 2)
+                signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+                trial = threading.Thread(target=_answer, args=(grammars, client))
+                trial.start()
+                trial.join()
+                os._exit(0)
+
+
+def _answer(grammars: Grammars, client: socket.socket) -> None:
+    text, foreign = msgspec.msgpack.decode(_read_all(client), type=tuple[str, bool])
+    try:
+        grammar = grammar_from("grammar", text) if foreign else text
+        _try(grammars, grammar)
+        verdict = True, grammar
+    except ValueError as error:
+        verdict = False, f"{error!s:.400}"
+    client.sendall(msgspec.msgpack.encode(verdict))
+
+
+def _try(grammars: Grammars, grammar: str) -> None:
+    """A short random walk shows what the masks cost, and so what they would cost a worker's other requests."""
+    matcher, random = grammars.compile(grammar), np.random.default_rng(0)
+    for step in range(_TRIAL_TOKENS):
+        allowed = np.flatnonzero(np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little"))
+        if step == 0 and (error := matcher_error(matcher)):
+            raise RequestError(error)
+        if matcher.is_stopped():
+            break
+        matcher.consume_token(int(random.choice(allowed)))
+
+
+def _read_all(connection: socket.socket) -> bytes:
+    return b"".join(iter(functools.partial(connection.recv, 2**16), b""))
+
+
+if __name__ == "__main__":
+    _serve(Grammars(find_model(sys.argv[1], dummy=True)))

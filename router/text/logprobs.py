@@ -1,0 +1,23 @@
+"""Logprobs by token id, as `LLM` gives them and as vLLM's and FastDeploy's `prompt_logprobs` has them."""
+
+from dataclasses import dataclass
+
+from batonserve.messages import Output
+from batonserve.router.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float
+    rank: int
+    """The likeliest token has 1."""
+    decoded_token: str
+
+
+def by_token_id(tokenizer: Tokenizer, output: Output) -> dict[int, Logprob]:
+    """One position: its own token first, then the likeliest ones."""
+    ranked = [(output.rank or 0, (output.token, output.logprob or 0.0)), *enumerate(output.top or (), 1)]
+    return {
+        token: Logprob(logprob, rank, tokenizer.spell(token).decode(errors="replace"))
+        for rank, (token, logprob) in ranked
+    }

@@ -1,0 +1,184 @@
+"""Tokens to text. Tokens are taken one at a time, so the text and the stop do not depend on how they arrived."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from batonserve.engine.sampling.logprobs import mean_logprob, pack
+from batonserve.messages import FinishReason, Opening, Output, Record
+from batonserve.router.text.detokenizer import CONTEXT_TOKENS, Detokenizer
+from batonserve.router.text.output_formats import THINK_END, THINK_START
+from batonserve.router.text.tokenizer import Tokenizer
+from batonserve.router.text.tool_parser import CallDelta, CallReader, Markup
+from batonserve.settings import EarlyStop
+
+Finish = FinishReason | Literal["tool_calls"]
+
+
+@dataclass(slots=True)
+class Delta:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[CallDelta] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    logprobs: bytearray = field(default_factory=bytearray)
+    """Packed, if the request has any use for them."""
+    offsets: list[int] = field(default_factory=list)
+    """Where each token begins in the answer's text, if logprobs were asked for."""
+    routes: bytearray = field(default_factory=bytearray)
+    """The experts of the token before each."""
+    finish: Finish | None = None
+    stop_reason: str | int | None = None
+
+    def absorb(self, later: "Delta") -> None:
+        self.text += later.text
+        self.reasoning += later.reasoning
+        self.add_calls(later.calls)
+        self.tokens += later.tokens
+        self.logprobs += later.logprobs
+        self.offsets += later.offsets
+        self.routes += later.routes
+        self.finish = later.finish
+        self.stop_reason = later.stop_reason
+
+    def stop(self, reason: str) -> None:
+        self.finish = "stop"
+        self.stop_reason = reason
+
+    def add_calls(self, calls: list[CallDelta]) -> None:
+        for call in calls:
+            if self.calls and self.calls[-1].index == call.index:
+                self.calls[-1].arguments += call.arguments
+            else:
+                self.calls.append(CallDelta(call.index, call.name, call.arguments))
+
+
+class Answer:
+    def __init__(
+        self, tokenizer: Tokenizer, record: Record, markup: Markup | None = None, early_stop: EarlyStop | None = None
+    ) -> None:
+        self.record = record
+        self.length = 0
+        self.reasoning_length = 0
+        self.opening = Opening(0, [])
+        self.system_fingerprint = ""
+        params = record.params
+        self._params = params
+        self._stops = params.stop_strings
+        context = record.tokens[max(record.prompt_length - CONTEXT_TOKENS, 0) : record.prompt_length]
+        self._detokenizer = Detokenizer(tokenizer, context, params.skip_special_tokens)
+        self._held = ""  # content that may turn out to begin a stop string
+
+        self._section = record.thinking.first if record.thinking else "answer"
+        self._section_is_new = self._section == "reasoning" and not (markup and markup.continues)
+        self._reader = CallReader(markup) if markup and (markup.form or markup.dropped) else None
+        tags = markup.tags if markup else ()
+        self._tags = {tokenizer.markers[tag]: tag for tag in tags if tag in tokenizer.markers}
+        self._early_stop = early_stop
+        self._certain = 0  # tokens in a row of which the model was all but certain
+
+    def extend(self, outputs: list[Output]) -> Delta:
+        """Tokens after the one that finishes the answer are dropped."""
+        delta = Delta()
+        self.opening = outputs[0].opening or self.opening
+        for output in outputs:
+            self.length += 1
+            self._record(output, delta)
+            delta.finish = output.finish
+            if output.finish == "stop" and output.token in (self._params.stop_token_ids or ()):
+                delta.stop_reason = output.token
+            if self._early_stop and self._repeats(output, self._early_stop) and not delta.finish:
+                delta.stop("repetition")
+            self._take(output, delta)
+            if delta.finish:
+                break
+        return delta
+
+    def _record(self, output: Output, delta: Delta) -> None:
+        delta.tokens.append(output.token)
+        if output.logprob is not None:
+            delta.logprobs += pack(output)
+        if self._params.logprobs is not None:
+            delta.offsets.append(self._detokenizer.offset(output.token))
+        if output.routes:
+            delta.routes += output.routes
+
+    def _take(self, output: Output, delta: Delta) -> None:
+        marker = self._advance_section(output.token)
+        reasoning = bool(marker) or self._section == "reasoning"
+        self.reasoning_length += reasoning
+
+        text = self._decode(output, last=bool(delta.finish)).removesuffix(marker or "")
+        if self._section_is_new:
+            text = text.lstrip("\n")
+        self._section_is_new = bool(marker) or (self._section_is_new and not text)
+        if reasoning:
+            delta.reasoning += text
+        elif self._reader:
+            self._read_calls(self._reader, text, delta)
+        else:
+            delta.text += self._cut(text, delta)
+
+    def _advance_section(self, token: int) -> str | None:
+        """Gives the token's text if it opens or closes the reasoning."""
+        thinking = self.record.thinking
+        before = self._section
+        if not thinking or before == "answer":
+            return None
+        self._section = thinking.after(before, token)
+        if token == thinking.start:
+            return THINK_START
+        if token == thinking.end and before == "reasoning":
+            return THINK_END
+        return None
+
+    def _read_calls(self, reader: CallReader, text: str, delta: Delta) -> None:
+        content, calls = reader.feed(text, last=bool(delta.finish))
+        delta.add_calls(calls)
+        if reader.done:
+            delta.finish = "tool_calls"
+        delta.text += self._cut(content, delta)
+        if reader.calls and delta.finish == "stop":
+            delta.finish = "tool_calls"
+
+    def _cut(self, content: str, delta: Delta) -> str:
+        """End at a stop string, or else hold back what could be the start of one."""
+        if not self._stops:
+            return content
+        text = self._held + content
+        found = [(text.find(stop), stop) for stop in self._stops if stop in text]
+        if found and self.length > self._params.min_tokens:
+            at, stop = min(found)
+            delta.stop(stop)
+            return text[:at] + stop if self._params.include_stop_str_in_output else text[:at]
+        safe = len(text) if delta.finish else self._partial_stop_start(text)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def _partial_stop_start(self, text: str) -> int:
+        """Where the longest tail begins that more text could make a stop string. The text's length if none could."""
+        for at in range(len(text)):
+            tail = text[at:]
+            if any(stop.startswith(tail) and stop != tail for stop in self._stops):
+                return at
+        return len(text)
+
+    def _decode(self, output: Output, last: bool) -> str:
+        text = ""
+        if output.finish != "stop" or self._params.include_stop_str_in_output:  # the token that stops is not text
+            # The reader must see its tags, even where they are special tokens.
+            text = self._detokenizer.step(output.token) or self._tags.get(output.token, "")
+        return text + self._detokenizer.flush() if last else text
+
+    def _repeats(self, output: Output, rule: EarlyStop) -> bool:
+        probability = math.exp(output.logprob or 0.0)
+        self._certain = self._certain + 1 if probability > rule.threshold else 0
+        return self._certain >= rule.window_size and self.length > self._params.min_tokens
+
+
+def best(joined: list[Delta], count: int) -> list[int]:
+    """Which of a prompt's answers to give: all in their order, or those with the greatest mean logprob."""
+    if len(joined) == count:
+        return list(range(count))
+    means = [mean_logprob(delta.logprobs, len(delta.tokens)) for delta in joined]
+    return sorted(range(len(joined)), key=lambda index: -means[index])[:count]

@@ -1,0 +1,161 @@
+"""Makes a request's record from its prompt, or refuses it. Nothing is validated after this."""
+
+import numbers
+import random
+from collections.abc import Collection, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from batonserve.engine.config import Plan
+from batonserve.engine.sampling.grammars import end_token
+from batonserve.errors import BatonError, RequestError
+from batonserve.messages import Image, Record
+from batonserve.router.text.conversation import Conversation
+from batonserve.router.text.grammar import GrammarWriter
+from batonserve.router.text.grammar_sandbox import Vetter
+from batonserve.router.text.images import MAX_SENT_BYTES, Images, cut_before
+from batonserve.router.text.output_formats import REASONING_FORMATS, THINK_END, tool_format
+from batonserve.router.text.prompt_encoder import PromptEncoder
+from batonserve.router.text.reasoning import initial_thinking
+from batonserve.router.text.tokenizer import Tokenizer
+from batonserve.router.text.tool_parser import Markup
+from batonserve.sampling_params import GUIDES, SamplingParams
+
+_MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
+_SEED_BITS = 53
+"""So many survive a JavaScript client's reading of the reply."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One prompt of a request."""
+
+    record: Record
+    markup: Markup | None = None
+
+    def choices(self) -> list[Record]:
+        """A record for each answer. Only the first scores the prompt."""
+        record, replace = self.record, msgspec.structs.replace
+        later = replace(record.params, prompt_logprobs=None)
+        return [
+            replace(record, tokens=list(record.tokens), choice=choice, params=later if choice else record.params)
+            for choice in range(record.params.best_of or record.params.n)
+        ]
+
+
+class Intake:
+    def __init__(self, plan: Plan, seed: int | None = None) -> None:
+        """With a `seed`, those that it draws for prompts without one are the same from run to run."""
+        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
+        self.plan, config, settings = plan, plan.source.config, plan.settings
+        self.tokenizer = tokenizer = Tokenizer(plan.source.folder, config.vocabulary, settings.load_format == "dummy")
+        self.images = Images(config.vision, tokenizer, settings)
+        self.max_length = plan.dimensions.max_length
+        self.early_stop = settings.early_stop
+        self.defaults = _read_defaults(config.generation if settings.generation_config == "auto" else {})
+        """The model's own sampling options."""
+        self.route_shape = plan.routes.shape if plan.routes else (0, 0)
+        self._vocabulary = config.vocabulary
+        ends = {*config.eos_tokens, tokenizer.eos_token}
+        self._eos_tokens = {token for token in ends if token is not None and 0 <= token < config.vocabulary}
+        self._grammar_end = end_token(plan.source)
+        self._tool_format = tool_format(settings.tool_call_parser, tokenizer.template)
+        self.encoder = PromptEncoder(tokenizer, self.images, self._tool_format, self.max_length)
+        self._writer = GrammarWriter(tokenizer.markers, self._tool_format)
+        self.vetter = Vetter(plan.source, settings.model)
+        self._reasoning = REASONING_FORMATS[settings.reasoning_parser] if settings.reasoning_parser else None
+        if self._reasoning and tokenizer.core.token_to_id(THINK_END) is None:
+            raise BatonError(f"--reasoning-parser needs the token {THINK_END}, which this model's tokenizer lacks.")
+
+    def prompts(self, prompts: Sequence[Any], params: SamplingParams, add_special_tokens: bool = True) -> list[Job]:
+        """Each is text or token ids."""
+        if params.reasoning_max_tokens is not None:
+            raise RequestError("reasoning_max_tokens is for chats only.", "reasoning_max_tokens")
+        blank = self._blank(params, None)
+        listed = (self.encoder.text(p, "prompt", add_special_tokens) if isinstance(p, str) else p for p in prompts)
+        return [Job(self._fill(blank, tokens, "prompt")) for tokens in listed]
+
+    def chat(self, chat: Conversation, params: SamplingParams) -> Job:
+        if params.reasoning_max_tokens is not None and not self._reasoning:
+            raise RequestError("reasoning_max_tokens needs a --reasoning-parser.", "reasoning_max_tokens")
+        blank = self._blank(params, chat)
+        tokens, images = self.encoder.chat(chat)
+        if (answers := params.best_of or params.n) * sum(len(image.file) for image in images) > MAX_SENT_BYTES:
+            raise RequestError(f"The images, once for each of {answers} answers, exceed {MAX_SENT_BYTES} bytes.", "n")
+        record = self._fill(blank, tokens, "prompt_token_ids" if chat.prompt_token_ids else "messages", images)
+        begun = _begun_answer(chat)
+        if self._reasoning:
+            record.thinking = initial_thinking(self.tokenizer, self._reasoning, record.tokens, begun)
+        names = frozenset(function.name for function in chat.callable_functions())
+        dropped = self._reasoning.dropped if self._reasoning else ()
+        return Job(record, Markup(dropped, self._tool_format if names else None, names, chat.one_call, bool(begun)))
+
+    def check_ids(self, tokens: Collection[Any], field: str) -> list[int]:
+        integers = {kind for kind in set(map(type, tokens)) if issubclass(kind, numbers.Integral) and kind is not bool}
+        for token in tokens:
+            if type(token) not in integers or not 0 <= token < self._vocabulary:
+                message = f"{field} has the token id {token!r:.40}; ids run from 0 to {self._vocabulary - 1}."
+                raise RequestError(message, field)
+        return list(map(int, tokens))
+
+    def _blank(self, params: SamplingParams, chat: Conversation | None) -> Record:
+        """All of a record that does not depend on the prompt."""
+        params = SamplingParams(**msgspec.structs.asdict(params))  # a field may have changed since it was checked
+        for field in ("logit_bias", "stop_token_ids", "bad_words_token_ids"):
+            self.check_ids(getattr(params, field) or (), field)
+        for field in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, field) or 0) > self._vocabulary:
+                raise RequestError(f"{field} exceeds the vocabulary of {self._vocabulary}.", field)
+        if params.return_routed_experts and not all(self.route_shape):
+            message = "return_routed_experts needs a server with --enable-return-routed-experts."
+            raise RequestError(message, "return_routed_experts")
+        stops = {*(() if params.ignore_eos else self._eos_tokens), *(params.stop_token_ids or ())}
+        grammar = None
+        if draft := self._writer.write(params, chat):
+            grammar = self.vetter.vet(draft.text, draft.foreign, draft.field)
+            stops.add(self._grammar_end)
+        banned: set[tuple[int, ...]] = {(token,) for token in params.bad_words_token_ids or ()}
+        for word in params.bad_words or ():
+            banned |= {tuple(self.tokenizer.encode(space + word.lstrip(), False)) for space in ("", " ")}
+        runs = tuple(sorted(run for run in banned if run and max(run) < self._vocabulary))
+        params = msgspec.structs.replace(params, bad_words=None, **dict.fromkeys(GUIDES))
+        scored = bool(self.early_stop) or (params.best_of or params.n) > params.n
+        return Record([], 0, params, tuple(sorted(stops)), banned=runs, grammar=grammar, scored=scored)
+
+    def _fill(self, blank: Record, tokens: Any, field: str, images: tuple[Image, ...] = ()) -> Record:
+        params = blank.params
+        if not hasattr(tokens, "__len__") or isinstance(tokens, Mapping | Set | bytes | bytearray):
+            raise RequestError(f"{field} must be a string, token ids, or a list of either.", field)
+        if kept := params.truncate_prompt_tokens:
+            kept = max(self.max_length - (params.max_tokens or 1), 1) if kept < 0 else kept
+            cut, images = cut_before(images, max(len(tokens) - kept, 0))
+            tokens = tokens[cut:]
+        if len(tokens) == 0:
+            raise RequestError("The prompt is empty.", field)
+        if len(tokens) >= self.max_length:
+            raise self.encoder.too_long(f"{len(tokens)} tokens", field)
+        most = min(params.max_tokens or self.max_length, self.max_length - len(tokens))
+        seed = self._seeds.getrandbits(_SEED_BITS) if params.seed is None else params.seed
+        params = msgspec.structs.replace(params, seed=seed, max_tokens=most, min_tokens=min(params.min_tokens, most))
+        tokens = self.check_ids(tokens, field)
+        return msgspec.structs.replace(blank, tokens=tokens, prompt_length=len(tokens), params=params, images=images)
+
+
+def _begun_answer(chat: Conversation) -> str | None:
+    """The text from which the answer goes on. None if the client made the prompt, so that only its tokens can tell."""
+    if chat.prompt_token_ids or chat.disable_chat_template:
+        return None
+    if not chat.template_variables().get("continue_final_message"):
+        return ""
+    return str(chat.messages[-1].for_template()["content"])
+
+
+def _read_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    given = {name.replace("_new", ""): generation[name] for name in _MODEL_DEFAULTS if generation.get(name) is not None}
+    try:
+        SamplingParams(**given)
+    except RequestError as error:
+        raise BatonError(f"In generation_config.json, {error} --generation-config none ignores the file.") from None
+    return given

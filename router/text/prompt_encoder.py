@@ -1,0 +1,88 @@
+"""Makes a prompt's tokens from its text, or from a chat."""
+
+from collections.abc import Callable
+
+from batonserve.errors import RequestError
+from batonserve.messages import Image
+from batonserve.router.text.chat_template import ChatTemplate
+from batonserve.router.text.conversation import Conversation
+from batonserve.router.text.images import Images
+from batonserve.router.text.output_formats import ToolFormat, spell_out_tools
+from batonserve.router.text.tokenizer import Tokenizer
+
+MAX_CHARACTERS_PER_TOKEN = 64
+"""Text longer than this many characters for each token of the context is refused without being tokenised."""
+MAX_TOKENS = 2**20
+"""Of a text that is to be truncated or only tokenised, or twice the context if that is more.
+
+Listing a text's tokens holds the GIL, and finding them takes hundreds of bytes for each."""
+_COUNTED_CHARACTERS = 2**16
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer, images: Images, tool_format: ToolFormat, max_length: int) -> None:
+        self._tokenizer = tokenizer
+        self._images = images
+        self._tool_format = tool_format
+        self._max_length = max_length
+        self._template = ChatTemplate(tokenizer, images.token, images.aliases)
+
+    def chat(self, chat: Conversation) -> tuple[list[int], tuple[Image, ...]]:
+        files = self._images.files(chat)
+        variables = chat.template_variables()
+        if variables.get("documents") and (chat.prompt_token_ids or chat.disable_chat_template):
+            raise RequestError("documents need the chat template, which this request does without.", "documents")
+        if chat.prompt_token_ids:
+            return chat.prompt_token_ids, ()
+        if not chat.messages:
+            raise RequestError("messages: Field required.", "messages")
+        chat.check_unicode()
+        chat.check_arguments()
+        messages = [message.for_template(self._images.mark) for message in chat.messages]
+        if chat.disable_chat_template:  # The client has applied the template, so this is a raw prompt.
+            text = "".join(message["content"] for message in messages)
+            return self.text(text, "messages", chat.add_special_tokens), ()
+        messages = list(map(self._template.prepare, messages))
+        tools = [tool.for_template() for tool in chat.tools]
+        if not self._template.knows_tools:
+            messages = spell_out_tools(messages, tools, self._tool_format, self._tokenizer.control.seal)
+            tools = []
+        text = self._template.render(list(map(self._images.for_template, messages)), tools, variables, chat.date)
+        self._check_characters(text, "messages")
+        return self._images.place(text, files, lambda whole: self._rendered(whole, chat.add_special_tokens))
+
+    def text(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
+        """A raw prompt, which may spell control tokens."""
+        self._check_characters(text, field)
+        return self._encode(self._tokenizer.encode, text, field, add_special_tokens)
+
+    def too_long(self, size: str, field: str) -> RequestError:
+        message = f"The prompt has {size}, and must leave room for an answer in a context of {self._max_length} tokens."
+        return RequestError(message, field, code="context_length_exceeded")
+
+    def _rendered(self, text: str, add_special_tokens: bool) -> list[int]:
+        """A chat that forges no token goes through the model's own tokenizer, and so has transformers' tokens."""
+        control = self._tokenizer.control
+        if control.is_forged(text):
+            return self._encode(control.strict.encode, control.for_strict(text), "messages", add_special_tokens)
+        return self._encode(self._tokenizer.encode, control.unseal(text), "messages", add_special_tokens)
+
+    def _check_characters(self, text: str, field: str) -> None:
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * self._max_length:
+            raise self.too_long(f"{len(text)} characters", field)
+
+    def _encode(self, encode: Callable[[str, bool], list[int]], text: str, field: str, special: bool) -> list[int]:
+        """A vast text is first counted in pieces, which is near enough to refuse it by."""
+        most = max(MAX_TOKENS, 2 * self._max_length)
+        pieces = [text[start : start + _COUNTED_CHARACTERS] for start in range(0, len(text), _COUNTED_CHARACTERS)]
+        sizes = [len(piece.encode(errors="replace")) for piece in pieces]
+        uncounted = sum(sizes)  # in bytes, each of which makes at most one token
+        count = 0
+        for piece, size in zip(pieces, sizes, strict=True):
+            if count + uncounted <= most:
+                break
+            count += len(encode(piece, False))
+            uncounted -= size
+            if count > most:
+                raise self.too_long(f"more than {most} tokens", field)
+        return encode(text, special)

@@ -1,0 +1,19 @@
+import pytest
+from rig import BACKEND
+
+from batonserve import BatonError
+from batonserve.bench.cluster import placement, transfer
+
+
+def test_transfer_checks_the_bytes_that_it_times():
+    report = transfer.run(["tcp"], "cpu", BACKEND, layers=2, blocks=8, kib=4)
+    assert report["bytes"] == 2 * 8 * 4096 and transfer.table(report).row_count == 1
+    for name, message in (("pigeon", "no transport"), ("cuda-ipc", "does not work here")):
+        with pytest.raises(BatonError, match=message):
+            transfer.run([name], "cpu", BACKEND, 1, 1, 1)
+
+
+def test_placement_finds_every_cached_prefix(monkeypatch):
+    monkeypatch.setattr(placement, "_REQUESTS", 100)
+    report = placement.run(None, workers=20, prompts=2, tokens=1024)
+    assert (report["found"], report["indexed_blocks"]) == (1, 20 * (4 + 2 * 8)) and placement.table(report).row_count

@@ -1,0 +1,26 @@
+import dataclasses
+
+import numpy as np
+import pytest
+from rig import HAS_GPU
+from tiny import plan_for
+
+from batonserve.bench.kernels import suite
+from batonserve.kernels.gpu.kernel_set import TritonKernels
+from batonserve.kernels.torch_backend import TorchBackend
+
+
+@pytest.mark.parametrize("codes", ["int8", "float8"])
+def test_attention_is_timed_on_a_sound_cache_of_about_half_the_bytes(checkpoints, monkeypatch, codes):
+    backend, outputs, attend = TorchBackend("cuda" if HAS_GPU else "cpu"), [], TritonKernels.attention
+    plan = plan_for(checkpoints.get(), device=backend.device, block_size=64, max_model_len=128)
+    dimensions = dataclasses.replace(plan.dimensions, dtype="float16")
+    monkeypatch.setattr(suite, "COLD_BYTES", 1)
+    monkeypatch.setattr(suite, "gpu_kernels", lambda _: TritonKernels(backend, dimensions))
+    monkeypatch.setattr(TritonKernels, "attention", lambda *args: (attend(*args), outputs.append(args[4])))
+    cases = suite.Cases(plan)
+    case = cases._quantised_attention(codes, 2, 128)
+    for work in (case.ours, *case.theirs.values()):
+        work(0)
+    assert len(outputs) == 2 and all(0.05 < np.abs(backend.download(out)).mean() < 0.6 for out in outputs)
+    assert 0.5 < case.bytes / cases._attention(2, 128, 1).bytes < 0.55

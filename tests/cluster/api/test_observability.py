@@ -1,0 +1,104 @@
+"""Metrics, spans, the request log and `baton status`, on a real split cluster."""
+
+import json
+import re
+import secrets
+import signal
+import subprocess
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+from served import BATON, ENVIRONMENT, baton, eventually
+from tiny import prompt
+
+from batonserve.bench.workloads.traces import read_trace
+
+
+def scrape(served):
+    return [
+        sample
+        for family in text_string_to_metric_families(served.http.get("/metrics").text)
+        for sample in family.samples
+    ]
+
+
+def total(served, name, **labels):
+    return sum(s.value for s in scrape(served) if s.name == name and labels.items() <= s.labels.items())
+
+
+def test_metrics_count_what_happened_and_the_dashboard_asks_for_nothing_else(featured):
+    names = [f"baton_{name}_seconds_count" for name in ("queue", "prefill", "transfer", "first_token", "inter_token")]
+    names += ["baton_prompt_tokens_total", "baton_cached_tokens_total", "baton_answers_total"]
+    eventually(featured.clean)
+    before, generated = [total(featured, name) for name in names], featured.total("generated_tokens")
+    salt = secrets.token_hex(4)
+    featured.complete(prompt(100), max_tokens=9, ignore_eos=True, cache_salt=salt)
+    assert [total(featured, name) - old for name, old in zip(names, before, strict=True)] == [1, 1, 1, 1, 8, 100, 0, 1]
+    assert eventually(lambda: total(featured, "baton_worker_generated_tokens_total") == generated + 9)
+    again = featured.complete(prompt(100), max_tokens=1, cache_salt=salt).usage.prompt_tokens_details.cached_tokens
+    assert total(featured, "baton_cached_tokens_total") == before[6] + again > before[6]
+    assert (
+        total(featured, "baton_worker_info", role="decode")
+        == total(featured, "baton_wanted_replicas", role="decode")
+        == 2
+    )
+    assert featured.http.get("/metrics", headers={"authorization": ""}).status_code == 401
+
+    panels = json.loads((Path(__file__).parents[3] / "deploy/grafana.json").read_text())["panels"]
+    asked = {
+        name for panel in panels for target in panel["targets"] for name in re.findall(r"baton_\w+", target["expr"])
+    }
+    assert len(asked) > 15 and asked <= {sample.name for sample in scrape(featured)}
+
+
+def test_spans_of_all_three_deployments_join_the_clients_trace(featured, collector):
+    trace, parent = secrets.token_hex(16), secrets.token_hex(8)
+    body = {"prompt": prompt(100), "max_tokens": 5, "ignore_eos": True, "cache_salt": trace}
+    featured.http.post("/v1/completions", json=body, headers={"traceparent": f"00-{trace}-{parent}-01"})
+
+    def ours():
+        found = {span.name: (service, span) for service, span in collector.spans if span.trace_id.hex() == trace}
+        return len(found) == 5 and found
+
+    spans = {name: span for name, (_, span) in eventually(ours).items()}
+    names = {span.span_id.hex(): name for name, span in spans.items()} | {parent: "client"}
+    assert {name: (service, names[span.parent_span_id.hex()]) for name, (service, span) in ours().items()} == {
+        "answer": ("baton-ingress", "client"),
+        "decode": ("baton-decode", "answer"),
+        "queue": ("baton-prefill", "decode"),
+        "prefill": ("baton-prefill", "decode"),
+        "transfer": ("baton-decode", "decode"),
+    }
+    assert spans["prefill"].attributes[0].value.string_value == featured.workers("prefill")[0]["id"]
+    times = [spans[name].start_time_unix_nano for name in ("answer", "queue", "prefill", "transfer")]
+    times += [spans[name].end_time_unix_nano for name in ("transfer", "answer")]
+    assert times == sorted(times)
+    assert featured.http.post("/v1/completions", json=body, headers={"traceparent": "<rubbish>"}).status_code == 200
+
+
+def test_the_request_log_has_no_text_and_can_be_planned_for(featured):
+    for text in ("zanzibar" * 80, "zanzibar" * 81, "Zanzibar" * 80):
+        featured.complete(text, max_tokens=3, ignore_eos=True)
+    assert "anzibar" not in featured.request_log.read_text()
+    first, longer, other = read_trace(featured.request_log, None, timed=True)[-3:]
+    assert (first.prompt, first.output, longer.prompt) == (640, 3, 648)
+    assert len(first.prefixes) == 1 and first.prefixes == longer.prefixes != other.prefixes
+    report = json.loads(baton("plan", featured.request_log, "--fleet", "1+1", "--no-autoscale", "--json").stdout)
+    assert report["fleets"][0]["output_tokens_per_second"] > 0
+
+
+def test_status_goes_on_until_ctrl_c(featured):
+    command = [
+        "env",
+        "--default-signal=INT",
+        *BATON,
+        "status",
+        "--watch",
+        "--url",
+        featured.url,
+    ]  # a background job ignores it
+    with subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as watch:
+        pictures = (line for line in watch.stdout if line.startswith("Wanted"))
+        assert [next(pictures), next(pictures)] == ["Wanted: 1 prefill, 2 decode and 1 ingress\n"] * 2
+        watch.send_signal(signal.SIGINT)
+        assert "Traceback" not in watch.communicate(timeout=60)[1]

@@ -1,0 +1,119 @@
+"""Live settings and relabelling, with real workers and Redis under two stewards."""
+
+import asyncio
+import json
+import time
+
+import pytest
+import redis
+from controllers import ingress
+from in_process_cluster import until
+from tiny import alone, engine_for, essence, prompt, record
+
+from batonserve.router.control.role_assignment import Capacity
+from batonserve.settings import make_settings
+
+
+async def settings_at(steward):
+    return (await steward.http.get("/config")).json()["settings"]
+
+
+def test_a_busy_worker_changes_sides_and_its_answers_move_with_their_kv(run, checkpoints):
+    requests = [record(prompt(40, seed), 600, seed) for seed in range(4)]
+    expected = alone(engine_for(checkpoints.get()), requests)
+
+    async def scenario(cluster):
+        prefill, busy = await cluster.start("prefill"), await cluster.start("decode")
+        leader = ingress(cluster, cluster.dispatcher)
+        await leader.confer()
+        follower = ingress(cluster)
+        step, busy.engine.step = busy.engine.step, lambda context: time.sleep(0.02) or step(context)
+        answers = asyncio.gather(*map(cluster.answer, requests))
+        await until(lambda: len(busy.engine.scheduler.running) == 4)
+        spare = await cluster.start("decode")
+        reply = await follower.http.put(f"/workers/{busy.id}/role", json={"role": "prefill"})
+        assert (reply.json()["role"], reply.json()["home"], busy.role) == ("prefill", "decode", "prefill")
+        assert [list(map(essence, answer)) for answer in await answers] == expected
+        assert (spare.report().migrated_requests, spare.report().prefill_tokens) == (4, 0)
+        assert leader.orders.wanted == {"prefill": 2, "decode": 1, "ingress": 1} and prefill.role == "prefill"
+        assert cluster.counts == {"prefill": 1, "decode": 2, "ingress": 1}
+        assert leader.orders.decisions[-1].reason == f"An operator moved {busy.id} to prefill"
+
+        last = await follower.http.put(f"/workers/{spare.id}/role", json={"role": "prefill"})
+        assert last.status_code == 400 and "decode.min_replicas" in last.text
+        assert (await follower.http.put(f"/workers/{spare.id}/role", json={"role": "boss"})).status_code == 400
+        assert (await follower.http.put("/workers/nobody/role", json={"role": "decode"})).status_code == 404
+
+    run(scenario)
+
+
+BAD = {
+    "above decode.max_replicas": {"decode.min_replicas": 9, "prefill.first_token_ms": 1},
+    "Try 'decode.max_replicas'": {"decode": {"max_replica": 4}},
+    "decode.kv_pressure": {"decode.kv_pressure": "nan"},
+    "must be a number": {"prefill.max_replicas": True},
+    "gpu_budget is 2": {"gpu_budget": 2},
+    "at most 5 workers": {"decode.max_replicas": 5},
+    "one ingress": {"ingress.max_replicas": 2},
+    "not what this route takes": [1],
+    "larger than": {"x" * 2**14: 1},
+}
+
+
+def test_a_bad_edit_changes_nothing(run):
+    async def scenario(cluster):
+        steward = ingress(cluster, capacity=Capacity(5, 1))
+        before = (await steward.http.get("/config")).json()
+        for message, body in BAD.items():
+            reply = await steward.http.patch("/config", json=body)
+            assert reply.status_code in (400, 413) and message in reply.json()["error"]["message"]
+        assert (await steward.http.patch("/config", content="[" * 9000)).status_code == 400
+        assert (await steward.http.get("/config")).json() == before
+        steward.declare({"decode": {"min_replicas": "many"}})
+        after = (await steward.http.get("/config")).json()
+        assert after["settings"] == before["settings"] and "decode.min_replicas" in after["refusal"]
+
+    run(scenario)
+
+
+def test_edits_from_two_ingresses_all_land_and_outlive_redis_and_the_ingresses(run):
+    async def scenario(cluster):
+        first, second = ingress(cluster), ingress(cluster)
+        edits = {"Decode.Max-Replicas": "6", "decode.min_replicas": 1, "prefill.first_token_ms": 80, "gpu_budget": 7}
+        senders = zip([first, second] * 2, edits.items(), strict=True)
+        await asyncio.gather(*(steward.http.patch("/config", json=dict([edit])) for steward, edit in senders))
+        settings = await settings_at(first)
+        assert [settings[key.lower().replace("-", "_")] for key in edits] == [6, 1, 80, 7]
+
+        store = redis.from_url(cluster.url)
+        store.flushall()
+        await until(lambda: store.keys("*doc:goal"))
+        assert await settings_at(first) == settings
+        first.close()
+        second.close()
+        third = ingress(cluster)
+        assert await settings_at(third) == settings
+
+        third.declare({"decode": {"inter_token_ms": 20, "min_replicas": 2}})  # the second is as it was declared
+        assert await settings_at(third) == settings | {"decode.inter_token_ms": 20}
+        await third.edit({"decode.min_replicas": 5})
+        await until(lambda: cluster.counts["decode"] == 5)  # so it has come to lead
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_goal_is_read_by_its_version(run, version):
+    async def scenario(cluster):
+        declared = make_settings(model="m", decode=2).live().flat()
+        goal = {"version": version, "revision": 7, "settings": {"decode.max_replicas": 3}, "declared": declared}
+        redis.from_url(cluster.url).hset(
+            "baton:1:{topic}:doc:goal", mapping={"revision": 7, "document": json.dumps(goal)}
+        )
+        reply = await ingress(cluster).http.patch("/config", json={"decode.min_replicas": 3})
+        if version == 1:
+            assert (reply.json()["revision"], reply.json()["settings"]["decode.max_replicas"]) == (8, 3)
+        else:
+            assert reply.status_code == 503 and "has version 2" in reply.text
+
+    run(scenario)

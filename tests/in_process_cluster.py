@@ -1,0 +1,125 @@
+"""Real workers, channels and Redis under a real dispatcher, in one process so that a test can reach into a worker."""
+
+import asyncio
+import copy
+import dataclasses
+import threading
+from concurrent.futures import Future
+
+from served import SECRET
+from tiny import plan_for, record
+
+from batonserve.cluster.distributed.follower import run_follower
+from batonserve.cluster.worker.worker_loop import Station
+from batonserve.engine.cache.layout import CacheLayout
+from batonserve.router.background_tasks import BackgroundTasks
+from batonserve.router.dispatch.connections import Exchange
+from batonserve.router.dispatch.dispatcher import Dispatcher
+from batonserve.router.dispatch.fleet import Fleet
+from batonserve.router.dispatch.placement import Policy
+from batonserve.router.registry.redis_registry import RedisRegistry
+
+
+def in_thread(work, *arguments):
+    def run():
+        try:
+            result.set_result(work(*arguments))
+        except Exception as error:  # noqa: BLE001
+            result.set_exception(error)
+
+    result = Future()
+    threading.Thread(target=run, daemon=True).start()
+    return result
+
+
+def follower_thread(plan, invitation, pipelined=None):
+    """A rank's lines and its Gloo group are real, and only its process is shared."""
+    life = in_thread(run_follower, plan, invitation, "127.0.0.1", 0, pipelined)
+    return lambda: repr(life.exception()) if life.done() else None
+
+
+class Cluster:
+    def __init__(self, folder, url, ending):
+        self.folder, self.url, self.ending, self.stations = folder, url, ending, {}
+        self.dispatcher = self.another_dispatcher()
+
+    def another_dispatcher(self):
+        fleet = Fleet(RedisRegistry(self.url, "topic", 600), Policy(CacheLayout(16), 16, 0))
+        tasks = BackgroundTasks()
+        dispatcher = Dispatcher(fleet, Exchange(SECRET.encode(), 60, tasks), tasks=tasks)
+        self.ending.callback(dispatcher.close)
+        return dispatcher
+
+    async def start(self, role, **settings):
+        plan = plan_for(self.folder, **{"cluster_secret": SECRET, "worker_timeout_seconds": 60} | settings)
+        if max(map(plan.settings.ranks, ("prefill", "decode"))) > 1:  # under Paddle a process can be in only one gang
+            plan = dataclasses.replace(plan, settings=plan.settings.model_copy(update={"backend": "torch"}))
+        later = []
+
+        def spawn(invitation):
+            ours = plan.for_rank(role, invitation.rank)
+            if plan.settings.data_parallel_size == 1:
+                return follower_thread(ours, invitation)
+            later.append(in_thread(Station, ours, role, "127.0.0.1", 0, 0, invitation))
+            return lambda: None
+
+        first = await asyncio.to_thread(Station, plan.for_rank(role, 0), role, "127.0.0.1", 0, 0, spawn)
+        for station in [await asyncio.wrap_future(other) for other in later]:
+            await self._enter(station)
+        return await self._enter(first)
+
+    async def _enter(self, station):
+        await station.start(RedisRegistry(self.url, "topic", 600))
+        self.ending.push_async_callback(station.stop)
+        station._worker._imports._token_seconds = 10.0  # so that borrowing beats computing on any machine
+        self.stations[station._worker] = station
+        return station._worker
+
+    async def answer(self, request):
+        return [output async for batch in self.dispatcher.generate(copy.deepcopy(request)) for output in batch]
+
+    async def interrupted(self, requests, lengths, **settings):
+        """Answers that migrate at the first length and lose their worker at the second, and their last worker."""
+
+        async def halting(length):
+            worker = await self.start("decode", **settings)
+            scheduler = worker.engine.scheduler
+            schedule, most = scheduler.schedule, requests[0].params.max_tokens
+
+            def halted():
+                return any(len(s.tokens) + most - s.limit >= length for s in list(scheduler.running))
+
+            scheduler.schedule = lambda *given: None if halted() else schedule(*given)
+            return worker
+
+        async def read(request, found):
+            async for outputs in self.dispatcher.generate(request):
+                found += outputs
+
+        self.dispatcher.migrator.rebalance = lambda _: None  # or they would move while they are halted
+        first, answers = await halting(lengths[0]), [[] for _ in requests]
+        readers = asyncio.gather(*map(read, requests, answers))
+        await until(lambda: max(map(len, answers)) == lengths[0])
+        second = await halting(lengths[1])
+        await self.dispatcher.drain(first.id, True)
+        await until(lambda: max(map(len, answers)) == lengths[1])
+        last = await self.start("decode", **settings)
+        await self.dispatcher.fleet.refresh()
+        second.engine.step = None  # which fails its loop: merely declared lost, it would answer pings and come back
+        await readers
+        assert second.report().migrated_requests and self.stations[second]._failure
+        return answers, last
+
+    async def indexed(self, tokens, blocks):
+        fleet = self.dispatcher.fleet
+        await fleet.refresh()
+        keys = await fleet._keys(record(tokens), fleet._weights)
+        while max((m.cached_blocks for m in await fleet.registry.shortlist(keys, 1)), default=0) < blocks:
+            await asyncio.sleep(0.02)
+
+
+async def until(condition):
+    async with asyncio.timeout(120):
+        while not (result := condition()):
+            await asyncio.sleep(0.005)
+    return result
