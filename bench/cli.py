@@ -38,7 +38,7 @@ def engine(
     from batonserve.bench.workloads import synthetic
 
     chosen = synthetic.choose(workload, trace)
-    show(throughput.run(_plan(shape, given), chosen, top_p, transformers), throughput.table, as_json)
+    show(throughput.run(_engine_config(shape, given), chosen, top_p, transformers), throughput.table, as_json)
 
 
 @app.command()
@@ -49,7 +49,7 @@ def profile(
     """Fit what a step costs on this device, for `baton plan --profile`."""
     from batonserve.bench.simulator import profile
 
-    profile.write_profile(profile.measure(_plan(shape, given)), output)
+    profile.write_profile(profile.measure(_engine_config(shape, given)), output)
     print(f"Stored in {output}")
 
 
@@ -88,8 +88,8 @@ def speculation(
     from batonserve.sampling_params import SamplingParams
 
     params = SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=0)
-    plan = _plan(model, {"load_format": "auto"} | given)
-    show(speculation.run(plan, prompt or [], params, copies, rounds), speculation.table, as_json)
+    engine_config = _engine_config(model, {"load_format": "auto"} | given)
+    show(speculation.run(engine_config, prompt or [], params, copies, rounds), speculation.table, as_json)
 
 
 @app.command()
@@ -98,7 +98,7 @@ def kernels(given: dict[str, Any], shape: Shape = "qwen3-8b", as_json: AsJson = 
     """Time each GPU kernel beside torch's best and the card's limit."""
     from batonserve.bench.kernels import suite
 
-    show(suite.run(_plan(shape, given | {"max_num_batched_tokens": suite.MOST_ROWS})), suite.table, as_json)
+    show(suite.run(_engine_config(shape, given | {"max_num_batched_tokens": suite.MOST_ROWS})), suite.table, as_json)
 
 
 @app.command()
@@ -106,9 +106,11 @@ def experts(shape: Shape = "qwen3-30b-a3b", as_json: AsJson = False) -> None:
     """Time the expert layer beside torch's grouped_mm, and a decode step beside the card's limit."""
     from batonserve.bench.kernels import experts, inputs, limits
 
-    plan = _plan(shape, {"max_num_batched_tokens": max(experts.ROWS), "max_model_len": experts.CONTEXT})
-    kernels = inputs.gpu_kernels(plan)
-    show(experts.run(plan, kernels, limits.measure_ceilings(kernels)), experts.table, as_json)
+    engine_config = _engine_config(
+        shape, {"max_num_batched_tokens": max(experts.ROWS), "max_model_len": experts.CONTEXT}
+    )
+    kernels = inputs.gpu_kernels(engine_config)
+    show(experts.run(engine_config, kernels, limits.measure_ceilings(kernels)), experts.table, as_json)
 
 
 @app.command()
@@ -117,8 +119,8 @@ def tune(given: dict[str, Any], shape: Shape = "qwen3-8b") -> None:
     """Find the fastest tiles for a model's matrix products on this card, and store them for later starts."""
     from batonserve.bench.kernels import tune
 
-    plan = _plan(shape, given | {"max_num_batched_tokens": tune.ROWS[-1]})
-    print(f"Stored in {tune.run(plan, print)}")
+    engine_config = _engine_config(shape, given | {"max_num_batched_tokens": tune.ROWS[-1]})
+    print(f"Stored in {tune.run(engine_config, print)}")
 
 
 @app.command()
@@ -233,10 +235,10 @@ def serve(
         serve.plot(timings, objective, plot)
 
 
-def _plan(shape: str, given: dict[str, Any]) -> Any:
-    from batonserve.engine.config import make_plan
+def _engine_config(shape: str, given: dict[str, Any]) -> Any:
+    from batonserve.engine.config import make_engine_config
 
-    return make_plan(make_settings(**{"load_format": "dummy"} | given | {"model": shape}))
+    return make_engine_config(make_settings(**{"load_format": "dummy"} | given | {"model": shape}))
 
 
 def show(report: dict[str, Any], table: Callable[[dict[str, Any]], Table], as_json: bool) -> None:

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from batonserve.cluster.serve.application import build_application
-from batonserve.cluster.serve.replica_spec import Blueprint, RegistryAddress
+from batonserve.cluster.serve.replica_spec import RegistryAddress, ReplicaSpec
 from batonserve.cluster.serve.topic import deployed_topic
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError
 from batonserve.router.control.role_assignment import Capacity
 from batonserve.settings import from_environment, make_settings, spelled
@@ -22,11 +22,13 @@ def application(args: dict[str, Any]) -> Any:
         raise BatonError("A cluster of several nodes needs $BATON_REDIS and $BATON_CLUSTER_SECRET, or those settings.")
     registry = RegistryAddress(settings.redis, deployed_topic(settings), settings.scheduler_ttl, lasting=True)
     resources = {"num_gpus": 1.0} if settings.device == "cuda" else {"num_cpus": float(settings.cpu_threads or 1)}
-    blueprint = Blueprint(settings, registry, resources, Capacity())
-    return build_application(blueprint, _for_any_node(blueprint.plan_here(weights=False)), awaited=False)
+    replica_spec = ReplicaSpec(settings, registry, resources, Capacity())
+    return build_application(replica_spec, _for_any_node(replica_spec.config_here(weights=False)), awaited=False)
 
 
-def _for_any_node(plan: Plan) -> Plan:
+def _for_any_node(engine_config: EngineConfig) -> EngineConfig:
     """With paths as they were given, since their links may lead elsewhere on each node."""
-    source = plan.source if plan.source.commit else replace(plan.source, origin=plan.settings.model)
-    return replace(plan, source=source, draft=plan.draft and _for_any_node(plan.draft))
+    source = engine_config.source
+    if not source.commit:
+        source = replace(source, origin=engine_config.settings.model)
+    return replace(engine_config, source=source, draft=engine_config.draft and _for_any_node(engine_config.draft))

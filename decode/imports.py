@@ -12,12 +12,12 @@ from batonserve.messages import Donor, Offer, Prefill, Refused, Released
 _LOAN_SECONDS = 0.002
 """What a loan's messages are taken to cost."""
 _LEAST_PATIENCE = 2.0
-_ROUTE_SECONDS = 60
+_LAST_READ_SECONDS = 60
 """A link that was slow is tried again after this long."""
 
 
 @dataclass(frozen=True)
-class _Route:
+class _LastRead:
     """How the last handoff from a worker went."""
 
     transport: str
@@ -38,7 +38,7 @@ class Imports:
         self._link = link
         self._min_remote_tokens = min_remote_tokens
         self._token_seconds = token_ms / 1e3
-        self._routes: dict[str, _Route] = {}
+        self._last_reads: dict[str, _LastRead] = {}
 
     @property
     def deadline(self) -> float | None:
@@ -83,7 +83,7 @@ class Imports:
             handoff.offered(message, now)
 
     def abandon(self, source: str) -> None:
-        self._routes.pop(source, None)
+        self._last_reads.pop(source, None)
         for handoff in self.handoffs.values():
             if handoff.source == source:
                 handoff.give_up("it has gone")
@@ -99,7 +99,7 @@ class Imports:
                 self.migrated += handoff.kind is Kind.MIGRATION
                 self.seconds_waited += handoff.waited
                 pace = sum(receipt.seconds for receipt in handoff.receipts) / nbytes
-                self._routes[handoff.source] = _Route(handoff.receipts[-1].transport, pace, now)
+                self._last_reads[handoff.source] = _LastRead(handoff.receipts[-1].transport, pace, now)
         return bool(ended)
 
     def _request(self, sequence: Sequence) -> Prefill:
@@ -116,8 +116,8 @@ class Imports:
 
     def _saving(self, cached: int, donor: Donor, now: float) -> float:
         """Seconds gained by reading what the donor has instead of computing it. A link is fast until it is measured."""
-        route = self._routes.get(donor.address)
-        pace = route.seconds_per_byte if route and now - route.time < _ROUTE_SECONDS else 0.0
+        last_read = self._last_reads.get(donor.address)
+        pace = last_read.seconds_per_byte if last_read and now - last_read.time < _LAST_READ_SECONDS else 0.0
         layout = self._link.scheduler.cache.layout
         lacking = layout.blocks_for(max(donor.tokens - cached, 0))
         blocks = sum(min(len(layout.live_blocks(group, donor.tokens)), lacking) for group in range(len(layout.groups)))
@@ -127,6 +127,6 @@ class Imports:
 
     def _is_instant(self, source: str) -> bool:
         """CUDA IPC moves a step's KV in less time than the source would lose by reporting its layers."""
-        endpoint, route = self._link.endpoint, self._routes.get(source)
-        transport = route.transport if route else next(iter(endpoint.transports))
+        endpoint, last_read = self._link.endpoint, self._last_reads.get(source)
+        transport = last_read.transport if last_read else next(iter(endpoint.transports))
         return transport == "cuda-ipc" and not endpoint.options.max_rate

@@ -12,7 +12,7 @@ from batonserve.decode.shedding import Shedding
 from batonserve.engine.core import Engine
 from batonserve.engine.sequence import GeneratingSequence, State
 from batonserve.errors import BatonError
-from batonserve.messages import Ahead, Opening, Output, Outputs, Recall, Recalled, Refused, Resume
+from batonserve.messages import Ahead, Output, Outputs, PromptReport, Recall, Recalled, Refused, Resume
 
 
 class DecodeRole:
@@ -97,11 +97,11 @@ class DecodeRole:
         by_ingress: dict[str, list[Output]] = defaultdict(list)
         for output in outputs:
             ingress, sequence = self._requests[output.attempt]
-            if output.opening:
-                spent = output.opening.spent = sequence.stats.spent
+            if output.prompt_report:
+                spent = output.prompt_report.spent = sequence.stats.spent
                 spent.prefill = max(now - sequence.stats.arrived - spent.queue - spent.transfer, 0)
-            if output.opening and output.opening.prompt:
-                self._post_in_pieces(ingress, output, output.opening)
+            if output.prompt_report and output.prompt_report.prompt:
+                self._post_in_pieces(ingress, output, output.prompt_report)
             else:
                 by_ingress[ingress].append(output)
             if output.finish:
@@ -109,12 +109,12 @@ class DecodeRole:
         for ingress, batch in by_ingress.items():
             self._link.post(ingress, Outputs(batch))
 
-    def _post_in_pieces(self, ingress: str, output: Output, opening: Opening) -> None:
-        *ahead, last = opening.prompt
+    def _post_in_pieces(self, ingress: str, output: Output, prompt_report: PromptReport) -> None:
+        *ahead, last = prompt_report.prompt
         for index, piece in enumerate(ahead):
             self._link.post(ingress, Ahead(output.attempt, index, piece))
-        opening.prompt = [last]
-        opening.pieces_ahead = len(ahead)
+        prompt_report.prompt = [last]
+        prompt_report.pieces_ahead = len(ahead)
         self._link.post(ingress, Outputs([output]))
 
     def _start(self, ingress: str, message: Resume, prepare: Callable[[], GeneratingSequence], now: float) -> None:

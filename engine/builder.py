@@ -1,4 +1,4 @@
-"""Builds an engine from a plan."""
+"""Builds an engine from its config."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from batonserve.engine.cache.keys import root_key
 from batonserve.engine.cache.manager import KVCacheManager
 from batonserve.engine.cache.swap import SwapSpace
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.engine.core import Engine, fingerprint_digest
-from batonserve.engine.inputs.input_manager import Supplier
+from batonserve.engine.inputs.input_manager import InputManager
 from batonserve.engine.open_weights import OpenWeights, open_first_weights
 from batonserve.engine.rank import Rank
-from batonserve.engine.rank_group import Crew
+from batonserve.engine.rank_group import RankGroup
 from batonserve.engine.sampling.grammars import Grammars
 from batonserve.engine.scheduler import Scheduler, whole_reach
 from batonserve.engine.speculation.draft_model import DraftModel
@@ -25,15 +25,15 @@ from batonserve.kernels.tensor import Tensor
 from batonserve.messages import PoolLayout
 
 
-def load_kernels(plan: Plan, backend: Backend | None = None) -> Kernels:
-    backend = backend or backend_class(plan.settings.backend)(plan.device)
-    if plan.gpus:
+def load_kernels(engine_config: EngineConfig, backend: Backend | None = None) -> Kernels:
+    backend = backend or backend_class(engine_config.settings.backend)(engine_config.device)
+    if engine_config.gpus:
         from batonserve.kernels.gpu.kernel_set import TritonKernels
 
-        return TritonKernels(backend, plan.dimensions)
+        return TritonKernels(backend, engine_config.dimensions)
     from batonserve.kernels.cpu.kernel_set import CpuKernels
 
-    return CpuKernels(backend, plan.dimensions, plan.settings.cpu_threads)
+    return CpuKernels(backend, engine_config.dimensions, engine_config.settings.cpu_threads)
 
 
 @dataclass(frozen=True)
@@ -45,22 +45,24 @@ class OpenModel:
     draft: "OpenModel | None"
 
 
-def open_model(plan: Plan, kernels: Kernels | None = None) -> OpenModel:
-    kernels = kernels or load_kernels(plan)
-    weights = open_first_weights(plan, kernels)
-    if plan.draft and not plan.shard.rank:
-        return OpenModel(kernels, weights, open_model(plan.draft, load_kernels(plan.draft, kernels.backend)))
+def open_model(engine_config: EngineConfig, kernels: Kernels | None = None) -> OpenModel:
+    kernels = kernels or load_kernels(engine_config)
+    weights = open_first_weights(engine_config, kernels)
+    if engine_config.draft and not engine_config.shard.rank:
+        return OpenModel(
+            kernels, weights, open_model(engine_config.draft, load_kernels(engine_config.draft, kernels.backend))
+        )
     return OpenModel(kernels, weights, None)
 
 
 def build_engine(
-    plan: Plan,
+    engine_config: EngineConfig,
     kernels: Kernels | None = None,
     allocate: Callable[[PoolLayout], Tensor] | None = None,
     card_share: float = 1.0,
     pipelined: bool | None = None,
     report: Callable[[str], None] = lambda _: None,
-    crew: Crew | None = None,
+    rank_group: RankGroup | None = None,
     opened: OpenModel | None = None,
     wake: Callable[[], None] = lambda: None,
 ) -> Engine:
@@ -69,37 +71,53 @@ def build_engine(
     A `pipelined` engine pads its steps and overlaps them, which pays on a GPU only.
     `wake` is called from any thread when work that the engine waits for has ended.
     """
-    opened = opened or open_model(plan, kernels)
+    opened = opened or open_model(engine_config, kernels)
     kernels = opened.kernels
-    dimensions = plan.dimensions
-    pipelined = bool(plan.gpus) if pipelined is None else pipelined
+    dimensions = engine_config.dimensions
+    pipelined = bool(engine_config.gpus) if pipelined is None else pipelined
     draft_rank = None
-    if plan.draft and opened.draft:  # first, for the cache takes the memory that is left
+    if engine_config.draft and opened.draft:  # first, for the cache takes the memory that is left
         draft = opened.draft
-        draft_rank = Rank(plan.draft, draft.kernels, Crew(), None, card_share, pipelined, report, draft.weights)
-    rank = Rank(plan, kernels, crew or Crew(), allocate, card_share, pipelined, report, opened.weights)
+        draft_rank = Rank(
+            engine_config.draft, draft.kernels, RankGroup(), None, card_share, pipelined, report, draft.weights
+        )
+    rank = Rank(
+        engine_config, kernels, rank_group or RankGroup(), allocate, card_share, pipelined, report, opened.weights
+    )
 
     fingerprint = rank.fingerprint()
-    root = root_key(fingerprint_digest(fingerprint)) if plan.settings.enable_prefix_caching else None
+    root = root_key(fingerprint_digest(fingerprint)) if engine_config.settings.enable_prefix_caching else None
     cache = KVCacheManager(rank.cache_layout, rank.memory.blocks, root, rank.memory.swap_slots)
     swap = SwapSpace(cache, rank.swap, wake) if rank.memory.swap_slots else None
-    supplier = Supplier(plan, rank, kernels.backend, wake) if rank.runner.model.row_metadata else None
-    scheduler = Scheduler(cache, dimensions.max_rows, dimensions.max_seqs, supplier.reach if supplier else whole_reach)
-    speculator = _speculator(plan, scheduler, rank, draft_rank, kernels)
-    return Engine(scheduler, rank, kernels, fingerprint, Grammars(plan.source), pipelined, swap, speculator, supplier)
+    input_manager = InputManager(engine_config, rank, kernels.backend, wake) if rank.runner.model.row_metadata else None
+    scheduler = Scheduler(
+        cache, dimensions.max_rows, dimensions.max_seqs, input_manager.reach if input_manager else whole_reach
+    )
+    speculator = _speculator(engine_config, scheduler, rank, draft_rank, kernels)
+    return Engine(
+        scheduler,
+        rank,
+        kernels,
+        fingerprint,
+        Grammars(engine_config.source),
+        pipelined,
+        swap,
+        speculator,
+        input_manager,
+    )
 
 
 def _speculator(
-    plan: Plan, scheduler: Scheduler, rank: Rank, draft_rank: Rank | None, kernels: Kernels
+    engine_config: EngineConfig, scheduler: Scheduler, rank: Rank, draft_rank: Rank | None, kernels: Kernels
 ) -> Speculator | None:
-    config = plan.settings.speculative_config
+    config = engine_config.settings.speculative_config
     if not config:
         return None
     most = config.num_speculative_tokens
     drafter: Drafter
-    if plan.draft and draft_rank:
-        drafter = DraftModel(draft_rank, plan.draft.dimensions, plan.dimensions.vocabulary, most)
-    elif plan.predicts:
+    if engine_config.draft and draft_rank:
+        drafter = DraftModel(draft_rank, engine_config.draft.dimensions, engine_config.dimensions.vocabulary, most)
+    elif engine_config.predicts:
         drafter = PredictingHead(rank, kernels)
     else:
         drafter = Ngrams(config.prompt_lookup_min, config.prompt_lookup_max)

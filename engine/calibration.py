@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from batonserve.engine.builder import build_engine, load_kernels
-from batonserve.engine.config import Plan, check_experts, make_plan
+from batonserve.engine.config import EngineConfig, check_experts, make_engine_config
 from batonserve.engine.teacher_forcing import WINDOW, read_logits, read_windows
 from batonserve.errors import BatonError
 from batonserve.kernels.experts import Groups
@@ -67,32 +67,34 @@ def quantize_model(
         raise BatonError(f"{name} needs --text, a file that is like what the model will read.")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise BatonError(f"{output} exists, and is not an empty folder.")
-    plan = make_plan(settings.model_copy(update={"quantization": None, "enable_prefix_caching": False}))
-    if plan.source.config.quantized:
-        raise BatonError(f"{settings.model} is already quantised, as {plan.source.config.quantized.format}.")
-    check_experts(name, plan.source.config)
-    windows = read_windows(text, plan, tokens) if text else [[0, 0]]
+    engine_config = make_engine_config(
+        settings.model_copy(update={"quantization": None, "enable_prefix_caching": False})
+    )
+    if engine_config.source.config.quantized:
+        raise BatonError(f"{settings.model} is already quantised, as {engine_config.source.config.quantized.format}.")
+    check_experts(name, engine_config.source.config)
+    windows = read_windows(text, engine_config, tokens) if text else [[0, 0]]
     say(f"Reading {sum(map(len, windows))} tokens" if text else "Loading the model")
-    products = _watch(plan, windows)
+    products = _watch(engine_config, windows)
     say(f"Writing {output}")
-    write_checkpoint(plan.source, settings.checkpoint_layout, name, products, bool(text), output)
+    write_checkpoint(engine_config.source, settings.checkpoint_layout, name, products, bool(text), output)
 
 
-def short_context(plan: Plan) -> Plan:
+def short_context(engine_config: EngineConfig) -> EngineConfig:
     """With a cache for one window, and no more."""
-    length = min(WINDOW + 1, plan.dimensions.max_length)
-    blocks = {"num_gpu_blocks_override": -(-length // plan.dimensions.block_size)}
-    dimensions = replace(plan.dimensions, max_length=length)
-    return replace(plan, settings=plan.settings.model_copy(update=blocks), dimensions=dimensions)
+    length = min(WINDOW + 1, engine_config.dimensions.max_length)
+    blocks = {"num_gpu_blocks_override": -(-length // engine_config.dimensions.block_size)}
+    dimensions = replace(engine_config.dimensions, max_length=length)
+    return replace(engine_config, settings=engine_config.settings.model_copy(update=blocks), dimensions=dimensions)
 
 
-def _watch(plan: Plan, windows: list[list[int]]) -> Products:
-    plan = short_context(plan)
-    kernels: Any = _Watching(load_kernels(plan))
-    engine = build_engine(plan, kernels, pipelined=False)
+def _watch(engine_config: EngineConfig, windows: list[list[int]]) -> Products:
+    engine_config = short_context(engine_config)
+    kernels: Any = _Watching(load_kernels(engine_config))
+    engine = build_engine(engine_config, kernels, pipelined=False)
     for window in windows:
         for logits in read_logits(engine, window):
             if not np.isfinite(convert(logits, "float32")).all():
-                raise BatonError(f"The model's logits are not finite in {plan.dtype}. Try another --dtype.")
+                raise BatonError(f"The model's logits are not finite in {engine_config.dtype}. Try another --dtype.")
     products: Products = kernels.products
     return products

@@ -1,4 +1,4 @@
-"""Turns settings that say "auto" into a definite plan, which every worker of a cluster is given."""
+"""Turns settings that say "auto" into a definite `EngineConfig`, which every worker of a cluster is given."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -29,7 +29,7 @@ _DRAFT_TOKENS = 2**15
 
 
 @dataclass(frozen=True)
-class Plan:
+class EngineConfig:
     settings: Settings
     source: ModelSource
     gpus: int
@@ -37,8 +37,8 @@ class Plan:
     dimensions: Dimensions
     rank: int = 0
     ranks: int = 1
-    draft: "Plan | None" = None
-    """Of the draft model, which a gang's first rank has whole."""
+    draft: "EngineConfig | None" = None
+    """Of the draft model, which a parallel group's first rank has whole."""
     adapters: dict[str, Adapter] = field(default_factory=dict)
     """Those that the settings name."""
     start_digest: str | None = None
@@ -46,11 +46,11 @@ class Plan:
     chosen_weights: Reload = field(default_factory=Reload)
     """An operator's, which a rank loads in their place."""
 
-    def for_rank(self, home: Role, rank: int) -> "Plan":
-        """With the heads that this rank of a gang has."""
-        plan, config = replace(self, rank=rank, ranks=self.settings.ranks(home)), self.source.config
-        heads, kv_heads = (len(plan.shard.heads(count)) for count in (config.heads, config.kv_heads))
-        return replace(plan, dimensions=replace(self.dimensions, heads=heads, kv_heads=kv_heads))
+    def for_rank(self, home: Role, rank: int) -> "EngineConfig":
+        """With the heads that this rank of a parallel group has."""
+        engine_config, config = replace(self, rank=rank, ranks=self.settings.ranks(home)), self.source.config
+        heads, kv_heads = (len(engine_config.shard.heads(count)) for count in (config.heads, config.kv_heads))
+        return replace(engine_config, dimensions=replace(self.dimensions, heads=heads, kv_heads=kv_heads))
 
     @property
     def shard(self) -> Shard:
@@ -63,7 +63,7 @@ class Plan:
 
     @property
     def grain(self) -> Grain:
-        """Gangs of one size move each rank's block whole. Between sizes, K and V move apart, in groups of heads."""
+        """Workers of one size move each rank's block whole. Between sizes, K and V move apart, in groups of heads."""
         settings = self.settings
         sizes = {settings.prefill_tensor_parallel_size or settings.tensor_parallel_size, settings.tensor_parallel_size}
         return Grain(1, *sizes) if len(sizes) == 1 else Grain(2, min(math.lcm(*sizes), self.source.config.kv_heads))
@@ -140,7 +140,7 @@ class Plan:
             )
 
 
-def make_plan(settings: Settings, gpus: int | None = None, weights: bool = True) -> Plan:
+def make_engine_config(settings: Settings, gpus: int | None = None, weights: bool = True) -> EngineConfig:
     """A process that runs no engine is told the workers' `gpus`, and need not download the `weights`."""
     source = find_model(settings.model, settings.load_format == "dummy", weights, settings.revision)
     config = source.config
@@ -166,20 +166,22 @@ def make_plan(settings: Settings, gpus: int | None = None, weights: bool = True)
         max_length=settings.max_model_len or config.max_length,
         kv_codes=_KV_CODES.get(settings.kv_cache_dtype),
     )
-    plan = Plan(settings, source, gpus, dimensions, adapters=_find_adapters(settings, config))
+    engine_config = EngineConfig(settings, source, gpus, dimensions, adapters=_find_adapters(settings, config))
     if weights:
-        plan.check_host()
+        engine_config.check_host()
     for ranks in {settings.ranks("prefill"), settings.ranks("decode")}:
-        _check_gang(plan, ranks)
+        _check_parallelism(engine_config, ranks)
     if settings.enable_return_routed_experts and RowInput.MODALITY in config.row_inputs:
         raise BatonError("--enable-return-routed-experts does not take a model with separate experts for images.")
-    plan = replace(plan, dimensions=replace(dimensions, cache_groups=len(plan.cache_layout.groups)))
-    if plan.blocks_override:
-        plan.check_pool(plan.blocks_override, "--num-gpu-blocks-override")
-    _check_quantization(plan)
-    _check_speculation(plan)
+    engine_config = replace(
+        engine_config, dimensions=replace(dimensions, cache_groups=len(engine_config.cache_layout.groups))
+    )
+    if engine_config.blocks_override:
+        engine_config.check_pool(engine_config.blocks_override, "--num-gpu-blocks-override")
+    _check_quantization(engine_config)
+    _check_speculation(engine_config)
     draft = settings.speculative_config and settings.speculative_config.model
-    return replace(plan, draft=_plan_draft(plan, draft, weights)) if draft else plan
+    return replace(engine_config, draft=_draft_config(engine_config, draft, weights)) if draft else engine_config
 
 
 def _find_adapters(settings: Settings, config: ModelConfig) -> dict[str, Adapter]:
@@ -189,8 +191,8 @@ def _find_adapters(settings: Settings, config: ModelConfig) -> dict[str, Adapter
     return {name: identify(source, config, settings.max_lora_rank) for name, source in named.items()}
 
 
-def _check_quantization(plan: Plan) -> None:
-    settings, config = plan.settings, plan.source.config
+def _check_quantization(engine_config: EngineConfig) -> None:
+    settings, config = engine_config.settings, engine_config.source.config
     asked, stored, dummy = settings.quantization, config.quantized, settings.load_format == "dummy"
     if stored and dummy:
         raise BatonError("Dummy weights cannot stand in for a quantised checkpoint. Use a shape and --quantization.")
@@ -198,9 +200,9 @@ def _check_quantization(plan: Plan) -> None:
         raise BatonError(f"The checkpoint is already quantised, as {stored.format}. Leave --quantization out.")
     if asked and not stored:
         check_experts(asked, config)
-    if plan.format and plan.format.calibrated and not dummy:
+    if engine_config.format and engine_config.format.calibrated and not dummy:
         raise BatonError(f"{asked} needs calibration. Make a checkpoint with `baton quantize`, and serve that.")
-    if plan.dimensions.kv_codes and config.head_size % 4:
+    if engine_config.dimensions.kv_codes and config.head_size % 4:
         raise BatonError(f"--kv-cache-dtype needs a head size that 4 divides, not {config.head_size}.")
 
 
@@ -209,24 +211,24 @@ def check_experts(format: str, config: ModelConfig) -> None:
         raise BatonError(f"{format} is a format for experts, and this model has none.")
 
 
-def _check_speculation(plan: Plan) -> None:
-    settings = plan.settings
-    if settings.speculative_config and plan.dimensions.max_seqs < 2:
+def _check_speculation(engine_config: EngineConfig) -> None:
+    settings = engine_config.settings
+    if settings.speculative_config and engine_config.dimensions.max_seqs < 2:
         raise BatonError("A drafted token takes a sequence's seat, so speculation needs --max-num-seqs of 2 or more.")
-    if plan.predicts and not plan.source.config.predicts:
+    if engine_config.predicts and not engine_config.source.config.predicts:
         raise BatonError("The method mtp needs an ERNIE-4.5 model whose config.json has num_nextn_predict_layers.")
-    if plan.predicts and max(settings.ranks("prefill"), settings.ranks("decode")) > 1:
+    if engine_config.predicts and max(settings.ranks("prefill"), settings.ranks("decode")) > 1:
         raise BatonError("The method mtp does not run on several ranks. ngram and draft do.")
 
 
-def _plan_draft(plan: Plan, model: str, weights: bool) -> Plan:
+def _draft_config(engine_config: EngineConfig, model: str, weights: bool) -> EngineConfig:
     """Its steps are small, so that catching up on a prompt holds no stream up for long."""
-    settings, dimensions = plan.settings, plan.dimensions
+    settings, dimensions = engine_config.settings, engine_config.dimensions
     revision = ""
     if not (model.startswith(("/", ".", "~")) or Path(model).exists()):
         model, _, revision = model.partition("@")
     source = find_model(model, settings.load_format == "dummy", weights=False, revision=revision or None)
-    if token := differing_token(plan.source, source):
+    if token := differing_token(engine_config.source, source):
         raise BatonError(f"The draft model {model} has another tokenizer: {token!r} is not the same token in both.")
     length = min(dimensions.max_length, source.config.max_length)
     shared = settings.model_dump(include={"load_format", "seed", "device", "backend", "enforce_eager", "cpu_threads"})
@@ -242,15 +244,15 @@ def _plan_draft(plan: Plan, model: str, weights: bool) -> Plan:
         num_gpu_blocks_override=settings.num_gpu_blocks_override
         or -(-max(length, _DRAFT_TOKENS) // dimensions.block_size),
     )
-    return make_plan(own, plan.gpus, weights)
+    return make_engine_config(own, engine_config.gpus, weights)
 
 
-def _check_gang(plan: Plan, ranks: int) -> None:
-    config, size = plan.source.config, ranks // plan.settings.data_parallel_size
+def _check_parallelism(engine_config: EngineConfig, ranks: int) -> None:
+    config, size = engine_config.source.config, ranks // engine_config.settings.data_parallel_size
     if config.heads % size or config.hidden % size or (config.kv_heads % size and size % config.kv_heads):
         raise BatonError(
             f"{size} ranks cannot share {config.heads} heads, {config.kv_heads} KV heads and a hidden size of "
             f"{config.hidden} evenly. Choose another tensor-parallel size."
         )
-    if plan.settings.enable_expert_parallel and (not config.experts or config.experts.count < ranks):
+    if engine_config.settings.enable_expert_parallel and (not config.experts or config.experts.count < ranks):
         raise BatonError("--enable-expert-parallel needs a model with at least one expert for each rank.")

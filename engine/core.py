@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from batonserve.engine.cache.keys import root_key
 from batonserve.engine.cache.swap import SwapSpace
-from batonserve.engine.inputs.input_manager import Supplier
+from batonserve.engine.inputs.input_manager import InputManager
 from batonserve.engine.model_runner import Flight
 from batonserve.engine.output_processor import OutputProcessor
 from batonserve.engine.rank import Rank
 from batonserve.engine.sampling.grammars import Grammars
-from batonserve.engine.sampling.logits_processors import Steering
+from batonserve.engine.sampling.logits_processors import LogitsProcessors
 from batonserve.engine.sampling.sampler_state import Sampling
 from batonserve.engine.scheduler import Drafts, Scheduler
 from batonserve.engine.sequence import GeneratingSequence, Sequence
@@ -64,7 +64,7 @@ class Engine:
         overlap: bool,
         swap: SwapSpace | None = None,
         speculator: Speculator | None = None,
-        supplier: Supplier | None = None,
+        input_manager: InputManager | None = None,
     ) -> None:
         """`fingerprint` is the model's: its config, its weights and their types."""
         self.scheduler = scheduler
@@ -76,7 +76,7 @@ class Engine:
         self.grammars = grammars
         self.swap = swap
         self.speculator = speculator
-        self.supplier = supplier
+        self.input_manager = input_manager
         self.activity = Activity.STALLED
         self.steps = 0
         self._outputs = OutputProcessor(scheduler, rank.routes)
@@ -90,14 +90,14 @@ class Engine:
             raise RequestError("the record lacks seed or max_tokens")
         if objection := self.objection(record.tokens, record.prompt_length + params.max_tokens, record):
             raise RequestError(objection)
-        sampling = Sampling.of(record, Steering.of(record, self.grammars))
+        sampling = Sampling.of(record, LogitsProcessors.of(record, self.grammars))
         return GeneratingSequence.of(id, record, sampling)
 
     def adopt(self, fingerprint: dict[str, str]) -> None:
         """After the rank has loaded other weights, for which no cached KV is of use."""
         self.fingerprint = fingerprint
-        if self.supplier and self.supplier.features:
-            self.supplier.features.forget()
+        if self.input_manager and self.input_manager.features:
+            self.input_manager.features.forget()
         self.cache.forget(root_key(fingerprint_digest(fingerprint)))
 
     def objection(self, tokens: list[int], limit: int, asked: Record | Prefill) -> str | None:
@@ -107,9 +107,9 @@ class Engine:
             return f"{len(tokens)} tokens cannot grow to {limit} in a context of {dimensions.max_length}"
         if not 0 <= min(tokens) <= max(tokens) < dimensions.vocabulary:
             return f"a token id is outside the vocabulary of {dimensions.vocabulary}"
-        if asked.adapter and not (self.supplier and self.supplier.adapters):
+        if asked.adapter and not (self.input_manager and self.input_manager.adapters):
             return "the worker was started without --enable-lora"
-        if asked.images and not (self.supplier and self.supplier.features):
+        if asked.images and not (self.input_manager and self.input_manager.features):
             return "the worker's model takes no images"
         return None
 
@@ -121,11 +121,11 @@ class Engine:
         step = self.scheduler.schedule(drafts, context.now, context.await_room)
         restored = self._advance_swap()
         launched = self._launch(step, context) if step else None
-        supplied = self.supplier.advance() if self.supplier else False
+        inputs_ready = self.input_manager.advance() if self.input_manager else False
 
         outputs += self._land(context)
         if launched:
-            self.runner.steer(launched)  # masks are computed while the device runs the step's layers
+            self.runner.process_logits(launched)  # masks are computed while the device runs the step's layers
             self._flight = launched
             if launched.step.guesses or not self._overlap:
                 outputs += self._land(context)
@@ -133,12 +133,12 @@ class Engine:
         if launched or self.steps > steps_before:
             self.activity = Activity.STEPPING
         else:
-            self.activity = Activity.PREPARING if restored or supplied else Activity.STALLED
+            self.activity = Activity.PREPARING if restored or inputs_ready else Activity.STALLED
         return outputs
 
     def take_failures(self) -> dict[Sequence, str]:
         """The sequences whose adapter or images cannot be had, with the cause. Their owners must end them."""
-        return self.supplier.take_failures() if self.supplier else {}
+        return self.input_manager.take_failures() if self.input_manager else {}
 
     def run(self, sequences: list[GeneratingSequence]) -> Generator[Output, None, None]:
         """Generate until nothing is left. Closing the iterator early ends the sequences."""
@@ -159,15 +159,15 @@ class Engine:
         """Drafting needs the last token, so the step in flight is read first. Gives its outputs too."""
         if not self.speculator:
             return [], {}
-        wanted = self.speculator.plan(rested=self.activity is Activity.STALLED)
+        wanted = self.speculator.draft_lengths(rested=self.activity is Activity.STALLED)
         if not wanted:
             return [], {}
         outputs = self._land(context)
         return outputs, self.speculator.draft(wanted)
 
     def _launch(self, step: Step, context: StepContext) -> Flight:
-        if self.supplier:
-            self.supplier.mark(step)
+        if self.input_manager:
+            self.input_manager.write_row_metadata(step)
         after_draws = self.speculator.drafter.follow if self.speculator else None
         return self.runner.launch(step, None if self._overlap else context.on_stored, after_draws)
 
@@ -200,4 +200,4 @@ class Engine:
 
     def _await_thread(self) -> bool:
         """Wait for a copy or a file. False if none is awaited."""
-        return any(part.wait() for part in (self.swap, self.supplier) if part)
+        return any(part.wait() for part in (self.swap, self.input_manager) if part)

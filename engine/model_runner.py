@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from batonserve.engine.cache.layout import CacheLayout
-from batonserve.engine.rank_group import Crew
-from batonserve.engine.sampling.logits_editor import Editor
+from batonserve.engine.rank_group import RankGroup
+from batonserve.engine.sampling.logits_editor import LogitsEditor
 from batonserve.engine.sequence import GeneratingSequence, KVSequence
 from batonserve.engine.step import Step
 from batonserve.kernels.backend import Event
@@ -43,24 +43,24 @@ class _Staging(NamedTuple):
 
 @dataclass(slots=True)
 class Flight:
-    """A step that the device has been given. One with steered rows stops at its logits, until `Runner.steer`."""
+    """A step that the device has been given. With logits processors it stops at its logits, until `process_logits`."""
 
     step: Step
     size: StepSize
     results: Tensor
     """A row for each draw, then one for each score, then padding."""
-    steered: list[tuple[int, GeneratingSequence]] = field(default_factory=list)
+    processed: list[tuple[int, GeneratingSequence]] = field(default_factory=list)
     """By their places among the drawing."""
     after_draws: AfterDraws | None = None
     progress: list[tuple[int, Event]] = field(default_factory=list)
     """Once an event has passed, this many of the pool's levels have their KV."""
     done: Event | None = None
     grammar_errors: dict[int, str] = field(default_factory=dict)
-    steered_results: Tensor | None = None
-    """The draws from the edited logits, in the order of `steered`, if Mirostat needs them."""
+    processed_results: Tensor | None = None
+    """The draws from the edited logits, in the order of `processed`, if Mirostat needs them."""
 
     def wait(self) -> np.ndarray:
-        assert self.done, "a step is steered before it is waited for"
+        assert self.done, "a step's logits are processed before it is waited for"
         self.done.synchronize()
         return self.results.array
 
@@ -71,12 +71,12 @@ def padded_sizes(least: int, most: int) -> list[int]:
     return [*(size for size in sizes if least <= size < most), most]
 
 
-class Runner:
+class ModelRunner:
     """It is warmed up before there is a cache, since the cache takes the memory that is left then."""
 
-    def __init__(self, model: Decoder, kernels: Kernels, padded: bool, crew: Crew | None = None) -> None:
+    def __init__(self, model: Decoder, kernels: Kernels, padded: bool, rank_group: RankGroup | None = None) -> None:
         self.model = model
-        self._crew = crew or Crew()
+        self._rank_group = rank_group or RankGroup()
         self._kernels = kernels
         self._backend = backend = kernels.backend
         self._layout = layout = kernels.layout
@@ -84,7 +84,7 @@ class Runner:
         self._mixed_sizes = padded_sizes(16, layout.max_rows) if padded else []
         self._words = backend.zeros((layout.words,), "int32")
         self._results = backend.zeros((2 * layout.max_seqs, RESULT_WORDS), "int32")  # the editor's rows come second
-        self._editor = Editor(kernels, self._results[layout.max_seqs :])
+        self._editor = LogitsEditor(kernels, self._results[layout.max_seqs :])
         # Two steps can be in flight, and each has host buffers of its own.
         self._staging = [
             _Staging(backend.pinned(self._words.shape, "int32"), backend.pinned(self._results.shape, "int32"))
@@ -133,27 +133,29 @@ class Runner:
         self._staging.reverse()
         words, results = self._staging[0]
         size = self._size(len(step.tokens), step.counts[-1] > 1)
-        steered = [(place, row.sequence) for place, row in enumerate(step.drawing) if row.sequence.sampling.steering]
-        steered.sort(key=lambda pair: not pair[1].sampling.shaper)  # as the editor wants them
-        used, draws = self._pack(words.array, step, size, steered)
-        flight = Flight(step, size, results[:draws], steered, after_draws)
+        processed = [
+            (place, row.sequence) for place, row in enumerate(step.drawing) if row.sequence.sampling.processors
+        ]
+        processed.sort(key=lambda pair: not pair[1].sampling.filters)  # as the logits editor wants them
+        used, draws = self._pack(words.array, step, size, processed)
+        flight = Flight(step, size, results[:draws], processed, after_draws)
 
-        self._crew.announce(words.array[:used], size.rows, size.mixed, draws)
+        self._rank_group.announce(words.array[:used], size.rows, size.mixed, draws)
         reporting = functools.partial(self._report, flight, on_stored) if self._is_read_by_layers(step) else None
         self._run(words[:used], size, draws, reporting)
-        if not steered:
+        if not processed:
             self._finish(flight)
         return flight
 
-    def steer(self, flight: Flight) -> None:
+    def process_logits(self, flight: Flight) -> None:
         """Queue the rest of the step last launched. The tokens of the step before must be known by now."""
-        if not flight.steered:
+        if not flight.processed:
             return
-        flight.grammar_errors = self._editor.draw(self.model.logits, flight.steered, flight.step.guesses)
-        if any(sequence.sampling.mirostat for _, sequence in flight.steered):
-            rows = slice(self._layout.max_seqs, self._layout.max_seqs + len(flight.steered))
-            flight.steered_results = self._staging[0].results[rows]
-            self._backend.copy(flight.steered_results, self._results[rows])
+        flight.grammar_errors = self._editor.draw(self.model.logits, flight.processed, flight.step.guesses)
+        if any(sequence.sampling.mirostat for _, sequence in flight.processed):
+            rows = slice(self._layout.max_seqs, self._layout.max_seqs + len(flight.processed))
+            flight.processed_results = self._staging[0].results[rows]
+            self._backend.copy(flight.processed_results, self._results[rows])
         self._finish(flight)
 
     def follow(self, words: np.ndarray, size: StepSize, draws: int) -> None:
@@ -174,11 +176,11 @@ class Runner:
         self._backend.record().synchronize()
 
     def _size(self, rows: int, mixed: bool) -> StepSize:
-        rows, mixed = self._crew.agree(rows, mixed)
+        rows, mixed = self._rank_group.agree(rows, mixed)
         return StepSize(_pad(rows, self._mixed_sizes if mixed else self._decode_sizes), mixed)
 
     def _pack(
-        self, words: np.ndarray, step: Step, size: StepSize, steered: list[tuple[int, GeneratingSequence]]
+        self, words: np.ndarray, step: Step, size: StepSize, processed: list[tuple[int, GeneratingSequence]]
     ) -> tuple[int, int]:
         """Gives the words used, and the padded count of rows whose logits are wanted."""
         starts = np.array(step.starts)
@@ -190,7 +192,7 @@ class Runner:
             return used, 0
 
         options = [row.sequence.sampling.draw for row in step.drawing]
-        for index, (place, sequence) in enumerate(steered):  # the editor draws, and this row scores its token
+        for index, (place, sequence) in enumerate(processed):  # the logits editor draws, and this row scores its token
             options[place] = pack_given(-1 - self._layout.max_seqs - index, sequence.sampling.logprobs)
         for sequence, _, position in step.scoring:
             options.append(pack_given(1 + sequence.tokens[position + 1], sequence.scores.alternatives))
@@ -212,8 +214,8 @@ class Runner:
 
     def _run(self, words: Tensor, size: StepSize, draws: int, on_layer: Callable[[int], None] | None = None) -> None:
         self._backend.copy(self._words[: len(words)], words)
-        if self._decode_sizes and self._crew.group and self.model.ranks.shard.size > 1:
-            self._crew.group.broadcast(self._results[: self._layout.max_seqs], 0)  # only the first rank draws
+        if self._decode_sizes and self._rank_group.group and self.model.ranks.shard.size > 1:
+            self._rank_group.group.broadcast(self._results[: self._layout.max_seqs], 0)  # only the first rank draws
         if on_layer:
             self._trunk(size, on_layer)
         elif self._trunks:

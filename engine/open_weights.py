@@ -6,7 +6,7 @@ It takes no memory of the device and waits for no other rank, so a process that 
 from dataclasses import dataclass
 from pathlib import Path
 
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError
 from batonserve.kernels.interface import Kernels
 from batonserve.messages import differing_fields
@@ -39,18 +39,18 @@ class OpenWeights:
             raise BatonError(f"{changed[0]} changed while it was being loaded. Load it again once it is whole.")
 
 
-def open_first_weights(plan: Plan, kernels: Kernels) -> OpenWeights:
+def open_first_weights(engine_config: EngineConfig, kernels: Kernels) -> OpenWeights:
     """Those that a rank starts with."""
-    first = plan.chosen_weights.for_start(plan.start_digest)
-    return open_weights(plan, kernels, first.folder, first.digest)
+    first = engine_config.chosen_weights.for_start(engine_config.start_digest)
+    return open_weights(engine_config, kernels, first.folder, first.digest)
 
 
-def open_weights(plan: Plan, kernels: Kernels, folder: str | None, digest: str | None) -> OpenWeights:
+def open_weights(engine_config: EngineConfig, kernels: Kernels, folder: str | None, digest: str | None) -> OpenWeights:
     """No `folder` stands for the weights of the start. They must have the `digest`, if there is one."""
-    settings = plan.settings
-    source = plan.source
+    settings = engine_config.settings
+    source = engine_config.source
     if folder is None and (settings.load_format == "dummy" or not source.folder):
-        return OpenWeights(DummyWeights(kernels, settings.seed, plan.format), None, {})
+        return OpenWeights(DummyWeights(kernels, settings.seed, engine_config.format), None, {})
     if folder and source.config.quantized:
         raise BatonError("A quantised checkpoint's weights cannot be replaced in place. Start new workers.")
 
@@ -61,7 +61,7 @@ def open_weights(plan: Plan, kernels: Kernels, folder: str | None, digest: str |
         raise BatonError(f"The config in {place} differs from that of the model that is served in {differing}.")
     stamps = {file: _stamp(file) for file in _weight_files(path)}
     layout = settings.checkpoint_layout
-    weights = CheckpointWeights(kernels, path, config if folder else source.config, layout, plan.format)
+    weights = CheckpointWeights(kernels, path, config if folder else source.config, layout, engine_config.format)
     found = weights.fingerprint
     if digest and found != digest:
         meant = "were checked when the folder was chosen" if folder else "the cluster started with"

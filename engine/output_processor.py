@@ -10,7 +10,7 @@ from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import GeneratingSequence, State
 from batonserve.engine.step import Step
 from batonserve.kernels import draws
-from batonserve.messages import Failure, Opening, Output
+from batonserve.messages import Failure, Output, PromptReport
 from batonserve.models.routes import RouteReader
 
 NOT_FINITE = Failure(
@@ -100,15 +100,15 @@ def _add_reports(output: Output, sequence: GeneratingSequence, result: np.ndarra
     if output.position == sequence.prompt_length:
         prompt_routes = b"" if routes is None else routes[:-1].tobytes()
         pieces = prompt_pieces(sequence.scores.packed, prompt_routes, sequence.prompt_length - 1)
-        output.opening = Opening(sequence.stats.cached_tokens or 0, pieces)
+        output.prompt_report = PromptReport(sequence.stats.cached_tokens or 0, pieces)
         sequence.scores.packed.clear()
 
 
 def _learn_mirostat(flight: Flight, outputs: list[Output | None]) -> None:
-    if not flight.steered_results:
+    if not flight.processed_results:
         return
-    logprobs = flight.steered_results.array.view(np.float32)[:, draws.LOGPROB].tolist()
-    for (place, sequence), logprob in zip(flight.steered, logprobs, strict=True):
+    logprobs = flight.processed_results.array.view(np.float32)[:, draws.LOGPROB].tolist()
+    for (place, sequence), logprob in zip(flight.processed, logprobs, strict=True):
         output = outputs[place]
         if output and sequence.sampling.mirostat:
             output.mu = sequence.sampling.mirostat.learn(logprob)

@@ -7,10 +7,10 @@ from collections.abc import Callable
 import numpy as np
 
 from batonserve.engine.cache.memory import CacheMemory, count_blocks
-from batonserve.engine.config import Plan
-from batonserve.engine.model_runner import Runner
+from batonserve.engine.config import EngineConfig
+from batonserve.engine.model_runner import ModelRunner
 from batonserve.engine.open_weights import OpenWeights, open_first_weights, open_weights
-from batonserve.engine.rank_group import Crew, Input
+from batonserve.engine.rank_group import Input, RankGroup
 from batonserve.errors import BatonError
 from batonserve.kernels.blocks import Pairs
 from batonserve.kernels.interface import Kernels
@@ -27,35 +27,37 @@ from batonserve.models.shard import Ranks
 class Rank:
     def __init__(
         self,
-        plan: Plan,
+        engine_config: EngineConfig,
         kernels: Kernels,
-        crew: Crew,
+        rank_group: RankGroup,
         allocate: Callable[[PoolLayout], Tensor] | None,
         card_share: float,
         pipelined: bool,
         report: Callable[[str], None],
         opened: OpenWeights | None = None,
     ) -> None:
-        """All of a gang's ranks are made at the same time. Each opens its weights, unless they are `opened`."""
-        self._plan = plan
+        """All of a worker's ranks are made at the same time. Each opens its weights, unless they are `opened`."""
+        self._engine_config = engine_config
         self._kernels = kernels
-        self.crew = crew
-        settings = plan.settings
-        config = plan.source.config
+        self.rank_group = rank_group
+        settings = engine_config.settings
+        config = engine_config.source.config
         backend = kernels.backend
-        routes = plan.routes
+        routes = engine_config.routes
         report("loading weights")
-        opened = opened or open_first_weights(plan, kernels)
+        opened = opened or open_first_weights(engine_config, kernels)
         self._weights = opened.weights
         self._checked: OpenWeights | None = None
-        self._compare_with_gang()
-        ranks = Ranks(kernels, plan.shard, plan.owners, crew.group)
+        self._compare_with_other_ranks()
+        ranks = Ranks(kernels, engine_config.shard, engine_config.owners, rank_group.group)
         room = settings.max_loras, settings.max_lora_rank
-        adapters = AdapterSlots(config, kernels, plan.shard, *room) if settings.adapts else None
-        model = Decoder(config, kernels, self._weights, ranks, routes, plan.predicts, adapters)
-        self.runner = Runner(model, kernels, pipelined, crew)
-        self.mtp_head = Runner(MTPHead(model, self._weights), kernels, pipelined) if plan.predicts else None
-        self.encoder = config.vision.encoder(kernels) if config.vision and not plan.shard.rank else None
+        adapters = AdapterSlots(config, kernels, engine_config.shard, *room) if settings.adapts else None
+        model = Decoder(config, kernels, self._weights, ranks, routes, engine_config.predicts, adapters)
+        self.runner = ModelRunner(model, kernels, pipelined, rank_group)
+        self.mtp_head = (
+            ModelRunner(MTPHead(model, self._weights), kernels, pipelined) if engine_config.predicts else None
+        )
+        self.encoder = config.vision.encoder(kernels) if config.vision and not engine_config.shard.rank else None
         if self.encoder:
             self.encoder.load(self._weights)
         opened.check_unchanged()
@@ -64,14 +66,14 @@ class Rank:
             if part:
                 part.warm_up()
 
-        self.cache_layout = plan.cache_layout
+        self.cache_layout = engine_config.cache_layout
         self.memory = memory = CacheMemory(
-            plan, backend, self._least(count_blocks(plan, backend, card_share)), allocate
+            engine_config, backend, self._least(count_blocks(engine_config, backend, card_share)), allocate
         )
         self.routes = None
         if routes:
             self.routes = RouteReader(routes, kernels, memory.pool, self.cache_layout.places[-routes.layers :])
-        capture = pipelined and crew.graphs and not settings.enforce_eager
+        capture = pipelined and rank_group.graphs and not settings.enforce_eager
         if capture:
             report("capturing graphs")
         self.runner.attach(memory.layers, self.cache_layout, capture)
@@ -80,38 +82,42 @@ class Rank:
 
     def fingerprint(self) -> dict[str, str]:
         """All that must match for another engine's KV to be of use. The number of ranks is not among it."""
-        plan = self._plan
-        storage = {"dtype": plan.dtype, "block_size": str(plan.dimensions.block_size), "routes": str(bool(plan.routes))}
-        storage |= {"kv_cache_dtype": plan.dimensions.kv_dtype, "mtp": str(plan.predicts)}
-        storage["quantization"] = str(plan.format and plan.settings.quantization)
-        return config_identity(plan.source.config) | storage | {"weights": self._weights.fingerprint}
+        engine_config = self._engine_config
+        storage = {
+            "dtype": engine_config.dtype,
+            "block_size": str(engine_config.dimensions.block_size),
+            "routes": str(bool(engine_config.routes)),
+        }
+        storage |= {"kv_cache_dtype": engine_config.dimensions.kv_dtype, "mtp": str(engine_config.predicts)}
+        storage["quantization"] = str(engine_config.format and engine_config.settings.quantization)
+        return config_identity(engine_config.source.config) | storage | {"weights": self._weights.fingerprint}
 
     def swap(self, saving: bool, pairs: Pairs) -> None:
         """Copy blocks to the second tier or back, and wait."""
-        with self.crew.swapping(saving, pairs):
+        with self.rank_group.swapping(saving, pairs):
             self.memory.swap(saving, pairs)
 
     def share(self, kind: Input, number: int, values: Tensor | None = None) -> None:
         """Put the first rank's `values` where every rank's steps read them. `number` counts features, or is a slot."""
-        marks, adapters = self.runner.model.row_metadata, self.runner.model.adapters
-        assert marks, "only a model with marks has further inputs"
-        target = marks.features[:number] if kind == "features" else marks.words
+        row_metadata, adapters = self.runner.model.row_metadata, self.runner.model.adapters
+        assert row_metadata, "only a model with row_metadata has further inputs"
+        target = row_metadata.features[:number] if kind == "features" else row_metadata.words
         target = adapters.store[number] if adapters and kind == "adapter" else target
         if values is not None:
             self._kernels.backend.copy(target, values)
-        if self.crew.group and self._plan.shard.size > 1:
-            self.crew.announce_input(kind, number)
-            self.crew.group.broadcast(target, 0)
+        if self.rank_group.group and self._engine_config.shard.size > 1:
+            self.rank_group.announce_input(kind, number)
+            self.rank_group.group.broadcast(target, 0)
 
     def check(self, folder: str | None, digest: str | None = None) -> str:
         """Raise unless `load` would take this folder on every rank. Gives its weights' hash, which must be `digest`."""
         self._checked = None
         if digest:  # then the ranks can hash at the same time
-            with self.crew.loading(folder, digest, only_checking=True):
+            with self.rank_group.loading(folder, digest, only_checking=True):
                 opened = self._open(folder, digest)
         else:
             opened = self._open(folder, None)
-            with self.crew.loading(folder, opened.digest, only_checking=True):
+            with self.rank_group.loading(folder, opened.digest, only_checking=True):
                 pass
         self._checked = opened
         return opened.digest
@@ -123,7 +129,7 @@ class Rank:
         opened = self._checked
         assert opened
         self._checked = None
-        with self.crew.loading(folder, opened.digest, only_checking=False):
+        with self.rank_group.loading(folder, opened.digest, only_checking=False):
             opened.check_unchanged()
             weights = opened.weights
             weights.overwrite(self._weights)
@@ -136,19 +142,19 @@ class Rank:
             opened.check_unchanged()
 
     def _open(self, folder: str | None, digest: str | None) -> OpenWeights:
-        opened = open_weights(self._plan, self._kernels, folder, digest)
+        opened = open_weights(self._engine_config, self._kernels, folder, digest)
         opened.weights.check(self._weights.asked)
         return opened
 
-    def _compare_with_gang(self) -> None:
+    def _compare_with_other_ranks(self) -> None:
         """Each rank reads its own node's files, and only the first one's fingerprint is published."""
-        if not self.crew.group:
+        if not self.rank_group.group:
             return
         backend = self._kernels.backend
         own = hashlib.sha256(json.dumps(self.fingerprint(), sort_keys=True).encode()).digest()
         words = np.frombuffer(own, np.int32).copy()
-        gathered = backend.empty((self._plan.ranks, len(words)), "int32")
-        self.crew.group.all_gather(gathered, backend.upload(words))
+        gathered = backend.empty((self._engine_config.ranks, len(words)), "int32")
+        self.rank_group.group.all_gather(gathered, backend.upload(words))
         hashes = backend.download(gathered)
         if others := [rank for rank, row in enumerate(hashes) if not np.array_equal(row, hashes[0])]:
             raise BatonError(
@@ -158,9 +164,9 @@ class Rank:
     def _least(self, count: int) -> int:
         """Ranks that share requests share block numbers too."""
         backend = self._kernels.backend
-        size = self._plan.shard.size
-        if not self.crew.group or size == 1:
+        size = self._engine_config.shard.size
+        if not self.rank_group.group or size == 1:
             return count
         counts = backend.empty((size, 1), "int32")
-        self.crew.group.all_gather(counts, backend.upload(np.array([count], np.int32)))
+        self.rank_group.group.all_gather(counts, backend.upload(np.array([count], np.int32)))
         return int(backend.download(counts).min())

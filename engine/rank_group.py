@@ -1,4 +1,4 @@
-"""What an engine asks of the other ranks of its gang. The plain class is for a rank that has none to tell."""
+"""What an engine asks of the other ranks of its parallel group. The plain class is for a rank that has none to tell."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,10 +9,10 @@ import numpy as np
 from batonserve.kernels.backend import Group
 from batonserve.kernels.blocks import Pairs
 
-Input = Literal["marks", "features", "adapter"]
+Input = Literal["row_metadata", "features", "adapter"]
 
 
-class Crew:
+class RankGroup:
     def __init__(
         self, group: Group | None = None, graphs: bool = True, wake: Callable[[], None] = lambda: None
     ) -> None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from batonserve.engine.cache.manager import KVCacheManager
 from batonserve.engine.sequence import GeneratingSequence, KVSequence, Sequence, State
 from batonserve.engine.step import LogitsRow, Step
-from batonserve.engine.waiting_queue import Waiting, by_order
+from batonserve.engine.waiting_queue import WaitingQueue, by_order
 from batonserve.messages import Output
 
 Drafts = Mapping[GeneratingSequence, list[int]]
@@ -39,7 +39,7 @@ class Scheduler:
     def __init__(self, cache: KVCacheManager, max_rows: int, max_seqs: int, reach: Reach = whole_reach) -> None:
         assert max_seqs <= max_rows, "every running sequence must be able to decode in every step"
         self.cache = cache
-        self.waiting = Waiting()
+        self.waiting = WaitingQueue()
         # The sequences in each other state, oldest first.
         self.restoring: dict[Sequence, None] = {}
         self.filling: dict[Sequence, None] = {}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.engine.core import Engine
 from batonserve.engine.sequence import State
 from batonserve.errors import BatonError
@@ -18,7 +18,7 @@ _MOST_CHARACTERS = 32
 """That a token is taken to have, so that little of a large file is read."""
 
 
-def read_windows(path: Path, plan: Plan, count: int) -> list[list[int]]:
+def read_windows(path: Path, engine_config: EngineConfig, count: int) -> list[list[int]]:
     """A text's first `count` tokens, in pieces that are each read from an empty context."""
     import tokenizers
 
@@ -27,13 +27,13 @@ def read_windows(path: Path, plan: Plan, count: int) -> list[list[int]]:
             text = file.read(count * _MOST_CHARACTERS)
     except (OSError, UnicodeError) as error:
         raise BatonError(f"Cannot read {path} as UTF-8 text: {error}") from None
-    tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json(plan.source))
+    tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json(engine_config.source))
     tokenizer.no_truncation()
     tokens = tokenizer.encode(text, add_special_tokens=False).ids[:count]
     if len(tokens) < LEAST_TOKENS:
         raise BatonError(f"{path} has {len(tokens)} tokens, and at least {LEAST_TOKENS} are needed.")
     start = tokenizer.encode("").ids  # the token with which this model's texts begin, if any
-    size = max(min(WINDOW, plan.dimensions.max_length - 1) - len(start), 1)
+    size = max(min(WINDOW, engine_config.dimensions.max_length - 1) - len(start), 1)
     return [start + tokens[first : first + size] for first in range(0, len(tokens) - 1, size)]
 
 

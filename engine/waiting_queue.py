@@ -13,7 +13,7 @@ MOST_OVERTAKES = 64
 by_order = attrgetter("order")
 
 
-class Waiting:
+class WaitingQueue:
     def __init__(self) -> None:
         self._ordered: list[Sequence] = []
         self._by_age: dict[Sequence, None] = {}

@@ -22,5 +22,5 @@ class Edits:
     """[any, vocabulary / 32], with a set bit for each allowed token."""
     entries: Tensor
     """[any, ENTRY_WORDS]. A row names a token at most once."""
-    shapes: Tensor | None = None
-    """[leading rows, SHAPE_WORDS]. Those rows are then changed as `filters.py` describes."""
+    filters: Tensor | None = None
+    """[leading rows, FILTER_WORDS]. Those rows are then changed as `filters.py` describes."""

@@ -231,7 +231,7 @@ class Kernels(ABC):
         """Copy the rows that `edits` names to `out`, in float32. Tokens that the mask forbids become -inf.
 
         Then, for each entry, the token's logit is divided by the penalty if it is positive and multiplied by it if
-        not, and the shift is added. Last, the leading rows that have shapes are changed as `filters.py` describes.
+        not, and the shift is added. Last, the leading rows that have filters are changed as `filters.py` describes.
         """
 
     @abstractmethod

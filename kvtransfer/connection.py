@@ -1,6 +1,6 @@
 """The TCP connection between a reader and a pool's owner. Each first proves to the other that it knows the secret.
 
-A transport's handles and keys are told only on such a line, and its closing is how either side learns of a death.
+A transport's handles and keys are told only on such a connection, and its closing is how either side learns of a death.
 """
 
 import contextlib
@@ -40,16 +40,16 @@ class _Proof(Note):
 Expected = TypeVar("Expected", bound=Note)
 
 
-class Line:
-    def __init__(self, connection: socket.socket, timeout: float) -> None:
+class Connection:
+    def __init__(self, sock: socket.socket, timeout: float) -> None:
         self.timeout = timeout
-        self._socket = connection
+        self._socket = sock
         self._most_bytes = _STRANGER_BYTES
-        connection.settimeout(timeout)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a host that dies closes nothing
+        sock.settimeout(timeout)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a host that dies closes nothing
         keepalive = (socket.TCP_KEEPIDLE, 5), (socket.TCP_KEEPINTVL, 2), (socket.TCP_KEEPCNT, 5)
         for option, value in ((socket.TCP_NODELAY, 1), *keepalive):
-            connection.setsockopt(socket.IPPROTO_TCP, option, value)
+            sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
     def admit(self, secret: bytes, pool: str) -> None:
         """The owner's side of the proof."""
@@ -98,7 +98,7 @@ class Line:
         return bool(poll.poll(None if wait else 0))
 
     def interrupt(self) -> None:
-        """Make whoever waits on the line fail. Safe from any thread."""
+        """Make whoever waits on the connection fail. Safe from any thread."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from batonserve.kernels.tensor import Tensor
-from batonserve.kvtransfer.connection import Line, Note
+from batonserve.kvtransfer.connection import Connection, Note
 from batonserve.kvtransfer.errors import TransferError
 from batonserve.kvtransfer.pool import MappablePool, Pool, as_blocks
 from batonserve.kvtransfer.transport import Options
@@ -24,12 +24,12 @@ class Mapped:
             raise TransferError(f"it cannot share a {type(pool).__name__}")
         self._pool = pool
 
-    def serve(self, line: Line) -> None:
-        line.send(_Handle(_machine(), self._pool.handle))
-        line.stirs(wait=True)
+    def serve(self, connection: Connection) -> None:
+        connection.send(_Handle(_machine(), self._pool.handle))
+        connection.stirs(wait=True)
 
-    def connect(self, line: Line, theirs: PoolLayout) -> "_MappedLink":
-        told = line.receive(_Handle)
+    def connect(self, connection: Connection, theirs: PoolLayout) -> "_MappedLink":
+        told = connection.receive(_Handle)
         if told.machine != _machine():
             raise TransferError("the peer is on another machine")
         return _MappedLink(self._pool, as_blocks(self._pool.map(told.handle, theirs.nbytes), theirs))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batonserve.kvtransfer.connection import Line
+from batonserve.kvtransfer.connection import Connection
 from batonserve.kvtransfer.errors import TransferError
 from batonserve.kvtransfer.server import Open, Opened
 from batonserve.kvtransfer.transport import Link, Options, Transport
@@ -68,7 +68,7 @@ class Peer:
         self.transport: str | None = None
         self.reads: queue.SimpleQueue[tuple[np.ndarray, range, Future[Receipt]] | None] = queue.SimpleQueue()
         self._means = means
-        self._line: Line | None = None
+        self._connection: Connection | None = None
         self._link: Link | None = None
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="kv-read", daemon=True)
@@ -77,8 +77,8 @@ class Peer:
     def close(self) -> None:
         self._closing = True
         self.reads.put(None)
-        if line := self._line:
-            line.interrupt()
+        if connection := self._connection:
+            connection.interrupt()
         self._thread.join()
 
     def _run(self) -> None:
@@ -86,7 +86,7 @@ class Peer:
             read = None
             with contextlib.suppress(queue.Empty):
                 read = self.reads.get(timeout=_WATCH_SECONDS)
-            if self._line and self._line.stirs(wait=False):  # an owner says nothing unasked, so it has left
+            if self._connection and self._connection.stirs(wait=False):  # an owner says nothing unasked, so it has left
                 self._disconnect()
             if read:
                 self._read(*read)
@@ -114,9 +114,9 @@ class Peer:
         objections: list[str] = []
         level = logging.INFO
         for name in names[names.index(self.transport) if self.transport else 0 :]:
-            line = self._line or self._dial()
+            connection = self._connection or self._dial()
             try:
-                link = self._link or self._connect(line, name)
+                link = self._link or self._connect(connection, name)
                 started = time.monotonic()
                 link.read(pairs, layers)
             except TransferError as error:
@@ -132,27 +132,27 @@ class Peer:
             return started
         raise TransferError("; ".join(objections))
 
-    def _dial(self) -> Line:
+    def _dial(self) -> Connection:
         means = self._means
         peer = self.descriptor
-        connection = socket.create_connection((peer.host, peer.port), means.options.timeout)
-        line = self._line = Line(connection, means.options.timeout)
-        line.prove(means.secret, peer.name)
-        return line
+        sock = socket.create_connection((peer.host, peer.port), means.options.timeout)
+        connection = self._connection = Connection(sock, means.options.timeout)
+        connection.prove(means.secret, peer.name)
+        return connection
 
-    def _connect(self, line: Line, name: str) -> Link:
+    def _connect(self, connection: Connection, name: str) -> Link:
         layout = self.descriptor.layout
-        line.send(Open(name))
-        if line.receive(Opened).layout != layout:
+        connection.send(Open(name))
+        if connection.receive(Opened).layout != layout:
             raise TransferError("the pool's layout is not the descriptor's")
-        self._link = self._means.transports[name].connect(line, layout)
+        self._link = self._means.transports[name].connect(connection, layout)
         return self._link
 
     def _disconnect(self) -> None:
-        for part in (self._link, self._line):
+        for part in (self._link, self._connection):
             if part:
                 part.close()
-        self._link = self._line = self.transport = None
+        self._link = self._connection = self.transport = None
 
     def _fail_waiting(self, reason: str) -> None:
         while not self.reads.empty():

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batonserve.kernels.blocks import runs
-from batonserve.kvtransfer.connection import Line, Note
+from batonserve.kvtransfer.connection import Connection, Note
 from batonserve.kvtransfer.errors import TransferError
 from batonserve.kvtransfer.pool import Pool
 from batonserve.kvtransfer.stage import Stage, Wanted, pieces, requests
@@ -56,18 +56,18 @@ class Rdma:
         except TransferError as error:
             _log.info("RDMA passes through host memory: %s", error)
 
-    def serve(self, line: Line) -> None:
-        with contextlib.closing(_End(self._port, self._pool, self._registered, line, readable=True)) as end:
-            line.send(_Region(end.region.buf, end.region.rkey, bool(end.stage)))
-            for count, (layers, blocks) in enumerate(requests(line, self._pool.layout)):
+    def serve(self, connection: Connection) -> None:
+        with contextlib.closing(_End(self._port, self._pool, self._registered, connection, readable=True)) as end:
+            connection.send(_Region(end.region.buf, end.region.rkey, bool(end.stage)))
+            for count, (layers, blocks) in enumerate(requests(connection, self._pool.layout)):
                 if end.stage:
                     end.stage.load(layers, blocks)
-                line.send(_Staged(_digest(self._pool, layers, blocks[:1]) if count == 0 else b""))
+                connection.send(_Staged(_digest(self._pool, layers, blocks[:1]) if count == 0 else b""))
 
-    def connect(self, line: Line, theirs: PoolLayout) -> _RdmaLink:
-        end = _End(self._port, self._pool, self._registered, line, readable=False)
+    def connect(self, connection: Connection, theirs: PoolLayout) -> _RdmaLink:
+        end = _End(self._port, self._pool, self._registered, connection, readable=False)
         try:
-            return _RdmaLink(end, self._pool, line, theirs)
+            return _RdmaLink(end, self._pool, connection, theirs)
         except BaseException:
             end.close()
             raise
@@ -76,7 +76,7 @@ class Rdma:
 class _End:
     """A connected queue pair, and the memory at this end of it."""
 
-    def __init__(self, port: Port, pool: Pool, registered: Any, line: Line, readable: bool) -> None:
+    def __init__(self, port: Port, pool: Pool, registered: Any, connection: Connection, readable: bool) -> None:
         from batonserve.kvtransfer.verbs import QueueAddress, QueuePair
 
         self.port = port
@@ -84,18 +84,18 @@ class _End:
         with contextlib.ExitStack() as made:
             self.region = made.enter_context(port.register(self.stage.memory)) if self.stage else registered
             self.queue = made.enter_context(contextlib.closing(QueuePair(port)))
-            line.send(self.queue.address)
-            self.queue.connect(line.receive(QueueAddress), readable)
+            connection.send(self.queue.address)
+            self.queue.connect(connection.receive(QueueAddress), readable)
             self.close = made.pop_all().close
 
 
 class _RdmaLink:
-    def __init__(self, end: _End, pool: Pool, line: Line, theirs: PoolLayout) -> None:
+    def __init__(self, end: _End, pool: Pool, connection: Connection, theirs: PoolLayout) -> None:
         self._end = end
         self._pool = pool
-        self._line = line
+        self._connection = connection
         self._their_blocks = theirs.blocks
-        self._theirs = line.receive(_Region)
+        self._theirs = connection.receive(_Region)
         self._asked = False
 
     def read(self, pairs: np.ndarray, layers: range) -> None:
@@ -111,7 +111,7 @@ class _RdmaLink:
                 for our_row, their_row in zip(our_rows, their_rows, strict=True)
                 for to, origin, count in joined
             ]
-            end.queue.read(spans, end.region.lkey, self._theirs.key, self._line.timeout)
+            end.queue.read(spans, end.region.lkey, self._theirs.key, self._connection.timeout)
             if end.stage:
                 end.stage.unload(layers, ours)
             if digest and digest != _digest(self._pool, layers, ours[:1]):
@@ -122,8 +122,8 @@ class _RdmaLink:
 
     def _ask(self, layers: range, blocks: list[int]) -> bytes:
         self._asked = True
-        self._line.send(Wanted(layers.start, layers.stop, blocks))
-        return self._line.receive(_Staged).digest
+        self._connection.send(Wanted(layers.start, layers.stop, blocks))
+        return self._connection.receive(_Staged).digest
 
 
 def _digest(pool: Pool, layers: range, blocks: list[int]) -> bytes:

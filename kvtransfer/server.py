@@ -5,7 +5,7 @@ import socket
 import threading
 from collections.abc import Mapping
 
-from batonserve.kvtransfer.connection import Line, Note, Refusal
+from batonserve.kvtransfer.connection import Connection, Note, Refusal
 from batonserve.kvtransfer.errors import TransferError
 from batonserve.kvtransfer.transport import Options, Transport
 from batonserve.messages import PoolDescriptor, PoolLayout
@@ -36,8 +36,8 @@ class Server:
         self._transports = transports
         self._timeout = options.timeout
         self._lock = threading.Lock()
-        self._readers: dict[Line, threading.Thread] = {}
-        self._strangers: dict[Line, None] = {}  # oldest first
+        self._readers: dict[Connection, threading.Thread] = {}
+        self._strangers: dict[Connection, None] = {}  # oldest first
         self._closing = threading.Event()
         self._acceptor = threading.Thread(target=self._accept, name="kv-accept", daemon=True)
         self._acceptor.start()
@@ -50,14 +50,14 @@ class Server:
         self._listener.close()
         with self._lock:
             readers = dict(self._readers)
-        for line, thread in readers.items():
-            line.interrupt()
+        for connection, thread in readers.items():
+            connection.interrupt()
             thread.join()
 
     def _accept(self) -> None:
         while not self._closing.is_set():
             try:
-                line = Line(self._listener.accept()[0], self._timeout)
+                connection = Connection(self._listener.accept()[0], self._timeout)
             except OSError:  # closed, or out of files for now
                 self._closing.wait(0.1)
                 continue
@@ -66,25 +66,27 @@ class Server:
                     oldest = next(iter(self._strangers))
                     del self._strangers[oldest]
                     oldest.interrupt()
-                self._strangers[line] = None
-                thread = self._readers[line] = threading.Thread(target=self._serve, args=[line], daemon=True)
+                self._strangers[connection] = None
+                thread = self._readers[connection] = threading.Thread(
+                    target=self._serve, args=[connection], daemon=True
+                )
                 thread.start()
 
-    def _serve(self, line: Line) -> None:
+    def _serve(self, connection: Connection) -> None:
         try:
-            line.admit(self._secret, self.descriptor.name)
+            connection.admit(self._secret, self.descriptor.name)
             with self._lock:
-                self._strangers.pop(line, None)
-            if not (transport := self._transports.get(line.receive(Open).transport)):
+                self._strangers.pop(connection, None)
+            if not (transport := self._transports.get(connection.receive(Open).transport)):
                 raise TransferError(f"it has only {', '.join(self._transports)}")
-            line.send(Opened(self.descriptor.layout))
-            transport.serve(line)
+            connection.send(Opened(self.descriptor.layout))
+            transport.serve(connection)
         except (TransferError, OSError) as error:
             with contextlib.suppress(OSError):
                 if isinstance(error, TransferError):
-                    line.send(Refusal(str(error)))
+                    connection.send(Refusal(str(error)))
         finally:
             with self._lock:
-                self._strangers.pop(line, None)
-                del self._readers[line]
-                line.close()
+                self._strangers.pop(connection, None)
+                del self._readers[connection]
+                connection.close()

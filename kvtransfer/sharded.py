@@ -1,4 +1,4 @@
-"""Several endpoints as one, where each rank of a gang has some of every block. Peers may have other numbers of ranks.
+"""Several endpoints as one, where each rank of a worker has some of every block. Peers may have other numbers of ranks.
 
 A block is `planes` runs of `slices` pieces, and a rank has a range of the slices in each plane. The ranks' pools are
 registered by the piece, so that a read between any two numbers of ranks is a list of pairs.

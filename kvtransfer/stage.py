@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from batonserve.kernels.tensor import Tensor
-from batonserve.kvtransfer.connection import Line, Note
+from batonserve.kvtransfer.connection import Connection, Note
 from batonserve.kvtransfer.errors import TransferError
 from batonserve.kvtransfer.pool import Pool, check_range
 from batonserve.messages import PoolLayout
@@ -19,10 +19,10 @@ class Wanted(Note):
     blocks: list[int]
 
 
-def requests(line: Line, layout: PoolLayout) -> Iterator[tuple[range, list[int]]]:
+def requests(connection: Connection, layout: PoolLayout) -> Iterator[tuple[range, list[int]]]:
     """What the reader asks for, once it is known to lie inside the pool."""
-    while line.stirs(wait=True):
-        wanted = line.receive(Wanted)
+    while connection.stirs(wait=True):
+        wanted = connection.receive(Wanted)
         layers = range(wanted.first_layer, wanted.end_layer)
         check_range(layout, layers, wanted.blocks)
         yield layers, wanted.blocks

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from batonserve.kvtransfer.connection import Line
+from batonserve.kvtransfer.connection import Connection
 from batonserve.messages import PoolLayout
 
 
@@ -38,9 +38,9 @@ class Link(Protocol):
 
 
 class Transport(Protocol):
-    """Making one raises `TransferError` if it cannot work here. Its lines are authenticated."""
+    """Making one raises `TransferError` if it cannot work here. Its connections are authenticated."""
 
-    def serve(self, line: Line) -> None:
+    def serve(self, connection: Connection) -> None:
         """The owner's side, for as long as the reader stays."""
 
-    def connect(self, line: Line, theirs: PoolLayout) -> Link: ...
+    def connect(self, connection: Connection, theirs: PoolLayout) -> Link: ...

@@ -1,4 +1,4 @@
-"""A real steward and its routes over an `in_process_cluster.Cluster`. Serve's part is a dict."""
+"""A real controller and its routes over an `in_process_cluster.Cluster`. Serve's part is a dict."""
 
 from types import SimpleNamespace
 
@@ -6,9 +6,9 @@ import httpx
 from fastapi import FastAPI
 
 from batonserve.errors import RequestError
-from batonserve.router.api.admin_routes import Operations
+from batonserve.router.api.admin_routes import AdminRoutes
 from batonserve.router.api.http import error_response
-from batonserve.router.control.controller import Steward
+from batonserve.router.control.controller import Controller
 from batonserve.router.control.role_assignment import Capacity
 from batonserve.settings import make_settings
 
@@ -24,10 +24,10 @@ def ingress(cluster, dispatcher=None, user_config=None, capacity=None, **setting
         counts.update(new)
 
     replicas = SimpleNamespace(read=read, write=write)
-    steward = Steward(dispatcher or cluster.another_dispatcher(), replicas, capacity or Capacity(), settings)
-    steward.declare(user_config)
-    cluster.ending.callback(steward.close)
+    controller = Controller(dispatcher or cluster.another_dispatcher(), replicas, capacity or Capacity(), settings)
+    controller.declare(user_config)
+    cluster.ending.callback(controller.close)
     app = FastAPI(exception_handlers={RequestError: lambda _, error: error_response(error)})
-    Operations(steward, "m", 1).add_to(app)
-    steward.http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://ingress/v1/cluster")
-    return steward
+    AdminRoutes(controller, "m", 1).add_to(app)
+    controller.http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://ingress/v1/cluster")
+    return controller

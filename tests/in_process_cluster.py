@@ -7,13 +7,13 @@ import threading
 from concurrent.futures import Future
 
 from served import SECRET
-from tiny import plan_for, record
+from tiny import config_for, record
 
 from batonserve.cluster.distributed.follower import run_follower
-from batonserve.cluster.worker.worker_loop import Station
+from batonserve.cluster.worker.worker_loop import WorkerLoop
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.router.background_tasks import BackgroundTasks
-from batonserve.router.dispatch.connections import Exchange
+from batonserve.router.dispatch.connections import ZeroMqDialer
 from batonserve.router.dispatch.dispatcher import Dispatcher
 from batonserve.router.dispatch.fleet import Fleet
 from batonserve.router.dispatch.placement import Policy
@@ -32,48 +32,51 @@ def in_thread(work, *arguments):
     return result
 
 
-def follower_thread(plan, invitation, pipelined=None):
+def follower_thread(engine_config, invitation, pipelined=None):
     """A rank's lines and its Gloo group are real, and only its process is shared."""
-    life = in_thread(run_follower, plan, invitation, "127.0.0.1", 0, pipelined)
+    life = in_thread(run_follower, engine_config, invitation, "127.0.0.1", 0, pipelined)
     return lambda: repr(life.exception()) if life.done() else None
 
 
 class Cluster:
     def __init__(self, folder, url, ending):
-        self.folder, self.url, self.ending, self.stations = folder, url, ending, {}
+        self.folder, self.url, self.ending, self.worker_loops = folder, url, ending, {}
         self.dispatcher = self.another_dispatcher()
 
     def another_dispatcher(self):
         fleet = Fleet(RedisRegistry(self.url, "topic", 600), Policy(CacheLayout(16), 16, 0))
         tasks = BackgroundTasks()
-        dispatcher = Dispatcher(fleet, Exchange(SECRET.encode(), 60, tasks), tasks=tasks)
+        dispatcher = Dispatcher(fleet, ZeroMqDialer(SECRET.encode(), 60, tasks), tasks=tasks)
         self.ending.callback(dispatcher.close)
         return dispatcher
 
     async def start(self, role, **settings):
-        plan = plan_for(self.folder, **{"cluster_secret": SECRET, "worker_timeout_seconds": 60} | settings)
-        if max(map(plan.settings.ranks, ("prefill", "decode"))) > 1:  # under Paddle a process can be in only one gang
-            plan = dataclasses.replace(plan, settings=plan.settings.model_copy(update={"backend": "torch"}))
+        engine_config = config_for(self.folder, **{"cluster_secret": SECRET, "worker_timeout_seconds": 60} | settings)
+        # Under Paddle a process can be in only one parallel group.
+        if max(map(engine_config.settings.ranks, ("prefill", "decode"))) > 1:
+            engine_config = dataclasses.replace(
+                engine_config, settings=engine_config.settings.model_copy(update={"backend": "torch"})
+            )
         later = []
 
         def spawn(invitation):
-            ours = plan.for_rank(role, invitation.rank)
-            if plan.settings.data_parallel_size == 1:
+            ours = engine_config.for_rank(role, invitation.rank)
+            if engine_config.settings.data_parallel_size == 1:
                 return follower_thread(ours, invitation)
-            later.append(in_thread(Station, ours, role, "127.0.0.1", 0, 0, invitation))
+            later.append(in_thread(WorkerLoop, ours, role, "127.0.0.1", 0, 0, invitation))
             return lambda: None
 
-        first = await asyncio.to_thread(Station, plan.for_rank(role, 0), role, "127.0.0.1", 0, 0, spawn)
-        for station in [await asyncio.wrap_future(other) for other in later]:
-            await self._enter(station)
+        first = await asyncio.to_thread(WorkerLoop, engine_config.for_rank(role, 0), role, "127.0.0.1", 0, 0, spawn)
+        for worker_loop in [await asyncio.wrap_future(other) for other in later]:
+            await self._enter(worker_loop)
         return await self._enter(first)
 
-    async def _enter(self, station):
-        await station.start(RedisRegistry(self.url, "topic", 600))
-        self.ending.push_async_callback(station.stop)
-        station._worker._imports._token_seconds = 10.0  # so that borrowing beats computing on any machine
-        self.stations[station._worker] = station
-        return station._worker
+    async def _enter(self, worker_loop):
+        await worker_loop.start(RedisRegistry(self.url, "topic", 600))
+        self.ending.push_async_callback(worker_loop.stop)
+        worker_loop._worker._imports._token_seconds = 10.0  # so that borrowing beats computing on any machine
+        self.worker_loops[worker_loop._worker] = worker_loop
+        return worker_loop._worker
 
     async def answer(self, request):
         return [output async for batch in self.dispatcher.generate(copy.deepcopy(request)) for output in batch]
@@ -107,7 +110,7 @@ class Cluster:
         await self.dispatcher.fleet.refresh()
         second.engine.step = None  # which fails its loop: merely declared lost, it would answer pings and come back
         await readers
-        assert second.report().migrated_requests and self.stations[second]._failure
+        assert second.report().migrated_requests and self.worker_loops[second]._failure
         return answers, last
 
     async def indexed(self, tokens, blocks):

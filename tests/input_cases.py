@@ -4,12 +4,12 @@ import functools
 
 import msgspec
 import vision_models
-from tiny import alone, engine_for, plan_for, prompt, record
+from tiny import alone, config_for, engine_for, prompt, record
 
 from batonserve import SamplingParams
 from batonserve.bench.workloads.adapters import write_adapter
 from batonserve.router.text.conversation import Conversation
-from batonserve.router.text.preprocessor import Intake
+from batonserve.router.text.preprocessor import Preprocessor
 
 KINDS = ["adapters", "smolvlm", "ernie-vl"]
 PICTURES = [vision_models.picture(seed, *size) for seed, size in enumerate([(90, 70), (90, 70), (120, 200)])]
@@ -26,8 +26,8 @@ class Case:
             "ernie-vl": vision_models.ernie_vl,
         }
         self.folder = builders[kind](root)
-        self.plan = plan_for(self.folder)
-        config = self.plan.source.config
+        self.engine_config = config_for(self.folder)
+        config = self.engine_config.source.config
         self.adapters = [write_adapter(root / f"{kind}-{n}", config, n, n, strength=0.5) for n in (3, 8, 16)]
         if kind == "adapters":
             self.records = [
@@ -41,8 +41,8 @@ class Case:
             self.records[-1].adapter = self.adapters[0]
 
     @functools.cached_property
-    def intake(self):
-        return Intake(self.plan)
+    def preprocessor(self):
+        return Preprocessor(self.engine_config)
 
     def chat(self, pictures, seed=0, **options):
         parts = [
@@ -50,7 +50,7 @@ class Case:
         ]
         chat = {"messages": [{"role": "user", "content": [{"type": "text", "text": "Look at all of these."}, *parts]}]}
         params = SamplingParams(seed=seed, logprobs=2, ignore_eos=True, **{"max_tokens": 16} | options)
-        return self.intake.chat(Conversation.check(chat), params).record
+        return self.preprocessor.chat(Conversation.check(chat), params).record
 
     def engine(self, **settings):
         return engine_for(self.folder, **self.settings | settings)

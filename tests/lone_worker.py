@@ -25,15 +25,15 @@ def main(role, port, skew, values):
         setattr(time, name, lambda clock=getattr(time, name): clock() + skew)  # noqa: B008
     import asyncio
 
-    from batonserve.cluster.worker.worker_loop import Station
-    from batonserve.engine.config import make_plan
+    from batonserve.cluster.worker.worker_loop import WorkerLoop
+    from batonserve.engine.config import make_engine_config
     from batonserve.router.registry.redis_registry import RedisRegistry
     from batonserve.settings import make_settings
 
     async def serve():
         settings = make_settings(**values)
-        station = Station(make_plan(settings), role, "127.0.0.1", 0, port)
-        await station.start(RedisRegistry(settings.redis, settings.scheduler_topic, settings.scheduler_ttl))
+        worker_loop = WorkerLoop(make_engine_config(settings), role, "127.0.0.1", 0, port)
+        await worker_loop.start(RedisRegistry(settings.redis, settings.scheduler_topic, settings.scheduler_ttl))
         await asyncio.Event().wait()
 
     asyncio.run(serve())

@@ -4,11 +4,11 @@ import functools
 
 import msgspec
 import numpy as np
-from tiny import MARKERS, plan_for, prompt
+from tiny import MARKERS, config_for, prompt
 
 from batonserve import SamplingParams
 from batonserve.router.text.conversation import Conversation
-from batonserve.router.text.preprocessor import Intake
+from batonserve.router.text.preprocessor import Preprocessor
 
 SCHEMA = {
     "type": "object",
@@ -45,7 +45,7 @@ _OPTIONS = [
     {"temperature": 1.6, "temperature_last": True, "top_p": 0.7},
     {},
 ]
-_SHAPED = [
+_FILTERED = [
     {"mirostat_mode": 2, "mirostat_tau": 3, "mirostat_eta": 0.5},
     {"frequency_penalty": 0.5},
     {"typical_p": 0.6, "top_a": 0.2, "top_k": 100},
@@ -56,35 +56,35 @@ _SHAPED = [
 
 
 @functools.cache
-def intake_for(folder):
-    return Intake(plan_for(folder, reasoning_parser="qwen3"))
+def preprocessor_for(folder):
+    return Preprocessor(config_for(folder, reasoning_parser="qwen3"))
 
 
-def steered_records(folder):
-    intake, common = intake_for(folder), {"max_tokens": 60, "logprobs": 2}
+def processed_records(folder):
+    preprocessor, common = preprocessor_for(folder), {"max_tokens": 60, "logprobs": 2}
     jobs = [
-        intake.prompts([prompt(70 + seed)], SamplingParams(seed=seed, **common | options))[0]
+        preprocessor.prompts([prompt(70 + seed)], SamplingParams(seed=seed, **common | options))[0]
         for seed, options in enumerate(_OPTIONS)
     ]
     chat = {"messages": [{"role": "user", "content": "x" * 70}], "enable_thinking": True}
     for more, options in [({}, {"guided_json": SCHEMA}), ({"tools": TOOLS[:1], "tool_choice": "required"}, {})]:
         params = SamplingParams(seed=1, reasoning_max_tokens=9, **common | options)
-        jobs.append(intake.chat(Conversation.check(chat | more), params))
+        jobs.append(preprocessor.chat(Conversation.check(chat | more), params))
     return [job.record for job in jobs]
 
 
-def shaped_records(folder):
+def filtered_records(folder):
     """Among them is Mirostat, which cannot be resumed from its tokens alone. The first has a second choice."""
     common = {"max_tokens": 30, "logprobs": 2, "ignore_eos": True, "temperature": 1.1}
     jobs = [
-        intake_for(folder).prompts([prompt(50 + seed)], SamplingParams(seed=seed, **common | options))[0]
-        for seed, options in enumerate(_SHAPED)
+        preprocessor_for(folder).prompts([prompt(50 + seed)], SamplingParams(seed=seed, **common | options))[0]
+        for seed, options in enumerate(_FILTERED)
     ]
     first = jobs[0].record
     return [*(job.record for job in jobs), msgspec.structs.replace(first, tokens=list(first.tokens), choice=1)]
 
 
-def shaped(logits, params, mu):
+def filtered(logits, params, mu):
     """The probabilities that the samplers leave of these logits, in float64 and as their definitions go."""
 
     def softmax():

@@ -75,7 +75,7 @@ class Device:
         progress = [(self.layout.levels_stored(half), SimpleNamespace(synchronize=lambda: store(range(half))))]
         return Flight(step, None, results, progress=progress, done=SimpleNamespace(synchronize=finish))
 
-    def steer(self, _flight):
+    def process_logits(self, _flight):
         pass
 
 

@@ -75,7 +75,7 @@ class Connection:
 
 
 class Node:
-    """What a station does for its worker."""
+    """What a worker loop does for its worker."""
 
     def __init__(self, world, role, weights):
         pick, self.world = world.random, world
@@ -84,12 +84,12 @@ class Node:
         layout = CacheLayout.of(world.layers, world.block_size, CONTEXT, 2 * rows)
         self.device = Device(weights, world.layers, layout, layout.most_blocks(CONTEXT) * pick.choice([1, 1, 2, 4]))
         engine = engine_over(self.device, rows, seats, world.chance(0.8), world.chance(0.7))
-        plan = SimpleNamespace(settings=SETTINGS, dimensions=SimpleNamespace(max_rows=rows, max_seqs=seats))
-        plan.min_remote_tokens, plan.ranks, plan.rank = 4, 1, 0
-        plan.chosen_weights = messages.Reload()
-        plan.start_digest = str(weights)
+        engine_config = SimpleNamespace(settings=SETTINGS, dimensions=SimpleNamespace(max_rows=rows, max_seqs=seats))
+        engine_config.min_remote_tokens, engine_config.ranks, engine_config.rank = 4, 1, 0
+        engine_config.chosen_weights = messages.Reload()
+        engine_config.start_digest = str(weights)
         reads = Reads(world, self.name, self.device)
-        self.worker = Worker(plan, role, engine, Probe("n", True, 1.0), reads, self.name, self.post, self.wake)
+        self.worker = Worker(engine_config, role, engine, Probe("n", True, 1.0), reads, self.name, self.post, self.wake)
         self.inbound, self.outbound, self.mail, self.departed, self.feed = {}, {}, [], [], PrefixFeed()
         self.dead = self.stopping = False
         self.frozen_until, self.skew, self._timer, self._published = 0.0, pick.choice([0, 3600]), None, -1.0

@@ -10,7 +10,7 @@ import transformers
 from rig import BACKEND
 
 from batonserve.engine.builder import build_engine
-from batonserve.engine.config import make_plan
+from batonserve.engine.config import make_engine_config
 from batonserve.kernels.tensor import convert
 from batonserve.messages import Record
 from batonserve.models.loading.checkpoint import open_checkpoint, write_safetensors
@@ -155,13 +155,15 @@ def error_against_transformers(folder, engine, length, steps=3):
     return np.linalg.norm(np.stack(ours) - theirs) / np.linalg.norm(theirs)
 
 
-def plan_for(folder, **settings):
+def config_for(folder, **settings):
     defaults = {"device": "cpu", "max_num_seqs": 16, "max_num_batched_tokens": 256, "num_gpu_blocks_override": 256}
-    return make_plan(make_settings(model=str(folder), cpu_threads=1, **{"backend": BACKEND} | defaults | settings))
+    return make_engine_config(
+        make_settings(model=str(folder), cpu_threads=1, **{"backend": BACKEND} | defaults | settings)
+    )
 
 
 def engine_for(folder, pipelined=None, **settings):
-    return build_engine(plan_for(folder, **settings), pipelined=pipelined)
+    return build_engine(config_for(folder, **settings), pipelined=pipelined)
 
 
 def prompt(length, seed=0):
@@ -176,7 +178,7 @@ def record(tokens, max_tokens=12, seed=0, **options):
 
 
 def essence(output):
-    pieces = output.opening.prompt if output.opening else []
+    pieces = output.prompt_report.prompt if output.prompt_report else []
     scores = [piece.logprobs for piece in pieces if piece.logprobs]
     routes = output.routes and b"".join(piece.routes for piece in pieces) + output.routes
     return output.token, output.logprob, output.top, output.finish, output.rank, scores, routes

@@ -5,7 +5,7 @@ import weakref
 from collections import defaultdict, deque
 from concurrent.futures import Future, wait
 
-from tiny import essence, plan_for
+from tiny import config_for, essence
 
 from batonserve import messages
 from batonserve.cluster.worker.kv_pool import make_pool, transfer_options
@@ -43,19 +43,21 @@ class Wire:
         self.answers, self.refusals, self.recalled = defaultdict(list), {}, []
         self.workers, self.links, self._mail = {}, {}, deque()
         for role, changes in (("prefill", prefill), ("decode", decode)):
-            plan = plan_for(
+            engine_config = config_for(
                 folder, **{"min_remote_prefill_tokens": 1, "worker_timeout_seconds": 3600} | both | dict(changes)
             )
-            kernels = load_kernels(plan)
-            allocate = functools.partial(self._allocate, role, plan, kernels.backend)
-            engine = build_engine(plan, kernels, allocate, pipelined=pipelined)
+            kernels = load_kernels(engine_config)
+            allocate = functools.partial(self._allocate, role, engine_config, kernels.backend)
+            engine = build_engine(engine_config, kernels, allocate, pipelined=pipelined)
             post = functools.partial(self.post, role)
-            self.workers[role] = Worker(plan, role, engine, probe(engine), self.links[role], role, post, lambda: None)
+            self.workers[role] = Worker(
+                engine_config, role, engine, probe(engine), self.links[role], role, post, lambda: None
+            )
             weakref.finalize(self, self.links[role].close)
         self.prefill, self.decode, self.link = self.workers["prefill"], self.workers["decode"], self.links["decode"]
 
-    def _allocate(self, role, plan, backend, layout):
-        options = transfer_options(plan, "127.0.0.1")
+    def _allocate(self, role, engine_config, backend, layout):
+        options = transfer_options(engine_config, "127.0.0.1")
         self.links[role] = SlowLink(make_pool(layout, backend), b"s" * 16, options, role)
         return self.links[role].pool.blocks
 
@@ -90,7 +92,7 @@ class Wire:
                     self.answers[output.attempt].append(essence(output))
         busy = [worker.step(lambda: self.now) for worker in self.workers.values()]
         busy += [worker.engine.swap and worker.engine.swap.wait() for worker in self.workers.values()]
-        busy += [worker.engine.supplier and worker.engine.supplier.wait() for worker in self.workers.values()]
+        busy += [worker.engine.input_manager and worker.engine.input_manager.wait() for worker in self.workers.values()]
         return any(busy) or bool(self._mail) or bool(self.decode._decode._compiling)
 
     def settle(self):

@@ -13,7 +13,7 @@ from batonserve.kernels.blocks import Pairs
 from batonserve.kvtransfer import Endpoint, Options, Pool, PoolDescriptor
 
 
-class Mover(Protocol):
+class Copier(Protocol):
     greeting: bytes
     """What the other process needs to read this one's pool."""
 
@@ -76,7 +76,7 @@ class Mooncake:
         return lambda: [self._engine.batch_transfer_sync_read(peer, *batch) for batch in batches]
 
 
-MOVERS: dict[str, Callable[[Pool, str, bytes], Mover]] = {
+COPIERS: dict[str, Callable[[Pool, str, bytes], Copier]] = {
     **dict.fromkeys(("cuda-ipc", "shm", "rdma", "tcp"), Ours),
     "nixl": Nixl,
     "mooncake": Mooncake,

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 from rich.table import Table
 
-from batonserve.bench.cluster.copiers import MOVERS, Mover
+from batonserve.bench.cluster.copiers import COPIERS, Copier
 from batonserve.children import start_module
 from batonserve.cluster.worker.kv_pool import make_pool
 from batonserve.errors import BatonError
@@ -26,20 +26,20 @@ _ROUNDS = 9
 
 
 class Setup(msgspec.Struct):
-    mover: str
+    copier: str
     layout: PoolLayout
     device: str
     backend: str
     secret: bytes
 
-    def build(self, filled: bool) -> tuple[Backend, Pool, Mover]:
+    def build(self, filled: bool) -> tuple[Backend, Pool, Copier]:
         backend = backend_class(self.backend)(self.device)
         pool = make_pool(self.layout, backend)
         zeros = np.zeros(pool.blocks.shape[1:], np.uint8)
         for layer in range(self.layout.layers):
             backend.copy(pool.blocks[layer], Tensor.over(_content(self.layout, layer) if filled else zeros))
         backend.record().synchronize()
-        return backend, pool, MOVERS[self.mover](pool, self.mover, self.secret)
+        return backend, pool, COPIERS[self.copier](pool, self.copier, self.secret)
 
 
 def run(names: list[str] | None, device: str, backend: str, layers: int, blocks: int, kib: int) -> dict[str, Any]:
@@ -47,8 +47,8 @@ def run(names: list[str] | None, device: str, backend: str, layers: int, blocks:
     gpus = device != "cpu" and count_gpus(backend)
     if device == "cuda" and not gpus:
         raise BatonError(f"--device cuda was asked for, and {backend} finds no GPU.")
-    if unknown := [name for name in names or () if name not in MOVERS]:
-        raise BatonError(f"There is no transport {unknown[0]!r}. Use {', '.join(MOVERS)}.")
+    if unknown := [name for name in names or () if name not in COPIERS]:
+        raise BatonError(f"There is no transport {unknown[0]!r}. Use {', '.join(COPIERS)}.")
     layout, device = PoolLayout(layers, 2 * blocks, kib * 1024), "cuda" if gpus else "cpu"
     names = names or ["cuda-ipc" if gpus else "shm", "tcp"]
     rows = [_measure(Setup(name, layout, device, backend, secrets.token_bytes(16))) for name in names]
@@ -65,7 +65,7 @@ def table(report: dict[str, Any]) -> Table:
 
 
 def _measure(setup: Setup) -> dict[str, Any]:
-    backend, pool, mover = setup.build(filled=False)
+    backend, pool, copier = setup.build(filled=False)
     layout, random = setup.layout, np.random.default_rng(0)
     ours, theirs = (random.permutation(layout.blocks)[: layout.blocks // 2].tolist() for _ in "ab")
     halves = pool.blocks.view((2, layout.nbytes // 2))
@@ -76,12 +76,12 @@ def _measure(setup: Setup) -> dict[str, Any]:
 
     plain = _seconds(copy)
     with _owner(setup) as greeting:
-        taken = _seconds(mover.connect(greeting, list(zip(ours, theirs, strict=True))))
+        taken = _seconds(copier.connect(greeting, list(zip(ours, theirs, strict=True))))
     for layer in range(layout.layers):
         if not np.array_equal(backend.download(pool.blocks[layer])[ours], _content(layout, layer)[theirs]):
-            raise BatonError(f"{setup.mover} did not deliver the owner's bytes.")
+            raise BatonError(f"{setup.copier} did not deliver the owner's bytes.")
     moved = layout.nbytes // 2
-    return {"name": setup.mover, "bytes_per_second": moved / taken, "plain_copy_bytes_per_second": moved / plain}
+    return {"name": setup.copier, "bytes_per_second": moved / taken, "plain_copy_bytes_per_second": moved / plain}
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -113,14 +113,14 @@ def _owner(setup: Setup) -> Iterator[bytes]:
     with process, ours:
         ours.send(msgspec.msgpack.encode(setup))
         if not (greeting := ours.recv(2**17)):
-            raise BatonError(f"The pool's owner did not start {setup.mover}.")
+            raise BatonError(f"The pool's owner did not start {setup.copier}.")
         yield greeting
 
 
 def _own() -> None:
     reader = socket.socket(fileno=0)
-    *_, mover = msgspec.msgpack.decode(reader.recv(2**17), type=Setup).build(filled=True)
-    reader.send(mover.greeting)
+    *_, copier = msgspec.msgpack.decode(reader.recv(2**17), type=Setup).build(filled=True)
+    reader.send(copier.greeting)
     reader.recv(1)
 
 

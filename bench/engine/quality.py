@@ -12,7 +12,7 @@ from rich.table import Table
 from batonserve.bench.engine.throughput import device_name
 from batonserve.engine.builder import build_engine
 from batonserve.engine.calibration import short_context
-from batonserve.engine.config import Plan, make_plan
+from batonserve.engine.config import EngineConfig, make_engine_config
 from batonserve.engine.core import Engine
 from batonserve.engine.teacher_forcing import read_logits, read_windows
 from batonserve.errors import BatonError
@@ -28,15 +28,17 @@ _TIMED_TOKENS = 48
 def run(given: dict[str, Any], text: Path, tokens: int, variants: list[str]) -> dict[str, Any]:
     """A variant is a format that is applied while loading, `kv-fp8`, `kv-int8`, or a quantised checkpoint."""
     given = {"dtype": "bfloat16"} | given | {"enable_prefix_caching": False}
-    plans = [short_context(make_plan(make_settings(**given | change))) for change in [{}, *map(_settings, variants)]]
-    if len({plan.dimensions.vocabulary for plan in plans}) > 1:
+    engine_configs = [
+        short_context(make_engine_config(make_settings(**given | change))) for change in [{}, *map(_settings, variants)]
+    ]
+    if len({engine_config.dimensions.vocabulary for engine_config in engine_configs}) > 1:
         raise BatonError("A checkpoint has another vocabulary than the model.")
-    windows, reference, results = read_windows(text, plans[0], tokens), list[np.ndarray](), []
-    for name, plan in zip([plans[0].dtype, *variants], plans, strict=True):
-        results.append({"format": name} | _measure(plan, windows, reference))
+    windows, reference, results = read_windows(text, engine_configs[0], tokens), list[np.ndarray](), []
+    for name, engine_config in zip([engine_configs[0].dtype, *variants], engine_configs, strict=True):
+        results.append({"format": name} | _measure(engine_config, windows, reference))
         gc.collect()
     scored = sum(len(window) - 1 for window in windows)
-    return {"model": given["model"], "device": device_name(plans[0]), "tokens": scored, "results": results}
+    return {"model": given["model"], "device": device_name(engine_configs[0]), "tokens": scored, "results": results}
 
 
 def table(report: dict[str, Any]) -> Table:
@@ -55,9 +57,9 @@ def _settings(variant: str) -> dict[str, str]:
     return {"kv_cache_dtype": variant[3:]} if variant in ("kv-fp8", "kv-int8") else {"model": variant}
 
 
-def _measure(plan: Plan, windows: list[list[int]], reference: list[np.ndarray]) -> dict[str, float]:
+def _measure(engine_config: EngineConfig, windows: list[list[int]], reference: list[np.ndarray]) -> dict[str, float]:
     """The first model's logits become the `reference`."""
-    engine, surprise, divergence, rows = build_engine(plan, pipelined=False), 0.0, 0.0, 0
+    engine, surprise, divergence, rows = build_engine(engine_config, pipelined=False), 0.0, 0.0, 0
     for index, window in enumerate(windows):
         logits = np.concatenate(list(read_logits(engine, window)))
         if index == len(reference):
@@ -68,12 +70,12 @@ def _measure(plan: Plan, windows: list[list[int]], reference: list[np.ndarray]) 
         rows += len(ours)
     sizes = {
         "layer_bytes": engine.runner.model.layer_bytes,
-        "kv_bytes": engine.rank.memory.pool.nbytes / plan.tokens_in(engine.cache.pool.total),
+        "kv_bytes": engine.rank.memory.pool.nbytes / engine_config.tokens_in(engine.cache.pool.total),
     }
-    if plan.gpus:
+    if engine_config.gpus:
         del engine
         gc.collect()
-        engine = build_engine(plan)
+        engine = build_engine(engine_config)
     speed = _tokens_per_second(engine, windows[0][:16])
     return {"perplexity": math.exp(surprise / rows), "kl": divergence / rows, **sizes, "tokens_per_second": speed}
 

@@ -11,7 +11,7 @@ from rich.table import Table
 from batonserve.bench.engine.throughput import device_name
 from batonserve.cluster.distributed.follower import start_engine
 from batonserve.engine.builder import load_kernels
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.engine.core import Engine
 from batonserve.engine.sequence import Sequence
 from batonserve.engine.speculation.drafter import Drafter, Drafts, Lengths
@@ -20,7 +20,7 @@ from batonserve.engine.speculation.speculator import Speculator
 from batonserve.errors import BatonError
 from batonserve.messages import Record
 from batonserve.router.text.conversation import Conversation
-from batonserve.router.text.preprocessor import Intake
+from batonserve.router.text.preprocessor import Preprocessor
 from batonserve.sampling_params import SamplingParams
 
 _CONTEXT, _STEPS, _VERIFIED = 1024, 40, 4
@@ -55,26 +55,28 @@ class _Blind(Drafter):
         return {sequence: [0] * count for sequence, count in wanted.items()}
 
 
-def run(plan: Plan, files: list[Path], params: SamplingParams, copies: int, rounds: int = 3) -> dict[str, Any]:
+def run(
+    engine_config: EngineConfig, files: list[Path], params: SamplingParams, copies: int, rounds: int = 3
+) -> dict[str, Any]:
     """Acceptance on dummy weights would mean nothing, so with those only the verification is timed."""
-    real = plan.settings.load_format != "dummy"
-    if real and not plan.settings.speculative_config:
+    real = engine_config.settings.load_format != "dummy"
+    if real and not engine_config.settings.speculative_config:
         raise BatonError("Give --speculative-config, or --load-format dummy to time only a verification.")
     try:
         prompts = {file.name: file.read_text("utf-8-sig") for file in files} or PROMPTS
     except (OSError, UnicodeError) as error:
         raise BatonError(f"Cannot read a prompt as UTF-8 text: {error}") from None
-    first = plan.for_rank("decode", 0)
+    first = engine_config.for_rank("decode", 0)
     engine, results = start_engine(first, load_kernels(first)), []
-    speculator, intake = engine.speculator, Intake(plan)
+    speculator, preprocessor = engine.speculator, Preprocessor(engine_config)
     for name, prompt in prompts.items() if real else ():
         chat = Conversation.check({"messages": [{"role": "user", "content": prompt}]})
-        records = [*intake.chat(chat, params).choices()] * copies
+        records = [*preprocessor.chat(chat, params).choices()] * copies
         results.append({"prompt": name} | _compare(engine, speculator, records, rounds))
     plain, verifying = (
         _step_seconds(engine, each) for each in (None, Speculator(engine.scheduler, _Blind(), Fixed(_VERIFIED - 1)))
     )
-    report = {"model": plan.settings.model, "device": device_name(plan), "results": results}
+    report = {"model": engine_config.settings.model, "device": device_name(engine_config), "results": results}
     return report | {"step_seconds": plain, "verification_seconds": verifying}
 
 

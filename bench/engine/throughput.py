@@ -19,7 +19,7 @@ from batonserve.bench.workloads.synthetic import Workload, draw_prompts
 from batonserve.bench.workloads.traces import Arrival
 from batonserve.cluster.distributed.follower import start_engine
 from batonserve.engine.builder import load_kernels
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.engine.core import Engine
 from batonserve.engine.model_runner import Flight
 from batonserve.errors import BatonError
@@ -29,26 +29,29 @@ from batonserve.sampling_params import SamplingParams
 
 
 class Bench:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan = plan.for_rank("decode", 0)
-        kernels = load_kernels(plan)
-        self.ceilings = measure_ceilings(kernels) if plan.gpus else None
-        self.engine = start_engine(plan, kernels)
+    def __init__(self, engine_config: EngineConfig) -> None:
+        self.engine_config = engine_config = engine_config.for_rank("decode", 0)
+        kernels = load_kernels(engine_config)
+        self.ceilings = measure_ceilings(kernels) if engine_config.gpus else None
+        self.engine = start_engine(engine_config, kernels)
         self.adapters: list[Adapter] = []
         """Requests take them in turn."""
         self._random = np.random.default_rng(0)
 
     def measure(self, workload: Workload, top_p: float | None = None) -> dict[str, Any]:
         """Greedy without `top_p`. No token ends a request early."""
-        plan, backend = self.plan, self.engine.kernels.backend
+        engine_config, backend = self.engine_config, self.engine.kernels.backend
         self._time([Arrival(arrival.prompt, min(arrival.output, 4)) for arrival in workload.arrivals[:4]], top_p)
         self._time([Arrival(1, 1)] * len(self.adapters), top_p)  # which brings each into a slot
         with _launch_times(self.engine) as launches:
             elapsed = self._time(workload.arrivals, top_p)
         row = _row(workload, elapsed)
-        if self.ceilings and not (plan.format or plan.source.config.quantized or plan.settings.speculative_config):
-            least = least_seconds(plan.source.config, plan.dimensions, workload.lengths, self.ceilings)
-            row["share_of_limit"] = least / min(plan.ranks, plan.gpus) / elapsed
+        quantized = engine_config.format or engine_config.source.config.quantized
+        if self.ceilings and not (quantized or engine_config.settings.speculative_config):
+            least = least_seconds(
+                engine_config.source.config, engine_config.dimensions, workload.lengths, self.ceilings
+            )
+            row["share_of_limit"] = least / min(engine_config.ranks, engine_config.gpus) / elapsed
         if self.ceilings:
             row["gpu_busy"] = _busy_seconds(launches) / elapsed
             row["gpu_memory"] = 1 - backend.memory_free() / backend.card().memory
@@ -56,7 +59,7 @@ class Bench:
 
     def _time(self, arrivals: list[Arrival], top_p: float | None) -> float:
         records, adapters = [], itertools.cycle(self.adapters)
-        for seed, prompt in enumerate(draw_prompts(arrivals, self.plan.dimensions.vocabulary, self._random)):
+        for seed, prompt in enumerate(draw_prompts(arrivals, self.engine_config.dimensions.vocabulary, self._random)):
             temperature, output = float(top_p is not None), arrivals[seed].output
             params = SamplingParams(temperature=temperature, top_p=top_p or 1.0, seed=seed, max_tokens=output)
             records.append(Record(prompt, len(prompt), params, adapter=next(adapters, None)))
@@ -66,33 +69,39 @@ class Bench:
         return time.perf_counter() - started
 
 
-def run(plan: Plan, workloads: list[Workload], top_p: float | None, with_transformers: bool) -> dict[str, Any]:
+def run(
+    engine_config: EngineConfig, workloads: list[Workload], top_p: float | None, with_transformers: bool
+) -> dict[str, Any]:
     for workload in workloads:
-        if (longest := max(map(sum, workload.lengths))) > plan.dimensions.max_length:
-            raise BatonError(f"{workload.name} needs a context of {longest}, not {plan.dimensions.max_length}.")
-        if with_transformers and (len(set(workload.lengths)) > 1 or plan.settings.load_format == "dummy"):
+        if (longest := max(map(sum, workload.lengths))) > engine_config.dimensions.max_length:
+            raise BatonError(
+                f"{workload.name} needs a context of {longest}, not {engine_config.dimensions.max_length}."
+            )
+        if with_transformers and (len(set(workload.lengths)) > 1 or engine_config.settings.load_format == "dummy"):
             raise BatonError("--transformers needs --load-format auto, and workloads whose requests are of one size.")
-    bench = Bench(plan)
+    bench = Bench(engine_config)
     with tempfile.TemporaryDirectory() as folder:
-        settings, config = plan.settings, plan.source.config
+        settings, config = engine_config.settings, engine_config.source.config
         for seed in range(settings.max_loras if settings.enable_lora else 0):
             bench.adapters.append(write_adapter(Path(folder, str(seed)), config, settings.max_lora_rank, seed))
         results = [bench.measure(workload, top_p) for workload in workloads]
     if with_transformers:
         from batonserve.bench.engine.transformers_generate import time_generate
 
-        results += [_row(w, time_generate(plan, w)) | {"workload": f"{w.name}, transformers"} for w in workloads]
+        results += [
+            _row(w, time_generate(engine_config, w)) | {"workload": f"{w.name}, transformers"} for w in workloads
+        ]
     return {
-        "shape": plan.settings.model,
-        "dtype": plan.dimensions.dtype,
-        "card": device_name(plan),
+        "shape": engine_config.settings.model,
+        "dtype": engine_config.dimensions.dtype,
+        "card": device_name(engine_config),
         "ceilings": bench.ceilings and vars(bench.ceilings),
         "results": results,
     }
 
 
-def device_name(plan: Plan) -> str:
-    return card().name if plan.gpus else f"CPU ({platform.machine()})"
+def device_name(engine_config: EngineConfig) -> str:
+    return card().name if engine_config.gpus else f"CPU ({platform.machine()})"
 
 
 def table(report: dict[str, Any]) -> Table:

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from batonserve.bench.kernels.inputs import scattered_batch
 from batonserve.bench.kernels.limits import Ceilings, expert_size, graph_seconds, sizes_but_experts
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError
 from batonserve.kernels.batch import LayerCache
 from batonserve.kernels.experts import Groups
@@ -48,8 +48,8 @@ def torch_layer(experts: Experts, layer: ExpertLayer, x: torch.Tensor) -> torch.
     return torch.bmm(shares.to(x.dtype)[:, None], unsorted)[:, 0]
 
 
-def time_layers(plan: Plan, kernels: Kernels, sizes: Sequence[int]) -> list[dict[str, Any]]:
-    config, backend, experts = plan.source.config, kernels.backend, _experts(plan)
+def time_layers(engine_config: EngineConfig, kernels: Kernels, sizes: Sequence[int]) -> list[dict[str, Any]]:
+    config, backend, experts = engine_config.source.config, kernels.backend, _experts(engine_config)
     mixture, weights = Mixture(experts, config.hidden, kernels, Ranks(kernels, Shard())), DummyWeights(kernels, 0)
     layers = [mixture.read(weights, f"layer{index}") for index in range(_LAYERS)]
 
@@ -73,14 +73,16 @@ def time_layers(plan: Plan, kernels: Kernels, sizes: Sequence[int]) -> list[dict
     return results
 
 
-def time_steps(plan: Plan, kernels: Kernels, sizes: Sequence[int], context: int) -> list[dict[str, Any]]:
+def time_steps(
+    engine_config: EngineConfig, kernels: Kernels, sizes: Sequence[int], context: int
+) -> list[dict[str, Any]]:
     """The bytes are the weights but for the experts that no row chose, and the KV."""
-    config, backend = plan.source.config, kernels.backend
+    config, backend = engine_config.source.config, kernels.backend
     model, blocks = (
         Decoder(config, kernels, DummyWeights(kernels, 0)),
-        max(sizes) * context // plan.dimensions.block_size,
+        max(sizes) * context // engine_config.dimensions.block_size,
     )
-    cache = [LayerCache(kernels.normal((blocks, *plan.block_shape), key, 1.0)) for key in range(config.layers)]
+    cache = [LayerCache(kernels.normal((blocks, *engine_config.block_shape), key, 1.0)) for key in range(config.layers)]
 
     def measure(sequences: int) -> dict[str, Any]:
         batch, picked = (
@@ -101,20 +103,30 @@ def time_steps(plan: Plan, kernels: Kernels, sizes: Sequence[int], context: int)
             step()
         values = sum(sizes_but_experts(config)) + sum(used) * expert_size(config)
         values += sequences * context * 2 * config.layers * config.kv_heads * config.head_size
-        row = {"sequences": sequences, "experts_read": sum(used) / len(used), "bytes": nbytes((values,), plan.dtype)}
+        row = {
+            "sequences": sequences,
+            "experts_read": sum(used) / len(used),
+            "bytes": nbytes((values,), engine_config.dtype),
+        }
         return row | {"seconds": graph_seconds(backend, step)}
 
     return list(map(measure, sizes))
 
 
-def run(plan: Plan, kernels: Kernels, ceilings: Ceilings) -> dict[str, Any]:
-    layers = time_layers(plan, kernels, ROWS)
+def run(engine_config: EngineConfig, kernels: Kernels, ceilings: Ceilings) -> dict[str, Any]:
+    layers = time_layers(engine_config, kernels, ROWS)
     kernels.backend.memory_in_use()  # which hands those layers' memory back
-    steps = time_steps(plan, kernels, SEQUENCES, CONTEXT)
+    steps = time_steps(engine_config, kernels, SEQUENCES, CONTEXT)
     for row in steps:
         row["share_of_limit"] = row["bytes"] / ceilings.bytes_per_second / row["seconds"]
     card = kernels.backend.card().name
-    return {"shape": plan.settings.model, "card": card, "ceilings": vars(ceilings), "layers": layers, "steps": steps}
+    return {
+        "shape": engine_config.settings.model,
+        "card": card,
+        "ceilings": vars(ceilings),
+        "layers": layers,
+        "steps": steps,
+    }
 
 
 def table(report: dict[str, Any]) -> Table:
@@ -131,7 +143,7 @@ def table(report: dict[str, Any]) -> Table:
     return shown
 
 
-def _experts(plan: Plan) -> Experts:
-    if not plan.source.config.experts:
+def _experts(engine_config: EngineConfig) -> Experts:
+    if not engine_config.source.config.experts:
         raise BatonError("This benchmark needs a mixture-of-experts --shape, such as qwen3-30b-a3b.")
-    return plan.source.config.experts
+    return engine_config.source.config.experts

@@ -3,7 +3,7 @@
 import numpy as np
 
 from batonserve.engine.builder import load_kernels
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError
 from batonserve.kernels.batch import Batch
 from batonserve.kernels.gpu.kernel_set import TritonKernels
@@ -24,8 +24,8 @@ def scattered_batch(kernels: Kernels, sequences: int, length: int, count: int) -
     return layout.batch(kernels.backend.upload(words), rows, count > 1)
 
 
-def gpu_kernels(plan: Plan) -> TritonKernels:
-    kernels = load_kernels(plan)
-    if not isinstance(kernels, TritonKernels) or plan.dimensions.dtype == "float32":
+def gpu_kernels(engine_config: EngineConfig) -> TritonKernels:
+    kernels = load_kernels(engine_config)
+    if not isinstance(kernels, TritonKernels) or engine_config.dimensions.dtype == "float32":
         raise BatonError("This benchmark needs a GPU and a 16-bit --dtype.")
     return kernels

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from batonserve.bench.kernels.inputs import COLD_BYTES, gpu_kernels, scattered_batch
 from batonserve.bench.kernels.limits import Ceilings, graph_seconds, measure_ceilings
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError
 from batonserve.kernels import draws
 from batonserve.kernels.gpu.blocks import BlockCopier
@@ -39,10 +39,10 @@ class Case:
 class Cases:
     """Each case has enough sets of inputs that none is still in L2 when its turn comes again."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.kernels = gpu_kernels(plan)
-        self._config = plan.source.config
-        self._block_shape = plan.block_shape
+    def __init__(self, engine_config: EngineConfig) -> None:
+        self.kernels = gpu_kernels(engine_config)
+        self._config = engine_config.source.config
+        self._block_shape = engine_config.block_shape
 
     def __iter__(self) -> Iterator[Case]:
         for name, (outputs, inputs) in self._config.products.items():
@@ -204,11 +204,11 @@ def rounds(moved: float) -> int:
     return min(int(COLD_BYTES // moved) + 1, 64)
 
 
-def run(plan: Plan) -> dict[str, Any]:
-    dimensions = plan.dimensions
-    if plan.settings.backend != "torch" or dimensions.max_length < LONGEST:
+def run(engine_config: EngineConfig) -> dict[str, Any]:
+    dimensions = engine_config.dimensions
+    if engine_config.settings.backend != "torch" or dimensions.max_length < LONGEST:
         raise BatonError(f"This benchmark needs --backend torch, and a shape with a context of {LONGEST}.")
-    cases = Cases(plan)
+    cases = Cases(engine_config)
     backend, ceilings, results = cases.kernels.backend, measure_ceilings(cases.kernels), []
 
     def seconds(case: Case, work: Work) -> float:
@@ -226,7 +226,12 @@ def run(plan: Plan) -> dict[str, Any]:
         rates = {"operations_per_second": case.operations / ours, "bytes_per_second": case.bytes / ours}
         results.append({"kernel": case.kernel, "size": case.size, "seconds": ours, "torch_seconds": theirs} | rates)
         results[-1]["share_of_limit"] = least / ours
-    return {"shape": plan.settings.model, "card": backend.card().name, "ceilings": vars(ceilings), "results": results}
+    return {
+        "shape": engine_config.settings.model,
+        "card": backend.card().name,
+        "ceilings": vars(ceilings),
+        "results": results,
+    }
 
 
 def table(report: dict[str, Any]) -> Table:

@@ -11,7 +11,7 @@ from pathlib import Path
 from batonserve.bench.kernels import tune_bursts
 from batonserve.bench.kernels.inputs import COLD_BYTES, gpu_kernels, scattered_batch
 from batonserve.bench.kernels.limits import graph_seconds, seconds
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.kernels.batch import LayerCache
 from batonserve.kernels.gpu import tiles
 from batonserve.kernels.gpu.kernel_set import TritonKernels
@@ -78,15 +78,19 @@ class Product:
 class Steps:
     """A few of the model's layers, stepping without pause: decoding, or prefilling above the batch's limit."""
 
-    def __init__(self, plan: Plan, kernels: TritonKernels) -> None:
+    def __init__(self, engine_config: EngineConfig, kernels: TritonKernels) -> None:
         self._kernels = kernels
-        config = plan.source.config.with_stack((plan.source.config.stack * _LAYERS)[:_LAYERS])
+        config = engine_config.source.config.with_stack((engine_config.source.config.stack * _LAYERS)[:_LAYERS])
         self._model = Decoder(config, kernels, DummyWeights(kernels, 0))
         self._context = (
-            min(_CONTEXT, plan.dimensions.max_length) // plan.dimensions.block_size * plan.dimensions.block_size
+            min(_CONTEXT, engine_config.dimensions.max_length)
+            // engine_config.dimensions.block_size
+            * engine_config.dimensions.block_size
         )
-        blocks = plan.dimensions.max_seqs * self._context // plan.dimensions.block_size
-        self._cache = [LayerCache(kernels.normal((blocks, *plan.block_shape), key, 1.0)) for key in range(_LAYERS)]
+        blocks = engine_config.dimensions.max_seqs * self._context // engine_config.dimensions.block_size
+        self._cache = [
+            LayerCache(kernels.normal((blocks, *engine_config.block_shape), key, 1.0)) for key in range(_LAYERS)
+        ]
 
     def seconds(self, rows: int) -> float:
         kernels, backend = self._kernels, self._kernels.backend
@@ -101,26 +105,30 @@ class Steps:
         return seconds(backend, replay, math.ceil(0.04 / seconds(backend, replay, 1, 1)), 3)
 
 
-def run(plan: Plan, say: Callable[[str], None]) -> Path:
+def run(engine_config: EngineConfig, say: Callable[[str], None]) -> Path:
     """With a quantisation, only the products in its format are tuned."""
-    kernels = gpu_kernels(plan)
-    found = tune_bursts.run(plan, kernels, say)
-    if not plan.format:
+    kernels = gpu_kernels(engine_config)
+    found = tune_bursts.run(engine_config, kernels, say)
+    if not engine_config.format:
         kernels.products.tiles.tuned |= found
-        found |= _tune_dense(plan, kernels, say)
+        found |= _tune_dense(engine_config, kernels, say)
     card = kernels.backend.card()
     tiles.write_tiles(path := tiles.user_file(card), card, tiles.read_tiles(path) | found)
     return path
 
 
-def _tune_dense(plan: Plan, kernels: TritonKernels, say: Callable[[str], None]) -> dict[str, list[Choice]]:
-    finalists = _shortlist(plan, kernels)
+def _tune_dense(
+    engine_config: EngineConfig, kernels: TritonKernels, say: Callable[[str], None]
+) -> dict[str, list[Choice]]:
+    finalists = _shortlist(engine_config, kernels)
     tuned = kernels.products.tiles.tuned
     tuned |= {name: [choices[0] for choices in by_rows.values()] for name, by_rows in finalists.items()}
-    steps = Steps(plan, kernels)
-    for index, rows in enumerate(rows for rows in ROWS if rows <= plan.dimensions.max_rows):
+    steps = Steps(engine_config, kernels)
+    for index, rows in enumerate(rows for rows in ROWS if rows <= engine_config.dimensions.max_rows):
         for name, by_rows in finalists.items():
-            if rows not in by_rows or name == tiles.product_name(*plan.source.config.products["logits"], gated=False):
+            if rows not in by_rows or name == tiles.product_name(
+                *engine_config.source.config.products["logits"], gated=False
+            ):
                 continue
             times: dict[Choice, float] = {}
             for choice in by_rows[rows]:
@@ -132,14 +140,16 @@ def _tune_dense(plan: Plan, kernels: TritonKernels, say: Callable[[str], None]) 
     return {name: tuned[name] for name in finalists}
 
 
-def _shortlist(plan: Plan, kernels: TritonKernels) -> dict[str, dict[int, list[Choice]]]:
+def _shortlist(engine_config: EngineConfig, kernels: TritonKernels) -> dict[str, dict[int, list[Choice]]]:
     """For each product and row count, the choices worth a second look, the likeliest first."""
     finalists: dict[str, dict[int, list[Choice]]] = {}
-    gelu = any(mlp.activation is Activation.GELU_TANH for mlp in plan.source.config.parts(GatedMLP))
-    for name, (outputs, inputs) in plan.source.config.products.items():
+    gelu = any(mlp.activation is Activation.GELU_TANH for mlp in engine_config.source.config.parts(GatedMLP))
+    for name, (outputs, inputs) in engine_config.source.config.products.items():
         if outputs % 16 or inputs % 8:
             continue  # the copy engine needs aligned rows
-        most = max(plan.dimensions.max_seqs if name == "logits" else plan.dimensions.max_rows, ROWS[0])
+        most = max(
+            engine_config.dimensions.max_seqs if name == "logits" else engine_config.dimensions.max_rows, ROWS[0]
+        )
         product = Product(kernels, outputs, inputs, name == "gate_up", most, gelu)
         by_rows = finalists[tiles.product_name(outputs // (1 + product.gated), inputs, product.gated)] = {}
         for rows in (rows for rows in ROWS if rows <= most):

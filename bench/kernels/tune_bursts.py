@@ -11,7 +11,7 @@ from triton.runtime.errors import OutOfResources
 
 from batonserve.bench.kernels.inputs import COLD_BYTES
 from batonserve.bench.kernels.limits import graph_seconds
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.kernels.experts import Groups
 from batonserve.kernels.gpu.fitting import launch_fitted
 from batonserve.kernels.gpu.kernel_set import TritonKernels
@@ -152,11 +152,11 @@ class Product:
         return groups
 
 
-def run(plan: Plan, kernels: TritonKernels, say: Callable[[str], None]) -> dict[str, list[Choice]]:
+def run(engine_config: EngineConfig, kernels: TritonKernels, say: Callable[[str], None]) -> dict[str, list[Choice]]:
     found: dict[str, list[Choice]] = {}
-    for product in products(plan, kernels):
+    for product in products(engine_config, kernels):
         found[product.name] = []
-        for rows in (rows for rows in ROWS if rows <= plan.dimensions.max_rows):
+        for rows in (rows for rows in ROWS if rows <= engine_config.dimensions.max_rows):
             times = product.timings(rows)
             best, plain = min(times, key=times.__getitem__), next(iter(times.values()))
             found[product.name].append(Choice(rows, best, False))
@@ -164,8 +164,8 @@ def run(plan: Plan, kernels: TritonKernels, say: Callable[[str], None]) -> dict[
     return found
 
 
-def products(plan: Plan, kernels: TritonKernels) -> Iterator[Product]:
-    config, format = plan.source.config, plan.format
+def products(engine_config: EngineConfig, kernels: TritonKernels) -> Iterator[Product]:
+    config, format = engine_config.source.config, engine_config.format
     experts = config.experts
     if format:
         all_sparse = experts and len(experts.layers) == config.layers

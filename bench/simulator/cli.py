@@ -21,7 +21,7 @@ def plan(
     trace: Annotated[Path, typer.Argument(help="Azure's CSV, Mooncake's JSON lines, or a --request-log.")],
     profile: Annotated[str, typer.Option(help="h100, h200, or a file from `baton bench profile`.")] = "h100",
     fleet: Annotated[list[str] | None, typer.Option(help=_FLEET)] = None,
-    autoscale: Annotated[bool, typer.Option(help="Also let the planner go on from each fleet.")] = True,
+    autoscale: Annotated[bool, typer.Option(help="Also let the autoscaler go on from each fleet.")] = True,
     changes: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A live setting, such as an objective.")
     ] = None,

@@ -22,7 +22,7 @@ _LONGEST_COAST = 64
 _SAMPLING = Sampling(b"")
 
 
-class Coasting(Scheduler):
+class FastForwardScheduler(Scheduler):
     def __init__(self, blocks: int, block_size: int, max_rows: int, max_seqs: int, caching: bool = True) -> None:
         super().__init__(KVCacheManager(CacheLayout(block_size), blocks, b"" if caching else None), max_rows, max_seqs)
         self.steps = 0
@@ -42,7 +42,7 @@ class Coasting(Scheduler):
         prompt = known - answered
         return GeneratingSequence("", tokens, limit, allocation=allocation, prompt_length=prompt, sampling=_SAMPLING)
 
-    def plan(self) -> tuple[int, Work] | None:
+    def next_stretch(self) -> tuple[int, Work] | None:
         """How many steps are alike from here, and the work of the middle one. None if there is nothing to do."""
         while self._alarms and self._alarms[0][0] <= self.steps:
             _, _, since, sequence = heapq.heappop(self._alarms)

@@ -12,10 +12,10 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from batonserve.bench.simulator.fast_forward import Coasting, Work
+from batonserve.bench.simulator.fast_forward import FastForwardScheduler, Work
 from batonserve.bench.workloads.synthetic import choose
 from batonserve.bench.workloads.traces import Arrival
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError
 
 VERSION = 1
@@ -65,11 +65,11 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         return steps + self.costs.pair * tokens**2 / 2
 
 
-def measure(plan: Plan) -> Profile:
+def measure(engine_config: EngineConfig) -> Profile:
     from batonserve.bench.engine.throughput import Bench
 
-    bench, dimensions = Bench(plan), plan.dimensions
-    rows, crowd = min(dimensions.max_rows, dimensions.max_length // 2), 64 if plan.gpus else 16
+    bench, dimensions = Bench(engine_config), engine_config.dimensions
+    rows, crowd = min(dimensions.max_rows, dimensions.max_length // 2), 64 if engine_config.gpus else 16
     if rows < 64:
         raise BatonError("A profile needs steps of at least 64 tokens, and a context of 128.")
     names = [
@@ -81,12 +81,12 @@ def measure(plan: Plan) -> Profile:
     ]
     engine = bench.engine
     unfitted = Profile(
-        model=plan.settings.model,
-        device=engine.kernels.backend.card().name if plan.gpus else "CPU",
-        pipelined=bool(plan.gpus),
+        model=engine_config.settings.model,
+        device=engine.kernels.backend.card().name if engine_config.gpus else "CPU",
+        pipelined=bool(engine_config.gpus),
         block_size=dimensions.block_size,
         blocks=engine.cache.pool.total // dimensions.cache_groups,
-        token_bytes=engine.rank.memory.pool.nbytes // plan.tokens_in(engine.cache.pool.total),
+        token_bytes=engine.rank.memory.pool.nbytes // engine_config.tokens_in(engine.cache.pool.total),
         max_rows=dimensions.max_rows,
         early_rows=rows // 8,
         max_seqs=dimensions.max_seqs,
@@ -141,9 +141,11 @@ def _totals(profile: Profile, arrivals: list[Arrival]) -> np.ndarray:
 
 
 def _steps(profile: Profile, arrivals: list[Arrival]) -> Iterator[tuple[float, ...]]:
-    scheduler = Coasting(profile.blocks, profile.block_size, profile.max_rows, profile.max_seqs, caching=False)
+    scheduler = FastForwardScheduler(
+        profile.blocks, profile.block_size, profile.max_rows, profile.max_seqs, caching=False
+    )
     for arrival in arrivals:
         scheduler.add(scheduler.sequence(arrival.prompt, arrival.prompt + arrival.output, []))
-    while stretch := scheduler.plan():
+    while stretch := scheduler.next_stretch():
         yield stretch[0], *stretch[1]
         scheduler.run(stretch[0])

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from batonserve.bench.simulator.fast_forward import Coasting
+from batonserve.bench.simulator.fast_forward import FastForwardScheduler
 from batonserve.bench.simulator.profile import Profile
 from batonserve.engine.sequence import Sequence, State
 from batonserve.messages import Role, WorkerReport
@@ -68,7 +68,7 @@ class SimulatedWorker:
         profile, self._around, self._clock = around.profile, around, around.clock
         # A sequence's last block is half empty, so larger blocks need more room for the same sequences.
         blocks = math.ceil((profile.blocks + profile.max_seqs * (GRAIN - 1) / 2) / GRAIN)
-        self.scheduler = Coasting(blocks, profile.block_size * GRAIN, profile.max_rows, profile.max_seqs)
+        self.scheduler = FastForwardScheduler(blocks, profile.block_size * GRAIN, profile.max_rows, profile.max_seqs)
         self.parts: dict[Sequence, Part] = {}
         self.slow_step = -1
         """The last that took longer than the objective."""
@@ -154,7 +154,7 @@ class SimulatedWorker:
             while self._answers or (self._inbox and self._inbox[0][0] <= before):
                 event, arguments = self._answers.pop() if self._answers else self._inbox.popleft()[1:]
                 event(*arguments)
-            stretch = scheduler.plan()
+            stretch = scheduler.next_stretch()
             for sequence in scheduler.filling:
                 if (part := self.parts.get(sequence)) and (on_blocks := part.on_blocks):
                     part.on_blocks = None

@@ -1,4 +1,4 @@
-"""A cluster in simulated time: the real placement, planner and schedulers, with no tensor and no socket.
+"""A cluster in simulated time: the real placement, autoscaler and schedulers, with no tensor and no socket.
 
 Left out are failures, the swap space, and moves of requests for the sake of load or memory.
 """
@@ -20,8 +20,8 @@ from batonserve.bench.workloads.traces import Arrival
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.engine.sequence import Sequence, State
 from batonserve.messages import ROLES, Donor, Role
-from batonserve.router.control.autoscaler import Planner
-from batonserve.router.control.role_assignment import house, relabel
+from batonserve.router.control.autoscaler import Autoscaler
+from batonserve.router.control.role_assignment import relabel, size_deployments
 from batonserve.router.dispatch.admission import POLL_SECONDS, has_slack, in_time
 from batonserve.router.dispatch.placement import HORIZON, Needs, Placement, Policy, place
 from batonserve.router.registry.ingress_report import IngressReport
@@ -181,7 +181,7 @@ class Simulation:
         self.around = Surroundings(self.clock, profile, scaling.decode.inter_token_ms / 1e3, self.outcome.gaps)
         self.token_seconds = profile.token_bytes / conditions.link_rate
         self._scaling, self._wanted, self._replicas = scaling, start, start
-        self._planner = Planner()
+        self._autoscaler = Autoscaler()
         self._ingress = IngressReport("")
         self._names, self._fresh_keys = itertools.count(), 0
         self._workers: dict[str, SimulatedWorker] = {}
@@ -205,7 +205,7 @@ class Simulation:
         for arrival in arrivals:
             while second < arrival.seconds:
                 self.clock.run(second)
-                self._steer(min(arrivals[-1].seconds - second, 1))
+                self._autoscale(min(arrivals[-1].seconds - second, 1))
                 second += 1
             self.clock.run(arrival.seconds)
             self._ingress.streams += 1
@@ -311,7 +311,7 @@ class Simulation:
         name = f"{role}-{next(self._names)}"
         self._workers[name] = SimulatedWorker(name, role, self.around)
 
-    def _steer(self, seconds: float) -> None:
+    def _autoscale(self, seconds: float) -> None:
         """What the leading ingress and Serve do in a second."""
         now, workers = self.clock.now, self._workers
         while self._starting and self._starting[0][0] <= now:
@@ -319,14 +319,14 @@ class Simulation:
         for name in [name for name, w in workers.items() if w.report.state != "ready" and not (w.parts or w.pending)]:
             del workers[name]
         reports = [worker.refresh().report for worker in workers.values()]
-        if planned := self._planner.plan(now, self._scaling, self._wanted, reports, [self._ingress]):
-            self._wanted = planned[0]
-            self.outcome.decisions.append((now, *planned))
+        if change := self._autoscaler.decide(now, self._scaling, self._wanted, reports, [self._ingress]):
+            self._wanted = change[0]
+            self.outcome.decisions.append((now, *change))
         for name, role in relabel(reports, self._wanted, {}).items():
             worker, workers[name].report.role = workers[name], role
             if role == "prefill" and any(part.last_step is not None for part in worker.parts.values()):
                 worker.ask(self.evacuate, worker)
-        before, self._replicas = self._replicas, house(self._replicas, reports, self._wanted, {})
+        before, self._replicas = self._replicas, size_deployments(self._replicas, reports, self._wanted, {})
         for home in ROLES:
             self._starting += [(now + self.conditions.start_seconds, home)] * (self._replicas[home] - before[home])
             for _ in range(before[home] - self._replicas[home]):

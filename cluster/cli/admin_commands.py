@@ -41,7 +41,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Show it again each second, until Ctrl-C.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show a running cluster's workers, why any cannot start, and the planner's last decisions."""
+    """Show a running cluster's workers, why any cannot start, and the autoscaler's last decisions."""
     cluster = _report(url, api_key, Client.cluster)
     if not watch:
         return print(json.dumps(cluster, indent=2)) if as_json else _console.print(_picture(cluster))

@@ -83,9 +83,9 @@ def main() -> None:
 
 def _drive(settings: Settings, folder: Path, url: str, report: Callable[[str], None]) -> None:
     from batonserve.cluster.local.launcher import start_cluster
-    from batonserve.engine.config import make_plan
+    from batonserve.engine.config import make_engine_config
 
-    wait = start_cluster(make_plan(settings), folder, _say, report)
+    wait = start_cluster(make_engine_config(settings), folder, _say, report)
     Client(url).await_health(60)
     _say(f"\nReady at {url}. Ctrl-C stops it. Try:\n\n{_example(url, settings)}\n")
     wait()

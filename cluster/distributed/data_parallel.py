@@ -1,4 +1,4 @@
-"""A data-parallel gang. Each rank is a worker with requests of its own. They share the experts, so they step together.
+"""Data parallelism. Each rank is a worker with requests of its own. They share the experts, so they step together.
 
 They agree by votes, which the first rank counts. The result of a vote is the greatest of each of its numbers.
 """
@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from batonserve.cluster.distributed.rendezvous import Muster
-from batonserve.engine.rank_group import Crew
+from batonserve.cluster.distributed.rendezvous import Rendezvous
+from batonserve.engine.rank_group import RankGroup
 from batonserve.errors import BatonError
 from batonserve.kvtransfer.connection import Note
 from batonserve.messages import Role
@@ -38,12 +38,12 @@ class _Lead(Note):
     stopping: bool
 
 
-class Lockstep(Crew):
-    def __init__(self, muster: Muster, rank: int, wake: Callable[[], None]) -> None:
-        super().__init__(muster.group, muster.graphs, wake)
+class DataParallelGroup(RankGroup):
+    def __init__(self, rendezvous: Rendezvous, rank: int, wake: Callable[[], None]) -> None:
+        super().__init__(rendezvous.group, rendezvous.graphs, wake)
         self.awaited = False
         """Whether the others wait for this rank to take a step."""
-        self._first, self._wires = rank == 0, muster.wires
+        self._first, self._wires = rank == 0, rendezvous.wires
         self._lead: _Lead | None = None
         self._votes: dict[str, list[list[int]]] = defaultdict(list)
         self._results = {topic: queue.SimpleQueue[list[int] | None]() for topic in ("step", "load", "leave")}
@@ -70,7 +70,7 @@ class Lockstep(Crew):
             self._vote("load")
 
     def heed(self, role: Role, stopping: bool) -> tuple[Role, bool]:
-        """The first rank's role and wish to stop, which are the whole gang's."""
+        """The first rank's role and wish to stop, which are the whole parallel group's."""
         if self._first and self._lead != (lead := _Lead(role, stopping)):
             self._tell(lead)
         return (self._lead.role, self._lead.stopping or stopping) if self._lead else (role, stopping)
@@ -96,7 +96,7 @@ class Lockstep(Crew):
         with suppress(queue.Empty):
             if (result := self._results[topic].get(timeout=seconds)) is not None:
                 return result
-        raise BatonError(self._loss or f"The gang's other ranks did not come to {topic}.")
+        raise BatonError(self._loss or f"The other ranks did not come to {topic}.")
 
     def _cast(self, vote: _Vote) -> None:
         self._hear(vote) if self._first else self._wires[0].send(vote)
@@ -128,7 +128,7 @@ class Lockstep(Crew):
         self._wake()
 
     def _lose(self, cause: str) -> None:
-        self._loss = self._loss or f"A rank of the gang was lost: {cause}."
+        self._loss = self._loss or f"A rank of the parallel group was lost: {cause}."
         for topic in ("step", "load"):
             self._results[topic].put(None)
         self.close()

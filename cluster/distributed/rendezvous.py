@@ -1,4 +1,4 @@
-"""How a gang's ranks find each other. Each later rank has one line to the first, on which both prove a secret."""
+"""How a worker's ranks find each other. Each later rank connects to the first, and both prove a secret."""
 
 import contextlib
 import logging
@@ -13,17 +13,17 @@ from typing import Any
 
 import msgspec
 
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError
 from batonserve.kernels import cuda_driver
 from batonserve.kernels.backend import Backend, Group
 from batonserve.kernels.staged_group import StagedGroup
 from batonserve.kvtransfer import TransferError
-from batonserve.kvtransfer.connection import Line, Note
+from batonserve.kvtransfer.connection import Connection, Note
 
-_MUSTER_SECONDS = 1800
+_RENDEZVOUS_SECONDS = 1800
 """A rank on another node may have the model to download."""
-_LINE_SECONDS = 30
+_CONNECTION_SECONDS = 30
 """Of silence, after which a rank is taken to be frozen. One that holds up a step is noticed sooner, as a hang."""
 _log = logging.getLogger(__name__)
 
@@ -54,22 +54,22 @@ class _Beat(Note):
 
 
 class Wire:
-    """A line that any thread may send on."""
+    """A connection that any thread may send on."""
 
-    def __init__(self, line: Line) -> None:
-        self._line = line
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self._sending = threading.Lock()
 
     def send(self, note: Note) -> None:
         with self._sending:
-            self._line.send(note)
+            self._connection.send(note)
 
     def receive(self, kinds: Any) -> Any:
-        self._line.stirs(wait=True)
-        return self._line.receive(kinds)
+        self._connection.stirs(wait=True)
+        return self._connection.receive(kinds)
 
     def listen(self, kinds: Any, hear: Callable[[Any], None], lose: Callable[[str], None]) -> None:
-        """From now on a thread takes in what comes, until the line ends or falls silent."""
+        """From now on a thread takes in what comes, until the connection ends or falls silent."""
 
         def take() -> None:
             try:
@@ -77,7 +77,7 @@ class Wire:
                 while True:
                     if not isinstance(note, _Beat):
                         hear(note)
-                    note = self._line.receive(kinds | _Beat)
+                    note = self._connection.receive(kinds | _Beat)
             except (OSError, TransferError) as error:
                 lose(str(error))
 
@@ -85,72 +85,82 @@ class Wire:
             with contextlib.suppress(OSError):
                 while True:
                     self.send(_Beat())
-                    time.sleep(self._line.timeout / 10)
+                    time.sleep(self._connection.timeout / 10)
 
         for work in (take, beat):
-            threading.Thread(target=work, name="gang", daemon=True).start()
+            threading.Thread(target=work, name="ranks", daemon=True).start()
 
     def close(self) -> None:
-        self._line.interrupt()
+        self._connection.interrupt()
 
 
 @dataclass(frozen=True)
-class Muster:
+class Rendezvous:
     wires: list[Wire]
     """To the later ranks in their order, or to the first."""
     group: Group
     graphs: bool
 
 
-def gather(plan: Plan, backend: Backend, host: str, spawn: Spawn) -> Muster:
+def gather(engine_config: EngineConfig, backend: Backend, host: str, spawn: Spawn) -> Rendezvous:
     """The first rank's side."""
-    secret, deadline = secrets.token_bytes(32), time.monotonic() + _MUSTER_SECONDS
+    secret, deadline = secrets.token_bytes(32), time.monotonic() + _RENDEZVOUS_SECONDS
     wires, cards = dict[int, Wire](), {_card(backend)}
     with socket.create_server((host, 0)) as server:
-        endings = [spawn(Invitation(rank, host, server.getsockname()[1], secret)) for rank in range(1, plan.ranks)]
+        endings = [
+            spawn(Invitation(rank, host, server.getsockname()[1], secret)) for rank in range(1, engine_config.ranks)
+        ]
         server.settimeout(0.2)
         while len(wires) < len(endings):
             if cause := next(filter(None, (ending() for ending in endings)), None):
                 raise BatonError(f"A rank did not start: {cause}")
             if time.monotonic() > deadline:
-                raise BatonError(f"Only {1 + len(wires)} of {plan.ranks} ranks started in {_MUSTER_SECONDS} s.")
+                raise BatonError(
+                    f"Only {1 + len(wires)} of {engine_config.ranks} ranks started in {_RENDEZVOUS_SECONDS} s."
+                )
             try:
-                line = Line(server.accept()[0], _LINE_SECONDS)
-                line.admit(secret, "gang")
-                here = line.receive(_Here)
+                connection = Connection(server.accept()[0], _CONNECTION_SECONDS)
+                connection.admit(secret, "ranks")
+                here = connection.receive(_Here)
             except (OSError, TransferError):  # nobody has come, or a stranger has
                 continue
-            wires[here.rank] = Wire(line)
+            wires[here.rank] = Wire(connection)
             cards.add(here.card)
     with socket.socket() as held:  # bound and not listening, so the framework can have its port and nobody is given it
         held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         held.bind((host, 0))
-        meet = _Meet(held.getsockname()[1], staged=bool(plan.gpus) and len(cards) < plan.ranks)
+        meet = _Meet(held.getsockname()[1], staged=bool(engine_config.gpus) and len(cards) < engine_config.ranks)
         if meet.staged:
             _log.warning(
                 "%d ranks of one worker are on %d GPU(s), which NCCL refuses. They exchange by Gloo through host "
                 "memory, without CUDA graphs, which is far slower. Give each rank a GPU, or lower the parallel size.",
-                plan.ranks,
+                engine_config.ranks,
                 len(cards),
             )
         for wire in wires.values():
             wire.send(meet)
-        return _join(plan, backend, host, host, meet, [wires[rank] for rank in sorted(wires)])
+        return _join(engine_config, backend, host, host, meet, [wires[rank] for rank in sorted(wires)])
 
 
-def attend(plan: Plan, backend: Backend, host: str, invitation: Invitation) -> Muster:
+def attend(engine_config: EngineConfig, backend: Backend, host: str, invitation: Invitation) -> Rendezvous:
     """A later rank's side."""
-    line = Line(socket.create_connection((invitation.host, invitation.port), _LINE_SECONDS), _LINE_SECONDS)
-    line.prove(invitation.secret, "gang")
-    line.send(_Here(invitation.rank, _card(backend)))
-    wire = Wire(line)
-    return _join(plan, backend, invitation.host, host, wire.receive(_Meet), [wire])
+    connection = Connection(
+        socket.create_connection((invitation.host, invitation.port), _CONNECTION_SECONDS), _CONNECTION_SECONDS
+    )
+    connection.prove(invitation.secret, "ranks")
+    connection.send(_Here(invitation.rank, _card(backend)))
+    wire = Wire(connection)
+    return _join(engine_config, backend, invitation.host, host, wire.receive(_Meet), [wire])
 
 
-def _join(plan: Plan, backend: Backend, first_host: str, host: str, meet: _Meet, wires: list[Wire]) -> Muster:
+def _join(
+    engine_config: EngineConfig, backend: Backend, first_host: str, host: str, meet: _Meet, wires: list[Wire]
+) -> Rendezvous:
     """NCCL refuses ranks that share a card, so those exchange through host memory."""
-    group = (type(backend)("cpu") if meet.staged else backend).join(plan.rank, plan.ranks, first_host, meet.port, host)
-    return Muster(wires, StagedGroup(backend, group) if meet.staged else group, graphs=not meet.staged)
+    group = (type(backend)("cpu") if meet.staged else backend).join(
+        engine_config.rank, engine_config.ranks, first_host, meet.port, host
+    )
+    return Rendezvous(wires, StagedGroup(backend, group) if meet.staged else group, graphs=not meet.staged)
 
 
 def _card(backend: Backend) -> str:

@@ -1,4 +1,4 @@
-"""A tensor-parallel gang. Its first rank has the scheduler and the channel, and the others do as it says."""
+"""Tensor parallelism. The first rank has the scheduler and the channel, and the others do as it says."""
 
 import itertools
 import queue
@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from batonserve.cluster.distributed.rendezvous import Muster, Wire
+from batonserve.cluster.distributed.rendezvous import Rendezvous, Wire
 from batonserve.engine.model_runner import StepSize
 from batonserve.engine.rank import Rank
-from batonserve.engine.rank_group import Crew, Input
+from batonserve.engine.rank_group import Input, RankGroup
 from batonserve.errors import BatonError
 from batonserve.kernels.blocks import Pairs
 from batonserve.kvtransfer import Endpoint, PoolDescriptor, Receipt, TransferError
@@ -67,10 +67,10 @@ class _Ready(Note):
     pool: PoolDescriptor | None
 
 
-class Gang(Crew):
-    def __init__(self, muster: Muster, wake: Callable[[], None] = lambda: None) -> None:
-        super().__init__(muster.group, muster.graphs, wake)
-        self._wires = muster.wires
+class TensorParallelGroup(RankGroup):
+    def __init__(self, rendezvous: Rendezvous, wake: Callable[[], None] = lambda: None) -> None:
+        super().__init__(rendezvous.group, rendezvous.graphs, wake)
+        self._wires = rendezvous.wires
         self._pools: list[Future[PoolDescriptor | None]] = [Future() for _ in self._wires]
         self._calls: dict[int, Future[Receipt]] = {}
         self._tickets = itertools.count()
@@ -130,7 +130,7 @@ class Gang(Crew):
                 call.set_exception(TransferError(self._loss))
                 return call
             self._calls[ticket := next(self._tickets)] = call
-        with suppress(OSError):  # the line's listener will fail the call
+        with suppress(OSError):  # the connection's listener will fail the call
             wire.send(make(ticket))
         return call
 
@@ -146,7 +146,7 @@ class Gang(Crew):
 
     def _lose(self, rank: int, cause: str) -> None:
         with self._losing:
-            self._loss = self._loss or f"Rank {rank} of the gang was lost: {cause}."
+            self._loss = self._loss or f"Rank {rank} of the parallel group was lost: {cause}."
             waiters: list[Future[Any]] = [*self._calls.values(), *self._pools]
             for waiter in waiters:
                 if not waiter.done():

@@ -21,7 +21,7 @@ from batonserve.cluster.local.ray_node import start_ray
 from batonserve.cluster.serve.cards import fit_to_cards
 from batonserve.cluster.serve.stop_order import FOLDER_VARIABLE
 from batonserve.cluster.worker.kv_pool import transport_on_one_host
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError
 from batonserve.router.registry.interface import RegistryError
 from batonserve.router.registry.redis_registry import RedisRegistry
@@ -53,11 +53,11 @@ def check_before_download(settings: Settings) -> None:
 
 
 @contextlib.contextmanager
-def local_cluster(plan: Plan, say: Callable[[str], None]) -> Iterator[None]:
+def local_cluster(engine_config: EngineConfig, say: Callable[[str], None]) -> Iterator[None]:
     """Serve while inside the context, for a program that has no supervisor."""
     with cluster_folder() as folder:
         try:
-            start_cluster(plan, folder, say, report=say)
+            start_cluster(engine_config, folder, say, report=say)
             yield
         finally:
             import ray
@@ -66,15 +66,15 @@ def local_cluster(plan: Plan, say: Callable[[str], None]) -> Iterator[None]:
 
 
 def start_cluster(
-    plan: Plan, folder: Path, say: Callable[[str], None], report: Callable[[str], None]
+    engine_config: EngineConfig, folder: Path, say: Callable[[str], None], report: Callable[[str], None]
 ) -> Callable[[], None]:
     """Gives a function that restarts a private Redis that dies, until Ray does. The caller ends the processes.
 
     If Ray dies, even during the start, `report` gets the cause on another thread.
     """
-    settings = fit_to_cards(plan.settings, plan.gpus)
-    plan = replace(plan, settings=settings)
-    transport = transport_on_one_host(plan)
+    settings = fit_to_cards(engine_config.settings, engine_config.gpus)
+    engine_config = replace(engine_config, settings=settings)
+    transport = transport_on_one_host(engine_config)
     url = settings.redis
     private = None
     if url:
@@ -84,9 +84,9 @@ def start_cluster(
         say(f"Registry: a private Redis ({program})")
     else:
         say("Registry: in memory, because there is no redis-server on PATH")
-    place = f"{plan.gpus} GPU{'s' * (plan.gpus > 1)}" if plan.gpus else "the CPU"
+    place = f"{engine_config.gpus} GPU{'s' * (engine_config.gpus > 1)}" if engine_config.gpus else "the CPU"
     workers = f"{settings.replicas['prefill']} prefill and {settings.replicas['decode']} decode"
-    say(f"Workers: {workers} on {place}, {plan.dimensions.dtype}, KV by {transport}")
+    say(f"Workers: {workers} on {place}, {engine_config.dimensions.dtype}, KV by {transport}")
 
     # Ray reads its environment when it is imported.
     http_port = choose_http_path(settings, folder, raise_open_files_limit(settings))
@@ -98,9 +98,9 @@ def start_cluster(
     ray_folder = folder / "ray"  # Ray opens the folder that it is given to every user
     ray_folder.mkdir()
     say(f"Starting Ray, with logs in {ray_folder}")
-    start_ray(ray_folder, plan, say)
+    start_ray(ray_folder, engine_config, say)
     _watch_ray(report)
-    _start_application(plan, url, http_port, say)
+    _start_application(engine_config, url, http_port, say)
 
     def wait() -> None:
         nonlocal private
@@ -113,14 +113,16 @@ def start_cluster(
     return wait
 
 
-def _start_application(plan: Plan, url: str | None, http_port: int, say: Callable[[str], None]) -> None:
+def _start_application(
+    engine_config: EngineConfig, url: str | None, http_port: int, say: Callable[[str], None]
+) -> None:
     from ray import serve  # only now, while Ray's processes import it too
 
     from batonserve.cluster.serve.actor_registry import start_registry_actor
     from batonserve.cluster.serve.application import build_application
-    from batonserve.cluster.serve.replica_spec import RegistryAddress, local_blueprint
+    from batonserve.cluster.serve.replica_spec import RegistryAddress, local_replica_spec
 
-    settings = plan.settings
+    settings = engine_config.settings
     topic = settings.scheduler_topic or secrets.token_hex(8)
     ttl = settings.scheduler_ttl
     actor = None if url else start_registry_actor(ttl)
@@ -130,7 +132,7 @@ def _start_application(plan: Plan, url: str | None, http_port: int, say: Callabl
     serve.start(http_options={"host": settings.host, "port": http_port}, logging_config=quiet)
     say("Starting the workers. The first start compiles kernels, which takes a minute.")
     try:
-        serve.run(build_application(local_blueprint(plan, registry)), name="baton")
+        serve.run(build_application(local_replica_spec(engine_config, registry)), name="baton")
     except RuntimeError as error:
         deployments = serve.status().applications["baton"].deployments.values()
         causes = re.findall(r"^[\w.]+Error: (.*)", "\n".join(d.message for d in deployments), re.MULTILINE)

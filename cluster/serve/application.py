@@ -8,11 +8,11 @@ from typing import Any
 from ray import serve
 
 from batonserve.cluster.serve.autoscaling_policy import ServeReplicas
-from batonserve.cluster.serve.model_snapshot import pin_model
-from batonserve.cluster.serve.replica_spec import Blueprint
-from batonserve.cluster.serve.snapshot_ingress import PinnedIngress
+from batonserve.cluster.serve.model_snapshot import snapshot_model
+from batonserve.cluster.serve.replica_spec import ReplicaSpec
+from batonserve.cluster.serve.snapshot_ingress import SnapshotIngress
 from batonserve.cluster.serve.worker_replica import WorkerReplica
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.messages import ROLES
 from batonserve.scaling import MOST_REPLICAS
 
@@ -22,28 +22,30 @@ _INGRESS_DRAIN_SECONDS = 600
 """A stream cannot move to another ingress, so one that is being stopped gets this long to finish its own."""
 
 
-def build_application(blueprint: Blueprint, plan: Plan | None = None, awaited: bool = True) -> Any:
+def build_application(
+    replica_spec: ReplicaSpec, engine_config: EngineConfig | None = None, awaited: bool = True
+) -> Any:
     """Needs a running Ray. If the caller has `awaited` the start, a failure ends it. Later ones are always retried.
 
     Serve builds an application once for each version of its config, so each build is a new start of the model.
     """
-    pin = pin_model(plan or blueprint.plan_here(weights=False))
-    settings, topic = blueprint.settings, blueprint.registry.topic
+    snapshot = snapshot_model(engine_config or replica_spec.config_here(weights=False))
+    settings, topic = replica_spec.settings, replica_spec.registry.topic
     counts = ServeReplicas(topic).seed(settings.replicas)
     following = {
         "policy": {
-            "policy_function": "batonserve.cluster.serve.autoscaling_policy:FollowPlanner",
+            "policy_function": "batonserve.cluster.serve.autoscaling_policy:FollowAutoscaler",
             "policy_kwargs": {"topic": topic},
         },
         "max_replicas": 2 * MOST_REPLICAS,
-        "upscale_delay_s": 0,  # the planner has waited
+        "upscale_delay_s": 0,  # the autoscaler has waited
         "downscale_delay_s": 0,
     }
     quiet = {"log_level": "WARNING", "enable_access_log": False}
     is_awaited = {name: awaited and count > 0 for name, count in counts.items()}
     tries = {name: 1 if is_awaited[name] else _CONSTRUCTOR_TRIES for name in counts}
     watched = {
-        "ray_actor_options": {"num_cpus": 0} | blueprint.resources,
+        "ray_actor_options": {"num_cpus": 0} | replica_spec.resources,
         "health_check_period_s": 1,
         "health_check_timeout_s": settings.worker_timeout_seconds,
         "graceful_shutdown_wait_loop_s": 0.01,  # it waits for calls by handle, of which there are none
@@ -54,15 +56,15 @@ def build_application(blueprint: Blueprint, plan: Plan | None = None, awaited: b
             WorkerReplica,
             name=role,
             autoscaling_config=following | {"min_replicas": 0, "initial_replicas": counts[role]},
-            **blueprint.bundles(role),
+            **replica_spec.bundles(role),
             **watched,
             max_constructor_retry_count=tries[role],
             logging_config=quiet,
-        ).bind(blueprint, role, pin, is_awaited[role])
+        ).bind(replica_spec, role, snapshot, is_awaited[role])
         for role in ROLES
     ]
     ingress = serve.deployment(
-        serve.ingress()(PinnedIngress),
+        serve.ingress()(SnapshotIngress),
         name="ingress",
         autoscaling_config=following,  # Serve would go back to `initial_replicas` at each edit of `user_config`
         user_config={},
@@ -73,4 +75,4 @@ def build_application(blueprint: Blueprint, plan: Plan | None = None, awaited: b
         max_constructor_retry_count=tries["ingress"],
         logging_config=quiet,
     )
-    return ingress.bind(blueprint, pin, is_awaited["ingress"], *workers)
+    return ingress.bind(replica_spec, snapshot, is_awaited["ingress"], *workers)

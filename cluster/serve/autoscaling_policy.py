@@ -1,7 +1,7 @@
 """The autoscaling policy of Baton's deployments, which is the only writer of their replica counts.
 
-It follows the planner, through Ray's key-value store. Anything in a policy's own arguments would restart every replica
-when it changed, and Serve's bounds would count a worker by its deployment instead of its role.
+It follows the autoscaler, through Ray's key-value store. Anything in a policy's own arguments would restart every
+replica when it changed, and Serve's bounds would count a worker by its deployment instead of its role.
 """
 
 import asyncio
@@ -37,7 +37,7 @@ class ServeReplicas:
         await _from_the_head(internal_kv._internal_kv_put, self._key, json.dumps(counts))
 
 
-class FollowPlanner:
+class FollowAutoscaler:
     def __init__(self, topic: str) -> None:
         self._replicas = ServeReplicas(topic)
         self._counts: Counts = {}

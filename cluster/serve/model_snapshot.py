@@ -1,8 +1,8 @@
 """The model that an application started with, which every replica keeps to, whenever and wherever it starts.
 
-The plan is made once, so it has the config, a hub model's commit and the adapters' digests of that moment. The rest is
-in Ray's key-value store, which outlives every replica and Redis, under a name that is new for each start: a copy of
-the tokenizer's files, and the hash of the weights, which the first worker to load them puts there.
+The engine's config is made once, so it has the model's config, a hub model's commit and the adapters' digests of that
+moment. The rest is in Ray's key-value store, which outlives every replica and Redis, under a name that is new for each
+start: a copy of the tokenizer's files, and the hash of the weights, which the first worker to load them puts there.
 """
 
 import hashlib
@@ -16,7 +16,7 @@ from pathlib import Path
 import ray
 from ray.experimental import internal_kv
 
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError
 
 _COPIED = (
@@ -28,28 +28,31 @@ _COPIED = (
 
 
 @dataclass(frozen=True)
-class Pin:
-    plan: Plan
+class ModelSnapshot:
+    engine_config: EngineConfig
     start: str
     """Names this start of the application."""
     files: str | None
     """The hash of the copied files' archive. None for a built-in shape."""
 
-    def plan_here(self) -> Plan:
+    def config_here(self) -> EngineConfig:
         """With this node's copy of the tokenizer's files, and the weights' hashes as far as they are known."""
-        source = replace(self.plan.source, folder=_unpack(self.files)) if self.files else self.plan.source
-        draft = self.plan.draft and replace(self.plan.draft, start_digest=self._get("draft"))
-        return replace(self.plan, source=source, draft=draft, start_digest=self._get("weights"))
+        source = self.engine_config.source
+        if self.files:
+            source = replace(source, folder=_unpack(self.files))
+        draft = self.engine_config.draft and replace(self.engine_config.draft, start_digest=self._get("draft"))
+        return replace(self.engine_config, source=source, draft=draft, start_digest=self._get("weights"))
 
     def hold_digests(self, weights: str, draft: str | None) -> None:
         """Record what a worker has loaded. Raises if another, that started at the same time, has recorded others."""
-        for name, plan, digest in (("weights", self.plan, weights), ("draft", self.plan.draft, draft)):
-            if plan and digest:
+        loaded = ("weights", self.engine_config, weights), ("draft", self.engine_config.draft, draft)
+        for name, engine_config, digest in loaded:
+            if engine_config and digest:
                 self._put(name, digest)
                 if self._get(name) != digest:
                     raise BatonError(
-                        f"The weights in {plan.source.origin} are not those that the cluster's first worker loaded. "
-                        "Give every node the same files."
+                        f"The weights in {engine_config.source.origin} are not those that the cluster's "
+                        "first worker loaded. Give every node the same files."
                     )
 
     def note_started(self, deployment: str) -> None:
@@ -67,10 +70,10 @@ class Pin:
         internal_kv._internal_kv_put(f"baton:1:start:{self.start}:{name}", value, overwrite=False)
 
 
-def pin_model(plan: Plan) -> Pin:
+def snapshot_model(engine_config: EngineConfig) -> ModelSnapshot:
     """Needs a running Ray."""
-    files = _store(plan.source.folder) if plan.source.folder else None
-    return Pin(plan, secrets.token_hex(8), files)
+    files = _store(engine_config.source.folder) if engine_config.source.folder else None
+    return ModelSnapshot(engine_config, secrets.token_hex(8), files)
 
 
 def _store(folder: Path) -> str:

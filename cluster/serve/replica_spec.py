@@ -10,7 +10,7 @@ import ray
 from batonserve.cluster.serve.actor_registry import ActorRegistry
 from batonserve.cluster.serve.card_locks import claim_slot
 from batonserve.cluster.serve.cards import Slot, assign_cards, most_of_each, most_ranks, worker_sizes
-from batonserve.engine.config import Plan, make_plan
+from batonserve.engine.config import EngineConfig, make_engine_config
 from batonserve.messages import ROLES, Role
 from batonserve.router.control.role_assignment import Capacity
 from batonserve.router.registry.interface import Registry
@@ -36,7 +36,7 @@ class RegistryAddress:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ReplicaSpec:
     """What every replica is given."""
 
     settings: Settings
@@ -44,7 +44,7 @@ class Blueprint:
     resources: dict[str, float]
     """That Ray reserves for each rank of a worker."""
     capacity: Capacity
-    plan: Plan | None = None
+    engine_config: EngineConfig | None = None
     """Without one, each node fetches the model for itself."""
     environment: dict[str, str] = field(default_factory=dict)
     slots: tuple[Slot, ...] = ()
@@ -64,8 +64,8 @@ class Blueprint:
         ranks = self.settings.ranks(role)
         return {"placement_group_bundles": [bundle] * ranks, "placement_group_strategy": "PACK"} if ranks > 1 else {}
 
-    def plan_here(self, weights: bool) -> Plan:
-        return self.plan or make_plan(self.settings, int("num_gpus" in self.resources), weights)
+    def config_here(self, weights: bool) -> EngineConfig:
+        return self.engine_config or make_engine_config(self.settings, int("num_gpus" in self.resources), weights)
 
 
 def use_card(slot: Slot | None, rank: int) -> float:
@@ -76,17 +76,19 @@ def use_card(slot: Slot | None, rank: int) -> float:
     return slot[rank].fraction
 
 
-def local_blueprint(plan: Plan, registry: RegistryAddress) -> Blueprint:
+def local_replica_spec(engine_config: EngineConfig, registry: RegistryAddress) -> ReplicaSpec:
     """Workers reserve no CPU, so that they fit on a small machine. Cards are divided for the most that are allowed."""
-    settings = plan.settings
+    settings = engine_config.settings
     resources: dict[str, float] = {}
     slots: tuple[Slot, ...] = ()
-    if most_ranks(settings) <= plan.gpus:
+    if most_ranks(settings) <= engine_config.gpus:
         resources = {"num_gpus": 1.0}
-    elif plan.gpus:
-        slots = assign_cards(worker_sizes(settings), _card_names(plan.gpus))
+    elif engine_config.gpus:
+        slots = assign_cards(worker_sizes(settings), _card_names(engine_config.gpus))
     environment = {"HOME": os.path.expanduser("~")}
-    return Blueprint(settings, registry, resources, _capacity(settings, plan.gpus), plan, environment, slots)
+    return ReplicaSpec(
+        settings, registry, resources, _capacity(settings, engine_config.gpus), engine_config, environment, slots
+    )
 
 
 def _capacity(settings: Settings, cards: int) -> Capacity:

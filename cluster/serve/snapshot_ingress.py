@@ -5,22 +5,23 @@ from dataclasses import replace
 from typing import Any
 
 from batonserve.cluster.serve.ingress_replica import IngressReplica
-from batonserve.cluster.serve.model_snapshot import Pin
+from batonserve.cluster.serve.model_snapshot import ModelSnapshot
 from batonserve.cluster.serve.replica_process import prepare_process
-from batonserve.cluster.serve.replica_spec import Blueprint
+from batonserve.cluster.serve.replica_spec import ReplicaSpec
 from batonserve.cluster.serve.startup import Startup
 from batonserve.errors import BatonError
 
 
-class PinnedIngress(IngressReplica):
+class SnapshotIngress(IngressReplica):
     async def __init__(  # type: ignore[misc]
-        self, blueprint: Blueprint, pin: Pin, awaited: bool, *workers: Any
+        self, replica_spec: ReplicaSpec, snapshot: ModelSnapshot, awaited: bool, *workers: Any
     ) -> None:
-        prepare_process(blueprint.environment)
-        startup = Startup("ingress", pin, blueprint.registry.connect(), awaited)
-        plan = await startup.retry(lambda: asyncio.to_thread(pin.plan_here))
+        prepare_process(replica_spec.environment)
+        startup = Startup("ingress", snapshot, replica_spec.registry.connect(), awaited)
+        engine_config = await startup.retry(lambda: asyncio.to_thread(snapshot.config_here))
         async with startup.finishing():
             try:
-                await super().__init__(replace(blueprint, plan=plan), *workers)
+                await super().__init__(replace(replica_spec, engine_config=engine_config), *workers)
             except BatonError as error:  # the user knows the model's folder, and not its copy
-                raise BatonError(str(error).replace(str(plan.source.folder), plan.source.origin)) from None
+                source = engine_config.source
+                raise BatonError(str(error).replace(str(source.folder), source.origin)) from None

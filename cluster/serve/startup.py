@@ -12,7 +12,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
-from batonserve.cluster.serve.model_snapshot import Pin
+from batonserve.cluster.serve.model_snapshot import ModelSnapshot
 from batonserve.errors import BatonError
 from batonserve.messages import StartFailure
 from batonserve.router.registry.interface import Registry, RegistryError
@@ -26,19 +26,19 @@ Result = TypeVar("Result")
 
 
 class Startup:
-    def __init__(self, deployment: str, pin: Pin, registry: Registry, awaited: bool) -> None:
+    def __init__(self, deployment: str, snapshot: ModelSnapshot, registry: Registry, awaited: bool) -> None:
         """If somebody has `awaited` the deployment's first replica, a failure of that one is theirs to see at once."""
         self.weights_serial = 0
         """Of the weights that the present try is after."""
         self._deployment = deployment
-        self._pin = pin
+        self._snapshot = snapshot
         self._registry = registry
         self._awaited = awaited
         self._name = f"{deployment} on {socket.gethostname()}"
 
     async def is_awaited(self) -> bool:
         """Whether the application's start still waits for this deployment."""
-        return self._awaited and not await asyncio.to_thread(self._pin.has_started, self._deployment)
+        return self._awaited and not await asyncio.to_thread(self._snapshot.has_started, self._deployment)
 
     async def retry(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
         """For the part of a start that leaves nothing behind when it fails."""
@@ -67,7 +67,7 @@ class Startup:
         except Exception as error:
             await self._show(_cause(error), _SHOWN_SECONDS)
             raise
-        await asyncio.to_thread(self._pin.note_started, self._deployment)
+        await asyncio.to_thread(self._snapshot.note_started, self._deployment)
         await self.withdraw_failure()
 
     async def withdraw_failure(self) -> None:

@@ -12,7 +12,7 @@ _RETRY_SECONDS = 10
 _log = logging.getLogger(__name__)
 
 
-class Reloading:
+class WeightReloader:
     def __init__(
         self,
         engine: Engine,
@@ -75,9 +75,9 @@ class Reloading:
         return True
 
     def _inspect(self, message: Inspect) -> None:
-        if not self._engine.supplier:
+        if not self._engine.input_manager:
             raise BatonError("It was started without --enable-lora.")
-        self._engine.supplier.read(Adapter(message.folder, message.digest or ""))
+        self._engine.input_manager.read(Adapter(message.folder, message.digest or ""))
 
     def _check(self, message: CheckWeights) -> WeightsCheck:
         try:
@@ -92,9 +92,9 @@ class Reloading:
         try:
             digest = rank.check(order.folder, order.digest)
         except BatonError as error:
-            rank.crew.consent(None)
+            rank.rank_group.consent(None)
             return str(error)
-        if not rank.crew.consent(digest):
-            return "Another rank of its gang cannot load them, or has other files."
+        if not rank.rank_group.consent(digest):
+            return "Another rank of its parallel group cannot load them, or has other files."
         rank.load(order.folder)
         return rank.fingerprint()

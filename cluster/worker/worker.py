@@ -10,11 +10,11 @@ import os
 import socket
 from collections.abc import Callable
 
-from batonserve.cluster.worker.weight_reloader import Reloading
+from batonserve.cluster.worker.weight_reloader import WeightReloader
 from batonserve.decode.handoff import Link
 from batonserve.decode.imports import Imports
 from batonserve.decode.role import DecodeRole
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.engine.core import Activity, Engine, StepContext, fingerprint_digest
 from batonserve.engine.probe import Probe, probe
 from batonserve.engine.sequence import GeneratingSequence, Sequence, State
@@ -52,7 +52,7 @@ _SLOWEST_STEP = 20
 class Worker:
     def __init__(
         self,
-        plan: Plan,
+        engine_config: EngineConfig,
         role: Role,
         engine: Engine,
         found: Probe,
@@ -66,9 +66,9 @@ class Worker:
         self.address = address
         self.engine = engine
         self.probe = found
-        self._plan = plan
-        settings = plan.settings
-        slowest = _SLOWEST_STEP * plan.dimensions.max_rows * found.token_ms / 1e3
+        self._engine_config = engine_config
+        settings = engine_config.settings
+        slowest = _SLOWEST_STEP * engine_config.dimensions.max_rows * found.token_ms / 1e3
         self.patience = max(settings.worker_timeout_seconds, slowest)
         self._post = post
         self._ingresses: dict[str, None] = {}
@@ -78,7 +78,9 @@ class Worker:
         self._busy_seconds = 0.0
         link = Link(engine.scheduler, endpoint, post, wake, settings.handoff_timeout_seconds)
         self._endpoint = endpoint
-        self._imports = imports = Imports(link, self._kv_fingerprint, plan.min_remote_tokens, self.probe.token_ms)
+        self._imports = imports = Imports(
+            link, self._kv_fingerprint, engine_config.min_remote_tokens, self.probe.token_ms
+        )
         self._decode = decode = DecodeRole(engine, link, imports, 2 * settings.worker_timeout_seconds)
         self._prefill = PrefillRole(
             engine,
@@ -90,7 +92,9 @@ class Worker:
             settings.kv_lease_seconds,
             link.patience,
         )
-        self._reloading = Reloading(engine, post, wake, plan.chosen_weights.serial, plan.start_digest)
+        self._reloader = WeightReloader(
+            engine, post, wake, engine_config.chosen_weights.serial, engine_config.start_digest
+        )
         self._arrivals: list[str] = []
         self._host = socket.gethostname()
         self._pid = os.getpid()
@@ -106,7 +110,7 @@ class Worker:
     @property
     def state(self) -> WorkerState:
         if self._drain_deadline is None:
-            return "loading" if self._reloading.order else "ready"
+            return "loading" if self._reloader.order else "ready"
         return "draining" if self._occupied else "drained"
 
     @property
@@ -122,18 +126,18 @@ class Worker:
 
     def receive(self, sender: str, message: Message, now: float) -> None:
         match message:
-            case Resume() if self._reloading.order or message.weights not in (None, self._model_fingerprint):
+            case Resume() if self._reloader.order or message.weights not in (None, self._model_fingerprint):
                 self._arrivals.append(message.attempt)
                 self._pong(sender, [message.attempt])
-            case Prefill() if self._reloading.order and not (message.takes and self._occupied):
+            case Prefill() if self._reloader.order and not (message.takes and self._occupied):
                 self._arrivals.append(message.attempt)
                 self._post(sender, Refused(message.attempt, "it is loading other weights"))
             case Inspect():
-                self._reloading.inspect(sender, message)
+                self._reloader.inspect(sender, message)
             case CheckWeights():
-                self._reloading.check(message)
+                self._reloader.check(message)
             case Reload():
-                self._reloading.reload(message, now)
+                self._reloader.reload(message, now)
                 self._announce()
             case Resume():
                 self._arrivals.append(message.attempt)
@@ -187,7 +191,7 @@ class Worker:
         if worked:
             self._busy_seconds += later - now
         busy = self._advance(later) or worked
-        if self._reloading.advance(later, idle=not (busy or self._occupied or self.engine.cache.swap_pool.held)):
+        if self._reloader.advance(later, idle=not (busy or self._occupied or self.engine.cache.swap_pool.held)):
             self.probe = dataclasses.replace(probe(self.engine), token_ms=self.probe.token_ms)
             self._model_fingerprint = fingerprint_digest(self.engine.fingerprint)
             self._announce()
@@ -237,18 +241,18 @@ class Worker:
             drafted_tokens=scheduler.drafted_tokens,
             accepted_tokens=scheduler.accepted_tokens,
             home=self._home,
-            seats=self._plan.dimensions.max_seqs,
+            seats=self._engine_config.dimensions.max_seqs,
             queued_tokens=sum(to_prefill for to_prefill, _ in work if to_prefill > 1),
             blocks_wanted=sum(cache.layout.most_blocks(len(sequence.tokens)) for sequence in unhoused),
             steps=self.engine.steps,
             busy_seconds=self._busy_seconds,
-            weights_serial=self._reloading.serial,
-            weights_error=self._reloading.error,
-            weights_check=self._reloading.last_check,
-            start_digest=self._reloading.start_digest,
-            ranks=self._plan.ranks,
-            rank=self._plan.rank,
-            data_parallel=self._plan.settings.data_parallel_size > 1,
+            weights_serial=self._reloader.serial,
+            weights_error=self._reloader.error,
+            weights_check=self._reloader.last_check,
+            start_digest=self._reloader.start_digest,
+            ranks=self._engine_config.ranks,
+            rank=self._engine_config.rank,
+            data_parallel=self._engine_config.settings.data_parallel_size > 1,
         )
 
     def _kv_fingerprint(self) -> dict[str, str]:

@@ -9,17 +9,17 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from batonserve.cluster.distributed.data_parallel import Lockstep
+from batonserve.cluster.distributed.data_parallel import DataParallelGroup
 from batonserve.cluster.distributed.rendezvous import Invitation, Spawn, attend, gather
-from batonserve.cluster.distributed.tensor_parallel import Gang
+from batonserve.cluster.distributed.tensor_parallel import TensorParallelGroup
 from batonserve.cluster.worker.channel import Channel, Doorbell
 from batonserve.cluster.worker.kv_pool import open_endpoint
 from batonserve.cluster.worker.worker import Worker
 from batonserve.engine.builder import OpenModel, build_engine, open_model
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.engine.core import Activity
 from batonserve.engine.probe import probe
-from batonserve.engine.rank_group import Crew
+from batonserve.engine.rank_group import RankGroup
 from batonserve.errors import RequestError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.tensor import Tensor
@@ -33,41 +33,44 @@ _REPORT_SECONDS = 0.05
 _log = logging.getLogger(__name__)
 
 
-class Station:
+class WorkerLoop:
     def __init__(
         self,
-        plan: Plan,
+        engine_config: EngineConfig,
         role: Role,
         host: str,
         card_share: float,
         port: int = 0,
-        gang: Spawn | Invitation | None = None,
+        other_ranks: Spawn | Invitation | None = None,
         model: OpenModel | None = None,
     ) -> None:
-        """Loads the model, so it takes a while. Port 0 is any. In a `gang`, it starts the others or is one of them."""
-        model = model or open_model(plan)
+        """It loads the model. Port 0 is any. `other_ranks` starts the later ranks, or invites it as one."""
+        model = model or open_model(engine_config)
         kernels = model.kernels
-        secret = plan.settings.secret
+        secret = engine_config.settings.secret
         opened: list[Endpoint] = []
         bell = Doorbell()
-        self._crew = crew = _enlist(plan, kernels.backend, host, gang, bell.ring)
+        self._rank_group = rank_group = _join_ranks(engine_config, kernels.backend, host, other_ranks, bell.ring)
 
         def allocate(layout: PoolLayout) -> Tensor:
-            opened.append(open_endpoint(plan, layout, kernels.backend, host, role))
+            opened.append(open_endpoint(engine_config, layout, kernels.backend, host, role))
             return opened[0].pool.blocks
 
         report = partial(_log.info, "%s: %s", role)
-        engine = build_engine(plan, kernels, allocate, card_share, None, report, crew, model, bell.ring)
-        others = crew.readers() if isinstance(crew, Gang) else []
-        self._endpoint = opened[0] if plan.grain == Grain() else ShardedEndpoint(opened[0], others, plan.grain)
+        engine = build_engine(engine_config, kernels, allocate, card_share, None, report, rank_group, model, bell.ring)
+        others = rank_group.readers() if isinstance(rank_group, TensorParallelGroup) else []
+        grain = engine_config.grain
+        self._endpoint = opened[0] if grain == Grain() else ShardedEndpoint(opened[0], others, grain)
         with contextlib.suppress(RequestError):  # the ingress says so to each request that has a grammar
             engine.grammars.load()
         found = probe(engine)
-        self._channel = channel = Channel(host, secret, plan.settings.worker_timeout_seconds, port, bell)
-        self._worker = Worker(plan, role, engine, found, self._endpoint, channel.address, channel.post, channel.wake)
+        self._channel = channel = Channel(host, secret, engine_config.settings.worker_timeout_seconds, port, bell)
+        self._worker = Worker(
+            engine_config, role, engine, found, self._endpoint, channel.address, channel.post, channel.wake
+        )
         if not found.exact:
             _log.warning("Prefill and decode give different bits on this device, so answers are not exact.")
-        self._plan = plan
+        self._engine_config = engine_config
         self._report: WorkerReport = self._worker.report()
         self._arrivals: list[str] = []
         self._feed = PrefixFeed()
@@ -85,7 +88,7 @@ class Station:
         self._thread = threading.Thread(target=self._run, args=[asyncio.get_running_loop()], name="engine", daemon=True)
         self._thread.start()
         self._publisher = asyncio.create_task(self._publish())
-        tokens = self._plan.tokens_in(self._report.blocks_total)
+        tokens = self._engine_config.tokens_in(self._report.blocks_total)
         graphs = self._worker.engine.runner.graphs
         kernels = self._worker.engine.kernels.name
         _log.info("%s: ready, %s kernels, %d graphs, KV cache of %d tokens", self._report.id, kernels, graphs, tokens)
@@ -130,12 +133,12 @@ class Station:
             self._failure = error
         finally:
             self._channel.close()  # which tells the ingresses at once
-            self._crew.close()
+            self._rank_group.close()
 
     def _may_leave(self) -> bool:
         if not (self._stopping and self._worker.state == "drained"):
             return False
-        return not isinstance(self._crew, Lockstep) or self._crew.may_leave()
+        return not isinstance(self._rank_group, DataParallelGroup) or self._rank_group.may_leave()
 
     def _rest(self, now: float) -> float:
         """How long the loop may wait for a message."""
@@ -146,9 +149,9 @@ class Station:
         worker = self._worker
         for sender, message in self._channel.receive(timeout):
             worker.receive(sender, message, time.monotonic())
-        self._crew.check()
-        if isinstance(self._crew, Lockstep):  # whose ranks share one role, and stop together
-            role, stopping = self._crew.heed(worker.role, self._stopping)
+        self._rank_group.check()
+        if isinstance(self._rank_group, DataParallelGroup):  # whose ranks share one role, and stop together
+            role, stopping = self._rank_group.heed(worker.role, self._stopping)
             self._stopping |= stopping
             if role != worker.role:
                 worker.receive("", Assign(role), time.monotonic())
@@ -159,7 +162,7 @@ class Station:
         """False if nothing more can happen before a message or a deadline."""
         worker = self._worker
         busy = worker.step(time.monotonic)
-        awaited = isinstance(self._crew, Lockstep) and self._crew.awaited
+        awaited = isinstance(self._rank_group, DataParallelGroup) and self._rank_group.awaited
         if awaited and worker.engine.activity is not Activity.STEPPING:
             worker.engine.runner.idle()
         while self._channel.departed:
@@ -194,8 +197,19 @@ class Station:
                 self._changed.set()
 
 
-def _enlist(plan: Plan, backend: Backend, host: str, gang: Spawn | Invitation | None, wake: Callable[[], None]) -> Crew:
-    if gang is None or plan.ranks == 1:
-        return Crew()
-    muster = attend(plan, backend, host, gang) if isinstance(gang, Invitation) else gather(plan, backend, host, gang)
-    return Lockstep(muster, plan.rank, wake) if plan.settings.data_parallel_size > 1 else Gang(muster, wake)
+def _join_ranks(
+    engine_config: EngineConfig,
+    backend: Backend,
+    host: str,
+    other_ranks: Spawn | Invitation | None,
+    wake: Callable[[], None],
+) -> RankGroup:
+    if other_ranks is None or engine_config.ranks == 1:
+        return RankGroup()
+    if isinstance(other_ranks, Invitation):
+        rendezvous = attend(engine_config, backend, host, other_ranks)
+    else:
+        rendezvous = gather(engine_config, backend, host, other_ranks)
+    if engine_config.settings.data_parallel_size > 1:
+        return DataParallelGroup(rendezvous, engine_config.rank, wake)
+    return TensorParallelGroup(rendezvous, wake)

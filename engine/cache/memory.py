@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import LayerCache
@@ -17,21 +17,25 @@ _UNTRACKED_GPU_BYTES = 3 * GIB // 2
 
 class CacheMemory:
     def __init__(
-        self, plan: Plan, backend: Backend, blocks: int, allocate: Callable[[PoolLayout], Tensor] | None
+        self,
+        engine_config: EngineConfig,
+        backend: Backend,
+        blocks: int,
+        allocate: Callable[[PoolLayout], Tensor] | None,
     ) -> None:
         """`allocate` provides the pool's memory, where peers must be able to read it."""
         self._backend = backend
-        layout = plan.cache_layout
-        dtype = plan.dimensions.kv_dtype
+        layout = engine_config.cache_layout
+        dtype = engine_config.dimensions.kv_dtype
         self.blocks = blocks
-        pool = PoolLayout(layout.depth, blocks, nbytes(plan.block_shape, dtype))
+        pool = PoolLayout(layout.depth, blocks, nbytes(engine_config.block_shape, dtype))
         memory = allocate(pool) if allocate else backend.empty((pool.nbytes,), "uint8")
-        self.pool = memory.view((layout.depth, blocks, *plan.block_shape), dtype)
+        self.pool = memory.view((layout.depth, blocks, *engine_config.block_shape), dtype)
         self.layers = [LayerCache(self.pool[place.level], place.group) for place in layout.places]
-        swap_bytes = int(plan.settings.swap_space * GIB) if plan.settings.enable_prefix_caching else 0
-        self.swap_slots = swap_bytes // block_bytes(plan)
+        swap_bytes = int(engine_config.settings.swap_space * GIB) if engine_config.settings.enable_prefix_caching else 0
+        self.swap_slots = swap_bytes // block_bytes(engine_config)
         if self.swap_slots:
-            shape = layout.depth, self.swap_slots, *plan.block_shape
+            shape = layout.depth, self.swap_slots, *engine_config.block_shape
             self._swap_space = backend.host_memory(nbytes(shape, dtype)).view(shape, dtype)
 
     def swap(self, saving: bool, pairs: Pairs) -> None:
@@ -42,32 +46,32 @@ class CacheMemory:
             self._backend.copy_blocks_aside(self.pool, self._swap_space, pairs)
 
 
-def block_bytes(plan: Plan) -> int:
+def block_bytes(engine_config: EngineConfig) -> int:
     """Through the pool's whole depth."""
-    return plan.cache_layout.depth * nbytes(plan.block_shape, plan.dimensions.kv_dtype)
+    return engine_config.cache_layout.depth * nbytes(engine_config.block_shape, engine_config.dimensions.kv_dtype)
 
 
-def count_blocks(plan: Plan, backend: Backend, card_share: float) -> int:
-    return _count_on_gpu(plan, backend, card_share) if plan.gpus else _count_on_cpu(plan)
+def count_blocks(engine_config: EngineConfig, backend: Backend, card_share: float) -> int:
+    return _count_on_gpu(engine_config, backend, card_share) if engine_config.gpus else _count_on_cpu(engine_config)
 
 
-def _count_on_cpu(plan: Plan) -> int:
-    if plan.blocks_override:
-        return plan.blocks_override
-    if plan.settings.cpu_cache_gib is None:
-        return max(2 * GIB // block_bytes(plan), plan.context_blocks)
-    blocks = int(plan.settings.cpu_cache_gib * GIB) // block_bytes(plan)
-    plan.check_pool(blocks, "--cpu-cache-gib")
+def _count_on_cpu(engine_config: EngineConfig) -> int:
+    if engine_config.blocks_override:
+        return engine_config.blocks_override
+    if engine_config.settings.cpu_cache_gib is None:
+        return max(2 * GIB // block_bytes(engine_config), engine_config.context_blocks)
+    blocks = int(engine_config.settings.cpu_cache_gib * GIB) // block_bytes(engine_config)
+    engine_config.check_pool(blocks, "--cpu-cache-gib")
     return blocks
 
 
-def _count_on_gpu(plan: Plan, backend: Backend, card_share: float) -> int:
+def _count_on_gpu(engine_config: EngineConfig, backend: Backend, card_share: float) -> int:
     """Workers that share a card start together, so each counts its own memory and not what is free."""
-    allowed = int(backend.card().memory * plan.settings.gpu_memory_utilization * card_share)
+    allowed = int(backend.card().memory * engine_config.settings.gpu_memory_utilization * card_share)
     left = allowed - backend.memory_in_use() - _UNTRACKED_GPU_BYTES
-    blocks = plan.blocks_override or left // block_bytes(plan)
-    plan.check_pool(blocks, "--gpu-memory-utilization")
-    needed = blocks * block_bytes(plan)
+    blocks = engine_config.blocks_override or left // block_bytes(engine_config)
+    engine_config.check_pool(blocks, "--gpu-memory-utilization")
+    needed = blocks * block_bytes(engine_config)
     free = backend.memory_free()
     if needed > free:
         raise BatonError(

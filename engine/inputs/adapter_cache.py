@@ -11,7 +11,7 @@ from batonserve.errors import BatonError
 from batonserve.messages import Adapter
 
 
-class Adapters:
+class AdapterCache:
     def __init__(
         self, slots: int, read: Callable[[Adapter], Future[np.ndarray]], upload: Callable[[int, np.ndarray], None]
     ) -> None:

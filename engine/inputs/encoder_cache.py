@@ -25,7 +25,7 @@ class _Job:
     work: Generator[None, None, np.ndarray] | None = None
 
 
-class Features:
+class EncoderCache:
     def __init__(self, encoder: Encoder, token: int, decode: Callable[[bytes], Future[np.ndarray]], room: int) -> None:
         self.encoded = 0
         self._encoder, self._token, self._decode, self._room = encoder, token, decode, room

@@ -1,4 +1,4 @@
-"""Tells the scheduler how far each sequence is supplied, and gives the device each step's row metadata."""
+"""Tells the scheduler how far each sequence's inputs are ready, and gives the device each step's row metadata."""
 
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from batonserve.engine.config import Plan
-from batonserve.engine.inputs.adapter_cache import Adapters
-from batonserve.engine.inputs.encoder_cache import Features
+from batonserve.engine.config import EngineConfig
+from batonserve.engine.inputs.adapter_cache import AdapterCache
+from batonserve.engine.inputs.encoder_cache import EncoderCache
 from batonserve.engine.inputs.mrope_positions import place
 from batonserve.engine.rank import Rank
 from batonserve.engine.sequence import Sequence
@@ -24,33 +24,35 @@ from batonserve.models.row_metadata import FEATURE_ROW, IMAGE_ROW, PLACES, SLOT,
 Given = TypeVar("Given")
 
 
-class Supplier:
+class InputManager:
     """Files are read on threads of its own. All else happens on the engine's."""
 
-    def __init__(self, plan: Plan, rank: Rank, backend: Backend, wake: Callable[[], None]) -> None:
+    def __init__(self, engine_config: EngineConfig, rank: Rank, backend: Backend, wake: Callable[[], None]) -> None:
         """`wake` is called from any thread when a file has been read."""
-        model, vision, settings = rank.runner.model, plan.source.config.vision, plan.settings
-        assert model.row_metadata, "a model without row metadata needs no supplies"
+        model, vision, settings = rank.runner.model, engine_config.source.config.vision, engine_config.settings
+        assert model.row_metadata, "a model without row metadata has no further inputs"
         self._wake = wake
         self._failures: dict[Sequence, str] = {}
-        self._plan, self._rank, self._blank = plan, rank, model.row_metadata.blank
-        self._row_inputs = plan.source.config.row_inputs
-        self._threads = ThreadPoolExecutor(2, "supplies")
+        self._engine_config, self._rank, self._blank = engine_config, rank, model.row_metadata.blank
+        self._row_inputs = engine_config.source.config.row_inputs
+        self._threads = ThreadPoolExecutor(2, "inputs")
         self._pending: set[Future[np.ndarray]] = set()
         self._staging = [backend.pinned(self._blank.shape, "int32") for _ in "ab"]  # two steps can be in flight
         self.adapters = self.features = None
         if model.adapters:
-            self.adapters = Adapters(settings.max_loras, partial(self._submit, self.read), self._upload)
+            self.adapters = AdapterCache(settings.max_loras, partial(self._submit, self.read), self._upload)
         if vision and rank.encoder:
             room = int(settings.image_cache_gib * 2**30)
-            self.features = Features(rank.encoder, vision.token, partial(self._submit, vision.pixels), room)
+            self.features = EncoderCache(rank.encoder, vision.token, partial(self._submit, vision.pixels), room)
 
     def read(self, adapter: Adapter) -> np.ndarray:
         """What its slot must hold. Any thread may call this."""
         slots = self._rank.runner.model.adapters
         if not slots:
             raise BatonError("It was started without --enable-lora.")
-        factors, digest = read_adapter(adapter.folder, self._plan.source.config, self._plan.settings.max_lora_rank)
+        factors, digest = read_adapter(
+            adapter.folder, self._engine_config.source.config, self._engine_config.settings.max_lora_rank
+        )
         if digest != adapter.digest:
             raise BatonError(f"The adapter in {adapter.folder} has changed since it was loaded. Load it again.")
         return slots.arrange(factors)
@@ -79,7 +81,7 @@ class Supplier:
         """Until a file has been read. False if none is awaited."""
         return bool(wait(self._pending, return_when=FIRST_COMPLETED).done)
 
-    def mark(self, step: Step) -> None:
+    def write_row_metadata(self, step: Step) -> None:
         self._staging.reverse()
         metadata, rows = self._staging[0].array, len(step.tokens)
         metadata[:] = self._blank
@@ -105,7 +107,7 @@ class Supplier:
                     ours[IMAGE_ROW, span], ours[TEXT_ROW, span] = np.arange(first, first + count)[span], -1
         if count := sum(map(len, features)):
             self._rank.share("features", count, Tensor.over(np.concatenate(features)))
-        self._rank.share("marks", 0, self._staging[0])
+        self._rank.share("row_metadata", 0, self._staging[0])
 
     def _upload(self, slot: int, values: np.ndarray) -> None:
         self._rank.share("adapter", slot, Tensor.over(values))

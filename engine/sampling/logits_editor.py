@@ -1,4 +1,4 @@
-"""Draws the tokens of steered sequences, from edited copies of their logits."""
+"""Draws the tokens of sequences that have logits processors, from edited copies of their logits."""
 
 import os
 import struct
@@ -7,12 +7,12 @@ import llguidance
 import numpy as np
 from llguidance.numpy import fill_next_token_bitmask_par
 
-from batonserve.engine.sampling.logits_processors import Guide, Steering
+from batonserve.engine.sampling.logits_processors import Guide, LogitsProcessors
 from batonserve.engine.sequence import GeneratingSequence, State
 from batonserve.kernels.batch import Draws
 from batonserve.kernels.draws import DRAW_WORDS, IDLE_DRAW
 from batonserve.kernels.edits import EDIT_WORDS, ENTRY_WORDS, Edits
-from batonserve.kernels.filters import IDLE_SHAPE, SHAPE_WORDS
+from batonserve.kernels.filters import FILTER_WORDS, IDLE_FILTERS
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor
 
@@ -20,8 +20,8 @@ _pack_edit = struct.Struct("<4i").pack
 _NO_EDIT = _pack_edit(0, -1, 0, 0)
 
 
-class Editor:
-    """One set of host buffers is enough: a step is steered only after the one before has been read."""
+class LogitsEditor:
+    """One set of host buffers is enough: a step's logits are edited only after the one before has been read."""
 
     def __init__(self, kernels: Kernels, results: Tensor) -> None:
         self._kernels = kernels
@@ -32,7 +32,7 @@ class Editor:
         self._masks = backend.empty((rows, -(-vocabulary // 32)), "int32")
         self._host_masks = backend.pinned(self._masks.shape, "int32")
         self._maskers = llguidance.LLExecutor(min(len(os.sched_getaffinity(0)), 16))
-        # The words of a step: edits | draws | positions | entries | shapes.
+        # The words of a step: edits | draws | positions | entries | filters.
         aligned = -(-rows // 4) * 4
         self._draws_at = aligned * EDIT_WORDS
         self._positions_at = self._draws_at + aligned * DRAW_WORDS
@@ -40,35 +40,35 @@ class Editor:
         self._allocate(self._entries_at + 1024 * ENTRY_WORDS * rows)
 
     def warm_up(self, logits: Tensor, rows: int) -> None:
-        self._run(logits, [_NO_EDIT] * rows, [IDLE_DRAW] * rows, [0] * rows, [], 0, [IDLE_SHAPE])
+        self._run(logits, [_NO_EDIT] * rows, [IDLE_DRAW] * rows, [0] * rows, [], 0, [IDLE_FILTERS])
         self._backend.record().synchronize()
 
     def draw(
-        self, logits: Tensor, steered: list[tuple[int, GeneratingSequence]], guesses: dict[int, int]
+        self, logits: Tensor, processed: list[tuple[int, GeneratingSequence]], guesses: dict[int, int]
     ) -> dict[int, str]:
-        """`steered` has (row of `logits`, sequence). The `i`th one's token goes to row `i` of the results.
+        """`processed` has (row of `logits`, sequence). The `i`th one's token goes to row `i` of the results.
 
-        Sequences with a shaper come first.
-        A row among the `guesses` is steered as if that token had followed the row before. Gives the rows that failed.
+        Sequences with `SamplerFilters` come first.
+        A row among the `guesses` is processed as if that token had followed the row before. Gives the rows that failed.
         """
         guides: dict[int, Guide] = {}
         table, entries, positions, first = [], [], [], 0
         tokens: list[int] = []
-        steering: Steering | None = None
-        for row, sequence in steered:
-            if steering and row in guesses:
-                tokens, steering = [*tokens, guesses[row]], steering.fork()
+        processors: LogitsProcessors | None = None
+        for row, sequence in processed:
+            if processors and row in guesses:
+                tokens, processors = [*tokens, guesses[row]], processors.fork()
             else:
-                tokens, steering = sequence.tokens, sequence.sampling.steering
+                tokens, processors = sequence.tokens, sequence.sampling.processors
             positions.append(len(tokens))
-            if sequence.state is State.DONE or not steering:
+            if sequence.state is State.DONE or not processors:
                 table.append(_NO_EDIT)
                 continue
-            steering.follow(tokens)
-            mask, shifts = -1, steering.penalties.entries
-            if steering.guide.restricts:
+            processors.follow(tokens)
+            mask, shifts = -1, processors.penalties.entries
+            if processors.guide.restricts:
                 mask = len(guides)
-                guides[row] = steering.guide
+                guides[row] = processors.guide
             table.append(_pack_edit(row, mask, first, len(shifts)))
             entries.append(shifts)
             first += len(shifts)
@@ -80,8 +80,8 @@ class Editor:
             fill_next_token_bitmask_par(self._maskers, matchers, masks)
         for guide, bits in zip(guides.values(), masks.view(np.uint32), strict=False):
             guide.complete(bits)
-        shapes = [shaper.shape for _, s in steered if (shaper := s.sampling.shaper)]
-        self._run(logits, table, [s.sampling.draw for _, s in steered], positions, entries, len(guides), shapes)
+        filters = [s.sampling.filters.words for _, s in processed if s.sampling.filters]
+        self._run(logits, table, [s.sampling.draw for _, s in processed], positions, entries, len(guides), filters)
         return {row: guide.error for row, guide in guides.items() if guide.error}
 
     def _run(
@@ -92,11 +92,11 @@ class Editor:
         positions: list[int],
         entries: list[np.ndarray],
         masks: int,
-        shapes: list[bytes],
+        filters: list[bytes],
     ) -> None:
         rows, entries_end = len(table), self._entries_at + ENTRY_WORDS * sum(map(len, entries))
-        shapes_at = -(-entries_end // 4) * 4  # Triton would compile again for another alignment
-        used = shapes_at + len(shapes) * SHAPE_WORDS
+        filters_at = -(-entries_end // 4) * 4  # Triton would compile again for another alignment
+        used = filters_at + len(filters) * FILTER_WORDS
         if used > len(self._words):
             self._allocate(2 * used)
         host, words = self._host_words.array, self._words
@@ -105,14 +105,14 @@ class Editor:
         host[self._positions_at :][:rows] = positions
         if entries:
             np.concatenate(entries, out=host[self._entries_at : entries_end].reshape(-1, ENTRY_WORDS))
-        if shapes:
-            host[shapes_at:used] = np.frombuffer(b"".join(shapes), np.int32)
+        if filters:
+            host[filters_at:used] = np.frombuffer(b"".join(filters), np.int32)
         self._backend.copy(words[:used], self._host_words[:used])
         if masks:
             self._backend.copy(self._masks[:masks], self._host_masks[:masks])
 
-        shaped = words[shapes_at:].view((len(shapes), SHAPE_WORDS), "float32") if shapes else None
-        edits = Edits(words.view((rows, EDIT_WORDS)), self._masks, words[self._entries_at :], shaped)
+        filtered = words[filters_at:].view((len(filters), FILTER_WORDS), "float32") if filters else None
+        edits = Edits(words.view((rows, EDIT_WORDS)), self._masks, words[self._entries_at :], filtered)
         edited = self._edited[:rows]
         self._kernels.edit(logits, edits, edited)
         at = words[self._positions_at :][:rows]

@@ -13,27 +13,32 @@ from batonserve.engine.sampling.grammars import Grammars, matcher_error
 from batonserve.engine.sampling.penalties import Penalties
 from batonserve.errors import RequestError
 from batonserve.kernels.draws import COLDEST
-from batonserve.kernels.filters import pack_shape
+from batonserve.kernels.filters import pack_filters
 from batonserve.messages import Record
 
 
-class Steering:
+class LogitsProcessors:
     def __init__(self, record: Record, grammars: Grammars) -> None:
         matcher = None if record.grammar is None else grammars.compile(record.grammar)
         self.penalties = Penalties(record)
         self.guide = Guide(record, matcher, grammars.end_token)
-        self.shaper = Shaper(record) if Shaper.wanted(record) else None
+        self.filters = SamplerFilters(record) if SamplerFilters.wanted(record) else None
         self._followed = record.prompt_length
         self.follow(record.tokens)
 
     @classmethod
-    def of(cls, record: Record, grammars: Grammars) -> Steering | None:
-        """A sequence is steered in all its steps or in none, since the sampler's sums depend on the logits' type."""
+    def of(cls, record: Record, grammars: Grammars) -> LogitsProcessors | None:
+        """A sequence has them in all its steps or in none, since the sampler's sums depend on the logits' type."""
         params, thinking = record.params, record.thinking
         penalised = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
         guided = record.grammar is not None or (thinking and params.reasoning_max_tokens is not None)
         if not (
-            penalised or guided or params.logit_bias or params.min_tokens or record.banned or Shaper.wanted(record)
+            penalised
+            or guided
+            or params.logit_bias
+            or params.min_tokens
+            or record.banned
+            or SamplerFilters.wanted(record)
         ):
             return None
         markers = (thinking.start or 0, thinking.end) if thinking else ()
@@ -43,11 +48,11 @@ class Steering:
         return cls(record, grammars)
 
     @property
-    def mirostat(self) -> Shaper | None:
+    def mirostat(self) -> SamplerFilters | None:
         """Its next draw depends on the last one's surprise, so no drafted token can be verified in the same step."""
-        return self.shaper if self.shaper and self.shaper.mu is not None else None
+        return self.filters if self.filters and self.filters.mu is not None else None
 
-    def fork(self) -> Steering:
+    def fork(self) -> LogitsProcessors:
         """One that can follow a drafted token, and leave this as it is."""
         twin = copy.copy(self)
         twin.penalties = self.penalties.fork()
@@ -68,7 +73,7 @@ class Steering:
         return matcher is None or matcher.is_accepting()
 
 
-class Shaper:
+class SamplerFilters:
     """The samplers that a plain draw lacks, and Mirostat's state."""
 
     def __init__(self, record: Record) -> None:
@@ -90,12 +95,12 @@ class Shaper:
         return self._params.temperature if self._params.temperature_last else 1.0
 
     @property
-    def shape(self) -> bytes:
+    def words(self) -> bytes:
         params = self._params
         filters = params.top_k, params.top_p, params.top_a, params.min_p, params.tfs, params.typical_p
         first = 1.0 if params.temperature_last else params.temperature
         smoothing = params.smoothing_factor, params.smoothing_curve
-        return pack_shape(first, filters, *smoothing, self.mu, self.draw_temperature)
+        return pack_filters(first, filters, *smoothing, self.mu, self.draw_temperature)
 
     def learn(self, logprob: float) -> float:
         """Take in a token's logprob among those that were left to draw from, and give the new mu."""

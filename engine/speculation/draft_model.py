@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from batonserve.engine.cache.manager import KVCacheManager
-from batonserve.engine.model_runner import Flight, Runner
+from batonserve.engine.model_runner import Flight, ModelRunner
 from batonserve.engine.rank import Rank
 from batonserve.engine.sampling.sampler_state import Sampling
 from batonserve.engine.sequence import GeneratingSequence, State
@@ -117,7 +117,7 @@ class DraftModel(Drafter):
         return [min(token, self._last_token) for token in tokens]
 
 
-def draw_ahead(runner: Runner, chunks: list[Chunk], lengths: Lengths) -> Drafts:
+def draw_ahead(runner: ModelRunner, chunks: list[Chunk], lengths: Lengths) -> Drafts:
     """Run the chunks, and go on from what each draws. Tokens stay on the device, so the steps overlap."""
     drafts: Drafts = {shadow: [] for shadow in lengths}
     flights: deque[Flight] = deque()

@@ -24,7 +24,7 @@ class Speculator:
         self._since = clock()  # the last step's end
         self._turn = 0
 
-    def plan(self, rested: bool) -> Lengths:
+    def draft_lengths(self, rested: bool) -> Lengths:
         """What is worth drafting for the next step: nothing while a prompt is under way, or without a free seat."""
         if rested:
             self._since = self._clock()

@@ -3,7 +3,7 @@
 import numpy as np
 
 from batonserve.kernels import edits
-from batonserve.kernels.cpu.filtering import shape
+from batonserve.kernels.cpu.filtering import apply_filters
 from batonserve.kernels.tensor import convert
 
 
@@ -20,6 +20,6 @@ def edit(logits: np.ndarray, changes: edits.Edits, out: np.ndarray) -> None:
         penalties = own.view(np.float32)[:, edits.PENALTY]
         penalised = np.where(x[tokens] > 0, x[tokens] / penalties, x[tokens] * penalties)
         x[tokens] = penalised + own.view(np.float32)[:, edits.SHIFT]
-    if changes.shapes:
-        for words, x in zip(changes.shapes.array, out, strict=False):
-            shape(x, words)
+    if changes.filters:
+        for words, x in zip(changes.filters.array, out, strict=False):
+            apply_filters(x, words)

@@ -5,7 +5,7 @@ import numpy as np
 from batonserve.kernels import filters
 
 
-def shape(x: np.ndarray, words: np.ndarray) -> None:
+def apply_filters(x: np.ndarray, words: np.ndarray) -> None:
     """Change a row of float32 logits in place."""
     options = words.tolist()
     logits = np.minimum(np.fmax(x, -1e30), 1e30).astype(np.float64)  # NaN counts as -inf

@@ -61,13 +61,15 @@ def shift_logits(
 
 
 def edit(launch: Launcher, logits: Tensor, changes: edits.Edits, out: Tensor) -> None:
-    shapes, vocabulary = changes.shapes, out.shape[1]
-    if shapes:
-        _write(launch, logits, changes, out[: len(shapes)])
-        launch(filtering.measure, (len(shapes),), out, shapes, vocabulary, num_warps=16)
+    filters, vocabulary = changes.filters, out.shape[1]
+    if filters:
+        _write(launch, logits, changes, out[: len(filters)])
+        launch(filtering.measure, (len(filters),), out, filters, vocabulary, num_warps=16)
     _write(launch, logits, changes, out)
-    if shapes:
-        launch(filtering.reshape, (len(shapes), triton.cdiv(vocabulary, filtering.TILE)), out, shapes, vocabulary)
+    if filters:
+        launch(
+            filtering.apply_filters, (len(filters), triton.cdiv(vocabulary, filtering.TILE)), out, filters, vocabulary
+        )
 
 
 def _write(launch: Launcher, logits: Tensor, changes: edits.Edits, out: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 `measure` gives each row one program, which packs the row's gaps to its front and lets each filter shorten that list. A
 filter's boundary is found bit by bit, and only tail-free sorts. That needs no memory but the row, and ruins it: the row
-is written again before `reshape` applies the bounds. The order of every sum depends on the row's own values alone.
+is written again before `apply_filters` uses the bounds. Every sum's order depends on the row's own values alone.
 """
 
 import triton
@@ -13,7 +13,7 @@ from batonserve.kernels.gpu.launch import await_inputs
 
 TILE = 4096
 
-_TILE, _SHAPE_WORDS = tl.constexpr(TILE), tl.constexpr(filters.SHAPE_WORDS)
+_TILE, _FILTER_WORDS = tl.constexpr(TILE), tl.constexpr(filters.FILTER_WORDS)
 _TEMPERATURE, _REACH, _MU = tl.constexpr(filters.TEMPERATURE), tl.constexpr(filters.REACH), tl.constexpr(filters.MU)
 _TOP_K, _TOP_P, _TOP_A = tl.constexpr(filters.TOP_K), tl.constexpr(filters.TOP_P), tl.constexpr(filters.TOP_A)
 _MIN_P, _TFS, _TYPICAL_P = tl.constexpr(filters.MIN_P), tl.constexpr(filters.TFS), tl.constexpr(filters.TYPICAL_P)
@@ -30,8 +30,8 @@ def _logits(row: tl.tensor, tokens: tl.tensor, VOCABULARY: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _smooth(gaps: tl.tensor, shape: tl.tensor) -> tl.tensor:
-    return gaps * (tl.load(shape + _LINEAR) + gaps * (tl.load(shape + _SQUARE) + gaps * tl.load(shape + _CUBE)))
+def _smooth(gaps: tl.tensor, options: tl.tensor) -> tl.tensor:
+    return gaps * (tl.load(options + _LINEAR) + gaps * (tl.load(options + _SQUARE) + gaps * tl.load(options + _CUBE)))
 
 
 @triton.jit
@@ -159,64 +159,64 @@ def _typical(row: tl.tensor, count: tl.tensor, share: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _mirostat_floor(row: tl.tensor, count: tl.tensor, high: tl.tensor, shape: tl.tensor) -> tl.tensor:
+def _mirostat_floor(row: tl.tensor, count: tl.tensor, high: tl.tensor, options: tl.tensor) -> tl.tensor:
     best, mass = tl.full((), _ABSENT, tl.float32), tl.zeros((), tl.float32)
     for start in range(0, count, _TILE):
         at = start + tl.arange(0, _TILE)
-        x = tl.where(at < count, _smooth(tl.load(row + at, at < count, other=0.0) - high, shape), _ABSENT)
+        x = tl.where(at < count, _smooth(tl.load(row + at, at < count, other=0.0) - high, options), _ABSENT)
         better = tl.maximum(best, tl.max(x))
         mass = mass * tl.exp(best - better) + tl.sum(tl.exp(x - better))
         best = better
-    return best + tl.minimum(tl.log(mass) - tl.load(shape + _MU) * 0.6931471805599453, 0.0)
+    return best + tl.minimum(tl.log(mass) - tl.load(options + _MU) * 0.6931471805599453, 0.0)
 
 
 @triton.jit
 def measure(rows: tl.tensor, table: tl.tensor, VOCABULARY: tl.constexpr, CHAINED: tl.constexpr) -> None:
     await_inputs(CHAINED)
-    row, shape = rows + tl.program_id(0).to(tl.int64) * VOCABULARY, table + tl.program_id(0) * _SHAPE_WORDS
+    row, options = rows + tl.program_id(0).to(tl.int64) * VOCABULARY, table + tl.program_id(0) * _FILTER_WORDS
     tops = tl.full((_TILE,), _ABSENT, tl.float32)
     for start in range(0, VOCABULARY, _TILE):
         tops = tl.maximum(tops, _logits(row, start + tl.arange(0, _TILE), VOCABULARY))
     top, count = tl.max(tops), tl.zeros((), tl.int32)
     for start in range(0, VOCABULARY, _TILE):
         tokens = start + tl.arange(0, _TILE)
-        gaps = tl.div_rn(_logits(row, tokens, VOCABULARY) - top, tl.load(shape + _TEMPERATURE))
-        count = _append(row, count, gaps, (tokens < VOCABULARY) & (gaps >= -tl.load(shape + _REACH)))
+        gaps = tl.div_rn(_logits(row, tokens, VOCABULARY) - top, tl.load(options + _TEMPERATURE))
+        count = _append(row, count, gaps, (tokens < VOCABULARY) & (gaps >= -tl.load(options + _REACH)))
 
-    top_k, top_p, top_a = tl.load(shape + _TOP_K), tl.load(shape + _TOP_P), tl.load(shape + _TOP_A)
+    top_k, top_p, top_a = tl.load(options + _TOP_K), tl.load(options + _TOP_P), tl.load(options + _TOP_A)
     if (top_k > 0) & (top_k < count):
         count = _keep(row, count, 0.0, _radius(row, count, 0.0, top_k, True))
     if top_p < 1:
         count = _keep(row, count, 0.0, _radius(row, count, 0.0, top_p * _moments(row, count)[0], False))
-    least = tl.load(shape + _MIN_P)
+    least = tl.load(options + _MIN_P)
     if top_a > 0:
         least = tl.maximum(least, top_a / _moments(row, count)[0])
     if least > 0:
         count = _keep(row, count, 0.0, _distance(tl.minimum(tl.log(least), 0.0), 0.0))
-    if tl.load(shape + _TFS) < 1:
-        count = _tail_free(row, count, tl.load(shape + _TFS), VOCABULARY)
-    if tl.load(shape + _TYPICAL_P) < 1:
-        count = _typical(row, count, tl.load(shape + _TYPICAL_P))
+    if tl.load(options + _TFS) < 1:
+        count = _tail_free(row, count, tl.load(options + _TFS), VOCABULARY)
+    if tl.load(options + _TYPICAL_P) < 1:
+        count = _typical(row, count, tl.load(options + _TYPICAL_P))
 
     low, high = tl.zeros((), tl.float32), tl.full((), _ABSENT, tl.float32)
     for start in range(0, count, _TILE):
         kept = tl.load(row + tl.minimum(start + tl.arange(0, _TILE), count - 1))
         low, high = tl.minimum(low, tl.min(kept)), tl.maximum(high, tl.max(kept))
     floor = tl.full((), _ABSENT, tl.float32)
-    if tl.load(shape + _MU) < -_ABSENT:
-        floor = _mirostat_floor(row, count, high, shape)
-    tl.store(shape + _TOP, top)
-    tl.store(shape + _LOW, low)
-    tl.store(shape + _HIGH, high)
-    tl.store(shape + _FLOOR, floor)
+    if tl.load(options + _MU) < -_ABSENT:
+        floor = _mirostat_floor(row, count, high, options)
+    tl.store(options + _TOP, top)
+    tl.store(options + _LOW, low)
+    tl.store(options + _HIGH, high)
+    tl.store(options + _FLOOR, floor)
 
 
 @triton.jit
-def reshape(rows: tl.tensor, table: tl.tensor, VOCABULARY: tl.constexpr, CHAINED: tl.constexpr) -> None:
+def apply_filters(rows: tl.tensor, table: tl.tensor, VOCABULARY: tl.constexpr, CHAINED: tl.constexpr) -> None:
     await_inputs(CHAINED)
-    row, shape = rows + tl.program_id(0).to(tl.int64) * VOCABULARY, table + tl.program_id(0) * _SHAPE_WORDS
-    tokens, high = tl.program_id(1) * _TILE + tl.arange(0, _TILE), tl.load(shape + _HIGH)
-    gaps = tl.div_rn(_logits(row, tokens, VOCABULARY) - tl.load(shape + _TOP), tl.load(shape + _TEMPERATURE))
-    kept = (gaps >= tl.load(shape + _LOW)) & (gaps <= high)
-    x = _smooth(tl.where(kept, gaps - high, 0.0), shape)
-    tl.store(row + tokens, tl.where(kept & (x >= tl.load(shape + _FLOOR)), x, float("-inf")), tokens < VOCABULARY)
+    row, options = rows + tl.program_id(0).to(tl.int64) * VOCABULARY, table + tl.program_id(0) * _FILTER_WORDS
+    tokens, high = tl.program_id(1) * _TILE + tl.arange(0, _TILE), tl.load(options + _HIGH)
+    gaps = tl.div_rn(_logits(row, tokens, VOCABULARY) - tl.load(options + _TOP), tl.load(options + _TEMPERATURE))
+    kept = (gaps >= tl.load(options + _LOW)) & (gaps <= high)
+    x = _smooth(tl.where(kept, gaps - high, 0.0), options)
+    tl.store(row + tokens, tl.where(kept & (x >= tl.load(options + _FLOOR)), x, float("-inf")), tokens < VOCABULARY)

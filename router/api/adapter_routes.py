@@ -5,8 +5,8 @@ from typing import Annotated
 import msgspec
 from fastapi import FastAPI, Request, Response
 
-from batonserve.router.api.http import json_response, read_order
-from batonserve.router.control.adapters import Adapters
+from batonserve.router.api.http import json_response, read_admin_body
+from batonserve.router.control.adapters import AdapterCatalog
 from batonserve.settings import ADAPTER_NAME
 
 LOAD_PATH = "/v1/load_lora_adapter"
@@ -24,7 +24,7 @@ class _Load(_Unload):
 
 
 class AdapterRoutes:
-    def __init__(self, adapters: Adapters) -> None:
+    def __init__(self, adapters: AdapterCatalog) -> None:
         self._adapters = adapters
 
     def add_to(self, app: FastAPI) -> None:
@@ -32,11 +32,11 @@ class AdapterRoutes:
         app.post(UNLOAD_PATH)(self.unload)
 
     async def load(self, http: Request) -> Response:
-        body = await read_order(http, _Load)
+        body = await read_admin_body(http, _Load)
         adapter = await self._adapters.load(body.lora_name, body.lora_path, replacing=body.load_inplace)
         return json_response({"lora_name": body.lora_name, "lora_path": adapter.folder, "digest": adapter.digest})
 
     async def unload(self, http: Request) -> Response:
-        body = await read_order(http, _Unload)
+        body = await read_admin_body(http, _Unload)
         await self._adapters.unload(body.lora_name)
         return json_response({"lora_name": body.lora_name})

@@ -11,9 +11,9 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from batonserve.errors import RequestError
 from batonserve.messages import Role, WorkerReport
 from batonserve.router import observability
-from batonserve.router.api.http import json_response, read_order
+from batonserve.router.api.http import json_response, read_admin_body
 from batonserve.router.api.openai.replies import Json
-from batonserve.router.control.controller import Steward
+from batonserve.router.control.controller import Controller
 from batonserve.router.dispatch.placement import is_exact
 from batonserve.router.observability.metrics import Scrape
 from batonserve.router.registry.ingress_report import BOUNDS
@@ -44,10 +44,10 @@ class _WeightsBody(msgspec.Struct, forbid_unknown_fields=True):
     timeout_seconds: Annotated[float, msgspec.Meta(gt=0, le=86400)] = 600
 
 
-class Operations:
-    def __init__(self, steward: Steward, model: str, started_with: int) -> None:
-        self._steward = steward
-        self._fleet = steward.dispatcher.fleet
+class AdminRoutes:
+    def __init__(self, controller: Controller, model: str, started_with: int) -> None:
+        self._controller = controller
+        self._fleet = controller.dispatcher.fleet
         self._model = model
         self._awaited = started_with
 
@@ -67,47 +67,49 @@ class Operations:
 
     async def cluster(self) -> Response:
         await self._fleet.catch_up(self._fleet.refresh)
-        steward = self._steward
+        controller = self._controller
         latency = {
-            name: list(map(sum, zip(*(report.times[name].counts for report in steward.ingresses), strict=True)))
+            name: list(map(sum, zip(*(report.times[name].counts for report in controller.ingresses), strict=True)))
             for name in ("first_token", "inter_token")
         }
         body = {
             "model": self._model,
             "exact": is_exact(self._fleet.members),
-            "weights": steward.weights_folder,
+            "weights": controller.weights_folder,
             "problems": [{"replica": name, "cause": cause} for name, cause in sorted(self._fleet.problems.items())],
             "registry": self._fleet.registry.kind,
-            "workers": list(map(_describe, steward.workers)),
-            "ingresses": [{"id": report.id, "streams": report.streams} for report in steward.ingresses],
-            "wanted": steward.orders.wanted,
-            "decisions": steward.orders.decisions,
+            "workers": list(map(_describe, controller.workers)),
+            "ingresses": [{"id": report.id, "streams": report.streams} for report in controller.ingresses],
+            "wanted": controller.targets.wanted,
+            "decisions": controller.targets.decisions,
             "latency": {"bounds": BOUNDS} | latency,
         }
         return json_response(body)
 
     async def config(self) -> Response:
-        await self._fleet.catch_up(self._steward.confer)
+        await self._fleet.catch_up(self._controller.sync)
         return self._settings()
 
     async def configure(self, http: Request) -> Response:
-        await self._steward.edit(await read_order(http, dict[str, Any]))
+        await self._controller.edit(await read_admin_body(http, dict[str, Any]))
         return self._settings()
 
     async def weights(self, http: Request) -> Response:
-        body = await read_order(http, _WeightsBody)
+        body = await read_admin_body(http, _WeightsBody)
         # A client that hangs up must not leave the cluster paused with nobody to turn it back.
-        await asyncio.shield(self._steward.update_weights(body.folder, body.timeout_seconds))
+        await asyncio.shield(self._controller.update_weights(body.folder, body.timeout_seconds))
         return json_response({"folder": body.folder, "system_fingerprint": self._fleet.fingerprint()})
 
     async def role(self, worker: str, http: Request) -> Response:
-        return json_response(_describe(await self._steward.move(worker, (await read_order(http, _RoleBody)).role)))
+        return json_response(
+            _describe(await self._controller.move(worker, (await read_admin_body(http, _RoleBody)).role))
+        )
 
     async def drain(self, worker: str) -> Response:
-        return json_response(_describe(await self._steward.dispatcher.drain(worker, True)))
+        return json_response(_describe(await self._controller.dispatcher.drain(worker, True)))
 
     async def undrain(self, worker: str) -> Response:
-        return json_response(_describe(await self._steward.dispatcher.drain(worker, False)))
+        return json_response(_describe(await self._controller.dispatcher.drain(worker, False)))
 
     async def health(self) -> Response:
         """Healthy once the workers asked for have all joined, and from then on while any is left."""
@@ -115,7 +117,7 @@ class Operations:
             await self._fleet.catch_up(self._fleet.refresh)
         if outage := self._fleet.outage:
             raise RequestError(f"No worker can serve. {outage}", status=503)
-        wanted, workers = self._steward.orders.wanted, self._steward.workers
+        wanted, workers = self._controller.targets.wanted, self._controller.workers
         awaited = min(self._awaited, wanted["prefill"] + wanted["decode"])
         if len(workers) < awaited or not any(worker.state in ("ready", "loading") for worker in workers):
             raise RequestError(f"{len(workers)} of {awaited} workers have joined, or none is ready.", status=503)
@@ -123,12 +125,14 @@ class Operations:
         return json_response({"status": "ok"})
 
     async def metrics(self) -> Response:
-        scrape = Scrape(self._steward.workers, self._steward.ingresses, self._steward.orders.wanted)
+        scrape = Scrape(self._controller.workers, self._controller.ingresses, self._controller.targets.wanted)
         return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def _settings(self) -> Response:
-        goal = self._steward.goal
-        return json_response({"revision": goal.revision, "settings": goal.settings, "refusal": self._steward.refusal})
+        desired = self._controller.desired
+        return json_response(
+            {"revision": desired.revision, "settings": desired.settings, "refusal": self._controller.refusal}
+        )
 
 
 async def _page(http: Request) -> Response:

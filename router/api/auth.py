@@ -21,7 +21,7 @@ _OPEN_PATHS = ("/health", "/ping", "/openapi.json", *PAGE)
 _ADMIN_PATHS = ("/v1/cluster/", *adapter_routes.PATHS)
 
 
-class Gate:
+class AuthMiddleware:
     """The admin key alone opens the routes that change the cluster, and also opens its reports."""
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:

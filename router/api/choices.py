@@ -5,8 +5,8 @@ import contextlib
 import functools
 from collections.abc import AsyncGenerator
 
-from batonserve.router.control.controller import Steward
-from batonserve.router.dispatch.weights_binding import WeightsPin
+from batonserve.router.control.controller import Controller
+from batonserve.router.dispatch.weights_binding import WeightsBinding
 from batonserve.router.text.postprocessor import Answer, Delta
 
 _MOST_TOKENS = 64
@@ -15,28 +15,34 @@ Deltas = AsyncGenerator[tuple[int, Delta], None]
 
 
 def generate_all(
-    steward: Steward, answers: list[Answer], pin: WeightsPin, most_tokens: int | None, parent: dict[str, str]
+    controller: Controller,
+    answers: list[Answer],
+    binding: WeightsBinding,
+    most_tokens: int | None,
+    parent: dict[str, str],
 ) -> Deltas:
     """Yields (index in `answers`, delta). Closing it cancels whatever is unfinished."""
     most = min(most_tokens or _MOST_TOKENS, _MOST_TOKENS)
-    streams = [_generate(steward, answer, pin, index, most, parent) for index, answer in enumerate(answers)]
+    streams = [_generate(controller, answer, binding, index, most, parent) for index, answer in enumerate(answers)]
     return streams[0] if len(streams) == 1 else _merge(streams, answers)
 
 
 async def _generate(
-    steward: Steward, answer: Answer, pin: WeightsPin, index: int, most: int, parent: dict[str, str]
+    controller: Controller, answer: Answer, binding: WeightsBinding, index: int, most: int, parent: dict[str, str]
 ) -> Deltas:
-    with steward.meter.watch(answer, parent) as timeline:
-        batches = steward.dispatcher.generate(answer.record, functools.partial(steward.meter.attempt, timeline), pin)
+    with controller.latency.watch(answer, parent) as timeline:
+        batches = controller.dispatcher.generate(
+            answer.record, functools.partial(controller.latency.attempt, timeline), binding
+        )
         async with contextlib.aclosing(batches):
             async for outputs in batches:
                 if not answer.length:
-                    answer.system_fingerprint = steward.dispatcher.fleet.fingerprint(pin.worker)
+                    answer.system_fingerprint = controller.dispatcher.fleet.fingerprint(binding.worker)
                 for start in range(0, len(outputs), most):
                     if start:
                         await asyncio.sleep(0)
                     delta = answer.extend(outputs[start : start + most])
-                    steward.meter.tokens(timeline, len(delta.tokens))
+                    controller.latency.tokens(timeline, len(delta.tokens))
                     timeline.outcome = delta.finish or timeline.outcome
                     yield index, delta
                     if delta.finish:

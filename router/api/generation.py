@@ -14,11 +14,11 @@ from batonserve.router.api.choices import Deltas, generate_all
 from batonserve.router.api.http import read_body
 from batonserve.router.api.openai.requests import ChatRequest, TokenizeRequest
 from batonserve.router.api.reply_limits import check_prompts
-from batonserve.router.control.adapters import Adapters
-from batonserve.router.control.controller import Steward
+from batonserve.router.control.adapters import AdapterCatalog
+from batonserve.router.control.controller import Controller
 from batonserve.router.dispatch.aborts import Halt
 from batonserve.router.text.postprocessor import Answer
-from batonserve.router.text.preprocessor import Intake, Job
+from batonserve.router.text.preprocessor import Job, Preprocessor
 from batonserve.settings import ANY_MODEL, Settings
 
 _LARGE_BODY = 2**17
@@ -27,14 +27,14 @@ Chat = TypeVar("Chat", ChatRequest, TokenizeRequest)
 
 
 class Generation:
-    def __init__(self, settings: Settings, intake: Intake, steward: Steward) -> None:
+    def __init__(self, settings: Settings, preprocessor: Preprocessor, controller: Controller) -> None:
         self.model = settings.served_model_name or settings.model
-        self.intake = intake
-        self.adapters = Adapters(intake.plan, steward)
-        self._steward = steward
+        self.preprocessor = preprocessor
+        self.adapters = AdapterCatalog(preprocessor.engine_config, controller)
+        self._controller = controller
         self._patience = settings.max_waiting_time
         # Bodies are read off the event loop, and large ones queue only behind each other.
-        self._readers = ThreadPoolExecutor(32, "intake"), ThreadPoolExecutor(2, "large-intake")
+        self._readers = ThreadPoolExecutor(32, "preprocessor"), ThreadPoolExecutor(2, "large-preprocessor")
 
     async def read(self, http: Request, work: Callable[[bytes], Result]) -> Result:
         body = await read_body(http)
@@ -46,7 +46,7 @@ class Generation:
         request = await self.on_thread(len(body), lambda: kind.parse(body))
         self.check_model(request.model)
         if has_images := bool(request.images):
-            await self.intake.images.fetch(request)
+            await self.preprocessor.images.fetch(request)
         return await self.on_thread(len(body) + _LARGE_BODY * has_images, lambda: work(request))
 
     async def on_thread(self, size: int, work: Callable[[], Result]) -> Result:
@@ -64,10 +64,10 @@ class Generation:
 
     def answers(self, jobs: list[Job], model: str | None) -> list[Answer]:
         adapter = self.check_model(model)
-        check_prompts(jobs, self.intake.route_shape)
+        check_prompts(jobs, self.preprocessor.routed_experts_shape)
         for job in jobs:
             job.record.adapter = adapter
-        tokenizer, early_stop = self.intake.tokenizer, self.intake.early_stop
+        tokenizer, early_stop = self.preprocessor.tokenizer, self.preprocessor.early_stop
         return [Answer(tokenizer, record, job.markup, early_stop) for job in jobs for record in job.choices()]
 
     async def deltas(
@@ -77,8 +77,8 @@ class Generation:
         parent = {name: http.headers[name] for name in ("traceparent", "tracestate") if name in http.headers}
         patience = self._patience
         async with contextlib.AsyncExitStack() as ending:
-            pin = ending.enter_context(self._steward.dispatcher.pin_weights())
-            deltas = generate_all(self._steward, answers, pin, most_tokens, parent)
+            binding = ending.enter_context(self._controller.dispatcher.bind_weights())
+            deltas = generate_all(self._controller, answers, binding, most_tokens, parent)
             ending.push_async_callback(deltas.aclose)
             while not (halt and halt.called):
                 try:

@@ -17,7 +17,7 @@ from batonserve.router.api.openai.replies import Json, error_body
 
 MAX_BODY_BYTES = 2**23
 BODY_SECONDS = 60
-_ORDER_BYTES = 2**14
+_ADMIN_BODY_BYTES = 2**14
 _BLOCK_BYTES = 2**16
 _TURN_BYTES = 2**12
 """After so much has been written at once, other requests get a turn."""
@@ -45,10 +45,10 @@ async def read_body(request: Request, most: int = MAX_BODY_BYTES) -> bytes:
     return bytes(body)
 
 
-async def read_order(http: Request, kind: type[Body]) -> Body:
+async def read_admin_body(http: Request, kind: type[Body]) -> Body:
     """The body of a route that changes the cluster."""
     try:
-        return msgspec.json.decode(await read_body(http, _ORDER_BYTES), type=kind)
+        return msgspec.json.decode(await read_body(http, _ADMIN_BODY_BYTES), type=kind)
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
         raise RequestError(f"The body is not what this route takes: {error!s:.200}.") from None
 

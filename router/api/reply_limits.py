@@ -15,12 +15,12 @@ MAX_HELD_BYTES = 2**28
 """Of generated tokens' logprobs and experts, which an unstreamed reply holds until its end."""
 
 
-def check_prompts(jobs: list[Job], route_shape: tuple[int, int]) -> None:
+def check_prompts(jobs: list[Job], routed_experts_shape: tuple[int, int]) -> None:
     params = jobs[0].record.params
     answers = params.best_of or params.n
     tokens = answers * sum(job.record.prompt_length for job in jobs)
     logprobs = 0 if params.prompt_logprobs is None else tokens * (1 + params.prompt_logprobs)
-    experts = tokens * math.prod(route_shape) if params.return_routed_experts else 0
+    experts = tokens * math.prod(routed_experts_shape) if params.return_routed_experts else 0
     for count, most, noun, field in (
         (tokens, MAX_PROMPT_TOKENS, "tokens", "n" if answers > 1 else "prompt"),
         (logprobs, MAX_PROMPT_LOGPROBS, "logprobs", "prompt_logprobs"),

@@ -5,9 +5,9 @@ from collections import deque
 from typing import NamedTuple
 
 from batonserve.messages import ROLES, Role, WorkerReport
-from batonserve.router.control.autoscaler_demand import Demand, Need
+from batonserve.router.control.autoscaler_demand import DemandEstimator, Need
 from batonserve.router.control.role_assignment import other
-from batonserve.router.control.scale_down_backoff import Regrets
+from batonserve.router.control.scale_down_backoff import ScaleDownBackoff
 from batonserve.router.registry.ingress_report import IngressReport
 from batonserve.scaling import DEPLOYMENTS, Counts, Deployment, Scaling
 
@@ -43,18 +43,18 @@ class _Peaks:
             self._peaks.popleft()
 
 
-class Planner:
+class Autoscaler:
     def __init__(self) -> None:
-        self._demand = Demand()
+        self._demand = DemandEstimator()
         self._needs: deque[tuple[float, dict[Deployment, Need]]] = deque()  # each with its time
         self._sizes: Counts = {}
         self._grown_at: dict[Deployment, float] = {}
         self._peaks: dict[Deployment, _Peaks] = {}
         self._taken_at = dict.fromkeys(ROLES, -math.inf)  # when each pool last took a worker from the other
-        self._regrets = {name: Regrets() for name in DEPLOYMENTS}
+        self._backoff = {name: ScaleDownBackoff() for name in DEPLOYMENTS}
         self._borrowed = False  # a prefill worker, which is yet to be replaced
 
-    def plan(
+    def decide(
         self, now: float, scaling: Scaling, wanted: Counts, workers: list[WorkerReport], ingresses: list[IngressReport]
     ) -> Change | None:
         """It looks once a second, however often it is called, and makes at most one change."""
@@ -74,7 +74,7 @@ class Planner:
                 continue
             change = self._scale_up(now, scaling, wanted, workers, name)
             if change:
-                self._regrets[name].grew(now, bounds.downscale_delay_s)
+                self._backoff[name].grew(now, bounds.downscale_delay_s)
                 return change
             change = self._scale_down(now, scaling, wanted, name)
             if change:
@@ -109,15 +109,15 @@ class Planner:
         delay = scaling.bounds(name).downscale_delay_s
         if now - self._grown_at[name] < delay:
             return None
-        regrets = self._regrets[name]
+        backoff = self._backoff[name]
         for delays, slack in _SLACKS:
             need = self._most(now, name, delays * delay)
             if not need:
                 continue
             ample = math.ceil(need.replicas + slack * need.replicas**0.5 - 0.05)
-            count = max(ample, self._floor(scaling, name), regrets.floor(now, need.replicas))
+            count = max(ample, self._floor(scaling, name), backoff.floor(now, need.replicas))
             if count < wanted[name]:
-                regrets.shrank(now, count, need.replicas)
+                backoff.shrank(now, count, need.replicas)
                 return Change(wanted | {name: count}, f"Less {name}: for {delays * delay:g} s at most {need.why}")
         return None
 

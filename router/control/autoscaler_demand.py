@@ -76,7 +76,7 @@ class _Sample:
         self.deferred_seconds += ingress.deferred_tokens * token_ms / 1e3
 
 
-class Demand:
+class DemandEstimator:
     def __init__(self) -> None:
         self._samples: deque[_Sample] = deque()
         self._counters: dict[str, tuple[float, ...]] = {}  # of each worker and ingress, at the last sample

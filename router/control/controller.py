@@ -11,12 +11,12 @@ import msgspec
 from batonserve.errors import BatonError, RequestError
 from batonserve.messages import Reload, Role, WorkerReport, encode
 from batonserve.router.control import weight_rollout
-from batonserve.router.control.desired_state import Goal, Orders, agree
+from batonserve.router.control.desired_state import DesiredState, ReplicaTargets, agree
 from batonserve.router.control.leader import Leader, Replicas
 from batonserve.router.control.role_assignment import Capacity
 from batonserve.router.dispatch.aborts import Aborts
 from batonserve.router.dispatch.dispatcher import Dispatcher
-from batonserve.router.observability.latency import Meter, TimelineSink
+from batonserve.router.observability.latency import LatencyTracker, TimelineSink
 from batonserve.router.registry.ingress_report import IngressReport
 from batonserve.router.registry.interface import RegistryError
 from batonserve.scaling import Scaling
@@ -29,11 +29,11 @@ _ROLE_SECONDS = 10
 _ROLE_POLL_SECONDS = 0.05
 _log = logging.getLogger(__name__)
 
-Revise = Callable[[Goal], Goal]
-"""Gives the goal's next revision, or the same object to change nothing. It may be called more than once."""
+Revise = Callable[[DesiredState], DesiredState]
+"""Gives the desired state's next revision, or the same object to change nothing. It may be called more than once."""
 
 
-class Steward:
+class Controller:
     def __init__(
         self,
         dispatcher: Dispatcher,
@@ -43,10 +43,10 @@ class Steward:
         sinks: Sequence[TimelineSink] = (),
     ) -> None:
         self.dispatcher = dispatcher
-        self.meter = Meter(dispatcher.state, sinks)
+        self.latency = LatencyTracker(dispatcher.state, sinks)
         self.aborts = Aborts(dispatcher.state.report, settings.secret if settings.cluster_secret else b"")
-        self.goal = Goal(settings={}, declared={})
-        self.orders = Orders(wanted=settings.replicas)
+        self.desired = DesiredState(settings={}, declared={})
+        self.targets = ReplicaTargets(wanted=settings.replicas)
         self.refusal: str | None = None
         """Why the Serve config's latest live settings were not taken."""
         self._ingress = dispatcher.state
@@ -58,7 +58,7 @@ class Steward:
         self._other_ingresses: list[IngressReport] = []
         self._is_leader = False
         self._has_warned = False  # of the registry's present failure
-        self._pending_config: Scaling | None = None  # declared, and not yet in the goal
+        self._pending_config: Scaling | None = None  # declared, and not yet in the desired state
         self._sync_lock = asyncio.Lock()
         self._synced = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
@@ -74,7 +74,7 @@ class Steward:
 
     @property
     def weights(self) -> Reload:
-        return self.goal.weights_of(self._settings.model)
+        return self.desired.weights_of(self._settings.model)
 
     @property
     def weights_folder(self) -> str | None:
@@ -101,14 +101,14 @@ class Steward:
 
     def _start(self, scaling: Scaling) -> None:
         settings = scaling.flat()
-        self.goal = Goal(settings=settings, declared=settings)
+        self.desired = DesiredState(settings=settings, declared=settings)
         self._tasks.append(self.dispatcher.tasks.start(self._keep_in_sync()))
         self._tasks.append(self.dispatcher.tasks.start(self._lead()))
 
     # Operators' changes
 
     async def ask(self, revise: Revise) -> None:
-        """Change the goal for a client, to whom any failure is told."""
+        """Change the desired state for a client, to whom any failure is told."""
         try:
             await self._sync(revise)
         except RegistryError as error:
@@ -119,9 +119,9 @@ class Steward:
             raise RequestError(str(error)) from None
 
     async def edit(self, changes: object) -> None:
-        def revise(goal: Goal) -> Goal:
-            scaling = self._capacity.check(goal.scaling.edited(changes))
-            return goal.with_scaling(scaling, "An operator")
+        def revise(desired: DesiredState) -> DesiredState:
+            scaling = self._capacity.check(desired.scaling.edited(changes))
+            return desired.with_scaling(scaling, "An operator")
 
         await self.ask(revise)
 
@@ -142,9 +142,9 @@ class Steward:
         if worker.state != "ready":
             raise RequestError(f"{name} is {worker.state}.", status=409)
         if worker.rank:
-            raise RequestError(f"{name} has the role of its gang's rank 0. Name that one.", status=409)
+            raise RequestError(f"{name} has the role of its parallel group's rank 0. Name that one.", status=409)
         if worker.role != role:
-            await self.ask(lambda goal: goal.with_move(name, role, self.orders))
+            await self.ask(lambda desired: desired.with_move(name, role, self.targets))
         return await self._wait_for_role(name, role)
 
     async def _wait_for_role(self, name: str, role: Role) -> WorkerReport:
@@ -159,10 +159,10 @@ class Steward:
 
     # Keeping in step with the registry
 
-    async def confer(self) -> None:
+    async def sync(self) -> None:
         """Sync with the registry. If it does not answer, what was last heard stands."""
         try:
-            await self._sync(lambda goal: goal)
+            await self._sync(lambda desired: desired)
             self._has_warned = False
         except (RegistryError, BatonError) as error:
             if not self._has_warned:
@@ -172,7 +172,7 @@ class Steward:
     async def _keep_in_sync(self) -> None:
         while True:
             self.aborts.news.clear()
-            await self.confer()
+            await self.sync()
             await asyncio.sleep(_MIN_SYNC_SECONDS)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_SYNC_SECONDS - _MIN_SYNC_SECONDS):
@@ -182,10 +182,10 @@ class Steward:
         async with self._sync_lock:
             leader = await self._exchange_reports()
             self.aborts.hear(self._other_ingresses)
-            self.orders = await agree(self._registry, self.orders)
+            self.targets = await agree(self._registry, self.targets)
             await self._store_pending_config()
-            await self._revise_goal(revise)
-            self._ingress.scaling = self.goal.scaling
+            await self._revise_desired_state(revise)
+            self._ingress.scaling = self.desired.scaling
             self._is_leader = leader == self._ingress.report.id
             self._fleet.want(self.weights.serial)
             await self._fleet.refresh_start_failures()
@@ -196,7 +196,7 @@ class Steward:
         own = self._ingress.report
         own.weights_serial = self._fleet.weights_serial
         own.older_answers = self.dispatcher.older_answers()
-        own.goal = self.goal.revision
+        own.desired_revision = self.desired.revision
         leader, encoded = await self._registry.attend(own.id, encode(own))
         reports = [msgspec.msgpack.decode(report, type=IngressReport) for report in encoded]
         self._other_ingresses = [report for report in reports if report.id != own.id]
@@ -206,19 +206,19 @@ class Steward:
         config = self._pending_config
         if not config:
             return
-        await self._revise_goal(lambda goal: goal.redeclared(config))
+        await self._revise_desired_state(lambda desired: desired.redeclared(config))
         if self._pending_config is config:  # or a later one was declared meanwhile
             self._pending_config = None
 
-    async def _revise_goal(self, revise: Revise) -> None:
+    async def _revise_desired_state(self, revise: Revise) -> None:
         """Compare and swap: again and again, until no other ingress has got in between."""
-        self.goal = await agree(self._registry, self.goal)
+        self.desired = await agree(self._registry, self.desired)
         while True:
-            revised = revise(self.goal)
-            if revised is self.goal:
+            revised = revise(self.desired)
+            if revised is self.desired:
                 return
-            self.goal = await agree(self._registry, revised)
-            if self.goal == revised:
+            self.desired = await agree(self._registry, revised)
+            if self.desired == revised:
                 return
 
     # Leading
@@ -231,7 +231,7 @@ class Steward:
                 try:
                     await self._reconcile(leader)
                 except RegistryError as error:
-                    _log.warning("The planner's orders have not gone through: %s", error)
+                    _log.warning("The autoscaler's decisions have not gone through: %s", error)
 
     async def _leads_after_next_sync(self) -> bool:
         await self._synced.wait()
@@ -240,13 +240,13 @@ class Steward:
 
     async def _reconcile(self, leader: Leader) -> None:
         """Decide what is wanted and store that. Then bring the weights, the roles and the replicas to it."""
-        requested_roles = self.goal.moves_after(self.orders.goal)
-        orders = leader.decide(self.goal, self.orders, self._ingress.scaling, self.workers, self.ingresses)
-        if orders:
+        requested_roles = self.desired.moves_after(self.targets.desired_revision)
+        targets = leader.decide(self.desired, self.targets, self._ingress.scaling, self.workers, self.ingresses)
+        if targets:
             async with self._sync_lock:
-                self.orders = await agree(self._registry, orders)
+                self.targets = await agree(self._registry, targets)
         weight_rollout.reload_workers(self.dispatcher.workers, self.weights, self.workers, self.ingresses)
         first_ranks = [worker for worker in self.workers if not worker.rank]  # the other ranks follow them
-        leader.assign_roles(first_ranks, self.orders.wanted, requested_roles)
+        leader.assign_roles(first_ranks, self.targets.wanted, requested_roles)
         current = await leader.replica_counts()
-        await leader.scale(current, first_ranks, self.orders.wanted)
+        await leader.scale(current, first_ranks, self.targets.wanted)

@@ -1,6 +1,6 @@
 """The two documents that ingresses keep in the registry, and put back if it loses them."""
 
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
@@ -14,12 +14,16 @@ VERSION = 1
 
 
 class _Document(msgspec.Struct, frozen=True, kw_only=True):
+    STORED_AS: ClassVar[str]
+    """Its name in the registry."""
     version: int = VERSION
     revision: int = 0
 
 
-class Goal(_Document, frozen=True, kw_only=True):
+class DesiredState(_Document, frozen=True, kw_only=True):
     """What operators have asked for."""
+
+    STORED_AS = "goal"
 
     settings: dict[str, Any]
     declared: dict[str, Any]
@@ -43,33 +47,33 @@ class Goal(_Document, frozen=True, kw_only=True):
         """The workers that were named for a role in later revisions."""
         return {worker: role for worker, (role, asked_in) in self.moves.items() if asked_in > revision}
 
-    def with_scaling(self, scaling: Scaling, editor: str) -> "Goal":
+    def with_scaling(self, scaling: Scaling, editor: str) -> "DesiredState":
         changes = [f"{key} to {value}" for key, value in _differences(scaling.flat(), self.settings).items()]
         return self._next(scaling, f"{editor} set {', '.join(changes) or 'nothing'}")
 
-    def with_weights(self, model: str, weights: Reload, cause: str) -> "Goal":
+    def with_weights(self, model: str, weights: Reload, cause: str) -> "DesiredState":
         return self._next(self.scaling, cause, weights={model: weights})
 
-    def with_adapters(self, model: str, adapters: dict[str, Adapter | None], cause: str) -> "Goal":
+    def with_adapters(self, model: str, adapters: dict[str, Adapter | None], cause: str) -> "DesiredState":
         return self._next(self.scaling, cause, adapters={model: adapters})
 
-    def with_move(self, worker: str, role: Role, orders: "Orders") -> "Goal":
+    def with_move(self, worker: str, role: Role, targets: "ReplicaTargets") -> "DesiredState":
         """A pool of a fixed size gets the new size. One that autoscales must have room for it."""
         scaling = self.scaling
         changes = {}
         for pool, step in ((role, 1), (other(role), -1)):
             bounds = scaling.bounds(pool)
-            count = orders.wanted[pool] + step
+            count = targets.wanted[pool] + step
             if bounds.min_replicas == bounds.max_replicas:
                 size = bounds.min_replicas + step
                 changes[pool] = {"min_replicas": size, "max_replicas": size}
             elif bounds.clamp(count) != count:
                 raise BatonError(f"That would take {pool} to {count} workers, which is outside its bounds.")
-        moves = {name: self.moves[name] for name in self.moves_after(orders.goal)}
+        moves = {name: self.moves[name] for name in self.moves_after(targets.desired_revision)}
         moves[worker] = (role, self.revision + 1)
         return self._next(scaling.edited(changes), f"An operator moved {worker} to {role}", moves=moves)
 
-    def redeclared(self, declared: Scaling) -> "Goal":
+    def redeclared(self, declared: Scaling) -> "DesiredState":
         """Only what has changed in the config overrides an operator's edits, unless the two cannot stand together."""
         config = declared.flat()
         if config == self.declared:
@@ -80,7 +84,7 @@ class Goal(_Document, frozen=True, kw_only=True):
             scaling = declared
         return msgspec.structs.replace(self.with_scaling(scaling, "The config"), declared=config)
 
-    def _next(self, scaling: Scaling, cause: str, **fields: Any) -> "Goal":
+    def _next(self, scaling: Scaling, cause: str, **fields: Any) -> "DesiredState":
         return msgspec.structs.replace(self, revision=self.revision + 1, settings=scaling.flat(), cause=cause, **fields)
 
 
@@ -95,36 +99,37 @@ class Decision(msgspec.Struct, frozen=True):
     reason: str
 
 
-class Orders(_Document, frozen=True, kw_only=True):
-    """What the leading ingress has made of the goal and the load."""
+class ReplicaTargets(_Document, frozen=True, kw_only=True):
+    """What the leading ingress has made of the desired state and the load."""
+
+    STORED_AS = "orders"
 
     wanted: Counts
-    goal: int = 0
-    """The last revision that it has taken in."""
+    desired_revision: int = msgspec.field(default=0, name="goal")
+    """The last revision of the desired state that it has taken in."""
     decisions: tuple[Decision, ...] = ()
 
 
-Document = TypeVar("Document", Goal, Orders)
+Document = TypeVar("Document", DesiredState, ReplicaTargets)
 
 
 async def agree(registry: Registry, ours: Document) -> Document:
     """The later of ours and the registry's, which then has it too."""
-    name = type(ours).__name__.lower()
-    stored = await registry.agree(name, ours.revision, msgspec.json.encode(ours))
+    stored = await registry.agree(ours.STORED_AS, ours.revision, msgspec.json.encode(ours))
     return _decode(stored, type(ours))
 
 
 async def read_chosen_weights(registry: Registry, model: str) -> Reload | None:
     """For a worker that is starting. None if the registry cannot tell: the leading ingress then tells it later."""
     try:
-        stored = await registry.read("goal")
-        return _decode(stored, Goal).weights_of(model) if stored else None
+        stored = await registry.read(DesiredState.STORED_AS)
+        return _decode(stored, DesiredState).weights_of(model) if stored else None
     except RegistryError:
         return None
 
 
 def _decode(stored: bytes, kind: type[Document]) -> Document:
-    name = kind.__name__.lower()
+    name = kind.STORED_AS
     try:
         version = msgspec.json.decode(stored, type=_Document).version
         if version != VERSION:

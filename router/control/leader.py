@@ -5,9 +5,9 @@ import time
 from typing import Protocol
 
 from batonserve.messages import Assign, Role, WorkerReport
-from batonserve.router.control.autoscaler import Planner
-from batonserve.router.control.desired_state import Decision, Goal, Orders
-from batonserve.router.control.role_assignment import Capacity, house, other, relabel
+from batonserve.router.control.autoscaler import Autoscaler
+from batonserve.router.control.desired_state import Decision, DesiredState, ReplicaTargets
+from batonserve.router.control.role_assignment import Capacity, other, relabel, size_deployments
 from batonserve.router.dispatch.worker_manager import WorkerManager
 from batonserve.router.registry.ingress_report import IngressReport
 from batonserve.scaling import DEPLOYMENTS, Counts, Scaling
@@ -31,31 +31,38 @@ class Leader:
         self._manager = manager
         self._replicas = replicas
         self._capacity = capacity
-        self._planner = Planner()
+        self._autoscaler = Autoscaler()
         self._roles: dict[str, Role] = {}  # as they were assigned, which reports may not show yet
         self._counts: Counts = {}  # as Serve has them, once it has been asked
 
     def decide(
-        self, goal: Goal, orders: Orders, scaling: Scaling, workers: list[WorkerReport], ingresses: list[IngressReport]
-    ) -> Orders | None:
-        """The orders that follow these, if anything changes. An operator's edit goes before the autoscaler."""
-        wanted = dict(orders.wanted)
-        for role in goal.moves_after(orders.goal).values():
+        self,
+        desired: DesiredState,
+        targets: ReplicaTargets,
+        scaling: Scaling,
+        workers: list[WorkerReport],
+        ingresses: list[IngressReport],
+    ) -> ReplicaTargets | None:
+        """The targets that follow these, if anything changes. An operator's edit goes before the autoscaler."""
+        wanted = dict(targets.wanted)
+        for role in desired.moves_after(targets.desired_revision).values():
             wanted[role] += 1
             wanted[other(role)] -= 1
         wanted = scaling.within(wanted)
-        reason = goal.cause if goal.revision != orders.goal else ""
+        reason = desired.cause if desired.revision != targets.desired_revision else ""
         if not reason:
-            change = self._planner.plan(time.monotonic(), scaling, wanted, workers, ingresses)
+            change = self._autoscaler.decide(time.monotonic(), scaling, wanted, workers, ingresses)
             if change:
                 wanted, reason = change
-        if not reason and wanted == orders.wanted:
+        if not reason and wanted == targets.wanted:
             return None
         decision = Decision(time.time(), wanted, reason or "The bounds")
         counts = [wanted[name] for name in DEPLOYMENTS]
         _log.info("%s: %d prefill, %d decode, %d ingress", decision.reason, *counts)
-        decisions = (*orders.decisions, decision)[-_DECISIONS_KEPT:]
-        return Orders(revision=orders.revision + 1, wanted=wanted, goal=goal.revision, decisions=decisions)
+        decisions = (*targets.decisions, decision)[-_DECISIONS_KEPT:]
+        return ReplicaTargets(
+            revision=targets.revision + 1, wanted=wanted, desired_revision=desired.revision, decisions=decisions
+        )
 
     def assign_roles(self, workers: list[WorkerReport], wanted: Counts, requested: dict[str, Role]) -> None:
         """`requested` are the roles that operators have just asked for. A worker is told until its report agrees."""
@@ -71,7 +78,7 @@ class Leader:
 
     async def scale(self, current: Counts, workers: list[WorkerReport], wanted: Counts) -> None:
         """Start or stop replicas for what a change of roles cannot give."""
-        counts = house(current, workers, wanted, self._roles, self._capacity.homes)
+        counts = size_deployments(current, workers, wanted, self._roles, self._capacity.homes)
         if counts != current:
             await self._replicas.write(counts)
         self._counts = counts

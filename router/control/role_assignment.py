@@ -53,7 +53,7 @@ def relabel(workers: Iterable[WorkerReport], wanted: Counts, labels: Mapping[str
     return roles
 
 
-def house(
+def size_deployments(
     replicas: Counts,
     workers: Iterable[WorkerReport],
     wanted: Counts,

@@ -25,7 +25,7 @@ class _Backoff:
     above_need: float
 
 
-class Regrets:
+class ScaleDownBackoff:
     def __init__(self) -> None:
         self._last: _ScaleDown | None = None
         self._backoffs: dict[int, _Backoff] = {}  # by size

@@ -1,8 +1,8 @@
 """An operator's change of a cluster's weights: check, pause, let answers end, load, and go on.
 
-The goal names the weights that are wanted. While no worker has them, new requests wait. The leading ingress has workers
-load them once no ingress has an answer on others. A worker that starts later reads the goal itself. Either way it loads
-only weights with the hash that was found at the check.
+The desired state names the weights that are wanted. While no worker has them, new requests wait. The leading ingress
+has workers load them once no ingress has an answer on others. A worker that starts later reads the desired state
+itself. Either way it loads only weights with the hash that was found at the check.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ import msgspec
 
 from batonserve.errors import RequestError
 from batonserve.messages import CheckWeights, Reload, WeightsCheck, WorkerReport
-from batonserve.router.control.desired_state import Goal
+from batonserve.router.control.desired_state import DesiredState
 from batonserve.router.dispatch.dispatcher import Dispatcher
 from batonserve.router.dispatch.fleet import Fleet
 from batonserve.router.dispatch.worker_manager import WorkerManager
@@ -25,7 +25,7 @@ _LEAST_CHECK_SECONDS = 60
 
 
 class WeightsChange:
-    """One change as two revisions of the goal: the one that makes it, and the one that takes it back."""
+    """One change as two revisions of the desired state: the one that makes it, and the one that takes it back."""
 
     def __init__(self, model: str, checked: Reload) -> None:
         self._model = model
@@ -37,15 +37,15 @@ class WeightsChange:
         """The revision that made the change."""
         return self._new.serial
 
-    def apply(self, goal: Goal) -> Goal:
-        self._old = goal.weights_of(self._model)
-        self._new = msgspec.structs.replace(self._new, serial=goal.revision + 1)
-        return goal.with_weights(self._model, self._new, "An operator changed the weights")
+    def apply(self, desired: DesiredState) -> DesiredState:
+        self._old = desired.weights_of(self._model)
+        self._new = msgspec.structs.replace(self._new, serial=desired.revision + 1)
+        return desired.with_weights(self._model, self._new, "An operator changed the weights")
 
-    def revert(self, goal: Goal) -> Goal:
-        if goal.weights_of(self._model) != self._new:  # a later change stands
-            return goal
-        return goal.with_weights(self._model, self._old, "A change of weights failed")
+    def revert(self, desired: DesiredState) -> DesiredState:
+        if desired.weights_of(self._model) != self._new:  # a later change stands
+            return desired
+        return desired.with_weights(self._model, self._old, "A change of weights failed")
 
 
 def reload_workers(

@@ -11,7 +11,7 @@ from batonserve.engine.cache.layout import CacheLayout
 from batonserve.router.dispatch.attempt import Attempt
 from batonserve.router.dispatch.ingress_state import IngressState
 from batonserve.router.dispatch.placement import Placement, PlacementFilter
-from batonserve.router.dispatch.request_state import Journey
+from batonserve.router.dispatch.request_state import RequestState
 from batonserve.scaling import Scaling
 
 POLL_SECONDS = 0.02
@@ -50,7 +50,7 @@ def has_slack(placement: Placement, blocks: int, scaling: Scaling) -> bool:
     return has_no_queue and _fullness(placement, blocks) <= _ROOMY
 
 
-class Triage:
+class AdmissionControl:
     """One ingress's queue of deferred requests."""
 
     def __init__(self, cache: CacheLayout, ingress: IngressState) -> None:
@@ -58,17 +58,17 @@ class Triage:
         self._ingress = ingress
         self._queue = asyncio.Lock()  # first come, so nobody's time runs out before that of the one at the head
 
-    async def admit(self, journey: Journey, place: TryPlace) -> Attempt | None:
+    async def admit(self, request_state: RequestState, place: TryPlace) -> Attempt | None:
         """None means that the request is to be placed like any other: it is exempt, or has waited long enough."""
-        if not self._ingress.scaling.defer_s or journey.record.params.priority < 0:
+        if not self._ingress.scaling.defer_s or request_state.record.params.priority < 0:
             return None
         arrived = asyncio.get_running_loop().time()
-        tokens = len(journey.record.tokens)
+        tokens = len(request_state.record.tokens)
         blocks = self._cache.decoding_blocks(tokens + 1)
         attempt = await place(lambda placement: in_time(placement, blocks, self._ingress.scaling, self._queue.locked()))
         if attempt:
             return attempt
-        journey.deferred = True
+        request_state.deferred = True
         report = self._ingress.report
         report.deferrals += 1
         report.found_late += 1

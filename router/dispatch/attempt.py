@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from batonserve.messages import Ahead, Output, PromptPiece
 from batonserve.router.dispatch.placement import Placement
-from batonserve.router.dispatch.request_state import PROBATION_TOKENS, Journey
+from batonserve.router.dispatch.request_state import PROBATION_TOKENS, RequestState
 
 MAX_BACKLOG = 1024
 """Tokens that may wait for a reader. Then the worker drops the request, which resumes once they have been read."""
@@ -48,7 +48,7 @@ class Trial:
 @dataclass(eq=False)
 class Attempt:
     id: str
-    journey: Journey
+    request_state: RequestState
     placement: Placement
     trial: Trial | None = None
     """It lasts until the attempt has ended, or has run long enough to be thought harmless."""
@@ -84,7 +84,7 @@ class Attempt:
 
     def begin(self, messages_before: int) -> None:
         self.messages_before = messages_before
-        self._next_position = len(self.journey.record.tokens)
+        self._next_position = len(self.request_state.record.tokens)
 
     def put_ahead(self, message: Ahead) -> None:
         """Keep a piece of the prompt's data, which comes ahead of the first token."""
@@ -98,8 +98,8 @@ class Attempt:
         if self._follows_a_loss(output):
             self.end(Ending.DROPPED)
             return
-        if output.opening:
-            output.opening.prompt[:0] = self._prompt_pieces
+        if output.prompt_report:
+            output.prompt_report.prompt[:0] = self._prompt_pieces
         self._unread.append(output)
         self._next_position += 1
         self.received += 1
@@ -130,7 +130,7 @@ class Attempt:
     def _follows_a_loss(self, output: Output) -> bool:
         if output.position > self._next_position:
             return True
-        return output.opening is not None and output.opening.pieces_ahead != len(self._prompt_pieces)
+        return output.prompt_report is not None and output.prompt_report.pieces_ahead != len(self._prompt_pieces)
 
     def _end_trial(self) -> None:
         if self.trial:

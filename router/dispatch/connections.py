@@ -14,18 +14,18 @@ from batonserve.router.background_tasks import BackgroundTasks
 _LARGE_MESSAGE_BYTES = 2**14
 
 
-class Line(Protocol):
+class Connection(Protocol):
     def send(self, message: Message) -> None:
         """Never blocks. A message may be lost."""
 
     def close(self) -> None: ...
 
 
-Dial = Callable[[str, Callable[[Message], None], Callable[[], None]], Line]
-"""Takes an address, what to tell each message, and what to tell when the line fails or ends."""
+Dial = Callable[[str, Callable[[Message], None], Callable[[], None]], Connection]
+"""Takes an address, what to tell each message, and what to tell when the connection fails or ends."""
 
 
-class Exchange:
+class ZeroMqDialer:
     """Dials over ZeroMQ. Needs a running event loop."""
 
     def __init__(self, secret: bytes, timeout: float, tasks: BackgroundTasks) -> None:
@@ -34,12 +34,12 @@ class Exchange:
         self._context = zmq.asyncio.Context()
         sockets.configure(self._context, timeout)
 
-    def __call__(self, address: str, on_message: Callable[[Message], None], on_end: Callable[[], None]) -> Line:
+    def __call__(self, address: str, on_message: Callable[[Message], None], on_end: Callable[[], None]) -> Connection:
         connection, alarm = sockets.dial(self._context, address, self._secret)
-        return _ZeroMqLine(connection, alarm, on_message, on_end, self._tasks)
+        return _ZeroMqConnection(connection, alarm, on_message, on_end, self._tasks)
 
 
-class _ZeroMqLine:
+class _ZeroMqConnection:
     def __init__(
         self,
         connection: zmq.asyncio.Socket,

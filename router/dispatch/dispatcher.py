@@ -8,14 +8,14 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from batonserve.errors import RequestError
 from batonserve.messages import Cancel, Donor, Drain, Output, Record, Resume, WorkerReport
 from batonserve.router.background_tasks import BackgroundTasks
-from batonserve.router.dispatch.admission import Triage
+from batonserve.router.dispatch.admission import AdmissionControl
 from batonserve.router.dispatch.attempt import Attempt, Ending
 from batonserve.router.dispatch.connections import Dial
 from batonserve.router.dispatch.fleet import Fleet
 from batonserve.router.dispatch.ingress_state import IngressState
 from batonserve.router.dispatch.migration import Migrator
-from batonserve.router.dispatch.request_state import Journey
-from batonserve.router.dispatch.weights_binding import WeightsPin
+from batonserve.router.dispatch.request_state import RequestState
+from batonserve.router.dispatch.weights_binding import WeightsBinding
 from batonserve.router.dispatch.worker_client import TICK_SECONDS
 from batonserve.router.dispatch.worker_manager import WorkerManager
 from batonserve.router.dispatch.worker_selector import WorkerSelector
@@ -35,35 +35,40 @@ class Dispatcher:
         self.state = IngressState()
         self.migrator = Migrator(fleet, self.tasks)
         self.workers = WorkerManager(fleet, dial, self.migrator, self.tasks)
-        triage = Triage(fleet.policy.cache, self.state)
-        self._selector = WorkerSelector(fleet, triage, max_waiting_time or WORKER_WAIT_SECONDS)
-        self._pins = set[WeightsPin]()
+        admission = AdmissionControl(fleet.policy.cache, self.state)
+        self._selector = WorkerSelector(fleet, admission, max_waiting_time or WORKER_WAIT_SECONDS)
+        self._bindings = set[WeightsBinding]()
 
     def close(self) -> None:
         self.tasks.cancel()
         self.workers.close()
 
     @contextlib.contextmanager
-    def pin_weights(self) -> Iterator[WeightsPin]:
+    def bind_weights(self) -> Iterator[WeightsBinding]:
         """For the answers of one reply. A change of the cluster's weights waits until the context has ended."""
-        pin = WeightsPin()
-        self._pins.add(pin)
+        binding = WeightsBinding()
+        self._bindings.add(binding)
         try:
-            yield pin
+            yield binding
         finally:
-            self._pins.remove(pin)
+            self._bindings.remove(binding)
 
     def older_answers(self) -> int:
         """The replies that are under way on other weights than new requests get."""
-        return sum(pin.worker.weights_serial != self.fleet.weights_serial for pin in self._pins if pin.worker)
+        return sum(
+            binding.worker.weights_serial != self.fleet.weights_serial for binding in self._bindings if binding.worker
+        )
 
     async def generate(
-        self, record: Record, on_attempt: Callable[[Attempt], None] = lambda _: None, pin: WeightsPin | None = None
+        self,
+        record: Record,
+        on_attempt: Callable[[Attempt], None] = lambda _: None,
+        binding: WeightsBinding | None = None,
     ) -> AsyncGenerator[list[Output], None]:
         """Yield tokens up to the one that finishes the request, adding them to `record`. Closing cancels the work."""
-        with contextlib.nullcontext(pin) if pin else self.pin_weights() as pin:
-            journey = Journey(record, pin)
-            attempt = await self._selector.admit(journey)
+        with contextlib.nullcontext(binding) if binding else self.bind_weights() as binding:
+            request_state = RequestState(record, binding)
+            attempt = await self._selector.admit(request_state)
             while True:
                 with self._running(attempt):
                     on_attempt(attempt)
@@ -72,8 +77,8 @@ class Dispatcher:
                         failure = outputs[-1].error
                         tokens = outputs[:-1] if failure else outputs
                         if tokens:
-                            pin.token_came(attempt.worker)
-                            journey.append(tokens)
+                            binding.token_came(attempt.worker)
+                            request_state.append(tokens)
                             yield tokens
                         if failure:
                             raise failure.as_error()
@@ -83,52 +88,52 @@ class Dispatcher:
 
     async def drain(self, worker: str, draining: bool) -> WorkerReport:
         """Have a worker give up its requests and take no more, or take some again. Returns once it has heard."""
-        contact = self.workers.connect(await self.workers.find(worker))
+        client = self.workers.connect(await self.workers.find(worker))
         if draining and not self.fleet.ready_workers() - {worker}:
             raise RequestError(f"{worker} is the last worker that takes requests.", status=409)
-        for _ in range(int(contact.report.patience_seconds / TICK_SECONDS)):
-            contact.send(Drain(draining))
-            contact.probe()
+        for _ in range(int(client.report.patience_seconds / TICK_SECONDS)):
+            client.send(Drain(draining))
+            client.probe()
             await asyncio.sleep(TICK_SECONDS)
-            takes_requests = contact.report.state == "ready"
+            takes_requests = client.report.state == "ready"
             if takes_requests != draining:
-                return contact.report
-        raise RequestError(f"{worker} is still {contact.report.state}: it is silent, or is being stopped.", status=503)
+                return client.report
+        raise RequestError(f"{worker} is still {client.report.state}: it is silent, or is being stopped.", status=503)
 
     @contextlib.contextmanager
     def _running(self, attempt: Attempt) -> Iterator[None]:
         """Start an attempt on its worker. If its reader fails or leaves, no worker goes on with the request."""
-        pin = attempt.journey.pin
-        contact = self.workers.connect(attempt.worker)
-        contact.start(attempt, _resume_message(attempt))
-        pin.attempt_began(attempt.worker)
+        binding = attempt.request_state.binding
+        client = self.workers.connect(attempt.worker)
+        client.start(attempt, _resume_message(attempt))
+        binding.attempt_began(attempt.worker)
         try:
             yield
         except BaseException:
-            contact.end(attempt, Ending.DROPPED)
+            client.end(attempt, Ending.DROPPED)
             if attempt.ending is Ending.MIGRATED:  # its successor will never start
                 self._cancel_migrated(attempt)
             raise
         finally:
             self._release_predecessor(attempt)
-            pin.attempt_ended()
+            binding.attempt_ended()
 
     async def _next_attempt(self, ended: Attempt) -> Attempt:
         """Where an unfinished request resumes. Raises if it is given up."""
-        journey = ended.journey
+        request_state = ended.request_state
         match ended.ending:
             case Ending.MIGRATED:
                 assert ended.successor, "an attempt migrates only once its successor has a place"
                 return ended.successor
             case Ending.RECALLED:
-                journey.moves += 1
-                return await self._selector.wait_for_worker(journey, leaving=ended.recalled_from)
+                request_state.moves += 1
+                return await self._selector.wait_for_worker(request_state, leaving=ended.recalled_from)
             case Ending.DIED:
-                journey.record_death(ended.on_trial)
+                request_state.record_death(ended.on_trial)
             case Ending.REFUSED:
                 _log.warning("%s refused a request", ended.worker.id)  # its reason may quote the request
-                journey.record_refusal(ended.worker.id, ended.refusal)
-        return await self._selector.wait_for_worker(journey)
+                request_state.record_refusal(ended.worker.id, ended.refusal)
+        return await self._selector.wait_for_worker(request_state)
 
     def _release_predecessor(self, attempt: Attempt) -> None:
         """Once an attempt has a token or has ended, it needs no KV from the one that it took over from."""
@@ -138,13 +143,13 @@ class Dispatcher:
 
     def _cancel_migrated(self, attempt: Attempt) -> None:
         """Its worker keeps it until someone comes for its KV, and perhaps nobody has."""
-        contact = self.workers.contacts.get(attempt.worker.id)
-        if contact:
-            contact.send(Cancel(attempt.id))
+        client = self.workers.clients.get(attempt.worker.id)
+        if client:
+            client.send(Cancel(attempt.id))
 
 
 def _resume_message(attempt: Attempt) -> Resume:
-    record = attempt.journey.record
+    record = attempt.request_state.record
     placement = attempt.placement
     prefill_address = placement.prefill.member.report.address if placement.prefill else None
     donor = placement.donor

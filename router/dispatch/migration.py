@@ -10,7 +10,7 @@ from batonserve.router.background_tasks import BackgroundTasks
 from batonserve.router.dispatch.attempt import Attempt, Ending
 from batonserve.router.dispatch.fleet import Fleet
 from batonserve.router.dispatch.placement import Needs, choose_moves
-from batonserve.router.dispatch.worker_client import Contact
+from batonserve.router.dispatch.worker_client import WorkerClient
 from batonserve.router.dispatch.worker_selector import try_place
 
 _MOVES_A_TICK = 8
@@ -32,55 +32,57 @@ class Migrator:
 
     # Running requests
 
-    def evacuate(self, contact: Contact) -> None:
+    def evacuate(self, client: WorkerClient) -> None:
         """Move the requests that a worker should not keep, going by its latest report."""
-        attempts = contact.attempts.values()
-        if contact.report.state != "ready":
+        attempts = client.attempts.values()
+        if client.report.state != "ready":
             for attempt in attempts:
-                self.migrate(contact, attempt, Cause.DRAIN)
-        elif contact.report.role == "prefill":  # prompts would hold up the answers that it was given before
-            movable = (attempt for attempt in attempts if attempt.journey.may_move and not attempt.journey.deaths)
+                self.migrate(client, attempt, Cause.DRAIN)
+        elif client.report.role == "prefill":  # prompts would hold up the answers that it was given before
+            movable = (
+                attempt for attempt in attempts if attempt.request_state.may_move and not attempt.request_state.deaths
+            )
             for attempt in itertools.islice(movable, _MOVES_A_TICK):
-                self.migrate(contact, attempt, Cause.LOAD)
+                self.migrate(client, attempt, Cause.LOAD)
 
-    def migrate(self, contact: Contact, attempt: Attempt, cause: Cause) -> None:
+    def migrate(self, client: WorkerClient, attempt: Attempt, cause: Cause) -> None:
         """Its tokens flow on while a place is sought, and if there is none. So even its first may yet come."""
         if attempt in self._seeking:
             return
-        needs = attempt.journey.needs(leaving=contact.report.id, like=contact.report)
+        needs = attempt.request_state.needs(leaving=client.report.id, like=client.report)
         undivided = needs.undivided or attempt.received > 0
         needs = dataclasses.replace(needs, undivided=undivided, room=cause is Cause.LOAD)
         self._seeking.add(attempt)
-        self._tasks.start(self._move(contact, attempt, needs, cause))
+        self._tasks.start(self._move(client, attempt, needs, cause))
 
-    async def _move(self, contact: Contact, attempt: Attempt, needs: Needs, cause: Cause) -> None:
-        journey = attempt.journey
-        allowed = cause is Cause.DRAIN or journey.may_move
+    async def _move(self, client: WorkerClient, attempt: Attempt, needs: Needs, cause: Cause) -> None:
+        request_state = attempt.request_state
+        allowed = cause is Cause.DRAIN or request_state.may_move
         successor = None
         if allowed and self._fleet.offers(needs):
-            successor = await try_place(self._fleet, journey, needs, predecessor=attempt)
+            successor = await try_place(self._fleet, request_state, needs, predecessor=attempt)
         self._seeking.remove(attempt)
         if successor and not attempt.ending:
             if cause is Cause.LOAD:
-                journey.moves += 1
+                request_state.moves += 1
             attempt.successor = successor
-            contact.end(attempt, Ending.MIGRATED)
+            client.end(attempt, Ending.MIGRATED)
         elif cause is Cause.LOAD:
-            contact.send(Stay(attempt.id))
+            client.send(Stay(attempt.id))
 
     # Queued requests
 
-    def rebalance(self, contacts: Mapping[str, Contact]) -> None:
+    def rebalance(self, clients: Mapping[str, WorkerClient]) -> None:
         """Ask workers to give back the queued requests that should move. Call this once a heartbeat."""
         attempts: dict[str, Attempt] = {}
-        for contact in contacts.values():
-            attempts.update(reversed(contact.attempts.items()))  # the newest first, since they would wait longest
+        for client in clients.values():
+            attempts.update(reversed(client.attempts.items()))  # the newest first, since they would wait longest
         for attempt in attempts.values():
             attempt.silent_beats += 1
         for attempt_id, queue in self._choose_recalls(list(attempts.values())):
             attempt = attempts[attempt_id]
             attempt.recalled_from = attempt.placement.worker_for(queue)
-            contacts[attempt.worker.id].send(Recall(attempt_id, queue))
+            clients[attempt.worker.id].send(Recall(attempt_id, queue))
 
     def _choose_recalls(self, attempts: list[Attempt]) -> list[tuple[str, Role]]:
         """Those whose prefill worker has left, and those of the stalled for which another worker has no queue."""
@@ -91,8 +93,8 @@ class Migrator:
             prefill = attempt.placement.prefill
             if prefill and not attempt.received and prefill.member.report.id not in ready:
                 recalls.append((attempt.id, "prefill"))
-            elif attempt.journey.may_move and attempt.silent_beats > 1:
+            elif attempt.request_state.may_move and attempt.silent_beats > 1:
                 stalled.append(attempt)
-        stalled.sort(key=lambda attempt: attempt.journey.record.params.priority)
+        stalled.sort(key=lambda attempt: attempt.request_state.record.params.priority)
         placements = [(attempt.id, attempt.placement) for attempt in stalled]
         return recalls + choose_moves(self._fleet.members, placements, self._fleet.policy)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from batonserve.errors import RequestError
 from batonserve.messages import Output, Record, WorkerReport
 from batonserve.router.dispatch.placement import Needs
-from batonserve.router.dispatch.weights_binding import WeightsPin
+from batonserve.router.dispatch.weights_binding import WeightsBinding
 
 MAX_DEATHS = 3
 PROBATION_TOKENS = 8
@@ -21,9 +21,9 @@ MAX_MOVES = 3
 
 
 @dataclass(eq=False)
-class Journey:
+class RequestState:
     record: Record
-    pin: WeightsPin
+    binding: WeightsBinding
     moves: int = 0
     deferred: bool = False
     """Whether it had to wait at the ingress in an overload."""
@@ -56,7 +56,7 @@ class Journey:
         if leaving:
             avoid.add(leaving)
         undivided = self.deaths > 0
-        first = self.pin.worker or like
+        first = self.binding.worker or like
         if not first:
             return Needs(avoid, undivided=undivided)
         return Needs(avoid, first.model_fingerprint, first.numerics_fingerprint, undivided)
@@ -78,7 +78,7 @@ class Journey:
     def unserved_error(self, waited: float = 0) -> RequestError:
         if self.refusals:
             cause = list(self.refusals.values())[-1]
-        elif self.pin.served:
+        elif self.binding.served:
             cause = f"no worker with the weights that it began on was available for {waited:g} s"
         else:
             cause = f"no worker was available for {waited:g} s"

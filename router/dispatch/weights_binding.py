@@ -3,7 +3,7 @@
 from batonserve.messages import WorkerReport
 
 
-class WeightsPin:
+class WeightsBinding:
     """The first attempt sets it. Until a token has come, it is free again whenever no attempt is under way."""
 
     def __init__(self) -> None:

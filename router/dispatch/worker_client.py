@@ -28,14 +28,14 @@ TICK_SECONDS = 0.25
 
 
 class Listener(Protocol):
-    def on_pong(self, contact: "Contact", pong: Pong) -> None: ...
+    def on_pong(self, client: "WorkerClient", pong: Pong) -> None: ...
 
-    def on_shed(self, contact: "Contact", attempt: Attempt) -> None: ...
+    def on_shed(self, client: "WorkerClient", attempt: Attempt) -> None: ...
 
-    def on_lost(self, contact: "Contact", cause: str) -> None: ...
+    def on_lost(self, client: "WorkerClient", cause: str) -> None: ...
 
 
-class Contact:
+class WorkerClient:
     def __init__(self, report: WorkerReport, dial: Dial, listener: Listener) -> None:
         self.report = report
         self.attempts: dict[str, Attempt] = {}
@@ -45,12 +45,12 @@ class Contact:
         self._listener = listener
         self._messages_received = 0
         self._silent_ticks = 0  # counted, not timed, so that an ingress does not blame a worker for its own stall
-        self._line = dial(report.address, self._receive, self._on_disconnect)
+        self._connection = dial(report.address, self._receive, self._on_disconnect)
         self.probe()
 
     def send(self, message: Message) -> None:
         """Never blocks. A message may be lost."""
-        self._line.send(message)
+        self._connection.send(message)
 
     def probe(self) -> None:
         """Ask for its report, now and at each tick until it answers."""
@@ -58,7 +58,7 @@ class Contact:
         self.send(Ping([]))
 
     def start(self, attempt: Attempt, resume: Resume) -> None:
-        if attempt.journey.deaths:  # a further death counts only if this worker is shown to have been alive
+        if attempt.request_state.deaths:  # a further death counts only if this worker is shown to have been alive
             attempt.begin(self._messages_received)
             self.probe()
         else:
@@ -84,7 +84,7 @@ class Contact:
 
     def close(self) -> None:
         """A worker that said it was leaving was killed by no attempt, nor was one that was dead when it came."""
-        self._line.close()
+        self._connection.close()
         was_staying = self.report.state == "ready"
         for attempt in self.attempts.values():
             was_alive = self._messages_received > attempt.messages_before

@@ -10,7 +10,7 @@ from batonserve.router.dispatch.attempt import Attempt
 from batonserve.router.dispatch.connections import Dial
 from batonserve.router.dispatch.fleet import Fleet
 from batonserve.router.dispatch.migration import Cause, Migrator
-from batonserve.router.dispatch.worker_client import TICK_SECONDS, Contact
+from batonserve.router.dispatch.worker_client import TICK_SECONDS, WorkerClient
 from batonserve.router.registry.interface import HEARTBEAT_SECONDS
 
 _INSPECTION_SECONDS = 60
@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 class WorkerManager:
     def __init__(self, fleet: Fleet, dial: Dial, migrator: Migrator, tasks: BackgroundTasks) -> None:
         """Needs a running event loop."""
-        self.contacts: dict[str, Contact] = {}
+        self.clients: dict[str, WorkerClient] = {}
         self._fleet = fleet
         self._dial = dial
         self._migrator = migrator
@@ -28,15 +28,15 @@ class WorkerManager:
         tasks.start(self._tick())
 
     def close(self) -> None:
-        while self.contacts:
-            _, contact = self.contacts.popitem()
-            contact.close()
+        while self.clients:
+            _, client = self.clients.popitem()
+            client.close()
 
-    def connect(self, worker: WorkerReport) -> Contact:
+    def connect(self, worker: WorkerReport) -> WorkerClient:
         """An ingress has one connection to each worker, which the first call makes."""
-        if worker.id not in self.contacts:
-            self.contacts[worker.id] = Contact(worker, self._dial, self)
-        return self.contacts[worker.id]
+        if worker.id not in self.clients:
+            self.clients[worker.id] = WorkerClient(worker, self._dial, self)
+        return self.clients[worker.id]
 
     async def find(self, worker: str) -> WorkerReport:
         await self._fleet.refresh()
@@ -50,30 +50,30 @@ class WorkerManager:
 
     async def inspect(self, worker: WorkerReport, folder: str, digest: str | None = None) -> str | None:
         """Why it could not load the weights there, which with a `digest` are an adapter's."""
-        contact = self.connect(worker)
-        contact.inspections.pop(folder, None)
+        client = self.connect(worker)
+        client.inspections.pop(folder, None)
         for _ in range(int(_INSPECTION_SECONDS / TICK_SECONDS)):
-            contact.send(Inspect(folder, digest))
+            client.send(Inspect(folder, digest))
             await asyncio.sleep(TICK_SECONDS)
-            if folder in contact.inspections or worker.id in self._fleet.lost:
+            if folder in client.inspections or worker.id in self._fleet.lost:
                 break
-        return contact.inspections.pop(folder, "It did not answer.")
+        return client.inspections.pop(folder, "It did not answer.")
 
     # What a connection tells
 
-    def on_pong(self, contact: Contact, pong: Pong) -> None:
+    def on_pong(self, client: WorkerClient, pong: Pong) -> None:
         self._fleet.hear(pong.report, pong.fingerprint)
-        self._migrator.evacuate(contact)
+        self._migrator.evacuate(client)
 
-    def on_shed(self, contact: Contact, attempt: Attempt) -> None:
-        self._migrator.migrate(contact, attempt, Cause.LOAD)
+    def on_shed(self, client: WorkerClient, attempt: Attempt) -> None:
+        self._migrator.migrate(client, attempt, Cause.LOAD)
 
-    def on_lost(self, contact: Contact, cause: str) -> None:
-        worker = contact.report.id
-        if worker not in self._fleet.lost and contact.report.state == "ready":
-            resuming = len(contact.attempts)
+    def on_lost(self, client: WorkerClient, cause: str) -> None:
+        worker = client.report.id
+        if worker not in self._fleet.lost and client.report.state == "ready":
+            resuming = len(client.attempts)
             _log.warning("Lost %s, because %s. Requests that resume elsewhere: %d", worker, cause, resuming)
-        self.contacts.pop(worker).close()
+        self.clients.pop(worker).close()
         self._fleet.lose(worker)
 
     # Background loops
@@ -86,16 +86,16 @@ class WorkerManager:
             self._disconnect_departed()
             for member in self._fleet.known.values():
                 self.connect(member.report)
-            self._migrator.rebalance(self.contacts)
+            self._migrator.rebalance(self.clients)
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
     def _disconnect_departed(self) -> None:
-        for worker, contact in list(self.contacts.items()):
-            if worker not in self._fleet.known and not contact.attempts:
-                self.contacts.pop(worker).close()
+        for worker, client in list(self.clients.items()):
+            if worker not in self._fleet.known and not client.attempts:
+                self.clients.pop(worker).close()
 
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            for worker, contact in list(self.contacts.items()):
-                contact.tick(needs_report=not self._fleet.is_listed(worker))
+            for worker, client in list(self.clients.items()):
+                client.tick(needs_report=not self._fleet.is_listed(worker))

@@ -4,17 +4,17 @@ import asyncio
 import secrets
 from functools import partial
 
-from batonserve.router.dispatch.admission import Triage
+from batonserve.router.dispatch.admission import AdmissionControl
 from batonserve.router.dispatch.attempt import Attempt, Trial
 from batonserve.router.dispatch.fleet import Fleet
 from batonserve.router.dispatch.placement import Needs, PlacementFilter, accept_any
-from batonserve.router.dispatch.request_state import Journey
+from batonserve.router.dispatch.request_state import RequestState
 from batonserve.router.dispatch.worker_client import TICK_SECONDS
 
 
 async def try_place(
     fleet: Fleet,
-    journey: Journey,
+    request_state: RequestState,
     needs: Needs,
     accept: PlacementFilter = accept_any,
     trial: Trial | None = None,
@@ -22,59 +22,59 @@ async def try_place(
 ) -> Attempt | None:
     """An attempt at the best place that there is now, if there is one. It has not started."""
     attempt_id = secrets.token_hex(8)
-    placement = await fleet.place(attempt_id, journey.record, needs, accept)
+    placement = await fleet.place(attempt_id, request_state.record, needs, accept)
     if not placement:
         return None
-    attempt = Attempt(attempt_id, journey, placement, trial, predecessor)
+    attempt = Attempt(attempt_id, request_state, placement, trial, predecessor)
     # Another answer of its reply may have begun on other weights meanwhile.
-    return attempt if journey.pin.admits(attempt.worker) else None
+    return attempt if request_state.binding.admits(attempt.worker) else None
 
 
 class WorkerSelector:
-    def __init__(self, fleet: Fleet, triage: Triage, max_wait_seconds: float) -> None:
+    def __init__(self, fleet: Fleet, admission: AdmissionControl, max_wait_seconds: float) -> None:
         self._fleet = fleet
-        self._triage = triage
+        self._admission = admission
         self._max_wait_seconds = max_wait_seconds
         self._trial_lock = asyncio.Lock()
 
-    async def admit(self, journey: Journey) -> Attempt:
+    async def admit(self, request_state: RequestState) -> Attempt:
         """A request's first attempt. Only this one can be deferred in an overload."""
-        place = partial(try_place, self._fleet, journey, journey.needs())
-        attempt = await self._triage.admit(journey, place)
-        return attempt or await self.wait_for_worker(journey)
+        place = partial(try_place, self._fleet, request_state, request_state.needs())
+        attempt = await self._admission.admit(request_state, place)
+        return attempt or await self.wait_for_worker(request_state)
 
-    async def wait_for_worker(self, journey: Journey, leaving: str | None = None) -> Attempt:
+    async def wait_for_worker(self, request_state: RequestState, leaving: str | None = None) -> Attempt:
         """The worker that it is `leaving` is taken only if there is no other."""
         waited = 0.0
         while True:
-            preferences = [journey.needs(leaving), journey.needs()] if leaving else [journey.needs()]
+            preferences = [request_state.needs(leaving), request_state.needs()] if leaving else [request_state.needs()]
             for needs in preferences:
-                attempt = await self._try(journey, needs)
+                attempt = await self._try(request_state, needs)
                 if attempt:
                     return attempt
-            waited = await self._wait_for_candidate(journey, waited)
+            waited = await self._wait_for_candidate(request_state, waited)
 
-    async def _wait_for_candidate(self, journey: Journey, waited: float) -> float:
+    async def _wait_for_candidate(self, request_state: RequestState, waited: float) -> float:
         """Sleep until some worker might do. Gives the seconds that the request has then waited in all."""
         while True:
-            if journey.refusals or waited >= self._max_wait_seconds:
-                raise journey.unserved_error(self._max_wait_seconds)
+            if request_state.refusals or waited >= self._max_wait_seconds:
+                raise request_state.unserved_error(self._max_wait_seconds)
             await asyncio.sleep(TICK_SECONDS)
             waited += TICK_SECONDS
-            if self._fleet.offers(journey.needs()):
+            if self._fleet.offers(request_state.needs()):
                 return waited
 
-    async def _try(self, journey: Journey, needs: Needs) -> Attempt | None:
-        if journey.is_suspect:
-            return await self._try_on_trial(journey, needs)
-        return await try_place(self._fleet, journey, needs)
+    async def _try(self, request_state: RequestState, needs: Needs) -> Attempt | None:
+        if request_state.is_suspect:
+            return await self._try_on_trial(request_state, needs)
+        return await try_place(self._fleet, request_state, needs)
 
-    async def _try_on_trial(self, journey: Journey, needs: Needs) -> Attempt | None:
+    async def _try_on_trial(self, request_state: RequestState, needs: Needs) -> Attempt | None:
         """Suspects take turns, so that a death during a trial has one suspect to blame."""
         trial = await Trial.begin(self._trial_lock)
         attempt = None
         try:
-            attempt = await try_place(self._fleet, journey, needs, trial=trial)
+            attempt = await try_place(self._fleet, request_state, needs, trial=trial)
         finally:
             if not attempt:
                 trial.end()

@@ -31,7 +31,7 @@ TimelineSink = Callable[[Timeline], object]
 """Is given every answer's timeline, at its end."""
 
 
-class Meter:
+class LatencyTracker:
     def __init__(self, ingress: IngressState, sinks: Sequence[TimelineSink]) -> None:
         self.report = ingress.report
         self._ingress = ingress
@@ -76,7 +76,7 @@ class Meter:
     def _record_first_token(self, timeline: Timeline, seconds: float) -> None:
         report = self.report
         answer = timeline.answer
-        spent = answer.opening.spent or Spent()
+        spent = answer.prompt_report.spent or Spent()
         report.times["first_token"].add(seconds)
         report.times["queue"].add(spent.queue)
         report.times["prefill"].add(spent.prefill)
@@ -87,7 +87,7 @@ class Meter:
         report.first_tokens += 1
         if seconds > self._ingress.scaling.first_token_limit(prefill_seconds):
             report.late_first_tokens += 1
-            if not attempt.journey.deferred:  # or it was counted when it was deferred
+            if not attempt.request_state.deferred:  # or it was counted when it was deferred
                 report.found_late += 1
         report.prompt_tokens += answer.record.prompt_length
-        report.cached_tokens += answer.opening.cached_tokens
+        report.cached_tokens += answer.prompt_report.cached_tokens

@@ -44,7 +44,7 @@ class Scrape:
     wanted: Counts
 
     def collect(self) -> Iterator[Metric]:
-        wanted = GaugeMetricFamily("baton_wanted_replicas", "What the planner asks for", labels=["role"])
+        wanted = GaugeMetricFamily("baton_wanted_replicas", "What the autoscaler asks for", labels=["role"])
         for name, count in self.wanted.items():
             wanted.add_metric([name], count)
         states = GaugeMetricFamily("baton_worker_info", "1 for each worker", labels=["worker", "role", "state", "host"])

@@ -45,7 +45,7 @@ class RequestLog:
             "input_length": record.prompt_length,
             "output_length": max(timeline.answer.length, 1),
             "hash_ids": [int.from_bytes(key[:6]) for key in keys],
-            "cached_tokens": timeline.answer.opening.cached_tokens,
+            "cached_tokens": timeline.answer.prompt_report.cached_tokens,
             "first_token_ms": timeline.first and round(1e3 * (timeline.first - timeline.began), 1),
             "longest_gap_ms": round(1e3 * timeline.longest_gap, 1),
             "attempts": len(timeline.attempts),

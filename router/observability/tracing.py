@@ -30,7 +30,7 @@ class Tracing:
             self._tracers[name] = provider.get_tracer("batonserve")
 
     def __call__(self, timeline: Timeline) -> None:
-        now, answer, spent = time.monotonic(), timeline.answer, timeline.answer.opening.spent
+        now, answer, spent = time.monotonic(), timeline.answer, timeline.answer.prompt_report.spent
         epoch = time.time() - now
 
         def span(service: Deployment, name: str, parent: Any, start: float, end: float, **facts: Any) -> Any:
@@ -45,7 +45,7 @@ class Tracing:
             "gen_ai.request.model": self._model,
             "gen_ai.usage.input_tokens": answer.record.prompt_length,
             "gen_ai.usage.output_tokens": answer.length,
-            "cached_tokens": answer.opening.cached_tokens,
+            "cached_tokens": answer.prompt_report.cached_tokens,
         }
         client = TraceContextTextMapPropagator().extract(timeline.parent)
         root = span("ingress", "answer", client, timeline.began, now, outcome=timeline.outcome, **facts)

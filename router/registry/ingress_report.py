@@ -34,8 +34,8 @@ class IngressReport(msgspec.Struct):
     """Of the weights that it gives new requests."""
     older_answers: int = 0
     """Those that are under way on others."""
-    goal: int = 0
-    """The last revision that it has read."""
+    desired_revision: int = msgspec.field(default=0, name="goal")
+    """The last revision of the desired state that it has read."""
     deferred_tokens: int = 0
     """Of the prompts that wait here for slack."""
     deferrals: int = 0

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 PREFIX_TOKENS = 512
 """What one hash id of a trace stands for."""
 KEY_BYTES = 8
-"""The index keeps this much of a block's key. It only steers placement, so a collision costs time and no more."""
+"""The index keeps this much of a block's key. It only guides placement, so a collision costs time and no more."""
 BATCH = 2048
 
 

@@ -10,7 +10,7 @@
 --   dead       zset  worker whose entries are still in `index`, by the time at which `held` must be prolonged
 --   worker:ID  hash  report, kind, score, claimed (µs), made, turn, batches, and ">attempt" for each claim (µs)
 --   held:ID    set   block key
---   leader     text  the ingress that plans
+--   leader     text  the ingress that runs the autoscaler
 --   attending  zset  ingress, by the time at which its report lapses
 --   ingresses  hash  ingress -> report
 --   failing    zset  replica that cannot start, by the time at which its failure lapses

@@ -33,7 +33,7 @@ _TRIAL_TOKENS = 48
 _WALL_SECONDS = 120
 
 
-class Vetter:
+class GrammarSandbox:
     def __init__(self, source: ModelSource, model: str) -> None:
         """The helper ends when this object or its process does."""
         self._model = str(source.folder or model)
@@ -43,7 +43,7 @@ class Vetter:
         self._verdict = functools.lru_cache(128)(self._ask)
         self._turns: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
 
-    def vet(self, text: str, foreign: bool, field: str) -> str:
+    def check(self, text: str, foreign: bool, field: str) -> str:
         """Gives the grammar as llguidance takes it. Blocks, and is safe from any thread."""
         try:
             with self._turns.setdefault(text, threading.Semaphore()):  # a burst with one grammar has it tried once

@@ -39,7 +39,7 @@ class Images:
         self._in_parts = bool(vision) and tokenizer.takes_parts()
 
     async def fetch(self, chat: Conversation) -> None:
-        """Download its remote images. A server awaits this before `Intake`, so that a slow host holds no thread."""
+        """Download its remote images. A server awaits this before preprocessing, so a slow host holds no thread."""
         parts = self._admit(chat)
         if urls := {number: part.image_url.url for number, part in enumerate(parts) if part.is_missing}:
             files = await download(urls, self._settings.allowed_media_domains or (), self._counter())

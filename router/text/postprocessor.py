@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from batonserve.engine.sampling.logprobs import mean_logprob, pack
-from batonserve.messages import FinishReason, Opening, Output, Record
+from batonserve.messages import FinishReason, Output, PromptReport, Record
 from batonserve.router.text.detokenizer import CONTEXT_TOKENS, Detokenizer
 from batonserve.router.text.output_formats import THINK_END, THINK_START
 from batonserve.router.text.tokenizer import Tokenizer
-from batonserve.router.text.tool_parser import CallDelta, CallReader, Markup
+from batonserve.router.text.tool_parser import Markup, ToolCallDelta, ToolCallParser
 from batonserve.settings import EarlyStop
 
 Finish = FinishReason | Literal["tool_calls"]
@@ -19,7 +19,7 @@ Finish = FinishReason | Literal["tool_calls"]
 class Delta:
     text: str = ""
     reasoning: str = ""
-    calls: list[CallDelta] = field(default_factory=list)
+    calls: list[ToolCallDelta] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     logprobs: bytearray = field(default_factory=bytearray)
     """Packed, if the request has any use for them."""
@@ -45,12 +45,12 @@ class Delta:
         self.finish = "stop"
         self.stop_reason = reason
 
-    def add_calls(self, calls: list[CallDelta]) -> None:
+    def add_calls(self, calls: list[ToolCallDelta]) -> None:
         for call in calls:
             if self.calls and self.calls[-1].index == call.index:
                 self.calls[-1].arguments += call.arguments
             else:
-                self.calls.append(CallDelta(call.index, call.name, call.arguments))
+                self.calls.append(ToolCallDelta(call.index, call.name, call.arguments))
 
 
 class Answer:
@@ -60,7 +60,7 @@ class Answer:
         self.record = record
         self.length = 0
         self.reasoning_length = 0
-        self.opening = Opening(0, [])
+        self.prompt_report = PromptReport(0, [])
         self.system_fingerprint = ""
         params = record.params
         self._params = params
@@ -71,7 +71,7 @@ class Answer:
 
         self._section = record.thinking.first if record.thinking else "answer"
         self._section_is_new = self._section == "reasoning" and not (markup and markup.continues)
-        self._reader = CallReader(markup) if markup and (markup.form or markup.dropped) else None
+        self._reader = ToolCallParser(markup) if markup and (markup.form or markup.dropped) else None
         tags = markup.tags if markup else ()
         self._tags = {tokenizer.markers[tag]: tag for tag in tags if tag in tokenizer.markers}
         self._early_stop = early_stop
@@ -80,7 +80,7 @@ class Answer:
     def extend(self, outputs: list[Output]) -> Delta:
         """Tokens after the one that finishes the answer are dropped."""
         delta = Delta()
-        self.opening = outputs[0].opening or self.opening
+        self.prompt_report = outputs[0].prompt_report or self.prompt_report
         for output in outputs:
             self.length += 1
             self._record(output, delta)
@@ -132,7 +132,7 @@ class Answer:
             return THINK_END
         return None
 
-    def _read_calls(self, reader: CallReader, text: str, delta: Delta) -> None:
+    def _read_calls(self, reader: ToolCallParser, text: str, delta: Delta) -> None:
         content, calls = reader.feed(text, last=bool(delta.finish))
         delta.add_calls(calls)
         if reader.done:

@@ -8,13 +8,13 @@ from typing import Any
 
 import msgspec
 
-from batonserve.engine.config import Plan
+from batonserve.engine.config import EngineConfig
 from batonserve.engine.sampling.grammars import end_token
 from batonserve.errors import BatonError, RequestError
 from batonserve.messages import Image, Record
 from batonserve.router.text.conversation import Conversation
 from batonserve.router.text.grammar import GrammarWriter
-from batonserve.router.text.grammar_sandbox import Vetter
+from batonserve.router.text.grammar_sandbox import GrammarSandbox
 from batonserve.router.text.images import MAX_SENT_BYTES, Images, cut_before
 from batonserve.router.text.output_formats import REASONING_FORMATS, THINK_END, tool_format
 from batonserve.router.text.prompt_encoder import PromptEncoder
@@ -45,26 +45,28 @@ class Job:
         ]
 
 
-class Intake:
-    def __init__(self, plan: Plan, seed: int | None = None) -> None:
+class Preprocessor:
+    def __init__(self, engine_config: EngineConfig, seed: int | None = None) -> None:
         """With a `seed`, those that it draws for prompts without one are the same from run to run."""
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
-        self.plan, config, settings = plan, plan.source.config, plan.settings
-        self.tokenizer = tokenizer = Tokenizer(plan.source.folder, config.vocabulary, settings.load_format == "dummy")
+        self.engine_config, config, settings = engine_config, engine_config.source.config, engine_config.settings
+        self.tokenizer = tokenizer = Tokenizer(
+            engine_config.source.folder, config.vocabulary, settings.load_format == "dummy"
+        )
         self.images = Images(config.vision, tokenizer, settings)
-        self.max_length = plan.dimensions.max_length
+        self.max_length = engine_config.dimensions.max_length
         self.early_stop = settings.early_stop
         self.defaults = _read_defaults(config.generation if settings.generation_config == "auto" else {})
         """The model's own sampling options."""
-        self.route_shape = plan.routes.shape if plan.routes else (0, 0)
+        self.routed_experts_shape = engine_config.routes.shape if engine_config.routes else (0, 0)
         self._vocabulary = config.vocabulary
         ends = {*config.eos_tokens, tokenizer.eos_token}
         self._eos_tokens = {token for token in ends if token is not None and 0 <= token < config.vocabulary}
-        self._grammar_end = end_token(plan.source)
+        self._grammar_end = end_token(engine_config.source)
         self._tool_format = tool_format(settings.tool_call_parser, tokenizer.template)
         self.encoder = PromptEncoder(tokenizer, self.images, self._tool_format, self.max_length)
         self._writer = GrammarWriter(tokenizer.markers, self._tool_format)
-        self.vetter = Vetter(plan.source, settings.model)
+        self.sandbox = GrammarSandbox(engine_config.source, settings.model)
         self._reasoning = REASONING_FORMATS[settings.reasoning_parser] if settings.reasoning_parser else None
         if self._reasoning and tokenizer.core.token_to_id(THINK_END) is None:
             raise BatonError(f"--reasoning-parser needs the token {THINK_END}, which this model's tokenizer lacks.")
@@ -108,13 +110,13 @@ class Intake:
         for field in ("logprobs", "prompt_logprobs"):
             if (getattr(params, field) or 0) > self._vocabulary:
                 raise RequestError(f"{field} exceeds the vocabulary of {self._vocabulary}.", field)
-        if params.return_routed_experts and not all(self.route_shape):
+        if params.return_routed_experts and not all(self.routed_experts_shape):
             message = "return_routed_experts needs a server with --enable-return-routed-experts."
             raise RequestError(message, "return_routed_experts")
         stops = {*(() if params.ignore_eos else self._eos_tokens), *(params.stop_token_ids or ())}
         grammar = None
         if draft := self._writer.write(params, chat):
-            grammar = self.vetter.vet(draft.text, draft.foreign, draft.field)
+            grammar = self.sandbox.check(draft.text, draft.foreign, draft.field)
             stops.add(self._grammar_end)
         banned: set[tuple[int, ...]] = {(token,) for token in params.bad_words_token_ids or ()}
         for word in params.bad_words or ():

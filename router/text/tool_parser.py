@@ -12,7 +12,7 @@ _CALL_KEYS = ('"name"', '"type"', *_ARGUMENT_KEYS)
 
 
 @dataclass(slots=True)
-class CallDelta:
+class ToolCallDelta:
     index: int
     name: str | None
     """In a call's first delta only."""
@@ -36,7 +36,7 @@ class Markup:
         return [tag for tag in (*self.dropped, *((form.opener, form.closer, *form.dropped) if form else ())) if tag]
 
 
-class CallReader:
+class ToolCallParser:
     def __init__(self, markup: Markup) -> None:
         self.calls = 0
         self.done = False
@@ -51,10 +51,10 @@ class CallReader:
         self._after_markup = False
         self._call: _Call | None = None
 
-    def feed(self, text: str, last: bool) -> tuple[str, list[CallDelta]]:
+    def feed(self, text: str, last: bool) -> tuple[str, list[ToolCallDelta]]:
         """Gives the content, and the calls' parts, that are certain by now."""
         content: list[str] = []
-        deltas: list[CallDelta] = []
+        deltas: list[ToolCallDelta] = []
         while text and not self.done:
             text = self._in_call(self._call, text, content, deltas) if self._call else self._in_text(text, content)
         if last:
@@ -87,7 +87,7 @@ class CallReader:
         self._held = text[len(safe) :]
         return ""
 
-    def _in_call(self, call: "_Call", text: str, content: list[str], deltas: list[CallDelta]) -> str:
+    def _in_call(self, call: "_Call", text: str, content: list[str], deltas: list[ToolCallDelta]) -> str:
         used = 0
         while used < len(text) and not (call.ended or call.broken):
             used += call.take(text[used])
@@ -96,13 +96,13 @@ class CallReader:
             call.broken |= bool(foreign and not self._opener and not call.announced)
             if call.name and not (call.broken or call.announced):
                 call.announced = True
-                deltas.append(CallDelta(self.calls, call.name, ""))
+                deltas.append(ToolCallDelta(self.calls, call.name, ""))
                 self.calls += 1
         if call.announced and (arguments := call.take_arguments()):
             if deltas and deltas[-1].index == self.calls - 1:
                 deltas[-1].arguments += arguments
             else:
-                deltas.append(CallDelta(self.calls - 1, None, arguments))
+                deltas.append(ToolCallDelta(self.calls - 1, None, arguments))
         if call.ended or call.broken:
             self._call, self._after_markup = None, call.announced
             self.done = call.announced and self._markup.one_call

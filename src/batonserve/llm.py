@@ -17,13 +17,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from batonserve.cluster.distributed.follower import start_engine
 from batonserve.engine.builder import load_kernels
 from batonserve.engine.sampling.logprobs import unpack, unpack_prompt
-from batonserve.engine.config import make_plan
+from batonserve.engine.config import make_engine_config
 from batonserve.errors import BatonError, RequestError
 from batonserve.messages import Adapter, Output
 from batonserve.models.loading.peft import identify
 from batonserve.router.text.postprocessor import Answer, Delta, Finish, best
 from batonserve.router.text.conversation import Conversation
-from batonserve.router.text.preprocessor import Intake, Job
+from batonserve.router.text.preprocessor import Preprocessor, Job
 from batonserve.router.text.logprobs import Logprob, by_token_id
 from batonserve.sampling_params import SamplingParams
 from batonserve.settings import make_settings
@@ -73,17 +73,17 @@ class LLM:
         """`settings` are those of `baton serve`, with underscores. With a `seed`, every run gives the same samples."""
         if seed is not None:
             settings["seed"] = seed
-        self._plan = plan = make_plan(make_settings(model=str(model), **settings))
-        self._intake = Intake(plan, None if seed is None else plan.settings.seed)
-        first = plan.for_rank("decode", 0)
+        self._engine_config = engine_config = make_engine_config(make_settings(model=str(model), **settings))
+        self._preprocessor = Preprocessor(engine_config, None if seed is None else engine_config.settings.seed)
+        first = engine_config.for_rank("decode", 0)
         self._engine = start_engine(first, load_kernels(first))
-        weakref.finalize(self, self._engine.rank.crew.close)
+        weakref.finalize(self, self._engine.rank.rank_group.close)
         self._running = threading.Lock()
         self._weights_are_whole = True
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's own, which a call without `sampling_params` uses."""
-        return SamplingParams(**self._intake.defaults)
+        return SamplingParams(**self._preprocessor.defaults)
 
     def update_weights(self, folder: str | os.PathLike[str]) -> None:
         """Load another checkpoint of the same shape in place, and drop the prefix cache."""
@@ -112,7 +112,7 @@ class LLM:
             if prompt.get("cache_salt") is not None:
                 params = msgspec.structs.replace(params, cache_salt=prompt["cache_salt"])
             given = prompt["prompt"] if prompt.get("prompt_token_ids") is None else prompt["prompt_token_ids"]
-            jobs += self._intake.prompts([given], params)
+            jobs += self._preprocessor.prompts([given], params)
         return self._run([prompt.get("prompt") for prompt in listed], jobs, use_tqdm, lora)
 
     def chat(
@@ -129,7 +129,7 @@ class LLM:
         items: list[Any] = list(messages)
         listed = items if all(isinstance(item, list | tuple) for item in items) else [items]
         chats = [Conversation.check(options | {"messages": list(each)}) for each in listed]
-        jobs = list(map(self._intake.chat, chats, self._for_each(sampling_params, len(chats))))
+        jobs = list(map(self._preprocessor.chat, chats, self._for_each(sampling_params, len(chats))))
         return self._run([None] * len(jobs), jobs, use_tqdm, lora)
 
     def _for_each(self, params: Params, count: int) -> Sequence[SamplingParams]:
@@ -140,16 +140,16 @@ class LLM:
         return params
 
     def _adapter(self, name: str) -> Adapter:
-        settings = self._plan.settings
+        settings = self._engine_config.settings
         if not settings.adapts:
             raise RequestError("An adapter needs an LLM that was made with enable_lora=True.", "lora")
-        return self._plan.adapters.get(name) or identify(name, self._plan.source.config, settings.max_lora_rank)
+        return self._engine_config.adapters.get(name) or identify(name, self._engine_config.source.config, settings.max_lora_rank)
 
     def _run(self, texts: Sequence[str | None], jobs: list[Job], show: bool, lora: Lora) -> list[RequestOutput]:
-        intake, adapter = self._intake, None if lora is None else self._adapter(str(lora))
+        preprocessor, adapter = self._preprocessor, None if lora is None else self._adapter(str(lora))
         for job in jobs:
             job.record.adapter = adapter
-        groups = [[Answer(intake.tokenizer, r, job.markup, intake.early_stop) for r in job.choices()] for job in jobs]
+        groups = [[Answer(preprocessor.tokenizer, r, job.markup, preprocessor.early_stop) for r in job.choices()] for job in jobs]
         joined = iter(self._join([answer for group in groups for answer in group], show))
         return [
             self._result(text, group, [next(joined) for _ in group]) for text, group in zip(texts, groups, strict=True)
@@ -186,8 +186,8 @@ class LLM:
         outputs = [self._output(place, answers[index], joined[index]) for place, index in enumerate(kept)]
         scores = None
         if params.prompt_logprobs is not None:
-            scores = [None, *self._by_token_id(unpack_prompt(first.opening.prompt, params.prompt_logprobs))]
-        return RequestOutput(text, first.record.tokens, outputs, scores, params.seed, first.opening.cached_tokens)
+            scores = [None, *self._by_token_id(unpack_prompt(first.prompt_report.prompt, params.prompt_logprobs))]
+        return RequestOutput(text, first.record.tokens, outputs, scores, params.seed, first.prompt_report.cached_tokens)
 
     def _output(self, place: int, answer: Answer, delta: Delta) -> CompletionOutput:
         params = answer.record.params
@@ -197,8 +197,8 @@ class LLM:
             logprobs = self._by_token_id(scores)
             cumulative_logprob = math.fsum(score.logprob or 0.0 for score in scores)
         if params.return_routed_experts:
-            routes = b"".join([*(piece.routes for piece in answer.opening.prompt), delta.routes])
-            routed_experts = np.frombuffer(routes, np.uint8).reshape(-1, *self._intake.route_shape)
+            routes = b"".join([*(piece.routes for piece in answer.prompt_report.prompt), delta.routes])
+            routed_experts = np.frombuffer(routes, np.uint8).reshape(-1, *self._preprocessor.routed_experts_shape)
         return CompletionOutput(
             index=place,
             text=delta.text,
@@ -213,7 +213,7 @@ class LLM:
         )
 
     def _by_token_id(self, scores: Iterable[Output]) -> list[dict[int, Logprob]]:
-        return [by_token_id(self._intake.tokenizer, score) for score in scores]
+        return [by_token_id(self._preprocessor.tokenizer, score) for score in scores]
 
 
 def _list_prompts(prompts: Any) -> list[Mapping[str, Any]]:

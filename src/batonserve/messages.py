@@ -99,7 +99,7 @@ class Output(msgspec.Struct, array_like=True, gc=False):
     logprob: float | None = None
     top: list[tuple[int, float]] | None = None
     rank: int | None = None
-    opening: "Opening | None" = None
+    prompt_report: "PromptReport | None" = None
     error: Failure | None = None
     """With it, the token means nothing."""
     position: int = 0
@@ -129,7 +129,7 @@ class PromptPiece(msgspec.Struct, array_like=True, gc=False):
     routes: bytes
 
 
-class Opening(msgspec.Struct, array_like=True):
+class PromptReport(msgspec.Struct, array_like=True):
     """What comes with an answer's first token."""
 
     cached_tokens: int
@@ -152,7 +152,7 @@ class PoolLayout(msgspec.Struct, frozen=True):
 
 
 class Grain(msgspec.Struct, frozen=True):
-    """How finely a cluster's blocks are cut, so that each rank of any of its gangs has whole pieces."""
+    """How finely a cluster's blocks are cut, so that each rank of any of its parallel groups has whole pieces."""
 
     planes: int = 1
     slices: int = 1
@@ -167,7 +167,7 @@ class PoolDescriptor(msgspec.Struct, frozen=True):
     layout: PoolLayout
     grain: Grain = Grain()
     others: "tuple[PoolDescriptor, ...]" = ()
-    """Those of a gang's later ranks."""
+    """Those of a parallel group's later ranks."""
 
 
 class Donor(msgspec.Struct, frozen=True):
@@ -304,7 +304,7 @@ class Outputs(_Message):
 
 
 class Ahead(_Message):
-    """A piece of a long prompt's `Opening`, which whole could outgrow a message."""
+    """A piece of a long prompt's `PromptReport`, which whole could outgrow a message."""
 
     attempt: str
     index: int
@@ -422,9 +422,9 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     start_digest: str = ""
     """The hash of the weights of the start."""
     ranks: int = 1
-    """In its gang."""
+    """In its parallel group."""
     rank: int = 0
-    """Later ranks report only if the gang is `data_parallel`, where each is a worker."""
+    """Later ranks report only if the parallel group is `data_parallel`, where each is a worker."""
     data_parallel: bool = False
 
 

@@ -281,7 +281,7 @@ class Settings(EngineSettings):
         return self
 
     @model_validator(mode="after")
-    def _sound_gangs(self) -> "Settings":
+    def _sound_parallelism(self) -> "Settings":
         if self.data_parallel_size > 1 and not self.enable_expert_parallel:
             raise BatonError("--data-parallel-size needs --enable-expert-parallel. For plain replicas, raise --decode.")
         if self.data_parallel_size > 1 and max(self.tensor_parallel_size, self.prefill_tensor_parallel_size or 1) > 1:
@@ -289,7 +289,7 @@ class Settings(EngineSettings):
         return self
 
     def ranks(self, home: Deployment) -> int:
-        """In each of a deployment's gangs."""
+        """In each of a deployment's parallel groups."""
         own = self.prefill_tensor_parallel_size if home == "prefill" else None
         return (own or self.tensor_parallel_size) * self.data_parallel_size
 

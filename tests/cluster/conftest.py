@@ -34,12 +34,12 @@ def collector():
 def featured(checkpoints, collector, tmp_path_factory):
     """A cluster on IPv6 with KV over TCP and every option turned on, over a model that reasons and calls tools."""
     from served import Served
-    from tiny import plan_for
+    from tiny import config_for
 
     from batonserve.bench.workloads.adapters import write_adapter
 
     request_log = tmp_path_factory.mktemp("log") / "requests.jsonl"
-    adapter = write_adapter(tmp_path_factory.mktemp("lora"), plan_for(checkpoints.chatty()).source.config, 8, 0, 1)
+    adapter = write_adapter(tmp_path_factory.mktemp("lora"), config_for(checkpoints.chatty()).source.config, 8, 0, 1)
     flags = {
         "--lora-modules": f"First={adapter.folder}",
         "--max-loras": 1,

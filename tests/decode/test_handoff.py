@@ -5,7 +5,7 @@ import dataclasses
 import msgspec
 import numpy as np
 import pytest
-from sampling_cases import steered_records
+from sampling_cases import processed_records
 from tiny import alone, engine_for, prompt, record
 from wire import Wire
 
@@ -43,8 +43,8 @@ def test_prompts_around_a_blocks_length_three_times_each_with_nan_in_free_blocks
 
 
 @pytest.mark.parametrize("known", [0, 5])
-def test_steered_requests_through_the_split_new_and_resumed(checkpoints, known):
-    wire, records = Wire(checkpoints.chatty()), steered_records(checkpoints.chatty())
+def test_processed_requests_through_the_split_new_and_resumed(checkpoints, known):
+    wire, records = Wire(checkpoints.chatty()), processed_records(checkpoints.chatty())
     expected = alone(engine_for(checkpoints.chatty()), records)
     for index, (each, answer) in enumerate(zip(records, expected, strict=True)):
         wire.send(str(index), msgspec.structs.replace(each, tokens=each.tokens + [t for t, *_ in answer[:known]]))

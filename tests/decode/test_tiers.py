@@ -56,7 +56,7 @@ def test_steps_go_on_while_a_prefix_comes_back(checkpoints, undivided):
     gate.set()
     late = list(outputs)
     assert [output.token for output in late] == [token for token, *_ in undivided(back)]
-    assert late[0].opening.cached_tokens == 4 * B
+    assert late[0].prompt_report.cached_tokens == 4 * B
 
 
 def test_a_reader_restores_its_part_and_is_sent_only_the_rest_also_on_a_resume(split, undivided):
@@ -110,8 +110,8 @@ def test_nothing_is_borrowed_over_a_link_that_was_slower_than_computing(slow_to_
     wire, loans = slow_to_compute(), []
     wire.lose = lambda message: isinstance(message, Prefill) and message.cached_only and loans.append(message.attempt)
     run(wire, "measured", record(prompt(3 * B)))
-    routes = wire.decode._imports._routes
-    routes["prefill"] = dataclasses.replace(routes["prefill"], seconds_per_byte=1.0)
+    last_reads = wire.decode._imports._last_reads
+    last_reads["prefill"] = dataclasses.replace(last_reads["prefill"], seconds_per_byte=1.0)
     for seed, wire.now in enumerate((0, 61)):
         run(wire, f"at {wire.now}", record(prompt(4 * B, seed)), prefill=None, donor=Donor("prefill", B))
     assert loans == ["at 61"]

@@ -121,7 +121,7 @@ def test_kv_crosses_between_nodes_and_the_serve_config_is_edited_live(launched):
     launched.check_an_answer(2)
 
 
-def test_a_gang_spans_the_nodes(launched):
+def test_a_parallel_group_spans_the_nodes(launched):
     if not vars(launched).get("keys"):
         launched.up()
     launched.config["applications"][0]["args"]["tensor_parallel_size"] = 2

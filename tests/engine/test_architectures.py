@@ -2,11 +2,11 @@
 
 import pytest
 from in_process_cluster import follower_thread
-from tiny import DEVICES, OTHERS, alone, engine_for, generate, plan_for, prompt, record
+from tiny import DEVICES, OTHERS, alone, config_for, engine_for, generate, prompt, record
 from wire import Wire
 
 from batonserve.cluster.distributed.rendezvous import gather
-from batonserve.cluster.distributed.tensor_parallel import Gang
+from batonserve.cluster.distributed.tensor_parallel import TensorParallelGroup
 from batonserve.engine.builder import build_engine, load_kernels
 from batonserve.messages import Record
 
@@ -46,15 +46,17 @@ def test_in_a_crowd_through_the_split_new_and_resumed(checkpoints, name, device)
 )
 def test_several_ranks_give_the_bits_of_one(checkpoints, name, ranks, settings):
     folder = checkpoints.mixture(name)
-    plan = plan_for(folder, backend="torch", tensor_parallel_size=ranks, max_num_batched_tokens=30, **settings)
-    first = plan.for_rank("decode", 0)
+    engine_config = config_for(
+        folder, backend="torch", tensor_parallel_size=ranks, max_num_batched_tokens=30, **settings
+    )
+    first = engine_config.for_rank("decode", 0)
     kernels = load_kernels(first)
 
     def spawn(invitation):
-        return follower_thread(plan.for_rank("decode", invitation.rank), invitation, False)
+        return follower_thread(engine_config.for_rank("decode", invitation.rank), invitation, False)
 
-    gang = Gang(gather(first, kernels.backend, "127.0.0.1", spawn))
-    engine = build_engine(first, kernels, pipelined=False, crew=gang)
+    rank_group = TensorParallelGroup(gather(first, kernels.backend, "127.0.0.1", spawn))
+    engine = build_engine(first, kernels, pipelined=False, rank_group=rank_group)
     records = [record(prompt(length), 4, seed) for seed, length in enumerate((1, 47))]
     assert generate(engine, records) == alone(engine_for(folder, **settings), records)
-    gang.close()
+    rank_group.close()

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from rig import BACKEND, HAS_GPU
-from tiny import DEVICES, alone, engine_for, generate, plan_for, prompt, record
+from tiny import DEVICES, alone, config_for, engine_for, generate, prompt, record
 
 from batonserve import LLM, BatonError, SamplingParams
 from batonserve.engine.builder import build_engine
@@ -57,8 +57,8 @@ def test_asking_for_experts_needs_the_setting_and_a_model_that_has_some(checkpoi
 
 def test_the_triton_set_takes_new_weights_at_the_same_addresses(checkpoints):
     def engine_on(folder):
-        plan = plan_for(folder, device=device, dtype="float32", block_size=16)
-        return build_engine(plan, TritonKernels(backend_class(BACKEND)(device), plan.dimensions))
+        engine_config = config_for(folder, device=device, dtype="float32", block_size=16)
+        return build_engine(engine_config, TritonKernels(backend_class(BACKEND)(device), engine_config.dimensions))
 
     device, request = "cuda" if HAS_GPU else "cpu", record([7], 1)
     old, new = (checkpoints.mixture("granite-moe", num_hidden_layers=1, head_dim=16, seed=seed) for seed in (0, 1))

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from rig import ON_GPU, Rig
-from sampling_cases import shaped
+from sampling_cases import filtered
 
 from batonserve import SamplingParams
-from batonserve.engine.sampling.logits_processors import Shaper
+from batonserve.engine.sampling.logits_processors import SamplerFilters
 from batonserve.kernels.edits import Edits
 from batonserve.messages import Record
 
@@ -26,11 +26,11 @@ OPTIONS = [
 
 
 def probabilities(rig, logits, options):
-    """The last row of `logits` has no shape, and must come through as it is."""
+    """The last row of `logits` has no filters, and must come through as it is."""
     table = [(row, -1, 0, 0) for row in range(len(logits))]
-    shapes = b"".join(Shaper(Record([], 0, SamplingParams(**each))).shape for each in options)
-    shapes = np.frombuffer(shapes, np.float32).reshape(len(options), -1)
-    edits = Edits(rig.ints(table), rig.ints([[0]]), rig.ints([0, 0, 0]), rig.backend.upload(shapes.copy()))
+    filters = b"".join(SamplerFilters(Record([], 0, SamplingParams(**each))).words for each in options)
+    filters = np.frombuffer(filters, np.float32).reshape(len(options), -1)
+    edits = Edits(rig.ints(table), rig.ints([[0]]), rig.ints([0, 0, 0]), rig.backend.upload(filters.copy()))
     rig.kernels.edit(rig.put(logits), edits, out := rig.backend.zeros(logits.shape, "float32"))
     found = rig.get(out)
     assert np.array_equal(found[-1], logits[-1])
@@ -41,7 +41,7 @@ def probabilities(rig, logits, options):
 def assert_follow_the_formula(rig, logits, options):
     for found, x, each in zip(probabilities(rig, logits, options), logits, options, strict=False):
         params = SamplingParams(**each)
-        expected = shaped(x, params, 2 * params.mirostat_tau)
+        expected = filtered(x, params, 2 * params.mirostat_tau)
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-12, err_msg=str(each))
 
 

@@ -123,7 +123,7 @@ def test_a_reader_without_the_secret_gets_nothing(pair):
 def test_a_broken_connection_is_made_again(pair):
     reader = pair.reader()
     assert_reads(reader, pair.owner)
-    reader._peers[pair.owner.descriptor]._line.interrupt()
+    reader._peers[pair.owner.descriptor]._connection.interrupt()
     assert_reads(reader, pair.owner, [(9, 99)])
 
 
@@ -136,7 +136,7 @@ def test_a_frozen_owner_then_a_killed_one_then_another_at_its_address(pair):
     if pair.transport != "tcp" and pair.theirs != "opaque":
         assert_reads(reader, owner, [(5, 5)])  # one-sided
     else:
-        reader._peers[owner.descriptor]._line._socket.settimeout(2)
+        reader._peers[owner.descriptor]._connection._socket.settimeout(2)
         reads = [reader.read(owner.descriptor, [(5, 5)]) for _ in range(20)]
         assert_reads(reader, pair.owner, [(6, 6)])
         assert all("timed out" in str(read.exception()) for read in reads)

@@ -93,12 +93,12 @@ def test_a_transport_that_was_asked_for_is_not_left(endpoint):
     assert not reader.routes
 
 
-def test_a_gang_reports_the_worst_transport_of_its_ranks(endpoint):
-    def gang(first, second):
+def test_a_parallel_group_reports_the_worst_transport_of_its_ranks(endpoint):
+    def rank_group(first, second):
         return ShardedEndpoint(first, [(second.descriptor, second.read)], Grain(1, 2))
 
-    owner = gang(endpoint(), endpoint()).descriptor
-    reader = gang(endpoint(), endpoint(transport="tcp"))
+    owner = rank_group(endpoint(), endpoint()).descriptor
+    reader = rank_group(endpoint(), endpoint(transport="tcp"))
     assert reader.read(owner, [(0, 1)], range(4)).result().transport == "tcp"
     assert reader.routes == {owner.name: "tcp"}
 
@@ -150,7 +150,7 @@ def test_an_array_of_any_type_is_registered_in_place():
 @pytest.mark.parametrize("wanted", [Wanted(0, 4, [700]), Wanted(0, 4, [-1]), Wanted(0, 5, [0]), Wanted(2, 2, [0])])
 def test_the_owner_checks_ranges_too(endpoint, wanted):
     owner = endpoint().descriptor
-    with contextlib.closing(connection.Line(connect(owner), 60)) as asking:
+    with contextlib.closing(connection.Connection(connect(owner), 60)) as asking:
         asking.prove(SECRET, owner.name)
         asking.send(Open("tcp"))
         asking.receive(Opened)
@@ -173,7 +173,7 @@ def test_strangers_get_no_handle_and_keep_out_no_peer(endpoint):
 
 def test_an_owner_without_the_secret_is_not_believed(endpoint):
     def pose(listener):
-        with contextlib.closing(connection.Line(listener.accept()[0], 60)) as posing:
+        with contextlib.closing(connection.Connection(listener.accept()[0], 60)) as posing:
             posing.send(connection._Hello("pool", b"nonce"))
             posing.send(posing.receive(connection._Proof))
 

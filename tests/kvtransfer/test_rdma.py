@@ -91,10 +91,10 @@ def test_tcp_takes_over_when_reads_land_in_other_memory_without_an_error(owner, 
 
 
 @pytest.mark.rdma
-def test_a_read_from_a_killed_owner_fails_in_the_nic_even_if_the_line_stays_silent(owner):
+def test_a_read_from_a_killed_owner_fails_in_the_nic_even_if_the_connection_stays_silent(owner):
     with endpoint(transport="rdma") as reader:
         reader.read(owner.descriptor, [(0, 0)]).result()
-        reader._peers[owner.descriptor]._line.stirs = lambda wait: False
+        reader._peers[owner.descriptor]._connection.stirs = lambda wait: False
         owner.kill()
         with pytest.raises(TransferError, match=r"(?i)retry"):
             reader.read(owner.descriptor, [(1, 1)]).result()

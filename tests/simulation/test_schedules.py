@@ -36,7 +36,7 @@ async def answer(dispatcher, record, pause=0.0):
         async for batch in batches:
             outputs += batch
             await asyncio.sleep(pause)
-    assert [bool(output.opening) for output in outputs] == [True] + [False] * (len(outputs) - 1)
+    assert [bool(output.prompt_report) for output in outputs] == [True] + [False] * (len(outputs) - 1)
     assert [bool(output.finish) for output in outputs] == [False] * (len(outputs) - 1) + [True]
     return [output.token for output in outputs]
 
@@ -71,7 +71,7 @@ class Schedule:
         assert world.clean(), "something leaks"
         for ingress in self.ingresses:
             assert not ingress._selector._trial_lock.locked()
-            assert not any(c.attempts for c in ingress.workers.contacts.values())
+            assert not any(c.attempts for c in ingress.workers.clients.values())
             assert not ingress.state.report.deferred_tokens
             self.counts["deferred"] += ingress.state.report.deferrals
         self.judge()
@@ -148,8 +148,8 @@ class Schedule:
             dead, self.ingresses[1] = self.ingresses[1], self.world.ingress()
             for connection in (c for c in self.world.connections if c.owner is dead):
                 connection.open, connection.close = False, lambda: None
-            for contact in dead.workers.contacts.values():
-                contact.send = lambda _: None
+            for worker_client in dead.workers.clients.values():
+                worker_client.send = lambda _: None
             for client, (_, ingress) in self.clients.items():
                 if ingress is dead:
                     client.cancel()

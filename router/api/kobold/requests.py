@@ -10,7 +10,7 @@ from batonserve.errors import RequestError
 from batonserve.router.api.kobold.sampler_order import temperature_is_last
 from batonserve.router.api.openai.requests import Request
 from batonserve.router.api.unsupported_fields import ON_KOBOLD_ROUTES, Neutral
-from batonserve.router.text.preprocessor import Intake
+from batonserve.router.text.preprocessor import Preprocessor
 from batonserve.router.text.request_body import Json
 from batonserve.sampling_params import MAX_STRING_LENGTH, SamplingParams
 
@@ -79,12 +79,13 @@ class KoboldRequest(Request):
             params.bad_words_token_ids = [*(params.bad_words_token_ids or ()), *end_tokens]
         return params
 
-    def fit(self, intake: Intake, params: SamplingParams) -> list[int]:
+    def fit(self, preprocessor: Preprocessor, params: SamplingParams) -> list[int]:
         """The prompt's tokens, cut from the left. An answer that would leave it none is shortened, in `params`."""
-        context, wanted = min(self.max_context_length or intake.max_length, intake.max_length), params.max_tokens or 1
+        context = min(self.max_context_length or preprocessor.max_length, preprocessor.max_length)
+        wanted = params.max_tokens or 1
         room = context - wanted if wanted < context else context // 2
-        memory = intake.encoder.text(self.memory, "memory", True) if self.memory else []
-        tokens = intake.encoder.text(self.memory + self.prompt, "prompt", True)
+        memory = preprocessor.encoder.text(self.memory, "memory", True) if self.memory else []
+        tokens = preprocessor.encoder.text(self.memory + self.prompt, "prompt", True)
         if len(tokens) > room:
             kept = memory[: room - 1]
             tokens = kept + tokens[len(kept) - room :]

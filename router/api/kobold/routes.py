@@ -20,12 +20,12 @@ from batonserve.sampling_params import SamplingParams
 _MOST_ABORT_BYTES = 2**14
 
 
-class Kobold:
+class KoboldRoutes:
     def __init__(self, generation: Generation, aborts: Aborts) -> None:
         self._generation = generation
-        self._intake = generation.intake
+        self._preprocessor = generation.preprocessor
         self._aborts = aborts
-        self._end_tokens = self._intake.prompts([[0]], SamplingParams())[0].record.stop_tokens
+        self._end_tokens = self._preprocessor.prompts([[0]], SamplingParams())[0].record.stop_tokens
         self.posts: dict[str, tuple[Callable[..., Any], Any]] = {
             "/api/v1/generate": (self.generate, KoboldRequest),
             "/api/extra/generate/stream": (self.stream, KoboldRequest),
@@ -35,7 +35,7 @@ class Kobold:
 
     def add_to(self, app: FastAPI) -> None:
         """All but `posts`. Clients offer streaming, stop strings and samplers only to these names and versions."""
-        context = {"value": self._intake.max_length}
+        context = {"value": self._preprocessor.max_length}
         facts: dict[str, Json] = {
             "v1/model": {"result": self._generation.model},
             "v1/info/version": {"result": "1.2.4"},
@@ -69,7 +69,7 @@ class Kobold:
 
     def _count(self, body: bytes) -> Response:
         request = TokenCountRequest.parse(body)
-        tokens = self._intake.encoder.text(request.prompt, "prompt", request.special)
+        tokens = self._preprocessor.encoder.text(request.prompt, "prompt", request.special)
         return json_response({"value": len(tokens), "ids": tokens})
 
     async def _respond(self, http: Request, streamed: bool) -> Response:
@@ -79,17 +79,17 @@ class Kobold:
     def _answers(self, request: KoboldRequest, streamed: bool) -> list[Answer]:
         self._generation.check_model(request.model)
         with request.blaming():
-            params = request.params(self._intake.defaults, self._end_tokens)
+            params = request.params(self._preprocessor.defaults, self._end_tokens)
             if streamed and params.n > 1:
                 raise RequestError("n must be 1 in a stream, whose events do not say which answer they are of.", "n")
             return self._generation.answers(
-                self._intake.prompts([request.fit(self._intake, params)], params), request.model
+                self._preprocessor.prompts([request.fit(self._preprocessor, params)], params), request.model
             )
 
     async def _bodies(
         self, request: KoboldRequest, size: int, http: Request, streamed: bool
     ) -> AsyncGenerator[Json, None]:
-        with self._aborts.watch(request.genkey) as halt:  # before the intake, which a grammar can make long
+        with self._aborts.watch(request.genkey) as halt:  # before preprocessing, which a grammar can make long
             answers = await self._generation.on_thread(size, lambda: self._answers(request, streamed))
             joined = [Delta() for _ in answers]
             async with contextlib.aclosing(self._generation.deltas(answers, http, halt=halt)) as deltas:

@@ -20,7 +20,7 @@ from batonserve.router.text.detokenizer import Echo
 from batonserve.router.text.logprobs import by_token_id
 from batonserve.router.text.postprocessor import Answer, Delta, best
 from batonserve.router.text.tokenizer import Tokenizer
-from batonserve.router.text.tool_parser import CallDelta
+from batonserve.router.text.tool_parser import ToolCallDelta
 
 Json = dict[str, Any]
 _ERROR_TYPES = {
@@ -31,7 +31,7 @@ _ERROR_TYPES = {
     500: "server_error",
     503: "server_error",
 }
-_ROUTE_BYTES_A_PART = 2**16
+_EXPERT_BYTES_A_PART = 2**16
 _NO_ECHO = Echo("", ())
 
 
@@ -53,7 +53,7 @@ class Reply(ABC):
         answers: list[Answer],
         tokenizer: Tokenizer,
         model: str,
-        route_shape: tuple[int, int],
+        routed_experts_shape: tuple[int, int],
     ) -> None:
         self.request = request
         self.answers = answers
@@ -67,7 +67,7 @@ class Reply(ABC):
         shared = all(answer.record.params.seed == self.params.seed for answer in answers)
         self._head["seed"] = self.params.seed if shared else None
         self._tokenizer = tokenizer
-        self._route_shape = route_shape
+        self._routed_experts_shape = routed_experts_shape
         self._begun: set[int] = set()
         self._lists_prompt_logprobs = self.params.prompt_logprobs is not None
         self._counts_answers = True
@@ -105,7 +105,7 @@ class Reply(ABC):
         if first:
             choice["seed"] = self.answers[index].record.params.seed
         if self.params.return_routed_experts:
-            choice["routed_experts"] = lazy_base64(self._routes_file(index, delta, first))
+            choice["routed_experts"] = lazy_base64(self._routed_experts_file(index, delta, first))
         if first and self._lists_prompt_logprobs:
             positions = (by_token_id(self._tokenizer, score) for score in self._scores(index))
             choice["prompt_logprobs"] = lazy_list(itertools.chain([None], positions))
@@ -125,22 +125,22 @@ class Reply(ABC):
 
     def _scores(self, index: int) -> Iterator[Output]:
         leader = self.answers[index - self.answers[index].record.choice]
-        return unpack_prompt(leader.opening.prompt, self.params.prompt_logprobs or 0)
+        return unpack_prompt(leader.prompt_report.prompt, self.params.prompt_logprobs or 0)
 
     def _generated(self, delta: Delta) -> Iterator[Output]:
         return unpack(delta.logprobs, self.params.logprobs or 0)
 
-    def _routes_file(self, index: int, delta: Delta, first: bool) -> Iterator[bytes]:
+    def _routed_experts_file(self, index: int, delta: Delta, first: bool) -> Iterator[bytes]:
         """In NumPy's format: [tokens, expert layers, top k]."""
-        prompt = [piece.routes for piece in self.answers[index].opening.prompt] if first and delta.tokens else []
-        tokens = (sum(map(len, prompt)) + len(delta.routes)) // math.prod(self._route_shape)
+        prompt = [piece.routes for piece in self.answers[index].prompt_report.prompt] if first and delta.tokens else []
+        tokens = (sum(map(len, prompt)) + len(delta.routes)) // math.prod(self._routed_experts_shape)
         header = io.BytesIO()
-        description = {"descr": "|u1", "fortran_order": False, "shape": (tokens, *self._route_shape)}
+        description = {"descr": "|u1", "fortran_order": False, "shape": (tokens, *self._routed_experts_shape)}
         np.lib.format.write_array_header_1_0(header, description)
         yield header.getvalue()
         yield from prompt
-        for start in range(0, len(delta.routes), _ROUTE_BYTES_A_PART):
-            yield bytes(delta.routes[start : start + _ROUTE_BYTES_A_PART])
+        for start in range(0, len(delta.routes), _EXPERT_BYTES_A_PART):
+            yield bytes(delta.routes[start : start + _EXPERT_BYTES_A_PART])
 
     def _name(self, token: int) -> str:
         if self.request.return_tokens_as_token_ids:
@@ -155,7 +155,7 @@ class Reply(ABC):
             "prompt_tokens": prompt,
             "completion_tokens": generated,
             "total_tokens": prompt + generated,
-            "prompt_tokens_details": {"cached_tokens": sum(answer.opening.cached_tokens for answer in leaders)},
+            "prompt_tokens_details": {"cached_tokens": sum(answer.prompt_report.cached_tokens for answer in leaders)},
             "completion_tokens_details": {"reasoning_tokens": sum(answer.reasoning_length for answer in self.answers)},
         }
 
@@ -234,7 +234,7 @@ class CompletionReply(Reply):
         return alternatives
 
 
-def _call(call: CallDelta) -> Json:
+def _call(call: ToolCallDelta) -> Json:
     if call.name is None:
         return {"function": {"arguments": call.arguments}}
     function = {"name": call.name, "arguments": call.arguments}

@@ -27,7 +27,7 @@ class OpenAIRoutes:
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
         self._model = generation.model
-        self._intake = generation.intake
+        self._preprocessor = generation.preprocessor
         self._started = int(time.time())
         self.posts: dict[str, tuple[Callable[..., Any], Any]] = {
             "/v1/chat/completions": (self.chat, ChatRequest),
@@ -63,42 +63,44 @@ class OpenAIRoutes:
 
     def _chat(self, request: ChatRequest) -> Reply:
         with request.blaming():
-            return self._reply(ChatReply, request, [self._intake.chat(request, request.params(self._intake.defaults))])
+            return self._reply(
+                ChatReply, request, [self._preprocessor.chat(request, request.params(self._preprocessor.defaults))]
+            )
 
     def _complete(self, body: bytes) -> Reply:
         request = CompletionRequest.parse(body)
         self._generation.check_model(request.model)
         with request.blaming():
-            params = request.params(self._intake.defaults)
-            jobs = self._intake.prompts(request.prompts(params), params, request.add_special_tokens)
+            params = request.params(self._preprocessor.defaults)
+            jobs = self._preprocessor.prompts(request.prompts(params), params, request.add_special_tokens)
         return self._reply(CompletionReply, request, jobs)
 
     def _tokenize(self, request: TokenizeRequest) -> Response:
-        intake = self._intake
+        preprocessor = self._preprocessor
         if request.prompt is None:
-            tokens = intake.check_ids(intake.encoder.chat(request)[0], "prompt_token_ids")
+            tokens = preprocessor.check_ids(preprocessor.encoder.chat(request)[0], "prompt_token_ids")
         else:
             special = request.add_special_tokens or "add_special_tokens" not in request.model_fields_set
-            tokens = intake.encoder.text(request.prompt, "prompt", special)
-        pieces = lazy_list(map(intake.tokenizer.core.id_to_token, tokens)) if request.return_token_strs else None
-        counts = {"count": len(tokens), "max_model_len": intake.max_length}
+            tokens = preprocessor.encoder.text(request.prompt, "prompt", special)
+        pieces = lazy_list(map(preprocessor.tokenizer.core.id_to_token, tokens)) if request.return_token_strs else None
+        counts = {"count": len(tokens), "max_model_len": preprocessor.max_length}
         return LazyResponse(counts | {"tokens": tokens, "token_strs": pieces})
 
     def _detokenize(self, body: bytes) -> Response:
         request = DetokenizeRequest.parse(body)
         self._generation.check_model(request.model)
         return json_response(
-            {"prompt": self._intake.tokenizer.decode(self._intake.check_ids(request.tokens, "tokens"))}
+            {"prompt": self._preprocessor.tokenizer.decode(self._preprocessor.check_ids(request.tokens, "tokens"))}
         )
 
     def _model_card(self, adapter: str | None) -> Json:
         card = {"id": adapter or self._model, "object": "model", "created": self._started, "owned_by": "baton"}
-        return card | {"max_model_len": self._intake.max_length, "parent": adapter and self._model}
+        return card | {"max_model_len": self._preprocessor.max_length, "parent": adapter and self._model}
 
     def _reply(self, kind: type[Reply], request: GenerationRequest, jobs: list[Job]) -> Reply:
-        answers, tokenizer = self._generation.answers(jobs, request.model), self._intake.tokenizer
+        answers, tokenizer = self._generation.answers(jobs, request.model), self._preprocessor.tokenizer
         model = request.model if request.model and jobs[0].record.adapter else self._model
-        return kind(request, answers, tokenizer, model, self._intake.route_shape)
+        return kind(request, answers, tokenizer, model, self._preprocessor.routed_experts_shape)
 
     def _respond(self, reply: Reply, http: Request) -> Response:
         return Generated(functools.partial(self._bodies, reply, http), reply.request.stream)

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 from served import ENVIRONMENT
-from tiny import plan_for
+from tiny import config_for
 
 from batonserve import BatonError
 from batonserve.bench.engine import throughput
@@ -36,15 +36,16 @@ def test_the_five_workloads(trace):
 
 
 def test_one_request_is_limited_by_reading_the_weights_for_each_token():
-    plan = plan_for("qwen3-8b", load_format="dummy", dtype="bfloat16", max_model_len=2048)
-    least = least_seconds(plan.source.config, plan.dimensions, [(1, 100)], Ceilings(1e12, 1e15))
+    engine_config = config_for("qwen3-8b", load_format="dummy", dtype="bfloat16", max_model_len=2048)
+    least = least_seconds(engine_config.source.config, engine_config.dimensions, [(1, 100)], Ceilings(1e12, 1e15))
     assert least == pytest.approx(100 * 2 * 7.568e9 / 1e12, rel=1e-3)
 
 
 def test_a_sliding_window_limits_the_kv_that_a_step_reads():
-    plan = plan_for("gemma-3-12b", load_format="dummy", dtype="bfloat16", max_model_len=8192)
+    engine_config = config_for("gemma-3-12b", load_format="dummy", dtype="bfloat16", max_model_len=8192)
     short, long = (
-        least_seconds(plan.source.config, plan.dimensions, [(n, 2)], Ceilings(1, 1e30)) for n in (2000, 3000)
+        least_seconds(engine_config.source.config, engine_config.dimensions, [(n, 2)], Ceilings(1, 1e30))
+        for n in (2000, 3000)
     )
     assert long - short == pytest.approx(1000 * 8 * (2 * 8 * 256 * 2))  # in the 8 full layers alone
 
@@ -57,8 +58,8 @@ def test_multiples_and_prompts_that_share_a_traces_prefixes():
 
 
 def test_beside_transformers(checkpoints):
-    plan = plan_for(checkpoints.get())
-    report = throughput.run(plan, choose(["2x9/3"], None), 0.9, with_transformers=True)
+    engine_config = config_for(checkpoints.get())
+    report = throughput.run(engine_config, choose(["2x9/3"], None), 0.9, with_transformers=True)
     assert [row["workload"] for row in report["results"]] == ["2x9/3", "2x9/3, transformers"]
     assert throughput.table(report).row_count == 2
 
@@ -66,6 +67,6 @@ def test_beside_transformers(checkpoints):
 def test_with_adapters_requests_take_them_in_turn(checkpoints, monkeypatch):
     records, prepare = [], throughput.Engine.prepare
     monkeypatch.setattr(throughput.Engine, "prepare", lambda *given: records.append(given[2]) or prepare(*given))
-    throughput.run(plan_for(checkpoints.get(), enable_lora=True, max_loras=3), choose(["6x9/3"], None), None, False)
+    throughput.run(config_for(checkpoints.get(), enable_lora=True, max_loras=3), choose(["6x9/3"], None), None, False)
     adapters = [each.adapter for each in records[-6:]]
     assert len(set(adapters)) == 3 and adapters[:3] == adapters[3:]

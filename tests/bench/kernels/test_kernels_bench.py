@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 from rig import HAS_GPU
-from tiny import plan_for
+from tiny import config_for
 
 from batonserve.bench.kernels import suite
 from batonserve.kernels.gpu.kernel_set import TritonKernels
@@ -13,12 +13,12 @@ from batonserve.kernels.torch_backend import TorchBackend
 @pytest.mark.parametrize("codes", ["int8", "float8"])
 def test_attention_is_timed_on_a_sound_cache_of_about_half_the_bytes(checkpoints, monkeypatch, codes):
     backend, outputs, attend = TorchBackend("cuda" if HAS_GPU else "cpu"), [], TritonKernels.attention
-    plan = plan_for(checkpoints.get(), device=backend.device, block_size=64, max_model_len=128)
-    dimensions = dataclasses.replace(plan.dimensions, dtype="float16")
+    engine_config = config_for(checkpoints.get(), device=backend.device, block_size=64, max_model_len=128)
+    dimensions = dataclasses.replace(engine_config.dimensions, dtype="float16")
     monkeypatch.setattr(suite, "COLD_BYTES", 1)
     monkeypatch.setattr(suite, "gpu_kernels", lambda _: TritonKernels(backend, dimensions))
     monkeypatch.setattr(TritonKernels, "attention", lambda *args: (attend(*args), outputs.append(args[4])))
-    cases = suite.Cases(plan)
+    cases = suite.Cases(engine_config)
     case = cases._quantised_attention(codes, 2, 128)
     for work in (case.ours, *case.theirs.values()):
         work(0)

@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 from rig import HAS_GPU
-from tiny import plan_for
+from tiny import config_for
 
 from batonserve.bench.kernels import tune, tune_bursts
 from batonserve.bench.kernels.inputs import gpu_kernels, scattered_batch
@@ -33,18 +33,20 @@ def test_a_model_runs_the_tiles_that_won(checkpoints, monkeypatch, tmp_path, qua
     monkeypatch.setattr(tune_bursts, "ROWS", (1,))
     monkeypatch.setattr(tune_bursts, "COLD_BYTES", 1)
     folder, backend = checkpoints.mixture(num_hidden_layers=2), TorchBackend("cuda" if HAS_GPU else "cpu")
-    plan = plan_for(folder, device=backend.device, block_size=16, max_model_len=32, quantization=quantization)
-    dimensions = dataclasses.replace(plan.dimensions, dtype="float16")
+    engine_config = config_for(
+        folder, device=backend.device, block_size=16, max_model_len=32, quantization=quantization
+    )
+    dimensions = dataclasses.replace(engine_config.dimensions, dtype="float16")
 
-    found = tune_bursts.run(plan, TritonKernels(backend, dimensions), print)
+    found = tune_bursts.run(engine_config, TritonKernels(backend, dimensions), print)
     write_tiles(user_file(card_of(backend)), card_of(backend), found)
     kernels = TritonKernels(backend, dimensions)
     model, batch = (
-        Decoder(plan.source.config, kernels, DummyWeights(kernels, 0, plan.format)),
+        Decoder(engine_config.source.config, kernels, DummyWeights(kernels, 0, engine_config.format)),
         scattered_batch(kernels, 1, 16, 1),
     )
     launched.clear()
-    model.trunk(batch, batch.words, [LayerCache(backend.zeros((1, *plan.block_shape), "float16"), 0)] * 2)
+    model.trunk(batch, batch.words, [LayerCache(backend.zeros((1, *engine_config.block_shape), "float16"), 0)] * 2)
     model.head(backend.zeros((1,), "int32"))
     assert len(found) == products and set(launched) == {2}
 
@@ -60,16 +62,16 @@ def test_a_search_on_a_card_stores_a_choice_for_each_product_and_size(monkeypatc
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(tune, "ROWS", (16, 256))
     monkeypatch.setattr(tune.tiles, "candidates", lambda *_: [Tile(16, 32, 128, 4, 3), Tile(64, 64, 64, 4, 3)])
-    plan = plan_for("qwen3-0.6b", device="cuda", load_format="dummy", max_model_len=128, max_num_seqs=256)
-    found = read_tiles(tune.run(plan, print))
+    engine_config = config_for("qwen3-0.6b", device="cuda", load_format="dummy", max_model_len=128, max_num_seqs=256)
+    found = read_tiles(tune.run(engine_config, print))
     assert [[choice.rows for choice in choices] for choices in found.values()] == [[16, 256]] * 5
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("shape", "format"), [("qwen3-8b", "wint4"), ("qwen3-8b", "wint8"), ("qwen3-30b-a3b", None)])
 def test_stored_tiles_for_codes_and_experts_give_the_bits_of_the_plain_ones(shape, format):
-    plan = plan_for(shape, device="cuda", load_format="dummy", max_model_len=128, quantization=format)
-    kernels = gpu_kernels(plan)
-    for product in tune_bursts.products(plan, kernels):
+    engine_config = config_for(shape, device="cuda", load_format="dummy", max_model_len=128, quantization=format)
+    kernels = gpu_kernels(engine_config)
+    for product in tune_bursts.products(engine_config, kernels):
         for choice in kernels.products.tiles.tuned.get(product.name, []):
             assert choice.tile in product.timings(choice.rows, [choice.tile]), (product.name, choice)

@@ -4,11 +4,11 @@ import random
 import msgspec
 import pytest
 from served import baton
-from tiny import plan_for
+from tiny import config_for
 
 from batonserve import BatonError
 from batonserve.bench.simulator.capacity_plan import Study
-from batonserve.bench.simulator.fast_forward import Coasting
+from batonserve.bench.simulator.fast_forward import FastForwardScheduler
 from batonserve.bench.simulator.profile import Costs, fit, measure, read_profile, write_profile
 from batonserve.bench.simulator.simulation import Conditions, Simulation
 from batonserve.bench.workloads.shift import shift
@@ -27,19 +27,19 @@ def simulate(arrivals, prefill, decode, profile=H100, changes=None, **conditions
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_coasting_takes_the_steps_that_the_scheduler_would(seed, monkeypatch):
+def test_fast_forwarding_takes_the_steps_that_the_scheduler_would(seed, monkeypatch):
     def totals():
-        pick, scheduler, sums = random.Random(seed), Coasting(40, 8, 32, 6, caching=False), [0, 0, 0]
+        pick, scheduler, sums = random.Random(seed), FastForwardScheduler(40, 8, 32, 6, caching=False), [0, 0, 0]
         for known in (pick.randint(1, 90) for _ in range(30)):
             scheduler.add(scheduler.sequence(known, known + pick.randint(1, 150), []))
-        while stretch := scheduler.plan():
+        while stretch := scheduler.next_stretch():
             sums = [total + stretch[0] * part for total, part in zip(sums, stretch[1], strict=True)]
             scheduler.run(stretch[0])
         assert scheduler.preemptions and not scheduler.cache.pool.held
         return scheduler.steps, scheduler.generated_tokens, scheduler.preemptions, sums
 
     coasted = totals()
-    monkeypatch.setattr(Coasting, "_park", lambda *_: None)
+    monkeypatch.setattr(FastForwardScheduler, "_park", lambda *_: None)
     assert totals() == coasted
 
 
@@ -87,7 +87,7 @@ def test_a_shipped_profile_is_the_fit_of_its_runs(name):
 
 
 def test_a_profile_is_measured_stored_and_read_by_its_version(checkpoints, tmp_path):
-    profile, path = measure(plan_for(checkpoints.get(), max_num_batched_tokens=64)), tmp_path / "profile.json"
+    profile, path = measure(config_for(checkpoints.get(), max_num_batched_tokens=64)), tmp_path / "profile.json"
     write_profile(profile, path)
     assert read_profile(str(path)) == profile and len(profile.runs) == 5 and profile.prefill_seconds(100) > 0
     for change, message in (({"version": 2}, "has version 2"), ({"blocks": 0}, "blocks"), ({"blocks": 1}, "no whole")):

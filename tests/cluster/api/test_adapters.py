@@ -4,7 +4,7 @@ from pathlib import Path
 import openai
 import pytest
 from served import baton, eventually
-from tiny import alone, engine_for, plan_for, prompt, record
+from tiny import alone, config_for, engine_for, prompt, record
 
 from batonserve.bench.workloads.adapters import write_adapter
 
@@ -22,7 +22,7 @@ def stream(served, model, length=30):
 
 
 def test_an_adapter_is_loaded_chosen_replaced_and_unloaded_under_a_stream(featured, tmp_path):
-    engine, config = engine_for(featured.model, enable_lora=True), plan_for(featured.model).source.config
+    engine, config = engine_for(featured.model, enable_lora=True), config_for(featured.model).source.config
 
     def expected(adapter, length=30):
         (request := record(prompt(70), length)).adapter = adapter
@@ -51,7 +51,7 @@ def test_what_cannot_be_loaded_is_refused_with_the_cause(featured, tmp_path):
         assert (
             featured.http.post(f"/v1/{action}_lora_adapter", json=good).json()["error"]["code"] == "invalid_admin_key"
         )
-    large = write_adapter(tmp_path, plan_for(featured.model).source.config, 17, 0).folder
+    large = write_adapter(tmp_path, config_for(featured.model).source.config, 17, 0).folder
     for change, cause in [
         ({"lora_name": "default"}, "base model"),
         ({"lora_name": "a\n"}, "lora_name"),

@@ -10,24 +10,24 @@ import numpy as np
 import pytest
 from controllers import ingress
 from in_process_cluster import until
-from tiny import plan_for, prompt
+from tiny import config_for, prompt
 
 from batonserve import LLM, SamplingParams, sockets
 from batonserve.engine.sampling import logprobs
 from batonserve.messages import Ahead
 from batonserve.router.api import reply_limits
 from batonserve.router.api.app import build_app
-from batonserve.router.text.preprocessor import Intake
+from batonserve.router.text.preprocessor import Preprocessor
 
 ROUTED = {"enable_return_routed_experts": True}
 
 
 def serve(cluster, **settings):
-    plan = plan_for(cluster.folder, **settings)
-    steward = ingress(cluster, cluster.dispatcher, prefill=0, decode=1)
-    transport = httpx.ASGITransport(build_app(plan.settings, Intake(plan), steward))
+    engine_config = config_for(cluster.folder, **settings)
+    controller = ingress(cluster, cluster.dispatcher, prefill=0, decode=1)
+    transport = httpx.ASGITransport(build_app(engine_config.settings, Preprocessor(engine_config), controller))
     client = httpx.AsyncClient(transport=transport, base_url="http://localhost")
-    return steward, lambda **body: client.post("/v1/completions", json=body)
+    return controller, lambda **body: client.post("/v1/completions", json=body)
 
 
 def test_a_prompts_reports_outgrow_a_message_and_survive_a_lost_piece(run, checkpoints, monkeypatch):
@@ -46,7 +46,7 @@ def test_a_prompts_reports_outgrow_a_message_and_survive_a_lost_piece(run, check
             lost.append(message) if lose else post(peer, message)
 
         object.__setattr__(link, "post", lose_one)
-        steward, complete = serve(cluster, **ROUTED)
+        controller, complete = serve(cluster, **ROUTED)
         whole = await complete(prompt=prompt(500), **options)
         streamed = await complete(prompt=prompt(500), stream=True, **options)
         (choice,) = whole.json()["choices"]
@@ -55,7 +55,7 @@ def test_a_prompts_reports_outgrow_a_message_and_survive_a_lost_piece(run, check
         assert json.loads(streamed.text.split("\n")[0][6:])["choices"][0]["prompt_logprobs"] == scores
         experts = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
         assert np.array_equal(experts, expected.outputs[0].routed_experts) and len(experts) == 502
-        assert lost and steward.meter.report.resumes == {"dropped": 1}
+        assert lost and controller.latency.report.resumes == {"dropped": 1}
 
     run(scenario, checkpoints.mixture())
 
@@ -87,15 +87,15 @@ def test_a_reply_of_many_answers_has_one_set_of_weights(run, checkpoints):
 
     async def scenario(cluster):
         worker = await cluster.start("decode")
-        steward, complete = serve(cluster)
-        await steward.confer()
+        controller, complete = serve(cluster)
+        await controller.sync()
         old = (await complete(**body)).json()
         step, going = worker.engine.step, asyncio.Event()
         worker.engine.step = lambda *context: step(*context) if going.is_set() else []
         straddling = asyncio.create_task(complete(**body))
         await until(lambda: worker.report().waiting)  # the other answers start only once this one has a token
-        change = asyncio.create_task(steward.http.put("/weights", json={"folder": str(checkpoints.get(seed=1))}))
-        await until(lambda: steward.dispatcher.fleet.weights_serial)
+        change = asyncio.create_task(controller.http.put("/weights", json={"folder": str(checkpoints.get(seed=1))}))
+        await until(lambda: controller.dispatcher.fleet.weights_serial)
         going.set()
         found, changed = (await straddling).json(), (await change).json()
         new = (await complete(**body)).json()
@@ -129,16 +129,16 @@ def test_the_tokens_before_a_failure_arrive_and_then_the_error(run, checkpoints)
 def test_a_background_loop_that_raises_is_logged_and_fails_the_health_check(run, caplog, loop):
     async def scenario(cluster):
         await cluster.start("decode")
-        steward = ingress(cluster, cluster.dispatcher)
-        steward.dispatcher.tasks.check_health()
+        controller = ingress(cluster, cluster.dispatcher)
+        controller.dispatcher.tasks.check_health()
         owner, name = {
-            "beat": (steward.dispatcher.fleet, "age"),
-            "lead": (steward, "_reconcile"),
-            "listen": (steward.dispatcher.fleet, "hear"),
+            "beat": (controller.dispatcher.fleet, "age"),
+            "lead": (controller, "_reconcile"),
+            "listen": (controller.dispatcher.fleet, "hear"),
         }[loop]
         setattr(owner, name, None)
         await until(lambda: f"_{loop} failed" in caplog.text)
         with pytest.raises(RuntimeError, match="not callable"):
-            steward.dispatcher.tasks.check_health()
+            controller.dispatcher.tasks.check_health()
 
     run(scenario)

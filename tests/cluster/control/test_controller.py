@@ -1,4 +1,4 @@
-"""Live settings and relabelling, with real workers and Redis under two stewards."""
+"""Live settings and relabelling, with real workers and Redis under two controllers."""
 
 import asyncio
 import json
@@ -14,8 +14,8 @@ from batonserve.router.control.role_assignment import Capacity
 from batonserve.settings import make_settings
 
 
-async def settings_at(steward):
-    return (await steward.http.get("/config")).json()["settings"]
+async def settings_at(controller):
+    return (await controller.http.get("/config")).json()["settings"]
 
 
 def test_a_busy_worker_changes_sides_and_its_answers_move_with_their_kv(run, checkpoints):
@@ -25,7 +25,7 @@ def test_a_busy_worker_changes_sides_and_its_answers_move_with_their_kv(run, che
     async def scenario(cluster):
         prefill, busy = await cluster.start("prefill"), await cluster.start("decode")
         leader = ingress(cluster, cluster.dispatcher)
-        await leader.confer()
+        await leader.sync()
         follower = ingress(cluster)
         step, busy.engine.step = busy.engine.step, lambda context: time.sleep(0.02) or step(context)
         answers = asyncio.gather(*map(cluster.answer, requests))
@@ -35,9 +35,9 @@ def test_a_busy_worker_changes_sides_and_its_answers_move_with_their_kv(run, che
         assert (reply.json()["role"], reply.json()["home"], busy.role) == ("prefill", "decode", "prefill")
         assert [list(map(essence, answer)) for answer in await answers] == expected
         assert (spare.report().migrated_requests, spare.report().prefill_tokens) == (4, 0)
-        assert leader.orders.wanted == {"prefill": 2, "decode": 1, "ingress": 1} and prefill.role == "prefill"
+        assert leader.targets.wanted == {"prefill": 2, "decode": 1, "ingress": 1} and prefill.role == "prefill"
         assert cluster.counts == {"prefill": 1, "decode": 2, "ingress": 1}
-        assert leader.orders.decisions[-1].reason == f"An operator moved {busy.id} to prefill"
+        assert leader.targets.decisions[-1].reason == f"An operator moved {busy.id} to prefill"
 
         last = await follower.http.put(f"/workers/{spare.id}/role", json={"role": "prefill"})
         assert last.status_code == 400 and "decode.min_replicas" in last.text
@@ -62,15 +62,15 @@ BAD = {
 
 def test_a_bad_edit_changes_nothing(run):
     async def scenario(cluster):
-        steward = ingress(cluster, capacity=Capacity(5, 1))
-        before = (await steward.http.get("/config")).json()
+        controller = ingress(cluster, capacity=Capacity(5, 1))
+        before = (await controller.http.get("/config")).json()
         for message, body in BAD.items():
-            reply = await steward.http.patch("/config", json=body)
+            reply = await controller.http.patch("/config", json=body)
             assert reply.status_code in (400, 413) and message in reply.json()["error"]["message"]
-        assert (await steward.http.patch("/config", content="[" * 9000)).status_code == 400
-        assert (await steward.http.get("/config")).json() == before
-        steward.declare({"decode": {"min_replicas": "many"}})
-        after = (await steward.http.get("/config")).json()
+        assert (await controller.http.patch("/config", content="[" * 9000)).status_code == 400
+        assert (await controller.http.get("/config")).json() == before
+        controller.declare({"decode": {"min_replicas": "many"}})
+        after = (await controller.http.get("/config")).json()
         assert after["settings"] == before["settings"] and "decode.min_replicas" in after["refusal"]
 
     run(scenario)
@@ -81,7 +81,7 @@ def test_edits_from_two_ingresses_all_land_and_outlive_redis_and_the_ingresses(r
         first, second = ingress(cluster), ingress(cluster)
         edits = {"Decode.Max-Replicas": "6", "decode.min_replicas": 1, "prefill.first_token_ms": 80, "gpu_budget": 7}
         senders = zip([first, second] * 2, edits.items(), strict=True)
-        await asyncio.gather(*(steward.http.patch("/config", json=dict([edit])) for steward, edit in senders))
+        await asyncio.gather(*(controller.http.patch("/config", json=dict([edit])) for controller, edit in senders))
         settings = await settings_at(first)
         assert [settings[key.lower().replace("-", "_")] for key in edits] == [6, 1, 80, 7]
 
@@ -103,12 +103,12 @@ def test_edits_from_two_ingresses_all_land_and_outlive_redis_and_the_ingresses(r
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_a_stored_goal_is_read_by_its_version(run, version):
+def test_a_stored_desired_state_is_read_by_its_version(run, version):
     async def scenario(cluster):
         declared = make_settings(model="m", decode=2).live().flat()
-        goal = {"version": version, "revision": 7, "settings": {"decode.max_replicas": 3}, "declared": declared}
+        desired = {"version": version, "revision": 7, "settings": {"decode.max_replicas": 3}, "declared": declared}
         redis.from_url(cluster.url).hset(
-            "baton:1:{topic}:doc:goal", mapping={"revision": 7, "document": json.dumps(goal)}
+            "baton:1:{topic}:doc:goal", mapping={"revision": 7, "document": json.dumps(desired)}
         )
         reply = await ingress(cluster).http.patch("/config", json={"decode.min_replicas": 3})
         if version == 1:

@@ -1,4 +1,4 @@
-"""Operators and the planner resize a real cluster under load, from the command line and from the page."""
+"""Operators and the autoscaler resize a real cluster under load, from the command line and from the page."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""A change of weights on real workers, under two stewards."""
+"""A change of weights on real workers, under two controllers."""
 
 import asyncio
 import copy
@@ -20,8 +20,10 @@ def models(checkpoints):
     return [(str(folder), *alone(engine_for(folder), [SHORT, LONG])) for folder in folders]
 
 
-async def answer(steward, request):
-    return [essence(output) async for batch in steward.dispatcher.generate(copy.deepcopy(request)) for output in batch]
+async def answer(controller, request):
+    return [
+        essence(output) async for batch in controller.dispatcher.generate(copy.deepcopy(request)) for output in batch
+    ]
 
 
 def hold(worker):
@@ -39,7 +41,7 @@ def test_streams_end_on_their_weights_and_new_requests_wait_for_the_new(run, mod
     async def scenario(cluster):
         prefill, dying = await cluster.start("prefill"), await cluster.start("decode", swap_space=0.01)
         leader = ingress(cluster, cluster.dispatcher)
-        await leader.confer()
+        await leader.sync()
         follower, going = ingress(cluster), hold(dying)
         running = asyncio.create_task(answer(follower, LONG))
         await until(lambda: dying.engine.scheduler.generated_tokens >= 5)
@@ -68,34 +70,35 @@ def test_a_change_that_fails_leaves_the_cluster_as_it_was(run, models, checkpoin
     vanishing = shutil.copytree(new, tmp_path / "vanishing")
 
     async def scenario(cluster):
-        worker, steward = await cluster.start("decode"), ingress(cluster, cluster.dispatcher, prefill=0, decode=1)
+        worker, controller = await cluster.start("decode"), ingress(cluster, cluster.dispatcher, prefill=0, decode=1)
         causes = {"/absent": "Cannot read", str(checkpoints.get()): "differs", "near": "regex", "/a\nb": "regex"}
         for folder, cause in causes.items():
-            refusal = await steward.http.put("/weights", json={"folder": folder})
-            assert refusal.status_code == 400 and cause in refusal.text and not steward.goal.weights
+            refusal = await controller.http.put("/weights", json={"folder": folder})
+            assert refusal.status_code == 400 and cause in refusal.text and not controller.desired.weights
 
-        going, running = hold(worker), asyncio.create_task(answer(steward, LONG))
+        going, running = hold(worker), asyncio.create_task(answer(controller, LONG))
         await until(lambda: worker.engine.scheduler.generated_tokens >= 5)
         assert (
-            "took over 0.5 s" in (await steward.http.put("/weights", json={"folder": new, "timeout_seconds": 0.5})).text
+            "took over 0.5 s"
+            in (await controller.http.put("/weights", json={"folder": new, "timeout_seconds": 0.5})).text
         )
-        change = asyncio.create_task(steward.http.put("/weights", json={"folder": str(vanishing)}))
-        await until(lambda: steward.weights.folder)
+        change = asyncio.create_task(controller.http.put("/weights", json={"folder": str(vanishing)}))
+        await until(lambda: controller.weights.folder)
         shutil.rmtree(vanishing)
         going.set()
         assert await running == old_long and "could not load it" in (await change).text
-        assert await answer(steward, SHORT) == old_short
+        assert await answer(controller, SHORT) == old_short
 
     run(scenario, old)
 
 
-@pytest.mark.parametrize("gang", ["tensor_parallel_size", "data_parallel_size"])
-def test_a_gang_changes_its_weights_and_goes_back(run, models, gang):
+@pytest.mark.parametrize("parallelism", ["tensor_parallel_size", "data_parallel_size"])
+def test_a_parallel_group_changes_its_weights_and_goes_back(run, models, parallelism):
     async def scenario(cluster):
-        await cluster.start("decode", **{gang: 2}, enable_expert_parallel=True)
-        steward = ingress(cluster, cluster.dispatcher, prefill=0, decode=1)
+        await cluster.start("decode", **{parallelism: 2}, enable_expert_parallel=True)
+        controller = ingress(cluster, cluster.dispatcher, prefill=0, decode=1)
         for folder, expected in ((models[1][0], models[1][1]), (None, models[0][1])):
-            assert (await steward.http.put("/weights", json={"folder": folder})).status_code == 200
-            assert await answer(steward, SHORT) == expected
+            assert (await controller.http.put("/weights", json={"folder": folder})).status_code == 200
+            assert await answer(controller, SHORT) == expected
 
     run(scenario, models[0][0])

@@ -5,7 +5,7 @@ import copy
 
 import pytest
 from in_process_cluster import until
-from sampling_cases import steered_records
+from sampling_cases import processed_records
 from tiny import alone, engine_for, essence, prompt, record
 
 from batonserve.errors import RequestError
@@ -24,7 +24,7 @@ async def essences(answers):
 @pytest.mark.parametrize("way", ["drain", "stop"])
 def test_every_feature_moves_with_its_kv_and_nothing_is_computed_twice(run, checkpoints, way):
     folder = checkpoints.chatty()
-    requests = steered_records(folder)
+    requests = processed_records(folder)
     expected = alone(engine_for(folder), copy.deepcopy(requests))
     settings = {"enable_prefix_caching": way == "stop"}
 
@@ -36,12 +36,12 @@ def test_every_feature_moves_with_its_kv_and_nothing_is_computed_twice(run, chec
         await until(lambda: len(scheduler.waiting) == len(requests))
         del scheduler.schedule
         gate(leaving, lambda: scheduler.waiting or any(not s.is_under_way for s in scheduler.running))
-        cluster.stations[leaving]._channel.wake()
+        cluster.worker_loops[leaving]._channel.wake()
         await until(lambda: [s.is_under_way for s in list(scheduler.running)] == [True] * len(requests))
         heir = await cluster.start("decode", **settings)
-        await until(lambda: all(a.received for a in cluster.dispatcher.workers.contacts[leaving.id].attempts.values()))
+        await until(lambda: all(a.received for a in cluster.dispatcher.workers.clients[leaving.id].attempts.values()))
         await cluster.dispatcher.fleet.refresh()
-        await (cluster.stations[leaving].stop() if way == "stop" else cluster.dispatcher.drain(leaving.id, True))
+        await (cluster.worker_loops[leaving].stop() if way == "stop" else cluster.dispatcher.drain(leaving.id, True))
         assert await essences(answers) == expected
         assert heir.report().migrated_requests == len(requests)
         assert heir.engine.scheduler.prefill_tokens == 0
@@ -99,7 +99,7 @@ def test_a_drain_ends_by_its_deadline_and_its_request_waits_for_another_worker(r
         await until(lambda: only.engine.scheduler.generated_tokens == 10)
         with pytest.raises(RequestError, match="last worker"):
             await cluster.dispatcher.drain(only.id, True)
-        await cluster.stations[only].stop()
+        await cluster.worker_loops[only].stop()
         await cluster.start("prefill")
         assert await essences([answer]) == expected
 
@@ -115,7 +115,7 @@ def test_the_requests_of_an_ingress_that_has_fallen_silent_are_freed(run):
         for task in cluster.dispatcher.tasks._tasks:
             task.cancel()
         await until(lambda: not worker.engine.cache.pool.held)
-        assert cluster.dispatcher.workers.contacts[worker.id].attempts and not answer.done()
+        assert cluster.dispatcher.workers.clients[worker.id].attempts and not answer.done()
         answer.cancel()
 
     run(scenario)
@@ -133,7 +133,7 @@ def test_a_request_that_breaks_engines_is_failed_after_three(run, checkpoints):
             )
         with pytest.raises(RequestError, match="3 workers in a row died"):
             await cluster.answer(record([7] * 5))
-        assert sum(bool(station._failure) for station in cluster.stations.values()) == 3
+        assert sum(bool(worker_loop._failure) for worker_loop in cluster.worker_loops.values()) == 3
         assert await essences([cluster.answer(harmless)]) == expected
 
     run(scenario)

@@ -2,13 +2,13 @@
 
 import copy
 
-from sampling_cases import shaped_records
+from sampling_cases import filtered_records
 from tiny import alone, engine_for, essence
 
 
 def test_answers_keep_their_bits_through_a_migration_and_then_a_death(run, checkpoints):
     folder = checkpoints.chatty()
-    requests = shaped_records(folder)
+    requests = filtered_records(folder)
     expected = alone(engine_for(folder), copy.deepcopy(requests))
 
     async def scenario(cluster):

@@ -71,7 +71,7 @@ def test_each_turn_finds_the_last_also_after_redis_lost_everything(run, undivide
             request = record(tokens + prompt(33, turn), 47, seed=turn)
             answer = await cluster.answer(request)
             assert list(map(essence, answer)) == undivided(request)
-            assert answer[0].opening.cached_tokens == max(len(tokens) - 16, 0)
+            assert answer[0].prompt_report.cached_tokens == max(len(tokens) - 16, 0)
             tokens = request.tokens + [output.token for output in answer]
             if turn == 1:
                 redis.from_url(cluster.url).flushall()

@@ -1,4 +1,4 @@
-"""Gangs of any size give the bits of a lone rank. Their ranks are threads here, with real lines and Gloo."""
+"""Any number of ranks give the bits of one. They are threads here, with real connections and Gloo."""
 
 import asyncio
 import functools
@@ -7,14 +7,14 @@ import socket
 import pytest
 from in_process_cluster import follower_thread, until
 from rig import BACKEND
-from tiny import DEVICES, alone, engine_for, essence, generate, plan_for, prompt, record
+from tiny import DEVICES, alone, config_for, engine_for, essence, generate, prompt, record
 
 from batonserve import LLM, BatonError, SamplingParams
-from batonserve.cluster.distributed.rendezvous import Muster, Wire, _Beat, gather
-from batonserve.cluster.distributed.tensor_parallel import Gang
+from batonserve.cluster.distributed.rendezvous import Rendezvous, Wire, _Beat, gather
+from batonserve.cluster.distributed.tensor_parallel import TensorParallelGroup
 from batonserve.engine.builder import build_engine, load_kernels
 from batonserve.kernels.staged_group import StagedGroup
-from batonserve.kvtransfer.connection import Line
+from batonserve.kvtransfer.connection import Connection
 from batonserve.router.dispatch.placement import is_exact
 
 ROUTED, BY_EXPERTS = {"enable_return_routed_experts": True}, {"enable_expert_parallel": True}
@@ -47,26 +47,29 @@ def test_an_engine_of_several_ranks(checkpoints, model, size, settings):
     folder = (
         checkpoints.get("Ernie4_5", use_bias=True, tie_word_embeddings=False) if dense else checkpoints.mixture(model)
     )
-    plan = plan_for(
+    engine_config = config_for(
         folder, backend="torch", tensor_parallel_size=size, max_num_batched_tokens=30, max_num_seqs=3, **settings
     )
-    first, pipelined = plan.for_rank("decode", 0), size == 2
+    first, pipelined = engine_config.for_rank("decode", 0), size == 2
     kernels = load_kernels(first)
-    spawn = lambda invitation: follower_thread(plan.for_rank("decode", invitation.rank), invitation, pipelined)  # noqa: E731
-    gang = Gang(gather(first, kernels.backend, "127.0.0.1", spawn))
+    spawn = lambda invitation: follower_thread(engine_config.for_rank("decode", invitation.rank), invitation, pipelined)  # noqa: E731
+    rank_group = TensorParallelGroup(gather(first, kernels.backend, "127.0.0.1", spawn))
     if pipelined:
-        gang.group = StagedGroup(kernels.backend, gang.group)
-    engine, lone = build_engine(first, kernels, pipelined=pipelined, crew=gang), engine_for(folder, **settings)
+        rank_group.group = StagedGroup(kernels.backend, rank_group.group)
+    engine = build_engine(first, kernels, pipelined=pipelined, rank_group=rank_group)
+    lone = engine_for(folder, **settings)
     requests = [*REQUESTS, record(prompt(9), 8, 1, repetition_penalty=1.3, prompt_logprobs=1)]
     assert generate(engine, requests) == alone(lone, requests) and engine.fingerprint == lone.fingerprint
     assert engine.runner.model._parameters.unembedding.outputs == -(-515 // size)
-    gang.close()
+    rank_group.close()
 
 
 @pytest.mark.parametrize(
     ("prefill", "decode", "transport"), [(2, 2, "shm"), (4, 1, "tcp"), (1, 2, "shm"), (2, 4, "shm")]
 )
-def test_kv_and_experts_move_between_gangs_of_any_sizes(run, checkpoints, expected, prefill, decode, transport):
+def test_kv_and_experts_move_between_parallel_groups_of_any_sizes(
+    run, checkpoints, expected, prefill, decode, transport
+):
     sizes = {"prefill_tensor_parallel_size": prefill, "tensor_parallel_size": decode, "kv_transport": transport}
 
     async def scenario(cluster):
@@ -78,7 +81,7 @@ def test_kv_and_experts_move_between_gangs_of_any_sizes(run, checkpoints, expect
     run(scenario, checkpoints.mixture())
 
 
-def test_a_quantised_gang_that_speculates_is_split_and_then_lost(run, checkpoints):
+def test_a_quantised_parallel_group_that_speculates_is_split_and_then_lost(run, checkpoints):
     folder, formats = checkpoints.mixture(), ROUTED | {"quantization": "wint4", "kv_cache_dtype": "int8"}
     drafting = {"speculative_config": {"method": "draft", "model": str(folder), "adaptive": False}}
     settings = formats | drafting | {"prefill_tensor_parallel_size": 1, "tensor_parallel_size": 2}
@@ -90,14 +93,14 @@ def test_a_quantised_gang_that_speculates_is_split_and_then_lost(run, checkpoint
         first.engine.step = lambda *given: step(*given) if first.engine.scheduler.accepted_tokens < 3 else []
         await until(lambda: first.engine.scheduler.accepted_tokens >= 3)
         second = await cluster.start("decode", **settings)
-        first.engine.rank.crew._wires[0].close()
+        first.engine.rank.rank_group._wires[0].close()
         assert await answer == alone(engine_for(folder, **formats), requests)
         assert source.engine.scheduler.prefill_tokens and second.engine.scheduler.accepted_tokens
 
     run(scenario, folder)
 
 
-def test_every_rank_swaps_and_a_lost_rank_ends_its_gang(run, checkpoints, expected):
+def test_every_rank_swaps_and_a_lost_rank_ends_its_parallel_group(run, checkpoints, expected):
     settings = ROUTED | {
         "tensor_parallel_size": 2,
         "max_model_len": 112,
@@ -113,20 +116,24 @@ def test_every_rank_swaps_and_a_lost_rank_ends_its_gang(run, checkpoints, expect
         assert first.engine.swap.restored_tokens
         answer, before = asyncio.create_task(answers(cluster, [long])), first.engine.scheduler.generated_tokens
         await until(lambda: first.engine.scheduler.generated_tokens > before + 3)
-        first.engine.rank.crew._wires[0].close()
+        first.engine.rank.rank_group._wires[0].close()
         second = await cluster.start("decode", **settings)
         assert await answer == expected([long]) and 0 < second.engine.scheduler.generated_tokens < 100
         with pytest.raises(RuntimeError, match="The engine failed"):
-            cluster.stations[first].check_health()
+            cluster.worker_loops[first].check_health()
 
     run(scenario, checkpoints.mixture())
 
 
 def test_a_rank_that_falls_silent_is_lost():
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as near:
-        far, gang = Wire(Line(server.accept()[0], 1)), Gang(Muster([Wire(Line(near, 0.2))], None, False))
+        far = Wire(Connection(server.accept()[0], 1))
+        rank_group = TensorParallelGroup(Rendezvous([Wire(Connection(near, 0.2))], None, False))
         far.send(_Beat())
-        with pytest.raises(BatonError, match="Rank 1 of the gang was lost: timed out"), gang.swapping(True, []):
+        with (
+            pytest.raises(BatonError, match="Rank 1 of the parallel group was lost: timed out"),
+            rank_group.swapping(True, []),
+        ):
             pass
 
 
@@ -138,7 +145,7 @@ def test_data_parallel_ranks_have_requests_of_their_own(run, checkpoints, expect
             await cluster.start(role, **settings)
         assert await answers(cluster, REQUESTS[1:2]) == expected(REQUESTS[1:2])  # the other ranks idle
         assert await answers(cluster, REQUESTS) == expected(REQUESTS)
-        reports = [worker.report() for worker in cluster.stations]
+        reports = [worker.report() for worker in cluster.worker_loops]
         assert all(
             r.generated_tokens and r.kv_bytes_received if r.role == "decode" else r.prefill_tokens for r in reports
         )
@@ -173,6 +180,6 @@ def test_offline_ranks_are_child_processes(checkpoints, device):
         (BY_EXPERTS | {"data_parallel_size": 2, "tensor_parallel_size": 2}, "only one of the sizes"),
     ],
 )
-def test_a_gang_that_cannot_be(checkpoints, settings, message):
+def test_a_parallel_group_that_cannot_be(checkpoints, settings, message):
     with pytest.raises(BatonError, match=message):
-        plan_for(checkpoints.get(), **settings)
+        config_for(checkpoints.get(), **settings)

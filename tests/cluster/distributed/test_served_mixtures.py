@@ -1,4 +1,4 @@
-"""Mixture-of-experts models behind `baton serve`, on gangs of Ray actors."""
+"""Mixture-of-experts models behind `baton serve`, on parallel groups of Ray actors."""
 
 import base64
 import io
@@ -21,12 +21,12 @@ def experts_of(choice):
     return np.load(io.BytesIO(base64.b64decode(choice.routed_experts)))
 
 
-def test_a_gang_is_replaced_whole_and_comes_back_with_the_new_weights(checkpoints):
+def test_a_parallel_group_is_replaced_whole_and_comes_back_with_the_new_weights(checkpoints):
     request, new = record(prompt(70), 1500, 1, return_routed_experts=True), checkpoints.mixture(seed=1)
     (expected,) = alone(engine_for(new, enable_return_routed_experts=True), [request])
     flags = "--device", "cpu", "--cpu-threads", 1, "--num-gpu-blocks-override", 200, "--worker-timeout-seconds", 30
-    gangs = "--tensor-parallel-size", 2, "--prefill-tensor-parallel-size", 1, "--enable-expert-parallel"
-    with Served(checkpoints.mixture(), *flags, *gangs, "--enable-return-routed-experts") as served:
+    parallel_flags = "--tensor-parallel-size", 2, "--prefill-tensor-parallel-size", 1, "--enable-expert-parallel"
+    with Served(checkpoints.mixture(), *flags, *parallel_flags, "--enable-return-routed-experts") as served:
         before = served.complete("a").system_fingerprint
         assert "Every worker has the weights" in baton("weights", new, "--url", served.url).stdout
         options = {
@@ -38,7 +38,7 @@ def test_a_gang_is_replaced_whole_and_comes_back_with_the_new_weights(checkpoint
         }
         options |= {name: getattr(request.params, name) for name in ("temperature", "top_k", "top_p", "min_p")}
         stream = served.complete(request.tokens, True, **options)
-        chunks, (gang,) = [next(stream)], served.workers("decode")
+        chunks, (rank_group,) = [next(stream)], served.workers("decode")
         (rank,) = (process for process in served.processes() if process.name().startswith("ray::LaterRank"))
         os.kill(rank.pid, signal.SIGKILL)
         chunks += stream
@@ -47,13 +47,13 @@ def test_a_gang_is_replaced_whole_and_comes_back_with_the_new_weights(checkpoint
         assert experts.shape == (70 + 1499, 2, 2) and experts.tobytes() == b"".join(step[-1] for step in expected)
         assert chunks[0].system_fingerprint != before and served.total("generated_tokens", "prefill")
 
-        def same_by_the_new_gang():
+        def same_by_the_new_ranks():
             choice = served.complete(request.tokens, **options | {"max_tokens": 9}).choices[0]
             assert choice.token_ids == [step[0] for step in expected[:9]]
-            return any(w["id"] != gang["id"] and w["kv_bytes_received"] for w in served.workers("decode"))
+            return any(w["id"] != rank_group["id"] and w["kv_bytes_received"] for w in served.workers("decode"))
 
-        eventually(same_by_the_new_gang)
-        assert not psutil.pid_exists(gang["pid"]) and served.cluster()["exact"]
+        eventually(same_by_the_new_ranks)
+        assert not psutil.pid_exists(rank_group["pid"]) and served.cluster()["exact"]
 
 
 def test_granite_gives_transformers_greedy_tokens_through_the_split():

@@ -1,4 +1,4 @@
-"""Starts actors as a blueprint's workers start, on Ray nodes that declare GPUs, and writes what each was given."""
+"""Starts actors as a replica spec's workers start, on Ray nodes that declare GPUs, and writes what each was given."""
 
 import contextlib
 import json
@@ -14,8 +14,8 @@ from ray.cluster_utils import Cluster
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from batonserve.cluster.serve.cards import fit_to_cards
-from batonserve.cluster.serve.replica_spec import Blueprint, local_blueprint, use_card
-from batonserve.engine.config import make_plan
+from batonserve.cluster.serve.replica_spec import ReplicaSpec, local_replica_spec, use_card
+from batonserve.engine.config import make_engine_config
 from batonserve.messages import ROLES
 from batonserve.router.control.role_assignment import Capacity
 from batonserve.settings import make_settings
@@ -23,8 +23,8 @@ from batonserve.settings import make_settings
 
 @ray.remote(num_cpus=0)
 class Rank:
-    def claim(self, blueprint, role):
-        return blueprint.claim_cards(role)
+    def claim(self, replica_spec, role):
+        return replica_spec.claim_cards(role)
 
     def report(self, slot, rank):
         fraction = use_card(slot, rank)
@@ -33,15 +33,15 @@ class Rank:
 
 
 class Worker:
-    def __init__(self, blueprint, role):
+    def __init__(self, replica_spec, role):
         self.group = None
         strategies = ["DEFAULT"]
-        if options := blueprint.bundles(role):
+        if options := replica_spec.bundles(role):
             bundles = options["placement_group_bundles"]
             self.group = ray.util.placement_group(bundles, options["placement_group_strategy"])
             strategies = [PlacementGroupSchedulingStrategy(self.group, rank) for rank in range(len(bundles))]
-        self.ranks = [Rank.options(scheduling_strategy=each, **blueprint.resources).remote() for each in strategies]
-        slot = self.ranks[0].claim.remote(blueprint, role)
+        self.ranks = [Rank.options(scheduling_strategy=each, **replica_spec.resources).remote() for each in strategies]
+        slot = self.ranks[0].claim.remote(replica_spec, role)
         self.reports = [actor.report.remote(slot, rank) for rank, actor in enumerate(self.ranks)]
 
     def kill(self):
@@ -56,7 +56,7 @@ def settings_for(**given):
 
 
 def on_one_host(cards, **given):
-    return local_blueprint(make_plan(fit_to_cards(settings_for(**given), cards), cards), None)
+    return local_replica_spec(make_engine_config(fit_to_cards(settings_for(**given), cards), cards), None)
 
 
 def main(cluster):
@@ -69,14 +69,14 @@ def main(cluster):
         for node in added:
             cluster.remove_node(node)
 
-    def start(blueprint):
-        return [Worker(blueprint, role) for role in ROLES for _ in range(blueprint.settings.replicas[role])]
+    def start(replica_spec):
+        return [Worker(replica_spec, role) for role in ROLES for _ in range(replica_spec.settings.replicas[role])]
 
     def look(case, workers):
         seen[case] = [ray.get(worker.reports, timeout=200) for worker in workers]
 
-    def run(case, blueprint):
-        workers = start(blueprint)
+    def run(case, replica_spec):
+        workers = start(replica_spec)
         look(case, workers)
         for worker in workers:
             worker.kill()
@@ -90,16 +90,17 @@ def main(cluster):
     with nodes(4):
         run("4 ranks on 4", on_one_host(4, tensor_parallel_size=4))
     with nodes(8):
-        blueprint = on_one_host(8, prefill=3, decode=6)
-        workers = start(blueprint)
+        replica_spec = on_one_host(8, prefill=3, decode=6)
+        workers = start(replica_spec)
         look("nine workers on 8", workers)
-        replacements = [Worker(blueprint, role) for role in ROLES]  # Serve may start them before the others have gone
+        # Serve may start them before the others have gone.
+        replacements = [Worker(replica_spec, role) for role in ROLES]
         workers.pop(0).kill()
         workers.pop(4).kill()
         look("two of the nine replaced", workers + replacements)
     with nodes(2, 2):
         settings = settings_for(prefill=0, tensor_parallel_size=4)
-        run("4 ranks on two nodes", Blueprint(settings, None, {"num_gpus": 1.0}, Capacity()))
+        run("4 ranks on two nodes", ReplicaSpec(settings, None, {"num_gpus": 1.0}, Capacity()))
     return seen
 
 

@@ -15,9 +15,9 @@ from served import ENVIRONMENT
 from batonserve import BatonError
 from batonserve.cluster.distributed import rendezvous
 from batonserve.cluster.serve.cards import assign_cards, choose_slot, fit_to_cards
-from batonserve.cluster.serve.replica_spec import local_blueprint
-from batonserve.engine.config import make_plan
-from batonserve.router.control.role_assignment import house
+from batonserve.cluster.serve.replica_spec import local_replica_spec
+from batonserve.engine.config import make_engine_config
+from batonserve.router.control.role_assignment import size_deployments
 from batonserve.settings import make_settings
 
 TP = "tensor_parallel_size"
@@ -29,9 +29,9 @@ def all_cards_visible(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
-def blueprint_for(cards, **given):
+def replica_spec_for(cards, **given):
     settings = make_settings(model="qwen3-8b", load_format="dummy", **given)
-    return local_blueprint(make_plan(fit_to_cards(settings, cards), cards), None)
+    return local_replica_spec(make_engine_config(fit_to_cards(settings, cards), cards), None)
 
 
 def spelled(slots):
@@ -67,31 +67,31 @@ def spelled(slots):
     ],
 )
 def test_workers_share_a_card_only_when_asked_to(cards, given, prefill, decode, room, shared):
-    blueprint = blueprint_for(cards, **given)
-    assert blueprint.settings.replicas == {"prefill": prefill, "decode": decode, "ingress": 1}
-    assert (blueprint.capacity.workers, spelled(blueprint.slots)) == (room, shared)
-    assert blueprint.resources == ({"num_gpus": 1} if cards and not shared else {})
+    replica_spec = replica_spec_for(cards, **given)
+    assert replica_spec.settings.replicas == {"prefill": prefill, "decode": decode, "ingress": 1}
+    assert (replica_spec.capacity.workers, spelled(replica_spec.slots)) == (room, shared)
+    assert replica_spec.resources == ({"num_gpus": 1} if cards and not shared else {})
 
 
 def test_only_the_workers_that_share_a_card_halve_their_memory():
-    assert [share.fraction for (share,) in blueprint_for(8, decode=9).slots] == [0.5, *[1] * 7, 0.5]
+    assert [share.fraction for (share,) in replica_spec_for(8, decode=9).slots] == [0.5, *[1] * 7, 0.5]
 
 
 def test_cards_keep_the_operators_names(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
-    assert spelled(blueprint_for(2, decode=3).slots) == "5 3 5"
+    assert spelled(replica_spec_for(2, decode=3).slots) == "5 3 5"
 
 
 def test_bounds_cannot_be_raised_past_the_cards():
-    blueprint = blueprint_for(1)
+    replica_spec = replica_spec_for(1)
     with pytest.raises(BatonError, match="at most 1 workers"):
-        blueprint.capacity.check(blueprint.settings.live({"prefill.max_replicas": 1}))
+        replica_spec.capacity.check(replica_spec.settings.live({"prefill.max_replicas": 1}))
 
 
 def test_a_worker_starts_in_the_deployment_whose_size_has_room():
-    room = blueprint_for(6, **{TP: 4, PREFILL_TP: 2}).capacity.homes
+    room = replica_spec_for(6, **{TP: 4, PREFILL_TP: 2}).capacity.homes
     replicas = {"prefill": 0, "decode": 1, "ingress": 1}
-    assert house(replicas, [], replicas | {"decode": 2}, {}, room) == replicas | {"prefill": 1}
+    assert size_deployments(replicas, [], replicas | {"decode": 2}, {}, room) == replicas | {"prefill": 1}
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -156,14 +156,14 @@ def test_on_real_ray_with_declared_gpus(tmp_path):
 
 @pytest.mark.parametrize(("second_card", "warned"), [("card A", True), ("card B", False)])
 def test_falling_from_nccl_to_gloo_is_never_silent(monkeypatch, caplog, second_card, warned):
-    plan = make_plan(make_settings(model="qwen3-8b", load_format="dummy", tensor_parallel_size=2), 2)
+    engine_config = make_engine_config(make_settings(model="qwen3-8b", load_format="dummy", tensor_parallel_size=2), 2)
     monkeypatch.setattr(rendezvous, "_card", lambda card: card)
-    monkeypatch.setattr(rendezvous, "_join", lambda plan, card, first_host, host, meet, wires: meet.staged)
+    monkeypatch.setattr(rendezvous, "_join", lambda engine_config, card, first_host, host, meet, wires: meet.staged)
     with ThreadPoolExecutor(1) as pool:
 
         def spawn(invitation):
-            pool.submit(rendezvous.attend, plan.for_rank("decode", 1), second_card, "127.0.0.1", invitation)
+            pool.submit(rendezvous.attend, engine_config.for_rank("decode", 1), second_card, "127.0.0.1", invitation)
             return lambda: None
 
-        assert rendezvous.gather(plan.for_rank("decode", 0), "card A", "127.0.0.1", spawn) == warned
+        assert rendezvous.gather(engine_config.for_rank("decode", 0), "card A", "127.0.0.1", spawn) == warned
     assert ("They exchange by Gloo" in caplog.text) == warned

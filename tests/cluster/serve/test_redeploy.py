@@ -16,19 +16,19 @@ from batonserve.cluster.local.processes import free_port
 _DRIVER = """
 import json, sys
 from batonserve.cluster.local.launcher import local_cluster
-from batonserve.engine.config import make_plan
+from batonserve.engine.config import make_engine_config
 from batonserve.settings import make_settings
 
 values = json.loads(sys.argv[1])
-with local_cluster(make_plan(make_settings(**values)), print):
+with local_cluster(make_engine_config(make_settings(**values)), print):
     from ray import serve
     from batonserve.cluster.serve.application import build_application
-    from batonserve.cluster.serve.replica_spec import RegistryAddress, local_blueprint
+    from batonserve.cluster.serve.replica_spec import RegistryAddress, local_replica_spec
 
     input()
     registry = RegistryAddress(values["redis"], values["scheduler_topic"], 10)
-    plan = make_plan(make_settings(**values | {"decode": 2}))
-    serve._run(build_application(local_blueprint(plan, registry)), name="baton", _blocking=False)
+    engine_config = make_engine_config(make_settings(**values | {"decode": 2}))
+    serve._run(build_application(local_replica_spec(engine_config, registry)), name="baton", _blocking=False)
     input()
 """
 

@@ -27,12 +27,13 @@ import json, os, pathlib, secrets, sys, tempfile
 from batonserve.cluster.local.launcher import _RAY_ENVIRONMENT
 from batonserve.cluster.local.ray_node import start_ray
 from batonserve.cluster.local.processes import no_survivors
-from batonserve.engine.config import make_plan
+from batonserve.engine.config import make_engine_config
 from batonserve.settings import make_settings
 
 os.environ.update(_RAY_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
 with tempfile.TemporaryDirectory(dir="/tmp") as folder, no_survivors():
-    start_ray(pathlib.Path(folder), make_plan(make_settings(model="toy", load_format="dummy", device="cpu")), print)
+    settings = make_settings(model="toy", load_format="dummy", device="cpu")
+    start_ray(pathlib.Path(folder), make_engine_config(settings), print)
     import ray
     from ray import serve
     from ray.serve.context import _get_global_client

@@ -10,12 +10,12 @@ import pytest
 import redis
 from controllers import ingress
 from in_process_cluster import follower_thread, in_thread, until
-from tiny import alone, engine_for, essence, plan_for, prompt, record
+from tiny import alone, config_for, engine_for, essence, prompt, record
 
 from batonserve import LLM, BatonError, SamplingParams
-from batonserve.cluster.distributed.data_parallel import Lockstep
+from batonserve.cluster.distributed.data_parallel import DataParallelGroup
 from batonserve.cluster.distributed.rendezvous import attend, gather
-from batonserve.cluster.distributed.tensor_parallel import Gang
+from batonserve.cluster.distributed.tensor_parallel import TensorParallelGroup
 from batonserve.engine import rank as rank_module
 from batonserve.engine.builder import build_engine, load_kernels, open_model
 from batonserve.errors import RequestError
@@ -49,7 +49,7 @@ def overwrite(folder, model):
 
 
 def digest_of(folder):
-    return open_model(plan_for(folder)).weights.digest
+    return open_model(config_for(folder)).weights.digest
 
 
 async def answer(cluster):
@@ -57,34 +57,34 @@ async def answer(cluster):
 
 
 def test_a_worker_refuses_other_weights_or_another_config_and_takes_a_fresh_copy(folder, models):
-    plan = dataclasses.replace(plan_for(folder), start_digest=digest_of(folder))
+    engine_config = dataclasses.replace(config_for(folder), start_digest=digest_of(folder))
     overwrite(folder, models[1])
     with pytest.raises(BatonError, match="not those that the cluster started with"):
-        open_model(plan)
+        open_model(engine_config)
     overwrite(folder, models[0])
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
     with pytest.raises(BatonError, match=r"differs .* in epsilon"):
-        open_model(plan)
+        open_model(engine_config)
     (folder / "config.json").write_text(json.dumps(dict(reversed(config.items()))))
-    assert open_model(plan).weights.digest == plan.start_digest
+    assert open_model(engine_config).weights.digest == engine_config.start_digest
 
 
 def test_a_worker_starts_on_an_operator_s_weights_without_the_original(folder, models, expected):
     start = digest_of(folder)
     chosen = Reload(3, str(models[1]), digest_of(models[1]), (start,))
-    plan = dataclasses.replace(plan_for(folder), start_digest=start, chosen_weights=chosen)
+    engine_config = dataclasses.replace(config_for(folder), start_digest=start, chosen_weights=chosen)
     shutil.rmtree(folder)
-    assert alone(build_engine(plan), [REQUEST]) == [expected[1]]
+    assert alone(build_engine(engine_config), [REQUEST]) == [expected[1]]
 
 
 def test_files_that_change_while_they_load_are_refused(folder, models):
-    plan = plan_for(folder)
-    opened = open_model(plan)
+    engine_config = config_for(folder)
+    opened = open_model(engine_config)
     engine = engine_for(models[0])
     engine.rank.check(str(folder))
     overwrite(folder, models[1])
-    for load in (lambda: build_engine(plan, opened=opened), lambda: engine.rank.load(str(folder))):
+    for load in (lambda: build_engine(engine_config, opened=opened), lambda: engine.rank.load(str(folder))):
         with pytest.raises(BatonError, match="changed while it was being loaded"):
             load()
 
@@ -108,14 +108,16 @@ def test_an_update_that_stops_part_of_the_way_must_be_repeated(folder, models, m
 
 
 @pytest.mark.parametrize("kind", ["tensor_parallel_size", "data_parallel_size"])
-def test_a_gang_whose_later_rank_has_other_files_does_not_start(models, kind):
+def test_a_parallel_group_whose_later_rank_has_other_files_does_not_start(models, kind):
     settings = {kind: 2, "enable_expert_parallel": True, "backend": "torch"}
-    first, later = (plan_for(folder, **settings).for_rank("decode", rank) for rank, folder in enumerate(models))
+    first, later = (config_for(folder, **settings).for_rank("decode", rank) for rank, folder in enumerate(models))
 
     def peer(invitation):
         kernels = load_kernels(later)
         build_engine(
-            later, kernels, crew=Lockstep(attend(later, kernels.backend, "127.0.0.1", invitation), 1, lambda: None)
+            later,
+            kernels,
+            rank_group=DataParallelGroup(attend(later, kernels.backend, "127.0.0.1", invitation), 1, lambda: None),
         )
 
     def spawn(invitation):
@@ -125,30 +127,34 @@ def test_a_gang_whose_later_rank_has_other_files_does_not_start(models, kind):
         return lambda: None
 
     kernels = load_kernels(first)
-    muster = gather(first, kernels.backend, "127.0.0.1", spawn)
-    crew = Gang(muster) if kind == "tensor_parallel_size" else Lockstep(muster, 0, lambda: None)
+    rendezvous = gather(first, kernels.backend, "127.0.0.1", spawn)
+    rank_group = (
+        TensorParallelGroup(rendezvous)
+        if kind == "tensor_parallel_size"
+        else DataParallelGroup(rendezvous, 0, lambda: None)
+    )
     with pytest.raises(BatonError, match="Rank 1 has other weights or another config than rank 0"):
-        build_engine(first, kernels, crew=crew)
-    crew.close()
+        build_engine(first, kernels, rank_group=rank_group)
+    rank_group.close()
 
 
 @pytest.mark.parametrize("kind", ["tensor_parallel_size", "data_parallel_size"])
-def test_a_gang_whose_later_rank_has_other_files_keeps_its_weights(run, models, expected, monkeypatch, kind):
-    def on_its_node(plan, kernels, folder, digest):
-        return open_weights(plan, kernels, str(models[0]) if plan.rank else folder, digest)
+def test_a_parallel_group_whose_later_rank_has_other_files_keeps_its_weights(run, models, expected, monkeypatch, kind):
+    def on_its_node(engine_config, kernels, folder, digest):
+        return open_weights(engine_config, kernels, str(models[0]) if engine_config.rank else folder, digest)
 
     open_weights = rank_module.open_weights
     monkeypatch.setattr(rank_module, "open_weights", on_its_node)
 
     async def scenario(cluster):
         worker = await cluster.start("decode", **{kind: 2}, enable_expert_parallel=True)
-        steward = ingress(cluster, cluster.dispatcher, prefill=0, decode=1)
-        refusal = await steward.http.put("/weights", json={"folder": str(models[1])})
+        controller = ingress(cluster, cluster.dispatcher, prefill=0, decode=1)
+        refusal = await controller.http.put("/weights", json={"folder": str(models[1])})
         assert refusal.status_code == 400 and "nothing has changed" in refusal.text
-        for each in cluster.stations:  # as from a goal that has no hash
+        for each in cluster.worker_loops:  # as from a desired state that has no hash
             cluster.dispatcher.workers.tell(each.report(), Reload(9, str(models[1])))
-        steward.close()
-        await until(lambda: all(each._reloading.error for each in cluster.stations))
+        controller.close()
+        await until(lambda: all(each._reloader.error for each in cluster.worker_loops))
         await until(lambda: all(member.report.weights_error for member in cluster.dispatcher.fleet.members))
         assert worker.report().weights_serial == 0 and await answer(cluster) == expected[0]
 
@@ -160,19 +166,19 @@ def test_a_folder_that_changes_after_its_check_is_not_loaded(run, folder, models
 
     async def scenario(cluster):
         await cluster.start("decode")
-        steward = ingress(cluster, cluster.dispatcher, prefill=0, decode=1)
+        controller = ingress(cluster, cluster.dispatcher, prefill=0, decode=1)
 
         async def put(path):
-            return await steward.http.put("/weights", json={"folder": path and str(path)})
+            return await controller.http.put("/weights", json={"folder": path and str(path)})
 
         async def overwriting(revise):
             overwrite(chosen, models[0])
             await ask(revise)
 
-        ask = steward.ask
-        steward.ask = overwriting
-        assert "not those that were checked" in (await put(chosen)).text and steward.weights == Reload()
-        steward.ask = ask
+        ask = controller.ask
+        controller.ask = overwriting
+        assert "not those that were checked" in (await put(chosen)).text and controller.weights == Reload()
+        controller.ask = ask
 
         overwrite(folder, models[1])  # a trainer that saves over the served folder
         assert (await put(folder)).is_success and await answer(cluster) == expected[1]
@@ -185,12 +191,12 @@ def test_a_folder_that_changes_after_its_check_is_not_loaded(run, folder, models
 
 def test_a_choice_in_a_lasting_topic_is_void_for_a_start_on_other_weights(run, models, expected):
     async def scenario(cluster):
-        steward = ingress(cluster, cluster.dispatcher, prefill=0, decode=1)
+        controller = ingress(cluster, cluster.dispatcher, prefill=0, decode=1)
         earlier = Reload(7, "/gone", "its hash", ("the hash of an earlier start",))
-        await steward.ask(lambda goal: goal.with_weights("m", earlier, ""))
+        await controller.ask(lambda desired: desired.with_weights("m", earlier, ""))
         await cluster.start("decode")
         assert await answer(cluster) == expected[0]
-        assert (await steward.http.get("http://ingress/v1/cluster")).json()["weights"] is None
+        assert (await controller.http.get("http://ingress/v1/cluster")).json()["weights"] is None
 
     run(scenario, models[0])
 
@@ -210,12 +216,12 @@ def test_a_stored_choice_without_a_hash_still_holds_and_its_lost_folder_gives_50
         )
         assert await read_chosen_weights(cluster.dispatcher.fleet.registry, "m") == Reload(4, str(chosen))
         await cluster.start("decode")
-        steward = ingress(cluster, cluster.dispatcher, prefill=0, decode=1)
-        await steward.confer()
+        controller = ingress(cluster, cluster.dispatcher, prefill=0, decode=1)
+        await controller.sync()
         with pytest.raises(RequestError, match=r"No worker can serve\. Cannot read") as refusal:
             await answer(cluster)
-        assert refusal.value.status == (await steward.http.get("http://ingress/health")).status_code == 503
-        (problem,) = (await steward.http.get("http://ingress/v1/cluster")).json()["problems"]
+        assert refusal.value.status == (await controller.http.get("http://ingress/health")).status_code == 503
+        (problem,) = (await controller.http.get("http://ingress/v1/cluster")).json()["problems"]
         assert str(chosen) in problem["cause"]
         chosen.symlink_to(models[1])
         await until(lambda: not cluster.dispatcher.fleet.problems)
@@ -242,8 +248,8 @@ def test_reads_and_requests_go_on_while_redis_is_frozen_and_a_worker_dies(run, m
     async def scenario(cluster):
         dying, survivor = [await cluster.start("decode") for _ in range(2)]
         dispatcher = cluster.dispatcher
-        steward = ingress(cluster, dispatcher, prefill=0)
-        await until(lambda: len(dispatcher.workers.contacts) == 2)
+        controller = ingress(cluster, dispatcher, prefill=0)
+        await until(lambda: len(dispatcher.workers.clients) == 2)
         server = psutil.Process(redis.from_url(cluster.url).info()["process_id"])
         with monkeypatch.context() as patch:
             patch.setattr(
@@ -252,11 +258,11 @@ def test_reads_and_requests_go_on_while_redis_is_frozen_and_a_worker_dies(run, m
             server.suspend()
             try:
                 dying.engine.step = None  # which fails its loop
-                cluster.stations[dying]._channel.wake()
+                cluster.worker_loops[dying]._channel.wake()
                 await until(lambda: dying.id in dispatcher.fleet.lost)
                 paths = "/v1/cluster", "/v1/cluster/config", "/health", "/metrics"
                 async with asyncio.timeout(60):
-                    replies = await asyncio.gather(*(steward.http.get(f"http://ingress{path}") for path in paths))
+                    replies = await asyncio.gather(*(controller.http.get(f"http://ingress{path}") for path in paths))
                 assert all(reply.is_success for reply in replies)
                 assert [worker["id"] for worker in replies[0].json()["workers"]] == [survivor.id]
                 patch.setattr("batonserve.router.registry.redis_registry._TIMEOUT_SECONDS", 0.1)

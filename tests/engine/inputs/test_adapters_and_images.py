@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from input_cases import KINDS, PICTURES, case_of
 from rig import BACKEND, HAS_GPU
-from tiny import DEVICES, alone, engine_for, generate, plan_for, prompt, record
+from tiny import DEVICES, alone, config_for, engine_for, generate, prompt, record
 from vision_models import picture
 from wire import Wire
 
@@ -49,13 +49,13 @@ def test_through_the_split_new_and_resumed_with_drafts(checkpoints, kind):
     assert [wire.answers[str(i)] for i in range(len(requests))] == case.expected + [a[5:] for a in case.expected]
     assert wire.clean() and not wire.decode.report().prefill_tokens
     if kind != "adapters":
-        assert [worker.engine.supplier.features.encoded for worker in wire.workers.values()] == [len(PICTURES), 0]
+        assert [worker.engine.input_manager.features.encoded for worker in wire.workers.values()] == [len(PICTURES), 0]
 
 
 def test_a_handoff_outlasts_its_timeout_while_images_are_encoded(checkpoints, monkeypatch):
     case = case_of(checkpoints, "smolvlm")
     wire = Wire(case.folder, pipelined=False, handoff_timeout_seconds=8, **case.settings)
-    encode = (encoder := wire.prefill.engine.supplier.features._encoder).encode
+    encode = (encoder := wire.prefill.engine.input_manager.features._encoder).encode
 
     def slowly(pixels):
         yield from [None] * 20
@@ -66,7 +66,7 @@ def test_a_handoff_outlasts_its_timeout_while_images_are_encoded(checkpoints, mo
     while wire.turn():
         wire.now += 1
     assert wire.now > 40 and wire.answers["slow"] == case.expected[2] and wire.clean()
-    assert [worker.engine.supplier.features.encoded for worker in wire.workers.values()] == [2, 0]
+    assert [worker.engine.input_manager.features.encoded for worker in wire.workers.values()] == [2, 0]
 
 
 def test_room_for_adapters_changes_no_bit_of_the_base_model(checkpoints):
@@ -100,15 +100,15 @@ def test_an_image_is_encoded_only_if_neither_its_kv_nor_its_features_are_kept(ch
     for room, after_forgetting in ((0.5, 1), (0, 2)):
         engine = case.engine(image_cache_gib=room)
         assert generate(engine, case.records[:1]) == generate(engine, case.records[:1])
-        assert engine.supplier.features.encoded == 1
+        assert engine.input_manager.features.encoded == 1
         assert alone(engine, case.records[:1]) == case.expected[:1]
-        assert engine.supplier.features.encoded == after_forgetting
+        assert engine.input_manager.features.encoded == after_forgetting
 
 
 def test_what_cannot_be_read_is_refused_and_others_go_on(checkpoints, tmp_path):
     case = case_of(checkpoints, "smolvlm")
-    changed = write_adapter(tmp_path / "changed", case.plan.source.config, 2, 0)
-    write_adapter(tmp_path / "changed", case.plan.source.config, 2, 1)
+    changed = write_adapter(tmp_path / "changed", case.engine_config.source.config, 2, 0)
+    write_adapter(tmp_path / "changed", case.engine_config.source.config, 2, 1)
     good, wire = case.records[0], Wire(case.folder, pipelined=False, **case.settings)
     bad = {
         "has changed since it was loaded": replace(good, adapter=changed),
@@ -124,7 +124,9 @@ def test_what_cannot_be_read_is_refused_and_others_go_on(checkpoints, tmp_path):
         generate(case.engine(), [replace(good, adapter=changed)])
 
     shutil.rmtree(tmp_path / "changed")
-    wire.send("mended", replace(good, adapter=write_adapter(tmp_path / "changed", case.plan.source.config, 2, 0)))
+    wire.send(
+        "mended", replace(good, adapter=write_adapter(tmp_path / "changed", case.engine_config.source.config, 2, 0))
+    )
     wire.settle()
     assert len(wire.answers["mended"]) == 16
 
@@ -141,8 +143,10 @@ def test_on_the_triton_kernels(checkpoints, monkeypatch):
     """They sum in another order than the CPU set."""
     monkeypatch.setattr("batonserve.models.vision.transformer.Transformer.warm_up", lambda _: None)
     case, device = case_of(checkpoints, "ernie-vl"), "cuda" if HAS_GPU else "cpu"
-    plan = plan_for(case.folder, device=device, dtype="float32", **case.settings)
-    engine = build_engine(plan, TritonKernels(backend_class(BACKEND)(device), plan.dimensions), pipelined=False)
+    engine_config = config_for(case.folder, device=device, dtype="float32", **case.settings)
+    engine = build_engine(
+        engine_config, TritonKernels(backend_class(BACKEND)(device), engine_config.dimensions), pipelined=False
+    )
     request = replace(
         case.chat([picture(0, 84, 56)], truncate_prompt_tokens=24, max_tokens=1), adapter=case.adapters[0]
     )

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from sampling_cases import intake_for, steered_records
+from sampling_cases import preprocessor_for, processed_records
 from tiny import DEVICES, MARKERS, VOCABULARY, alone, engine_for, generate, prompt, record
 
 from batonserve import RequestError, SamplingParams
@@ -26,7 +26,7 @@ def build(request, checkpoints):
 
 @pytest.fixture(scope="module")
 def records(checkpoints):
-    return steered_records(checkpoints.chatty())
+    return processed_records(checkpoints.chatty())
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +47,8 @@ def logits(checkpoints):
 
 @pytest.fixture
 def request_for(checkpoints):
-    intake = intake_for(checkpoints.chatty())
-    return lambda tokens, **options: intake.prompts([tokens], SamplingParams(**options))[0].record
+    preprocessor = preprocessor_for(checkpoints.chatty())
+    return lambda tokens, **options: preprocessor.prompts([tokens], SamplingParams(**options))[0].record
 
 
 @pytest.mark.parametrize("sizes", [{}, {"max_num_batched_tokens": 7}, {"max_num_seqs": 3}], ids=str)
@@ -96,7 +96,7 @@ def test_penalties_bias_and_bans_follow_the_formula(engine, logits, request_for)
     assert (len(generated), answer[-1][3]) == (51, "stop") and {97, 98} < set(generated)
 
 
-def test_steered_frequencies_pass_a_chi_square_test(engine, logits, request_for):
+def test_processed_frequencies_pass_a_chi_square_test(engine, logits, request_for):
     tokens, letters, count = list(b"abc"), list(b"abcdefgh"), 3000
     options = {"guided_regex": "[a-h]", "logit_bias": {100: 1.0}, "repetition_penalty": 2.0, "temperature": 2.0}
     first = request_for(tokens, seed=1, max_tokens=1, **options)
@@ -114,7 +114,7 @@ def test_prompt_logprobs_are_transformers_and_those_that_generating_gave(engine,
     generated = generate(engine, [request_for(tokens, seed=1, max_tokens=20, logprobs=2, ignore_eos=True)])[0]
     tokens += [token for token, *_ in generated]
     (output,) = engine.run([engine.prepare("0", request_for(tokens, max_tokens=1, prompt_logprobs=2))])
-    scores, x = list(unpack_prompt(output.opening.prompt, 2)), logits(tokens)[:-1]
+    scores, x = list(unpack_prompt(output.prompt_report.prompt, 2)), logits(tokens)[:-1]
     assert [(s.token, s.logprob, s.top) for s in scores[-20:]] == [each[:3] for each in generated]
     chosen = x[range(119), tokens[1:]]
     np.testing.assert_allclose([s.logprob for s in scores], chosen - np.log(np.exp(x).sum(1)), atol=1e-4)

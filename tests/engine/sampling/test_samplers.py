@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from sampling_cases import shaped, shaped_records
+from sampling_cases import filtered, filtered_records
 from tiny import DEVICES, engine_for, essence, prompt, record
 from wire import Wire
 
@@ -35,7 +35,7 @@ def build(request, checkpoints):
 
 @pytest.fixture(scope="module")
 def records(checkpoints):
-    return shaped_records(checkpoints.chatty())
+    return filtered_records(checkpoints.chatty())
 
 
 @pytest.fixture(scope="module")
@@ -98,18 +98,18 @@ def test_mu_follows_the_formula_after_penalties_and_logprobs_are_the_models(chec
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoints.chatty(), dtype=torch.float32)
     logits = model(torch.tensor([each.tokens + [token for token, *_ in answer]])).logits[0, 19:-1].detach().double()
     for raw, (token, logprob, *_, found) in zip(logits.numpy(), answer, strict=True):
-        left = shaped(raw - [0.6 * counts[other] for other in range(len(raw))], each.params, mu)
+        left = filtered(raw - [0.6 * counts[other] for other in range(len(raw))], each.params, mu)
         assert found == pytest.approx(mu - 0.3 * (-np.log2(left[token]) - 2.5), abs=1e-3)
         assert logprob == pytest.approx(raw[token] - np.log(np.exp(raw).sum()), abs=1e-4)
         mu, counts[token] = found, counts[token] + 1
 
 
-def test_neutral_values_and_greedy_requests_stay_off_the_steered_path(engine):
+def test_neutral_values_and_greedy_requests_stay_off_the_processed_path(engine):
     neutral = {"typical_p": 1, "top_a": 0, "tfs": 1, "smoothing_factor": 0, "smoothing_curve": 2, "mirostat_tau": 1}
     greedy = {"typical_p": 0.2, "mirostat_mode": 2}
     for each in record([1], seed=1, **neutral), record([1], **greedy), record([1], seed=1, top_p=0, **greedy):
-        assert engine.prepare("0", each).sampling.steering is None
-    assert engine.prepare("0", record([1], seed=1, presence_penalty=1)).sampling.shaper is None
+        assert engine.prepare("0", each).sampling.processors is None
+    assert engine.prepare("0", record([1], seed=1, presence_penalty=1)).sampling.filters is None
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def seconds(pacing, accuracy, sequences, waves=6, seats=128):
         for index in range(sequences):
             scheduler.add(generating(str(wave * sequences + index), [0], 300))
         while scheduler.running or scheduler.waiting:
-            wanted = speculator.plan(False) if pacing.most else {}
+            wanted = speculator.draft_lengths(False) if pacing.most else {}
             step = scheduler.schedule(speculator.draft(wanted) if wanted else None)
             device.now += 5e-3 * max(len(step.tokens) / 16, 1)
             speculator.landed(step, scheduler.complete(step, [0] * len(step.drawing)))
@@ -70,7 +70,7 @@ def test_ngrams_resume_once_an_answer_starts_to_quote(seed):
     speculator, quoting_steps = Speculator(scheduler, Ngrams(2, 8), Pacing(4), lambda: now), 0
     scheduler.add(sequence)
     while (known := len(sequence.tokens)) < len(text):
-        step = scheduler.schedule(speculator.draft(speculator.plan(False)))
+        step = scheduler.schedule(speculator.draft(speculator.draft_lengths(False)))
         now, quoting_steps = now + (0.1 if step.guesses else 0.05), quoting_steps + (known >= 250)
         speculator.landed(step, scheduler.complete(step, text[known : known + len(step.drawing)]))
     assert sequence.tokens == text

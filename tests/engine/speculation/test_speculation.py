@@ -10,9 +10,9 @@ import pytest
 import torch
 import transformers
 from rig import BACKEND
-from sampling_cases import steered_records
+from sampling_cases import processed_records
 from sequences import generating
-from tiny import DEVICES, VOCABULARY, alone, engine_for, generate, plan_for, prompt, record
+from tiny import DEVICES, VOCABULARY, alone, config_for, engine_for, generate, prompt, record
 from wire import Wire
 
 from batonserve import LLM, BatonError, SamplingParams
@@ -84,7 +84,7 @@ def test_through_the_split_new_and_resumed(methods, expected, method):
 @pytest.mark.parametrize("device", [DEVICES[0], DEVICES[2]])
 @pytest.mark.parametrize("pipelined", [False, True])
 def test_penalties_grammars_budgets_and_scores(checkpoints, device, pipelined):
-    folder, records = checkpoints.chatty(), steered_records(checkpoints.chatty())
+    folder, records = checkpoints.chatty(), processed_records(checkpoints.chatty())
     expected = alone(engine_for(folder, **device), records)
     engine = engine_for(folder, pipelined, max_num_seqs=64, **always("ngram", 5) | device)
     assert with_oracle(engine, records, expected) == expected
@@ -207,4 +207,4 @@ def test_what_cannot_be_used_is_refused_with_the_reason(checkpoints, tmp_path):
         (checkpoints.get(), {"speculative_config": "{method: ngram}"}, "Setting speculative_config"),
     ]:
         with pytest.raises(BatonError, match=message):
-            plan_for(folder, **settings)
+            config_for(folder, **settings)

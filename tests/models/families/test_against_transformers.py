@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from rig import BACKEND, HAS_GPU
-from tiny import MIXTURES, OTHERS, error_against_transformers, generate, plan_for, prompt, record, rewritten
+from tiny import MIXTURES, OTHERS, config_for, error_against_transformers, generate, prompt, record, rewritten
 
 from batonserve.engine.builder import build_engine
 from batonserve.kernels.backend import backend_class
@@ -36,21 +36,21 @@ def folder_of(checkpoints, name):
     return checkpoints.get(family, **changes)
 
 
-def with_wrong_rope(plan):
+def with_wrong_rope(engine_config):
     def wrong(layer):
         mixer = dataclasses.replace(layer.mixer, interleaved_rope=not layer.mixer.interleaved_rope)
         return dataclasses.replace(layer, mixer=mixer)
 
-    config = plan.source.config.with_stack([wrong(layer) for layer in plan.source.config.stack])
-    return dataclasses.replace(plan, source=dataclasses.replace(plan.source, config=config))
+    config = engine_config.source.config.with_stack([wrong(layer) for layer in engine_config.source.config.stack])
+    return dataclasses.replace(engine_config, source=dataclasses.replace(engine_config.source, config=config))
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_cpu_logits(checkpoints, name):
     folder = folder_of(checkpoints, name)
-    plan = plan_for(folder, max_num_batched_tokens=50)
-    assert error_against_transformers(folder, build_engine(plan), 150) < 1e-4
-    assert error_against_transformers(folder, build_engine(with_wrong_rope(plan)), 150) > 0.2
+    engine_config = config_for(folder, max_num_batched_tokens=50)
+    assert error_against_transformers(folder, build_engine(engine_config), 150) < 1e-4
+    assert error_against_transformers(folder, build_engine(with_wrong_rope(engine_config)), 150) > 0.2
 
 
 @pytest.mark.parametrize(
@@ -65,9 +65,9 @@ def test_cpu_logits(checkpoints, name):
 def test_triton_logits_across_short_segments(checkpoints, name):
     folder = folder_of(checkpoints, name)
     device = "cuda" if HAS_GPU else "cpu"  # without a GPU, the interpreter runs them
-    plan = plan_for(folder, max_num_batched_tokens=30, device=device, dtype="float32", block_size=16)
-    kernels = TritonKernels(backend_class(BACKEND)(device), plan.dimensions, segment=32)
-    engine = build_engine(plan, kernels, pipelined=False)
+    engine_config = config_for(folder, max_num_batched_tokens=30, device=device, dtype="float32", block_size=16)
+    kernels = TritonKernels(backend_class(BACKEND)(device), engine_config.dimensions, segment=32)
+    engine = build_engine(engine_config, kernels, pipelined=False)
     assert error_against_transformers(folder, engine, 40, steps=2) < 1e-4
 
 
@@ -76,9 +76,9 @@ def test_triton_logits_across_short_segments(checkpoints, name):
 @pytest.mark.parametrize("name", ["llama3", "qwen2", "qwen3-yarn-128", "ernie", *OTHERS, *MIXTURES])
 def test_gpu_logits(checkpoints, name, dtype, bound):
     folder = folder_of(checkpoints, name)
-    plan = plan_for(folder, device="cuda", dtype=dtype)
-    assert error_against_transformers(folder, build_engine(plan, pipelined=False), 700) < bound
-    assert error_against_transformers(folder, build_engine(with_wrong_rope(plan), pipelined=False), 700) > 0.2
+    engine_config = config_for(folder, device="cuda", dtype=dtype)
+    assert error_against_transformers(folder, build_engine(engine_config, pipelined=False), 700) < bound
+    assert error_against_transformers(folder, build_engine(with_wrong_rope(engine_config), pipelined=False), 700) > 0.2
 
 
 def test_a_config_in_the_older_spelling_gives_the_same_model(checkpoints, tmp_path):
@@ -88,7 +88,7 @@ def test_a_config_in_the_older_spelling_gives_the_same_model(checkpoints, tmp_pa
     scaling = config.pop("rope_parameters")
     config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": {"type": scaling.pop("rope_type")} | scaling}
     (older / "config.json").write_text(json.dumps(config))
-    first, second = (generate(build_engine(plan_for(path)), [record(prompt(80))]) for path in (folder, older))
+    first, second = (generate(build_engine(config_for(path)), [record(prompt(80))]) for path in (folder, older))
     assert first == second
 
 
@@ -105,7 +105,7 @@ def test_a_config_in_the_older_spelling_gives_the_same_model(checkpoints, tmp_pa
 )
 def test_the_context_follows_the_rope_scaling(checkpoints, tmp_path, rope, context):
     folder = rewritten(checkpoints.get(), tmp_path / "model", max_position_embeddings=64, rope_scaling=rope)
-    assert plan_for(folder).dimensions.max_length == context
+    assert config_for(folder).dimensions.max_length == context
 
 
 @pytest.mark.parametrize(
@@ -118,4 +118,4 @@ def test_the_context_follows_the_rope_scaling(checkpoints, tmp_path, rope, conte
 )
 def test_rope_of_an_edited_config(checkpoints, tmp_path, config):
     folder = rewritten(checkpoints.get(), tmp_path / "model", **config)
-    assert error_against_transformers(folder, build_engine(plan_for(folder)), 250) < 1e-4
+    assert error_against_transformers(folder, build_engine(config_for(folder)), 250) < 1e-4

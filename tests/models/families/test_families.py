@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 import vision_models
-from tiny import OTHERS, engine_for, error_against_transformers, generate, plan_for, prompt, record, rewritten
+from tiny import OTHERS, config_for, engine_for, error_against_transformers, generate, prompt, record, rewritten
 
 from batonserve import BatonError, SamplingParams
 from batonserve.errors import RequestError
@@ -19,7 +19,7 @@ from batonserve.models.loading.checkpoint import open_checkpoint
 from batonserve.models.loading.config_reader import parse_config
 from batonserve.models.loading.source import find_model
 from batonserve.router.text.conversation import Conversation
-from batonserve.router.text.preprocessor import Intake
+from batonserve.router.text.preprocessor import Preprocessor
 
 RECORDS = [record(prompt(40), 4)]
 
@@ -119,7 +119,7 @@ def test_a_multimodal_gemma_3_serves_text_and_refuses_images(checkpoints, tmp_pa
     assert generate(engine, RECORDS) == generate(engine_for(source), RECORDS)
     chat = {"messages": [{"role": "user", "content": [vision_models.image_part(vision_models.picture(0, 30, 30))]}]}
     with pytest.raises(RequestError, match="takes no images"):
-        Intake(plan_for(tmp_path)).chat(Conversation.check(chat), SamplingParams())
+        Preprocessor(config_for(tmp_path)).chat(Conversation.check(chat), SamplingParams())
 
 
 def test_the_family_in_the_docs_runs(checkpoints, tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from tiny import engine_for, error_against_transformers, plan_for, rewritten
+from tiny import config_for, engine_for, error_against_transformers, rewritten
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 
 from batonserve import BatonError
@@ -52,7 +52,7 @@ def test_the_norms_after_attention_and_the_mlp_are_centred_too(checkpoints, plug
 def test_rope_that_is_given_for_each_type_of_layer(checkpoints, plug_in):
     rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 50.0}
     by_type = {"full_attention": rope, "sliding_attention": {"rope_theta": 1e4}}
-    config = plan_for(plug_in(checkpoints.get(), "Qwen3", {}, rope_parameters=by_type)).source.config
+    config = config_for(plug_in(checkpoints.get(), "Qwen3", {}, rope_parameters=by_type)).source.config
     found = config.stack[0].mixer.rope
     assert (found.kind, found.theta) == ("linear", 50.0)
 
@@ -78,4 +78,4 @@ def test_rope_that_is_given_for_each_type_of_layer(checkpoints, plug_in):
 )
 def test_a_combination_that_the_kernels_lack_is_refused(checkpoints, plug_in, features, config, message):
     with pytest.raises(BatonError, match=message):
-        plan_for(plug_in(checkpoints.get(), "Qwen3", features, **config))
+        config_for(plug_in(checkpoints.get(), "Qwen3", features, **config))

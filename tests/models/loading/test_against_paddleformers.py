@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from served import Served
-from tiny import generate, plan_for, record
+from tiny import config_for, generate, record
 
 from batonserve.engine.builder import build_engine
 
@@ -33,7 +33,7 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize("save", ["default", "native", "exported", "pdparams"])
 @pytest.mark.parametrize("model", ["tied", "biased"])
 def test_its_own_logits(saved, model, save, backend):
-    engine = build_engine(plan_for(saved / model / save, backend=backend, max_model_len=128))
+    engine = build_engine(config_for(saved / model / save, backend=backend, max_model_len=128))
     theirs = np.load(saved / model / "logits.npz")
     for length in (1, 33, 70):
         generate(engine, [record(theirs["tokens"][:length].tolist(), 1)])
@@ -42,7 +42,7 @@ def test_its_own_logits(saved, model, save, backend):
 
 @pytest.mark.parametrize("save", ["default", "native", "exported", "pdparams"])
 def test_its_experts_give_transformers_logits(saved, save):
-    tokens, engine = list(range(5, 45)), build_engine(plan_for(saved / "mixture" / save, max_model_len=128))
+    tokens, engine = list(range(5, 45)), build_engine(config_for(saved / "mixture" / save, max_model_len=128))
     generate(engine, [record(tokens, 1)])
     oracle = transformers.AutoModelForCausalLM.from_pretrained(saved / "mixture/default", dtype=torch.float32)
     theirs = oracle(torch.tensor([tokens])).logits[0, -1].detach().numpy()
@@ -58,5 +58,5 @@ def test_a_cluster_serves_the_config_and_tokenizer_that_only_it_reads(saved):
             == expected["tokens"]
         )
         request = record(expected["tokens"], seed=1)
-        whole = generate(build_engine(plan_for(saved / "tied/native", max_model_len=128)), [request])[0]
+        whole = generate(build_engine(config_for(saved / "tied/native", max_model_len=128)), [request])[0]
         assert [token for token, _ in served.answer(request)] == [token for token, *_ in whole]

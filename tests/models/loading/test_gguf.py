@@ -10,7 +10,7 @@ import transformers
 from codes import values_of
 from gguf_files import Type, convert, expanded, quantized, random_blocks, write
 from rig import ALL_SETS, BACKEND, HAS_GPU, Rig
-from tiny import MIXTURES, OTHERS, SMOL, alone, engine_for, generate, plan_for, prompt, record
+from tiny import MIXTURES, OTHERS, SMOL, alone, config_for, engine_for, generate, prompt, record
 from wire import Wire
 
 from batonserve import LLM, BatonError, SamplingParams
@@ -153,7 +153,7 @@ def test_an_adapter_fits_a_file_as_it_fits_the_original(checkpoints, tmp_path):
     """A Llama file has the rows of Q and K in another order than the adapter has."""
     (file,) = write(tmp_path / "model.gguf", *convert(folder := checkpoints.get("Llama")))
     (request := record(prompt(30), 4)).adapter = write_adapter(
-        tmp_path / "lora", plan_for(folder).source.config, 4, 0, 1
+        tmp_path / "lora", config_for(folder).source.config, 4, 0, 1
     )
     ours, theirs = (generate(engine_for(path, enable_lora=True), [request]) for path in (file, folder))
     assert ours == theirs != generate(engine_for(file), [record(prompt(30), 4)])
@@ -195,8 +195,10 @@ def test_against_transformers_loader(checkpoints, tmp_path, family, changes, kin
 @pytest.mark.slow
 def test_the_triton_kernels_take_k_quants(k_mix):
     device = "cuda" if HAS_GPU else "cpu"
-    plan = plan_for(k_mix[0], max_num_batched_tokens=16, device=device, dtype="float32", block_size=16)
-    engine = build_engine(plan, TritonKernels(backend_class(BACKEND)(device), plan.dimensions), pipelined=False)
+    engine_config = config_for(k_mix[0], max_num_batched_tokens=16, device=device, dtype="float32", block_size=16)
+    engine = build_engine(
+        engine_config, TritonKernels(backend_class(BACKEND)(device), engine_config.dimensions), pipelined=False
+    )
     assert error(logits_of(engine, 9, 1)[1], logits_of(engine_for(k_mix[0]), 9, 1)[1]) < 1e-4
 
 
@@ -242,7 +244,7 @@ def test_only_an_unquantised_file_can_be_quantised_while_it_loads(checkpoints, k
     ours, theirs = (generate(engine_for(path, quantization="wint4"), RECORDS[:2]) for path in (file, folder))
     assert ours == theirs
     with pytest.raises(BatonError, match="already quantised, as gguf"):
-        plan_for(k_mix[0], quantization="wint4")
+        config_for(k_mix[0], quantization="wint4")
 
 
 @pytest.mark.slow

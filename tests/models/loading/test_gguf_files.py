@@ -9,7 +9,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 from gguf_files import Type, convert, quantized, tokenizer_keys, write
-from tiny import SMOL, plan_for
+from tiny import SMOL, config_for
 
 from batonserve import BatonError
 from batonserve.models.loading.checkpoint import digest, open_checkpoint
@@ -50,9 +50,9 @@ def test_a_folder_of_several_is_refused_and_one_with_safetensors_is_a_checkpoint
     for name in ("a-Q8_0.gguf", "a-Q4_0.gguf"):
         write(tmp_path / name, *model)
     with pytest.raises(BatonError, match=r"2 GGUF models.*a-Q4_0.gguf, a-Q8_0.gguf"):
-        plan_for(tmp_path)
+        config_for(tmp_path)
     shutil.copytree(checkpoints.get(), tmp_path, dirs_exist_ok=True)
-    assert plan_for(tmp_path).source.folder == tmp_path
+    assert config_for(tmp_path).source.folder == tmp_path
 
 
 def test_names_on_the_hub_fetch_one_model_s_files(model, tmp_path, monkeypatch):
@@ -70,13 +70,13 @@ def test_names_on_the_hub_fetch_one_model_s_files(model, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     for spelling, wanted in {":q4_k_m": names[:2], f"/{names[1]}": names[:2], ":F16": ["m-F16.gguf"]}.items():
         fetched = []
-        assert plan_for(f"owner/m{spelling}").source.config.layers == 2 and fetched == wanted
+        assert config_for(f"owner/m{spelling}").source.config.layers == 2 and fetched == wanted
     with pytest.raises(BatonError, match=r"no GGUF file of the type Q4_K\. It has: Q4_K_M/"):
-        plan_for("owner/m:Q4_K")
+        config_for("owner/m:Q4_K")
     with pytest.raises(BatonError, match=r"3 GGUF models\. Name one, as owner/m-GGUF:TYPE"):
-        plan_for("owner/m-GGUF")
+        config_for("owner/m-GGUF")
     del names[:3]
-    assert plan_for("owner/m-GGUF").source.config.layers == 2
+    assert config_for("owner/m-GGUF").source.config.layers == 2
 
 
 def test_workers_that_start_together_read_the_header_once_and_a_plan_needs_no_weights(model, tmp_path, monkeypatch):
@@ -106,7 +106,7 @@ def test_a_cache_that_cannot_be_written_is_named(model, tmp_path, monkeypatch):
     (file,) = write(tmp_path / "model.gguf", *model)
     monkeypatch.setenv("XDG_CACHE_HOME", str(file))
     with pytest.raises(BatonError, match=r"Cannot write.*XDG_CACHE_HOME"):
-        plan_for(file)
+        config_for(file)
 
 
 @pytest.mark.parametrize("keep", [0, 3, 30, 2000, 9000, -100])
@@ -114,13 +114,13 @@ def test_a_cut_file_is_named(model, tmp_path, keep):
     (file,) = write(tmp_path / "model.gguf", *model)
     file.write_bytes(file.read_bytes()[:keep])
     with pytest.raises(BatonError, match=r"model.gguf cannot be read as a GGUF file: .*(cut short|empty)"):
-        plan_for(file)
+        config_for(file)
 
 
 def test_files_that_are_missing_misnamed_or_of_another_kind(model, tmp_path):
     def refused(name, message):
         with pytest.raises(BatonError, match=message):
-            plan_for(name)
+            config_for(name)
 
     refused(tmp_path / "nowhere.gguf", "There is no file")
     (tmp_path / "page.gguf").write_text("<html>Not found</html>")
@@ -156,7 +156,7 @@ def test_files_that_are_missing_misnamed_or_of_another_kind(model, tmp_path):
 )
 def test_a_model_that_we_cannot_run_is_refused_with_the_cause(model, tmp_path, cache, keys, tensors, message):
     with pytest.raises(BatonError, match=message):
-        plan_for(*write(tmp_path / "model.gguf", model[0] | keys, model[1] | tensors))
+        config_for(*write(tmp_path / "model.gguf", model[0] | keys, model[1] | tensors))
     assert not list(cache.rglob("*.json"))
 
 
@@ -165,7 +165,7 @@ def test_added_tokens_ends_templates_and_sampling_defaults(checkpoints, tmp_path
     keys |= {"tokenizer.chat_template": (checkpoints.chatty() / "chat_template.jinja").read_text()}
     keys |= {"tokenizer.chat_template.tool_use": "{{ tools | length }} for {{ eos_token }}"}
     keys |= {"tokenizer.ggml.eot_token_id": 7, "tokenizer.ggml.add_bos_token": True, "general.sampling.temp": 0.7}
-    source = plan_for(*write(tmp_path / "model.gguf", keys | {"tokenizer.ggml.bos_token_id": 514}, tensors)).source
+    source = config_for(*write(tmp_path / "model.gguf", keys | {"tokenizer.ggml.bos_token_id": 514}, tensors)).source
     assert source.config.eos_tokens == (7, 514) and source.config.generation["temperature"] == 0.7
     ours, theirs = (Tokenizer(folder, 515, dummy=False) for folder in (source.folder, checkpoints.chatty()))
     text, chat = "é<think> x<|end|>", [{"role": "user", "content": "Hi"}]

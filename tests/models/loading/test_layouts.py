@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import transformers
-from tiny import MIXTURES, engine_for, generate, plan_for, prompt, record
+from tiny import MIXTURES, config_for, engine_for, generate, prompt, record
 
 from batonserve import BatonError
 from batonserve.models.loading.checkpoint import open_checkpoint
-from batonserve.router.text.preprocessor import Intake
+from batonserve.router.text.preprocessor import Preprocessor
 
 PUBLISHED = {"architectures": ["Ernie4_5_ForCausalLM"]}
 NATIVE = {"paddleformers_version": "1.2.0"}
@@ -114,7 +114,7 @@ def test_files_that_need_paddleformers_say_so(checkpoints, tmp_path):
     (folder / "tokenizer.json").rename(folder / "tokenizer.model")
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "Ernie4_5_Tokenizer"}')
     with pytest.raises(BatonError, match=r"SentencePiece.*'paddleformers'"):
-        Intake(plan_for(folder))
+        Preprocessor(config_for(folder))
     (folder / "config.json").write_text('{"model_type": "ernie4_5", "vocab_size": 5}')
     with pytest.raises(BatonError, match=r"leaves hidden_size.*'paddleformers'"):
-        plan_for(folder)
+        config_for(folder)

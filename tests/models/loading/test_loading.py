@@ -3,7 +3,7 @@ import shutil
 from itertools import chain, repeat
 
 import pytest
-from tiny import engine_for, generate, plan_for, prompt, record
+from tiny import config_for, engine_for, generate, prompt, record
 
 from batonserve import BatonError
 from batonserve.models.loading.checkpoint import open_checkpoint, write_safetensors
@@ -69,7 +69,7 @@ def test_dummy_weights_need_only_a_config_and_follow_the_seed(folder):
 )
 def test_a_model_that_is_not_there(model, message):
     with pytest.raises(BatonError, match=message):
-        plan_for(model)
+        config_for(model)
 
 
 def test_the_weights_are_of_the_config_s_commit_though_the_branch_moves(folder, tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tiny import OTHERS, engine_for, plan_for, prompt, record
+from tiny import OTHERS, config_for, engine_for, prompt, record
 
 from batonserve import LLM, BatonError, SamplingParams
 from batonserve.bench.workloads.adapters import write_adapter
@@ -34,7 +34,7 @@ def test_logits_match_peft(checkpoints, tmp_path, name):
     base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     (model := peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, **options))).save_pretrained(tmp_path)
     engine, request = engine_for(folder, enable_lora=True, max_lora_rank=20), record(prompt(40), 3)
-    request.adapter = identify(str(tmp_path), plan_for(folder).source.config, 20)
+    request.adapter = identify(str(tmp_path), config_for(folder).source.config, 20)
     sequence = engine.prepare("0", request)
     ours = np.stack([engine.kernels.backend.download(engine.runner.model.logits[0]) for _ in engine.run([sequence])])
 
@@ -65,7 +65,7 @@ def test_logits_match_peft(checkpoints, tmp_path, name):
     ],
 )
 def test_an_adapter_that_we_cannot_run_is_refused_with_the_cause(checkpoints, tmp_path, options, tensors, cause):
-    config = plan_for(checkpoints.get()).source.config
+    config = config_for(checkpoints.get()).source.config
     write_adapter(tmp_path, config, 4, 0)
     write_safetensors(tmp_path / WEIGHTS, {name: x.copy() for name, x in open_checkpoint(tmp_path).items()} | tensors)
     (tmp_path / CONFIG).write_text(json.dumps(options))
@@ -74,7 +74,7 @@ def test_an_adapter_that_we_cannot_run_is_refused_with_the_cause(checkpoints, tm
 
 
 def test_llm_takes_an_adapter_by_folder_or_by_name(checkpoints, tmp_path):
-    write_adapter(tmp_path, plan_for(checkpoints.get()).source.config, 4, 0, strength=1)
+    write_adapter(tmp_path, config_for(checkpoints.get()).source.config, 4, 0, strength=1)
     llm = LLM(checkpoints.get(), device="cpu", num_gpu_blocks_override=128, lora_modules=f"Mine={tmp_path}")
     params = SamplingParams(temperature=0, max_tokens=8)
     plain, by_folder, by_name = (
@@ -86,7 +86,7 @@ def test_llm_takes_an_adapter_by_folder_or_by_name(checkpoints, tmp_path):
 
 
 def test_a_name_on_the_hub_is_pinned_to_its_commit(checkpoints, tmp_path, monkeypatch):
-    config, branches = plan_for(checkpoints.get()).source.config, {None: "c0", "next": "c1"}
+    config, branches = config_for(checkpoints.get()).source.config, {None: "c0", "next": "c1"}
     old, new = (write_adapter(tmp_path / f"c{seed}", config, 4, seed) for seed in range(2))
     monkeypatch.setattr(
         "huggingface_hub.snapshot_download", lambda _, revision, **__: tmp_path / branches.get(revision, revision)

@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 from gguf_files import convert, write
 from hub import running_hub
-from tiny import plan_for
+from tiny import config_for
 
 from batonserve import LLM, BatonError
 from batonserve.engine.builder import open_model
@@ -34,17 +34,17 @@ def hub(tmp_path, monkeypatch):
         yield hub
 
 
-def digest_of(plan):
-    return open_model(plan).weights.digest
+def digest_of(engine_config):
+    return open_model(engine_config).weights.digest
 
 
 def test_a_model_that_an_older_hub_client_downloaded_loads_offline(hub, checkpoints, tmp_path, monkeypatch):
     hub.push(checkpoints.get())
-    online = digest_of(plan_for("team/mine"))
+    online = digest_of(config_for("team/mine"))
     for listings in (tmp_path / "cache").glob("*/trees"):
         shutil.rmtree(listings)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert digest_of(plan_for("team/mine")) == online
+    assert digest_of(config_for("team/mine")) == online
 
 
 def test_a_revision_is_a_branch_a_tag_or_a_commit(hub, checkpoints):
@@ -52,23 +52,26 @@ def test_a_revision_is_a_branch_a_tag_or_a_commit(hub, checkpoints):
     commit = hub.push(old, "v1")
     hub.push(new)
     for revision, folder in {None: new, "main": new, "v1": old, commit: old}.items():
-        assert digest_of(plan_for("team/mine", revision=revision)) == digest_of(plan_for(folder))
+        assert digest_of(config_for("team/mine", revision=revision)) == digest_of(config_for(folder))
     offline = LLM("team/mine", revision="v1", device="cpu", cpu_threads=1, num_gpu_blocks_override=256)
-    assert offline._engine.fingerprint["weights"] == digest_of(plan_for(old)) != digest_of(plan_for(new))
+    assert offline._engine.fingerprint["weights"] == digest_of(config_for(old)) != digest_of(config_for(new))
     with pytest.raises(BatonError, match="revision v2"):
-        plan_for("team/mine", revision="v2")
+        config_for("team/mine", revision="v2")
 
 
 def test_a_model_and_its_draft_stay_at_their_commits_on_a_node_that_has_neither(hub, checkpoints, tmp_path):
     old, new = checkpoints.get(), checkpoints.get(seed=1)
     hub.push(old)
     hub.push(new, "small")
-    plan = plan_for("team/mine", speculative_config={"method": "draft", "model": "team/draft@small"})
+    engine_config = config_for("team/mine", speculative_config={"method": "draft", "model": "team/draft@small"})
     hub.push(new)
     hub.push(old, "small")
     shutil.rmtree(tmp_path / "cache")
-    model = open_model(plan)
-    assert (model.weights.digest, model.draft.weights.digest) == (digest_of(plan_for(old)), digest_of(plan_for(new)))
+    model = open_model(engine_config)
+    assert (model.weights.digest, model.draft.weights.digest) == (
+        digest_of(config_for(old)),
+        digest_of(config_for(new)),
+    )
 
 
 @pytest.mark.parametrize("name", ["team/mine", "team/mine-GGUF", "team/mine:F32"])
@@ -89,7 +92,7 @@ def test_a_gguf_model_has_revisions_too(hub, checkpoints, tmp_path, name):
 def test_a_revision_of_what_is_not_on_the_hub_is_refused(checkpoints):
     for model in (checkpoints.get(), "toy"):
         with pytest.raises(BatonError, match="--revision is for a model on the Hugging Face hub"):
-            plan_for(model, revision="main", load_format="dummy")
+            config_for(model, revision="main", load_format="dummy")
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from codes import publish, values_of
 from rig import BACKEND, HAS_GPU
 from safetensors import safe_open
 from served import baton
-from tiny import engine_for, generate, plan_for, prompt, record
+from tiny import config_for, engine_for, generate, prompt, record
 
 from batonserve import BatonError
 from batonserve.engine.builder import build_engine
@@ -37,7 +37,11 @@ def error(found, expected):
 
 def quantized(source, folder, name, text=TEXT):
     quantize_model(
-        plan_for(source, quantization=None).settings.model_copy(update={"quantization": name}), text, 400, folder, print
+        config_for(source, quantization=None).settings.model_copy(update={"quantization": name}),
+        text,
+        400,
+        folder,
+        print,
     )
     return folder
 
@@ -112,7 +116,7 @@ def test_wint2_has_fastdeploys_tensors(checkpoints, tmp_path):
     )
     read = np.concatenate([values_of(engine.rank._weights._whole(name, (128, 128))) for name in names])
     original = np.concatenate(
-        [standardise(open_checkpoint(source), plan_for(source).source.config, "auto")[n] for n in names]
+        [standardise(open_checkpoint(source), config_for(source).source.config, "auto")[n] for n in names]
     )
     assert np.allclose(read, meant) and error(meant, original) < 0.4
     assert error(logits(tmp_path / "q"), logits(source)) < 0.7
@@ -145,8 +149,10 @@ def test_the_triton_set_runs_a_quantised_model_and_takes_new_weights_in_place(ch
     device = "cuda" if HAS_GPU else "cpu"
     old, new = (checkpoints.mixture("granite-moe", num_hidden_layers=1, head_dim=16, seed=seed) for seed in (0, 1))
     settings = {"quantization": "wint4", "kv_cache_dtype": "int8"}
-    plan = plan_for(old, device=device, dtype="float32", block_size=16, **settings)
-    engine = build_engine(plan, TritonKernels(backend_class(BACKEND)(device), plan.dimensions), pipelined=False)
+    engine_config = config_for(old, device=device, dtype="float32", block_size=16, **settings)
+    engine = build_engine(
+        engine_config, TritonKernels(backend_class(BACKEND)(device), engine_config.dimensions), pipelined=False
+    )
     before = [tensor.address for tensor in engine.rank._weights.tensors]
     engine.rank.load(str(new))
     assert [tensor.address for tensor in engine.rank._weights.tensors] == before
@@ -179,7 +185,7 @@ def test_version_1_of_our_checkpoints_still_opens(name):
 )
 def test_what_cannot_be_used_is_refused_with_the_reason(checkpoints, tmp_path, config, settings, message):
     with pytest.raises(BatonError, match=message):
-        plan_for(edited(checkpoints.get(), tmp_path / "model", quantization_config=config), **settings)
+        config_for(edited(checkpoints.get(), tmp_path / "model", quantization_config=config), **settings)
 
 
 def test_checkpoints_that_contradict_their_config_or_themselves(checkpoints, tmp_path):
@@ -216,8 +222,8 @@ def test_dummy_float8_weights_are_laid_out_as_the_real_ones_that_replace_them(ch
     )
     settings = {"device": device, "dtype": "float32", "block_size": 16, "quantization": "block_wise_fp8"}
     engines = []
-    for plan in (plan_for(folder, load_format=kind, **settings) for kind in ("dummy", "auto")):
-        kernels = TritonKernels(backend_class(BACKEND)(device), plan.dimensions)
-        engines.append(build_engine(plan, kernels, pipelined=False))
+    for engine_config in (config_for(folder, load_format=kind, **settings) for kind in ("dummy", "auto")):
+        kernels = TritonKernels(backend_class(BACKEND)(device), engine_config.dimensions)
+        engines.append(build_engine(engine_config, kernels, pipelined=False))
     engines[0].rank.load(str(folder))
     assert generate(engines[0], [record(prompt(2), 1)]) == generate(engines[1], [record(prompt(2), 1)])

@@ -5,7 +5,7 @@ import pytest
 from codes import publish
 from gguf_files import convert, write
 from rig import BACKEND, HAS_GPU
-from tiny import engine_for, error_against_transformers, generate, plan_for, prompt, record, rewritten
+from tiny import config_for, engine_for, error_against_transformers, generate, prompt, record, rewritten
 
 from batonserve import BatonError
 from batonserve.engine.builder import build_engine
@@ -60,7 +60,7 @@ def test_an_untied_config_without_a_head_is_refused(checkpoints, tmp_path):
 @pytest.mark.parametrize("way", WAYS[1:])
 def test_quantised_while_loading_beforehand_or_by_others(checkpoints, tmp_path, way):
     def answers(folder, scratch):
-        settings = plan_for(folder).settings.model_copy(update={"quantization": "wint8"})
+        settings = config_for(folder).settings.model_copy(update={"quantization": "wint8"})
         quantize_model(settings, None, 0, scratch / "ours", print)
         theirs, _ = publish(folder, scratch, {"quant_method": "gptq", "bits": 4, "group_size": 32})
         engines = engine_for(folder, quantization="wint8"), engine_for(scratch / "ours"), engine_for(theirs)
@@ -107,8 +107,12 @@ def test_new_weights_that_are_stored_another_way(checkpoints, tmp_path, old, new
 def test_one_table_overwrites_two_in_place(checkpoints, tmp_path):
     device = "cuda" if HAS_GPU else "cpu"
     source = checkpoints.get(num_hidden_layers=1, num_attention_heads=4, head_dim=16)
-    plan = plan_for(stored("both different", source, tmp_path / "old"), device=device, dtype="float32", block_size=16)
-    engine = build_engine(plan, TritonKernels(backend_class(BACKEND)(device), plan.dimensions), pipelined=False)
+    engine_config = config_for(
+        stored("both different", source, tmp_path / "old"), device=device, dtype="float32", block_size=16
+    )
+    engine = build_engine(
+        engine_config, TritonKernels(backend_class(BACKEND)(device), engine_config.dimensions), pipelined=False
+    )
     head = engine.runner.model._parameters.unembedding.data
     engine.rank.load(str(stored("only the head", source, tmp_path / "new")))
     assert engine.runner.model._parameters.unembedding.data.address == head.address

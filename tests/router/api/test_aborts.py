@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import httpx
 import pytest
 from reports import report
-from tiny import plan_for
+from tiny import config_for
 
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.messages import Cancel, Ping, Resume, encode
 from batonserve.router.api import auth
 from batonserve.router.api.app import build_app
-from batonserve.router.control.controller import Steward
+from batonserve.router.control.controller import Controller
 from batonserve.router.control.role_assignment import Capacity
 from batonserve.router.dispatch import aborts
 from batonserve.router.dispatch.dispatcher import Dispatcher
@@ -22,7 +22,7 @@ from batonserve.router.dispatch.fleet import Fleet
 from batonserve.router.dispatch.placement import Policy
 from batonserve.router.registry.ingress_report import IngressReport
 from batonserve.router.registry.memory_registry import MemoryRegistry
-from batonserve.router.text.preprocessor import Intake
+from batonserve.router.text.preprocessor import Preprocessor
 
 GENERATE, STREAM, ABORT = "/api/v1/generate", "/api/extra/generate/stream", "/api/extra/abort"
 
@@ -30,8 +30,8 @@ GENERATE, STREAM, ABORT = "/api/v1/generate", "/api/extra/generate/stream", "/ap
 @pytest.fixture
 def run(checkpoints):
     async def serve(scenario, settings):
-        plan = plan_for(checkpoints.get(), cluster_secret="the secret of these two ingresses", **settings)
-        registry, intake, sent, clients = MemoryRegistry(600), Intake(plan), asyncio.Queue(), []
+        engine_config = config_for(checkpoints.get(), cluster_secret="the secret of these two ingresses", **settings)
+        registry, preprocessor, sent, clients = MemoryRegistry(600), Preprocessor(engine_config), asyncio.Queue(), []
         await registry.publish(report("decode-a", patience_seconds=600), [])
 
         line = SimpleNamespace(send=lambda m: isinstance(m, Ping) or sent.put_nowait(type(m)), close=lambda: None)
@@ -39,15 +39,15 @@ def run(checkpoints):
         async with asyncio.timeout(120), contextlib.AsyncExitStack() as ending:
             for _ in range(2):
                 dispatcher = Dispatcher(Fleet(registry, Policy(CacheLayout(16), 1, 500)), lambda *_: line)
-                steward = Steward(dispatcher, serve, Capacity(), plan.settings)
-                steward.declare(None)
+                controller = Controller(dispatcher, serve, Capacity(), engine_config.settings)
+                controller.declare(None)
                 ending.callback(dispatcher.close)
-                ending.callback(steward.close)
-                transport = httpx.ASGITransport(build_app(plan.settings, intake, steward))
+                ending.callback(controller.close)
+                transport = httpx.ASGITransport(build_app(engine_config.settings, preprocessor, controller))
                 clients.append(httpx.AsyncClient(transport=transport, base_url="http://localhost"))
-                clients[-1].steward = steward
+                clients[-1].controller = controller
             for client in clients * 2:
-                await client.steward.confer()
+                await client.controller.sync()
             await scenario(*clients, sent.get, registry)
 
     return lambda scenario, **settings: asyncio.run(serve(scenario, settings))
@@ -76,9 +76,9 @@ def test_an_abort_finds_its_generation_on_another_ingress_and_no_other_generatio
             assert (await ours).json()["results"] == [nothing] * 2 and await heard() is Cancel
         assert not any(reply.done() for reply in others) and b"KCPP" not in b"".join(stored)
         for client in (here, there, there, here):
-            await client.steward.confer()
-        assert not any(report.aborts or report.aborted for report in here.steward.ingresses)
-        assert here.steward.meter.report.outcomes == {"cancelled": 2}
+            await client.controller.sync()
+        assert not any(report.aborts or report.aborted for report in here.controller.ingresses)
+        assert here.controller.latency.report.outcomes == {"cancelled": 2}
 
     run(scenario)
 
@@ -102,7 +102,7 @@ def test_aborts_that_wait_for_a_silent_ingress_are_limited_in_number_and_time(ru
         await registry.attend("silent", encode(IngressReport("silent")))
         replies = await asyncio.gather(*(here.post(ABORT, json={"genkey": "a"}) for _ in range(3)))
         assert [reply.status_code for reply in replies] == [200, 200, 429]
-        assert replies[0].json() == {"success": False} and not here.steward.meter.report.aborts
+        assert replies[0].json() == {"success": False} and not here.controller.latency.report.aborts
         assert (await here.post(ABORT, content=json.dumps({"genkey": "a"}) + " " * 2**14)).status_code == 413
 
     run(scenario)

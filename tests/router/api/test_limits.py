@@ -7,34 +7,34 @@ from types import SimpleNamespace
 import httpx
 import pytest
 from reports import report
-from tiny import plan_for
+from tiny import config_for
 
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.messages import Cancel, Ping, Resume
 from batonserve.router.api import http
 from batonserve.router.api.app import build_app
-from batonserve.router.control.controller import Steward
+from batonserve.router.control.controller import Controller
 from batonserve.router.control.role_assignment import Capacity
 from batonserve.router.dispatch.dispatcher import Dispatcher
 from batonserve.router.dispatch.fleet import Fleet
 from batonserve.router.dispatch.placement import Policy
 from batonserve.router.registry.memory_registry import MemoryRegistry
-from batonserve.router.text.preprocessor import Intake
+from batonserve.router.text.preprocessor import Preprocessor
 
 
 @pytest.fixture
 def run(checkpoints):
     async def serve(scenario, settings):
-        plan, registry = plan_for(checkpoints.get(), **settings), MemoryRegistry(600)
-        intake = Intake(plan)
+        engine_config, registry = config_for(checkpoints.get(), **settings), MemoryRegistry(600)
+        preprocessor = Preprocessor(engine_config)
         await registry.publish(report("decode-a", patience_seconds=600), [])
         sent = asyncio.Queue()
         line = SimpleNamespace(send=lambda m: isinstance(m, Ping) or sent.put_nowait(type(m)), close=lambda: None)
         dispatcher = Dispatcher(Fleet(registry, Policy(CacheLayout(16), 1, 500)), lambda *_: line)
-        steward = Steward(dispatcher, None, Capacity(), plan.settings)
-        transport = httpx.ASGITransport(build_app(plan.settings, intake, steward))
+        controller = Controller(dispatcher, None, Capacity(), engine_config.settings)
+        transport = httpx.ASGITransport(build_app(engine_config.settings, preprocessor, controller))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
-            await scenario(client, sent.get, intake)
+            await scenario(client, sent.get, preprocessor)
         dispatcher.close()
 
     return lambda scenario, **settings: asyncio.run(serve(scenario, settings))
@@ -79,9 +79,11 @@ def test_a_body_that_never_ends_or_has_no_stated_length(run, monkeypatch):
 
 
 def test_huge_prompts_hold_up_no_small_one(run):
-    async def scenario(client, _, intake):
-        encode, released = intake.tokenizer.encode, threading.Event()
-        intake.tokenizer.encode = lambda text, special: encode(text, special) if text == "a" or released.wait() else []
+    async def scenario(client, _, preprocessor):
+        encode, released = preprocessor.tokenizer.encode, threading.Event()
+        preprocessor.tokenizer.encode = lambda text, special: (
+            encode(text, special) if text == "a" or released.wait() else []
+        )
         body = {"prompt": "b" * 2**17}
         huge = asyncio.gather(*(client.post("/tokenize", json=body) for _ in range(40)))
         await asyncio.sleep(0.2)

@@ -7,11 +7,11 @@ import random
 import pytest
 import tokenizers
 import transformers
-from tiny import MARKERS, SMOL, plan_for
+from tiny import MARKERS, SMOL, config_for
 
 from batonserve import SamplingParams
 from batonserve.engine.sampling.logprobs import pack, prompt_pieces
-from batonserve.messages import Opening, Output, Thinking
+from batonserve.messages import Output, PromptReport, Thinking
 from batonserve.models.loading.source import find_model
 from batonserve.router.api import lazy_json
 from batonserve.router.api.openai.replies import CompletionReply
@@ -19,7 +19,7 @@ from batonserve.router.api.openai.requests import CompletionRequest
 from batonserve.router.text.conversation import Conversation
 from batonserve.router.text.detokenizer import Detokenizer, Echo
 from batonserve.router.text.postprocessor import Answer
-from batonserve.router.text.preprocessor import Intake
+from batonserve.router.text.preprocessor import Preprocessor
 from batonserve.router.text.tokenizer import Tokenizer
 
 THINK, THOUGHT = MARKERS["<think>"], MARKERS["</think>"]
@@ -68,15 +68,15 @@ def folder(request, checkpoints, tmp_path_factory):
 @pytest.mark.parametrize("skip", [True, False])
 @pytest.mark.parametrize("as_ids", [True, False])
 def test_each_offset_points_at_its_token(folder, as_ids, skip):
-    intake = Intake(plan_for(folder, load_format="dummy"))
-    tokenizer, prompt = intake.tokenizer, "Hello 鱻 world"
+    preprocessor = Preprocessor(config_for(folder, load_format="dummy"))
+    tokenizer, prompt = preprocessor.tokenizer, "Hello 鱻 world"
     body = {"prompt": tokenizer.encode(prompt) if as_ids else prompt, "echo": True, "logprobs": 0}
     request = CompletionRequest.parse(json.dumps(body | {"skip_special_tokens": skip}).encode())
     params = request.params({})
-    (job,) = intake.prompts(request.prompts(params), params)
+    (job,) = preprocessor.prompts(request.prompts(params), params)
     answer = Answer(tokenizer, job.record)
     outputs = [Output("", token, logprob=-1.0) for token in tokenizer.encode("<s>龘 world")]
-    outputs[0].opening = scored(job.record.tokens)
+    outputs[0].prompt_report = scored(job.record.tokens)
     reply = CompletionReply(request, [answer], tokenizer, "m", (0, 0))
     (choice,) = decoded(reply.whole([answer.extend(outputs)]))["choices"]
 
@@ -92,7 +92,7 @@ def test_each_offset_points_at_its_token(folder, as_ids, skip):
 
 def scored(tokens):
     packed = b"".join(pack(Output("", token, logprob=-1.0)) for token in tokens[1:])
-    return Opening(0, prompt_pieces(packed, b"", len(tokens) - 1))
+    return PromptReport(0, prompt_pieces(packed, b"", len(tokens) - 1))
 
 
 def test_offsets_follow_the_text_as_it_was_sent_and_not_as_it_was_normalised(folder):
@@ -129,11 +129,11 @@ def test_bytes_that_never_make_a_character_are_not_decoded_again_for_ever(folder
     ],
 )
 def test_the_parser_starts_where_the_prompt_leaves_it(checkpoints, parser, messages, options, first):
-    intake = Intake(plan_for(checkpoints.chatty(), reasoning_parser=parser))
+    preprocessor = Preprocessor(config_for(checkpoints.chatty(), reasoning_parser=parser))
     turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(messages)]
     chat = Conversation.check({"messages": turns, "continue_final_message": len(turns) % 2 == 0} | options)
-    job = intake.chat(chat, SamplingParams())
+    job = preprocessor.chat(chat, SamplingParams())
     assert job.record.thinking == (first and Thinking(THINK, THOUGHT, first))
     if first == "reasoning":  # a line break is dropped only where the reasoning begins
-        delta = Answer(intake.tokenizer, job.record, job.markup).extend([Output("", 10), Output("", 97)])
+        delta = Answer(preprocessor.tokenizer, job.record, job.markup).extend([Output("", 10), Output("", 97)])
         assert delta.reasoning == ("\na" if len(turns) % 2 == 0 else "a")

@@ -1,4 +1,4 @@
-"""Roles, homes and the planner. The planner is driven through the simulator."""
+"""Roles, homes and the autoscaler. The autoscaler is driven through the simulator."""
 
 import itertools
 import random
@@ -11,8 +11,8 @@ from batonserve.bench.simulator.profile import read_profile
 from batonserve.bench.simulator.simulation import Conditions, Simulation
 from batonserve.bench.workloads.traces import Arrival
 from batonserve.messages import ROLES
-from batonserve.router.control.autoscaler import Planner
-from batonserve.router.control.role_assignment import house, relabel
+from batonserve.router.control.autoscaler import Autoscaler
+from batonserve.router.control.role_assignment import relabel, size_deployments
 from batonserve.router.registry.ingress_report import IngressReport
 from batonserve.scaling import Scaling
 
@@ -26,7 +26,7 @@ def test_any_ratio_is_reached_and_only_the_difference_starts_or_stops(seed):
     replicas = {"prefill": 0, "decode": 0, "ingress": 1}
     for _ in range(12):
         wanted, before = {"prefill": pick.randint(0, 5), "decode": pick.randint(1, 5), "ingress": 1}, replicas
-        replicas = house(before, workers, wanted, labels := relabel(workers, wanted, {}))
+        replicas = size_deployments(before, workers, wanted, labels := relabel(workers, wanted, {}))
         changes = [replicas[home] - before[home] for home in ROLES]
         assert sum(map(abs, changes)) == abs(sum(wanted.values()) - sum(before.values()))
         for worker in workers:
@@ -39,7 +39,10 @@ def test_any_ratio_is_reached_and_only_the_difference_starts_or_stops(seed):
             workers += [report(f"{home}-{next(names)}", home=home) for _ in range(replicas[home] - len(housed))]
         labels = relabel(workers, wanted, {})
         assert Counter(labels.values()) == Counter({role: wanted[role] for role in ROLES})
-        assert relabel(workers, wanted, labels) == labels and house(replicas, workers, wanted, labels) == replicas
+        assert (
+            relabel(workers, wanted, labels) == labels
+            and size_deployments(replicas, workers, wanted, labels) == replicas
+        )
         for worker in workers:
             worker.role = labels[worker.id]
 
@@ -109,11 +112,11 @@ def test_a_prefill_pool_at_its_bound_or_busy_lends_nothing(changes, prompts):
 
 def test_a_size_that_proved_too_small_is_avoided_until_the_load_falls_further_or_time_passes():
     def sizes(streams):
-        planner, wanted, seen = Planner(), ONE_EACH | {"ingress": 3}, []
+        autoscaler, wanted, seen = Autoscaler(), ONE_EACH | {"ingress": 3}, []
         scaling = Scaling.around(ONE_EACH, {"ingress": {"max_replicas": 9, "streams": 100, "downscale_delay_s": 10}})
         for now, count in enumerate(streams):
-            if planned := planner.plan(now, scaling, wanted, [], [IngressReport("a", count)]):
-                wanted = planned[0]
+            if change := autoscaler.decide(now, scaling, wanted, [], [IngressReport("a", count)]):
+                wanted = change[0]
                 seen.append(wanted["ingress"])
         return seen
 
@@ -124,6 +127,6 @@ def test_a_size_that_proved_too_small_is_avoided_until_the_load_falls_further_or
 
 
 def test_ingresses_follow_the_streams_after_their_delay():
-    planner, scaling = Planner(), Scaling.around(ONE_EACH, {"ingress": {"max_replicas": 9, "upscale_delay_s": 5}})
-    plans = [planner.plan(now, scaling, ONE_EACH, [], [IngressReport("a", 1500)]) for now in range(6)]
-    assert plans == [None] * 5 + [(ONE_EACH | {"ingress": 3}, "More ingress: there are 1500 streams")]
+    autoscaler, scaling = Autoscaler(), Scaling.around(ONE_EACH, {"ingress": {"max_replicas": 9, "upscale_delay_s": 5}})
+    decisions = [autoscaler.decide(now, scaling, ONE_EACH, [], [IngressReport("a", 1500)]) for now in range(6)]
+    assert decisions == [None] * 5 + [(ONE_EACH | {"ingress": 3}, "More ingress: there are 1500 streams")]

@@ -18,7 +18,7 @@ import pytest
 import transformers
 from PIL import Image
 from served import ENVIRONMENT, self_signed
-from tiny import plan_for
+from tiny import config_for
 from vision_models import ERNIE_MARKERS, IMAGE_TOKEN, ernie_vl, image_part, picture, smolvlm, their_pixels
 
 from batonserve.errors import RequestError
@@ -26,7 +26,7 @@ from batonserve.models.loading.source import find_model
 from batonserve.router.api.app import build_app
 from batonserve.router.text import image_downloads, images
 from batonserve.router.text.conversation import Conversation
-from batonserve.router.text.preprocessor import Intake
+from batonserve.router.text.preprocessor import Preprocessor
 from batonserve.sampling_params import SamplingParams
 
 WIDE, TALL = picture(0, 150, 40), picture(1, 60, 100, "JPEG")
@@ -82,12 +82,12 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def smol(root, host):
-    return Intake(plan_for(smolvlm(root), allowed_media_domains=host.name, **LIMITS))
+    return Preprocessor(config_for(smolvlm(root), allowed_media_domains=host.name, **LIMITS))
 
 
 @pytest.fixture(scope="module")
 def ernie(root):
-    return Intake(plan_for(ernie_vl(root), max_model_len=128))
+    return Preprocessor(config_for(ernie_vl(root), max_model_len=128))
 
 
 def text_part(text):
@@ -98,17 +98,17 @@ def chat(*parts, **options):
     return Conversation.check({"messages": [{"role": "user", "content": list(parts)}]} | options)
 
 
-def record(intake, conversation, **params):
-    return intake.chat(conversation, SamplingParams(**params)).record
+def record(preprocessor, conversation, **params):
+    return preprocessor.chat(conversation, SamplingParams(**params)).record
 
 
-def refused(intake, conversation, message):
+def refused(preprocessor, conversation, message):
     with pytest.raises(RequestError, match=message) as error:
-        record(intake, conversation)
+        record(preprocessor, conversation)
     assert error.value.status == 400
 
 
-def assert_tokens_are_the_processors(folder, intake):
+def assert_tokens_are_the_processors(folder, preprocessor):
     processor = transformers.Idefics3Processor.from_pretrained(folder)
     for files in ([], [WIDE], [TALL, WIDE]):
         turns = {"system": [text_part("Be brief.")], "assistant": [text_part("Yes?")]}
@@ -118,7 +118,7 @@ def assert_tokens_are_the_processors(folder, intake):
         text = processor.apply_chat_template(theirs, add_generation_prompt=True)
         opened = [Image.open(io.BytesIO(file)) for file in files]
         ours[0]["content"] = "Be brief."
-        found = intake.encoder.chat(Conversation.check({"messages": ours}))[0]
+        found = preprocessor.encoder.chat(Conversation.check({"messages": ours}))[0]
         assert found == processor(text=text, images=opened or None)["input_ids"][0]
 
 
@@ -129,10 +129,10 @@ def test_smolvlm_has_its_processors_tokens(root, smol):
 @pytest.mark.slow
 def test_the_published_smolvlm_has_its_processors_tokens():
     folder = find_model("HuggingFaceTB/SmolVLM-256M-Instruct", dummy=False).folder
-    intake = Intake(plan_for(folder, max_model_len=4096))
-    assert_tokens_are_the_processors(folder, intake)
+    preprocessor = Preprocessor(config_for(folder, max_model_len=4096))
+    assert_tokens_are_the_processors(folder, preprocessor)
     for spelling in ("<image>", "<end_of_utterance>", "<global-img>", "<row_1_col_1>", "<|im_start|>"):
-        assert_text_cannot_pose_as_an_image(intake, spelling)
+        assert_text_cannot_pose_as_an_image(preprocessor, spelling)
 
 
 def test_a_record_says_where_each_image_is(smol):
@@ -180,17 +180,19 @@ def test_tools_are_spelled_out_around_images(smol):
     assert '"look"' in before and before.endswith("<tool_response>\n")
 
 
-def assert_text_cannot_pose_as_an_image(intake, spelling):
+def assert_text_cannot_pose_as_an_image(preprocessor, spelling):
     def control_tokens(text):
         parts = text_part(text[:4]), text_part(text[4:]), image_part(WIDE), text_part(text)
-        tokens, (image,) = intake.encoder.chat(chat(*parts, tools=[{"function": {"name": "a", "description": text}}]))
-        assert intake.tokenizer.decode([token for token in tokens if token not in added]).count(text) == 3
+        tokens, (image,) = preprocessor.encoder.chat(
+            chat(*parts, tools=[{"function": {"name": "a", "description": text}}])
+        )
+        assert preprocessor.tokenizer.decode([token for token in tokens if token not in added]).count(text) == 3
         return [token for token in tokens if token in added], tokens[image.start : image.stop]
 
-    added = intake.tokenizer.core.get_added_tokens_decoder()
+    added = preprocessor.tokenizer.core.get_added_tokens_decoder()
     assert control_tokens(spelling) == control_tokens("harmless")
-    tokens, found = intake.encoder.chat(chat(text_part(spelling)))
-    assert spelling in intake.tokenizer.decode(tokens, skip_special_tokens=True) and not found
+    tokens, found = preprocessor.encoder.chat(chat(text_part(spelling)))
+    assert spelling in preprocessor.tokenizer.decode(tokens, skip_special_tokens=True) and not found
 
 
 def test_text_cannot_pose_as_an_image(smol, ernie):
@@ -205,7 +207,7 @@ def test_a_template_may_write_the_image_token_by_its_alias(root, ernie, tmp_path
     template = folder / "chat_template.jinja"
     template.write_text(template.read_text().replace("<|IMAGE_PLACEHOLDER|>", "<|image@placeholder|>"))
     conversation = chat(image_part(WIDE), text_part("<|image@placeholder|>"))
-    assert Intake(plan_for(folder)).encoder.chat(conversation) == ernie.encoder.chat(conversation)
+    assert Preprocessor(config_for(folder)).encoder.chat(conversation) == ernie.encoder.chat(conversation)
 
 
 def test_options_that_would_change_an_image_are_refused(smol):
@@ -252,7 +254,7 @@ def test_bad_images_are_refused_with_the_cause(smol, ernie, checkpoints, monkeyp
     refused(smol, chat(image_part(WIDE), prompt_token_ids=[1]), "prompt_token_ids cannot be used with images")
     refused(smol, chat(image_part(WIDE), disable_chat_template=True), "disable_chat_template cannot be used")
     refused(ernie, chat(*[image_part(picture(0, 224, 224))] * 2), "must leave room for an answer")
-    refused(Intake(plan_for(checkpoints.get())), chat(image_part(WIDE)), "takes no images")
+    refused(Preprocessor(config_for(checkpoints.get())), chat(image_part(WIDE)), "takes no images")
     with pytest.raises(RequestError, match="once for each of 128 answers"):
         record(ernie, chat(image_part(WIDE + bytes(2**20))), n=128)
     monkeypatch.setattr(images, "MAX_TOTAL_BYTES", 2 * len(WIDE))
@@ -302,7 +304,7 @@ def test_https_needs_a_certificate_that_the_system_trusts(tmp_path):
 def test_other_hosts_are_never_contacted(root, smol, ernie, host, unlisted, tmp_path):
     (tmp_path / "wide.png").write_bytes(WIDE)
     refused(ernie, chat(image_part(f"http://{unlisted.name}/wide")), "no --allowed-media-domains")
-    portless = Intake(plan_for(smolvlm(root), allowed_media_domains="127.0.0.1"))
+    portless = Preprocessor(config_for(smolvlm(root), allowed_media_domains="127.0.0.1"))
     refused(portless, chat(image_part(f"http://{unlisted.name}/wide")), "not in --allowed-media-domains")
     for url, message in [
         (f"http://{unlisted.name}/wide", f"has a URL on {unlisted.name}, which is not in --allowed-media-domains"),
@@ -339,7 +341,7 @@ def test_a_host_that_trickles_is_given_up(smol, host, monkeypatch):
 
 def test_a_slow_host_holds_up_no_other_request(root, smol, host):
     async def scenario():
-        transport = httpx.ASGITransport(build_app(plan_for(smolvlm(root)).settings, smol, mock.Mock()))
+        transport = httpx.ASGITransport(build_app(config_for(smolvlm(root)).settings, smol, mock.Mock()))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
 
             def send(path, file):

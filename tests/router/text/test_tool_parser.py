@@ -9,7 +9,7 @@ from batonserve.models.loading.source import find_model
 from batonserve.router.text.output_formats import REASONING_FORMATS, TOOL_FORMATS, spell_out_tools, tool_format
 from batonserve.router.text.postprocessor import Answer, Delta
 from batonserve.router.text.tokenizer import Tokenizer
-from batonserve.router.text.tool_parser import CallReader, Markup
+from batonserve.router.text.tool_parser import Markup, ToolCallParser
 from batonserve.sampling_params import SamplingParams
 
 FIRST, SECOND = '{"city": "Brno, \\"}\\" </tool> 鱻", "days": [1, {"a": null}]}', "{}"
@@ -76,7 +76,7 @@ def test_two_calls_at_any_pace(tokenizer, parser, reasoning, text, thought, cont
 @pytest.mark.parametrize(("parser", "text"), [("hermes", f"Hi <tool \n{HERMES} bye"), ("llama3-json", f" {LLAMA} bye")])
 def test_the_reader_is_indifferent_to_where_text_is_cut(parser, text):
     def joined(*pieces):
-        reader, delta = CallReader(markup(parser)), Delta()
+        reader, delta = ToolCallParser(markup(parser)), Delta()
         for index, piece in enumerate(pieces):
             content, calls = reader.feed(piece, last=index == len(pieces) - 1)
             delta.absorb(Delta(content, calls=calls))
