@@ -6,7 +6,7 @@ last looked, which stops several ingresses from picking the same idle worker tog
 """
 
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import msgspec
 
@@ -76,6 +76,3 @@ class Registry(Protocol):
         """Keep for so long why a replica has not started. None takes it back."""
 
     async def failures(self) -> list[StartFailure]: ...
-
-
-Value = TypeVar("Value")

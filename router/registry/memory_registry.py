@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Generic
+from typing import Generic, TypeVar
 
 from batonserve.messages import StartFailure, WorkerReport
 from batonserve.router.registry.interface import (
@@ -14,6 +14,8 @@ from batonserve.router.registry.interface import (
     Member,
 )
 from batonserve.router.registry.prefix_index import Changes
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
