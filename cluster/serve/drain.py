@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from batonserve.cluster.serve.stop_order import StopOrder, ingress_lock, read_stop_order
 from batonserve.errors import RequestError
 from batonserve.router.api.auth import ABORT_PATH
-from batonserve.router.api.http import KOBOLD_PATHS, error_response
+from batonserve.router.api.http import error_event, error_response
 
 _POLL_SECONDS = 0.05
 _LINGER_SECONDS = 0.3
@@ -93,12 +93,10 @@ class _Reply:
 
     async def end_with(self, error: RequestError, scope: Scope, receive: Receive) -> None:
         """Half of a JSON body or event cannot take an error. It is left unfinished, so its client sees a failure."""
-        response = error_response(error, scope["path"])
         if not self._started:
-            await response(scope, receive, self.send)
+            await error_response(error, scope["path"])(scope, receive, self.send)
         elif not self.ended and self._last_body.endswith(b"\n\n"):  # a stream, between two events
-            name = b"event: error\n" if scope["path"].startswith(KOBOLD_PATHS) else b""
-            await self.send({"type": "http.response.body", "body": b"%bdata: %b\n\n" % (name, bytes(response.body))})
+            await self.send({"type": "http.response.body", "body": error_event(error, scope["path"])})
 
 
 def _refusal(order: StopOrder) -> RequestError:

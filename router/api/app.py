@@ -1,5 +1,8 @@
 """Joins every dialect's routes, the admin routes and the middleware into an ingress's app."""
 
+from collections.abc import Callable
+from typing import Any, Protocol
+
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -10,26 +13,42 @@ from batonserve.messages import ROLES
 from batonserve.router.api import openapi
 from batonserve.router.api.adapter_routes import AdapterRoutes
 from batonserve.router.api.admin_routes import AdminRoutes
+from batonserve.router.api.anthropic.routes import AnthropicRoutes
 from batonserve.router.api.auth import AuthMiddleware
 from batonserve.router.api.generation import Generation
 from batonserve.router.api.http import error_response, json_response
 from batonserve.router.api.kobold.routes import KoboldRoutes
 from batonserve.router.api.openai.routes import OpenAIRoutes
+from batonserve.router.api.pooling.routes import PoolingRoutes
+from batonserve.router.api.responses.routes import ResponsesRoutes
 from batonserve.router.control.controller import Controller
 from batonserve.router.text.preprocessor import Preprocessor
 from batonserve.settings import Settings
 
 
+class Dialect(Protocol):
+    posts: dict[str, tuple[Callable[..., Any], Any]]
+    """Each path's handler, and the class of its body."""
+
+    def add_to(self, app: FastAPI) -> None:
+        """Add its other routes."""
+
+
 def build_app(settings: Settings, preprocessor: Preprocessor, controller: Controller) -> FastAPI:
     generation = Generation(settings, preprocessor, controller)
     app = FastAPI(openapi_url=None)
-    openai = OpenAIRoutes(generation)
-    kobold = KoboldRoutes(generation, controller.aborts)
-    posts = {**openai.posts, **kobold.posts}
+    dialects: list[Dialect] = [
+        OpenAIRoutes(generation),
+        ResponsesRoutes(generation, settings, controller),
+        AnthropicRoutes(generation),
+        PoolingRoutes(generation, controller),
+        KoboldRoutes(generation, controller.aborts),
+    ]
+    posts = {path: post for dialect in dialects for path, post in dialect.posts.items()}
     for path, (handler, _) in posts.items():
         app.post(path)(handler)
-    openai.add_to(app)
-    kobold.add_to(app)
+    for dialect in dialects:
+        dialect.add_to(app)
     AdapterRoutes(generation.adapters).add_to(app)
     AdminRoutes(controller, generation.model, sum(map(settings.replicas.__getitem__, ROLES))).add_to(app)
     page = openapi.describe(app, {path: body for path, (_, body) in posts.items()})

@@ -41,13 +41,21 @@ class Generation:
         return await self.on_thread(len(body), lambda: work(body))
 
     async def read_chat(self, http: Request, kind: type[Chat], work: Callable[[Chat], Result]) -> Result:
-        """No thread waits for a remote image. Even a small file may be slow to decode, so any counts as large."""
         body = await read_body(http)
         request = await self.on_thread(len(body), lambda: kind.parse(body))
+        return await self.prepare_chat(request, len(body), work)
+
+    async def prepare_chat(self, request: Chat, size: int, work: Callable[[Chat], Result]) -> Result:
+        """No thread waits for a remote image. Even a small file may be slow to decode, so any counts as large."""
         self.check_model(request.model)
-        if has_images := bool(request.images):
+        has_images = bool(request.images)
+        if has_images:
             await self.preprocessor.images.fetch(request)
-        return await self.on_thread(len(body) + _LARGE_BODY * has_images, lambda: work(request))
+        return await self.on_thread(size + _LARGE_BODY * has_images, lambda: work(request))
+
+    def reply_model(self, name: str | None) -> str:
+        """What a reply calls the model that a request named."""
+        return name if name and self.check_model(name) else self.model
 
     async def on_thread(self, size: int, work: Callable[[], Result]) -> Result:
         """`size` is that of the body on which it works."""

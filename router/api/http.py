@@ -13,7 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from batonserve.errors import RequestError
 from batonserve.router.api.lazy_json import encode_parts
-from batonserve.router.api.openai.replies import Json, error_body
+from batonserve.router.api.wire_formats import WireFormat, wire_format
+from batonserve.router.text.request_body import Json
 
 MAX_BODY_BYTES = 2**23
 BODY_SECONDS = 60
@@ -22,7 +23,6 @@ _BLOCK_BYTES = 2**16
 _TURN_BYTES = 2**12
 """After so much has been written at once, other requests get a turn."""
 Body = TypeVar("Body")
-KOBOLD_PATHS = "/api/"
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 # JSON may hold these as they are, but clients that read a stream with `splitlines` would cut an event there.
 _LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
@@ -58,14 +58,13 @@ def json_response(body: Json, status: int = 200) -> Response:
 
 
 def error_response(error: RequestError, path: str = "") -> Response:
-    return json_response(_refusal(error, path), error.status)
+    return json_response(wire_format(path).error(error), error.status)
 
 
-def _refusal(error: RequestError, path: str) -> Json:
-    body = error_body(error)
-    if path.startswith(KOBOLD_PATHS):  # whose clients show `detail.msg`
-        body["detail"] = {"msg": str(error), "type": body["error"]["type"]}
-    return body
+def error_event(error: RequestError, path: str) -> bytes:
+    """What ends a stream that has begun."""
+    form = wire_format(path)
+    return b"".join(_event(form, form.error_event(error)))
 
 
 class LazyResponse(Response):
@@ -89,7 +88,6 @@ class Generated(Response):
     """Sends what `bodies` yields: as server-sent events if `streamed`, else its one item as JSON.
 
     The status line waits for the first item, so an error before that is an HTTP error even in a stream.
-    KoboldAI's clients need events to be named, and take every event's data for JSON.
     """
 
     def __init__(self, bodies: Callable[[], AsyncGenerator[Json, None]], streamed: bool) -> None:
@@ -109,8 +107,9 @@ class Generated(Response):
             await sending
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, kobold = False, scope["path"].startswith(KOBOLD_PATHS)
-        name, ending = (b"event: message\n", b"") if kobold else (b"", b"data: [DONE]\n\n")
+        form = wire_format(scope["path"])
+        ending = form.ending
+        started = False
         try:
             async with contextlib.aclosing(self._bodies()) as bodies:
                 async for body in bodies:
@@ -119,16 +118,18 @@ class Generated(Response):
                     if not started:
                         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
                         started = True
-                    await _send_blocks(_event(name, body), send)
+                    await _send_blocks(_event(form, body), send)
         except RequestError as error:
             if not started:
                 return await error_response(error, scope["path"])(scope, receive, send)
-            ending = b"".join(_event(b"event: error\n" * kobold, _refusal(error, scope["path"])))
+            ending = error_event(error, scope["path"])
         await send({"type": "http.response.body", "body": ending})
 
 
-def _event(name: bytes, body: Json) -> Iterator[bytes]:
-    for block in _blocks(itertools.chain([name, b"data: "], encode_parts(body), [b"\n\n"])):
+def _event(form: WireFormat, body: Json) -> Iterator[bytes]:
+    name = form.event_name(body)
+    head = b"event: %s\ndata: " % name.encode() if name else b"data: "
+    for block in _blocks(itertools.chain([head], encode_parts(body), [b"\n\n"])):
         if not block.isascii():
             for character, escape in _LINE_BREAKS.items():
                 block = block.replace(character, escape)

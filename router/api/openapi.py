@@ -8,9 +8,9 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
-from batonserve.router.api.http import KOBOLD_PATHS
 from batonserve.router.api.kobold.requests import DEFAULT_LENGTH, SPELLINGS, AbortRequest, KoboldRequest
 from batonserve.router.api.openai.requests import GenerationRequest, Request
+from batonserve.router.api.wire_formats import KOBOLD_PATHS
 from batonserve.router.text.request_body import Json
 from batonserve.sampling_params import RANGES, SamplingParams
 

@@ -11,13 +11,12 @@ from pydantic import Field
 
 from batonserve.errors import RequestError
 from batonserve.router.text.conversation import MAX_TOOLS, Conversation, Function
+from batonserve.router.text.json_schema import json_rule
 from batonserve.router.text.output_formats import ToolFormat
 from batonserve.router.text.request_body import Body, Json, parse_json
 from batonserve.sampling_params import GUIDES, SamplingParams
 
 MAX_GRAMMAR_CHARACTERS = 2**18
-# Free white space would let a model emit it for ever.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _TEXT = r"TEXT: /(.|\n)*/"
 
 
@@ -58,7 +57,7 @@ class GrammarWriter:
             return Grammar(self._calls(functions, chat, params, field), "tools")
         match field:
             case "guided_json":
-                return Grammar(f"start: {_json(_document(params.guided_json, field))}", field)
+                return Grammar(f"start: {json_rule(_document(params.guided_json, field))}", field)
             case "guided_regex":
                 return Grammar(LLMatcher.grammar_from_regex(params.guided_regex or ""), field)
             case "guided_choice":
@@ -76,7 +75,7 @@ class GrammarWriter:
         for function in functions:
             schema = {"type": "object"} | (function.parameters or {"additionalProperties": False})
             before, after = form.around(function.name)
-            tags.append((before, _json(schema, lenient=not function.strict), after))
+            tags.append((before, json_rule(schema, lenient=not function.strict), after))
         if field not in (None, "guided_json") and not chat.must_call:
             raise RequestError(f"{field} cannot be combined with tools. Set tool_choice to 'none'.", field)
         if form.opener and not (field or chat.must_call):
@@ -84,7 +83,7 @@ class GrammarWriter:
 
         otherwise = "" if chat.must_call else r" | /\s*[^{\s](.|\n)*/"
         if field and not chat.must_call:
-            otherwise = f" | {_json(_document(params.guided_json, field))}"
+            otherwise = f" | {json_rule(_document(params.guided_json, field))}"
         more = "" if chat.one_call else f" ({self._literal(form.separator)} call)*"
         calls = " | ".join(f"{self._literal(before)} {body} {self._literal(after)}" for before, body, after in tags)
         return f"start: call{more}{otherwise}\ncall: {calls}"
@@ -94,7 +93,7 @@ class GrammarWriter:
             tag = StructuralTag.check(document)
         except RequestError as error:
             raise RequestError(f"structural_tag: {error}", "structural_tag") from None
-        tags = [(structure.begin, _json(structure.json_schema), structure.end) for structure in tag.structures]
+        tags = [(structure.begin, json_rule(structure.json_schema), structure.end) for structure in tag.structures]
         return self._within_text(tags, tag.triggers)
 
     def _within_text(self, tags: list[tuple[str, str, str]], triggers: list[str]) -> str:
@@ -123,11 +122,6 @@ def _document(value: Any, field: str) -> Json:
     if not isinstance(document, dict):
         raise RequestError(f"{field} must be a JSON object.", field)
     return document
-
-
-def _json(schema: Json, lenient: bool = False) -> str:
-    """A lenient schema's unknown keywords are ignored instead of refused."""
-    return f"%json {json.dumps(schema | {'x-guidance': _SPACING | {'lenient': lenient}}, ensure_ascii=False)}"
 
 
 def _quoted(text: str) -> str:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from batonserve.messages import Section
 from batonserve.router.text.request_body import Json
+from batonserve.thinking import Section
 
 THINK_START, THINK_END = "<think>", "</think>"
 _RESPONSE_TAGS = ("<response>", "</response>")

@@ -7,9 +7,10 @@ from typing import Literal
 from batonserve.engine.sampling.logprobs import mean_logprob, pack
 from batonserve.messages import FinishReason, Output, PromptReport, Record
 from batonserve.router.text.detokenizer import CONTEXT_TOKENS, Detokenizer
+from batonserve.router.text.events import Event, ReasoningDelta, TextDelta, ToolCallDelta, append_event
 from batonserve.router.text.output_formats import THINK_END, THINK_START
 from batonserve.router.text.tokenizer import Tokenizer
-from batonserve.router.text.tool_parser import Markup, ToolCallDelta, ToolCallParser
+from batonserve.router.text.tool_parser import Markup, ToolCallParser
 from batonserve.settings import EarlyStop
 
 Finish = FinishReason | Literal["tool_calls"]
@@ -17,9 +18,7 @@ Finish = FinishReason | Literal["tool_calls"]
 
 @dataclass(slots=True)
 class Delta:
-    text: str = ""
-    reasoning: str = ""
-    calls: list[ToolCallDelta] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     logprobs: bytearray = field(default_factory=bytearray)
     """Packed, if the request has any use for them."""
@@ -30,10 +29,24 @@ class Delta:
     finish: Finish | None = None
     stop_reason: str | int | None = None
 
+    @property
+    def text(self) -> str:
+        return "".join([event.text for event in self.events if isinstance(event, TextDelta)])
+
+    @property
+    def reasoning(self) -> str:
+        return "".join([event.text for event in self.events if isinstance(event, ReasoningDelta)])
+
+    @property
+    def calls(self) -> list[ToolCallDelta]:
+        return [event for event in self.events if isinstance(event, ToolCallDelta)]
+
+    def add(self, *events: Event) -> None:
+        for event in events:
+            append_event(self.events, event)
+
     def absorb(self, later: "Delta") -> None:
-        self.text += later.text
-        self.reasoning += later.reasoning
-        self.add_calls(later.calls)
+        self.add(*later.events)
         self.tokens += later.tokens
         self.logprobs += later.logprobs
         self.offsets += later.offsets
@@ -44,13 +57,6 @@ class Delta:
     def stop(self, reason: str) -> None:
         self.finish = "stop"
         self.stop_reason = reason
-
-    def add_calls(self, calls: list[ToolCallDelta]) -> None:
-        for call in calls:
-            if self.calls and self.calls[-1].index == call.index:
-                self.calls[-1].arguments += call.arguments
-            else:
-                self.calls.append(ToolCallDelta(call.index, call.name, call.arguments))
 
 
 class Answer:
@@ -113,11 +119,11 @@ class Answer:
             text = text.lstrip("\n")
         self._section_is_new = bool(marker) or (self._section_is_new and not text)
         if reasoning:
-            delta.reasoning += text
+            delta.add(ReasoningDelta(text))
         elif self._reader:
             self._read_calls(self._reader, text, delta)
         else:
-            delta.text += self._cut(text, delta)
+            delta.add(TextDelta(self._cut(text, delta)))
 
     def _advance_section(self, token: int) -> str | None:
         """Gives the token's text if it opens or closes the reasoning."""
@@ -134,10 +140,9 @@ class Answer:
 
     def _read_calls(self, reader: ToolCallParser, text: str, delta: Delta) -> None:
         content, calls = reader.feed(text, last=bool(delta.finish))
-        delta.add_calls(calls)
         if reader.done:
             delta.finish = "tool_calls"
-        delta.text += self._cut(content, delta)
+        delta.add(TextDelta(self._cut(content, delta)), *calls)
         if reader.calls and delta.finish == "stop":
             delta.finish = "tool_calls"
 

@@ -19,11 +19,11 @@ from batonserve.router.text.images import MAX_SENT_BYTES, Images, cut_before
 from batonserve.router.text.output_formats import REASONING_FORMATS, THINK_END, tool_format
 from batonserve.router.text.prompt_encoder import PromptEncoder
 from batonserve.router.text.reasoning import initial_thinking
+from batonserve.router.text.sampling_defaults import sampling_defaults
 from batonserve.router.text.tokenizer import Tokenizer
 from batonserve.router.text.tool_parser import Markup
 from batonserve.sampling_params import GUIDES, SamplingParams
 
-_MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
 _SEED_BITS = 53
 """So many survive a JavaScript client's reading of the reply."""
 
@@ -50,13 +50,11 @@ class Preprocessor:
         """With a `seed`, those that it draws for prompts without one are the same from run to run."""
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         self.engine_config, config, settings = engine_config, engine_config.source.config, engine_config.settings
-        self.tokenizer = tokenizer = Tokenizer(
-            engine_config.source.folder, config.vocabulary, settings.load_format == "dummy"
-        )
+        self.tokenizer = tokenizer = Tokenizer.of(engine_config)
         self.images = Images(config.vision, tokenizer, settings)
         self.max_length = engine_config.dimensions.max_length
         self.early_stop = settings.early_stop
-        self.defaults = _read_defaults(config.generation if settings.generation_config == "auto" else {})
+        self.defaults = sampling_defaults(engine_config)
         """The model's own sampling options."""
         self.routed_experts_shape = engine_config.routes.shape if engine_config.routes else (0, 0)
         self._vocabulary = config.vocabulary
@@ -152,12 +150,3 @@ def _begun_answer(chat: Conversation) -> str | None:
     if not chat.template_variables().get("continue_final_message"):
         return ""
     return str(chat.messages[-1].for_template()["content"])
-
-
-def _read_defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    given = {name.replace("_new", ""): generation[name] for name in _MODEL_DEFAULTS if generation.get(name) is not None}
-    try:
-        SamplingParams(**given)
-    except RequestError as error:
-        raise BatonError(f"In generation_config.json, {error} --generation-config none ignores the file.") from None
-    return given

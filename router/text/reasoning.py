@@ -1,8 +1,8 @@
 """The state in which a prompt leaves a model's reasoning: not begun, open, or closed."""
 
-from batonserve.messages import Thinking
 from batonserve.router.text.output_formats import THINK_END, THINK_START, ReasoningFormat
 from batonserve.router.text.tokenizer import Tokenizer
+from batonserve.thinking import Thinking
 
 
 def initial_thinking(

@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError, RequestError
 from batonserve.models.config_json import read_json
 from batonserve.models.loading.tokenizer_files import BYTES, FILES, has_tokenizer, load_tokenizer, stand_in_core
@@ -52,6 +53,11 @@ class Tokenizer:
         """The tokens that a grammar must name by id, because it does not take them for text."""
         self.special_ids = frozenset(token for token, added_token in added if added_token.special)
         self.spell = functools.cache(self._spell)
+
+    @classmethod
+    def of(cls, engine_config: EngineConfig) -> "Tokenizer":
+        source = engine_config.source
+        return cls(source.folder, source.config.vocabulary, engine_config.settings.load_format == "dummy")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Releases the GIL, so that a long prompt on a thread holds up no stream."""

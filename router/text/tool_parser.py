@@ -5,18 +5,11 @@ import json
 import re
 from dataclasses import dataclass
 
+from batonserve.router.text.events import ToolCallDelta
 from batonserve.router.text.output_formats import ToolFormat
 
 _ARGUMENT_KEYS = ('"arguments"', '"parameters"')
 _CALL_KEYS = ('"name"', '"type"', *_ARGUMENT_KEYS)
-
-
-@dataclass(slots=True)
-class ToolCallDelta:
-    index: int
-    name: str | None
-    """In a call's first delta only."""
-    arguments: str
 
 
 @dataclass(frozen=True)

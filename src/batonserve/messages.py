@@ -12,26 +12,13 @@ from typing import Literal
 import msgspec
 
 from batonserve.errors import RequestError
+from batonserve.thinking import Thinking
 from batonserve.sampling_params import SamplingParams
 
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, Role] = ("prefill", "decode")
 WorkerState = Literal["ready", "loading", "draining", "drained"]
 FinishReason = Literal["stop", "length"]
-Section = Literal["undecided", "reasoning", "answer"]
-
-
-class Thinking(msgspec.Struct, frozen=True):
-    """The tokens that enclose a model's reasoning. An undecided answer reasons if it begins with `start`."""
-
-    start: int | None
-    end: int
-    first: Section
-
-    def after(self, section: Section, token: int) -> Section:
-        if section == "undecided":
-            return "reasoning" if token == self.start else "answer"
-        return "answer" if token == self.end else section
 
 
 class Image(msgspec.Struct, frozen=True):

@@ -11,10 +11,11 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator, model_validator
 
 from batonserve.errors import BatonError
+from batonserve.parser_names import ReasoningParserName, ToolCallParserName
 from batonserve.scaling import Deployment, Scaling, flatten
 
 _CHOICES = (
-    *("dtype", "device", "backend", "load_format", "checkpoint_layout", "kv_transport"),
+    *("dtype", "device", "backend", "load_format", "checkpoint_layout", "kv_transport", "runner"),
     *("generation_config", "tool_call_parser", "reasoning_parser", "kv_cache_dtype"),
 )
 Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[^/\s]+)$")]
@@ -77,6 +78,9 @@ class EngineSettings(BaseModel):
     load_format: Literal["auto", "dummy"] = Field("auto", description="'dummy' draws seeded random weights.")
     checkpoint_layout: Literal["auto", "torch", "paddle", "paddleformers"] = Field(
         "auto", description="How the checkpoint stores its matrices, where that cannot be told from the files."
+    )
+    runner: Literal["auto", "generate", "pooling"] = Field(
+        "auto", description="'pooling' serves embeddings or scores. 'auto' does if the checkpoint declares a pooling."
     )
     seed: int = Field(0, ge=0, description="The seed of dummy weights.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
@@ -166,12 +170,17 @@ class Settings(EngineSettings):
     generation_config: Literal["auto", "none"] = Field(
         "auto", description="'auto' takes sampling defaults from the model's generation_config.json."
     )
-    tool_call_parser: Literal["auto", "hermes", "qwen", "llama3-json", "ernie-x1", "ernie-45-vl-thinking"] = Field(
+    tool_call_parser: ToolCallParserName = Field(
         "auto", description="How the model writes tool calls. 'auto' tells from its chat template."
     )
-    reasoning_parser: Literal["qwen3", "deepseek-r1", "ernie-x1", "ernie-45-vl", "ernie-45-vl-thinking"] | None = Field(
-        None, description="Separate the model's reasoning from its answer."
+    reasoning_parser: ReasoningParserName | None = Field(
+        None, description="How the model marks its reasoning. Default: as its chat template shows."
     )
+    enable_responses_store: bool = Field(
+        False, description="Keep the conversations of /v1/responses in the registry, for previous_response_id."
+    )
+    responses_store_mib: float = Field(256, gt=0, le=2**16, description="Past this size, the oldest responses go.")
+    responses_store_seconds: float = Field(86400, ge=1, le=2**25, description="How long a stored response is kept.")
     enable_early_stop: bool = Field(False, description="End answers that have fallen into a loop.")
     early_stop_config: EarlyStop | None = Field(None, description="JSON with window_size (3000) and threshold (0.99).")
     max_images: int = Field(8, ge=0, le=256, description="Images in one request.")

@@ -12,32 +12,18 @@ from typing import Any
 import numpy as np
 
 from batonserve.engine.sampling.logprobs import unpack, unpack_prompt
-from batonserve.errors import RequestError
 from batonserve.messages import Output
 from batonserve.router.api.lazy_json import Lazy, lazy_base64, lazy_documents, lazy_list
 from batonserve.router.api.openai.requests import ChatRequest, CompletionRequest, GenerationRequest
 from batonserve.router.text.detokenizer import Echo
+from batonserve.router.text.events import ToolCallDelta
 from batonserve.router.text.logprobs import by_token_id
 from batonserve.router.text.postprocessor import Answer, Delta, best
 from batonserve.router.text.tokenizer import Tokenizer
-from batonserve.router.text.tool_parser import ToolCallDelta
 
 Json = dict[str, Any]
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    429: "rate_limit_error",
-    500: "server_error",
-    503: "server_error",
-}
 _EXPERT_BYTES_A_PART = 2**16
 _NO_ECHO = Echo("", ())
-
-
-def error_body(error: RequestError) -> Json:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
 class Reply(ABC):

@@ -99,7 +99,7 @@ class OpenAIRoutes:
 
     def _reply(self, kind: type[Reply], request: GenerationRequest, jobs: list[Job]) -> Reply:
         answers, tokenizer = self._generation.answers(jobs, request.model), self._preprocessor.tokenizer
-        model = request.model if request.model and jobs[0].record.adapter else self._model
+        model = self._generation.reply_model(request.model)
         return kind(request, answers, tokenizer, model, self._preprocessor.routed_experts_shape)
 
     def _respond(self, reply: Reply, http: Request) -> Response:

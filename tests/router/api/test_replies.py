@@ -11,7 +11,7 @@ from tiny import MARKERS, SMOL, config_for
 
 from batonserve import SamplingParams
 from batonserve.engine.sampling.logprobs import pack, prompt_pieces
-from batonserve.messages import Output, PromptReport, Thinking
+from batonserve.messages import Output, PromptReport
 from batonserve.models.loading.source import find_model
 from batonserve.router.api import lazy_json
 from batonserve.router.api.openai.replies import CompletionReply
@@ -21,6 +21,7 @@ from batonserve.router.text.detokenizer import Detokenizer, Echo
 from batonserve.router.text.postprocessor import Answer
 from batonserve.router.text.preprocessor import Preprocessor
 from batonserve.router.text.tokenizer import Tokenizer
+from batonserve.thinking import Thinking
 
 THINK, THOUGHT = MARKERS["<think>"], MARKERS["</think>"]
 

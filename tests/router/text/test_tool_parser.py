@@ -4,13 +4,15 @@ import pytest
 import transformers
 from tiny import SMOL
 
-from batonserve.messages import Output, Record, Thinking
+from batonserve.messages import Output, Record
 from batonserve.models.loading.source import find_model
+from batonserve.router.text.events import TextDelta
 from batonserve.router.text.output_formats import REASONING_FORMATS, TOOL_FORMATS, spell_out_tools, tool_format
 from batonserve.router.text.postprocessor import Answer, Delta
 from batonserve.router.text.tokenizer import Tokenizer
 from batonserve.router.text.tool_parser import Markup, ToolCallParser
 from batonserve.sampling_params import SamplingParams
+from batonserve.thinking import Thinking
 
 FIRST, SECOND = '{"city": "Brno, \\"}\\" </tool> 鱻", "days": [1, {"a": null}]}', "{}"
 CALLS = [("weather", FIRST), ("time", SECOND)]
@@ -76,14 +78,15 @@ def test_two_calls_at_any_pace(tokenizer, parser, reasoning, text, thought, cont
 @pytest.mark.parametrize(("parser", "text"), [("hermes", f"Hi <tool \n{HERMES} bye"), ("llama3-json", f" {LLAMA} bye")])
 def test_the_reader_is_indifferent_to_where_text_is_cut(parser, text):
     def joined(*pieces):
-        reader, delta = ToolCallParser(markup(parser)), Delta()
+        reader, said, called = ToolCallParser(markup(parser)), Delta(), Delta()
         for index, piece in enumerate(pieces):
             content, calls = reader.feed(piece, last=index == len(pieces) - 1)
-            delta.absorb(Delta(content, calls=calls))
-        return delta
+            said.add(TextDelta(content))
+            called.add(*calls)
+        return said.text, called.calls
 
     whole = joined(text)
-    assert [(call.name, call.arguments) for call in whole.calls] == CALLS
+    assert [(call.name, call.arguments) for call in whole[1]] == CALLS
     assert joined(*text) == whole and all(joined(text[:cut], text[cut:]) == whole for cut in range(len(text)))
 
 

@@ -1,0 +1,18 @@
+"""OpenAI's Responses API."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import FastAPI
+
+from batonserve.router.api.generation import Generation
+from batonserve.router.control.controller import Controller
+from batonserve.settings import Settings
+
+
+class ResponsesRoutes:
+    def __init__(self, generation: Generation, settings: Settings, controller: Controller) -> None:
+        self.posts: dict[str, tuple[Callable[..., Any], Any]] = {}
+
+    def add_to(self, app: FastAPI) -> None:
+        """All but its `posts`."""
