@@ -8,6 +8,19 @@ from batonserve.router.text.request_body import Json
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
+def normalize(schema: Json, lenient: bool = False) -> Json:
+    """The schema as llguidance is given it."""
+    return schema
+
+
 def json_rule(schema: Json, lenient: bool = False) -> str:
     """A lenient schema's unknown keywords are ignored instead of refused."""
-    return f"%json {json.dumps(schema | {'x-guidance': _SPACING | {'lenient': lenient}}, ensure_ascii=False)}"
+    options = _SPACING | {"lenient": lenient}
+    return f"%json {json.dumps(normalize(schema, lenient) | {'x-guidance': options}, ensure_ascii=False)}"
+
+
+def property_rule(root: Json, name: str, lenient: bool = False) -> str:
+    """The rule for the value of one of the properties that `normalize(root, lenient)` lists."""
+    root = normalize(root, lenient)
+    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+    return json_rule({"allOf": [root["properties"][name]]} | definitions, lenient)
