@@ -13,6 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
+from batonserve import __version__
 from batonserve.bench import cli as bench
 from batonserve.bench.simulator import cli as bench_plan
 from batonserve.cluster.cli import admin_commands
@@ -24,6 +25,21 @@ from batonserve.errors import BatonError
 from batonserve.settings import Settings, from_environment, make_settings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _baton(
+    version: Annotated[
+        bool, typer.Option("--version", "-v", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Serve language models so that an answer never depends on what the cluster is doing."""
 
 
 @app.command()

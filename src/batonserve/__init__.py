@@ -8,7 +8,8 @@ from batonserve.sampling_params import SamplingParams
 if TYPE_CHECKING:
     from batonserve.llm import LLM
 
-__all__ = ["LLM", "BatonError", "RequestError", "SamplingParams"]
+__version__ = "0.1.0"
+__all__ = ["LLM", "BatonError", "RequestError", "SamplingParams", "__version__"]
 
 
 def __getattr__(name: str) -> object:

@@ -1,4 +1,6 @@
 import re
+import tomllib
+from pathlib import Path
 
 from typer.testing import CliRunner
 
@@ -10,3 +12,9 @@ def test_the_help_lists_serve_first():
     commands = re.findall(r"^  (\S+)", listing, re.MULTILINE)
     assert commands[0] == "serve"
     assert {"status", "plan", "bench"} < set(commands)
+
+
+def test_the_version_is_the_packages():
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    result = CliRunner().invoke(app, ["--version"])
+    assert (result.exit_code, result.output) == (0, f"{project['version']}\n")
