@@ -13,6 +13,7 @@ from batonserve.models.layers.layer import Layer
 from batonserve.models.layers.moe import MixtureOfExperts
 from batonserve.models.layers.norm import RMSNorm
 from batonserve.models.loading.quantized.formats import Stored
+from batonserve.models.pooling import Pooling
 from batonserve.models.row_metadata import RowInput
 from batonserve.models.traits import Experts, Heads
 from batonserve.models.vision.interface import Vision
@@ -68,6 +69,8 @@ class ModelConfig(BaseConfig):
     logits_scale: float = 1.0
     logits_cap: float = 0.0
     """The limit of soft-capping, or 0 for none."""
+    pooling: Pooling | None = None
+    """With it, the model gives embeddings or scores, and generates nothing."""
 
     @classmethod
     def of(cls, base: BaseConfig, stack: Sequence[Layer], final_norm: RMSNorm, **others: Any) -> "ModelConfig":

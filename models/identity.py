@@ -18,6 +18,8 @@ _SAMPLED_POSITIONS = 64
 def config_identity(config: ModelConfig) -> dict[str, str]:
     """Each field that bears on the logits, as text. The layers' fields are gathered by name, and hashed."""
     values = _compared_fields(config)
+    if not config.pooling:  # a generating model's fingerprint has no word of it
+        del values["pooling"]
     of_layers = defaultdict(list)
     for index, layer in enumerate([*values.pop("stack"), values.pop("final_norm")]):
         for path, value in _leaves(layer, (str(index), "stack")):

@@ -1,5 +1,6 @@
 """The families, by the name that config.json has in `architectures`. A new one is a file and a line here."""
 
+import re
 from importlib.metadata import entry_points
 
 from batonserve.errors import BatonError
@@ -22,6 +23,8 @@ from batonserve.models.families import (
 )
 
 ENTRY_POINTS = "batonserve.architectures"
+_OTHER_HEAD = re.compile(r"(Text)?(Model|ForSequenceClassification)$")
+"""Such a class has the layers of its family's `ForCausalLM`."""
 
 FAMILIES: dict[str, Architecture | Family] = {
     "LlamaForCausalLM": llama.LLAMA,
@@ -50,11 +53,19 @@ FAMILIES: dict[str, Architecture | Family] = {
 }
 
 
+def is_headless(name: str) -> bool:
+    """Like `Qwen3Model`. Another package may have registered a whole model under such a name."""
+    return name.endswith("Model") and name not in entry_points(group=ENTRY_POINTS).names
+
+
 def find_family(name: str) -> Architecture | Family:
     """Another package's is imported only for a model that names it."""
-    if name in FAMILIES:
-        return FAMILIES[name]
+    generating = _OTHER_HEAD.sub("ForCausalLM", name or "")
+    if generating in FAMILIES:
+        return FAMILIES[generating]
     others = entry_points(group=ENTRY_POINTS)
+    if name not in others.names and generating in others.names:
+        name = generating
     if name not in others.names:
         known = ", ".join([*FAMILIES, *sorted(others.names)])
         raise BatonError(f"The architecture {name!r} is not supported. Known ones: {known}.")

@@ -31,6 +31,8 @@ _NAMES = {
     "mlp.moe_statics.": "mlp.gate.",
 }
 _OF_THE_DECODER = re.compile(r"model\.(layers|mtp_\w+)\.|lm_head\.")
+_OF_A_BARE_MODEL = ("embed_tokens.", "layers.", "norm.")
+"""A model that was saved without a head, as embedding models are, has no `model.` before these."""
 _ROWS_COMPARED = 256
 
 
@@ -78,7 +80,7 @@ def standardise(arrays: Arrays, config: ModelConfig, layout: str) -> Arrays:
 def standard_name(name: str, config: ModelConfig) -> str:
     for theirs, ours in (config.tensor_names | _NAMES).items():
         name = name.replace(theirs, ours)
-    return name
+    return f"model.{name}" if name.startswith(_OF_A_BARE_MODEL) else name
 
 
 def _head_is_a_copy(arrays: Arrays) -> bool:
