@@ -7,7 +7,9 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.routing import Match
 
+from batonserve import __version__
 from batonserve.errors import RequestError
 from batonserve.messages import ROLES
 from batonserve.router.api import openapi
@@ -25,6 +27,8 @@ from batonserve.router.control.controller import Controller
 from batonserve.router.text.preprocessor import Preprocessor
 from batonserve.settings import Settings
 
+_METHODS = ("GET", "POST", "DELETE")
+
 
 class Dialect(Protocol):
     posts: dict[str, tuple[Callable[..., Any], Any]]
@@ -38,9 +42,9 @@ def build_app(settings: Settings, preprocessor: Preprocessor, controller: Contro
     generation = Generation(settings, preprocessor, controller)
     app = FastAPI(openapi_url=None)
     dialects: list[Dialect] = [
+        AnthropicRoutes(generation),  # before OpenAI's, whose /v1/models it takes over for its own clients
         OpenAIRoutes(generation),
         ResponsesRoutes(generation, settings, controller),
-        AnthropicRoutes(generation),
         PoolingRoutes(generation, controller),
         KoboldRoutes(generation, controller.aborts),
     ]
@@ -51,20 +55,47 @@ def build_app(settings: Settings, preprocessor: Preprocessor, controller: Contro
         dialect.add_to(app)
     AdapterRoutes(generation.adapters).add_to(app)
     AdminRoutes(controller, generation.model, sum(map(settings.replicas.__getitem__, ROLES))).add_to(app)
+    app.get("/version")(version)
     page = openapi.describe(app, {path: body for path, (_, body) in posts.items()})
     app.get("/openapi.json")(lambda: json_response(page))
     for kind in (RequestError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refuse)
     app.add_middleware(AuthMiddleware, settings)
     if origins := settings.allowed_origins:
-        app.add_middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=["retry-after"])
+        app.add_middleware(CORSMiddleware, origins, _METHODS, ["*"], expose_headers=["retry-after", "request-id"])
     return app
+
+
+async def version() -> Response:
+    return json_response({"version": __version__})
 
 
 async def _refuse(http: Request, error: Exception) -> Response:
     path = http.scope["path"]
-    if isinstance(error, HTTPException):
-        refusal = error_response(RequestError(f"{error.detail}.", status=error.status_code), path)
-        refusal.headers.update(error.headers or {})
+    if isinstance(error, RequestError):
+        return error_response(error, path)
+    if not isinstance(error, HTTPException):
+        return error_response(RequestError("The body was cut short."), path)
+    if error.status_code in (404, 405):
+        return _refuse_route(http)
+    return error_response(RequestError(f"{error.detail}.", status=error.status_code), path)
+
+
+def _refuse_route(http: Request) -> Response:
+    path = http.scope["path"]
+    message = f"There is no route {http.method:.20} {path:.200}."
+    allowed = ", ".join(method for method in _METHODS if _has_route(http, method))
+    if allowed:
+        refusal = error_response(RequestError(f"{message} That path takes {allowed}.", status=405), path)
+        refusal.headers["allow"] = allowed
         return refusal
-    return error_response(error if isinstance(error, RequestError) else RequestError("The body was cut short."), path)
+    if path.startswith("/v1/v1/"):
+        cure = "This client adds /v1 itself, so leave it out of the base URL."
+    else:
+        cure = "GET /openapi.json lists the routes."
+    return error_response(RequestError(f"{message} {cure}", status=404), path)
+
+
+def _has_route(http: Request, method: str) -> bool:
+    scope = {**http.scope, "method": method}
+    return any(route.matches(scope)[0] == Match.FULL for route in http.app.routes)

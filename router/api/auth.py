@@ -17,7 +17,7 @@ from batonserve.settings import Settings
 ABORT_PATH = "/api/extra/abort"
 MAX_ABORTS = 64
 """Under way at once. They are counted apart from other requests, so that they get through a full ingress."""
-_OPEN_PATHS = ("/health", "/ping", "/openapi.json", *PAGE)
+_OPEN_PATHS = ("/health", "/ping", "/version", "/openapi.json", *PAGE)
 _ADMIN_PATHS = ("/v1/cluster/", *adapter_routes.PATHS)
 
 
@@ -54,15 +54,23 @@ class AuthMiddleware:
         if path.startswith(_ADMIN_PATHS) and scope["method"] != "GET":
             message = "Changing the cluster needs the admin key, as 'Authorization: Bearer KEY'."
             return RequestError(message, status=401, code="invalid_admin_key")
-        if settings.api_key and not _bears(scope, settings.api_key):
-            return RequestError("Send the API key as 'Authorization: Bearer KEY'.", status=401, code="invalid_api_key")
+        if settings.api_key and not _has_api_key(scope, settings.api_key):
+            message = "Send the API key as 'Authorization: Bearer KEY', or as 'x-api-key: KEY'."
+            return RequestError(message, status=401, code="invalid_api_key")
         if kind and self._held[kind] >= self._most[kind]:
             return RequestError(f"This ingress already holds {self._held[kind]} {kind}.", status=429)
         return None
 
 
+def _has_api_key(scope: Scope, key: SecretStr) -> bool:
+    """Anthropic's clients may send both headers, one of them with a key for somewhere else."""
+    return _bears(scope, key) or _is_key(dict(scope["headers"]).get(b"x-api-key", b""), key)
+
+
 def _bears(scope: Scope, key: SecretStr | None) -> bool:
     scheme, _, sent = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-    return bool(
-        key and scheme.lower() == b"bearer" and hmac.compare_digest(sent.strip(), key.get_secret_value().encode())
-    )
+    return bool(key and scheme.lower() == b"bearer" and _is_key(sent, key))
+
+
+def _is_key(sent: bytes, key: SecretStr) -> bool:
+    return hmac.compare_digest(sent.strip(), key.get_secret_value().encode())

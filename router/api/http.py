@@ -26,8 +26,8 @@ Body = TypeVar("Body")
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 # JSON may hold these as they are, but clients that read a stream with `splitlines` would cut an event there.
 _LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
-_JSON_HEADERS = [(b"content-type", b"application/json")]
-_EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_JSON_HEADERS = {"content-type": "application/json"}
+_EVENT_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 
 
 async def read_body(request: Request, most: int = MAX_BODY_BYTES) -> bytes:
@@ -53,12 +53,17 @@ async def read_admin_body(http: Request, kind: type[Body]) -> Body:
         raise RequestError(f"The body is not what this route takes: {error!s:.200}.") from None
 
 
-def json_response(body: Json, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(body), status, _HEADERS.get(status), "application/json")
+def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(body), status, _HEADERS.get(status, {}) | (headers or {}), "application/json")
 
 
 def error_response(error: RequestError, path: str = "") -> Response:
-    return json_response(wire_format(path).error(error), error.status)
+    form = wire_format(path)
+    body = form.error(error)
+    headers = form.headers()
+    if form.names_requests:
+        body["request_id"] = headers["request-id"]
+    return json_response(body, error.status, headers)
 
 
 def error_event(error: RequestError, path: str) -> bytes:
@@ -70,16 +75,17 @@ def error_event(error: RequestError, path: str) -> bytes:
 class LazyResponse(Response):
     """JSON that may have lazy values. A small body is sent whole, with its length."""
 
-    def __init__(self, document: Json) -> None:
+    def __init__(self, document: Json, headers: dict[str, str] | None = None) -> None:
         super().__init__()
         self._document = document
+        self._own_headers = headers or {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         blocks = _blocks(encode_parts(self._document))
         first = next(blocks)
         if len(first) < _BLOCK_BYTES:
-            return await Response(first, media_type="application/json")(scope, receive, send)
-        await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+            return await Response(first, 200, self._own_headers, "application/json")(scope, receive, send)
+        await _start(_JSON_HEADERS | self._own_headers, send)
         await _send_blocks(itertools.chain([first], blocks), send)
         await send({"type": "http.response.body", "body": b""})
 
@@ -114,9 +120,9 @@ class Generated(Response):
             async with contextlib.aclosing(self._bodies()) as bodies:
                 async for body in bodies:
                     if not self._streamed:
-                        return await LazyResponse(body)(scope, receive, send)
+                        return await LazyResponse(body, form.headers())(scope, receive, send)
                     if not started:
-                        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+                        await _start(_EVENT_HEADERS | form.headers(), send)
                         started = True
                     await _send_blocks(_event(form, body), send)
         except RequestError as error:
@@ -149,6 +155,11 @@ def _blocks(parts: Iterable[bytes]) -> Iterator[bytes]:
             size = 0
     if size:
         yield b"".join(gathered)
+
+
+async def _start(headers: dict[str, str], send: Send) -> None:
+    raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": raw})
 
 
 async def _send_blocks(blocks: Iterable[bytes], send: Send) -> None:

@@ -1,6 +1,5 @@
 """The OpenAPI page, made from the classes that check requests."""
 
-from importlib import metadata
 from typing import Any
 
 import msgspec
@@ -8,41 +7,68 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
+from batonserve import __version__
+from batonserve.router.api.anthropic.requests import EXTRAS, MessagesRequest
 from batonserve.router.api.kobold.requests import DEFAULT_LENGTH, SPELLINGS, AbortRequest, KoboldRequest
-from batonserve.router.api.openai.requests import GenerationRequest, Request
-from batonserve.router.api.wire_formats import KOBOLD_PATHS
-from batonserve.router.text.request_body import Json
+from batonserve.router.api.openai.requests import GenerationRequest
+from batonserve.router.api.wire_formats import ANTHROPIC, KOBOLD, wire_format
+from batonserve.router.text.request_body import Body, Json
 from batonserve.sampling_params import RANGES, SamplingParams
 
 _REFERENCE = "#/components/schemas/{model}"
-_ERROR = {
-    "type": "object",
-    "required": ["message", "type", "param", "code"],
-    "properties": {name: {"type": ["string", "null"]} for name in ("message", "type", "param", "code")},
+_KEYS = {
+    "key": {"type": "http", "scheme": "bearer"},
+    "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
 }
 
 
-def describe(app: FastAPI, bodies: dict[str, type[Request]]) -> Json:
+def describe(app: FastAPI, bodies: dict[str, type[Body]]) -> Json:
     """`bodies` has the class of each path's POST."""
-    page = get_openapi(title="Baton", version=_version(), routes=app.routes)
-    schemas = models_json_schema([(body, "validation") for body in bodies.values()], ref_template=_REFERENCE)[1][
-        "$defs"
-    ]
+    page = get_openapi(title="Baton", version=__version__, routes=app.routes)
+    references, definitions = models_json_schema(
+        [(body, "validation") for body in bodies.values()], ref_template=_REFERENCE
+    )
+    schemas = definitions["$defs"]
     for path, body in bodies.items():
-        if issubclass(body, GenerationRequest | KoboldRequest):
-            fields = _sampling_fields() if issubclass(body, GenerationRequest) else _kobold_fields()
-            schemas[body.__name__]["properties"] = fields | schemas[body.__name__]["properties"]
-        schema = {"$ref": _REFERENCE.format(model=body.__name__)}
-        page["paths"][path]["post"]["requestBody"] = {"required": body is not AbortRequest, "content": _json(schema)}
-    refusal = {"type": "object", "required": ["error"], "properties": {"error": _ERROR}}
-    for path, operation in ((path, each) for path, methods in page["paths"].items() for each in methods.values()):
-        like = "As KoboldCpp's" if path.startswith(KOBOLD_PATHS) else "As OpenAI's"
-        operation["responses"] = {
-            "200": {"description": like, "content": _json({"type": "object"}) | {"text/event-stream": {}}},
-            "default": {"description": "A refusal", "content": _json(refusal)},
-        }
-    page["components"] = {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
-    return page | {"security": [{}, {"key": []}]}
+        reference = references[body, "validation"]  # Two dialects may have classes of one name.
+        schema = schemas[reference["$ref"].rpartition("/")[2]]
+        schema["properties"] = _unlisted_fields(body) | schema["properties"]
+        page["paths"][path]["post"]["requestBody"] = {"required": body is not AbortRequest, "content": _json(reference)}
+    for path, operations in page["paths"].items():
+        for operation in operations.values():
+            operation["responses"] = _responses(path)
+    page["components"] = {"schemas": schemas, "securitySchemes": _KEYS}
+    return page | {"security": [{}, *({name: []} for name in _KEYS)]}
+
+
+def _responses(path: str) -> Json:
+    form = wire_format(path)
+    text = {"type": "string"}
+    if form is ANTHROPIC:
+        like = "Anthropic"
+        refusal = _object(type={"const": "error"}, error=_object(type=text, message=text), request_id=text)
+    else:
+        like = "KoboldCpp" if form is KOBOLD else "OpenAI"
+        maybe = {"type": ["string", "null"]}
+        detail = {"detail": _object(msg=text, type=text)} if form is KOBOLD else {}
+        refusal = _object(error=_object(message=text, type=text, param=maybe, code=maybe), **detail)
+    return {
+        "200": {"description": f"As {like}'s", "content": _json({"type": "object"}) | {"text/event-stream": {}}},
+        "default": {"description": "A refusal", "content": _json(refusal)},
+    }
+
+
+def _object(**properties: Json) -> Json:
+    return {"type": "object", "required": list(properties), "properties": properties}
+
+
+def _unlisted_fields(body: type[Body]) -> Json:
+    """Those that `SamplingParams` checks, and not the body's own class."""
+    if issubclass(body, GenerationRequest):
+        return _sampling_fields()
+    if issubclass(body, MessagesRequest):
+        return {name: field for name, field in _sampling_fields().items() if name in EXTRAS}
+    return _kobold_fields() if issubclass(body, KoboldRequest) else {}
 
 
 def _sampling_fields() -> Json:
@@ -62,10 +88,3 @@ def _kobold_fields() -> Json:
 
 def _json(schema: Any) -> Json:
     return {"application/json": {"schema": schema}}
-
-
-def _version() -> str:
-    try:
-        return metadata.version("baton-serve")
-    except metadata.PackageNotFoundError:  # run from a checkout that was not installed
-        return "unknown"

@@ -1,5 +1,6 @@
 """How each dialect spells an error and frames a stream. A path tells its dialect, even if no route has it."""
 
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ from batonserve.errors import RequestError
 from batonserve.router.text.request_body import Json
 
 KOBOLD_PATHS = "/api/"
+ANTHROPIC_PATHS = "/v1/messages"
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -14,6 +16,12 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     500: "server_error",
     503: "server_error",
+}
+_ANTHROPIC_ERROR_TYPES = _ERROR_TYPES | {
+    408: "timeout_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
 }
 
 
@@ -26,6 +34,12 @@ class WireFormat:
     event_name: Callable[[Json], str | None]
     ending: bytes = b""
     """What follows the last event of a stream that did not fail."""
+    names_requests: bool = False
+    """Whether each response has a `request-id`."""
+
+    def headers(self) -> dict[str, str]:
+        """For one response."""
+        return {"request-id": f"req_{secrets.token_hex(12)}"} if self.names_requests else {}
 
 
 def openai_error(error: RequestError) -> Json:
@@ -45,6 +59,17 @@ def _responses_error_event(error: RequestError) -> Json:
     return body["error"] | {"type": "error"} | body
 
 
+def _anthropic_error(error: RequestError) -> Json:
+    """It has neither `param` nor `code`, so the message says what they would."""
+    message = str(error)
+    if error.code == "context_length_exceeded":
+        message = f"prompt is too long: {message}"  # Agents look for these words, and then compact their history.
+    elif error.param and error.param not in message:
+        message = f"{error.param}: {message}"
+    kind = _ANTHROPIC_ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
 def _typed(event: Json) -> str:
     return str(event["type"])
 
@@ -52,7 +77,8 @@ def _typed(event: Json) -> str:
 OPENAI = WireFormat(openai_error, openai_error, lambda _: None, b"data: [DONE]\n\n")
 KOBOLD = WireFormat(_kobold_error, _kobold_error, lambda event: "error" if "error" in event else "message")
 RESPONSES = WireFormat(openai_error, _responses_error_event, _typed)
-_BY_PATH = {KOBOLD_PATHS: KOBOLD, "/v1/responses": RESPONSES}
+ANTHROPIC = WireFormat(_anthropic_error, _anthropic_error, _typed, names_requests=True)
+_BY_PATH = {KOBOLD_PATHS: KOBOLD, "/v1/responses": RESPONSES, ANTHROPIC_PATHS: ANTHROPIC}
 
 
 def wire_format(path: str) -> WireFormat:
