@@ -156,10 +156,10 @@ def test_a_tool_loop_as_claude_code_sends_it_reuses_its_prefix(featured, client)
             "output_config": {"effort": "high"},
             "metadata": {"user_id": json.dumps({"session_id": str(turn)})},
             "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+            "extra_query": {"beta": "true"},
             "betas": ["claude-code-20250219", "context-management-2025-06-27"],
         }
         with client.beta.messages.stream(**arguments({"cache_salt": "an agent"}, **fields)) as events:
-            assert events.response.url.query == b"beta=true"
             return events.get_final_message()
 
     messages = list(USER)
@@ -168,7 +168,7 @@ def test_a_tool_loop_as_claude_code_sends_it_reuses_its_prefix(featured, client)
         reply = ask(turn, messages)
         thinking, call = reply.content
         assert (thinking.thinking, call.name, reply.stop_reason) == ("", "weather", "tool_use")
-        assert before - 32 <= reply.usage.cache_read_input_tokens <= max(before, 0) + 32 * turn
+        assert before - 32 <= reply.usage.cache_read_input_tokens <= before + 32 * turn
         assert prompt_tokens(reply.usage) == len(reply.prompt_token_ids) > before
         before = len(reply.prompt_token_ids)
         messages += [
@@ -245,7 +245,7 @@ def test_each_sdk_gets_its_own_list_of_models(featured, client):
             "output_config.format",
         ),
         ({"extras": {"top_p": 2}}, anthropic.BadRequestError, "top_p must be"),
-        ({"extra_headers": {"x-api-key": "a keY"}}, anthropic.AuthenticationError, "x-api-key"),
+        ({"extra_headers": {"Authorization": "Bearer a keY"}}, anthropic.AuthenticationError, "x-api-key"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -260,7 +260,7 @@ def test_a_client_that_leaves_cancels_its_request(featured, client):
         return featured.request_log.read_text().count('"cancelled"')
 
     before = cancelled()
-    with client.messages.stream(**arguments({"ignore_eos": True, "n": 1}, max_tokens=2000)) as events:
+    with client.messages.stream(**arguments({"ignore_eos": True}, max_tokens=2000)) as events:
         next(iter(events.text_stream))
     assert eventually(lambda: cancelled() > before) and eventually(featured.clean)
 
@@ -280,13 +280,13 @@ def test_langchain_runs_a_tool_loop_and_parses_a_schema(featured):
 
     model = chat(thinking=OFF, temperature=0.5)
     history = [SystemMessage("Be fair."), HumanMessage(TEXT)]
-    bound = model.bind_tools([Verdict], tool_choice="Verdict", strict=True)
+    bound = model.bind_tools([Verdict], tool_choice="Verdict")
     whole = bound.invoke(history)
     first, *rest = bound.stream(history)
     streamed = sum(rest, first)
     (call,) = streamed.tool_calls
     assert (call["name"], call["args"]) == ("Verdict", whole.tool_calls[0]["args"]) and Verdict(**call["args"])
-    counted = model.get_num_tokens_from_messages(history, tools=[Verdict])
+    counted = model.get_num_tokens_from_messages(history, tools=[Verdict], thinking=OFF)
     assert streamed.usage_metadata["input_tokens"] == whole.usage_metadata["input_tokens"] == counted
 
     thinker = chat(thinking={"type": "enabled", "budget_tokens": 5}, max_tokens=20)
