@@ -8,14 +8,15 @@ from batonserve.cluster.serve.replica_spec import RegistryAddress, ReplicaSpec
 from batonserve.cluster.serve.topic import deployed_topic
 from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError
+from batonserve.given_settings import spelled
 from batonserve.router.control.role_assignment import Capacity
-from batonserve.settings import from_environment, make_settings, spelled
+from batonserve.settings import check_settings, from_environment
 
 
 def application(args: dict[str, Any]) -> Any:
     """`args` are settings. Serve shows them, so the keys and Redis's URL are better given in the environment."""
-    given = {spelled(name): value for name, value in args.items() if value is not None}
-    settings = make_settings(**{"host": "0.0.0.0"} | from_environment() | given)  # where Serve listens
+    given = {spelled(name): value for name, value in args.items() if value is not None or "." in name}
+    settings = check_settings({"host": "0.0.0.0"} | from_environment() | given)  # where Serve listens
     if settings.device == "auto":
         raise BatonError("Set device to cuda or cpu. The head cannot tell what the workers' nodes have.")
     if not (settings.redis and settings.cluster_secret):

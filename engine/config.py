@@ -1,5 +1,7 @@
 """Turns settings that say "auto" into a definite `EngineConfig`, which every worker of a cluster is given."""
 
+import bisect
+import logging
 import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -7,15 +9,17 @@ from pathlib import Path
 import psutil
 
 from batonserve.engine.cache.layout import CacheLayout
+from batonserve.engine.model_files import find_served_model
 from batonserve.errors import BatonError
 from batonserve.kernels.backend import count_gpus
 from batonserve.kernels.interface import Dimensions
-from batonserve.kernels.tensor import DType
-from batonserve.messages import Adapter, Grain, Reload, Role
+from batonserve.kernels.tensor import DType, nbytes
+from batonserve.messages import ROLES, Adapter, Grain, Reload, Role
 from batonserve.models.cache_spec import FULL
 from batonserve.models.config import ModelConfig
+from batonserve.models.loading.overrides import Overrides
 from batonserve.models.loading.peft import identify
-from batonserve.models.loading.quantized.formats import FORMATS, Format
+from batonserve.models.loading.quantized.formats import FORMATS, STORED_AS, Format
 from batonserve.models.loading.source import ModelSource, find_model
 from batonserve.models.loading.tokenizer_files import differing_token
 from batonserve.models.routes import RouteLayout
@@ -26,6 +30,7 @@ from batonserve.settings import ANY_MODEL, Settings, make_settings
 _KV_CODES: dict[str, DType] = {"fp8": "float8", "int8": "int8"}
 _DRAFT_TOKENS = 2**15
 """What a draft model's cache holds, unless one context is more."""
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -105,8 +110,9 @@ class EngineConfig:
 
     @property
     def context_blocks(self) -> int:
-        """The most that the longest sequence holds. Its last token needs no KV."""
-        return self.cache_layout.most_blocks(self.dimensions.max_length - 1)
+        """The most that the longest sequence holds. Its last token needs no KV, unless the model pools."""
+        length = self.dimensions.max_length
+        return self.cache_layout.most_blocks(length if self.source.config.pooling else length - 1)
 
     @property
     def blocks_override(self) -> int | None:
@@ -142,20 +148,20 @@ class EngineConfig:
 
 def make_engine_config(settings: Settings, gpus: int | None = None, weights: bool = True) -> EngineConfig:
     """A process that runs no engine is told the workers' `gpus`, and need not download the `weights`."""
-    source = find_model(settings.model, settings.load_format == "dummy", weights, settings.revision)
+    source = find_served_model(settings)
     config = source.config
     if gpus is None:
         gpus = 0 if settings.device == "cpu" else count_gpus(settings.backend)
     if settings.device == "cuda" and not gpus:
         raise BatonError(f"--device cuda was asked for, and {settings.backend} finds no GPU.")
-    if (settings.max_model_len or 0) > config.max_length:
-        raise BatonError(
-            f"--max-model-len is {settings.max_model_len}, and the model's context is {config.max_length}."
-        )
-    half: DType = "float16" if config.stored_dtype == "float16" else "bfloat16"
+    asked_length = None if settings.max_model_len == "auto" else settings.max_model_len
+    if (asked_length or 0) > config.max_length:
+        raise BatonError(f"--max-model-len is {asked_length}, and the model's context is {config.max_length}.")
+    dtype = _choose_dtype(settings, config, gpus)
+    settings = settings.model_copy(update={"dtype": dtype}) if settings.dtype == "half" else settings
     max_rows = settings.max_num_batched_tokens or (2048 if gpus else 256)
     dimensions = Dimensions(
-        dtype=(half if gpus else "float32") if settings.dtype == "auto" else settings.dtype,
+        dtype=dtype,
         heads=config.heads,
         kv_heads=config.kv_heads,
         head_size=config.head_size,
@@ -163,7 +169,7 @@ def make_engine_config(settings: Settings, gpus: int | None = None, weights: boo
         block_size=settings.block_size or (64 if gpus else 16),
         max_rows=max_rows,
         max_seqs=min(settings.max_num_seqs, max_rows),
-        max_length=settings.max_model_len or config.max_length,
+        max_length=asked_length or config.max_length,
         kv_codes=_KV_CODES.get(settings.kv_cache_dtype),
     )
     engine_config = EngineConfig(settings, source, gpus, dimensions, adapters=_find_adapters(settings, config))
@@ -173,20 +179,72 @@ def make_engine_config(settings: Settings, gpus: int | None = None, weights: boo
         _check_parallelism(engine_config, ranks)
     if settings.enable_return_routed_experts and RowInput.MODALITY in config.row_inputs:
         raise BatonError("--enable-return-routed-experts does not take a model with separate experts for images.")
-    engine_config = replace(
-        engine_config, dimensions=replace(dimensions, cache_groups=len(engine_config.cache_layout.groups))
-    )
+    engine_config = _with_length(engine_config, dimensions.max_length)
+    if settings.max_model_len == "auto":
+        engine_config = _fit_length(engine_config)
     if engine_config.blocks_override:
         engine_config.check_pool(engine_config.blocks_override, "--num-gpu-blocks-override")
     _check_quantization(engine_config)
     _check_speculation(engine_config)
-    draft = settings.speculative_config and settings.speculative_config.model
-    return replace(engine_config, draft=_draft_config(engine_config, draft, weights)) if draft else engine_config
+    if draft := settings.speculative_config and settings.speculative_config.model:
+        engine_config = replace(engine_config, draft=_draft_config(engine_config, draft, weights))
+    if weights and settings.load_format != "dummy":
+        source.download_weights()  # last, so that no mistake in the settings costs a large download
+    return engine_config
+
+
+def _choose_dtype(settings: Settings, config: ModelConfig, gpus: int) -> DType:
+    dtype: DType
+    if settings.dtype == "auto":
+        half: DType = "float16" if config.stored_dtype == "float16" else "bfloat16"
+        dtype = half if gpus else "float32"
+    elif settings.dtype == "half":
+        dtype = "float16" if gpus else "bfloat16"
+        if not gpus:
+            _log.warning("--dtype half is bfloat16 here, since the CPU kernels have no float16.")
+    else:
+        dtype = settings.dtype
+    if settings.kv_cache_dtype not in ("auto", dtype, *_KV_CODES):
+        raise BatonError(
+            f"--kv-cache-dtype is {settings.kv_cache_dtype}, and the model runs in {dtype}. Set --dtype too."
+        )
+    return dtype
+
+
+def _with_length(engine_config: EngineConfig, length: int) -> EngineConfig:
+    """The length decides which windows matter, and so the cache groups."""
+    sized = replace(engine_config, dimensions=replace(engine_config.dimensions, max_length=length))
+    return replace(sized, dimensions=replace(sized.dimensions, cache_groups=len(sized.cache_layout.groups)))
+
+
+def _fit_length(engine_config: EngineConfig) -> EngineConfig:
+    """The longest context that fits a KV cache whose size the settings give.
+
+    A card's free memory has no say. It differs between workers, and an answer must not depend on which one gives it.
+    """
+    settings = engine_config.settings
+    longest = engine_config.dimensions.max_length
+
+    def overflows(length: int) -> bool:
+        sized = _with_length(engine_config, length)
+        if sized.blocks_override:
+            return sized.context_blocks > sized.blocks_override
+        if sized.gpus or settings.cpu_cache_gib is None:
+            return False
+        shapes = (sized.for_rank(role, 0).block_shape for role in ROLES)
+        block_bytes = sized.cache_layout.depth * max(nbytes(shape, sized.dimensions.kv_dtype) for shape in shapes)
+        return sized.context_blocks * block_bytes > settings.cpu_cache_gib * 2**30
+
+    if not overflows(longest):
+        return engine_config
+    length = max(bisect.bisect_left(range(1, longest), True, key=overflows), 2)
+    _log.warning("--max-model-len auto is %d tokens, which the KV cache holds. The model has %d.", length, longest)
+    return replace(_with_length(engine_config, length), settings=settings.model_copy(update={"max_model_len": length}))
 
 
 def _find_adapters(settings: Settings, config: ModelConfig) -> dict[str, Adapter]:
     named = settings.lora_modules or {}
-    if taken := named.keys() & {*ANY_MODEL, settings.served_model_name or settings.model}:
+    if taken := named.keys() & {*ANY_MODEL, *settings.model_names}:
         raise BatonError(f"In --lora-modules, {min(taken)} is a name of the base model.")
     return {name: identify(source, config, settings.max_lora_rank) for name, source in named.items()}
 
@@ -196,9 +254,14 @@ def _check_quantization(engine_config: EngineConfig) -> None:
     asked, stored, dummy = settings.quantization, config.quantized, settings.load_format == "dummy"
     if stored and dummy:
         raise BatonError("Dummy weights cannot stand in for a quantised checkpoint. Use a shape and --quantization.")
-    if stored and asked and (asked, stored.format) not in ((asked, asked), ("block_wise_fp8", "fp8")):
+    if stored and asked and stored.format not in STORED_AS.get(asked, (asked,)):
         raise BatonError(f"The checkpoint is already quantised, as {stored.format}. Leave --quantization out.")
     if asked and not stored:
+        if asked not in FORMATS:
+            raise BatonError(
+                f"--quantization {asked} is for a checkpoint in that format, and this one is not quantised. "
+                "Leave it out, or have the weights rounded while they load, with wint8, wint4 or fp8."
+            )
         check_experts(asked, config)
     if engine_config.format and engine_config.format.calibrated and not dummy:
         raise BatonError(f"{asked} needs calibration. Make a checkpoint with `baton quantize`, and serve that.")
@@ -213,6 +276,8 @@ def check_experts(format: str, config: ModelConfig) -> None:
 
 def _check_speculation(engine_config: EngineConfig) -> None:
     settings = engine_config.settings
+    if settings.speculative_config and engine_config.source.config.pooling:
+        raise BatonError("A pooling model generates nothing, so leave --speculative-config out.")
     if settings.speculative_config and engine_config.dimensions.max_seqs < 2:
         raise BatonError("A drafted token takes a sequence's seat, so speculation needs --max-num-seqs of 2 or more.")
     if engine_config.predicts and not engine_config.source.config.predicts:
@@ -227,15 +292,19 @@ def _draft_config(engine_config: EngineConfig, model: str, weights: bool) -> Eng
     revision = ""
     if not (model.startswith(("/", ".", "~")) or Path(model).exists()):
         model, _, revision = model.partition("@")
-    source = find_model(model, settings.load_format == "dummy", weights=False, revision=revision or None)
+    dummy = settings.load_format == "dummy"
+    source = find_model(model, dummy, False, revision or None, Overrides(runner="generate"), settings.download_dir)
     if token := differing_token(engine_config.source, source):
         raise BatonError(f"The draft model {model} has another tokenizer: {token!r} is not the same token in both.")
     length = min(dimensions.max_length, source.config.max_length)
-    shared = settings.model_dump(include={"load_format", "seed", "device", "backend", "enforce_eager", "cpu_threads"})
+    shared = settings.model_dump(
+        include={"load_format", "download_dir", "seed", "device", "backend", "enforce_eager", "cpu_threads"}
+    )
     own = make_settings(
         **shared,
         model=model,
         revision=source.commit,
+        runner="generate",
         dtype=dimensions.dtype,
         block_size=dimensions.block_size,
         max_model_len=length,

@@ -55,7 +55,7 @@ def open_weights(engine_config: EngineConfig, kernels: Kernels, folder: str | No
         raise BatonError("A quantised checkpoint's weights cannot be replaced in place. Start new workers.")
 
     path = Path(folder) if folder else source.fetch_weights()
-    config = read_config(path)
+    config = read_config(path, source.overrides)
     place = folder or source.origin
     if differing := differing_fields(config_identity(config), source.identity):
         raise BatonError(f"The config in {place} differs from that of the model that is served in {differing}.")

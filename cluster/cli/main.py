@@ -19,10 +19,11 @@ from batonserve.bench.simulator import cli as bench_plan
 from batonserve.cluster.cli import admin_commands
 from batonserve.cluster.cli.admin_key import stored_key
 from batonserve.cluster.cli.client import Client
-from batonserve.cluster.cli.flags import with_settings
+from batonserve.cluster.cli.flags import ServeCommand, with_settings
+from batonserve.cluster.cli.serve_arguments import read_arguments
 from batonserve.cluster.local.processes import cluster_folder, stop_signals
 from batonserve.errors import BatonError
-from batonserve.settings import Settings, from_environment, make_settings
+from batonserve.settings import Settings, check_settings, from_environment, make_settings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -42,16 +43,16 @@ def _baton(
     """Serve language models so that an answer never depends on what the cluster is doing."""
 
 
-@app.command()
-@with_settings(name for name in Settings.model_fields if name != "model")
-def serve(
-    given: dict[str, Any],
-    model: Annotated[str | None, typer.Argument(help="A hub name, a folder or a GGUF file.")] = None,
-) -> None:
-    """Serve a model from prefill and decode pools on this machine, until Ctrl-C."""
-    given = from_environment() | given
+@app.command(cls=ServeCommand)
+def serve(context: typer.Context) -> None:
+    """Serve a model from prefill and decode pools on this machine, until Ctrl-C.
+
+    MODEL is a hub name, a folder or a GGUF file. The flags of `vllm serve` are taken too: see docs/vllm.md.
+    """
+    arguments = read_arguments(context.args)
+    given = from_environment() | arguments.given
     drawn = {name: secrets.token_urlsafe(32) for name in ("admin_key", "cluster_secret") if name not in given}
-    settings = make_settings(**drawn | given | ({"model": model} if model else {}))
+    settings = check_settings(drawn | given, arguments.problems)
     from batonserve.cluster.local.launcher import check_before_download
     from batonserve.cluster.local.supervisor import Supervisor
 
@@ -62,6 +63,8 @@ def serve(
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as running:
         check_before_download(settings)
         _say(f"Model: {settings.model}")
+        if "seed" in settings.model_fields_set and settings.load_format != "dummy":
+            _say("--seed is for dummy weights. An answer can be repeated with the `seed` of its own request.")
         folder = running.enter_context(cluster_folder())
         if "admin_key" in drawn:
             _say(f"Admin key: in {running.enter_context(stored_key(url, drawn['admin_key']))}")
@@ -70,7 +73,9 @@ def serve(
 
 
 @app.command()
-@with_settings(["revision", "quantization", "checkpoint_layout", "dtype", "device", "backend", "cpu_threads"])
+@with_settings(
+    ["revision", "download_dir", "quantization", "checkpoint_layout", "dtype", "device", "backend", "cpu_threads"]
+)
 def quantize(
     given: dict[str, Any],
     model: Annotated[str, typer.Argument(help="A hub name, a folder or a GGUF file.")],
@@ -80,8 +85,12 @@ def quantize(
 ) -> None:
     """Write a quantised checkpoint, calibrated on a text."""
     from batonserve.engine.calibration import quantize_model
+    from batonserve.models.loading.quantized.formats import FORMATS
 
-    quantize_model(make_settings(**given | {"model": model, "load_format": "auto"}), text, tokens, output, _say)
+    settings = make_settings(**given | {"model": model, "load_format": "auto"})
+    if settings.quantization not in FORMATS:
+        raise BatonError(f"Give --quantization: one of {', '.join(FORMATS)}.")
+    quantize_model(settings, text, tokens, output, _say)
 
 
 # After the commands above, since the help lists them in this order.
@@ -123,7 +132,7 @@ def _interrupt_once(*_: object) -> None:
 
 def _example(url: str, settings: Settings) -> str:
     messages = [{"role": "user", "content": "Why is the sky blue?"}]
-    body = json.dumps({"model": settings.served_model_name or settings.model, "messages": messages, "max_tokens": 64})
+    body = json.dumps({"model": settings.model_names[0], "messages": messages, "max_tokens": 64})
     key = ' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key else ""
     target = shlex.quote(f"{url}/v1/chat/completions")
     return f"curl {target} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}"

@@ -34,12 +34,16 @@ class ModelSnapshot:
     """Names this start of the application."""
     files: str | None
     """The hash of the copied files' archive. None for a built-in shape."""
+    tokenizer_files: str | None
+    """The same for a tokenizer that is not the model's own."""
 
     def config_here(self) -> EngineConfig:
         """With this node's copy of the tokenizer's files, and the weights' hashes as far as they are known."""
         source = self.engine_config.source
         if self.files:
             source = replace(source, folder=_unpack(self.files))
+        if self.tokenizer_files:
+            source = replace(source, other_tokenizer=_unpack(self.tokenizer_files))
         draft = self.engine_config.draft and replace(self.engine_config.draft, start_digest=self._get("draft"))
         return replace(self.engine_config, source=source, draft=draft, start_digest=self._get("weights"))
 
@@ -72,8 +76,10 @@ class ModelSnapshot:
 
 def snapshot_model(engine_config: EngineConfig) -> ModelSnapshot:
     """Needs a running Ray."""
-    files = _store(engine_config.source.folder) if engine_config.source.folder else None
-    return ModelSnapshot(engine_config, secrets.token_hex(8), files)
+    source = engine_config.source
+    files = _store(source.folder) if source.folder else None
+    tokenizer_files = _store(source.other_tokenizer) if source.other_tokenizer else None
+    return ModelSnapshot(engine_config, secrets.token_hex(8), files, tokenizer_files)
 
 
 def _store(folder: Path) -> str:

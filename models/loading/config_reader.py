@@ -7,7 +7,9 @@ from batonserve.errors import BatonError
 from batonserve.models.config import BaseConfig, ModelConfig
 from batonserve.models.config_json import Json, count, head_size, read_json
 from batonserve.models.families.table import find_family
+from batonserve.models.loading.overrides import NO_OVERRIDES, Overrides, override
 from batonserve.models.loading.paddleformers_files import complete_config
+from batonserve.models.loading.pooling_files import add_pooling
 from batonserve.models.loading.quantized.formats import read_stored
 from batonserve.models.vision.families import read_vision
 
@@ -16,12 +18,29 @@ _OUTER_KEYS = ("tie_word_embeddings", "quantization_config")
 """Those that a model which sees keeps outside its `text_config`."""
 
 
-def read_config(folder: Path) -> ModelConfig:
-    generation = folder / "generation_config.json"
+def read_config(folder: Path, overrides: Overrides = NO_OVERRIDES) -> ModelConfig:
+    return describe_model(read_raw_config(folder), folder, overrides)
+
+
+def read_raw_config(folder: Path) -> Json:
     raw = complete_config(read_json(folder / "config.json"), folder)
     if not raw.get("quantization_config"):
         raw["quantization_config"] = _quantization_beside(folder)
-    return parse_config(raw, read_json(generation) if generation.exists() else {}, folder)
+    return raw
+
+
+def describe_model(raw: Json, folder: Path | None, overrides: Overrides) -> ModelConfig:
+    """`raw` is the model's config.json, and `folder` has its other files."""
+    generation = overrides.generation
+    if generation is None and folder and (folder / "generation_config.json").exists():
+        generation = read_json(folder / "generation_config.json")
+    raw = override(raw, overrides.config)
+    try:
+        return add_pooling(parse_config(raw, generation or {}, folder), raw, folder, overrides.runner)
+    except BatonError as error:
+        if not overrides.config:
+            raise
+        raise BatonError(f"With --hf-overrides: {error}") from None
 
 
 def _quantization_beside(folder: Path) -> Json | None:

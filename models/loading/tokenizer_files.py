@@ -69,7 +69,7 @@ def stand_in_core(vocabulary: int) -> tokenizers.Tokenizer:
 
 def differing_token(one: ModelSource, other: ModelSource) -> str | None:
     """A piece that has different ids in the two, as far as both have a tokenizer.json to tell by."""
-    files = [source.folder / "tokenizer.json" for source in (one, other) if source.folder]
+    files = [folder / "tokenizer.json" for folder in (one.tokenizer_folder, other.tokenizer_folder) if folder]
     if sum(file.exists() for file in files) < 2:
         return None
     try:
@@ -81,7 +81,7 @@ def differing_token(one: ModelSource, other: ModelSource) -> str | None:
 
 def tokenizer_json(source: ModelSource) -> str:
     """Other formats are converted in another process, which keeps transformers and its framework out of a worker."""
-    folder = source.folder
+    folder = source.tokenizer_folder
     if not (folder and has_tokenizer(folder)):
         return str(stand_in_core(source.config.vocabulary).to_str())
     if (folder / "tokenizer.json").exists():

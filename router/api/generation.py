@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import msgspec
 from starlette.requests import Request
 
 from batonserve.errors import RequestError
@@ -19,6 +20,8 @@ from batonserve.router.control.controller import Controller
 from batonserve.router.dispatch.aborts import Halt
 from batonserve.router.text.postprocessor import Answer
 from batonserve.router.text.preprocessor import Job, Preprocessor
+from batonserve.router.text.sampling_defaults import max_tokens_limit
+from batonserve.sampling_params import SamplingParams
 from batonserve.settings import ANY_MODEL, Settings
 
 _LARGE_BODY = 2**17
@@ -28,10 +31,12 @@ Chat = TypeVar("Chat", ChatRequest, TokenizeRequest)
 
 class Generation:
     def __init__(self, settings: Settings, preprocessor: Preprocessor, controller: Controller) -> None:
-        self.model = settings.served_model_name or settings.model
+        self.model_names = settings.model_names
+        self.model = settings.model_names[0]
         self.preprocessor = preprocessor
         self.adapters = AdapterCatalog(preprocessor.engine_config, controller)
         self._controller = controller
+        self._max_tokens = max_tokens_limit(preprocessor.engine_config)
         self._patience = settings.max_waiting_time
         # Bodies are read off the event loop, and large ones queue only behind each other.
         self._readers = ThreadPoolExecutor(32, "preprocessor"), ThreadPoolExecutor(2, "large-preprocessor")
@@ -63,7 +68,7 @@ class Generation:
 
     def check_model(self, name: str | None) -> Adapter | None:
         """Gives the adapter, if it names one."""
-        if name in (*ANY_MODEL, self.model):
+        if name in (*ANY_MODEL, *self.model_names):
             return None
         if not (adapter := self.adapters.named.get(name or "")):
             message = f"The model {name!r:.200} is not served here. This cluster serves {self.model!r}."
@@ -75,8 +80,15 @@ class Generation:
         check_prompts(jobs, self.preprocessor.routed_experts_shape)
         for job in jobs:
             job.record.adapter = adapter
+            job.record.params = self._within_limit(job.record.params)
         tokenizer, early_stop = self.preprocessor.tokenizer, self.preprocessor.early_stop
         return [Answer(tokenizer, record, job.markup, early_stop) for job in jobs for record in job.choices()]
+
+    def _within_limit(self, params: SamplingParams) -> SamplingParams:
+        most = self._max_tokens
+        if most is None or (params.max_tokens and params.max_tokens <= most):
+            return params
+        return msgspec.structs.replace(params, max_tokens=most, min_tokens=min(params.min_tokens, most))
 
     async def deltas(
         self, answers: list[Answer], http: Request, most_tokens: int | None = None, halt: Halt | None = None

@@ -6,14 +6,37 @@ from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError, RequestError
 from batonserve.sampling_params import SamplingParams
 
-_MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
+_KEYS = (
+    *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("max_new_tokens", "skip_special_tokens"),
+)
+"""Those of a generation_config.json that vLLM reads too."""
 
 
 def sampling_defaults(engine_config: EngineConfig) -> dict[str, Any]:
-    generation = engine_config.source.config.generation if engine_config.settings.generation_config == "auto" else {}
-    given = {name.replace("_new", ""): generation[name] for name in _MODEL_DEFAULTS if generation.get(name) is not None}
+    settings = engine_config.settings
+    overrides = settings.override_generation_config or {}
+    if unknown := sorted(overrides.keys() - _KEYS):
+        raise BatonError(f"--override-generation-config has {', '.join(unknown)}. It takes {', '.join(_KEYS)}.")
+    _as_params(overrides, "In --override-generation-config, {}")
+    generation = {} if settings.generation_config == "none" else engine_config.source.config.generation
+    return _as_params(
+        generation | overrides, "In generation_config.json, {} --generation-config none ignores the file."
+    )
+
+
+def max_tokens_limit(engine_config: EngineConfig) -> int | None:
+    """As in vLLM, an operator's max_new_tokens is a limit for every request. The model's own is only a default."""
+    chosen = (engine_config.source.overrides.generation or {}) | (
+        engine_config.settings.override_generation_config or {}
+    )
+    return sampling_defaults(engine_config).get("max_tokens") if "max_new_tokens" in chosen else None
+
+
+def _as_params(generation: dict[str, Any], complaint: str) -> dict[str, Any]:
+    given = {name.replace("_new", ""): generation[name] for name in _KEYS if generation.get(name) is not None}
     try:
         SamplingParams(**given)
     except RequestError as error:
-        raise BatonError(f"In generation_config.json, {error} --generation-config none ignores the file.") from None
+        raise BatonError(complaint.format(error)) from None
     return given

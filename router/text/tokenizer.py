@@ -24,7 +24,18 @@ _RESERVED = {"messages", "conversations", *inspect.signature(PreTrainedTokenizer
 
 
 class Tokenizer:
-    def __init__(self, folder: Path | None, vocabulary: int, dummy: bool) -> None:
+    def __init__(
+        self,
+        folder: Path | None,
+        vocabulary: int,
+        dummy: bool,
+        template: str | None = None,
+        default_variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        """A `template` takes the place of all that the folder has. A chat's own variables override the default ones."""
+        self._default_variables = dict(default_variables or {})
+        if reserved := sorted(_RESERVED.intersection(self._default_variables)):
+            raise BatonError(f"--default-chat-template-kwargs may not set {reserved[0]}.")
         if folder and has_tokenizer(folder):
             self._wrapper = load_tokenizer(folder)
         elif dummy:
@@ -37,7 +48,9 @@ class Tokenizer:
         self.core.no_truncation()
         self.core.no_padding()
         self.eos_token: int | None = self._wrapper.eos_token_id
-        if folder and (file := folder / "chat_template.json").exists():  # a processor's, which comes first
+        if template:
+            self._wrapper.chat_template = template
+        elif folder and (file := folder / "chat_template.json").exists():  # a processor's, which comes first
             self._wrapper.chat_template = read_json(file).get("chat_template") or self._wrapper.chat_template
         self.template = str(self._wrapper.chat_template or "")
         named = self._wrapper.chat_template
@@ -57,7 +70,16 @@ class Tokenizer:
     @classmethod
     def of(cls, engine_config: EngineConfig) -> "Tokenizer":
         source = engine_config.source
-        return cls(source.folder, source.config.vocabulary, engine_config.settings.load_format == "dummy")
+        settings = engine_config.settings
+        vocabulary = source.config.vocabulary
+        dummy = settings.load_format == "dummy"
+        tokenizer = cls(
+            source.tokenizer_folder, vocabulary, dummy, settings.chat_template, settings.default_chat_template_kwargs
+        )
+        size = tokenizer.core.get_vocab_size(with_added_tokens=False)
+        if source.other_tokenizer and size > vocabulary:
+            raise BatonError(f"--tokenizer has {size} tokens, and the model's vocabulary has only {vocabulary}.")
+        return tokenizer
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Releases the GIL, so that a long prompt on a thread holds up no stream."""
@@ -71,7 +93,9 @@ class Tokenizer:
     def template_for(self, tools: list[dict[str, Any]] | None) -> str:
         """Which of `templates` transformers takes for a chat."""
         if not self.template:
-            raise RequestError("This model has no chat template. Send it a plain prompt.", "messages")
+            raise RequestError(
+                "This model has no chat template. Send it a plain prompt, or serve it with --chat-template.", "messages"
+            )
         try:
             return str(self._wrapper.get_chat_template(tools=tools))
         except ValueError:
@@ -88,7 +112,8 @@ class Tokenizer:
         template = template or self.template_for(tools)
         if reserved := sorted(_RESERVED.intersection(variables) - _OPEN_OPTIONS):
             raise RequestError(f"chat_template_kwargs may not set {reserved[0]}.", "chat_template_kwargs")
-        options = {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
+        options: dict[str, Any] = {"add_generation_prompt": not variables.get("continue_final_message")}
+        options |= self._default_variables | dict(variables)
         options["chat_template"] = template
         try:
             return str(self._wrapper.apply_chat_template(list(messages), tools=tools, tokenize=False, **options))

@@ -3,13 +3,14 @@
 from typing import TYPE_CHECKING
 
 from batonserve.errors import BatonError, RequestError
+from batonserve.pooling_params import PoolingParams
 from batonserve.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from batonserve.llm import LLM
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "BatonError", "RequestError", "SamplingParams", "__version__"]
+__all__ = ["LLM", "BatonError", "PoolingParams", "RequestError", "SamplingParams", "__version__"]
 
 
 def __getattr__(name: str) -> object:

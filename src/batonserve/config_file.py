@@ -1,22 +1,21 @@
 """Reads the YAML file of `--config`. Values stay text, for `Settings` to check as it does a flag's."""
 
+import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from batonserve.errors import BatonError
-from batonserve.settings import spelled
+from batonserve.given_settings import spelled
+from batonserve.settings import JSON_OBJECTS, LISTS, Settings
 
 CONFIG_VERSION = 1
-_STRUCTURED = (
-    "early_stop_config",
-    "speculative_config",
-    "allowed_origins",
-    "allowed_media_domains",
-    "scaling",
-    "lora_modules",
-)
+_GROUPS = ("early_stop_config", "speculative_config", "scaling")
+"""Their keys are Baton's own, and are spelled as freely as a setting's name."""
+_MAX_NODES = 10_000
+"""In one value, with its aliases written out."""
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -35,17 +34,57 @@ def read_config(path: Path) -> dict[str, Any]:
         name = _name(key, where)
         if name in values:
             raise BatonError(f"{where}: {name} is set twice.")
-        if name == "lora_modules" and isinstance(value, yaml.MappingNode):  # these keys are the user's own
-            values[name] = [f"{_plain(key, where)}={_plain(item, where) or ''}" for key, item in value.value]
-        elif name in _STRUCTURED and isinstance(value, yaml.MappingNode):
-            values[name] = _group(value, where)
-        elif name in _STRUCTURED and isinstance(value, yaml.SequenceNode):
-            values[name] = [_plain(item, where) for item in value.value]
-        else:
-            values[name] = _plain(value, where)
+        values[name] = _value(name, value, where)
     if (version := values.pop("version", None)) not in (None, str(CONFIG_VERSION)):
         raise BatonError(f"{path} has version {version}, and this release reads version {CONFIG_VERSION}.")
-    return {name: value for name, value in values.items() if value is not None}
+    return {name: value for name, value in values.items() if value is not None or "." in name}
+
+
+def _value(name: str, node: yaml.Node, where: str) -> Any:
+    if isinstance(node, yaml.ScalarNode) and "." not in name:
+        return _plain(node, where)
+    if name == "lora_modules" and isinstance(node, yaml.MappingNode):  # these keys are the user's own
+        return [f"{_plain(key, where)}={_plain(item, where) or ''}" for key, item in node.value]
+    if name in _GROUPS and isinstance(node, yaml.MappingNode):
+        return _group(node, where)
+    if name in LISTS and isinstance(node, yaml.SequenceNode):
+        return [_list_item(name, item, where) for item in node.value]
+    if name in Settings.model_fields and name not in JSON_OBJECTS:
+        return _plain(node, where)
+    try:
+        return _typed(node, where, iter(range(_MAX_NODES)))
+    except (StopIteration, RecursionError):
+        raise BatonError(f"{where}: {name} is too large, or contains itself.") from None
+
+
+def _list_item(name: str, node: yaml.Node, where: str) -> Any:
+    if name == "lora_modules" and isinstance(node, yaml.MappingNode):
+        return _group(node, where, 1)
+    return _plain(node, where)
+
+
+def _typed(node: yaml.Node, where: str, budget: Iterator[int]) -> Any:
+    """As JSON would have it, for values that go to a model's config or template, where no field gives them a type."""
+    next(budget)
+    if isinstance(node, yaml.SequenceNode):
+        return [_typed(item, where, budget) for item in node.value]
+    if isinstance(node, yaml.MappingNode):
+        mapping = {_plain(key, where): _typed(item, where, budget) for key, item in node.value}
+        if len(mapping) < len(node.value) or "<<" in mapping:
+            raise BatonError(f"{where}: write each key out, once.")
+        return mapping
+    text = _plain(node, where)
+    if text is None or (isinstance(node, yaml.ScalarNode) and node.style):
+        return text
+    if node.tag.endswith((":bool", ":int", ":float")):
+        try:
+            return yaml.safe_load(text)
+        except (yaml.YAMLError, ValueError):
+            return text
+    try:
+        return json.loads(text)  # PyYAML takes 1e6 for text
+    except ValueError:
+        return text
 
 
 def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> str:

@@ -143,13 +143,18 @@ class LLM:
         settings = self._engine_config.settings
         if not settings.adapts:
             raise RequestError("An adapter needs an LLM that was made with enable_lora=True.", "lora")
-        return self._engine_config.adapters.get(name) or identify(name, self._engine_config.source.config, settings.max_lora_rank)
+        return self._engine_config.adapters.get(name) or identify(
+            name, self._engine_config.source.config, settings.max_lora_rank
+        )
 
     def _run(self, texts: Sequence[str | None], jobs: list[Job], show: bool, lora: Lora) -> list[RequestOutput]:
         preprocessor, adapter = self._preprocessor, None if lora is None else self._adapter(str(lora))
         for job in jobs:
             job.record.adapter = adapter
-        groups = [[Answer(preprocessor.tokenizer, r, job.markup, preprocessor.early_stop) for r in job.choices()] for job in jobs]
+        groups = [
+            [Answer(preprocessor.tokenizer, r, job.markup, preprocessor.early_stop) for r in job.choices()]
+            for job in jobs
+        ]
         joined = iter(self._join([answer for group in groups for answer in group], show))
         return [
             self._result(text, group, [next(joined) for _ in group]) for text, group in zip(texts, groups, strict=True)

@@ -1,23 +1,41 @@
 """Every setting, once. A field is a flag of `baton serve`, a key of its YAML file and an argument of `LLM`."""
 
-import difflib
-import json
+import logging
 import os
-import re
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-import yaml
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
+from batonserve import setting_values
 from batonserve.errors import BatonError
+from batonserve.given_settings import Names
 from batonserve.parser_names import ReasoningParserName, ToolCallParserName
 from batonserve.scaling import Deployment, Scaling, flatten
+from batonserve.vllm_counterparts import VALUE_ALIASES
 
 _CHOICES = (
     *("dtype", "device", "backend", "load_format", "checkpoint_layout", "kv_transport", "runner"),
-    *("generation_config", "tool_call_parser", "reasoning_parser", "kv_cache_dtype"),
+    *("tool_call_parser", "reasoning_parser", "kv_cache_dtype", "quantization"),
 )
+JSON_OBJECTS = ("hf_overrides", "override_generation_config", "default_chat_template_kwargs")
+LISTS = ("served_model_name", "lora_modules", "allowed_origins", "allowed_media_domains", "api_key")
+"""The settings whose flags take several words."""
+Quantization = Literal[
+    "wint8", "wint4", "block_wise_fp8", "w8a8", "w4a8", "wint2",
+    "awq", "gptq", "moe_wna16", "fbgemm_fp8", "compressed_tensors", "gguf",
+]  # fmt: skip
+"""Baton's own formats, and then those that only a checkpoint can be in."""
+Name = Annotated[str, Field(min_length=1)]
 Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[^/\s]+)$")]
 ANY_MODEL = (None, "", "default", "null")
 """What a request may call the model that is served. FastDeploy's examples send "null"."""
@@ -25,6 +43,7 @@ MAX_ADAPTERS = 256
 ADAPTER_NAME = r"^[A-Za-z0-9][A-Za-z0-9_.:/-]{0,127}$"
 AdapterName = Annotated[str, Field(pattern=ADAPTER_NAME)]
 Host = Annotated[str, Field(pattern=r"^([a-z0-9.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?$")]
+_log = logging.getLogger(__name__)
 
 
 class EarlyStop(BaseModel):
@@ -48,17 +67,22 @@ class Speculative(BaseModel):
     prompt_lookup_max: int = Field(default=8, ge=1, le=32)
     adaptive: bool = True
 
+    @model_validator(mode="before")
+    @classmethod
+    def _draft_by_default(cls, fields: object) -> object:
+        return {"method": "draft"} | fields if isinstance(fields, dict) and fields.get("model") else fields
+
     @field_validator("method", mode="before")
     @classmethod
     def _any_spelling(cls, value: object) -> object:
-        return value.strip().lower().removesuffix("_model") if isinstance(value, str) else value
+        return value.strip().lower().removesuffix("_model").removeprefix("ernie_") if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _sound(self) -> "Speculative":
         if (self.method == "draft") != bool(self.model):
-            raise BatonError('In --speculative-config, the method "draft" needs a "model", and no other takes one.')
+            raise ValueError('The method "draft" needs a "model", and no other takes one')
         if self.prompt_lookup_min > self.prompt_lookup_max:
-            raise BatonError("In --speculative-config, prompt_lookup_min is more than prompt_lookup_max.")
+            raise ValueError("prompt_lookup_min is more than prompt_lookup_max")
         return self
 
 
@@ -74,7 +98,11 @@ class EngineSettings(BaseModel):
     revision: str | None = Field(
         None, min_length=1, description="A hub model's branch, tag or commit. Default: its main branch at the start."
     )
-    served_model_name: str | None = Field(None, description="The model's name in the API. Default: MODEL.")
+    served_model_name: tuple[Name, ...] | None = Field(
+        None, description="The model's names in the API, of which replies have the first. Default: MODEL."
+    )
+    download_dir: str | None = Field(None, min_length=1, description="Where hub models are kept. Default: its cache.")
+    hf_overrides: dict[str, Any] | None = Field(None, description="JSON with keys that replace those of config.json.")
     load_format: Literal["auto", "dummy"] = Field("auto", description="'dummy' draws seeded random weights.")
     checkpoint_layout: Literal["auto", "torch", "paddle", "paddleformers"] = Field(
         "auto", description="How the checkpoint stores its matrices, where that cannot be told from the files."
@@ -83,14 +111,18 @@ class EngineSettings(BaseModel):
         "auto", description="'pooling' serves embeddings or scores. 'auto' does if the checkpoint declares a pooling."
     )
     seed: int = Field(0, ge=0, description="The seed of dummy weights.")
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "half"] = Field(
         "auto", description="Of activations and the KV cache. 'auto' is float32 on the CPU and 16 bits on a GPU."
     )
-    quantization: Literal["wint8", "wint4", "block_wise_fp8", "w8a8", "w4a8", "wint2"] | None = Field(
-        None, description="Quantise while loading. The last three need `baton quantize`. Default: as the checkpoint is."
+    quantization: Quantization | None = Field(
+        None, description="A format to quantise to while loading, or the checkpoint's. Default: as the checkpoint is."
     )
-    kv_cache_dtype: Literal["auto", "fp8", "int8"] = Field("auto", description="'auto' is --dtype.")
-    max_model_len: int | None = Field(None, ge=2, description="Prompt and answer, in tokens. Default: the model's.")
+    kv_cache_dtype: Literal["auto", "fp8", "int8", "bfloat16", "float16"] = Field(
+        "auto", description="'auto' is --dtype."
+    )
+    max_model_len: int | Literal["auto"] | None = Field(
+        None, description="Prompt and answer, in tokens, as 4096, 32k (32,000) or 32K (32,768). Default: the model's."
+    )
 
     # The engine
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="'auto' takes the GPUs if there are any.")
@@ -121,54 +153,88 @@ class EngineSettings(BaseModel):
     lora_modules: dict[AdapterName, str] | None = Field(
         None,
         max_length=MAX_ADAPTERS,
-        description="Adapters to serve from the start, as NAME=FOLDER, separated by commas. Or hub names.",
+        description="Adapters to serve from the start, each as NAME=FOLDER. Or hub names.",
     )
     max_loras: int = Field(8, ge=1, le=64, description="Adapters that a worker runs at once. Others wait their turn.")
     max_lora_rank: int = Field(16, ge=1, le=256, description="The greatest rank of an adapter.")
     image_cache_gib: float = Field(0.5, ge=0, description="Host memory in which a worker keeps encoded images.")
 
-    @field_validator("early_stop_config", "scaling", "speculative_config", mode="before", check_fields=False)
-    @classmethod
-    def _from_json(cls, value: object) -> object:
-        return json.loads(value) if isinstance(value, str) else value
-
-    @field_validator("lora_modules", mode="before")
-    @classmethod
-    def _from_pairs(cls, value: object) -> object:
-        if isinstance(value, str):
-            value = (
-                json.loads(value)
-                if value.lstrip().startswith(("{", "["))
-                else re.split(r"[,\s]+(?=[^,\s=]+=)", value.strip())
-            )
-        if not isinstance(value, list):
-            return value
-        pairs = [str(item).partition("=") for item in value]
-        if len(named := {name.strip(): folder.strip() for name, _, folder in pairs}) < len(pairs) or not all(
-            named.values()
-        ):
-            raise BatonError("--lora-modules takes NAME=FOLDER pairs, each with a name of its own.")
-        return named
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        """What requests may call the model. Replies have the first."""
+        return self.served_model_name or (self.model,)
 
     @property
     def adapts(self) -> bool:
         return self.enable_lora or bool(self.lora_modules)
 
-    @field_validator("quantization", mode="before")
+    @field_validator("early_stop_config", "scaling", "speculative_config", mode="before", check_fields=False)
     @classmethod
-    def _with_underscores(cls, value: object) -> object:
-        return spelled(value) if isinstance(value, str) else value
+    def _from_json(cls, value: object) -> object:
+        return setting_values.read_json_text(value)
+
+    @field_validator(*JSON_OBJECTS, mode="before", check_fields=False)
+    @classmethod
+    def _from_json_object(cls, value: object) -> object:
+        return None if value is None else setting_values.read_json_object(value)
+
+    @field_validator("lora_modules", mode="before")
+    @classmethod
+    def _from_pairs(cls, value: object) -> object:
+        return setting_values.read_adapters(value)
+
+    @field_validator("served_model_name", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: object) -> object:
+        names = value if isinstance(value, list | tuple) else [value]
+        return tuple(dict.fromkeys(str(name) for name in names if name not in (None, ""))) or None
+
+    @field_validator("model", "tokenizer", "download_dir", "generation_config", mode="before", check_fields=False)
+    @classmethod
+    def _from_path(cls, value: object) -> object:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("download_dir")
+    @classmethod
+    def _whole_path(cls, folder: str | None) -> str | None:
+        """Workers have other working directories."""
+        return folder and os.path.abspath(os.path.expanduser(folder))
+
+    @field_validator("max_num_batched_tokens", mode="before")
+    @classmethod
+    def _from_count(cls, value: object) -> object:
+        return setting_values.read_count(value)
+
+    @field_validator("max_model_len", mode="before")
+    @classmethod
+    def _from_length(cls, value: object) -> object:
+        return None if value is None else setting_values.read_length(value)
 
     @field_validator(*_CHOICES, mode="before", check_fields=False)
     @classmethod
-    def _any_spelling(cls, value: object) -> object:
-        return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
+    def _any_spelling(cls, value: object, info: ValidationInfo) -> object:
+        if not isinstance(value, str):
+            return value
+        choice = value.strip().lower()
+        choice = choice.replace("-", "_") if info.field_name == "quantization" else choice.replace("_", "-")
+        return VALUE_ALIASES.get(info.field_name or "", {}).get(choice, choice)
 
 
 class Settings(EngineSettings):
     # Requests
-    generation_config: Literal["auto", "none"] = Field(
-        "auto", description="'auto' takes sampling defaults from the model's generation_config.json."
+    tokenizer: str | None = Field(None, min_length=1, description="A hub name or a folder. Default: the model's.")
+    tokenizer_revision: str | None = Field(None, min_length=1, description="A hub tokenizer's branch, tag or commit.")
+    chat_template: str | None = Field(None, description="A Jinja file, or its text. Default: the tokenizer's.")
+    default_chat_template_kwargs: dict[str, Any] | None = Field(
+        None, description='JSON, such as {"enable_thinking": false}. A request\'s own override it.'
+    )
+    generation_config: str = Field(
+        "auto",
+        min_length=1,
+        description="Whose generation_config.json has the sampling defaults: the model's (auto), a folder's, or none.",
+    )
+    override_generation_config: dict[str, Any] | None = Field(
+        None, description='JSON with sampling defaults that come before those, such as {"temperature": 0.6}.'
     )
     tool_call_parser: ToolCallParserName = Field(
         "auto", description="How the model writes tool calls. 'auto' tells from its chat template."
@@ -187,7 +253,7 @@ class Settings(EngineSettings):
     max_image_bytes: int = Field(5 * 2**20, ge=1, le=2**25, description="The size of an image's file.")
     max_image_pixels: int = Field(2**24, ge=1, le=2**26, description="An image's width times its height.")
     allowed_media_domains: tuple[Host, ...] | None = Field(
-        None, description="Hosts from which images may be fetched, separated by commas. Default: none."
+        None, description="Hosts from which images may be fetched. Default: none."
     )
 
     # The cluster
@@ -263,7 +329,7 @@ class Settings(EngineSettings):
         None, min_length=16, description="What workers and ingresses prove. Default: $BATON_CLUSTER_SECRET, else new."
     )
     allowed_origins: tuple[Origin, ...] | None = Field(
-        None, description="Origins whose pages may call the API, separated by commas, or '*'."
+        None, description="Origins whose pages may call the API, or '*'."
     )
     request_log: str | None = Field(None, min_length=1, description="A file that gets each answer's sizes and times.")
     otlp_traces_endpoint: str | None = Field(
@@ -273,9 +339,25 @@ class Settings(EngineSettings):
     @field_validator("allowed_origins", "allowed_media_domains", mode="before")
     @classmethod
     def _from_list(cls, value: object) -> object:
-        if isinstance(value, str):
-            value = json.loads(value) if value.lstrip().startswith("[") else value.replace(",", " ").split()
+        value = setting_values.read_list(value)
         return [str(origin).lower().rstrip("/") for origin in value] if isinstance(value, list | tuple) else value
+
+    @field_validator("chat_template", mode="before")
+    @classmethod
+    def _from_file(cls, value: object) -> object:
+        return setting_values.read_chat_template(value)
+
+    @field_validator("generation_config")
+    @classmethod
+    def _keyword_or_folder(cls, value: str) -> str:
+        return {"auto": "auto", "none": "none", "vllm": "none"}.get(value.strip().lower(), value)
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _one_key(cls, value: object) -> object:
+        if isinstance(value, list | tuple) and len(value) != 1:
+            raise ValueError("Baton takes one API key")
+        return value[0] if isinstance(value, list | tuple) else value
 
     @model_validator(mode="after")
     def _distinct_keys(self) -> "Settings":
@@ -327,12 +409,32 @@ class Settings(EngineSettings):
         return config if self.enable_early_stop or config.enable_early_stop else None
 
 
-def make_settings(**values: Any) -> Settings:
-    """Like `Settings(...)`, with an error that reads as a sentence."""
+NAMES = Names(Settings.model_fields)
+
+
+def make_settings(**given: Any) -> Settings:
+    """Like `Settings(...)`, but it takes vLLM's names too, and its error is a sentence for each problem."""
+    return check_settings(given)
+
+
+def check_settings(given: dict[str, Any], earlier_problems: Sequence[str] = ()) -> Settings:
+    """Logs which of vLLM's flags change nothing. They are not kept, so that is said once."""
+    found = NAMES.sort(given)
+    problems = [*earlier_problems, *found.problems]
     try:
-        return Settings(**values)
+        settings = Settings(**found.values)
     except ValidationError as error:
-        raise BatonError(" ".join(_explain(problem) for problem in error.errors())) from None
+        problems += map(_explain, error.errors())
+    except BatonError as error:
+        problems.append(str(error))
+    if len(problems) > 1:
+        raise BatonError("\n  ".join([f"The settings have {len(problems)} problems:", *problems]))
+    if problems:
+        raise BatonError(problems[0])
+    if found.without_effect:
+        lines = (f"{', '.join(flags)}: {reason}." for reason, flags in found.without_effect.items())
+        _log.warning("\n  ".join(["These flags of vLLM's change nothing in Baton:", *lines]))
+    return settings
 
 
 def from_environment() -> dict[str, Any]:
@@ -341,13 +443,8 @@ def from_environment() -> dict[str, Any]:
     return {name: os.environ[variable] for name, variable in variables.items() if os.environ.get(variable)}
 
 
-def spelled(key: str) -> str:
-    return key.strip().lstrip("-").lower().replace("-", "_")
-
-
 def _explain(problem: Any) -> str:
     name = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(name, Settings.model_fields, 1)
-        return f"There is no setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else "")
-    return f"Setting {name}: {problem['msg']}."
+        return f"There is no setting {name!r}."
+    return f"Setting {name}: {problem['msg'].removeprefix('Value error, ').removesuffix('.')}."

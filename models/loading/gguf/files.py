@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from batonserve.errors import BatonError
 
@@ -54,21 +56,23 @@ def names_hub_file(model: str) -> bool:
     return bool(_ON_HUB.fullmatch(model))
 
 
-def on_hub(model: str, revision: str | None) -> HubFiles | None:
+def on_hub(model: str, revision: str | None, download_dir: str | None = None) -> HubFiles | None:
     """Download one model's files and no others. None for a plain repository that has no GGUF model."""
     import huggingface_hub
 
     repository, tag, file = found.groups() if (found := _ON_HUB.fullmatch(model)) else (model, None, None)
     try:
         if not file:
-            names = _models(_list(repository, revision))
+            names = _models(_list(repository, revision, download_dir))
             if not (names or tag):
                 return None
             file = _only(_tagged(names, tag, repository), model, f"Name one, as {repository}:TYPE or {repository}/FILE")
         first, *later = shards(file)
-        path = Path(huggingface_hub.hf_hub_download(repository, first, revision=revision))
+        place: dict[str, Any] = {"cache_dir": download_dir} if download_dir else {}
+        fetch = partial(huggingface_hub.hf_hub_download, repository, **place)
+        path = Path(fetch(first, revision=revision))
         commit = path.parents[first.count("/")].name  # a branch may move between two shards
-        others = [Path(huggingface_hub.hf_hub_download(repository, name, revision=commit)) for name in later]
+        others = [Path(fetch(name, revision=commit)) for name in later]
         return HubFiles(f"{repository}/{first}", commit, [path, *others])
     except BatonError:
         raise
@@ -82,14 +86,16 @@ def hub_error(model: str, revision: str | None, error: Exception) -> BatonError:
     return BatonError(f"{model} is not a folder, and could not be fetched from the Hugging Face hub{which}: {cause}")
 
 
-def _list(repository: str, revision: str | None) -> list[str]:
+def _list(repository: str, revision: str | None, download_dir: str | None) -> list[str]:
     """Without the hub, what was downloaded from it before."""
     from huggingface_hub import constants, list_repo_files
 
     try:
         return list(list_repo_files(repository, revision=revision))
     except Exception:
-        snapshots = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
+        snapshots = Path(
+            download_dir or constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots"
+        )
         if names := [str(file.relative_to(root)) for root in snapshots.glob("*") for file in root.rglob("*")]:
             return names
         raise

@@ -40,6 +40,13 @@ FORMATS = {
     "w4a8": Format(Scheme("int4", SPAN, "int8", rotated=True), calibrated=True, smoothed=True),
     "wint2": Format(Scheme("int8"), QUADS, calibrated=True),
 }
+STORED_AS = {
+    "block_wise_fp8": ("block_wise_fp8", "fp8"),
+    "fbgemm_fp8": ("fp8",),
+    "compressed_tensors": ("fp8",),
+    "moe_wna16": ("awq", "gptq"),
+}
+"""For a value of --quantization, the checkpoints that agree with it, where those do not just have its name."""
 
 
 @dataclass(frozen=True)

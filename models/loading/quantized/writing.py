@@ -14,7 +14,9 @@ from batonserve.kernels.tensor import convert
 from batonserve.models.config_json import read_json
 from batonserve.models.loading.checkpoint import open_checkpoint, write_safetensors
 from batonserve.models.loading.layouts import standardise
+from batonserve.models.loading.overrides import override
 from batonserve.models.loading.paddleformers_files import complete_config
+from batonserve.models.loading.pooling_files import module_files
 from batonserve.models.loading.quantized.formats import CHECKPOINT_VERSION, FORMATS, QUADS, Format
 from batonserve.models.loading.quantized.rounding import quantize
 from batonserve.models.loading.quantized.stored import Arrays, own_tensors
@@ -61,6 +63,7 @@ def write_checkpoint(
     assert source.folder, "a shape has no files"
     arrays = standardise(open_checkpoint(source.folder), source.config, layout)
     config = complete_config(read_json(source.folder / "config.json"), source.folder)
+    config = override(config, source.overrides.config)
     config["quantization_config"] = {"quant_method": "baton", "version": CHECKPOINT_VERSION, "format": format}
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -73,13 +76,19 @@ def write_checkpoint(
                     tensors |= _product(weights, FORMATS[format], products[parts] if calibrated else [])
                 write_safetensors(folder / f"model-layer-{layer:03}.safetensors", tensors)
             write_safetensors(folder / "model-rest.safetensors", arrays)
-            for path in itertools.chain.from_iterable(map(source.folder.glob, SMALL_FILES)):
-                if not path.name.endswith(".index.json"):
-                    shutil.copyfile(path, folder / path.name)
+            _copy_small_files(source.folder, folder)
             (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
             folder.replace(output)
     except OSError as error:
         raise BatonError(f"Cannot write {output}: {error}") from None
+
+
+def _copy_small_files(source: Path, folder: Path) -> None:
+    for path in itertools.chain.from_iterable(map(source.glob, [*SMALL_FILES, *module_files(source)])):
+        if not path.name.endswith(".index.json"):
+            copy = folder / path.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
 
 
 def _product(weights: Arrays, format: Format, seen: list[Inputs]) -> Arrays:

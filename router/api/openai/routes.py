@@ -21,6 +21,7 @@ from batonserve.router.api.openai.requests import (
 )
 from batonserve.router.api.reply_limits import JoinedDeltas
 from batonserve.router.text.preprocessor import Job
+from batonserve.settings import ANY_MODEL
 
 
 class OpenAIRoutes:
@@ -54,12 +55,12 @@ class OpenAIRoutes:
         return await self._generation.read(http, self._detokenize)
 
     async def models(self) -> Response:
-        return json_response(
-            {"object": "list", "data": list(map(self._model_card, (None, *self._generation.adapters.named)))}
-        )
+        names = (*self._generation.model_names, *self._generation.adapters.named)
+        return json_response({"object": "list", "data": list(map(self._model_card, names))})
 
     async def model(self, name: str) -> Response:
-        return json_response(self._model_card(name if self._generation.check_model(name) else None))
+        self._generation.check_model(name)
+        return json_response(self._model_card(self._model if name in ANY_MODEL else name))
 
     def _chat(self, request: ChatRequest) -> Reply:
         with request.blaming():
@@ -93,9 +94,10 @@ class OpenAIRoutes:
             {"prompt": self._preprocessor.tokenizer.decode(self._preprocessor.check_ids(request.tokens, "tokens"))}
         )
 
-    def _model_card(self, adapter: str | None) -> Json:
-        card = {"id": adapter or self._model, "object": "model", "created": self._started, "owned_by": "baton"}
-        return card | {"max_model_len": self._preprocessor.max_length, "parent": adapter and self._model}
+    def _model_card(self, name: str) -> Json:
+        card = {"id": name, "object": "model", "created": self._started, "owned_by": "baton"}
+        parent = None if name in self._generation.model_names else self._model
+        return card | {"max_model_len": self._preprocessor.max_length, "parent": parent}
 
     def _reply(self, kind: type[Reply], request: GenerationRequest, jobs: list[Job]) -> Reply:
         answers, tokenizer = self._generation.answers(jobs, request.model), self._preprocessor.tokenizer
