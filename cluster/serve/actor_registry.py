@@ -1,6 +1,7 @@
 """The in-memory registry, in a Ray actor so that the processes of one host can share it."""
 
 import asyncio
+from collections.abc import Awaitable
 from typing import Any
 
 import ray
@@ -22,6 +23,8 @@ class ActorRegistry:
 
     def __init__(self, actor: Any) -> None:
         self._actor = actor
+        # A large response travels through Ray's small object store, and placements queue behind it in the actor.
+        self._one_response = asyncio.Lock()
 
     async def publish(self, report: WorkerReport, arrivals: list[str], changes: Changes | None = None) -> bool:
         return bool(await _answer(self._actor.publish.remote(report, arrivals, changes)))
@@ -55,8 +58,23 @@ class ActorRegistry:
     async def failures(self) -> list[StartFailure]:
         return list(await _answer(self._actor.failures.remote()))
 
+    async def put_response(self, name: str, data: bytes, seconds: float, most_bytes: int) -> bool:
+        return bool(await _answer(self._in_turn(self._actor.put_response, name, data, seconds, most_bytes)))
 
-async def _answer(call: Any) -> Any:
+    async def get_response(self, name: str) -> bytes | None:
+        data: bytes | None = await _answer(self._in_turn(self._actor.get_response, name))
+        return data
+
+    async def delete_response(self, name: str) -> bool:
+        return bool(await _answer(self._actor.delete_response.remote(name)))
+
+    async def _in_turn(self, method: Any, *arguments: Any) -> Any:
+        async with self._one_response:
+            call = await asyncio.to_thread(method.remote, *arguments)  # it blocks while the object store is full
+            return await call
+
+
+async def _answer(call: Awaitable[Any]) -> Any:
     try:
         async with asyncio.timeout(_TIMEOUT_SECONDS):
             return await call

@@ -18,6 +18,8 @@ CLAIM_SECONDS = 3.0
 """A claim whose request never arrives stops counting after this long."""
 ATTENDANCE_SECONDS = 3.0
 """An ingress's report, and its lead, last so long."""
+RESPONSE_OVERHEAD_BYTES = 512
+"""What a stored response is taken to need for its name and accounts."""
 
 
 class RegistryError(Exception):
@@ -76,3 +78,11 @@ class Registry(Protocol):
         """Keep for so long why a replica has not started. None takes it back."""
 
     async def failures(self) -> list[StartFailure]: ...
+
+    async def put_response(self, name: str, data: bytes, seconds: float, most_bytes: int) -> bool:
+        """Keep it for so long. The oldest go, so that all fit in `most_bytes`. False if there is no room for it."""
+
+    async def get_response(self, name: str) -> bytes | None: ...
+
+    async def delete_response(self, name: str) -> bool:
+        """False if it was not there."""

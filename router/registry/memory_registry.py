@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -10,6 +11,7 @@ from batonserve.messages import StartFailure, WorkerReport
 from batonserve.router.registry.interface import (
     ATTENDANCE_SECONDS,
     CLAIM_SECONDS,
+    RESPONSE_OVERHEAD_BYTES,
     Claim,
     Member,
 )
@@ -50,6 +52,8 @@ class MemoryRegistry:
         self._ingresses: dict[str, _Expiring[bytes]] = {}  # their reports, the longest in attendance first
         self._documents: dict[str, tuple[int, bytes]] = {}  # each with its revision
         self._failures: dict[str, _Expiring[StartFailure]] = {}
+        self._responses = OrderedDict[str, _Expiring[bytes]]()  # the oldest first
+        self._response_bytes = 0
 
     async def publish(self, report: WorkerReport, arrivals: list[str], changes: Changes | None = None) -> bool:
         entry = self._entries.setdefault(report.id, _Entry(report))
@@ -95,6 +99,7 @@ class MemoryRegistry:
         return True
 
     async def attend(self, ingress: str, report: bytes) -> tuple[str, list[bytes]]:
+        self._expire_responses()  # even if none is ever asked for again
         now = self._clock()
         self._ingresses = _unexpired(self._ingresses, now)
         self._ingresses[ingress] = _Expiring(report, now + ATTENDANCE_SECONDS)
@@ -118,3 +123,32 @@ class MemoryRegistry:
     async def failures(self) -> list[StartFailure]:
         self._failures = _unexpired(self._failures, self._clock())
         return [entry.value for entry in self._failures.values()]
+
+    async def put_response(self, name: str, data: bytes, seconds: float, most_bytes: int) -> bool:
+        self._drop_response(name)
+        size = len(data) + RESPONSE_OVERHEAD_BYTES
+        if size > most_bytes:
+            return False
+        while self._response_bytes + size > most_bytes:
+            self._drop_response(next(iter(self._responses)))
+        self._responses[name] = _Expiring(data, self._clock() + seconds)
+        self._response_bytes += size
+        return True
+
+    async def get_response(self, name: str) -> bytes | None:
+        entry = self._responses.get(name)
+        return entry.value if entry and entry.expiry > self._clock() else None
+
+    async def delete_response(self, name: str) -> bool:
+        found = await self.get_response(name) is not None
+        self._drop_response(name)
+        return found
+
+    def _expire_responses(self) -> None:
+        now = self._clock()
+        for name, _ in list(itertools.takewhile(lambda pair: pair[1].expiry <= now, self._responses.items())):
+            self._drop_response(name)
+
+    def _drop_response(self, name: str) -> None:
+        if entry := self._responses.pop(name, None):
+            self._response_bytes -= len(entry.value) + RESPONSE_OVERHEAD_BYTES

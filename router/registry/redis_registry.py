@@ -1,21 +1,23 @@
-"""The registry in Redis. `registry.lua` has its keys and operations."""
+"""The registry in Redis. `registry.lua` and `responses.lua` have its keys and operations."""
 
-import asyncio
-import hashlib
-from importlib import resources
+import math
 from typing import Any
 
 import msgspec
-import redis.asyncio
-import redis.exceptions
 
 from batonserve.messages import StartFailure, WorkerReport, encode
-from batonserve.router.registry.interface import ATTENDANCE_SECONDS, CLAIM_SECONDS, Claim, Member, RegistryError
+from batonserve.router.registry.interface import (
+    ATTENDANCE_SECONDS,
+    CLAIM_SECONDS,
+    RESPONSE_OVERHEAD_BYTES,
+    Claim,
+    Member,
+)
 from batonserve.router.registry.prefix_index import Changes
+from batonserve.router.registry.redis_connection import RedisConnection
 
 _TIMEOUT_SECONDS = 2.0
-_SCRIPT = (resources.files(__package__) / "registry.lua").read_bytes()
-_DIGEST = hashlib.sha1(_SCRIPT).hexdigest()
+_RESPONSE_TIMEOUT_SECONDS = 5.0
 _read_members = msgspec.msgpack.Decoder(list[Member]).decode
 
 
@@ -26,10 +28,11 @@ class RedisRegistry:
         self, url: str, topic: str, ttl: float, claim_seconds: float = CLAIM_SECONDS, lasting: bool = False
     ) -> None:
         """Unless `lasting`, the documents expire with the cluster's other keys."""
-        # One bare connection: the client's pool and retries take several times as long as a call itself.
-        self._connection = redis.asyncio.ConnectionPool.from_url(url, socket_timeout=None).make_connection()
-        self._calling = asyncio.Lock()
+        self._connection = RedisConnection(url, "registry.lua")
         self._prefix = f"baton:1:{{{topic}}}:"
+        # A response may have megabytes, and no placement is to wait behind one.
+        self._responses = RedisConnection(url, "responses.lua")
+        self._responses_prefix = f"{self._prefix}responses:"
         self._ttl = ttl
         self._claim_seconds = claim_seconds
         self._lasting = lasting
@@ -73,27 +76,33 @@ class RedisRegistry:
     async def failures(self) -> list[StartFailure]:
         return [msgspec.msgpack.decode(failure, type=StartFailure) for failure in await self._run("failures")]
 
+    async def put_response(self, name: str, data: bytes, seconds: float, most_bytes: int) -> bool:
+        reserve = (self._responses_prefix, "reserve", name, len(data) + RESPONSE_OVERHEAD_BYTES, seconds, most_bytes)
+        async with self._responses.turn(_RESPONSE_TIMEOUT_SECONDS):
+            outcome = b"again"
+            while outcome == b"again":
+                outcome = await self._responses.run_script(*reserve)
+            if outcome != b"reserved":
+                return False
+            # XX, or a response that another ingress has meanwhile pushed out would stay without being counted.
+            write = ("SET", self._response_key(name), data, "XX", "PX", math.ceil(seconds * 1000))
+            return bool(await self._responses.run_command(*write))
+
+    async def get_response(self, name: str) -> bytes | None:
+        async with self._responses.turn(_RESPONSE_TIMEOUT_SECONDS):
+            return await self._responses.run_command("GET", self._response_key(name)) or None
+
+    async def delete_response(self, name: str) -> bool:
+        async with self._responses.turn(_RESPONSE_TIMEOUT_SECONDS):
+            return bool(await self._responses.run_script(self._responses_prefix, "drop", name))
+
     async def aclose(self) -> None:
-        await self._connection.disconnect()
+        await self._connection.aclose()
+        await self._responses.aclose()
+
+    def _response_key(self, name: str) -> str:
+        return f"{self._responses_prefix}body:{name}"
 
     async def _run(self, operation: str, *arguments: Any) -> Any:
-        """Every operation may be repeated, which a restarted Redis makes necessary."""
-        call = (1, self._prefix, operation, self._ttl, *arguments)  # the prefix is the script's one key
-        try:
-            async with asyncio.timeout(_TIMEOUT_SECONDS), self._calling:
-                try:
-                    return await self._call("EVALSHA", _DIGEST, *call)
-                except (redis.exceptions.NoScriptError, redis.exceptions.ConnectionError):
-                    return await self._call("EVAL", _SCRIPT, *call)
-        except (redis.exceptions.RedisError, OSError) as error:
-            raise RegistryError(str(error) or f"no answer within {_TIMEOUT_SECONDS:g} s") from error
-
-    async def _call(self, *command: Any) -> Any:
-        try:
-            await self._connection.send_command(*command)
-            return await self._connection.read_response()
-        except redis.exceptions.NoScriptError:
-            raise
-        except BaseException:  # or the next call would read this one's answer
-            await self._connection.disconnect(nowait=True)
-            raise
+        async with self._connection.turn(_TIMEOUT_SECONDS):
+            return await self._connection.run_script(self._prefix, operation, self._ttl, *arguments)

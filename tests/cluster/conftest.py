@@ -69,11 +69,12 @@ def featured(checkpoints, collector, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def two_of_each(tmp_path_factory):
-    """SmolLM2 on two prefill and two decode workers, behind two ingresses and a Redis of the operator's."""
+    """SmolLM2 on two prefill and two decode workers, behind two ingresses and an operator's Redis with responses."""
     from served import Served, redis_server
     from tiny import SMOL
 
     flags = "--device", "cpu", "--prefill", 2, "--decode", 2, "--ingress", 2, "--cpu-threads", 1
+    flags += ("--enable-responses-store",)
     with redis_server(tmp_path_factory.mktemp("redis")) as url, Served(SMOL, *flags, "--redis", url) as served:
         served.redis = url
         yield served

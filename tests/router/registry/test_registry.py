@@ -149,7 +149,7 @@ def test_the_index_follows_a_cache_through_lost_batches_and_a_forgotten_worker(c
                     feed.restart()
             assert await depths(registry, keys(0, 3 * BATCH)) == {"decode-a": length}
             if registry.kind == "redis":
-                assert await registry._call("HLEN", f"{registry._prefix}index") == length
+                assert await registry._connection.run_command("HLEN", f"{registry._prefix}index") == length
 
     asyncio.run(scenario())
 
