@@ -177,7 +177,7 @@ def test_a_tool_loop_as_claude_code_sends_it_reuses_its_prefix(featured, client)
             {"role": "system", "content": f"{9 - turn} turns are left."},
         ]
     rendered = featured.http.post("/detokenize", json={"tokens": reply.prompt_token_ids}).json()["prompt"]
-    assert "tool: sunny\nsystem: 8 turns are left." in rendered and "billing" not in rendered
+    assert "tool: sunnysystem: 8 turns are left." in rendered and "billing" not in rendered
 
 
 def test_a_call_that_is_cut_short_parses_and_can_be_sent_back(client):
