@@ -50,14 +50,25 @@ def chat_messages(request: CountTokensRequest, keeps_system_messages: bool) -> l
 
 
 def keeps_system_messages(preprocessor: Preprocessor) -> bool:
-    """Whether the chat template shows a later system message in its place. Some refuse, drop or move it."""
-    roles = ("system", "user", "system", "assistant", "user")
-    messages = [{"role": role, "content": f"word{place}"} for place, role in enumerate(roles)]
+    """Whether the chat template shows a system message in its place, after any role. Some refuse, drop or move it."""
+    call_id = "123456789"
+    call = {"id": call_id, "function": {"name": "greet"}}
+    messages: list[Json] = [
+        {"role": "system", "content": "word0"},
+        {"role": "user", "content": "word1"},
+        {"role": "system", "content": "word2"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "content": "word3", "tool_call_id": call_id},
+        {"role": "system", "content": "word4"},
+        {"role": "assistant", "content": "word5"},
+        {"role": "system", "content": "word6"},
+        {"role": "user", "content": "word7"},
+    ]
     try:
         tokens, _ = preprocessor.encoder.chat(Conversation.check({"messages": messages}))
     except RequestError:
         return False
-    return re.findall(r"word(\d)", preprocessor.tokenizer.decode(tokens)) == list("01234")
+    return re.findall(r"word(\d)", preprocessor.tokenizer.decode(tokens)) == list("01234567")
 
 
 def _shown(messages: list[Message]) -> list[Message]:

@@ -238,20 +238,28 @@ def test_images_in_a_turn_and_in_a_result_are_the_chats(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("template", "keeps"), [("qwen2_5", True), ("llama3_1", True), ("gptoss", False), ("gemma3", False)]
+    ("template", "keeps"),
+    [
+        ("qwen2_5", True),
+        ("llama3_1", True),
+        ("gptoss", False),
+        ("gemma3", False),
+        ("qwen3_6", False),
+        ("mistral_medium_3_5", False),
+    ],
 )
 def test_reminders_after_each_result_reach_the_model_and_leave_the_prefix_alone(tmp_path, template, keeps):
     """Claude Code sends them as system messages."""
     chats = Chats.make(tmp_path, template)
     assert keeps_system_messages(chats) == keeps
-    messages = [ASK, message("system", "Reminder 0.")]
+    messages = [ASK, message("system", "Nudge 0.")]
     before = ""
     for turn in range(1, 4):
         request = parse(system="Be brief.", messages=messages)
         prompt = chats.text(chat_messages(request, keeps), add_generation_prompt=False)
-        assert prompt.startswith(before) and prompt.count("Reminder") == turn
+        assert prompt.startswith(before) and prompt.count("Nudge") == turn
         before = prompt
-        messages += [assistant(use(turn)), user(result(turn)), message("system", f"Reminder {turn}.")]
+        messages += [assistant(use(turn)), user(result(turn)), message("system", f"Nudge {turn}.")]
 
 
 def _document(source, **fields):
