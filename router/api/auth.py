@@ -18,6 +18,8 @@ ABORT_PATH = "/api/extra/abort"
 MAX_ABORTS = 64
 """Under way at once. They are counted apart from other requests, so that they get through a full ingress."""
 _OPEN_PATHS = ("/health", "/ping", "/version", "/openapi.json", *PAGE)
+_STORED_RESPONSES = "/v1/responses/"
+"""Reading one can cost as much as reading a body."""
 _ADMIN_PATHS = ("/v1/cluster/", *adapter_routes.PATHS)
 
 
@@ -33,7 +35,8 @@ class AuthMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in _OPEN_PATHS:
             return await self._app(scope, receive, send)
-        counts = scope["method"] == "POST" and not scope["path"].startswith(_ADMIN_PATHS)
+        costly = scope["method"] == "POST" or scope["path"].startswith(_STORED_RESPONSES)
+        counts = costly and not scope["path"].startswith(_ADMIN_PATHS)
         kind = ("aborts" if scope["path"] == ABORT_PATH else "requests") if counts else None
         if refusal := self._refusal(scope, kind):
             return await error_response(refusal, scope["path"])(scope, receive, send)

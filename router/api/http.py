@@ -66,10 +66,10 @@ def error_response(error: RequestError, path: str = "") -> Response:
     return json_response(body, error.status, headers)
 
 
-def error_event(error: RequestError, path: str) -> bytes:
-    """What ends a stream that has begun."""
+def error_event(error: RequestError, path: str, fields: Json | None = None) -> bytes:
+    """What ends a stream that has begun. `fields` are those that depend on the events before it."""
     form = wire_format(path)
-    return b"".join(_event(form, form.error_event(error)))
+    return b"".join(_event(form, form.error_event(error) | (fields or {})))
 
 
 class LazyResponse(Response):

@@ -1,5 +1,6 @@
 """How each dialect spells an error and frames a stream. A path tells its dialect, even if no route has it."""
 
+import re
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -63,11 +64,19 @@ def _anthropic_error(error: RequestError) -> Json:
     """It has neither `param` nor `code`, so the message says what they would."""
     message = str(error)
     if error.code == "context_length_exceeded":
-        message = f"prompt is too long: {message}"  # Agents look for these words, and then compact their history.
+        message = _prompt_too_long(message)
     elif error.param and error.param not in message:
         message = f"{error.param}: {message}"
     kind = _ANTHROPIC_ERROR_TYPES.get(error.status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def _prompt_too_long(message: str) -> str:
+    """Claude Code looks for Anthropic's words and numbers, and then compacts its history."""
+    counts = re.search(r"has (\d+) tokens.* context of (\d+) tokens", message)
+    if not counts:
+        return f"prompt is too long: {message}"
+    return f"prompt is too long: {counts[1]} tokens > {int(counts[2]) - 1} maximum"
 
 
 def _typed(event: Json) -> str:

@@ -4,7 +4,6 @@ import itertools
 import re
 from typing import Any
 
-from batonserve.errors import RequestError
 from batonserve.router.api.anthropic.blocks import (
     TextBlock,
     ThinkingBlock,
@@ -20,8 +19,6 @@ from batonserve.router.api.anthropic.requests import (
     SystemMessage,
     UserMessage,
 )
-from batonserve.router.text.conversation import Conversation
-from batonserve.router.text.preprocessor import Preprocessor
 from batonserve.router.text.request_body import Json
 
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
@@ -47,28 +44,6 @@ def chat_messages(request: CountTokensRequest, keeps_system_messages: bool) -> l
         if isinstance(edit.keep, KeptTurns):
             _clear_thinking(messages, edit.keep.value)
     return messages
-
-
-def keeps_system_messages(preprocessor: Preprocessor) -> bool:
-    """Whether the chat template shows a system message in its place, after any role. Some refuse, drop or move it."""
-    call_id = "123456789"
-    call = {"id": call_id, "function": {"name": "greet"}}
-    messages: list[Json] = [
-        {"role": "system", "content": "word0"},
-        {"role": "user", "content": "word1"},
-        {"role": "system", "content": "word2"},
-        {"role": "assistant", "tool_calls": [call]},
-        {"role": "tool", "content": "word3", "tool_call_id": call_id},
-        {"role": "system", "content": "word4"},
-        {"role": "assistant", "content": "word5"},
-        {"role": "system", "content": "word6"},
-        {"role": "user", "content": "word7"},
-    ]
-    try:
-        tokens, _ = preprocessor.encoder.chat(Conversation.check({"messages": messages}))
-    except RequestError:
-        return False
-    return re.findall(r"word(\d)", preprocessor.tokenizer.decode(tokens)) == list("01234567")
 
 
 def _shown(messages: list[Message]) -> list[Message]:

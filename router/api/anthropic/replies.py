@@ -14,10 +14,13 @@ PING_TOKENS = 16
 
 
 class MessageReply:
-    def __init__(self, request: MessagesRequest, chat: ChatRequest, answer: Answer, model: str) -> None:
+    def __init__(
+        self, request: MessagesRequest, chat: ChatRequest, answer: Answer, model: str, max_length: int
+    ) -> None:
         self.chat = chat
         self.answer = answer
         self._max_tokens = request.max_tokens
+        self._room = max_length - answer.record.prompt_length
         self._head: Json = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
@@ -67,15 +70,15 @@ class MessageReply:
         return {"token_ids": self._tokens if self._max_tokens else []} if self.chat.return_token_ids else {}
 
     def _stopped(self, delta: Delta) -> Json:
-        params = self.answer.record.params
         sequence = None
         if not self._max_tokens:
             reason = "max_tokens"
         elif delta.finish == "length":
-            reason = "max_tokens" if params.max_tokens == self._max_tokens else "model_context_window_exceeded"
+            no_room = self.answer.length == self._room < self._max_tokens
+            reason = "model_context_window_exceeded" if no_room else "max_tokens"
         elif delta.finish == "tool_calls":
             reason = "tool_use"
-        elif delta.stop_reason in params.stop_strings:
+        elif delta.stop_reason in self.answer.record.params.stop_strings:
             reason = "stop_sequence"
             sequence = delta.stop_reason
         else:

@@ -13,6 +13,7 @@ from batonserve.router.text.request_body import Body, Json
 from batonserve.sampling_params import MAX_STOP_STRINGS, MAX_STRING_LENGTH, SamplingParams
 
 Texts = str | Annotated[list[Annotated[TextBlock, OneOf("A system block")]], Field(fail_fast=True)]
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
 _Display = Literal["summarized", "omitted", "updates", "titles"]
 """The last two ask for notes on the thinking in its place. A model writes none, so they are like `omitted`."""
 _StopSequence = Annotated[str, Field(min_length=1, max_length=MAX_STRING_LENGTH)]
@@ -49,7 +50,7 @@ class AssistantMessage(Body):
 
 
 class TurnConfig(Body):
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
 
 
 class SystemMessage(Body):
@@ -96,13 +97,19 @@ class ChosenTool(Body):
 
 class AdaptiveThinking(Body):
     type: Literal["adaptive"]
-    display: _Display = "summarized"
+    display: Effort = Literal["low", "medium", "high", "xhigh", "max"]
+
+
+_Display = "summarized"
 
 
 class BudgetedThinking(Body):
     type: Literal["enabled"]
     budget_tokens: int = Field(ge=0, lt=2**31)
-    display: _Display = "summarized"
+    display: Effort = Literal["low", "medium", "high", "xhigh", "max"]
+
+
+_Display = "summarized"
 
 
 class NoThinking(Body):

@@ -20,6 +20,7 @@ from batonserve.router.api.http import Generated, error_response, json_response,
 from batonserve.router.api.openai.requests import ChatRequest
 from batonserve.router.api.wire_formats import ANTHROPIC, ANTHROPIC_PATHS
 from batonserve.router.text.request_body import Json
+from batonserve.settings import ANY_MODEL
 
 Sent = TypeVar("Sent", bound=CountTokensRequest)
 Result = TypeVar("Result")
@@ -51,7 +52,7 @@ class AnthropicRoutes:
 
     async def models(self, _: Request) -> Response:
         """All on one page."""
-        names = [self._generation.model, *self._generation.adapters.named]
+        names = [*self._generation.model_names, *self._generation.adapters.named]
         page = {"data": list(map(self._model_card, names)), "has_more": False}
         return json_response(page | {"first_id": names[0], "last_id": names[-1]}, headers=ANTHROPIC.headers())
 
@@ -61,7 +62,8 @@ class AnthropicRoutes:
             self._generation.check_model(name)
         except RequestError as error:
             return error_response(error, ANTHROPIC_PATHS)
-        return json_response(self._model_card(self._generation.reply_model(name)), headers=ANTHROPIC.headers())
+        card = self._model_card(self._generation.model if name in ANY_MODEL else name)
+        return json_response(card, headers=ANTHROPIC.headers())
 
     async def _read(self, http: Request, kind: type[Sent], work: Callable[[Sent, ChatRequest], Result]) -> Result:
         body = await read_body(http)
@@ -77,7 +79,8 @@ class AnthropicRoutes:
     def _reply(self, request: MessagesRequest, chat: ChatRequest) -> MessageReply:
         job = self._preprocessor.chat(chat, chat.params(self._preprocessor.defaults))
         (answer,) = self._generation.answers([job], chat.model)
-        return MessageReply(request, chat, answer, self._generation.reply_model(chat.model))
+        model = self._generation.reply_model(chat.model)
+        return MessageReply(request, chat, answer, model, self._preprocessor.max_length)
 
     def _count(self, _: CountTokensRequest, chat: ChatRequest) -> int:
         return len(self._preprocessor.encoder.chat(chat)[0])

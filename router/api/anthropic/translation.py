@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from batonserve.errors import RequestError
 from batonserve.router.api.anthropic.blocks import ToolReferenceBlock, ToolResultBlock
-from batonserve.router.api.anthropic.history import chat_messages, keeps_system_messages
+from batonserve.router.api.anthropic.history import chat_messages
 from batonserve.router.api.anthropic.requests import (
     BudgetedThinking,
     ChosenTool,
@@ -16,6 +16,7 @@ from batonserve.router.api.anthropic.requests import (
     NoThinking,
     SystemMessage,
 )
+from batonserve.router.api.anthropic.template_probes import effort_levels, keeps_system_messages
 from batonserve.router.api.openai.requests import ChatRequest
 from batonserve.router.text.preprocessor import Preprocessor
 from batonserve.router.text.request_body import Json
@@ -37,10 +38,11 @@ _SYNONYMS = {"max_completion_tokens": "max_tokens", "thinking_token_budget": "re
 class Translator:
     def __init__(self, preprocessor: Preprocessor) -> None:
         self._keeps_system_messages = keeps_system_messages(preprocessor)
+        self._effort_levels = effort_levels(preprocessor)
         self._reasons = _reasons(preprocessor)
 
     def chat(self, request: CountTokensRequest) -> ChatRequest:
-        options = self._thinking(request) | _output(request) | _tools(request)
+        options = self._thinking(request) | self._effort(request) | _format(request) | _tools(request)
         if isinstance(request, MessagesRequest):
             options |= {"max_tokens": request.max_tokens or 1, "stream": request.stream}
             if request.stop_sequences:
@@ -80,6 +82,12 @@ class Translator:
             options["reasoning_max_tokens"] = 0
         return options
 
+    def _effort(self, request: CountTokensRequest) -> Json:
+        """A system message may change it, and the last word counts."""
+        later = [message.output_config for message in request.messages if isinstance(message, SystemMessage)]
+        efforts = [config.effort for config in (request.output_config, *later) if config.effort]
+        return {"reasoning_effort": self._effort_levels[efforts[-1]]} if efforts else {}
+
 
 @contextlib.contextmanager
 def blaming(request: CountTokensRequest) -> Iterator[None]:
@@ -117,16 +125,11 @@ def _refuse_clashes(options: Json, extras: Json) -> None:
             raise RequestError(f"{name} and {_SENT_AS[option]} set the same thing, and differ. Give only one.", name)
 
 
-def _output(request: CountTokensRequest) -> Json:
-    options: Json = {}
+def _format(request: CountTokensRequest) -> Json:
     if request.output_config.format and request.output_format:
         raise RequestError("Give only one of output_format and output_config.format.", "output_format")
-    if form := request.output_config.format or request.output_format:
-        options["response_format"] = {"type": "json_schema", "json_schema": {"schema": form.json_schema}}
-    configs = [request.output_config, *(m.output_config for m in request.messages if isinstance(m, SystemMessage))]
-    if efforts := [config.effort for config in configs if config.effort]:
-        options["reasoning_effort"] = efforts[-1]
-    return options
+    form = request.output_config.format or request.output_format
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": form.json_schema}}} if form else {}
 
 
 def _tools(request: CountTokensRequest) -> Json:

@@ -200,7 +200,7 @@ def test_the_end_of_the_context_and_a_prompt_past_it(client):
     assert full.stop_reason == "model_context_window_exceeded"
     assert prompt_tokens(full.usage) + full.usage.output_tokens == 2048
     too_long = [{"role": "user", "content": "a" * 3000}]
-    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+    with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: 30\d\d tokens > 2047 maximum"):
         create(client, messages=too_long)
     assert client.messages.count_tokens(model="default", messages=too_long).input_tokens > 3000
 

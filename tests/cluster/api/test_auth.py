@@ -16,7 +16,7 @@ def key_file(served):
 def test_the_api_key_guards_all_but_health(featured):
     with pytest.raises(openai.AuthenticationError):
         featured.client.with_options(api_key="a keY").models.list()
-    for path, status in {"/v1/cluster": 401, "/tokenize": 401, "/health": 200, "/ping": 200}.items():
+    for path, status in {"/v1/cluster": 401, "/tokenize": 401, "/health": 200, "/ping": 200, "/version": 200}.items():
         assert featured.http.get(path, headers={"authorization": ""}).status_code == status
     assert "--api-key" in baton("status", "--url", featured.url, "--api-key", "wrong").stderr
     assert "decode" in baton("status", "--url", featured.url, "--api-key", featured.client.api_key).stdout
@@ -30,6 +30,9 @@ def test_only_the_admin_key_changes_the_cluster_and_the_command_line_finds_it(fe
         refusal = featured.http.request(method, f"/v1/cluster/workers/{worker}/drain")
         assert (refusal.status_code, refusal.json()["error"]["code"]) == (401, "invalid_admin_key")
     assert featured.http.post("/v1/completions", json={"prompt": "a"}, headers=admin).status_code == 401
+    as_anthropics = {"authorization": "", "x-api-key": featured.client.api_key}
+    assert featured.http.get("/v1/models", headers=as_anthropics).status_code == 200
+    assert featured.http.post(f"/v1/cluster/workers/{worker}/drain", headers=as_anthropics).status_code == 401
     assert featured.http.post("/v1/cluster/workers/<nobody>/drain", headers=admin).status_code == 404
 
     assert "needs the admin key" in baton("drain", worker, "--url", featured.url, "--admin-key", "a key").stderr
@@ -46,6 +49,10 @@ def test_prompts_and_keys_stay_out_of_every_log(featured):
     replies = [featured.http.post("/v1/completions", json={"prompt": private} | extra) for extra in extras]
     assert [reply.status_code for reply in replies] == [200, 400, 200, 400, 404]
     featured.http.post("/v1/completions", content=private, headers={"authorization": f"Bearer {private}"})
+    message = {"max_tokens": 1, "messages": [{"role": "user", "content": private}]}
+    for extra, status in (({}, 200), ({"tools": [{"type": private}]}, 400)):
+        reply = featured.http.post("/v1/messages", json=message | extra, headers={"x-api-key": private})
+        assert reply.status_code == status
     folder = Path(re.search(r"logs in (\S+)", featured.log)[1])
     logs = {path: path.read_text(errors="replace") for path in folder.glob("session_2*/logs/**/*") if path.is_file()}
     assert len(logs) > 10

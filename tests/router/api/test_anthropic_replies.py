@@ -37,11 +37,12 @@ def tool_input(text, cut, rng):
     return "".join(map(reader.feed, pieces(text, rng))) + reader.close(cut)
 
 
-def new_reply(**fields):
+def new_reply(max_length=99, **fields):
     request = MessagesRequest.parse(json.dumps({"max_tokens": 9, "messages": [ASK]} | fields).encode())
     record = SimpleNamespace(params=SamplingParams(max_tokens=9, seed=1, stop=["END"]), prompt_length=40)
     counts = {"length": 9, "reasoning_length": 2, "prompt_report": PromptReport(32, [])}
-    return MessageReply(request, ChatRequest(), SimpleNamespace(record=record, system_fingerprint="", **counts), "m")
+    answer = SimpleNamespace(record=record, system_fingerprint="", **counts)
+    return MessageReply(request, ChatRequest(), answer, "m", max_length)
 
 
 def message_of(deltas, **fields):
@@ -155,19 +156,21 @@ def test_hidden_thinking_sends_only_pings_and_comes_back_in_its_signature():
 
 
 @pytest.mark.parametrize(
-    ("finish", "reason", "max_tokens", "expected"),
+    ("finish", "reason", "limits", "expected"),
     [
-        ("stop", None, 9, ("end_turn", None)),
-        ("stop", 7, 9, ("end_turn", None)),
-        ("stop", "repetition", 9, ("end_turn", None)),
-        ("stop", "END", 9, ("stop_sequence", "END")),
-        ("tool_calls", "END", 9, ("tool_use", None)),
-        ("length", None, 9, ("max_tokens", None)),
-        ("length", None, 99, ("model_context_window_exceeded", None)),
+        ("stop", None, {}, ("end_turn", None)),
+        ("stop", 7, {}, ("end_turn", None)),
+        ("stop", "repetition", {}, ("end_turn", None)),
+        ("stop", "END", {}, ("stop_sequence", "END")),
+        ("tool_calls", "END", {}, ("tool_use", None)),
+        ("length", None, {}, ("max_tokens", None)),
+        ("length", None, {"max_length": 49}, ("max_tokens", None)),
+        ("length", None, {"max_tokens": 20}, ("max_tokens", None)),  # the server's own limit
+        ("length", None, {"max_tokens": 20, "max_length": 49}, ("model_context_window_exceeded", None)),
     ],
 )
-def test_stop_reasons_and_usage(finish, reason, max_tokens, expected):
-    message = message_of([Delta(tokens=[0], finish=finish, stop_reason=reason)], max_tokens=max_tokens)
+def test_stop_reasons_and_usage(finish, reason, limits, expected):
+    message = message_of([Delta(tokens=[0], finish=finish, stop_reason=reason)], **limits)
     usage = message.usage
     assert (message.stop_reason, message.stop_sequence) == expected
     assert (usage.input_tokens, usage.cache_read_input_tokens, usage.output_tokens) == (8, 32, 9)

@@ -10,9 +10,10 @@ from tiny import config_for
 from vision_models import image_part, picture, smolvlm
 
 from batonserve.errors import RequestError
-from batonserve.router.api.anthropic.history import chat_messages, keeps_system_messages
+from batonserve.router.api.anthropic.history import chat_messages
 from batonserve.router.api.anthropic.requests import CountTokensRequest, MessagesRequest
 from batonserve.router.api.anthropic.signatures import sign
+from batonserve.router.api.anthropic.template_probes import effort_levels, keeps_system_messages
 from batonserve.router.api.anthropic.translation import Translator, blaming
 from batonserve.router.api.openai.requests import ChatRequest
 from batonserve.router.api.wire_formats import ANTHROPIC
@@ -260,6 +261,19 @@ def test_reminders_after_each_result_reach_the_model_and_leave_the_prefix_alone(
         assert prompt.startswith(before) and prompt.count("Nudge") == turn
         before = prompt
         messages += [assistant(use(turn)), user(result(turn)), message("system", f"Nudge {turn}.")]
+
+
+@pytest.mark.parametrize(
+    ("template", "levels"),
+    [
+        ("qwen3", "low medium high xhigh max"),
+        ("qwen3_8", "low medium xhigh xhigh xhigh"),
+        ("mistral_medium_3_5", "high high high high high"),
+    ],
+)
+def test_an_effort_that_the_template_refuses_becomes_its_nearest(tmp_path, template, levels):
+    """Claude Code asks for `high` unless it is told otherwise."""
+    assert list(effort_levels(Chats.make(tmp_path, template)).values()) == levels.split()
 
 
 def _document(source, **fields):

@@ -122,6 +122,7 @@ def test_the_limits_refuse_in_anthropics_shape(app, send):
             first = asyncio.create_task(client.post("/v1/messages", content=endless()))
             await begun.wait()
             reply = await client.post("/v1/messages", json=CHAT)
+            assert (await client.get("/v1/responses/a")).status_code == 429
             first.cancel()
         return reply
 
