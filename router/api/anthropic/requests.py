@@ -97,19 +97,13 @@ class ChosenTool(Body):
 
 class AdaptiveThinking(Body):
     type: Literal["adaptive"]
-    display: Effort = Literal["low", "medium", "high", "xhigh", "max"]
-
-
-_Display = "summarized"
+    display: _Display = "summarized"
 
 
 class BudgetedThinking(Body):
     type: Literal["enabled"]
     budget_tokens: int = Field(ge=0, lt=2**31)
-    display: Effort = Literal["low", "medium", "high", "xhigh", "max"]
-
-
-_Display = "summarized"
+    display: _Display = "summarized"
 
 
 class NoThinking(Body):
