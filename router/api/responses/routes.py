@@ -112,11 +112,13 @@ class ResponsesRoutes:
 
     async def _bodies(self, reply: ResponseReply, http: Request) -> AsyncGenerator[Json, None]:
         streamed = reply.turn.request.stream
+        error_fields = http.scope["error_fields"] = {}  # for a drain, which ends a stream from outside
         try:
             async with contextlib.aclosing(self._generation.deltas([reply.answer], http, reply.most_tokens)) as deltas:
                 async for _, delta in deltas:
                     events = reply.take(delta)
                     for event in events if streamed else ():
+                        error_fields["sequence_number"] = event["sequence_number"] + 1
                         yield event
             if reply.stored:  # before the last event, at which a client may send its next turn to any ingress
                 await self._save(reply)

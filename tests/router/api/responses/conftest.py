@@ -28,16 +28,16 @@ def scripted(qwen_preprocessor):
 
     from batonserve.router.registry.memory_registry import MemoryRegistry
 
-    async def serve(scenario, changes, registry):
+    async def serve(scenario, changes, registry, preprocessor):
         async with contextlib.AsyncExitStack() as ending:
             ingresses = []
             for changed in changes or [{}]:
-                settings = qwen_preprocessor.engine_config.settings.model_copy(update=changed)
-                ingresses.append(ScriptedIngress(qwen_preprocessor, settings, registry))
+                settings = preprocessor.engine_config.settings.model_copy(update=changed)
+                ingresses.append(ScriptedIngress(preprocessor, settings, registry))
                 ending.callback(ingresses[-1].dispatcher.close)
             await scenario(*ingresses)
 
-    def run(scenario, *changes, registry=None):
-        asyncio.run(serve(scenario, changes, registry or MemoryRegistry(600)))
+    def run(scenario, *changes, registry=None, preprocessor=qwen_preprocessor):
+        asyncio.run(serve(scenario, changes, registry or MemoryRegistry(600), preprocessor))
 
     return run

@@ -1,14 +1,13 @@
 """What a request for a response becomes: the record that the same chat has, or a refusal that names its field."""
 
-import json
-
 import pytest
 from responses_api import flat
 from sampling_cases import SCHEMA, TOOLS
+from tiny import config_for
+from vision_models import image_part, picture, smolvlm
 
 from batonserve.router.api.responses.items import MAX_ITEMS
-from batonserve.router.api.responses.requests import ResponsesRequest
-from batonserve.router.api.responses.translation import to_messages
+from batonserve.router.text.preprocessor import Preprocessor
 
 USER = {"role": "user", "content": "Hi"}
 WEATHER = flat(TOOLS[0])
@@ -184,13 +183,21 @@ def test_a_request_has_the_record_of_the_same_chat(scripted):
     scripted(scenario)
 
 
-def test_images_keep_their_places_in_messages_and_outputs():
-    parts = [*texts("input_text", "a"), PICTURE | {"detail": "high"}, *texts("input_text", "b")]
-    body = {"input": [{"role": "user", "content": parts}, gets("a", [PICTURE])]}
-    first, second = to_messages([item.plain() for item in ResponsesRequest.parse(json.dumps(body).encode()).input])
-    image = {"type": "image_url", "image_url": {"url": PICTURE["image_url"], "detail": "high"}}
-    assert first["content"] == [*texts("text", "a"), image, *texts("text", "b")]
-    assert second == tool("a", [image | {"image_url": {"url": PICTURE["image_url"], "detail": "auto"}}])
+def test_images_in_messages_and_outputs_are_the_chats_and_are_stored(scripted, tmp_path):
+    wide, tall = image_part(picture(0, 150, 40)), image_part(picture(1, 60, 100, "JPEG"))
+
+    def ours(part):
+        return {"type": "input_image", "image_url": part["image_url"]["url"], "detail": "high"}
+
+    async def scenario(ingress):
+        shown = {"role": "user", "content": [*texts("input_text", "a"), ours(wide), *texts("input_text", "b")]}
+        first = await ingress.respond(input=[shown])
+        await ingress.respond(input=[gets("a", [ours(tall)])], previous_response_id=first["id"], seed=1)
+        shown = {"role": "user", "content": [*texts("text", "a"), wide, *texts("text", "b")]}
+        await ingress.post(path="/v1/chat/completions", messages=[shown, assistant("ok"), tool("a", [tall])], seed=1)
+        assert ingress.records[1] == ingress.records[2] and len(ingress.records[1].images) == 2
+
+    scripted(scenario, {"enable_responses_store": True}, preprocessor=Preprocessor(config_for(smolvlm(tmp_path))))
 
 
 def content(part):

@@ -1,5 +1,6 @@
 """The items and events that an answer becomes."""
 
+import asyncio
 import itertools
 import json
 import random
@@ -144,3 +145,26 @@ def test_a_failure_is_an_http_error_until_a_stream_has_begun(scripted):
                 pass
 
     scripted(scenario)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_waiting_request_holds_a_place_until_its_client_leaves(scripted, stream):
+    async def scenario(ingress):
+        began, ended = asyncio.Event(), asyncio.Event()
+
+        async def silent(*_):
+            began.set()
+            try:
+                yield await asyncio.Future()
+            finally:
+                ended.set()
+
+        ingress.dispatcher.generate = silent
+        waiting = asyncio.create_task(ingress.post(input="Hi", stream=stream))
+        await began.wait()
+        await ingress.refusal(429, input="Hi")
+        waiting.cancel()
+        await ended.wait()
+        assert (await ingress.post(path="/v1/responses/input_tokens", input="Hi")).status_code == 200
+
+    scripted(scenario, {"max_concurrency": 1})
