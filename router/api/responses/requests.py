@@ -70,6 +70,7 @@ class ReasoningOptions(Body):
     context: Literal["auto"] = "auto"
     """The chat template decides which turns' reasoning the model sees."""
     mode: Literal["standard"] = "standard"
+    experimental: Json = Field({}, max_length=0)
 
 
 class PromptCacheOptions(Body):

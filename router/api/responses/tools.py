@@ -1,6 +1,7 @@
 """Tools as this API declares them. A model knows only functions, so custom tools and namespaces become functions."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
@@ -39,12 +40,23 @@ class _CallableTool(Body):
             raise refusal("allowed_callers must have 'direct': only the model itself calls tools")
         return fields
 
+    def describe(self) -> str | None:
+        return self.description
+
 
 class FunctionTool(_CallableTool):
     type: Literal["function"]
     parameters: Json | None = None
     strict: bool = False
     """As in a chat. OpenAI turns it on where it can, which would give other tokens than the same chat has."""
+    output_schema: Json | None = None
+
+    def describe(self) -> str | None:
+        """Chat templates have no other place for the output's schema."""
+        if not self.output_schema:
+            return self.description
+        schema = json.dumps(self.output_schema, ensure_ascii=False)
+        return _paragraphs(self.description, f"Its output is JSON of this schema: {schema}")
 
     def signature(self) -> Json:
         return {"parameters": self.parameters, "strict": self.strict}
@@ -179,8 +191,11 @@ def _flatten(tools: list[AnyTool]) -> Iterator[tuple[str | None, FunctionTool | 
     """Each with its namespace and description. A namespace's own description goes before its first tool's."""
     for tool in tools:
         if not isinstance(tool, NamespaceTool):
-            yield None, tool, tool.description
+            yield None, tool, tool.describe()
             continue
         for place, member in enumerate(tool.tools):
-            descriptions = [member.description] if place else [tool.description, member.description]
-            yield tool.name, member, "\n\n".join(filter(None, descriptions)) or None
+            yield tool.name, member, _paragraphs(None if place else tool.description, member.describe())
+
+
+def _paragraphs(*texts: str | None) -> str | None:
+    return "\n\n".join(filter(None, texts)) or None

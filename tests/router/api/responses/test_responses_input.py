@@ -97,6 +97,10 @@ SAME = {
     ),
     "tools": ({"tools": list(map(flat, TOOLS))}, {"tools": TOOLS}),
     "strict": ({"tools": [WEATHER | {"strict": True}]}, {"tools": [chat_tool(**TOOLS[0]["function"], strict=True)]}),
+    "an output's schema": (
+        {"tools": [{"type": "function", "name": "now", "description": "Time.", "output_schema": {"type": "object"}}]},
+        {"tools": [chat_tool("now", description='Time.\n\nIts output is JSON of this schema: {"type": "object"}')]},
+    ),
     "a named tool": (
         {"tools": list(map(flat, TOOLS)), "tool_choice": {"type": "function", "name": "grade"}},
         {"tools": TOOLS, "tool_choice": chat_tool("grade")},
