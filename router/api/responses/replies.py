@@ -2,9 +2,13 @@
 
 import itertools
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+import msgspec
+
 from batonserve.errors import RequestError
+from batonserve.router.api.lazy_json import Lazy
 from batonserve.router.api.openai.requests import ChatRequest
 from batonserve.router.api.responses.ids import item_id
 from batonserve.router.api.responses.logprobs import TextLogprobs
@@ -22,6 +26,8 @@ from batonserve.router.text.events import TextDelta, ToolCallDelta
 from batonserve.router.text.postprocessor import Answer, Delta
 from batonserve.router.text.request_body import Json
 from batonserve.router.text.tokenizer import Tokenizer
+
+_PART_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,7 @@ class ResponseReply:
         """What the response tells its client. It turns false if the store does not take it."""
         self.begun = False
         self._head = _head(turn, answer, model)
+        self._echoed = _echoed(turn.request)
         self._outcome: Json = {"status": "in_progress"}
         self._items: list[OutputItem] = []
         self._calls: dict[int, OutputItem] = {}
@@ -91,13 +98,15 @@ class ResponseReply:
         self._emit([RESPONSES.error_event(error)])
         return self.end()
 
-    def response(self, with_tokens: bool = True) -> Json:
-        """Logprobs and token ids may be many times as large as the rest, which alone is stored."""
+    def response(self, for_store: bool = False) -> Json:
+        """The store's has no lazy values, nor logprobs and token ids, which may be many times as large as the rest."""
         response = self._head | self._outcome
-        response["output"] = [item.document(with_tokens) for item in self._items]
+        for name, encoded in self._echoed.items():
+            response[name] = msgspec.Raw(encoded) if for_store else Lazy(_parts(encoded))
+        response["output"] = [item.document(with_logprobs=not for_store) for item in self._items]
         response["store"] = self.stored
         response["system_fingerprint"] = self.answer.system_fingerprint
-        if with_tokens and self.turn.chat.return_token_ids and self._tokens:
+        if self.turn.chat.return_token_ids and self._tokens and not for_store:
             record = self.answer.record
             response["prompt_token_ids"] = record.tokens[: record.prompt_length]
             response["token_ids"] = self._tokens
@@ -105,8 +114,9 @@ class ResponseReply:
 
     def _begin(self) -> None:
         self.begun = True
-        response = self.response()
-        self._emit([{"type": kind, "response": response} for kind in ("response.created", "response.in_progress")])
+        self._emit(
+            [{"type": kind, "response": self.response()} for kind in ("response.created", "response.in_progress")]
+        )
 
     def _message(self) -> MessageOutput:
         """The one that is open, or else a new one."""
@@ -185,12 +195,29 @@ def _head(turn: Turn, answer: Answer, model: str) -> Json:
         "created_at": int(time.time()),
         "model": model,
         **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
-        **request.model_dump(include={"instructions", "previous_response_id", "max_output_tokens", "metadata"}),
+        **request.model_dump(include={"previous_response_id", "max_output_tokens", "metadata"}),
         **request.model_dump(include={"parallel_tool_calls", "top_logprobs", "truncation"}),
-        **request.model_dump(include={"tools", "tool_choice", "text"}, exclude_none=True, by_alias=True),
         "reasoning": {"effort": request.reasoning.effort, "summary": None},
         "background": False,
         "temperature": params.temperature,
         "top_p": params.top_p,
         "seed": params.seed,
     }
+
+
+def _echoed(request: ResponsesRequest) -> dict[str, bytes]:
+    """The JSON of the request's fields that may be large. It is made once, off the loop, and sent in three events."""
+    fields = request.model_dump(include={"tools", "tool_choice", "text"}, exclude_none=True, by_alias=True)
+    fields["instructions"] = request.instructions
+    return {name: msgspec.json.encode(value) for name, value in fields.items()}
+
+
+def _parts(encoded: bytes) -> Iterator[bytes]:
+    """Each has whole characters, since a stream's writer looks in it for those that break lines."""
+    start = 0
+    while start < len(encoded):
+        end = start + _PART_BYTES
+        while end < len(encoded) and encoded[end] & 0xC0 == 0x80:  # UTF-8's continuation bytes
+            end += 1
+        yield encoded[start:end]
+        start = end

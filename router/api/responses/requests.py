@@ -104,7 +104,8 @@ class ResponsesRequest(Request):
     def parse(cls, body: bytes) -> Self:
         request = super().parse(body)
         for theirs, ours in CHAT_NAMES.items():
-            if request._fields.get(theirs, False) is not False:
+            is_off = theirs == "logprobs" and request._fields.get(theirs) is False
+            if theirs in request._fields and not is_off:
                 message = f"{theirs} is a field of chat completions. Here it is {ours}."
                 raise RequestError(message, theirs, code="unsupported_parameter")
         return request

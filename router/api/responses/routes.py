@@ -134,7 +134,7 @@ class ResponsesRoutes:
     async def _save(self, reply: ResponseReply) -> None:
         turn = reply.turn
         try:
-            await self._store.save(reply.response(with_tokens=False), turn.items, turn.size)
+            await self._store.save(reply.response(for_store=True), turn.items, turn.size)
             self._has_warned = False
         except RequestError as error:
             if not self._has_warned:

@@ -250,7 +250,7 @@ REFUSED = [
     ({"max_output_tokens": 1, "min_tokens": 2}, "min_tokens", "more than max_output_tokens"),
     ({"temperature": -1}, "temperature", "temperature must be"),
     ({"metadata": {"seed": 1}}, "metadata", "metadata"),
-    ({"max_tokens": 0}, "max_tokens", "Here it is max_output_tokens"),
+    ({"max_tokens": False}, "max_tokens", "Here it is max_output_tokens"),
     ({"messages": [USER]}, "messages", "Here it is input"),
     ({"previous_response_id": "resp_1"}, "previous_response_id", "--enable-responses-store"),
     ({"input": [{"id": "msg_1"}]}, "input", "--enable-responses-store"),

@@ -7,7 +7,7 @@ import random
 
 import openai
 import pytest
-from responses_api import flat, read_events, without_ids
+from responses_api import flat, read_events, result, without_ids
 from sampling_cases import TOOLS
 
 from batonserve.errors import RequestError
@@ -123,6 +123,15 @@ def test_a_reply_tells_its_options_counts_and_seed(scripted):
         counts = usage["input_tokens"], usage["output_tokens"], usage["output_tokens_details"]["reasoning_tokens"]
         assert counts == (len(record.tokens), 6, 4) and usage["total_tokens"] == len(record.tokens) + 6
         assert gist(await ingress.respond(THOUGHT + "c", input="Hi", include_reasoning=False)) == [("message", "c")]
+
+    scripted(scenario)
+
+
+def test_a_large_field_comes_back_whole_and_breaks_no_line(scripted):
+    async def scenario(ingress):
+        form = {"type": "json_schema", "name": "a", "schema": {"const": 1}, "description": "\u2028" * 100_000}
+        reply = await ingress.post("1", input="Hi", text={"format": form}, stream=True)
+        assert result(reply)["text"]["format"] == form and "\u2028" not in reply.text
 
     scripted(scenario)
 
