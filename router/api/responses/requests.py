@@ -45,7 +45,7 @@ class TextFormat(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
     description: str | None = None
-    json_schema: Json | None = Field(None, alias="schema")
+    json_schema: Json | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
     @model_validator(mode="after")
@@ -70,7 +70,7 @@ class ReasoningOptions(Body):
     context: Literal["auto"] = "auto"
     """The chat template decides which turns' reasoning the model sees."""
     mode: Literal["standard"] = "standard"
-    experimental: Json = Field({}, max_length=0)
+    experimental: Json = Field(default={}, max_length=0)
 
 
 class PromptCacheOptions(Body):
