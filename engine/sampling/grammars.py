@@ -8,9 +8,19 @@ from batonserve.errors import RequestError
 from batonserve.models.loading.source import ModelSource
 from batonserve.models.loading.tokenizer_files import tokenizer_json
 
-_LIMITS = LLParserLimits(verbose_errors=False)
+# With llguidance's own limits, an answer fails midway on 1,000 optional properties, or on the usual pattern for a
+# password. The sandbox keeps out the grammars that would come near these at every step.
+PARSER_LIMITS = LLParserLimits(
+    max_items_in_row=20_000, step_max_items=500_000, step_lexer_fuel=2_000_000, verbose_errors=False
+)
+_PROBE_LIMITS = LLParserLimits(
+    initial_lexer_fuel=200_000, step_lexer_fuel=400_000, precompute_large_lexemes=False, verbose_errors=False
+)
+_BYTES = LLTokenizer("byte")
+UNSATISFIABLE = "no text can satisfy it"
 # Sets of tokens that a mask can take whole. llguidance's own are too coarse for a string that nears its maxLength.
-_IN_STRING = r'[^"\\\x00-\x1F\x7F]'
+# They leave out JavaScript's two further line ends, which a pattern's dot does not match.
+_IN_STRING = r'[^"\\\x00-\x1F\x7F\u2028\u2029]'
 _SLICES = [
     r"[\x20\x0A\x0D\x09]+",
     *(f"{_IN_STRING}{{1,{most}}}" for most in (2, 4, 6, 8, 10, 14, 30)),
@@ -30,8 +40,30 @@ def matcher_error(matcher: LLMatcher) -> str | None:
         return None
     lines = [line.strip() for line in matcher.get_error().splitlines() if " | " not in line[:8] and "^" not in line]
     return " ".join(line[:200] for line in lines[:3] if line != "<non-verbose/>").replace(
-        "NoExtensionBias", "no text can satisfy it"
+        "NoExtensionBias", UNSATISFIABLE
     )
+
+
+class GrammarProbe:
+    """Answers questions about a small grammar of Baton's own writing, byte by byte and without a model."""
+
+    def __init__(self, grammar: str) -> None:
+        self._matcher = LLMatcher(_BYTES, grammar, log_level=0, limits=_PROBE_LIMITS)
+        self._matcher.compute_bitmask()
+        error = matcher_error(self._matcher)
+        self.is_empty = error is not None and UNSATISFIABLE in error
+        if error and not self.is_empty:
+            raise RequestError(error)
+
+    def accepts(self, text: str) -> bool:
+        if self.is_empty:
+            return False
+        tokens = [*text.encode(errors="replace"), _BYTES.eos_token]
+        accepted = self._matcher.validate_tokens(tokens)
+        self._matcher.compute_bitmask()  # which reports a limit that was reached
+        if error := matcher_error(self._matcher):
+            raise RequestError(error)
+        return accepted == len(tokens)
 
 
 class Grammars:
@@ -56,7 +88,7 @@ class Grammars:
 
     def compile(self, grammar: str) -> LLMatcher:
         """Releases the GIL."""
-        matcher = LLMatcher(self.load(), grammar, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self.load(), grammar, log_level=0, limits=PARSER_LIMITS)
         if error := matcher_error(matcher):
             raise RequestError(error)
         return matcher

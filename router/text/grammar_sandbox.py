@@ -22,7 +22,7 @@ import psutil
 from llguidance import grammar_from
 
 from batonserve.children import start_module
-from batonserve.engine.sampling.grammars import Grammars, matcher_error
+from batonserve.engine.sampling.grammars import UNSATISFIABLE, Grammars, matcher_error
 from batonserve.errors import RequestError
 from batonserve.models.loading.source import ModelSource, find_model
 
@@ -111,7 +111,8 @@ def _try(grammars: Grammars, grammar: str) -> None:
     matcher, random = grammars.compile(grammar), np.random.default_rng(0)
     for step in range(_TRIAL_TOKENS):
         allowed = np.flatnonzero(np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little"))
-        if step == 0 and (error := matcher_error(matcher)):
+        error = matcher_error(matcher)
+        if error and (step == 0 or UNSATISFIABLE not in error):  # a client's own grammar may have dead ends
             raise RequestError(error)
         if matcher.is_stopped():
             break
