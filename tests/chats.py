@@ -4,19 +4,30 @@ import functools
 import importlib.metadata
 import json
 import re
+import types
 from pathlib import Path
 
+import numpy as np
 import tokenizers
 import transformers
+from llguidance import LLMatcher, LLTokenizer
+from own_templates import OWN_TEMPLATES
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
+from batonserve.engine.sampling.guide import Guide
+from batonserve.messages import Output, Record
 from batonserve.models.loading.gguf.vocabulary import Vocabulary
 from batonserve.models.loading.tokenizer_files import stand_in_core
 from batonserve.router.text.conversation import Conversation
+from batonserve.router.text.grammar import GrammarWriter
 from batonserve.router.text.images import Images
-from batonserve.router.text.output_formats import TOOL_FORMATS
+from batonserve.router.text.output_formats import OutputFormats
+from batonserve.router.text.postprocessor import Answer
+from batonserve.router.text.preprocessor import Job
 from batonserve.router.text.prompt_encoder import PromptEncoder
+from batonserve.router.text.reasoning import initial_thinking
 from batonserve.router.text.tokenizer import Tokenizer
+from batonserve.sampling_params import SamplingParams
 from batonserve.settings import make_settings
 
 _FOLDER = Path(importlib.metadata.distribution("trl").locate_file("trl/chat_templates"))
@@ -25,7 +36,7 @@ ORDINARY = ["    ", "<table>", "</table>", "hello"]
 """Added tokens that are text."""
 _USUAL = ["<s>", "</s>", "<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 _ROLES = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
-_MARKUP = re.compile(r"<[|｜][\w▁\"]+[|｜]?>|<\w+\|>|</?(?!table)[a-z_]{4,}>|\[/?[A-Z_]{4,}\]")
+_MARKUP = re.compile(r"<[|｜][\w▁\"]+[|｜]?>|<\w+\|>|</?(?!table)[a-z_:]{4,}>|\[/?[A-Z_]{4,}\]")
 # Their merges arrive at <s> and </s>.
 _PIECES = ["▁", *map(chr, range(33, 127)), "▁▁", "▁a", "he", "▁t", "▁the", "<s", "</", "</s"]
 _MERGES = [("▁", "▁"), ("▁", "a"), ("h", "e"), ("▁", "t"), ("▁t", "he"), ("<", "s"), ("<", "/"), ("</", "s")]
@@ -79,22 +90,42 @@ KINDS = {
 class Chats:
     """A model's text side, from its folder."""
 
-    def __init__(self, folder, max_length=2**17):
+    def __init__(self, folder, max_length=2**17, **settings):
+        settings = make_settings(model=str(folder), **settings)
+        self.folder = folder
         self.tokenizer = Tokenizer(folder, 0, dummy=False)
-        self.theirs = transformers.AutoTokenizer.from_pretrained(folder)
-        images = Images(None, self.tokenizer, make_settings(model=str(folder)))
-        self.encoder = PromptEncoder(self.tokenizer, images, TOOL_FORMATS["hermes"], max_length)
+        self.formats = OutputFormats.choose(self.tokenizer, settings)
+        images = Images(None, self.tokenizer, settings)
+        self.encoder = PromptEncoder(self.tokenizer, images, self.formats, max_length)
         added = self.tokenizer.core.get_added_tokens_decoder()
         self.markup = {index: token.content for index, token in added.items() if token.content not in ORDINARY}
 
+    @functools.cached_property
+    def theirs(self):
+        return transformers.AutoTokenizer.from_pretrained(self.folder)
+
+    @functools.cached_property
+    def grammars(self):
+        """As a worker has them."""
+        vocabulary = self.tokenizer.core.get_vocab_size()
+        tokenizer = LLTokenizer(self.tokenizer.core.to_str(), vocabulary, self.tokenizer.eos_token)
+        return types.SimpleNamespace(
+            vocabulary=vocabulary,
+            end_token=self.tokenizer.eos_token,
+            load=lambda: tokenizer,
+            compile=lambda grammar: LLMatcher(tokenizer, grammar, log_level=0),
+        )
+
     @classmethod
-    def make(cls, folder, template, kind="byte-level", **options):
-        """`template` is a real one's name, or source. Its markup becomes added tokens, many of them not special."""
-        source = TEMPLATES[template].read_text() if template in TEMPLATES else template
+    def make(cls, folder, template, kind="byte-level", markup="mixed", **options):
+        """`template` is a name, or source. Its `markup` becomes `special` tokens, `mixed` ones, or stays `text`."""
+        source = TEMPLATES[template].read_text() if template in TEMPLATES else OWN_TEMPLATES.get(template, template)
         make_core, flags = KINDS[kind]
         core = make_core()
         spellings = dict.fromkeys([*_USUAL, *_ROLES, *_MARKUP.findall(source)])
-        special = {spelling: "|" in spelling or spelling in ("<s>", "</s>") for spelling in spellings}
+        special = {s: markup == "special" or "|" in s or s in ("<s>", "</s>") for s in spellings}
+        if markup == "text":
+            spellings = ["<s>", "</s>"]
         core.add_tokens([AddedToken(s, special=special[s], **{"normalized": False} | flags) for s in spellings])
         core.add_tokens([AddedToken(text, normalized=False) for text in ORDINARY])
         folder.mkdir(parents=True, exist_ok=True)
@@ -113,6 +144,60 @@ class Chats:
         fields = {"add_generation_prompt": not fields.get("continue_final_message")} | fields
         text = self.theirs.apply_chat_template(messages, tokenize=False, **fields, **dict(chat_template_kwargs))
         return self.theirs(text, add_special_tokens=add_special_tokens)["input_ids"]
+
+    def job(self, messages, params=(), **fields):
+        """As the preprocessor makes it, without the process that tries its grammar."""
+        chat = Conversation.check({"messages": messages} | fields)
+        params = SamplingParams(**dict(params))
+        writer = GrammarWriter(self.tokenizer.markers, self.formats, lambda text, *_: text)
+        tokens = self.encoder.chat(chat)[0]
+        record = Record(tokens, len(tokens), params, (self.tokenizer.eos_token,), grammar=writer.write(params, chat))
+        if self.formats.reasoning:
+            record.thinking = initial_thinking(self.tokenizer, self.formats.reasoning, tokens, chat.begun_answer)
+        return Job(record, self.formats.markup(chat, record))
+
+    def read(self, job, answer, finish="stop"):
+        """The whole reply, if the model writes this text or these tokens."""
+        tokens = self.tokenizer.encode(answer, False) if isinstance(answer, str) else answer
+        outputs = [Output("", token) for token in tokens + [self.tokenizer.eos_token] * (finish == "stop")]
+        outputs[-1].finish = finish
+        return Answer(self.tokenizer, job.record, job.markup).extend(outputs)
+
+    def allowed(self, guide):
+        """The tokens that may come next."""
+        mask = np.full(-(-self.grammars.vocabulary // 32), 2**32 - 1, np.uint32)
+        if guide.restricts:
+            if matcher := guide.active_matcher:
+                mask = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: len(mask)].copy()
+            guide.complete(mask)
+            assert not guide.error
+        return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")[: self.grammars.vocabulary])
+
+    def allows(self, job, text):
+        """Whether a worker lets the model write this, and then stop."""
+        guide = Guide(job.record, self.grammars)
+        for token in self.tokenizer.encode(text, False):
+            if token not in self.allowed(guide):
+                return False
+            guide.take(token)
+        return guide.may_end
+
+    def sample(self, job, seed, favoured="", most=600):
+        """The tokens and the finish of a model that draws at random, but likes some characters and the markup."""
+        rng = np.random.default_rng(seed)
+        weights = np.ones(self.grammars.vocabulary)
+        weights[128:256] = 0.05
+        weights[[*self.markup, *self.tokenizer.encode(favoured, False)]] = 20
+        guide = Guide(job.record, self.grammars)
+        tokens = []
+        while len(tokens) < most:
+            allowed = self.allowed(guide)
+            token = int(rng.choice(allowed, p=weights[allowed] / weights[allowed].sum()))
+            if token == self.tokenizer.eos_token and guide.may_end:
+                return tokens, "stop"
+            guide.take(token)
+            tokens.append(token)
+        return tokens, "length"
 
     def markup_in(self, tokens):
         return [self.markup[token] for token in tokens if token in self.markup]

@@ -7,7 +7,8 @@ import llguidance
 import numpy as np
 from llguidance.numpy import fill_next_token_bitmask_par
 
-from batonserve.engine.sampling.logits_processors import Guide, LogitsProcessors
+from batonserve.engine.sampling.guide import Guide
+from batonserve.engine.sampling.logits_processors import LogitsProcessors
 from batonserve.engine.sequence import GeneratingSequence, State
 from batonserve.kernels.batch import Draws
 from batonserve.kernels.draws import DRAW_WORDS, IDLE_DRAW

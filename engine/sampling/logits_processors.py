@@ -6,10 +6,8 @@ import copy
 import itertools
 import math
 
-import numpy as np
-from llguidance import LLMatcher
-
-from batonserve.engine.sampling.grammars import Grammars, matcher_error
+from batonserve.engine.sampling.grammars import Grammars
+from batonserve.engine.sampling.guide import Guide
 from batonserve.engine.sampling.penalties import Penalties
 from batonserve.errors import RequestError
 from batonserve.kernels.draws import COLDEST
@@ -19,9 +17,8 @@ from batonserve.messages import Record
 
 class LogitsProcessors:
     def __init__(self, record: Record, grammars: Grammars) -> None:
-        matcher = None if record.grammar is None else grammars.compile(record.grammar)
         self.penalties = Penalties(record)
-        self.guide = Guide(record, matcher, grammars.end_token)
+        self.guide = Guide(record, grammars)
         self.filters = SamplerFilters(record) if SamplerFilters.wanted(record) else None
         self._followed = record.prompt_length
         self.follow(record.tokens)
@@ -41,7 +38,7 @@ class LogitsProcessors:
             or SamplerFilters.wanted(record)
         ):
             return None
-        markers = (thinking.start or 0, thinking.end) if thinking else ()
+        markers = (*thinking.start, *thinking.end) if thinking else ()
         named = itertools.chain(params.logit_bias or (), record.stop_tokens, markers, *record.banned)
         if not (all(record.banned) and all(0 <= token < grammars.vocabulary for token in named)):
             raise RequestError(f"a token id is outside the vocabulary of {grammars.vocabulary}")
@@ -67,10 +64,9 @@ class LogitsProcessors:
         self.penalties.follow(tokens)
 
     def may_end(self, tokens: list[int]) -> bool:
-        """After these tokens. Within a grammar that is unfinished, a stop token is a token like any other."""
+        """Whether a stop token would end the answer after these tokens."""
         self.follow(tokens)
-        matcher = self.guide.active_matcher
-        return matcher is None or matcher.is_accepting()
+        return self.guide.may_end
 
 
 class SamplerFilters:
@@ -107,60 +103,3 @@ class SamplerFilters:
         assert self.mu is not None
         self.mu -= self._params.mirostat_eta * (-logprob / math.log(2) - self._params.mirostat_tau)
         return self.mu
-
-
-class Guide:
-    """Which tokens may come next: reasoning is free until its budget is spent, and the answer follows the grammar."""
-
-    def __init__(self, record: Record, matcher: LLMatcher | None, end_token: int) -> None:
-        self.error: str | None = None
-        self._matcher = matcher
-        self._end_token = end_token
-        self._stop_tokens = record.stop_tokens
-        self._thinking = record.thinking
-        self._section = record.thinking.first if record.thinking else "answer"
-        self._budget = record.params.reasoning_max_tokens
-
-    @property
-    def restricts(self) -> bool:
-        return self._matcher is not None or (self._section == "reasoning" and self._budget == 0)
-
-    @property
-    def active_matcher(self) -> LLMatcher | None:
-        return None if self._section == "reasoning" else self._matcher
-
-    def fork(self) -> Guide:
-        twin = copy.copy(self)
-        twin._matcher = self._matcher and self._matcher.deep_copy()
-        return twin
-
-    def take(self, token: int) -> None:
-        before = self._section
-        if self._thinking:
-            self._section = self._thinking.after(before, token)
-            if before == "reasoning" and self._budget and token != self._thinking.start:
-                self._budget -= 1
-        if self._matcher and before != "reasoning" and self._section == "answer":
-            self._matcher.consume_token(token)
-
-    def complete(self, mask: np.ndarray) -> None:
-        """`mask` has the active matcher's bits, if there is one."""
-        thinking = self._thinking
-        if matcher := self.active_matcher:
-            self.error = matcher_error(matcher)
-            if mask[self._end_token >> 5] >> (self._end_token & 31) & 1:
-                _allow(mask, *self._stop_tokens)
-            if self._section == "undecided" and thinking and thinking.start is not None:
-                _allow(mask, thinking.start)
-        elif thinking:
-            mask[:] = 0
-            if self._budget == 0:
-                _allow(mask, thinking.end)
-            else:  # the grammar's answer is still owed
-                _allow(mask, *self._stop_tokens)
-                np.invert(mask, out=mask)
-
-
-def _allow(mask: np.ndarray, *tokens: int) -> None:
-    for token in tokens:
-        mask[token >> 5] |= np.uint32(1 << (token & 31))

@@ -9,7 +9,6 @@ import jinja2
 
 from batonserve.errors import RequestError
 from batonserve.router.text.control_tokens import Spellings
-from batonserve.router.text.output_formats import is_answer_markup
 from batonserve.router.text.request_body import Json
 from batonserve.router.text.tokenizer import Tokenizer
 
@@ -28,6 +27,17 @@ _THEN_A_ROLE = re.compile(
     r"""\s*([+~]|\{\{-?)\s*(m|msg|message|messages\[-?\w+\])(\.role|\[['"]role['"]\])\s*(\|\s*\w+\s*)*([+~]|-?\}\})"""
 )
 
+_ANSWER_MARKUP = re.compile(
+    r"think|thought|reasoning|channel|(tool|function).?(call|sep)|arg(s|_key|_value)\b|call_id|python_tag|DSML"
+    r'|^</?(response|answer)>$|^<\|"\|>$',
+    re.IGNORECASE,
+)
+_TURN_MARKUP = re.compile(
+    r"user|human|system|developer|assistant|turn|role|im_|eo[mst]|end.?of.?(text|sentence)"
+    r"|tool|output|result|observation|image|video|audio|vision",
+    re.IGNORECASE,
+)
+
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, image_token: str | None, image_aliases: tuple[str, ...]) -> None:
@@ -41,12 +51,11 @@ class ChatTemplate:
         for source in tokenizer.templates:
             aliased = Spellings(image_aliases).replace(source, lambda _: image_token or "")
             self._sealed_sources[source] = self._seal_source(aliased)
-        self.knows_tools = bool(re.search(r"\btools\b", tokenizer.template))
         self._reasoning_names = [name for name in ("reasoning", "thinking") if self._reads_field(name)]
         kept = [
             spelling
             for spelling, token in self._control.tokens.items()
-            if spelling != image_token and is_answer_markup(spelling, token.special or spelling in tokenizer.template)
+            if spelling != image_token and _is_answer_markup(spelling, token.special or spelling in tokenizer.template)
         ]
         self._answer_markup = Spellings(kept)
 
@@ -134,6 +143,15 @@ class ChatTemplate:
                 text = self._render(source, messages, tools, variables, datetime.datetime.now(datetime.UTC))
                 count += len(self._control.spellings.find_all(text))
         return count
+
+
+def _is_answer_markup(token: str, is_reserved: bool) -> bool:
+    """Whether a model writes this control token within its own turn, so that history may bring it back.
+
+    That is the markup of reasoning and of calls. So is a token that a reply shows and the template has no use for,
+    such as a box's corner, unless its name tells of turns. One that is special or in the template `is_reserved`.
+    """
+    return bool(_ANSWER_MARKUP.search(token)) or not (is_reserved or _TURN_MARKUP.search(token))
 
 
 def _lex(source: str) -> list[tuple[str, str]]:

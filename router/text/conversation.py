@@ -137,6 +137,10 @@ class Function(Body):
     parameters: Json | None = None
     strict: bool = False
 
+    @property
+    def arguments_schema(self) -> Json:
+        return {"type": "object"} | (self.parameters or {"additionalProperties": False})
+
 
 class Tool(Body):
     type: Literal["function"] = "function"
@@ -206,10 +210,20 @@ class Conversation(Body):
         lists = (message.content for message in self.messages if isinstance(message.content, list))
         return [part for parts in lists for part in parts if isinstance(part, ImagePart)]
 
+    @property
+    def begun_answer(self) -> str | None:
+        """The text from which the answer goes on. None if the client made the prompt, so only its tokens can tell."""
+        if self.prompt_token_ids or self.disable_chat_template:
+            return None
+        if not (self.messages and self.template_variables().get("continue_final_message")):
+            return ""
+        return str(self.messages[-1].for_template()["content"])
+
     def template_variables(self) -> Json:
         named = {"enable_thinking", "reasoning_effort", "add_generation_prompt", "continue_final_message"}
         documents = {"documents": self.documents} if self.documents else {}
-        return self.model_dump(include=named, exclude_none=True) | documents | self.chat_template_kwargs
+        switch = {"enable_thinking": False} if self.reasoning_effort == "none" else {}
+        return switch | self.model_dump(include=named, exclude_none=True) | documents | self.chat_template_kwargs
 
     def check_arguments(self) -> None:
         """Parsing and printing millions of values would hold the GIL."""

@@ -1,7 +1,7 @@
 """Tokens to text, one at a time, and the places of a prompt's tokens in its text."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from tokenizers.decoders import DecodeStream
@@ -15,10 +15,14 @@ _MOST_PENDING = 256
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, context: list[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, context: list[int], skip_special_tokens: bool, shown: Collection[int] = ()
+    ) -> None:
+        """The `shown` tokens have their text even where special ones are skipped."""
         self._tokenizer = tokenizer
         self._core = tokenizer.core
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._shown = shown
         context = [token for token in context if token not in self._skipped]
         whole = not self._core.decode(context, False).endswith("\ufffd")
         self._stream = DecodeStream(context if whole else None, False)
@@ -35,7 +39,7 @@ class Detokenizer:
 
     def step(self, token: int) -> str:
         """The text that this token completes."""
-        if token in self._skipped:
+        if token in self._skipped and token not in self._shown:
             return ""
         self._pending.append(token)
         try:

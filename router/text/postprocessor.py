@@ -8,7 +8,7 @@ from batonserve.engine.sampling.logprobs import mean_logprob, pack
 from batonserve.messages import FinishReason, Output, PromptReport, Record
 from batonserve.router.text.detokenizer import CONTEXT_TOKENS, Detokenizer
 from batonserve.router.text.events import Event, ReasoningDelta, TextDelta, ToolCallDelta, append_event
-from batonserve.router.text.output_formats import THINK_END, THINK_START
+from batonserve.router.text.reasoning_parser import ReasoningParser
 from batonserve.router.text.tokenizer import Tokenizer
 from batonserve.router.text.tool_parser import Markup, ToolCallParser
 from batonserve.settings import EarlyStop
@@ -65,23 +65,33 @@ class Answer:
     ) -> None:
         self.record = record
         self.length = 0
-        self.reasoning_length = 0
         self.prompt_report = PromptReport(0, [])
         self.system_fingerprint = ""
         params = record.params
         self._params = params
         self._stops = params.stop_strings
-        context = record.tokens[max(record.prompt_length - CONTEXT_TOKENS, 0) : record.prompt_length]
-        self._detokenizer = Detokenizer(tokenizer, context, params.skip_special_tokens)
         self._held = ""  # content that may turn out to begin a stop string
+        self._has_calls = False
 
-        self._section = record.thinking.first if record.thinking else "answer"
-        self._section_is_new = self._section == "reasoning" and not (markup and markup.continues)
-        self._reader = ToolCallParser(markup) if markup and (markup.form or markup.dropped) else None
-        tags = markup.tags if markup else ()
-        self._tags = {tokenizer.markers[tag]: tag for tag in tags if tag in tokenizer.markers}
+        markup = markup or Markup()
+        special = [tag for tag in markup.tags if tokenizer.markers.get(tag) in tokenizer.special_ids]
+        shown = {
+            tokenizer.markers[tag] for tag in special
+        }  # the parsers must see their tags, even where they are special tokens
+        self._tool_parser = ToolCallParser(markup, special) if markup.form or markup.dropped else None
+        self._reasoning_parser = None
+        if thinking := record.thinking:
+            is_exact = record.grammar is not None and not markup.functions
+            self._reasoning_parser = ReasoningParser(tokenizer, thinking, markup.continues, is_exact)
+            shown.update(thinking.start, thinking.end)
+        context = record.tokens[max(record.prompt_length - CONTEXT_TOKENS, 0) : record.prompt_length]
+        self._detokenizer = Detokenizer(tokenizer, context, params.skip_special_tokens, shown)
         self._early_stop = early_stop
         self._certain = 0  # tokens in a row of which the model was all but certain
+
+    @property
+    def reasoning_length(self) -> int:
+        return self._reasoning_parser.length if self._reasoning_parser else 0
 
     def extend(self, outputs: list[Output]) -> Delta:
         """Tokens after the one that finishes the answer are dropped."""
@@ -110,43 +120,42 @@ class Answer:
             delta.routes += output.routes
 
     def _take(self, output: Output, delta: Delta) -> None:
-        marker = self._advance_section(output.token)
-        reasoning = bool(marker) or self._section == "reasoning"
-        self.reasoning_length += reasoning
-
-        text = self._decode(output, last=bool(delta.finish)).removesuffix(marker or "")
-        if self._section_is_new:
-            text = text.lstrip("\n")
-        self._section_is_new = bool(marker) or (self._section_is_new and not text)
-        if reasoning:
-            delta.add(ReasoningDelta(text))
-        elif self._reader:
-            self._read_calls(self._reader, text, delta)
+        last = delta.finish is not None
+        is_cut = last and output.finish != "stop"
+        text = self._decode(output, last)
+        if self._reasoning_parser:
+            thought, text = self._reasoning_parser.feed(output.token, text)
+            if last:
+                held_thought, held_text = self._reasoning_parser.flush(is_cut)
+                thought += held_thought
+                text += held_text
+            if thought:
+                delta.add(ReasoningDelta(thought))
+        if self._tool_parser:
+            self._read_calls(self._tool_parser, self._tool_parser.feed(text, last, is_cut), delta)
         else:
-            delta.add(TextDelta(self._cut(text, delta)))
+            delta.add(TextDelta(self._cut(text, delta, last)))
 
-    def _advance_section(self, token: int) -> str | None:
-        """Gives the token's text if it opens or closes the reasoning."""
-        thinking = self.record.thinking
-        before = self._section
-        if not thinking or before == "answer":
-            return None
-        self._section = thinking.after(before, token)
-        if token == thinking.start:
-            return THINK_START
-        if token == thinking.end and before == "reasoning":
-            return THINK_END
-        return None
-
-    def _read_calls(self, reader: ToolCallParser, text: str, delta: Delta) -> None:
-        content, calls = reader.feed(text, last=bool(delta.finish))
-        if reader.done:
-            delta.finish = "tool_calls"
-        delta.add(TextDelta(self._cut(content, delta)), *calls)
-        if reader.calls and delta.finish == "stop":
+    def _read_calls(self, parser: ToolCallParser, events: list[Event], delta: Delta) -> None:
+        finish = delta.finish
+        delta.finish = None
+        for event in events:
+            if isinstance(event, TextDelta):
+                delta.add(TextDelta(self._cut(event.text, delta, last=False)))
+            else:  # no stop string reaches across it
+                delta.add(TextDelta(self._held), event)
+                self._held = ""
+                self._has_calls |= isinstance(event, ToolCallDelta)
+            if delta.finish:
+                break
+        else:
+            delta.finish = "tool_calls" if parser.done else finish
+            if delta.finish:
+                delta.add(TextDelta(self._held))
+        if self._has_calls and delta.finish == "stop":
             delta.finish = "tool_calls"
 
-    def _cut(self, content: str, delta: Delta) -> str:
+    def _cut(self, content: str, delta: Delta, last: bool) -> str:
         """End at a stop string, or else hold back what could be the start of one."""
         if not self._stops:
             return content
@@ -156,7 +165,7 @@ class Answer:
             at, stop = min(found)
             delta.stop(stop)
             return text[:at] + stop if self._params.include_stop_str_in_output else text[:at]
-        safe = len(text) if delta.finish else self._partial_stop_start(text)
+        safe = len(text) if last else self._partial_stop_start(text)
         self._held = text[safe:]
         return text[:safe]
 
@@ -171,8 +180,7 @@ class Answer:
     def _decode(self, output: Output, last: bool) -> str:
         text = ""
         if output.finish != "stop" or self._params.include_stop_str_in_output:  # the token that stops is not text
-            # The reader must see its tags, even where they are special tokens.
-            text = self._detokenizer.step(output.token) or self._tags.get(output.token, "")
+            text = self._detokenizer.step(output.token)
         return text + self._detokenizer.flush() if last else text
 
     def _repeats(self, output: Output, rule: EarlyStop) -> bool:

@@ -10,13 +10,13 @@ import msgspec
 
 from batonserve.engine.config import EngineConfig
 from batonserve.engine.sampling.grammars import end_token
-from batonserve.errors import BatonError, RequestError
+from batonserve.errors import RequestError
 from batonserve.messages import Image, Record
 from batonserve.router.text.conversation import Conversation
 from batonserve.router.text.grammar import GrammarWriter
 from batonserve.router.text.grammar_sandbox import GrammarSandbox
 from batonserve.router.text.images import MAX_SENT_BYTES, Images, cut_before
-from batonserve.router.text.output_formats import REASONING_FORMATS, THINK_END, tool_format
+from batonserve.router.text.output_formats import OutputFormats
 from batonserve.router.text.prompt_encoder import PromptEncoder
 from batonserve.router.text.reasoning import initial_thinking
 from batonserve.router.text.sampling_defaults import sampling_defaults
@@ -61,13 +61,15 @@ class Preprocessor:
         ends = {*config.eos_tokens, tokenizer.eos_token}
         self._eos_tokens = {token for token in ends if token is not None and 0 <= token < config.vocabulary}
         self._grammar_end = end_token(engine_config.source)
-        self._tool_format = tool_format(settings.tool_call_parser, tokenizer.template)
-        self.encoder = PromptEncoder(tokenizer, self.images, self._tool_format, self.max_length)
-        self._writer = GrammarWriter(tokenizer.markers, self._tool_format)
+        self.formats = OutputFormats.choose(tokenizer, settings)
+        self.encoder = PromptEncoder(tokenizer, self.images, self.formats, self.max_length)
         self.sandbox = GrammarSandbox(engine_config.source, settings.model)
-        self._reasoning = REASONING_FORMATS[settings.reasoning_parser] if settings.reasoning_parser else None
-        if self._reasoning and tokenizer.core.token_to_id(THINK_END) is None:
-            raise BatonError(f"--reasoning-parser needs the token {THINK_END}, which this model's tokenizer lacks.")
+        self._writer = GrammarWriter(tokenizer.markers, self.formats, self.sandbox.check)
+
+    @property
+    def reasons(self) -> bool:
+        """Whether the model's reasoning is set apart from its answers."""
+        return self.formats.reasoning is not None
 
     def prompts(self, prompts: Sequence[Any], params: SamplingParams, add_special_tokens: bool = True) -> list[Job]:
         """Each is text or token ids."""
@@ -78,19 +80,17 @@ class Preprocessor:
         return [Job(self._fill(blank, tokens, "prompt")) for tokens in listed]
 
     def chat(self, chat: Conversation, params: SamplingParams) -> Job:
-        if params.reasoning_max_tokens is not None and not self._reasoning:
-            raise RequestError("reasoning_max_tokens needs a --reasoning-parser.", "reasoning_max_tokens")
+        if params.reasoning_max_tokens is not None and not self.reasons:
+            message = "reasoning_max_tokens needs a model whose chat template shows reasoning, or a --reasoning-parser."
+            raise RequestError(message, "reasoning_max_tokens")
         blank = self._blank(params, chat)
         tokens, images = self.encoder.chat(chat)
         if (answers := params.best_of or params.n) * sum(len(image.file) for image in images) > MAX_SENT_BYTES:
             raise RequestError(f"The images, once for each of {answers} answers, exceed {MAX_SENT_BYTES} bytes.", "n")
         record = self._fill(blank, tokens, "prompt_token_ids" if chat.prompt_token_ids else "messages", images)
-        begun = _begun_answer(chat)
-        if self._reasoning:
-            record.thinking = initial_thinking(self.tokenizer, self._reasoning, record.tokens, begun)
-        names = frozenset(function.name for function in chat.callable_functions())
-        dropped = self._reasoning.dropped if self._reasoning else ()
-        return Job(record, Markup(dropped, self._tool_format if names else None, names, chat.one_call, bool(begun)))
+        if self.formats.reasoning:
+            record.thinking = initial_thinking(self.tokenizer, self.formats.reasoning, record.tokens, chat.begun_answer)
+        return Job(record, self.formats.markup(chat, record))
 
     def check_ids(self, tokens: Collection[Any], field: str) -> list[int]:
         integers = {kind for kind in set(map(type, tokens)) if issubclass(kind, numbers.Integral) and kind is not bool}
@@ -102,6 +102,9 @@ class Preprocessor:
 
     def _blank(self, params: SamplingParams, chat: Conversation | None) -> Record:
         """All of a record that does not depend on the prompt."""
+        if self.engine_config.source.config.pooling:
+            message = "This model gives embeddings or scores, and generates nothing. Use /v1/embeddings or /v1/rerank."
+            raise RequestError(message, "model", code="unsupported_task")
         params = SamplingParams(**msgspec.structs.asdict(params))  # a field may have changed since it was checked
         for field in ("logit_bias", "stop_token_ids", "bad_words_token_ids"):
             self.check_ids(getattr(params, field) or (), field)
@@ -112,9 +115,11 @@ class Preprocessor:
             message = "return_routed_experts needs a server with --enable-return-routed-experts."
             raise RequestError(message, "return_routed_experts")
         stops = {*(() if params.ignore_eos else self._eos_tokens), *(params.stop_token_ids or ())}
-        grammar = None
-        if draft := self._writer.write(params, chat):
-            grammar = self.sandbox.check(draft.text, draft.foreign, draft.field)
+        if chat and chat.callable_functions():
+            handovers = map(self.tokenizer.markers.get, self.formats.known_tools().stops)
+            stops.update(token for token in handovers if token is not None and not params.ignore_eos)
+        grammar = self._writer.write(params, chat)
+        if grammar is not None:
             stops.add(self._grammar_end)
         banned: set[tuple[int, ...]] = {(token,) for token in params.bad_words_token_ids or ()}
         for word in params.bad_words or ():
@@ -141,12 +146,3 @@ class Preprocessor:
         params = msgspec.structs.replace(params, seed=seed, max_tokens=most, min_tokens=min(params.min_tokens, most))
         tokens = self.check_ids(tokens, field)
         return msgspec.structs.replace(blank, tokens=tokens, prompt_length=len(tokens), params=params, images=images)
-
-
-def _begun_answer(chat: Conversation) -> str | None:
-    """The text from which the answer goes on. None if the client made the prompt, so that only its tokens can tell."""
-    if chat.prompt_token_ids or chat.disable_chat_template:
-        return None
-    if not chat.template_variables().get("continue_final_message"):
-        return ""
-    return str(chat.messages[-1].for_template()["content"])

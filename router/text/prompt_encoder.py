@@ -6,9 +6,11 @@ from batonserve.errors import RequestError
 from batonserve.messages import Image
 from batonserve.router.text.chat_template import ChatTemplate
 from batonserve.router.text.conversation import Conversation
+from batonserve.router.text.history import History
 from batonserve.router.text.images import Images
-from batonserve.router.text.output_formats import ToolFormat, spell_out_tools
+from batonserve.router.text.output_formats import OutputFormats
 from batonserve.router.text.tokenizer import Tokenizer
+from batonserve.router.text.tool_formats.hermes import HERMES
 
 MAX_CHARACTERS_PER_TOKEN = 64
 """Text longer than this many characters for each token of the context is refused without being tokenised."""
@@ -20,12 +22,12 @@ _COUNTED_CHARACTERS = 2**16
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, images: Images, tool_format: ToolFormat, max_length: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, images: Images, formats: OutputFormats, max_length: int) -> None:
         self._tokenizer = tokenizer
         self._images = images
-        self._tool_format = tool_format
+        self._formats = formats
         self._max_length = max_length
-        self._template = ChatTemplate(tokenizer, images.token, images.aliases)
+        self.template = ChatTemplate(tokenizer, images.token, images.aliases)
 
     def chat(self, chat: Conversation) -> tuple[list[int], tuple[Image, ...]]:
         files = self._images.files(chat)
@@ -42,14 +44,13 @@ class PromptEncoder:
         if chat.disable_chat_template:  # The client has applied the template, so this is a raw prompt.
             text = "".join(message["content"] for message in messages)
             return self.text(text, "messages", chat.add_special_tokens), ()
-        messages = list(map(self._template.prepare, messages))
-        tools = [tool.for_template() for tool in chat.tools]
-        if not self._template.knows_tools:
-            messages = spell_out_tools(messages, tools, self._tool_format, self._tokenizer.control.seal)
-            tools = []
-        text = self._template.render(list(map(self._images.for_template, messages)), tools, variables, chat.date)
+        messages = list(map(self.template.prepare, messages))
+        messages, tools = self._history(chat).adapt(messages, [tool.for_template() for tool in chat.tools])
+        if "enable_thinking" in variables and "enable_thinking" not in self._tokenizer.template:
+            variables = {"thinking": variables["enable_thinking"]} | variables  # as DeepSeek, Kimi and Granite call it
+        text = self.template.render(list(map(self._images.for_template, messages)), tools, variables, chat.date)
         self._check_characters(text, "messages")
-        return self._images.place(text, files, lambda whole: self._rendered(whole, chat.add_special_tokens))
+        return self._images.place(text, files, lambda whole: self.rendered(whole, "messages", chat.add_special_tokens))
 
     def text(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
         """A raw prompt, which may spell control tokens."""
@@ -60,12 +61,21 @@ class PromptEncoder:
         message = f"The prompt has {size}, and must leave room for an answer in a context of {self._max_length} tokens."
         return RequestError(message, field, code="context_length_exceeded")
 
-    def _rendered(self, text: str, add_special_tokens: bool) -> list[int]:
+    def rendered(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
         """A chat that forges no token goes through the model's own tokenizer, and so has transformers' tokens."""
         control = self._tokenizer.control
         if control.is_forged(text):
-            return self._encode(control.strict.encode, control.for_strict(text), "messages", add_special_tokens)
-        return self._encode(self._tokenizer.encode, control.unseal(text), "messages", add_special_tokens)
+            return self._encode(control.strict.encode, control.for_strict(text), field, add_special_tokens)
+        return self._encode(self._tokenizer.encode, control.unseal(text), field, add_special_tokens)
+
+    def _history(self, chat: Conversation) -> History:
+        formats = self._formats
+        rules = formats.rules if chat.tools else formats.rules_without_tools
+        has_calls = any(message.tool_calls or message.function_call for message in chat.messages)
+        writes_calls = (has_calls and rules.calls == "ignored") or (chat.tools and not rules.shows_tools)
+        # Where the template writes them all, the format gives only their ids.
+        form = formats.known_tools("messages") if writes_calls else formats.tools or HERMES
+        return History(rules, form, self._tokenizer.control.seal, self._images.mark)
 
     def _check_characters(self, text: str, field: str) -> None:
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self._max_length:

@@ -134,7 +134,7 @@ def test_the_parser_starts_where_the_prompt_leaves_it(checkpoints, parser, messa
     turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(messages)]
     chat = Conversation.check({"messages": turns, "continue_final_message": len(turns) % 2 == 0} | options)
     job = preprocessor.chat(chat, SamplingParams())
-    assert job.record.thinking == (first and Thinking(THINK, THOUGHT, first))
+    assert job.record.thinking == (first and Thinking((THINK,), (THOUGHT,), first))
     if first == "reasoning":  # a line break is dropped only where the reasoning begins
         delta = Answer(preprocessor.tokenizer, job.record, job.markup).extend([Output("", 10), Output("", 97)])
         assert delta.reasoning == ("\na" if len(turns) % 2 == 0 else "a")

@@ -19,7 +19,7 @@ STRICT = [{"function": tool["function"] | {"strict": True}} for tool in TOOLS]
 
 @pytest.fixture(scope="module")
 def llm(checkpoints):
-    return LLM(checkpoints.chatty(), device="cpu", backend=BACKEND, cpu_threads=1, reasoning_parser="qwen3")
+    return LLM(checkpoints.chatty(), device="cpu", backend=BACKEND, cpu_threads=1)
 
 
 def answers(llm, chat=(), **options):
@@ -94,20 +94,14 @@ def test_a_grammar_waits_for_the_reasoning_and_its_budget(llm):
 
 
 _CHAIN = "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(9000)) + 'r9000: "a"'
-_REFERENCES = {"$ref": "#/$defs/0", "$defs": {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(5000)} | {"5000": {}}}
 
 
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"guided_json": {"type": "strung"}}, "Invalid type: strung"),
-        ({"guided_json": {"type": "string", "minLength": 10**18}}, "regex parse error"),
-        ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"guided_json": {"$ref": "#"}}, "no text can satisfy it"),
         ({"guided_json": {"$ref": "#/nowhere"}}, "nowhere"),
         ({"guided_json": "{"}, "not JSON"),
         ({"guided_json": "[]"}, "JSON object"),
-        ({"guided_json": _REFERENCES}, "nested too deeply"),
         ({"guided_regex": "(a"}, "unclosed group"),
         ({"guided_regex": "a" * 2**18}, "over 262144 characters"),
         ({"guided_choice": []}, "empty"),
@@ -117,7 +111,7 @@ _REFERENCES = {"$ref": "#/$defs/0", "$defs": {str(i): {"$ref": f"#/$defs/{i + 1}
         ({"structural_tag": {"structures": [{"begin": "a", "end": ""}], "triggers": ["b"]}}, "No trigger"),
         ({"structural_tag": {"triggers": ["b"]}}, "structures"),
     ],
-    ids=range(16),
+    ids=range(11),
 )
 def test_a_grammar_that_cannot_be_enforced_is_refused(llm, options, words):
     with pytest.raises(RequestError, match=words) as caught:

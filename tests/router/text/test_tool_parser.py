@@ -1,18 +1,22 @@
 """Reasoning and tool calls in an answer, however its tokens arrive."""
 
+import json
+
 import pytest
 import transformers
 from tiny import SMOL
 
 from batonserve.messages import Output, Record
 from batonserve.models.loading.source import find_model
-from batonserve.router.text.events import TextDelta
-from batonserve.router.text.output_formats import REASONING_FORMATS, TOOL_FORMATS, spell_out_tools, tool_format
+from batonserve.router.text.events import TextDelta, ToolCallDelta
 from batonserve.router.text.postprocessor import Answer, Delta
+from batonserve.router.text.reasoning import REASONING_FORMATS
 from batonserve.router.text.tokenizer import Tokenizer
+from batonserve.router.text.tool_formats import TOOL_FORMATS
 from batonserve.router.text.tool_parser import Markup, ToolCallParser
+from batonserve.router.text.tool_syntax.base import Call
+from batonserve.router.text.tool_syntax.parameter_types import ParameterTypes
 from batonserve.sampling_params import SamplingParams
-from batonserve.thinking import Thinking
 
 FIRST, SECOND = '{"city": "Brno, \\"}\\" </tool> 鱻", "days": [1, {"a": null}]}', "{}"
 CALLS = [("weather", FIRST), ("time", SECOND)]
@@ -30,14 +34,14 @@ def tokenizer(request, tmp_path_factory):
     return Tokenizer(folder, len(wrapper), dummy=False)
 
 
-def markup(parser, reasoning=None, one_call=False):
-    dropped = REASONING_FORMATS[reasoning].dropped if reasoning else ()
-    return Markup(dropped, TOOL_FORMATS.get(parser), frozenset(["weather", "time"]), one_call)
+def markup(parser, reasoning=None, one_call=False, schema=None):
+    dropped = REASONING_FORMATS[reasoning][0].dropped if reasoning else ()
+    functions = dict.fromkeys(["weather", "time"], ParameterTypes(schema))
+    return Markup(dropped, parser and TOOL_FORMATS[parser][0], functions, one_call)
 
 
 def read(tokenizer, text, parser=None, reasoning=None, at_once=1, finish="stop", one_call=False, **options):
-    markers = map(tokenizer.core.token_to_id, ["<think>", "</think>"])
-    thinking = reasoning and Thinking(*markers, REASONING_FORMATS[reasoning].first)
+    thinking = reasoning and REASONING_FORMATS[reasoning][0].thinking(tokenizer)
     record = Record([1], 1, SamplingParams(**options), thinking=thinking)
     answer, joined = Answer(tokenizer, record, markup(parser, reasoning, one_call)), Delta()
     outputs = [Output("", token) for token in tokenizer.encode(text) + [2] * (finish == "stop")]
@@ -78,12 +82,10 @@ def test_two_calls_at_any_pace(tokenizer, parser, reasoning, text, thought, cont
 @pytest.mark.parametrize(("parser", "text"), [("hermes", f"Hi <tool \n{HERMES} bye"), ("llama3-json", f" {LLAMA} bye")])
 def test_the_reader_is_indifferent_to_where_text_is_cut(parser, text):
     def joined(*pieces):
-        reader, said, called = ToolCallParser(markup(parser)), Delta(), Delta()
+        reader, reply = ToolCallParser(markup(parser)), Delta()
         for index, piece in enumerate(pieces):
-            content, calls = reader.feed(piece, last=index == len(pieces) - 1)
-            said.add(TextDelta(content))
-            called.add(*calls)
-        return said.text, called.calls
+            reply.add(*reader.feed(piece, last=index == len(pieces) - 1))
+        return reply.text, reply.calls
 
     whole = joined(text)
     assert [(call.name, call.arguments) for call in whole[1]] == CALLS
@@ -117,7 +119,8 @@ def test_one_call_ends_the_answer_where_no_more_are_wanted(tokenizer):
     ],
 )
 def test_what_is_no_call_stays_content(tokenizer, parser, text):
-    assert read(tokenizer, text, parser) == ("", text, [], "stop")
+    shown = tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True)
+    assert read(tokenizer, text, parser) == ("", shown, [], "stop")
 
 
 @pytest.mark.parametrize(
@@ -153,15 +156,117 @@ def test_a_stop_string_applies_to_the_content_and_not_to_a_call(tokenizer):
     assert found[1:] == ("Sothe ", CALLS, "tool_calls")
 
 
-def test_the_format_is_told_from_the_template():
-    found = [tool_format("auto", template) for template in ("ipython", "<response><tool_call>", "<tool_call>")]
-    assert found == [TOOL_FORMATS[name] for name in ("llama3-json", "ernie-x1", "hermes")]
+def test_text_that_waits_for_a_stop_string_stays_before_a_call(tokenizer):
+    record = Record([1], 1, SamplingParams(stop="Sorry"))
+    outputs = [Output("", token) for token in tokenizer.encode(f"So{HERMES}rry")]
+    events = Answer(tokenizer, record, markup("hermes")).extend(outputs).events
+    assert [type(event) for event in events] == [TextDelta, ToolCallDelta, ToolCallDelta, TextDelta]
 
 
-def test_tools_are_spelled_out_for_a_template_without_them():
-    call = {"function": {"name": "time", "arguments": {"zone": "CET"}}}
-    messages = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "noon"}]
-    system, assistant, result = spell_out_tools(messages, [{"function": {"name": "time"}}], TOOL_FORMATS["hermes"])
-    assert system["role"] == "system" and '{"name": "time"}' in system["content"]
-    assert assistant["content"] == '<tool_call>\n{"name": "time", "arguments": {"zone": "CET"}}\n</tool_call>'
-    assert result == {"role": "user", "content": "<tool_response>\nnoon\n</tool_response>"}
+def feed(parser, text, schema=None, last=True):
+    """A character at a time, which must be the same as all at once."""
+    replies = []
+    for pieces in ([text], text):
+        reader, reply = ToolCallParser(markup(parser, schema=schema)), Delta()
+        for piece in pieces:
+            reply.add(*reader.feed(piece))
+        reply.add(*reader.feed("", last))
+        replies.append(reply)
+    assert replies[0] == replies[1]
+    return replies[0]
+
+
+def xml(value):
+    return f"<tool_call>\n<function=time>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "12", "12"),
+        ({"type": "string"}, "null", "null"),
+        ({"type": "string"}, '\n "a"\n', '\n "a"\n'),
+        ({"type": "string"}, "", ""),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": "string", "nullable": True}, "null", None),
+        ({"type": ["string", "null"]}, "nullable", "nullable"),
+        ({"type": "integer"}, " 123456789012345678901234567890 ", 123456789012345678901234567890),
+        ({"type": "number"}, ".5", 0.5),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "integer"}, "many", "many"),
+        ({"type": "boolean"}, "False", False),
+        ({"type": "object"}, "{'k': ['v', (None, 1.)]}", {"k": ["v", [None, 1.0]]}),
+        ({"type": "array"}, "[" * 500, "[" * 500),
+        ({"oneOf": [{"type": "integer"}, {"type": "string"}]}, "007", "007"),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"enum": ["1", 2]}, "2", 2),
+        ({"allOf": [{"$ref": "#/$defs/text"}]}, "[1]", "[1]"),
+        ({"$ref": "#/properties/a"}, "[1]", [1]),
+        ({"type": {"no": "schema"}, "anyOf": 3, "$ref": 4}, '"a"', '"a"'),
+    ],
+    ids=range(20),
+)
+def test_a_bare_value_gets_its_schemas_type(schema, text, value):
+    reply = feed("qwen3-coder", xml(text), {"properties": {"a": schema}, "$defs": {"text": {"type": "string"}}})
+    assert repr(json.loads(reply.calls[0].arguments)) == repr({"a": value})
+
+
+_TYPED = {"properties": {"n": {"type": "integer"}, "s": {"type": "string"}}}
+_CALL = '{"name": "time", "arguments": {"n": 1}}'
+_HARMONY = "<|start|>assistant<|channel|>commentary to=functions.time <|constrain|>json<|message|>"
+
+
+@pytest.mark.parametrize(
+    ("parser", "text", "content", "arguments"),
+    [
+        ("hermes", '<tool_call>{"name": "time", "arguments": {"s": "a\nb"}}', "", {"s": "a\nb"}),
+        ("hermes", '<tool_call>{"name": "time", "arguments": null}</tool_call>', "", {}),
+        ("granite", f"<tool_call>[{_CALL}]", "", {"n": 1}),
+        ("granite", f" [\n  {_CALL}\n]", "", {"n": 1}),
+        ("granite", "[a link](to.md)", "[a link](to.md)", None),
+        ("granite", '[{"name": "Ada"}]', '[{"name": "Ada"}]', None),
+        ("mistral", "So.[TOOL_CALLS]time[ARGS]", "So.", {}),
+        ("kimi-k2", "<|tool_calls_section_begin|> <|tool_call_begin|> time:7 <|tool_call_argument_begin|> {}", "", {}),
+        ("qwen3-coder", "So.\n<function=time><parameter=n>1</parameter></function></tool_call>", "So.", {"n": 1}),
+        ("qwen3-coder", "<function=time>\n<parameter=n>\n1\n<parameter=s>\n2\n</parameter>", "", {"n": 1, "s": "2"}),
+        ("glm47", "Write <tool_call> and more.", "Write <tool_call> and more.", None),
+        ("pythonic", "[time(n='1', s=2,)]", "", {"n": 1, "s": "2"}),
+        ("pythonic", r"[time(s='\x41\'\ud83d\ude80\ud800 C:\users\d')]", "", {"s": "A'🚀\ufffd C:\\users\\d"}),
+        ("pythonic", '<|python_start|>[time(s="""a"b""", t={1: ()})]<|python_end|>', "", {"s": 'a"b', "t": {"1": []}}),
+        ("pythonic", "[print(x=1)]", "[print(x=1)]", None),
+        ("pythonic", "[time] is a word", "[time] is a word", None),
+        ("gemma4", '<|tool_call>call:time{ s: <|"|>a\\n<|"|>, t: {"k": "v"} }', "", {"s": "a\\n", "t": {"k": "v"}}),
+        ("openai", f'<|channel|>commentary<|message|>So.<|end|>{_HARMONY}{{"n": 1}}', "So.", {"n": 1}),
+        ("openai", "<|channel|>final<|message|>So. <", "So. <", None),
+    ],
+    ids=range(19),
+)
+def test_each_formats_slips_and_lookalikes(parser, text, content, arguments):
+    reply = feed(parser, text, _TYPED)
+    calls = [(call.name, json.loads(call.arguments)) for call in reply.calls]
+    assert (reply.text, calls) == (content, [] if arguments is None else [("time", arguments)])
+
+
+@pytest.mark.parametrize("text", ["[time(1, n=2)] So.", "[time(n=1 s=(2))] So.", f"[time(n={'(' * 200})] So."])
+def test_a_broken_call_has_no_whole_arguments(text):
+    reply = feed("pythonic", text)
+    assert reply.text.endswith("So.")
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(reply.calls[0].arguments)
+
+
+def test_a_long_string_is_passed_on_as_it_comes():
+    reply = feed("qwen3-coder", "<function=time>\n<parameter=s>\nline 1\nline 2\n</par", _TYPED, last=False)
+    assert reply.calls[0].arguments == '{"s": "line 1\\nline 2'
+
+
+@pytest.mark.parametrize("parser", sorted({forms[0].name.replace("_", "-") for forms in TOOL_FORMATS.values()}))
+def test_a_parser_never_looks_at_more_than_a_tag_again(parser):
+    """So its work is linear in the answer's length."""
+    form = TOOL_FORMATS[parser][0]
+    whole = form.write([Call("functions.time:0", "time", {"s": "a", "t": [{"k": 1}]})])
+    for cut in range(len(whole)):
+        for filler in (" ", "a", "<", "[", '"'):
+            reader = ToolCallParser(markup(parser))
+            reader.feed(whole[:cut] + filler * 60)
+            assert len(reader._transcript.cursor.unread) < 30
