@@ -96,7 +96,8 @@ class _Reply:
         if not self._started:
             await error_response(error, scope["path"])(scope, receive, self.send)
         elif not self.ended and self._last_body.endswith(b"\n\n"):  # a stream, between two events
-            await self.send({"type": "http.response.body", "body": error_event(error, scope["path"])})
+            event = error_event(error, scope["path"], scope.get("error_fields"))
+            await self.send({"type": "http.response.body", "body": event})
 
 
 def _refusal(order: StopOrder) -> RequestError:

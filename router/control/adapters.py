@@ -34,7 +34,7 @@ class AdapterCatalog:
         settings = self._settings
         if not settings.adapts:
             raise RequestError("Adapters need a cluster that was started with --enable-lora.")
-        if name in (*ANY_MODEL, settings.served_model_name or settings.model):
+        if name in (*ANY_MODEL, *settings.model_names):
             raise RequestError(f"{name} is a name of the base model.", "lora_name")
         async with self._changing:
             try:

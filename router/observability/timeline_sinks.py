@@ -12,5 +12,5 @@ def timeline_sinks(settings: Settings) -> list[TimelineSink]:
     if settings.otlp_traces_endpoint:
         from batonserve.router.observability.tracing import Tracing
 
-        sinks.append(Tracing(settings.otlp_traces_endpoint, settings.served_model_name or settings.model))
+        sinks.append(Tracing(settings.otlp_traces_endpoint, settings.model_names[0]))
     return sinks

@@ -25,7 +25,6 @@ class KoboldRoutes:
         self._generation = generation
         self._preprocessor = generation.preprocessor
         self._aborts = aborts
-        self._end_tokens = self._preprocessor.prompts([[0]], SamplingParams())[0].record.stop_tokens
         self.posts: dict[str, tuple[Callable[..., Any], Any]] = {
             "/api/v1/generate": (self.generate, KoboldRequest),
             "/api/extra/generate/stream": (self.stream, KoboldRequest),
@@ -75,6 +74,11 @@ class KoboldRoutes:
     async def _respond(self, http: Request, streamed: bool) -> Response:
         request, size = await self._generation.read(http, lambda body: (KoboldRequest.parse(body), len(body)))
         return Generated(functools.partial(self._bodies, request, size, http, streamed), streamed)
+
+    @functools.cached_property
+    def _end_tokens(self) -> tuple[int, ...]:
+        """Not before a request needs them, since a pooling model refuses to make such a record."""
+        return self._preprocessor.prompts([[0]], SamplingParams())[0].record.stop_tokens
 
     def _answers(self, request: KoboldRequest, streamed: bool) -> list[Answer]:
         self._generation.check_model(request.model)
