@@ -47,21 +47,21 @@ def _share(
     _, _, kv_heads, height, size = cache.shape
     heads, head_span = out.shape[1] // size, height * size
     scale = np.float32(size**-0.5)
-    longest = positions.max() + 1
-    slots, weights = np.empty(longest + block_size, np.int64), np.empty(longest, np.float32)
+    longest = min(positions.max() + 1, window) if window else positions.max() + 1
+    slots, weights = np.empty(longest, np.int64), np.empty(longest, np.float32)
     scale_slots = np.empty_like(slots)
     ones, sums = np.ones(longest, np.float32), np.empty(size, np.float32)
     for row, position in enumerate(positions):
-        keys = position + 1
-        for index in range(-(-keys // block_size)):
+        stop = position + 1
+        oldest = max(stop - window, 0) if window else 0
+        keys = stop - oldest
+        for index in range(oldest // block_size, -(-stop // block_size)):
             block_at = words[tables[row] + index] * 2 * kv_heads * head_span
-            for offset in range(block_size):
-                slots[index * block_size + offset] = block_at + offset * size
-                scale_slots[index * block_size + offset] = (block_at + block_size * size) // 4 + offset
-        if 0 < window < keys:
-            for key in range(window):
-                slots[key], scale_slots[key] = slots[keys - window + key], scale_slots[keys - window + key]
-            keys = window
+            first = index * block_size
+            for offset in range(max(oldest - first, 0), min(stop - first, block_size)):
+                key = first + offset - oldest
+                slots[key] = block_at + offset * size
+                scale_slots[key] = (block_at + block_size * size) // 4 + offset
         turn = (thread + row) % threads
         for head in range(turn * heads // threads, (turn + 1) * heads // threads if keys else 0):
             query_at, keys_at = row * qkv.shape[1] + head * size, head // (heads // kv_heads) * head_span
