@@ -33,6 +33,12 @@ def unpack(packed: bytes | bytearray, alternatives: int) -> Iterator[Output]:
         yield Output("", token, logprob=logprob, rank=rank, top=top)
 
 
+def unpack_chosen(packed: bytes | bytearray, alternatives: int) -> Iterator[Output]:
+    """Without the likeliest tokens, which take most of the time."""
+    for token, logprob in struct.iter_unpack(f"<if{4 + 8 * alternatives}x", packed):
+        yield Output("", token, logprob=logprob)
+
+
 def unpack_prompt(pieces: list[PromptPiece], alternatives: int) -> Iterator[Output]:
     """The prompt's tokens from the second on."""
     for piece in pieces:

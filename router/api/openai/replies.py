@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from batonserve.engine.sampling.logprobs import unpack, unpack_prompt
-from batonserve.messages import Output
+from batonserve.engine.sampling.logprobs import unpack, unpack_chosen, unpack_prompt
+from batonserve.messages import Output, PromptPiece
 from batonserve.router.api.lazy_json import Lazy, lazy_base64, lazy_documents, lazy_list
 from batonserve.router.api.openai.requests import ChatRequest, CompletionRequest, GenerationRequest
 from batonserve.router.text.detokenizer import Echo
@@ -93,7 +93,8 @@ class Reply(ABC):
         if self.params.return_routed_experts:
             choice["routed_experts"] = lazy_base64(self._routed_experts_file(index, delta, first))
         if first and self._lists_prompt_logprobs:
-            positions = (by_token_id(self._tokenizer, score) for score in self._scores(index))
+            scores = unpack_prompt(self._pieces(index), self.params.prompt_logprobs or 0)
+            positions = (by_token_id(self._tokenizer, score) for score in scores)
             choice["prompt_logprobs"] = lazy_list(itertools.chain([None], positions))
         if self.request.return_token_ids:
             ids: Json = {"completion_token_ids": delta.tokens}
@@ -109,9 +110,10 @@ class Reply(ABC):
         record = self.answers[index].record
         return record.tokens[: record.prompt_length]
 
-    def _scores(self, index: int) -> Iterator[Output]:
+    def _pieces(self, index: int) -> list[PromptPiece]:
+        """The prompt's scores, which only its first answer has."""
         leader = self.answers[index - self.answers[index].record.choice]
-        return unpack_prompt(leader.prompt_report.prompt, self.params.prompt_logprobs or 0)
+        return leader.prompt_report.prompt
 
     def _generated(self, delta: Delta) -> Iterator[Output]:
         return unpack(delta.logprobs, self.params.logprobs or 0)
@@ -192,15 +194,19 @@ class CompletionReply(Reply):
         if self.params.logprobs is None:
             return {"text": text, "logprobs": None}
 
-        def column(cell: Callable[[Output], Any]) -> Lazy:
-            prompt = itertools.chain([Output("", self.answers[index].record.tokens[0])], self._scores(index))
-            return lazy_list(map(cell, itertools.chain(prompt if echoing else (), self._generated(delta))))
+        def column(cell: Callable[[Output], Any], read: Callable[[bytes | bytearray, int], Iterator[Output]]) -> Lazy:
+            positions = read(delta.logprobs, self.params.logprobs or 0)
+            if echoing:
+                unscored = Output("", self.answers[index].record.tokens[0])
+                scored = (read(piece.logprobs, self.params.prompt_logprobs or 0) for piece in self._pieces(index))
+                positions = itertools.chain([unscored], itertools.chain.from_iterable(scored), positions)
+            return lazy_list(map(cell, positions))
 
         offsets = (len(echo.text) + offset for offset in delta.offsets)
         logprobs = {
-            "tokens": column(lambda output: self._name(output.token)),
-            "token_logprobs": column(lambda output: output.logprob),
-            "top_logprobs": column(lambda output: None if output.logprob is None else self._alternatives(output)),
+            "tokens": column(lambda output: self._name(output.token), unpack_chosen),
+            "token_logprobs": column(lambda output: output.logprob, unpack_chosen),
+            "top_logprobs": column(self._alternatives, unpack),
             "text_offset": lazy_list(itertools.chain(echo.offsets if echoing else (), offsets)),
         }
         return {"text": text, "logprobs": logprobs}
@@ -212,8 +218,10 @@ class CompletionReply(Reply):
             return Echo(given, ())
         return Echo.of_text(self._tokenizer, given, self.request.add_special_tokens)
 
-    def _alternatives(self, output: Output) -> Json:
+    def _alternatives(self, output: Output) -> Json | None:
         """Of two tokens with one spelling, the likelier stands."""
+        if output.logprob is None:
+            return None
         alternatives: Json = {}
         for token, logprob in [*(output.top or ())[: self.params.logprobs], (output.token, output.logprob)]:
             alternatives.setdefault(self._name(token), logprob)
