@@ -173,46 +173,6 @@ def _walk(
 
 
 @triton.jit
-def _walk_tile(
-    query: tl.tensor,
-    folded: tl.tuple,
-    running: tl.tuple,
-    cache: tl.tensor,
-    cache_tiles: tl.tensor,
-    table: tl.tensor,
-    edges: tl.tuple,
-    positions: tl.tensor,
-    length: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    KEYS: tl.constexpr,
-    SPAN: tl.constexpr,
-    WINDOW: tl.constexpr,
-    CAP: tl.constexpr,
-    CODES: tl.constexpr,
-) -> tl.tuple:
-    """The four `edges` bound three stretches of runs: cut by the window, seen by every row, and cut by the rows."""
-    if WINDOW:
-        folded, running = _walk(
-            query, folded, running, cache, None, table, edges[0], edges[1], positions, length,
-            KV_HEADS, BLOCK, KEYS, SPAN, WINDOW, CAP, CODES,
-        )  # fmt: skip
-    folded, running = _walk(
-        query, folded, running, cache, cache_tiles, table, edges[1], edges[2], None, length,
-        KV_HEADS, BLOCK, KEYS, SPAN, WINDOW, CAP, CODES,
-    )  # fmt: skip
-    return _walk(
-        query, folded, running, cache, None, table, edges[2], edges[3], positions, length,
-        KV_HEADS, BLOCK, KEYS, SPAN, WINDOW, CAP, CODES,
-    )  # fmt: skip
-
-
-@triton.jit
-def _between(value: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(value, least), most)
-
-
-@triton.jit
 def _fresh(ROWS: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
     return tl.full((ROWS,), _NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, SIZE), tl.float32)
 
@@ -272,28 +232,21 @@ def prefill(
         if WINDOW:  # some of the tile's rows have left the runs before `inner` behind
             oldest = tl.maximum(start + 1 - WINDOW, 0) // KEYS
             inner = tl.minimum(tl.cdiv(tl.maximum(length - WINDOW, 0), KEYS), whole)
-        if SIZE <= 128:
-            done, last = _walk_tile(
-                query, fresh, fresh, cache, cache_tiles, table, (oldest, inner, whole, runs), at, length,
+        done, running = fresh, fresh
+        if WINDOW:
+            done, running = _walk(
+                query, done, running, cache, None, table, oldest, inner, at, length,
                 KV_HEADS, BLOCK, KEYS, span, WINDOW, CAP, CODES,
             )  # fmt: skip
-            done = _fold(done, last)
-        else:  # two softmaxes do not fit the registers, and this way the folded one is spilled outside the inner loops
-            done = fresh
-            for first in range(oldest // span * span, runs, span):
-                stop = first + span
-                edges = (
-                    _between(oldest, first, stop),
-                    _between(inner, first, stop),
-                    _between(whole, first, stop),
-                    _between(runs, first, stop),
-                )
-                segment = _walk_tile(
-                    query, fresh, fresh, cache, cache_tiles, table, edges, at, length,
-                    KV_HEADS, BLOCK, KEYS, 0, WINDOW, CAP, CODES,
-                )[1]  # fmt: skip
-                done = _fold(done, segment)
-        _, mass, sums = done
+        done, running = _walk(
+            query, done, running, cache, cache_tiles, table, inner, whole, None, length,
+            KV_HEADS, BLOCK, KEYS, span, WINDOW, CAP, CODES,
+        )  # fmt: skip
+        done, running = _walk(
+            query, done, running, cache, None, table, whole, runs, at, length,
+            KV_HEADS, BLOCK, KEYS, span, WINDOW, CAP, CODES,
+        )  # fmt: skip
+        _, mass, sums = _fold(done, running)
         tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, _finish(mass, sums), token[:, None] < count)
 
 

@@ -74,7 +74,7 @@ def test_hoppers_tiles_and_a_row_of_many_segments(window):
 
 @pytest.mark.parametrize("kind", ALL_SETS[3:])
 @pytest.mark.parametrize("rule", [(), (70, 1.5)])
-def test_wide_heads_are_prefilled_a_segment_at_a_time(kind, rule):
+def test_wide_heads_over_several_segments(kind, rule):
     paged = Paged(Rig(kind, segment=32, heads=2, kv_heads=1, head_size=256), [150, 40], *rule)
     chunks = [(0, 101, 49), (1, 0, 40)]
     paged.rig.assert_close(paged.attend(chunks), np.concatenate([paged.formula(*chunk) for chunk in chunks]))
