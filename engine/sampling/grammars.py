@@ -11,7 +11,7 @@ from batonserve.models.loading.tokenizer_files import tokenizer_json
 # With llguidance's own limits, an answer fails midway on 1,000 optional properties, or on the usual pattern for a
 # password. The sandbox keeps out the grammars that would come near these at every step.
 PARSER_LIMITS = LLParserLimits(
-    max_items_in_row=20_000, step_max_items=500_000, step_lexer_fuel=2_000_000, verbose_errors=False
+    max_items_in_row=20_000, step_max_items=100_000, step_lexer_fuel=2_000_000, verbose_errors=False
 )
 _PROBE_LIMITS = LLParserLimits(
     initial_lexer_fuel=200_000, step_lexer_fuel=400_000, precompute_large_lexemes=False, verbose_errors=False

@@ -171,7 +171,7 @@ class Graph:
     def _few_values(self, node: Node) -> Values | None:
         found: list[Scalar] = []
         for shape in self._reader.shapes(node):
-            self._budget.spend(MAX_SET_VALUES)
+            self._budget.spend(4 * MAX_SET_VALUES)
             values = numbers.listed(shape, MAX_SET_VALUES) if isinstance(shape, Numbers) else shape
             if not isinstance(values, Values) or len(values) > MAX_SET_VALUES:
                 return None

@@ -4,7 +4,7 @@ from batonserve.errors import RequestError
 
 MAX_STEPS = 400_000
 MAX_CHARACTERS = 2**18
-MAX_DEPTH = 64
+MAX_DEPTH = 48
 """Of subschemas that apply to one value, through $ref, allOf and the like."""
 
 

@@ -78,6 +78,8 @@ def _closed_range(numbers: Numbers) -> tuple[Fraction, Fraction]:
 
 def _least(bound: Bound | None, step: Fraction | None) -> Fraction:
     value = -_LARGEST if bound is None else max(bound.value, -_LARGEST)
+    if value > _LARGEST:
+        return 2 * _LARGEST
     if bound and bound.exclusive:
         # A longer number could round to the bound itself.
         value = value + step / 2 if step else exact(math.nextafter(value, math.inf))

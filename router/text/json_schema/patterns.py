@@ -16,6 +16,8 @@ from dataclasses import dataclass
 MAX_PATTERN = 8192
 _MAX_TERMINAL = 2**16
 _MAX_GROUP_DEPTH = 32
+_MAX_UNROLLED = 2**14
+"""llguidance works out all the text that must come next, in one go and without a limit."""
 
 _ESCAPED = frozenset([*map(chr, range(32)), '"', "\\"])
 """The characters that JSON writes with a backslash."""
@@ -31,7 +33,7 @@ _POSIX = {
     "word": "0-9A-Za-z_",
 }
 
-_QUANTIFIER = re.compile(r"(?:[*+?]|\{\d{1,9}(?:,\d{0,9})?\})")
+_QUANTIFIER = re.compile(r"(?:[*+?]|\{(?P<least>\d{1,9})(?:,\d{0,9})?\})")
 _GROUP = re.compile(r"\((?:\?(?:(?P<look>[=!])|P?<\w+>|(?P<flags>[isu]*):))?")
 _FLAGS = re.compile(r"\(\?([isu]+)\)")
 _ANCHOR = re.compile(r"\^|\$|\\[AzZ]")
@@ -195,6 +197,9 @@ class _Parser:
         self._wide = wide
         self._at = 0
         self._flags = ""
+        self._size = 0
+        self._unrolled = 0
+        """The characters so far, with each repetition written out as often as it must come."""
 
     def parse(self) -> _Tree:
         if flags := self._match(_FLAGS):
@@ -218,17 +223,23 @@ class _Parser:
     def _sequence(self, depth: int) -> _Tree:
         parts: list[_Tree] = [""]
         while self._pattern[self._at : self._at + 1] not in ("", "|", ")"):
-            part = self._repeated(self._atom(depth))
+            part = self._piece(depth)
             if isinstance(part, str) and isinstance(parts[-1], str):
                 parts[-1] += part
             else:
                 parts.append(part)
         return parts[0] if len(parts) == 1 else _Sequence([part for part in parts if part != ""])
 
-    def _repeated(self, atom: _Tree) -> _Tree:
+    def _piece(self, depth: int) -> _Tree:
+        """An atom, with its quantifier."""
+        before = self._unrolled
+        atom = self._atom(depth)
         quantifier = self._match(_QUANTIFIER)
         if not quantifier:
             return atom
+        self._unrolled = before + (self._unrolled - before) * max(int(quantifier["least"] or 1), 1)
+        if self._unrolled > _MAX_UNROLLED:
+            raise PatternError(f"has repetitions that add up to more than {_MAX_UNROLLED} characters")
         self._take("?")  # laziness does not change whether there is a match
         match atom:
             case str():
@@ -256,6 +267,10 @@ class _Parser:
             member = self._member()
             members = _Class.between(member, member) if isinstance(member, str) else member
         regex = members.regex(self._quoted, self._wide)
+        self._unrolled += 1
+        self._size += len(regex)
+        if self._size > _MAX_TERMINAL:
+            raise PatternError("is too complex")
         if "i" not in self._flags:
             return regex
         return "(?i:" + regex.replace(r"|\\", r"|(?-i)\\", 1) + ")"  # JSON's escapes keep their case

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from batonserve.router.text.json_schema.graph import Graph, Writable
 from batonserve.router.text.json_schema.limits import MAX_CHARACTERS, Budget, SchemaError, Unenforceable
+from batonserve.router.text.json_schema.notations import GemmaNotation, JsonNotation, Quote
 from batonserve.router.text.json_schema.patterns import literal
 from batonserve.router.text.json_schema.shapes import Objects, Strings, Values
 from batonserve.router.text.json_schema.strings import string_terminal
@@ -33,25 +34,28 @@ class Argument:
     """The rule for its values that are not strings, as JSON."""
 
 
-def json_rule(schema: Json, lenient: bool = False, budget: Budget | None = None) -> str:
+def json_rule(schema: Json, lenient: bool = False, budget: Budget | None = None, quote: Quote | None = None) -> str:
     """Only valid documents, or a RequestError. If `lenient`, what cannot be enforced is left out, and it never fails.
 
-    All the schemas of one request share a `budget`.
+    All the schemas of one request share a `budget`. With a `quote`, values are written as Gemma does.
     """
-    return _write(_Rules.whole, schema, lenient, budget or Budget())
+    return _write(_Rules.whole, schema, lenient, budget or Budget(), quote)
 
 
-def argument_rules(schema: Json, lenient: bool = False, budget: Budget | None = None) -> list[list[Argument]]:
+def argument_rules(
+    schema: Json, lenient: bool = False, budget: Budget | None = None, quote: Quote | None = None
+) -> list[list[Argument]]:
     """The listed properties, once for each kind of object that the schema allows."""
-    return _write(_Rules.arguments, schema, lenient, budget or Budget())
+    return _write(_Rules.arguments, schema, lenient, budget or Budget(), quote)
 
 
 class _Rules:
-    def __init__(self, schema: Json, lenient: bool, budget: Budget, room: int) -> None:
+    def __init__(self, schema: Json, lenient: bool, notation: JsonNotation, budget: Budget, room: int) -> None:
         self.used = 0
         """Characters."""
         self._graph = Graph(Document(schema, lenient, budget))
         self._lenient = lenient
+        self._notation = notation
         self._budget = budget
         self._room = room
 
@@ -94,12 +98,16 @@ class _Rules:
         return Argument(name, required, rule, text, self._rule(others) if others else None)
 
     def _rule(self, shapes: list[Writable]) -> str:
-        return RuleWriter(self._graph, self._budget, self._room - self.used).write(shapes)
+        return RuleWriter(self._graph, self._notation, self._budget, self._room - self.used).write(shapes)
 
 
-def _write(write: Callable[[_Rules], _Result], schema: Json, lenient: bool, budget: Budget) -> _Result:
+def _write(
+    write: Callable[[_Rules], _Result], schema: Json, lenient: bool, budget: Budget, quote: Quote | None
+) -> _Result:
+    notation = GemmaNotation(quote) if quote else JsonNotation()
+
     def attempt(schema: Json, steps: Budget, room: int) -> _Result:
-        rules = _Rules(schema, lenient, steps, room)
+        rules = _Rules(schema, lenient, notation, steps, room)
         result = write(rules)
         budget.characters -= rules.used
         return result

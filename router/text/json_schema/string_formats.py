@@ -25,7 +25,7 @@ _WORD = "[a-zA-Z0-9]"
 _LABEL = f"{_WORD}+(?:-{_WORD}+)*"  # no "--", so never broken punycode
 _DNS_LABEL = f"{_WORD}(?:[a-zA-Z0-9-]{{0,61}}{_WORD})?"
 _HOST = rf"(?:{_LABEL}\.)*[a-zA-Z](?:-?{_WORD})*"
-_MAILBOX = rf"[\w%+'-]+(?:\.[\w%+'-]+)*@(?:{_LABEL}\.)+[a-zA-Z]{{2,}}"
+_MAILBOX = rf"(?:[\w+'-]+\.)*[\w+'-]*[\w+-]@(?:{_LABEL}\.)+[a-zA-Z]{{2,}}"
 _PORT = r"(?:\d{1,4}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])"
 _IN_PATH = rf"(?:[\w.~!$&'()*+,;=:@/-]|%{_HEX}{{2}})"
 _QUERY = rf"(?:\?(?:{_IN_PATH}|\?)*)?(?:#(?:{_IN_PATH}|\?)*)?"

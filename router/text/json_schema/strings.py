@@ -15,7 +15,7 @@ _CHARACTERS_A_STEP = 16
 
 
 def string_terminal(strings: Strings, quoted: bool = True) -> str:
-    """`quoted` gives JSON's strings, and otherwise they are bare."""
+    """`quoted` spells them as between JSON's quotes."""
     wanted = [_translate(pattern, quoted) for pattern in strings.patterns if not pattern.negated]
     unwanted = [_translate(pattern, quoted) for pattern in strings.patterns if pattern.negated]
     if strings.excluded:
@@ -24,8 +24,7 @@ def string_terminal(strings: Strings, quoted: bool = True) -> str:
     if strings.min_length or strings.max_length is not None:
         most = "" if strings.max_length is None else strings.max_length
         wanted.append(f"/{any_character(quoted)}{{{strings.min_length},{most}}}/")
-    body = " & ".join((wanted or [f"/{any_character(quoted)}*/"]) + [f"~({each})" for each in unwanted])
-    return rf'"\"" ({body}) "\""' if quoted else body
+    return " & ".join((wanted or [f"/{any_character(quoted)}*/"]) + [f"~({each})" for each in unwanted])
 
 
 def _translate(pattern: Pattern, quoted: bool) -> str:
@@ -72,7 +71,8 @@ class StringTests:
 
     def compile(self, grammar: str) -> GrammarProbe | str:
         """Or what llguidance has against it."""
-        self._budget.spend(_PROBE_STEPS + len(grammar) // _CHARACTERS_A_STEP)
+        large_classes = grammar.count(r"\p{") - grammar.count(r"\p{Zs}")  # each has hundreds of ranges
+        self._budget.spend(_PROBE_STEPS * (1 + large_classes) + len(grammar) // _CHARACTERS_A_STEP)
         if len(grammar) > _MAX_PROBED:
             return "it is too long"
         try:
@@ -83,9 +83,10 @@ class StringTests:
 
     def _probe(self, strings: Strings) -> GrammarProbe:
         if strings not in self._probes:
-            self._budget.spend(sum(len(pattern.source) for pattern in strings.patterns))
+            self._budget.spend(sum(4 * len(pattern.source) for pattern in strings.patterns))
             # The brackets stand for those around it in a whole grammar, since llguidance limits their depth.
-            self._probes[strings] = self.compile(f"start: STRING\nSTRING: (((({string_terminal(strings)}))))")
+            terminal = rf'"\"" ((((({string_terminal(strings)}))))) "\""'
+            self._probes[strings] = self.compile(f"start: STRING\nSTRING: {terminal}")
         probe = self._probes[strings]
         if isinstance(probe, str):
             blamed = strings.patterns[0]

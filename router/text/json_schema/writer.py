@@ -1,22 +1,18 @@
-"""Writes shapes as the rules of a Lark grammar. JSON comes on one line, since free white space could go on for ever."""
+"""Writes shapes as the rules of a Lark grammar."""
 
 import itertools
-import json
 from dataclasses import dataclass
 
 from batonserve.router.text.json_schema import numbers
 from batonserve.router.text.json_schema.graph import Graph, Writable
 from batonserve.router.text.json_schema.limits import MAX_CHARACTERS, Budget, SchemaError, Unenforceable
-from batonserve.router.text.json_schema.patterns import literal
-from batonserve.router.text.json_schema.shapes import Arrays, Node, Numbers, Objects, Scalar, Sets, Strings, Values
-from batonserve.router.text.json_schema.strings import string_terminal
+from batonserve.router.text.json_schema.notations import JsonNotation
+from batonserve.router.text.json_schema.shapes import Arrays, Node, Numbers, Objects, Sets, Strings, Values
 
 MAX_NESTING = 128
 """Of objects and arrays that are first used within one another, since the writer recurses."""
 MAX_WIDTH = 1024
 """Of the properties that may come next at one point. The work for each token grows faster than their number."""
-_COMMA = "/, ?/"
-_COLON = "/: ?/"
 
 
 @dataclass(frozen=True)
@@ -28,9 +24,11 @@ class _Member:
 class RuleWriter:
     """Writes one rule, with all that it refers to."""
 
-    def __init__(self, graph: Graph, budget: Budget, room: int) -> None:
+    def __init__(self, graph: Graph, notation: JsonNotation, budget: Budget, room: int) -> None:
         """`room` is in characters."""
         self._graph = graph
+        self._notation = notation
+        self._comma = notation.comma
         self._budget = budget
         self._room = room
         self._lines: list[str] = []
@@ -97,10 +95,13 @@ class RuleWriter:
             return self._written[shape]
         match shape:
             case Values():
-                self._written[shape] = self._name(self._values(shape), "T")
+                self._budget.spend(len(shape))
+                texts = [value for value in shape if isinstance(value, str)]
+                self._check_room(sum(len(text) + 3 for text in texts))
+                self._written[shape] = self._scalars(self._notation.values(shape), has_strings=bool(texts))
             case Strings():
                 self._check_room(sum(map(len, shape.excluded)))
-                self._written[shape] = self._name(string_terminal(shape), "T")
+                self._written[shape] = self._strings(shape)
             case Numbers() if numbers.has_terminal(shape):
                 self._budget.spend(100)
                 self._written[shape] = self._name(numbers.number_terminal(shape), "T")
@@ -121,15 +122,16 @@ class RuleWriter:
         if self._nesting > MAX_NESTING:
             raise SchemaError(f"The schema is nested too deeply: over {MAX_NESTING} objects and arrays.")
 
-    def _values(self, values: Values) -> str:
-        self._budget.spend(len(values))
-        texts = [value for value in values if isinstance(value, str)]
-        self._check_room(sum(len(text) + 3 for text in texts))
-        options = [_json(value) for value in values if not isinstance(value, str)]
-        if texts:
-            insides = "|".join(literal(json.dumps(text, ensure_ascii=False)[1:-1]) for text in texts)
-            options.append(rf'"\"" ({insides}) "\""')
-        return " | ".join(options)
+    def _scalars(self, expression: str, has_strings: bool) -> str:
+        return self._name(expression, "r" if has_strings and self._notation.has_tokens else "T")
+
+    def _strings(self, strings: Strings) -> str:
+        inside = self._name(self._notation.inside(strings), "T")
+        return self._scalars(self._notation.quoted(inside), has_strings=True)
+
+    def _keys(self, keys: Strings) -> str:
+        bare = self._notation.bare_keys(keys)
+        return f"({self._name(bare, 'T')} | {self._shape(keys)})" if bare else self._shape(keys)
 
     def _array(self, arrays: Arrays) -> str:
         prefix = list(itertools.takewhile(self._graph.is_possible, arrays.prefix))
@@ -137,16 +139,16 @@ class RuleWriter:
         needed = arrays.min_items
         if len(prefix) == len(arrays.prefix) and self._graph.is_possible(arrays.rest):
             most = None if arrays.max_items is None else arrays.max_items - len(prefix)
-            items.append(_list(self._value(arrays.rest), needed - len(prefix), most))
+            items.append(self._list(self._value(arrays.rest), needed - len(prefix), most))
         optional = items[needed:]
         self._descend(len(optional) // 2)
         tail = ""
         for item in reversed(optional):
-            tail = self._name(f"{item} ({_COMMA} {tail})?" if tail else item)
+            tail = self._name(f"{item} ({self._comma} {tail})?" if tail else item)
         self._descend(-(len(optional) // 2))
-        body = f" {_COMMA} ".join(items[:needed])
+        body = f" {self._comma} ".join(items[:needed])
         if tail:
-            body = f"{body} ({_COMMA} {tail})?" if body else f"{tail}?"
+            body = f"{body} ({self._comma} {tail})?" if body else f"{tail}?"
         return f'"[" {body} "]"'
 
     def _set(self, sets: Sets) -> str:
@@ -155,39 +157,45 @@ class RuleWriter:
             return '"[" "]"'
         item = f"r{next(self._numbers)}"
         more = f"r{next(self._numbers)}"
-        options = [f"{_json(v)} {more}::set_bit({bit}) %if bit_clear({bit})" for bit, v in enumerate(sets.values)]
+        options = [
+            f"({self._notation.values([v])}) {more}::set_bit({bit}) %if bit_clear({bit})"
+            for bit, v in enumerate(sets.values)
+        ]
         self._define(f"{item}::_", " | ".join(options))
         end = f'"" %if not(bit_count_le(_, {max(sets.min_items - 1, 0)}))'  # a count of 64 cannot be written
-        self._define(f"{more}::_", f"{end} | {_COMMA} {item}::_ %if bit_count_le(_, {sets.max_items - 1})")
+        self._define(f"{more}::_", f"{end} | {self._comma} {item}::_ %if bit_count_le(_, {sets.max_items - 1})")
         return f'"[" {item}::0x0 "]"' + ("" if sets.min_items else ' | "[" "]"')
 
     def _object(self, objects: Objects) -> str:
         required = set(objects.required)
         self._check_room(sum(map(len, objects.properties)))
         members = []
-        for name, node in objects.properties.items():
+        for name in self._notation.in_order(objects.properties):
+            node = objects.properties[name]
             if self._graph.is_possible(node):
-                members.append(_Member(f"{_json(name)} {_COLON} {self._value(node)}", name in required))
+                members.append(
+                    _Member(f"{self._notation.key(name)} {self._notation.colon} {self._value(node)}", name in required)
+                )
         pairs = []
         for keys, node in objects.others:
             if self._graph.is_possible(node):
-                pairs.append(f"{self._shape(keys)} {_COLON} {self._value(node)}")
+                pairs.append(f"{self._keys(keys)} {self._notation.colon} {self._value(node)}")
         other = self._name(" | ".join(pairs)) if pairs else None
         most = objects.max_properties
         if objects.min_properties > len(required) or (most is not None and (other or most < len(members))):
             return f'"{{" {self._counted(objects, members, other)} "}}"'
         if other:
-            members.append(_Member(_list(other, 1, None), required=False))
+            members.append(_Member(self._list(other, 1, None), required=False))
         return f'"{{" {self._members(members)} "}}"'
 
     def _members(self, members: list[_Member]) -> str:
         first = next((index for index, member in enumerate(members) if member.required), None)
         if first is None:
             return f"({self._some_of(members)})?" if members else ""
-        parts = [f"({self._some_of(members[:first])} {_COMMA})?"] if first else []
+        parts = [f"({self._some_of(members[:first])} {self._comma})?"] if first else []
         parts.append(members[first].rule)
         for member in members[first + 1 :]:
-            parts.append(f"{_COMMA} {member.rule}" if member.required else f"({_COMMA} {member.rule})?")
+            parts.append(f"{self._comma} {member.rule}" if member.required else f"({self._comma} {member.rule})?")
         return " ".join(parts)
 
     def _some_of(self, members: list[_Member]) -> str:
@@ -196,7 +204,7 @@ class RuleWriter:
             return members[0].rule
         half = len(members) // 2
         later = self._name(self._some_of(members[half:]))
-        return self._name(f"{self._some_of(members[:half])} ({_COMMA} {later})? | {later}")
+        return self._name(f"{self._some_of(members[:half])} ({self._comma} {later})? | {later}")
 
     def _counted(self, objects: Objects, members: list[_Member], other: str | None) -> str:
         """For bounds on the number of properties: a rule for each member, and each number that came before it."""
@@ -209,7 +217,9 @@ class RuleWriter:
         for count in range(min(enough, len(members)) + 1):
             options = ['""'] if count >= fewest else []
             if other and count + 1 >= fewest and count != most:  # other keys may repeat, so they count as one
-                options.append(f"{_COMMA if count else ''} {_list(other, 1, None if most is None else most - count)}")
+                options.append(
+                    f"{self._comma if count else ''} {self._list(other, 1, None if most is None else most - count)}"
+                )
             if options:
                 following[count] = self._name(" | ".join(options))
         for index, member in reversed(list(enumerate(members))):
@@ -217,22 +227,17 @@ class RuleWriter:
             for count in range(min(enough, index) + 1):
                 self._budget.spend()
                 after = min(count + 1, enough) if most is None else count + 1
-                options = [f"{_COMMA if count else ''} {member.rule} {later[after]}"] if after in later else []
+                options = [f"{self._comma if count else ''} {member.rule} {later[after]}"] if after in later else []
                 if not member.required and count in later:
                     options.append(later[count])
                 if options:
                     following[count] = self._name(" | ".join(options))
         return following[0]
 
-
-def _json(value: Scalar) -> str:
-    return literal(json.dumps(value, ensure_ascii=False))
-
-
-def _list(item: str, fewest: int, most: int | None) -> str:
-    """Of at least one item."""
-    if most == 1:
-        return item
-    if fewest <= 1 and most is None:
-        return f"{item} ({_COMMA} {item})*"
-    return f"{item} ({_COMMA} {item}){{{max(fewest - 1, 0)},{'' if most is None else most - 1}}}"
+    def _list(self, item: str, fewest: int, most: int | None) -> str:
+        """Of at least one item."""
+        if most == 1:
+            return item
+        if fewest <= 1 and most is None:
+            return f"{item} ({self._comma} {item})*"
+        return f"{item} ({self._comma} {item}){{{max(fewest - 1, 0)},{'' if most is None else most - 1}}}"

@@ -30,6 +30,7 @@ from batonserve import LLM, RequestError, SamplingParams
 from batonserve.engine.sampling.grammars import PARSER_LIMITS, GrammarProbe
 from batonserve.router.text.grammar import MAX_GRAMMAR_CHARACTERS
 from batonserve.router.text.json_schema import ANY_TEXT, Budget, argument_rules, json_rule
+from batonserve.router.text.json_schema.keywords import CONSTRAINTS
 
 BYTES = LLTokenizer("byte")
 
@@ -132,6 +133,22 @@ def test_any_schema_is_enforced_or_refused_and_never_refused_if_lenient():
     assert enforced > 100
 
 
+def test_any_value_in_any_keyword_gets_a_rule_or_a_clear_error():
+    junk = [None, True, -1, 0, 1e308, 1.5, 10**400, "", "#", "(", "integer", [], [1], ["a"], [[]], [{}], {}, {"a": 1}]
+    junk += [{"a": {}}, {"a": ["b"]}, {"propertyName": []}, "#/%zz/0", "http://[", float("inf")]
+    keywords = [*sorted(CONSTRAINTS), "$id", "$anchor", "then", "else", "discriminator", "nullable", "additionalItems"]
+    for seed in range(500):
+        random = Random(seed)
+        schema = {keyword: random.choice(junk) for keyword in random.sample(keywords, 1 + seed % 5)}
+        GrammarProbe(f"start: {json_rule(schema, lenient=True)}")
+        try:
+            rule = json_rule(schema)
+        except RequestError as error:
+            assert " at #" in str(error), schema
+        else:
+            assert not GrammarProbe(f"start: {rule}").is_empty, schema
+
+
 class Order(pydantic.BaseModel):
     pet: Pet = pydantic.Field(description="Whose it is.")
     colour: Colour = pydantic.Field(description="What it looks like.")
@@ -232,6 +249,7 @@ REFUSED = {
     "pattern at #/properties/x has an unclosed": text(pattern="(a"),
     "pattern at #/properties/x cannot be enforced": text(pattern=r"\p{Nonsense}"),
     "pattern at #/properties/x is too complex": text(pattern="((?=a)|(?=b))" * 40),
+    "pattern at #/properties/x has repetitions": text(pattern="^(a{99999}){99999}$"),
     "patternProperties at #/properties/x has": {"patternProperties": {r"\bx": TEXT}},
     "format at #/properties/x is regex": text(format="regex"),
     "contentSchema at #/properties/x": pydantic.TypeAdapter(pydantic.Json[int]).json_schema(),
@@ -248,6 +266,7 @@ REFUSED = {
     "it requires itself without end": {"$ref": "#"},
     "at #/properties/x, with its type, pattern, maxLength": text(pattern="^a{3}$", maxLength=2),
     "at #/properties/x, with its type, minimum, maximum": INTEGER | {"minimum": 0.2, "maximum": 0.8},
+    "at #/properties/x, with its type, exclusiveMinimum": NUMBER | {"exclusiveMinimum": 1.7976931348623157e308},
     "nested too deeply at": chain(5000, lambda reference: reference),
     "nested too deeply: over": chain(2000, lambda reference: {"type": "array", "items": reference}),
     "too complex": {"allOf": [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(40)]},
@@ -272,7 +291,7 @@ def test_a_lenient_schema_keeps_what_can_be_enforced():
 
 def test_references_that_double_at_each_level_are_written_once():
     for link in (lambda ref: {"anyOf": [ref, ref]}, lambda ref: closed({"a": ref, "b": ref})):
-        assert len(json_rule(closed({"x": chain(25, link)}))) < 5000
+        assert len(json_rule(closed({"x": chain(22, link)}))) < 5000
 
 
 def test_lenient_functions_always_fit_one_grammar():
@@ -294,6 +313,21 @@ def test_arguments_have_rules_for_bare_strings():
     assert (n.name, n.text, n.other) == ("n", None, n.json)
     with pytest.raises(RequestError, match="minProperties at #"):
         argument_rules(closed(properties, minProperties=1))
+
+
+@pytest.mark.parametrize("quote", ['"<q>"', "<[256]>"], ids=["text", "token"])
+def test_gemmas_notation(quote):
+    schema = closed({"B": {"type": "object"}, "a": {"type": "array", "items": {"enum": ['"', None]}}, "c:": TEXT})
+    start = LLMatcher(BYTES, f"start: {json_rule(schema, quote=(quote, '<q>'))}", log_level=0)
+
+    def accepts(answer):
+        mark = list(b"<q>") if quote == '"<q>"' else [256]
+        tokens = [token for byte in answer.encode() for token in (mark if byte == ord("`") else [byte])]
+        matcher = start.deep_copy()
+        return matcher.consume_tokens(tokens) and matcher.is_accepting()
+
+    assert accepts('{a:[`"`,null],B:{my key:1,`x:y`:``,z:[true]},`c:`:`\n\\`}')
+    assert not any(map(accepts, ["{B:{},a:[]}", "{a: []}", '{"a":[]}', "{a:[`x`]}", "{`c:`:`<q>`}"]))
 
 
 @pytest.fixture(scope="module")
