@@ -52,7 +52,7 @@ class Imports:
         link = self._link
         sequence.stats.arrived = now
         scoring = isinstance(sequence, GeneratingSequence) and sequence.is_scoring
-        if scoring or sequence.id in self.handoffs or not (prefill or donor):
+        if scoring or not sequence.reusable or sequence.id in self.handoffs or not (prefill or donor):
             return link.scheduler.add(sequence)
         cached = link.scheduler.cache.cached_tokens(sequence)
         asked = self._request(sequence)

@@ -1,4 +1,4 @@
-"""Owns the requests that this worker generates for, and returns their tokens."""
+"""Owns the requests that an ingress has given this worker, and returns their tokens, or what they have pooled."""
 
 import itertools
 from collections import defaultdict
@@ -10,7 +10,7 @@ from batonserve.decode.handoff import Kind, Link, Phase
 from batonserve.decode.imports import Imports
 from batonserve.decode.shedding import Shedding
 from batonserve.engine.core import Engine
-from batonserve.engine.sequence import GeneratingSequence, State
+from batonserve.engine.sequence import Sequence, State
 from batonserve.errors import BatonError
 from batonserve.messages import Ahead, Output, Outputs, PromptReport, Recall, Recalled, Refused, Resume
 
@@ -21,10 +21,8 @@ class DecodeRole:
         self._engine = engine
         self._link = link
         self._imports = imports
-        self._requests: dict[str, tuple[str, GeneratingSequence]] = {}  # attempt: (ingress, sequence)
-        self._compiling: dict[
-            str, tuple[str, Resume, Future[GeneratingSequence]]
-        ] = {}  # attempt: (ingress, message, result)
+        self._requests: dict[str, tuple[str, Sequence]] = {}  # attempt: (ingress, sequence)
+        self._compiling: dict[str, tuple[str, Resume, Future[Sequence]]] = {}  # attempt: (ingress, message, result)
         self._compilers = ThreadPoolExecutor(4, thread_name_prefix="grammar")
         self._lease_seconds = lease_seconds
         self._leases: dict[str, float] = {}  # attempt: expiry, earliest first
@@ -35,9 +33,11 @@ class DecodeRole:
         return len(self._leases)
 
     def resume(self, ingress: str, message: Resume, now: float) -> None:
-        attempt, prepare = message.attempt, partial(self._engine.prepare, message.attempt, message.record)
+        attempt = message.attempt
         if attempt in self._leases:
             return
+        make = self._engine.prepare_pooling if message.record.pooling else self._engine.prepare
+        prepare: Callable[[], Sequence] = partial(make, attempt, message.record)
         self._leases[attempt] = now + self._lease_seconds
         if message.record.grammar is None:
             self._start(ingress, message, prepare, now)
@@ -66,7 +66,7 @@ class DecodeRole:
             self.cancel(attempt)
             self._link.post(request[0], Refused(attempt, reason))
 
-    def surrender(self, attempt: str) -> GeneratingSequence | None:
+    def surrender(self, attempt: str) -> Sequence | None:
         """Forget a request. Its sequence, if it has one yet, is the caller's to end."""
         self._leases.pop(attempt, None)
         if compiling := self._compiling.pop(attempt, None):
@@ -102,6 +102,8 @@ class DecodeRole:
                 spent.prefill = max(now - sequence.stats.arrived - spent.queue - spent.transfer, 0)
             if output.prompt_report and output.prompt_report.prompt:
                 self._post_in_pieces(ingress, output, output.prompt_report)
+            elif output.prompt_report and output.prompt_report.pooled:  # a step's vectors could outgrow one message
+                self._link.post(ingress, Outputs([output]))
             else:
                 by_ingress[ingress].append(output)
             if output.finish:
@@ -117,7 +119,7 @@ class DecodeRole:
         prompt_report.pieces_ahead = len(ahead)
         self._link.post(ingress, Outputs([output]))
 
-    def _start(self, ingress: str, message: Resume, prepare: Callable[[], GeneratingSequence], now: float) -> None:
+    def _start(self, ingress: str, message: Resume, prepare: Callable[[], Sequence], now: float) -> None:
         try:
             sequence = prepare()
         except BatonError as error:

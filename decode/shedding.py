@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from batonserve.engine.scheduler import Scheduler
-from batonserve.engine.sequence import GeneratingSequence
+from batonserve.engine.sequence import GeneratingSequence, Sequence
 from batonserve.engine.waiting_queue import by_order
 from batonserve.messages import Message, Shed
 
@@ -15,7 +15,7 @@ class Shedding:
     def __init__(
         self,
         scheduler: Scheduler,
-        requests: Mapping[str, tuple[str, GeneratingSequence]],
+        requests: Mapping[str, tuple[str, Sequence]],
         post: Callable[[str, Message], None],
     ) -> None:
         """`requests` has the ingress and the sequence of each attempt, for as long as the worker does."""

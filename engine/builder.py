@@ -10,6 +10,7 @@ from batonserve.engine.config import EngineConfig
 from batonserve.engine.core import Engine, fingerprint_digest
 from batonserve.engine.inputs.input_manager import InputManager
 from batonserve.engine.open_weights import OpenWeights, open_first_weights
+from batonserve.engine.pooling.pooler import Pooler
 from batonserve.engine.rank import Rank
 from batonserve.engine.rank_group import RankGroup
 from batonserve.engine.sampling.grammars import Grammars
@@ -23,6 +24,7 @@ from batonserve.kernels.backend import Backend, backend_class
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor
 from batonserve.messages import PoolLayout
+from batonserve.models.pooling_model import PoolingModel
 
 
 def load_kernels(engine_config: EngineConfig, backend: Backend | None = None) -> Kernels:
@@ -89,7 +91,8 @@ def build_engine(
     root = root_key(fingerprint_digest(fingerprint)) if engine_config.settings.enable_prefix_caching else None
     cache = KVCacheManager(rank.cache_layout, rank.memory.blocks, root, rank.memory.swap_slots)
     swap = SwapSpace(cache, rank.swap, wake) if rank.memory.swap_slots else None
-    input_manager = InputManager(engine_config, rank, kernels.backend, wake) if rank.runner.model.row_metadata else None
+    model = rank.runner.model
+    input_manager = InputManager(engine_config, rank, kernels.backend, wake) if model.row_metadata else None
     scheduler = Scheduler(
         cache, dimensions.max_rows, dimensions.max_seqs, input_manager.reach if input_manager else whole_reach
     )
@@ -104,6 +107,7 @@ def build_engine(
         swap,
         speculator,
         input_manager,
+        Pooler(scheduler, model) if isinstance(model, PoolingModel) else None,
     )
 
 

@@ -9,13 +9,16 @@ import numpy as np
 
 from batonserve.engine.builder import build_engine, load_kernels
 from batonserve.engine.config import EngineConfig, check_experts, make_engine_config
+from batonserve.engine.core import Engine
 from batonserve.engine.teacher_forcing import WINDOW, read_logits, read_windows
 from batonserve.errors import BatonError
 from batonserve.kernels.experts import Groups
 from batonserve.kernels.interface import Kernels, Matrix
 from batonserve.kernels.tensor import Tensor, convert
+from batonserve.messages import PoolingTask, Record
 from batonserve.models.loading.quantized.formats import FORMATS
 from batonserve.models.loading.quantized.writing import Inputs, Products, write_checkpoint
+from batonserve.sampling_params import SamplingParams
 from batonserve.settings import Settings
 
 
@@ -93,8 +96,16 @@ def _watch(engine_config: EngineConfig, windows: list[list[int]]) -> Products:
     kernels: Any = _Watching(load_kernels(engine_config))
     engine = build_engine(engine_config, kernels, pipelined=False)
     for window in windows:
-        for logits in read_logits(engine, window):
-            if not np.isfinite(convert(logits, "float32")).all():
-                raise BatonError(f"The model's logits are not finite in {engine_config.dtype}. Try another --dtype.")
+        if not _reads_finitely(engine, window):
+            results = "hidden states" if engine.pooler else "logits"
+            raise BatonError(f"The model's {results} are not finite in {engine_config.dtype}. Try another --dtype.")
     products: Products = kernels.products
     return products
+
+
+def _reads_finitely(engine: Engine, tokens: list[int]) -> bool:
+    if not engine.pooler:
+        return all(np.isfinite(convert(logits, "float32")).all() for logits in read_logits(engine, tokens))
+    record = Record(tokens, len(tokens), SamplingParams(), pooling=PoolingTask(0))
+    (output,) = engine.run([engine.prepare_pooling("", record)])
+    return not output.error

@@ -3,7 +3,7 @@
 import enum
 import hashlib
 import json
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass
 
 from batonserve.engine.cache.keys import root_key
@@ -11,12 +11,13 @@ from batonserve.engine.cache.swap import SwapSpace
 from batonserve.engine.inputs.input_manager import InputManager
 from batonserve.engine.model_runner import Flight
 from batonserve.engine.output_processor import OutputProcessor
+from batonserve.engine.pooling.pooler import Pooler
 from batonserve.engine.rank import Rank
 from batonserve.engine.sampling.grammars import Grammars
 from batonserve.engine.sampling.logits_processors import LogitsProcessors
 from batonserve.engine.sampling.sampler_state import Sampling
 from batonserve.engine.scheduler import Drafts, Scheduler
-from batonserve.engine.sequence import GeneratingSequence, Sequence
+from batonserve.engine.sequence import GeneratingSequence, PoolingSequence, Sequence
 from batonserve.engine.speculation.speculator import Speculator
 from batonserve.engine.step import Step
 from batonserve.errors import RequestError
@@ -65,8 +66,9 @@ class Engine:
         swap: SwapSpace | None = None,
         speculator: Speculator | None = None,
         input_manager: InputManager | None = None,
+        pooler: Pooler | None = None,
     ) -> None:
-        """`fingerprint` is the model's: its config, its weights and their types."""
+        """`fingerprint` is the model's: its config, its weights and their types. With a `pooler`, it only pools."""
         self.scheduler = scheduler
         self.cache = scheduler.cache
         self.rank = rank
@@ -77,6 +79,7 @@ class Engine:
         self.swap = swap
         self.speculator = speculator
         self.input_manager = input_manager
+        self.pooler = pooler
         self.activity = Activity.STALLED
         self.steps = 0
         self._outputs = OutputProcessor(scheduler, rank.routes)
@@ -86,12 +89,21 @@ class Engine:
     def prepare(self, id: str, record: Record) -> GeneratingSequence:
         """Make a record's sequence. Any thread may call this, and with a grammar it should not be the engine's."""
         params = record.params
+        if self.pooler:
+            raise RequestError("the worker's model gives embeddings or scores, and generates nothing")
         if params.seed is None or params.max_tokens is None:
             raise RequestError("the record lacks seed or max_tokens")
         if objection := self.objection(record.tokens, record.prompt_length + params.max_tokens, record):
             raise RequestError(objection)
         sampling = Sampling.of(record, LogitsProcessors.of(record, self.grammars))
         return GeneratingSequence.of(id, record, sampling)
+
+    def prepare_pooling(self, id: str, record: Record) -> PoolingSequence:
+        if not (self.pooler and record.pooling):
+            raise RequestError("the worker's model gives no embeddings or scores")
+        if objection := self.objection(record.tokens, len(record.tokens) + 1, record):
+            raise RequestError(objection)
+        return PoolingSequence.of(id, record, self.pooler.accumulator(record.pooling, len(record.tokens)))
 
     def adopt(self, fingerprint: dict[str, str]) -> None:
         """After the rank has loaded other weights, for which no cached KV is of use."""
@@ -103,7 +115,8 @@ class Engine:
     def objection(self, tokens: list[int], limit: int, asked: Record | Prefill) -> str | None:
         """Why this engine cannot take a sequence, if it cannot."""
         dimensions = self.kernels.dimensions
-        if not 0 < len(tokens) < limit <= dimensions.max_length:
+        most = dimensions.max_length + 1 if self.pooler else dimensions.max_length  # no token follows a pooled prompt
+        if not 0 < len(tokens) < limit <= most:
             return f"{len(tokens)} tokens cannot grow to {limit} in a context of {dimensions.max_length}"
         if not 0 <= min(tokens) <= max(tokens) < dimensions.vocabulary:
             return f"a token id is outside the vocabulary of {dimensions.vocabulary}"
@@ -140,8 +153,8 @@ class Engine:
         """The sequences whose adapter or images cannot be had, with the cause. Their owners must end them."""
         return self.input_manager.take_failures() if self.input_manager else {}
 
-    def run(self, sequences: list[GeneratingSequence]) -> Generator[Output, None, None]:
-        """Generate until nothing is left. Closing the iterator early ends the sequences."""
+    def run(self, sequences: Collection[Sequence]) -> Generator[Output, None, None]:
+        """Step until nothing is left. Closing the iterator early ends the sequences."""
         for sequence in sequences:
             self.scheduler.add(sequence)
         try:
@@ -186,7 +199,7 @@ class Engine:
         context.on_stored(flight.step, self.cache.layout.depth)
         if self.speculator:
             self.speculator.landed(flight.step, outputs.drawn)
-        return outputs.delivered
+        return self.pooler.take(flight.hidden_states) if self.pooler else outputs.delivered
 
     def _advance_swap(self) -> bool:
         """True if a sequence can go on."""

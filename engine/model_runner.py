@@ -3,7 +3,7 @@
 import bisect
 import functools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.engine.rank_group import RankGroup
 from batonserve.engine.sampling.logits_editor import LogitsEditor
-from batonserve.engine.sequence import GeneratingSequence, KVSequence
+from batonserve.engine.sequence import GeneratingSequence, KVSequence, PoolingSequence
 from batonserve.engine.step import Step
 from batonserve.kernels.backend import Event
 from batonserve.kernels.batch import Batch, LayerCache
@@ -41,6 +41,15 @@ class _Staging(NamedTuple):
     results: Tensor
 
 
+class HiddenStates(NamedTuple):
+    """Some rows of a sequence's chunk, on the host."""
+
+    sequence: PoolingSequence
+    start: int
+    """The position of the first."""
+    rows: Tensor
+
+
 @dataclass(slots=True)
 class Flight:
     """A step that the device has been given. With logits processors it stops at its logits, until `process_logits`."""
@@ -58,6 +67,8 @@ class Flight:
     grammar_errors: dict[int, str] = field(default_factory=dict)
     processed_results: Tensor | None = None
     """The draws from the edited logits, in the order of `processed`, if Mirostat needs them."""
+    hidden_states: Sequence[HiddenStates] = ()
+    """Of a model that pools."""
 
     def wait(self) -> np.ndarray:
         assert self.done, "a step's logits are processed before it is waited for"
@@ -110,11 +121,7 @@ class ModelRunner:
             self._backend.copy(self._words, self._staging[0].words)
             self.model.rehearse(self._batch(size), self._results, LayerCache(block))
             self._backend.record().synchronize()
-        for count in self._decode_sizes:
-            self._head(count)
-            self._sample(count)
-        for count in self._decode_sizes or [1]:
-            self._editor.warm_up(self.model.logits, count)
+        self._warm_up_sampling()
         self._backend.record().synchronize()
 
     def attach(self, caches: list[LayerCache], layout: CacheLayout, capture: bool) -> None:
@@ -123,8 +130,7 @@ class ModelRunner:
         if capture:
             record = self._backend.capture
             self._trunks = {size: record(functools.partial(self._trunk, size)) for size in self._trunk_sizes()}
-            self._heads = {count: record(functools.partial(self._head, count)) for count in self._decode_sizes}
-            self._samplers = {count: record(functools.partial(self._sample, count)) for count in self._decode_sizes}
+            self._capture_sampling()
 
     def launch(
         self, step: Step, on_stored: Callable[[Step, int], None] | None = None, after_draws: AfterDraws | None = None
@@ -174,6 +180,18 @@ class ModelRunner:
         used = self._pack_padding(size)
         self._run(self._staging[0].words[:used], size, draws=0)
         self._backend.record().synchronize()
+
+    def _warm_up_sampling(self) -> None:
+        for count in self._decode_sizes:
+            self._head(count)
+            self._sample(count)
+        for count in self._decode_sizes or [1]:
+            self._editor.warm_up(self.model.logits, count)
+
+    def _capture_sampling(self) -> None:
+        record = self._backend.capture
+        self._heads = {count: record(functools.partial(self._head, count)) for count in self._decode_sizes}
+        self._samplers = {count: record(functools.partial(self._sample, count)) for count in self._decode_sizes}
 
     def _size(self, rows: int, mixed: bool) -> StepSize:
         rows, mixed = self._rank_group.agree(rows, mixed)

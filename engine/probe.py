@@ -4,9 +4,9 @@ import hashlib
 import time
 from dataclasses import dataclass
 
-from batonserve.engine.core import Engine
+from batonserve.engine.core import Activity, Engine
 from batonserve.errors import BatonError
-from batonserve.messages import Record, encode
+from batonserve.messages import Output, PoolingTask, Record, encode
 from batonserve.sampling_params import SamplingParams
 
 
@@ -15,7 +15,7 @@ class Probe:
     numerics: str
     """Equal for engines that give the same bits."""
     exact: bool
-    """Whether a token had the same logprobs decoded as prefilled."""
+    """Whether a token had the same logprobs, or the same hidden state, decoded as prefilled."""
     token_ms: float
 
 
@@ -25,13 +25,19 @@ def probe(engine: Engine) -> Probe:
     # On a GPU, long enough to cross a segment of keys and to be limited by arithmetic.
     length = min(600 if engine.kernels.backend.device == "cuda" else 24, dimensions.max_length - 2)
     prompt = [(7919 * position + 13) % dimensions.vocabulary for position in range(length + 1)]
+    found = _probe_pooling(engine, prompt) if engine.pooler else _probe_generation(engine, prompt)
+    scheduler.prefill_tokens, scheduler.generated_tokens = counted
+    return found
+
+
+def _probe_generation(engine: Engine, prompt: list[int]) -> Probe:
+    length = len(prompt) - 1
 
     def run(tokens: list[int], count: int) -> list[tuple[int, object, object]]:
-        params = SamplingParams(seed=0, max_tokens=count, logprobs=min(20, dimensions.vocabulary))
+        params = SamplingParams(seed=0, max_tokens=count, logprobs=min(20, engine.kernels.dimensions.vocabulary))
         outputs = list(engine.run([engine.prepare("probe", Record(tokens, len(tokens), params))]))
         engine.cache.forget()
-        if error := outputs[-1].error:
-            raise BatonError(f"The model failed on a trial prompt. {error.message}")
+        _check(outputs[-1])
         return [(output.token, output.logprob, output.top) for output in outputs]
 
     decoded = run(prompt[:-1], 2) if length else []
@@ -39,5 +45,39 @@ def probe(engine: Engine) -> Probe:
     started = time.perf_counter()
     prefilled = run(whole, 1)
     token_ms = (time.perf_counter() - started) * 1e3 / len(whole)
-    scheduler.prefill_tokens, scheduler.generated_tokens = counted
     return Probe(hashlib.sha256(encode(prefilled)).hexdigest()[:16], decoded[1:] in ([], prefilled), token_ms)
+
+
+def _probe_pooling(engine: Engine, prompt: list[int]) -> Probe:
+    """A chunk of one token runs as a decoding row, so the prompt is pooled once with its last token held back."""
+
+    def run(known: int) -> bytes:
+        record = Record(prompt, len(prompt), SamplingParams(), pooling=PoolingTask(len(prompt) - 1))
+        sequence = engine.prepare_pooling("probe", record)
+        del sequence.tokens[known:]
+        engine.scheduler.add(sequence)
+        outputs = _step_until_stalled(engine)
+        sequence.tokens[known:] = prompt[known:]
+        (output,) = outputs + _step_until_stalled(engine)
+        engine.cache.forget()
+        _check(output)
+        assert output.prompt_report, "a pooled prompt's result is in its report"
+        return output.prompt_report.pooled
+
+    decoded = run(max(len(prompt) - 1, 1))
+    started = time.perf_counter()
+    prefilled = run(len(prompt))
+    token_ms = (time.perf_counter() - started) * 1e3 / len(prompt)
+    return Probe(hashlib.sha256(prefilled).hexdigest()[:16], decoded == prefilled, token_ms)
+
+
+def _step_until_stalled(engine: Engine) -> list[Output]:
+    outputs = engine.step()
+    while engine.activity is not Activity.STALLED:
+        outputs += engine.step()
+    return outputs
+
+
+def _check(output: Output) -> None:
+    if output.error:
+        raise BatonError(f"The model failed on a trial prompt. {output.error.message}")

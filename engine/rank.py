@@ -10,6 +10,7 @@ from batonserve.engine.cache.memory import CacheMemory, count_blocks
 from batonserve.engine.config import EngineConfig
 from batonserve.engine.model_runner import ModelRunner
 from batonserve.engine.open_weights import OpenWeights, open_first_weights, open_weights
+from batonserve.engine.pooling.runner import PoolingRunner
 from batonserve.engine.rank_group import Input, RankGroup
 from batonserve.errors import BatonError
 from batonserve.kernels.blocks import Pairs
@@ -20,6 +21,7 @@ from batonserve.models.adapters import AdapterSlots
 from batonserve.models.decoder import Decoder
 from batonserve.models.identity import config_identity
 from batonserve.models.mtp_head import MTPHead
+from batonserve.models.pooling_model import PoolingModel
 from batonserve.models.routes import RouteReader
 from batonserve.models.shard import Ranks
 
@@ -52,8 +54,14 @@ class Rank:
         ranks = Ranks(kernels, engine_config.shard, engine_config.owners, rank_group.group)
         room = settings.max_loras, settings.max_lora_rank
         adapters = AdapterSlots(config, kernels, engine_config.shard, *room) if settings.adapts else None
-        model = Decoder(config, kernels, self._weights, ranks, routes, engine_config.predicts, adapters)
-        self.runner = ModelRunner(model, kernels, pipelined, rank_group)
+        model: Decoder
+        self.runner: ModelRunner
+        if config.pooling:
+            model = PoolingModel(config, kernels, self._weights, ranks, routes, adapters)
+            self.runner = PoolingRunner(model, kernels, pipelined, rank_group)
+        else:
+            model = Decoder(config, kernels, self._weights, ranks, routes, engine_config.predicts, adapters)
+            self.runner = ModelRunner(model, kernels, pipelined, rank_group)
         self.mtp_head = (
             ModelRunner(MTPHead(model, self._weights), kernels, pipelined) if engine_config.predicts else None
         )

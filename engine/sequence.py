@@ -6,6 +6,7 @@ import enum
 from dataclasses import dataclass, field
 
 from batonserve.engine.cache.allocation import Allocation
+from batonserve.engine.pooling.accumulator import Accumulator
 from batonserve.engine.sampling.sampler_state import Sampling
 from batonserve.messages import Adapter, Image, Prefill, Record, Spent
 
@@ -35,7 +36,7 @@ class Stats:
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """Either a `GeneratingSequence` or a `KVSequence`."""
+    """A `GeneratingSequence`, a `PoolingSequence` or a `KVSequence`."""
 
     id: str
     tokens: list[int]
@@ -93,6 +94,30 @@ class KVSequence(Sequence):
             adapter=asked.adapter,
             by_layers=asked.by_layers,
         )
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class PoolingSequence(Sequence):
+    """Its hidden states are wanted. What it has pooled outlives a preemption."""
+
+    accumulator: Accumulator
+
+    @classmethod
+    def of(cls, id: str, record: Record, accumulator: Accumulator) -> PoolingSequence:
+        return cls(
+            id,
+            list(record.tokens),
+            len(record.tokens) + 1,
+            priority=record.params.priority,
+            cache_salt=record.params.cache_salt,
+            adapter=record.adapter,
+            accumulator=accumulator,
+        )
+
+    @property
+    def reusable(self) -> int:
+        """Hidden states are not cached, so a token that is still to be pooled is computed here."""
+        return self.accumulator.position
 
 
 @dataclass(slots=True)

@@ -13,7 +13,7 @@ from batonserve.models.layers.layer import Layer
 from batonserve.models.layers.moe import MixtureOfExperts
 from batonserve.models.layers.norm import RMSNorm
 from batonserve.models.loading.quantized.formats import Stored
-from batonserve.models.pooling import Pooling
+from batonserve.models.pooling import Pooling, Reranker
 from batonserve.models.row_metadata import RowInput
 from batonserve.models.traits import Experts, Heads
 from batonserve.models.vision.interface import Vision
@@ -95,6 +95,11 @@ class ModelConfig(BaseConfig):
     def parts(self, kind: type[Found]) -> list[Found]:
         """The layers' mixers or feed-forward parts of one kind."""
         return [part for layer in self.stack for part in layer.parts if isinstance(part, kind)]
+
+    @property
+    def reads_unembedding(self) -> bool:
+        """To generate, or for the logits by which it scores."""
+        return not self.pooling or (isinstance(self.pooling, Reranker) and self.pooling.true_token is not None)
 
     @property
     def cache_specs(self) -> list[CacheSpec]:

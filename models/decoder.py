@@ -29,7 +29,8 @@ class Parameters:
     embedding: Matrix
     layers: list[LoadedLayer]
     final_norm: LoadedNorm
-    unembedding: Matrix
+    unembedding: Matrix | None
+    """None in a model that pools."""
 
 
 class Decoder:
@@ -70,7 +71,8 @@ class Decoder:
         self._trunk_finishes = finishes or self._parameters.layers[-1].needs_all_rows
         self._all_rows = self._workspace.allocate(dimensions.max_rows)
         self._sampling_rows = self._workspace.allocate(dimensions.max_seqs)
-        self.logits = kernels.backend.zeros((dimensions.max_seqs, config.vocabulary), dimensions.dtype)
+        logits_rows = dimensions.max_seqs if self._parameters.unembedding else 0
+        self.logits = kernels.backend.zeros((logits_rows, config.vocabulary), dimensions.dtype)
         self.ranks.reserve(self.logits)
 
     @property
@@ -82,7 +84,7 @@ class Decoder:
         config = self.config
         shard = self.ranks.shard
         table = config.vocabulary, config.hidden
-        embedding = self._kernels.matrix(weights.read_columns(EMBEDDING, table, shard.rank, shard.size))
+        embedding = self._load_embedding(weights)
         layers = self._load_layers(weights, "model.layers")
         if weights.separate_head or not config.tied:
             unembedding = weights.read_unembedding(table, shard.rows(config.vocabulary))
@@ -111,6 +113,7 @@ class Decoder:
         """The logits of the `picked` rows of the last trunk."""
         kernels = self._kernels
         parameters = self._parameters
+        assert parameters.unembedding, "a model that pools has no logits"
         last = parameters.layers[-1]
         rows = self._sampling_rows.first(len(picked))
         kernels.gather(self._all_rows.residual, picked, rows.residual)
@@ -126,6 +129,11 @@ class Decoder:
         if self.config.logits_cap:
             kernels.cap(logits, self.config.logits_cap)
         return logits
+
+    def _load_embedding(self, weights: Weights) -> Matrix:
+        shard = self.ranks.shard
+        table = self.config.vocabulary, self.config.hidden
+        return self._kernels.matrix(weights.read_columns(EMBEDDING, table, shard.rank, shard.size))
 
     def _load_layers(self, weights: Weights, prefix: str) -> list[LoadedLayer]:
         return [

@@ -17,7 +17,7 @@ from batonserve.decode.role import DecodeRole
 from batonserve.engine.config import EngineConfig
 from batonserve.engine.core import Activity, Engine, StepContext, fingerprint_digest
 from batonserve.engine.probe import Probe, probe
-from batonserve.engine.sequence import GeneratingSequence, Sequence, State
+from batonserve.engine.sequence import GeneratingSequence, KVSequence, Sequence, State
 from batonserve.kvtransfer import Endpoint
 from batonserve.kvtransfer.sharded import ShardedEndpoint
 from batonserve.messages import (
@@ -185,7 +185,7 @@ class Worker:
         later = clock()
         self._decode.deliver(outputs, later)
         for sequence, cause in self.engine.take_failures().items():
-            role = self._decode if isinstance(sequence, GeneratingSequence) else self._prefill
+            role = self._prefill if isinstance(sequence, KVSequence) else self._decode
             role.refuse(sequence.id, cause)
         worked = self.engine.activity is not Activity.STALLED
         if worked:

@@ -45,7 +45,7 @@ class CheckpointWeights(Weights):
         return digest(self._arrays)
 
     def check(self, parts: Parts) -> None:
-        if EMBEDDING in parts:
+        if EMBEDDING in parts and self._config.reads_unembedding:
             self._check_head(served_separately=UNEMBEDDING in parts)
         for name, shape in parts.items():
             self._find(name, shape)

@@ -177,6 +177,9 @@ def _read_modules(folder: Path) -> list[_Module]:
 def _embedder(path: Path) -> Embedder:
     options = read_json(path)
     file = _parse(options, _PoolingFile, path)
+    for key in _OLD_MODE_KEYS:
+        if not isinstance(options.get(key), bool | None):
+            raise BatonError(f"In {path}, {key} must be true or false.")
     names = file.pooling_mode or [name for key, name in _OLD_MODE_KEYS.items() if options.get(key)] or ["mean"]
     names = [names] if isinstance(names, str) else names
     known = [mode.value for mode in Mode]

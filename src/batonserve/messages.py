@@ -12,8 +12,8 @@ from typing import Literal
 import msgspec
 
 from batonserve.errors import RequestError
-from batonserve.thinking import Thinking
 from batonserve.sampling_params import SamplingParams
+from batonserve.thinking import Thinking
 
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, Role] = ("prefill", "decode")
@@ -42,6 +42,13 @@ class Adapter(msgspec.Struct, frozen=True):
     digest: str
 
 
+class PoolingTask(msgspec.Struct, frozen=True):
+    """Asks for a prompt's embedding or score, and for no token."""
+
+    first: int
+    """The first position whose hidden state counts. Those are not cached, so the prefix cache serves only up to it."""
+
+
 class Record(msgspec.Struct, omit_defaults=True):
     """A request's whole state. Any worker can go on from it, and gives the tokens that any other would."""
 
@@ -49,7 +56,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     """The prompt, then what has been generated."""
     prompt_length: int
     params: SamplingParams
-    """With `seed` and `max_tokens` set."""
+    """With `seed` and `max_tokens` set. For `pooling`, only the priority and the salt count."""
     stop_tokens: tuple[int, ...] = ()
     choice: int = 0
     """Which of a prompt's answers this is. Each has noise of its own."""
@@ -64,6 +71,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     adapter: Adapter | None = None
     mu: float | None = None
     """Mirostat's, after the last generated token."""
+    pooling: PoolingTask | None = None
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -124,6 +132,8 @@ class PromptReport(msgspec.Struct, array_like=True):
     spent: Spent | None = None
     pieces_ahead: int = 0
     """Of `prompt`, those that were sent before it, each as an `Ahead`."""
+    pooled: bytes = b""
+    """A `PoolingTask`'s vector or score, in little-endian float32. Its one token means nothing."""
 
 
 class PoolLayout(msgspec.Struct, frozen=True):
