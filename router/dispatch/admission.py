@@ -100,7 +100,7 @@ def _fullness(placement: Placement, blocks: int) -> float:
     """Of the decode worker's cache or batch, once this request and those before it have begun."""
     report = placement.decode.member.report
     requests = report.running + report.waiting
-    if not requests:
+    if placement.pooling or not requests:
         return 0.0
     cache_share = (report.blocks_held + report.blocks_wanted + blocks) / report.blocks_total
     batch_share = requests / report.seats

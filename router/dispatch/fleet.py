@@ -159,7 +159,7 @@ class Fleet:
         Raises in an outage, but not for a request that only looks for a better worker than the one to `avoid`.
         """
         known = len(record.tokens)
-        to_generate = record.prompt_length + (record.params.max_tokens or 0) - known
+        to_generate = 0 if record.pooling else record.prompt_length + (record.params.max_tokens or 0) - known
         if self._reachable and not self.members:
             await self.refresh()
         needs = self._with_default_weights(needs)
@@ -228,7 +228,7 @@ class Fleet:
         keys: list[bytes] = []
         if record.params.prompt_logprobs is None or len(record.tokens) > record.prompt_length:  # else none is reused
             root = salted_key(root_key(weights), record.params.cache_salt, record.adapter)
-            length = len(record.tokens) - 1
+            length = record.pooling.first if record.pooling else len(record.tokens) - 1
             for end in range(_HASHED_AT_ONCE, length, _HASHED_AT_ONCE):
                 extend_keys(keys, root, record.tokens, end, self.policy.cache.block_size, record.images)
                 await asyncio.sleep(0)

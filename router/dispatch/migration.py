@@ -39,10 +39,7 @@ class Migrator:
             for attempt in attempts:
                 self.migrate(client, attempt, Cause.DRAIN)
         elif client.report.role == "prefill":  # prompts would hold up the answers that it was given before
-            movable = (
-                attempt for attempt in attempts if attempt.request_state.may_move and not attempt.request_state.deaths
-            )
-            for attempt in itertools.islice(movable, _MOVES_A_TICK):
+            for attempt in itertools.islice(filter(_may_leave_prefill, attempts), _MOVES_A_TICK):
                 self.migrate(client, attempt, Cause.LOAD)
 
     def migrate(self, client: WorkerClient, attempt: Attempt, cause: Cause) -> None:
@@ -98,3 +95,9 @@ class Migrator:
         stalled.sort(key=lambda attempt: attempt.request_state.record.params.priority)
         placements = [(attempt.id, attempt.placement) for attempt in stalled]
         return recalls + choose_moves(self._fleet.members, placements, self._fleet.policy)
+
+
+def _may_leave_prefill(attempt: Attempt) -> bool:
+    """A pooling request belongs there."""
+    request_state = attempt.request_state
+    return request_state.may_move and not (request_state.deaths or request_state.record.pooling)

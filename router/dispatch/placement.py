@@ -33,11 +33,14 @@ class Share:
 @dataclass(frozen=True)
 class Placement:
     decode: Share
+    """Of the worker that the ingress sends it to, whatever that one's role."""
     prefill: Share | None
     donor: Donor | None
     """It has cached more of the prompt than the worker that is to compute it."""
     prompt_ms: float = 0.0
     """Of the work, what computing the known tokens takes."""
+    pooling: bool = False
+    """The request ends with its prompt, and so keeps no seat and no blocks for long."""
 
     @property
     def shares(self) -> list[Share]:
@@ -75,6 +78,8 @@ class Needs:
     """One worker is to do both prefill and decode."""
     room: bool = False
     """Only a decode worker will do, with a seat and blocks to spare once those that wait there have theirs."""
+    pooling: bool = False
+    """It is all prompt, so one prefill worker is to do it, or a decode worker if there is none."""
 
 
 def place(members: Iterable[Member], known: int, to_generate: int, policy: Policy, needs: Needs) -> Placement | None:
@@ -110,7 +115,7 @@ def place(members: Iterable[Member], known: int, to_generate: int, policy: Polic
     donor = None
     if missing(best_cached) < missing(prompt_worker):
         donor = Donor(best_cached.report.address, best_cached.cached_blocks * policy.cache.block_size)
-    return Placement(decode, prefill, donor, missing(prompt_worker) * prompt_worker.report.token_ms)
+    return Placement(decode, prefill, donor, missing(prompt_worker) * prompt_worker.report.token_ms, needs.pooling)
 
 
 def _serves(report: WorkerReport, weights: str | None) -> bool:
@@ -127,6 +132,8 @@ def _candidates(ready: list[Member], known: int, policy: Policy, needs: Needs) -
     usable = same_numerics or usable
     decoders = [member for member in usable if member.report.role == "decode"]
     prefillers = [member for member in usable if member.report.role == "prefill"]
+    if needs.pooling:
+        return prefillers or decoders, []
     if not decoders:
         return prefillers, []
     if needs.undivided:

@@ -5,7 +5,7 @@ seen two deaths with little progress between them is a *suspect*. An ingress run
 only the one whose worker dies again during that trial.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from batonserve.errors import RequestError
 from batonserve.messages import Output, Record, WorkerReport
@@ -55,11 +55,11 @@ class RequestState:
         avoid = set(self.refusals)
         if leaving:
             avoid.add(leaving)
-        undivided = self.deaths > 0
+        needs = Needs(avoid, undivided=self.deaths > 0, pooling=self.record.pooling is not None)
         first = self.binding.worker or like
         if not first:
-            return Needs(avoid, undivided=undivided)
-        return Needs(avoid, first.model_fingerprint, first.numerics_fingerprint, undivided)
+            return needs
+        return replace(needs, weights=first.model_fingerprint, numerics=first.numerics_fingerprint)
 
     def record_death(self, on_trial: bool) -> None:
         """Raises if the request is to blame."""

@@ -4,12 +4,21 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from batonserve.errors import RequestError
-from batonserve.messages import Spent
+from batonserve.messages import PromptReport, Record, Spent
 from batonserve.router.dispatch.attempt import Attempt, Ending
 from batonserve.router.dispatch.ingress_state import IngressState
-from batonserve.router.text.postprocessor import Answer
+
+
+class Answer(Protocol):
+    """A generated one, or a pooled prompt."""
+
+    record: Record
+    prompt_report: PromptReport
+    length: int
+    """Its generated tokens so far."""
 
 
 @dataclass(eq=False)

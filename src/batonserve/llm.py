@@ -1,11 +1,11 @@
-"""Offline generation in this process, with the engine and the text handling that a cluster uses."""
+"""Offline generation and pooling in this process, with the engine and the text handling that a cluster uses."""
 
 import contextlib
 import math
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,15 +16,20 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from batonserve.cluster.distributed.follower import start_engine
 from batonserve.engine.builder import load_kernels
-from batonserve.engine.sampling.logprobs import unpack, unpack_prompt
 from batonserve.engine.config import make_engine_config
+from batonserve.engine.sampling.logprobs import unpack, unpack_prompt
+from batonserve.engine.sequence import Sequence as EngineSequence
 from batonserve.errors import BatonError, RequestError
-from batonserve.messages import Adapter, Output
+from batonserve.messages import Adapter, Output, Record
 from batonserve.models.loading.peft import identify
-from batonserve.router.text.postprocessor import Answer, Delta, Finish, best
+from batonserve.models.pooling import Embedder
+from batonserve.pooling_params import PoolingParams
 from batonserve.router.text.conversation import Conversation
-from batonserve.router.text.preprocessor import Preprocessor, Job
 from batonserve.router.text.logprobs import Logprob, by_token_id
+from batonserve.router.text.pooling_preprocessor import PoolingPreprocessor, no_pooling_error
+from batonserve.router.text.pooling_results import PooledAnswer, activate, embedding, raw_scores
+from batonserve.router.text.postprocessor import Answer, Delta, Finish, best
+from batonserve.router.text.preprocessor import Job, Preprocessor
 from batonserve.sampling_params import SamplingParams
 from batonserve.settings import make_settings
 
@@ -68,6 +73,35 @@ class RequestOutput:
     num_cached_tokens: int
 
 
+@dataclass(frozen=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass(frozen=True)
+class EmbeddingRequestOutput:
+    outputs: EmbeddingOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+
+
+@dataclass(frozen=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(frozen=True)
+class ScoringRequestOutput:
+    outputs: ScoringOutput
+    prompt_token_ids: list[int]
+    """Of an embedding model, the query's and then the document's."""
+    num_cached_tokens: int
+
+
 class LLM:
     def __init__(self, model: str, *, seed: int | None = None, **settings: Any) -> None:
         """`settings` are those of `baton serve`, with underscores. With a `seed`, every run gives the same samples."""
@@ -75,6 +109,8 @@ class LLM:
             settings["seed"] = seed
         self._engine_config = engine_config = make_engine_config(make_settings(model=str(model), **settings))
         self._preprocessor = Preprocessor(engine_config, None if seed is None else engine_config.settings.seed)
+        pooling = engine_config.source.config.pooling
+        self._pooling = PoolingPreprocessor(self._preprocessor, pooling) if pooling else None
         first = engine_config.for_rank("decode", 0)
         self._engine = start_engine(first, load_kernels(first))
         weakref.finalize(self, self._engine.rank.rank_group.close)
@@ -111,8 +147,7 @@ class LLM:
         for prompt, params in zip(listed, self._for_each(sampling_params, len(listed)), strict=True):
             if prompt.get("cache_salt") is not None:
                 params = msgspec.structs.replace(params, cache_salt=prompt["cache_salt"])
-            given = prompt["prompt"] if prompt.get("prompt_token_ids") is None else prompt["prompt_token_ids"]
-            jobs += self._preprocessor.prompts([given], params)
+            jobs += self._preprocessor.prompts([_text_or_ids(prompt)], params)
         return self._run([prompt.get("prompt") for prompt in listed], jobs, use_tqdm, lora)
 
     def chat(
@@ -131,6 +166,94 @@ class LLM:
         chats = [Conversation.check(options | {"messages": list(each)}) for each in listed]
         jobs = list(map(self._preprocessor.chat, chats, self._for_each(sampling_params, len(chats))))
         return self._run([None] * len(jobs), jobs, use_tqdm, lora)
+
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        lora: Lora = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """The embedding of one prompt or several, each text, token ids or a dict."""
+        preprocessor = self._pooling_preprocessor()
+        params = _with_options(pooling_params, truncate_prompt_tokens=truncate_prompt_tokens)
+        records: list[Record] = []
+        for prompt in _list_prompts(prompts):
+            own = _with_options(params, cache_salt=prompt.get("cache_salt"))
+            records += preprocessor.embeddings([_text_or_ids(prompt)], own, "prompt")
+        results = []
+        for answer in self._pool(records, use_tqdm, lora):
+            assert isinstance(preprocessor.pooling, Embedder), "a reranker has refused"
+            output = EmbeddingOutput(embedding(answer, preprocessor.pooling, params).tolist())
+            results.append(EmbeddingRequestOutput(output, answer.record.tokens, answer.prompt_report.cached_tokens))
+        return results
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        /,
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        lora: Lora = None,
+    ) -> list[ScoringRequestOutput]:
+        """How well each document answers one query, or its own. An embedding model gives the cosine of the two."""
+        preprocessor = self._pooling_preprocessor()
+        pooling = preprocessor.pooling
+        params = _with_options(pooling_params, truncate_prompt_tokens=truncate_prompt_tokens)
+        queries = _list_texts(queries, "queries")
+        documents = _list_texts(documents, "documents")
+        if len(queries) not in (1, len(documents)):
+            raise RequestError(f"There are {len(queries)} queries for {len(documents)} documents.", "queries")
+        answers = self._pool(list(preprocessor.pairs(queries, documents, params)), use_tqdm, lora)
+        results = []
+        for index, score in enumerate(raw_scores(answers, len(queries), pooling, params)):
+            places = (index % len(queries), len(queries) + index) if isinstance(pooling, Embedder) else (index,)
+            tokens = [token for place in places for token in answers[place].record.tokens]
+            cached = sum(answers[place].prompt_report.cached_tokens for place in places)
+            results.append(ScoringRequestOutput(ScoringOutput(activate(score, pooling, params)), tokens, cached))
+        return results
+
+    def _pooling_preprocessor(self) -> PoolingPreprocessor:
+        if not self._pooling:
+            raise no_pooling_error()
+        return self._pooling
+
+    def _pool(self, records: list[Record], show: bool, lora: Lora) -> list[PooledAnswer]:
+        adapter = None if lora is None else self._adapter(str(lora))
+        for record in records:
+            record.adapter = adapter
+        answers = list(map(PooledAnswer, records))
+        sequences = [self._engine.prepare_pooling(str(index), record) for index, record in enumerate(records)]
+        with self._stepping(sequences, "Pooling", show) as (outputs, count_one):
+            for output in outputs:
+                if output.error:
+                    raise output.error.as_error()
+                assert output.prompt_report, "a pooled prompt's result is in its report"
+                answers[int(output.attempt)].prompt_report = output.prompt_report
+                count_one()
+        return answers
+
+    @contextlib.contextmanager
+    def _stepping(
+        self, sequences: Sequence[EngineSequence], label: str, show: bool
+    ) -> Iterator[tuple[Iterator[Output], Callable[[], None]]]:
+        """Gives the engine's outputs, and what advances the progress bar. One call has the engine at a time."""
+        columns = TextColumn(label), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+        progress = Progress(*columns, console=Console(stderr=True), disable=not show)
+        task = progress.add_task("", total=len(sequences))
+        with (
+            self._running,
+            progress if show else contextlib.nullcontext(),
+            contextlib.closing(self._engine.run(sequences)) as outputs,
+        ):
+            if not self._weights_are_whole:
+                raise BatonError("The last update_weights stopped part of the way. Call it again before generating.")
+            yield outputs, lambda: progress.advance(task)
 
     def _for_each(self, params: Params, count: int) -> Sequence[SamplingParams]:
         if params is None or isinstance(params, SamplingParams):
@@ -163,16 +286,7 @@ class LLM:
     def _join(self, answers: list[Answer], show: bool) -> list[Delta]:
         sequences = [self._engine.prepare(str(index), answer.record) for index, answer in enumerate(answers)]
         joined = [Delta() for _ in answers]
-        columns = TextColumn("Generating"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-        progress = Progress(*columns, console=Console(stderr=True), disable=not show)
-        task = progress.add_task("", total=len(answers))
-        with (
-            self._running,
-            progress if show else contextlib.nullcontext(),
-            contextlib.closing(self._engine.run(sequences)) as outputs,
-        ):
-            if not self._weights_are_whole:
-                raise BatonError("The last update_weights stopped part of the way. Call it again before generating.")
+        with self._stepping(sequences, "Generating", show) as (outputs, count_one):
             for output in outputs:
                 if joined[index := int(output.attempt)].finish:  # a step can give several tokens
                     continue
@@ -181,7 +295,7 @@ class LLM:
                 joined[index].absorb(answers[index].extend([output]))
                 if joined[index].finish:
                     self._engine.scheduler.remove(sequences[index])
-                    progress.advance(task)
+                    count_one()
         return joined
 
     def _result(self, text: str | None, answers: list[Answer], joined: list[Delta]) -> RequestOutput:
@@ -230,6 +344,24 @@ def _list_prompts(prompts: Any) -> list[Mapping[str, Any]]:
     items = list(prompts)
     several = all(hasattr(item, "__len__") for item in items)
     return list(map(_as_dict, items if several else [items]))
+
+
+def _list_texts(given: Any, name: str) -> list[str]:
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]
+    if not all(isinstance(text, str) for text in texts):
+        raise RequestError(f"{name} must be a string, or a list of strings.", name)
+    return texts
+
+
+def _with_options(params: PoolingParams | None, **options: Any) -> PoolingParams:
+    """Those that are None stay as they are."""
+    given = {name: value for name, value in options.items() if value is not None}
+    params = params or PoolingParams()
+    return PoolingParams(**dict(params) | given) if given else params
+
+
+def _text_or_ids(prompt: Mapping[str, Any]) -> Any:
+    return prompt["prompt"] if prompt.get("prompt_token_ids") is None else prompt["prompt_token_ids"]
 
 
 def _as_dict(prompt: Any) -> Mapping[str, Any]:
