@@ -189,9 +189,12 @@ def _one_call_a_turn(messages: list[Json]) -> list[Json]:
 def _acknowledge_results(messages: list[Json]) -> list[Json]:
     """For a template in which only the assistant may speak after a tool."""
     acknowledged: list[Json] = []
+    speaker = None
     for message in messages:
-        if message["role"] == "user" and acknowledged and acknowledged[-1]["role"] == "tool":
+        if message["role"] == "user" and speaker == "tool":
             acknowledged.append(_ACKNOWLEDGEMENT)
+        if message["role"] != "system":
+            speaker = message["role"]
         acknowledged.append(message)
     return acknowledged
 
