@@ -1,7 +1,6 @@
 """A request's system text and turns as a chat's messages. A further turn only adds to them, so prefixes stay cached."""
 
 import itertools
-import re
 from typing import Any
 
 from batonserve.router.api.anthropic.blocks import (
@@ -21,8 +20,8 @@ from batonserve.router.api.anthropic.requests import (
 )
 from batonserve.router.text.request_body import Json
 
-_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
-"""Claude Code begins its system text with this, for Anthropic's servers. It differs in every request."""
+_BILLING_LINE = "x-anthropic-billing-header:"
+"""Claude Code begins its system text with such a line, for Anthropic's servers. It differs between requests."""
 
 
 def chat_messages(request: CountTokensRequest, keeps_system_messages: bool) -> list[Json]:
@@ -63,8 +62,12 @@ def _blocks(content: str | list[Any]) -> list[Any]:
 
 
 def _system_parts(content: str | list[Any]) -> list[Json]:
-    texts = (_BILLING_LINE.sub("", block.text) for block in _blocks(content))
+    texts = (_without_billing_line(block.text) for block in _blocks(content))
     return [text_part(text) for text in texts if text]
+
+
+def _without_billing_line(text: str) -> str:
+    return text.partition("\n")[2].lstrip("\n") if text.startswith(_BILLING_LINE) else text
 
 
 def _add_system(messages: list[Json], parts: list[Json], keeps_system_messages: bool) -> None:
