@@ -34,6 +34,8 @@ class History:
         if rules.one_call_a_turn:
             messages = _one_call_a_turn(messages)
         messages = list(map(self._adapt_message, messages))
+        if not rules.takes_later_system:
+            messages = _system_only_first(messages)
         if not rules.takes_user_after_result:
             messages = _acknowledge_results(messages)
         needs_guide = bool(tools) and not rules.shows_tools
@@ -197,6 +199,23 @@ def _acknowledge_results(messages: list[Json]) -> list[Json]:
             speaker = message["role"]
         acknowledged.append(message)
     return acknowledged
+
+
+def _system_only_first(messages: list[Json]) -> list[Json]:
+    """Those at the start become one. Moving a later one there would change the whole prompt, so it stays in place."""
+    count = next((place for place, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    runs = [messages[:count]] if count else []
+    for message in messages[count:]:
+        if message["role"] != "system":
+            runs.append([message])
+            continue
+        reminder = {"content": f"<system-reminder>\n{message['content']}\n</system-reminder>"}
+        # After a tool, a user's message would be a new question, for which templates drop the reasoning so far.
+        if runs[-1][0]["role"] in ("tool", "user"):
+            runs[-1].append(runs[-1][0] | reminder)
+        else:
+            runs.append([reminder | {"role": "user"}])
+    return list(map(_joined, runs))
 
 
 def _system_as_user(messages: list[Json]) -> list[Json]:

@@ -36,6 +36,8 @@ class TemplateRules:
     takes_user_after_result: bool = True
     takes_system: bool = True
     shows_system: bool = True
+    takes_later_system: bool = True
+    """Whether it shows a system message in its place, after any role."""
     takes_repeated_roles: bool = True
     takes_empty_answer: bool = True
     wants_parts: bool = False
@@ -65,6 +67,7 @@ def probe_template(tokenizer: Tokenizer, with_tools: bool) -> TemplateRules:
         calls=calls,
         takes_system=bool(with_system),
         shows_system=_SYSTEM["content"] in with_system,
+        takes_later_system=probe.keeps_later_system(calls),
         takes_repeated_roles=bool(probe.render(_USER, _USER)),
         takes_empty_answer=bool(probe.render(_USER, _ANSWER | {"content": ""}, _USER)),
         wants_parts=probe.in_parts,
@@ -89,6 +92,13 @@ class _Probe:
             return self._tokenizer.render(messages, tools, {})
         except RequestError:
             return ""
+
+    def keeps_later_system(self, style: CallStyle) -> bool:
+        later = {"role": "system", "content": "probe-later"}
+        chats = [[_SYSTEM, later, _USER], [_USER, later], [_USER, _ANSWER, later, _USER]]
+        if style != "ignored":
+            chats.append([_USER, *_round(style, PROBE_ARGUMENTS), later])
+        return all(chat[0]["content"] in self.render(*chat).rpartition(later["content"])[0] for chat in chats)
 
     def call_style(self) -> CallStyle:
         styles: tuple[CallStyle, ...] = ("objects", "strings")

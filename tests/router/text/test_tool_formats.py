@@ -244,9 +244,9 @@ def check_history(chats):
         assert text(system, QUESTION, *calling(calls, ids, "Let me see.", reasoning="Hm.")) == prompt
     assert text(system, QUESTION, turn[0], turn[2], turn[1] | {"name": "get_weather"}) == prompt
 
-    later = [message("user", "user-2"), message("assistant", ""), QUESTION]
-    longer = text(system, QUESTION, *turn, *later)
-    assert all(word in longer for word in ("user-2", "second-city", "result-1"))
+    later = [message("developer", "system-2"), message("user", "user-2"), message("assistant", ""), QUESTION]
+    longer = text(system, message("developer", "system-1"), QUESTION, *turn, *later)
+    assert all(word in longer for word in ("system-1", "system-2", "user-2", "second-city", "result-1"))
     assert "result-0" in text(QUESTION, *turn, tools=[])
     assert "bare_tool" in text(QUESTION, tools=[{"function": {"name": "bare_tool"}}])
 
