@@ -24,19 +24,17 @@ _BILLING_LINE = "x-anthropic-billing-header:"
 """Claude Code begins its system text with such a line, for Anthropic's servers. It differs between requests."""
 
 
-def chat_messages(request: CountTokensRequest, keeps_system_messages: bool) -> list[Json]:
-    """Messages of one role that follow each other are one turn, as they are for Anthropic."""
+def chat_messages(request: CountTokensRequest) -> list[Json]:
+    """The user's messages in a row are one turn, as they are for Anthropic, and so are the assistant's."""
     system = _system_parts(request.system)
-    messages = [{"role": "system", "content": system}] if system else []
+    messages: list[Json] = [{"role": "system", "content": system}] if system else []
     for role, turn in itertools.groupby(_shown(request.messages), lambda message: message.role):
         contents = [message.content for message in turn]
-        if role == "system":
-            parts = [part for content in contents for part in _system_parts(content)]
-            _add_system(messages, parts, keeps_system_messages)
-            continue
         blocks = [block for content in contents for block in _blocks(content)]
-        if role == "user":
-            _add_user(messages, blocks)
+        if role == "system":
+            messages += [{"role": "system", "content": _system_parts(content)} for content in contents]
+        elif role == "user":
+            messages += _results_and_user(blocks)
         else:
             messages.append(_assistant(blocks))
     for edit in request.context_management.edits:
@@ -70,36 +68,14 @@ def _without_billing_line(text: str) -> str:
     return text.partition("\n")[2].lstrip("\n") if text.startswith(_BILLING_LINE) else text
 
 
-def _add_system(messages: list[Json], parts: list[Json], keeps_system_messages: bool) -> None:
-    """Moving a later one to the top would change the whole prompt. So it joins the user's turn, if it cannot stay."""
-    last = messages[-1] if messages else None
-    if last and last["role"] == "system":
-        last["content"] += parts
-    elif not last or keeps_system_messages:
-        messages.append({"role": "system", "content": parts})
-    else:
-        text = "\n".join(part["text"] for part in parts)
-        reminder = [text_part(f"<system-reminder>\n{text}\n</system-reminder>")]
-        if last["role"] == "tool":  # Some templates refuse a user after a tool, or take it for a new question.
-            last["content"] += reminder
-        else:
-            _add_to_user(messages, reminder)
-
-
-def _add_user(messages: list[Json], blocks: list[Any]) -> None:
+def _results_and_user(blocks: list[Any]) -> list[Json]:
     """Results come first, since templates expect them right after their calls."""
     results = [block for block in blocks if isinstance(block, ToolResultBlock)]
     others = [block for block in blocks if not isinstance(block, ToolResultBlock)]
-    messages += [{"role": "tool", "tool_call_id": result.tool_use_id, "content": result.parts()} for result in results]
+    messages = [{"role": "tool", "tool_call_id": result.tool_use_id, "content": result.parts()} for result in results]
     if others or not results:
-        _add_to_user(messages, parts_of(others))
-
-
-def _add_to_user(messages: list[Json], parts: list[Json]) -> None:
-    if messages and messages[-1]["role"] == "user":
-        messages[-1]["content"] += parts
-    else:
-        messages.append({"role": "user", "content": parts})
+        messages.append({"role": "user", "content": parts_of(others)})
+    return messages
 
 
 def _assistant(blocks: list[Any]) -> Json:

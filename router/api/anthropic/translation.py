@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from batonserve.errors import RequestError
 from batonserve.router.api.anthropic.blocks import ToolReferenceBlock, ToolResultBlock
+from batonserve.router.api.anthropic.effort import effort_levels
 from batonserve.router.api.anthropic.history import chat_messages
 from batonserve.router.api.anthropic.requests import (
     BudgetedThinking,
@@ -16,7 +17,6 @@ from batonserve.router.api.anthropic.requests import (
     NoThinking,
     SystemMessage,
 )
-from batonserve.router.api.anthropic.template_probes import effort_levels, keeps_system_messages
 from batonserve.router.api.openai.requests import ChatRequest
 from batonserve.router.text.preprocessor import Preprocessor
 from batonserve.router.text.request_body import Json
@@ -37,9 +37,8 @@ _SYNONYMS = {"max_completion_tokens": "max_tokens", "thinking_token_budget": "re
 
 class Translator:
     def __init__(self, preprocessor: Preprocessor) -> None:
-        self._keeps_system_messages = keeps_system_messages(preprocessor)
-        self._effort_levels = effort_levels(preprocessor)
-        self._reasons = _reasons(preprocessor)
+        self._effort_levels = effort_levels(preprocessor.encoder)
+        self._reasons = preprocessor.reasons
 
     def chat(self, request: CountTokensRequest) -> ChatRequest:
         options = self._thinking(request) | self._effort(request) | _format(request) | _tools(request)
@@ -49,25 +48,11 @@ class Translator:
                 options["stop"] = request.stop_sequences
         extras = request.extras
         _refuse_clashes(options, extras)
-        fields = {"model": request.model} | options | self._conversation(request) | extras
+        fields = {"model": request.model} | options | _conversation(request) | extras
         with blaming(request):
             chat = ChatRequest.check(fields)
         chat._fields = fields
         return chat
-
-    def _conversation(self, request: CountTokensRequest) -> Json:
-        """The answer goes on from a last message of the assistant's, unless the request's extras say otherwise."""
-        messages = chat_messages(request, self._keeps_system_messages)
-        last = messages[-1] if messages else {}
-        if last.get("role") != "assistant" or {"continue_final_message", "add_generation_prompt"} & set(request.extras):
-            return {"messages": messages}
-        if last == {"role": "assistant", "content": ""}:
-            return {"messages": messages[:-1]}
-        if "tool_calls" not in last:
-            return {"messages": messages, "continue_final_message": True}
-        if isinstance(request, MessagesRequest):
-            raise RequestError("The last message has a tool_use, so a user's tool_result must follow it.", "messages")
-        return {"messages": messages, "add_generation_prompt": False}
 
     def _thinking(self, request: CountTokensRequest) -> Json:
         thinking = request.thinking
@@ -102,17 +87,6 @@ def blaming(request: CountTokensRequest) -> Iterator[None]:
         raise RequestError(str(error).replace(name, sent, 1), sent, error.status, error.code) from None
 
 
-def _reasons(preprocessor: Preprocessor) -> bool:
-    from batonserve.sampling_params import SamplingParams
-
-    chat = ChatRequest.check({"prompt_token_ids": [0]})
-    try:
-        preprocessor.chat(chat, SamplingParams(seed=0, reasoning_max_tokens=0))
-    except RequestError:
-        return False
-    return True
-
-
 def _refuse_clashes(options: Json, extras: Json) -> None:
     """Neither of two values for one thing may win unseen."""
     variables = extras.get("chat_template_kwargs")
@@ -123,6 +97,21 @@ def _refuse_clashes(options: Json, extras: Json) -> None:
         option = _SYNONYMS.get(name, name)
         if option in options and value != options[option]:
             raise RequestError(f"{name} and {_SENT_AS[option]} set the same thing, and differ. Give only one.", name)
+
+
+def _conversation(request: CountTokensRequest) -> Json:
+    """The answer goes on from a last message of the assistant's, unless the request's extras say otherwise."""
+    messages = chat_messages(request)
+    last = messages[-1] if messages else {}
+    if last.get("role") != "assistant" or {"continue_final_message", "add_generation_prompt"} & set(request.extras):
+        return {"messages": messages}
+    if last == {"role": "assistant", "content": ""}:
+        return {"messages": messages[:-1]}
+    if "tool_calls" not in last:
+        return {"messages": messages, "continue_final_message": True}
+    if isinstance(request, MessagesRequest):
+        raise RequestError("The last message has a tool_use, so a user's tool_result must follow it.", "messages")
+    return {"messages": messages, "add_generation_prompt": False}
 
 
 def _format(request: CountTokensRequest) -> Json:

@@ -15,7 +15,7 @@ _HOOKS = """
 import schemathesis
 
 CHAT = {"prompt": "a", "messages": [{"role": "user", "content": "a"}]}, {"max_tokens": 9, "max_length": 9}
-OTHERS = {"/v1/responses": ({"input": "a"}, {"max_output_tokens": 16})}
+OTHERS = {"/v1/responses": ({"input": "a"}, {"max_output_tokens": 16}), "/v1/embeddings": ({"input": "a"}, {})}
 
 @schemathesis.hook
 def map_body(context, body):
@@ -26,8 +26,8 @@ def map_body(context, body):
     return body
 """
 _KOBOLD = "^/api/(?!.*stream$)"  # Its stream takes the body of /api/v1/generate.
-_AGENTS = "^/v1/(messages|responses)"
-_THE_REST = "^/(?!api/|v1/messages|v1/responses)"
+_OTHER_DIALECTS = "^/v1/(messages|responses|embeddings|rerank)"
+_THE_REST = "^/(?!api/|v1/(messages|responses|embeddings)|.*rerank$)"
 
 
 @pytest.mark.parametrize(
@@ -36,11 +36,14 @@ _THE_REST = "^/(?!api/|v1/messages|v1/responses)"
         ("fuzzing", _THE_REST, ["/v1/completions", "/v1/chat/completions"]),
         pytest.param("fuzzing", _KOBOLD, ["/api/v1/generate"], marks=pytest.mark.slow),
         pytest.param(
-            "fuzzing", _AGENTS, ["/v1/messages", "/v1/messages/count_tokens", "/v1/responses"], marks=pytest.mark.slow
+            "fuzzing",
+            _OTHER_DIALECTS,
+            ["/v1/messages", "/v1/messages/count_tokens", "/v1/responses"],
+            marks=pytest.mark.slow,
         ),
         pytest.param("coverage,fuzzing", "^/v1/completions$", ["/v1/completions"], marks=pytest.mark.slow),
     ],
-    ids=["the rest", "kobold", "agents", "coverage"],
+    ids=["the rest", "kobold", "other dialects", "coverage"],
 )
 def test_no_request_gets_a_server_error(featured, tmp_path, monkeypatch, phase, routes, paths):
     """Coverage tries the bounds of every field, which would take minutes on all routes."""
@@ -61,7 +64,6 @@ def test_no_request_gets_a_server_error(featured, tmp_path, monkeypatch, phase, 
     assert run.returncode == 0, run.stdout + run.stderr
     traffic = json.loads((tmp_path / "traffic.har").read_text())["log"]["entries"]
     answers = Counter((urlsplit(entry["request"]["url"]).path, entry["response"]["status"]) for entry in traffic)
-    print(answers)
     for path in paths:  # or the run has shown nothing
         assert min(answers[path, 200], answers[path, 400]) >= 2, answers
     assert eventually(featured.clean) and workers <= {worker["id"] for worker in featured.workers()}

@@ -10,10 +10,10 @@ from tiny import config_for
 from vision_models import image_part, picture, smolvlm
 
 from batonserve.errors import RequestError
+from batonserve.router.api.anthropic.effort import effort_levels
 from batonserve.router.api.anthropic.history import chat_messages
 from batonserve.router.api.anthropic.requests import CountTokensRequest, MessagesRequest
 from batonserve.router.api.anthropic.signatures import sign
-from batonserve.router.api.anthropic.template_probes import effort_levels, keeps_system_messages
 from batonserve.router.api.anthropic.translation import Translator, blaming
 from batonserve.router.api.openai.requests import ChatRequest
 from batonserve.router.api.wire_formats import ANTHROPIC
@@ -238,26 +238,15 @@ def test_images_in_a_turn_and_in_a_result_are_the_chats(tmp_path_factory):
     assert [image.file for image in record.images] == [wide, tall]
 
 
-@pytest.mark.parametrize(
-    ("template", "keeps"),
-    [
-        ("qwen2_5", True),
-        ("llama3_1", True),
-        ("gptoss", False),
-        ("gemma3", False),
-        ("qwen3_6", False),
-        ("mistral_medium_3_5", False),
-    ],
-)
-def test_reminders_after_each_result_reach_the_model_and_leave_the_prefix_alone(tmp_path, template, keeps):
+@pytest.mark.parametrize("template", ["qwen2_5", "gptoss", "gemma3", "qwen3_6", "mistral_medium_3_5"])
+def test_reminders_after_each_result_reach_the_model_and_leave_the_prefix_alone(tmp_path, template):
     """Claude Code sends them as system messages."""
     chats = Chats.make(tmp_path, template)
-    assert keeps_system_messages(chats) == keeps
     messages = [ASK, message("system", "Nudge 0.")]
     before = ""
     for turn in range(1, 4):
         request = parse(system="Be brief.", messages=messages)
-        prompt = chats.text(chat_messages(request, keeps), add_generation_prompt=False)
+        prompt = chats.text(chat_messages(request), add_generation_prompt=False)
         assert prompt.startswith(before) and prompt.count("Nudge") == turn
         before = prompt
         messages += [assistant(use(turn)), user(result(turn)), message("system", f"Nudge {turn}.")]
@@ -273,7 +262,7 @@ def test_reminders_after_each_result_reach_the_model_and_leave_the_prefix_alone(
 )
 def test_an_effort_that_the_template_refuses_becomes_its_nearest(tmp_path, template, levels):
     """Claude Code asks for `high` unless it is told otherwise."""
-    assert list(effort_levels(Chats.make(tmp_path, template)).values()) == levels.split()
+    assert list(effort_levels(Chats.make(tmp_path, template).encoder).values()) == levels.split()
 
 
 def _document(source, **fields):
