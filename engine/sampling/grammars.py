@@ -13,10 +13,6 @@ from batonserve.models.loading.tokenizer_files import tokenizer_json
 PARSER_LIMITS = LLParserLimits(
     max_items_in_row=20_000, step_max_items=100_000, step_lexer_fuel=2_000_000, verbose_errors=False
 )
-_PROBE_LIMITS = LLParserLimits(
-    initial_lexer_fuel=200_000, step_lexer_fuel=400_000, precompute_large_lexemes=False, verbose_errors=False
-)
-_BYTES = LLTokenizer("byte")
 UNSATISFIABLE = "no text can satisfy it"
 # Sets of tokens that a mask can take whole. llguidance's own are too coarse for a string that nears its maxLength.
 # They leave out JavaScript's two further line ends, which a pattern's dot does not match.
@@ -42,28 +38,6 @@ def matcher_error(matcher: LLMatcher) -> str | None:
     return " ".join(line[:200] for line in lines[:3] if line != "<non-verbose/>").replace(
         "NoExtensionBias", UNSATISFIABLE
     )
-
-
-class GrammarProbe:
-    """Answers questions about a small grammar of Baton's own writing, byte by byte and without a model."""
-
-    def __init__(self, grammar: str) -> None:
-        self._matcher = LLMatcher(_BYTES, grammar, log_level=0, limits=_PROBE_LIMITS)
-        self._matcher.compute_bitmask()
-        error = matcher_error(self._matcher)
-        self.is_empty = error is not None and UNSATISFIABLE in error
-        if error and not self.is_empty:
-            raise RequestError(error)
-
-    def accepts(self, text: str) -> bool:
-        if self.is_empty:
-            return False
-        tokens = [*text.encode(errors="replace"), _BYTES.eos_token]
-        accepted = self._matcher.validate_tokens(tokens)
-        self._matcher.compute_bitmask()  # which reports a limit that was reached
-        if error := matcher_error(self._matcher):
-            raise RequestError(error)
-        return accepted == len(tokens)
 
 
 class Grammars:

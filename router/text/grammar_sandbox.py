@@ -7,39 +7,28 @@ and memory.
 
 import contextlib
 import functools
-import os
-import resource
-import signal
 import socket
-import subprocess
 import sys
 import threading
 import weakref
 
 import msgspec
 import numpy as np
-import psutil
 from llguidance import grammar_from
 
-from batonserve.children import start_module
 from batonserve.engine.sampling.grammars import UNSATISFIABLE, Grammars, matcher_error
 from batonserve.errors import RequestError
-from batonserve.models.loading.source import ModelSource, find_model
+from batonserve.models.loading.source import ModelSource, reopen_model
+from batonserve.router.text.fork_server import WALL_SECONDS, ForkServer, serve
 
 CPU_SECONDS = 0.75
-_STACK_BYTES = 2**20
-_HEAP_BYTES = 2**29
 _TRIAL_TOKENS = 48
-_WALL_SECONDS = 120
 
 
 class GrammarSandbox:
-    def __init__(self, source: ModelSource, model: str) -> None:
+    def __init__(self, source: ModelSource) -> None:
         """The helper ends when this object or its process does."""
-        self._model = str(source.folder or model)
-        self._control: socket.socket | None = None
-        self._helper: subprocess.Popen[bytes] | None = None
-        self._starting = threading.Lock()
+        self._server = ForkServer(__name__, source.as_argument())
         self._verdict = functools.lru_cache(128)(self._ask)
         self._turns: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
 
@@ -55,11 +44,8 @@ class GrammarSandbox:
         return result
 
     def _ask(self, text: str, foreign: bool) -> tuple[bool, str]:
-        ours, theirs = socket.socketpair()
-        with ours:
-            with theirs:
-                socket.send_fds(self.start(), [b"?"], [theirs.fileno()])
-            ours.settimeout(_WALL_SECONDS)
+        with self._server.connect() as ours:
+            ours.settimeout(WALL_SECONDS)
             ours.sendall(msgspec.msgpack.encode((text, foreign)))
             ours.shutdown(socket.SHUT_WR)
             answer = _read_all(ours)
@@ -67,32 +53,15 @@ class GrammarSandbox:
             return False, f"it is nested too deeply, or takes more than {CPU_SECONDS} s to compile and try"
         return msgspec.msgpack.decode(answer, type=tuple[bool, str])
 
-    def start(self) -> socket.socket:
+    def start(self) -> None:
         """Start the helper, unless it runs. It takes a second or two to load the vocabulary."""
-        with self._starting:
-            if not (self._control and self._helper and self._helper.poll() is None):
-                self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-                with theirs:
-                    self._helper = start_module(__name__, self._model, stdin=theirs, start_new_session=True)
-            return self._control
+        self._server.start()
 
 
 def _serve(grammars: Grammars) -> None:
     with contextlib.suppress(RequestError):  # each fork then reports it
         grammars.load()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    threading.stack_size(_STACK_BYTES)
-    control = socket.socket(fileno=0)
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        with socket.socket(fileno=descriptors[0]) as client:
-            if os.fork() == 0:
-                os.nice(10)
-                resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + _HEAP_BYTES,) * 2)
-                signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-                trial = threading.Thread(target=_answer, args=(grammars, client))
-                trial.start()
-                trial.join()
-                os._exit(0)
+    serve(functools.partial(_answer, grammars), CPU_SECONDS)
 
 
 def _answer(grammars: Grammars, client: socket.socket) -> None:
@@ -124,4 +93,4 @@ def _read_all(connection: socket.socket) -> bytes:
 
 
 if __name__ == "__main__":
-    _serve(Grammars(find_model(sys.argv[1], dummy=True)))
+    _serve(Grammars(reopen_model(sys.argv[1])))

@@ -63,7 +63,7 @@ class Preprocessor:
         self._grammar_end = end_token(engine_config.source)
         self.formats = OutputFormats.choose(tokenizer, settings)
         self.encoder = PromptEncoder(tokenizer, self.images, self.formats, self.max_length)
-        self.sandbox = GrammarSandbox(engine_config.source, settings.model)
+        self.sandbox = GrammarSandbox(engine_config.source)
         self._writer = GrammarWriter(tokenizer.markers, self.formats, self.sandbox.check)
 
     @property

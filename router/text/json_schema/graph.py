@@ -35,11 +35,11 @@ Writable = Shape | Sets
 
 
 class Graph:
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: Document, tests: StringTests) -> None:
         self.root = node_of(document.root)
         self._lenient = document.lenient
         self._budget = document.budget
-        self._tests = StringTests(document.budget)
+        self._tests = tests
         self._reader = Reader(document, self._tests)
         self._settled: dict[Shape, Writable | None] = {}
         self._shapes: dict[Node, list[Writable]] = {}
@@ -144,10 +144,9 @@ class Graph:
             self._budget.spend(5 * len(values))
             return values
         assert shape.step is not None
-        if shape.step.numerator <= _MAX_REMAINDERS:
-            probe = self._tests.compile(f"start: {numbers.multiples_rule(shape)}")
-            if not (isinstance(probe, str) or probe.is_empty):
-                return shape
+        is_small = shape.step.numerator <= _MAX_REMAINDERS
+        if is_small and self._tests.ask(f"start: {numbers.multiples_rule(shape)}") is False:
+            return shape
         self._refuse("multipleOf", shape.place, f"needs bounds that leave at most {numbers.MAX_LISTED} values")
         return replace(shape, step=None if shape.step.denominator > 1 else Fraction(1))
 

@@ -108,6 +108,10 @@ class KeywordReader:
                 part.refuse(keyword, "has a value that is not JSON")
         return [Values(scalars), *shapes] if scalars else shapes
 
+    def _relaxing(self) -> contextlib.suppress:
+        """A lenient reader goes on after the block if it cannot be enforced."""
+        return contextlib.suppress(Unenforceable) if self._lenient else contextlib.suppress()
+
     def _refuse(self, part: Subschema, keyword: str, reason: str) -> None:
         if not self._superset:
             part.refuse(keyword, reason)
@@ -175,7 +179,7 @@ class KeywordReader:
             part.refuse(keyword, f"has more than {MAX_PATTERN} characters")
             return None
         pattern = Pattern(source, keyword, part.place)
-        with contextlib.suppress(*[Unenforceable] if self._lenient else []):
+        with self._relaxing():
             self._tests.is_empty(Strings(patterns=(pattern,)))  # raises, unless it can be enforced
             return pattern
         return None
@@ -200,7 +204,7 @@ class KeywordReader:
     def _unevaluated(self, part: Subschema, keyword: str) -> Subschema | None:
         """Without an applicator beside it, it means what `items` or `additionalProperties` would."""
         rest = part.child(keyword)
-        if node_of(rest) != ANYTHING and part.has(*_APPLICATORS):
+        if node_of(rest) != ANYTHING and part.has(*_APPLICATORS, "contains"):
             self._refuse(part, keyword, "cannot be enforced beside $ref, allOf or another applicator")
             return None
         return rest
@@ -221,7 +225,7 @@ class KeywordReader:
         if not part.get("patternProperties", dict):
             return objects
         if not self._superset:
-            with contextlib.suppress(*[Unenforceable] if self._lenient else []):
+            with self._relaxing():
                 # pydantic writes a dict's pattern for keys so, and means that there are no other keys.
                 return self._with_patterns(objects, part, rest if additional else None)
         return replace(objects, others=ANY_OBJECT.others)

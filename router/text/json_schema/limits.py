@@ -28,6 +28,8 @@ class Budget:
         """Of a lenient schema, keep only the names and types. It is for a second try, once the sandbox has refused."""
         self.characters = MAX_CHARACTERS
         """That are left for rules."""
+        self.pattern_seconds = 0.0
+        """Of the pattern sandbox's CPU. Only there is time counted, as a last resort."""
         self._steps = MAX_STEPS
 
     def spend(self, steps: int = 1) -> None:

@@ -14,7 +14,7 @@ MAX_LISTED = 1000
 _PLACES = 40
 """A bounded number has up to so many digits before its point, and is told from its bound within so many after it."""
 _LARGEST = Fraction(10**_PLACES - 1)
-_SAFE_INTEGER = 2**53 - 1
+_SAFE_INTEGER = Fraction(2**53 - 1)
 _WHOLE = "(?:0|[1-9][0-9]{0,199})"
 _FRACTION = r"(?:\.[0-9]+)?"
 _MANTISSA = rf"[1-9]{_FRACTION}[eE]"

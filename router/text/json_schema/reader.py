@@ -217,12 +217,10 @@ class Reader(SupersetReader):
             # Most unions are told apart by constants, and then those need not be compared in pairs.
             tag = self._tag(rivals)
             untagged = [[shape for shape in rival if not (tag and isinstance(shape, Objects))] for rival in rivals]
-            if self._are_distinct([[shape for shape in rival if isinstance(shape, Values)] for rival in rivals]):
-                unlisted = [[shape for shape in rival if not isinstance(shape, Values)] for rival in untagged]
-            else:
-                unlisted = untagged
-            for_values = _by_branch(unlisted)
             for_others = _by_branch(untagged)
+            for_values = for_others
+            if self._are_distinct(rivals):
+                for_values = [(owner, shape) for owner, shape in for_others if not isinstance(shape, Values)]
             alone: list[Shape] = []
             for index, branch in enumerate(branches):
                 own = self._narrow(shapes, self._part(branch))

@@ -10,9 +10,10 @@ from batonserve.router.text.json_schema.limits import MAX_CHARACTERS, Budget, Sc
 from batonserve.router.text.json_schema.notations import GemmaNotation, JsonNotation, Quote
 from batonserve.router.text.json_schema.patterns import literal
 from batonserve.router.text.json_schema.shapes import Objects, Strings, Values
-from batonserve.router.text.json_schema.strings import string_terminal
+from batonserve.router.text.json_schema.strings import StringTests, string_terminal
 from batonserve.router.text.json_schema.subschema import Document
 from batonserve.router.text.json_schema.writer import RuleWriter
+from batonserve.router.text.pattern_sandbox import PatternSandbox
 from batonserve.router.text.request_body import Json
 
 ANY_TEXT = string_terminal(Strings(), quoted=False)
@@ -50,13 +51,13 @@ def argument_rules(
 
 
 class _Rules:
-    def __init__(self, schema: Json, lenient: bool, notation: JsonNotation, budget: Budget, room: int) -> None:
+    def __init__(self, document: Document, sandbox: PatternSandbox, notation: JsonNotation, room: int) -> None:
         self.used = 0
         """Characters."""
-        self._graph = Graph(Document(schema, lenient, budget))
-        self._lenient = lenient
+        self._graph = Graph(document, StringTests(document.budget, sandbox))
+        self._lenient = document.lenient
         self._notation = notation
-        self._budget = budget
+        self._budget = document.budget
         self._room = room
 
     def whole(self) -> str:
@@ -107,7 +108,12 @@ def _write(
     notation = GemmaNotation(quote) if quote else JsonNotation()
 
     def attempt(schema: Json, steps: Budget, room: int) -> _Result:
-        rules = _Rules(schema, lenient, notation, steps, room)
+        sandbox = PatternSandbox()
+        try:
+            rules = _Rules(Document(schema, lenient, steps), sandbox, notation, room)
+        finally:
+            sandbox.close()
+            budget.pattern_seconds += sandbox.cpu_seconds
         result = write(rules)
         budget.characters -= rules.used
         return result

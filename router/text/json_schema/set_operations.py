@@ -118,7 +118,8 @@ class SetOperations:
         self._budget.spend(len(values) * (_NUMBER_STEPS // 4 if isinstance(shape, Numbers) else 1))
         if isinstance(shape, Strings):
             texts = (value for value in values if isinstance(value, str))
-            kept = Values(texts if shape == Strings() else filter(lambda t: self._tests.contains(shape, t), texts))
+            are_free = shape == Strings()
+            kept = Values(text for text in texts if are_free or self._tests.contains(shape, text))
         else:
             kept = Values(value for value in values if value in shape)
         return values if len(kept) == len(values) else kept

@@ -41,7 +41,7 @@ class Values:
     def __init__(self, values: Iterable[Scalar]) -> None:
         self._values = {_identity(value): value for value in values}
 
-    def __contains__(self, value: Scalar) -> bool:
+    def __contains__(self, value: Any) -> bool:
         return _identity(value) in self._values
 
     def __iter__(self) -> Iterator[Scalar]:

@@ -3,14 +3,12 @@
 import json
 from dataclasses import replace
 
-from batonserve.engine.sampling.grammars import GrammarProbe
-from batonserve.errors import RequestError
 from batonserve.router.text.json_schema.limits import Budget, Unenforceable
 from batonserve.router.text.json_schema.patterns import PatternError, any_character, literal, translate
 from batonserve.router.text.json_schema.shapes import Pattern, Strings
+from batonserve.router.text.pattern_sandbox import CPU_SECONDS, TOO_SLOW, PatternSandbox, Verdict
 
-_PROBE_STEPS = 500
-_MAX_PROBED = 2**16
+_QUESTION_STEPS = 50
 _CHARACTERS_A_STEP = 16
 
 
@@ -39,19 +37,22 @@ def without_formats(strings: Strings) -> Strings:
 
 
 class StringTests:
-    """A client's pattern never reaches Python's `re`, which may backtrack for ever while it holds the GIL."""
+    """Raises Unenforceable for a pattern that llguidance cannot follow."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, sandbox: PatternSandbox) -> None:
         self._budget = budget
-        self._probes: dict[Strings, GrammarProbe | str] = {}
+        self._sandbox = sandbox
+        self._grammars: dict[Strings, str] = {}
+        self._verdicts: dict[tuple[str, str | None], Verdict] = {}
 
     def is_empty(self, strings: Strings) -> bool:
-        """Raises Unenforceable for a pattern that llguidance cannot follow."""
         if strings.max_length is not None and strings.min_length > strings.max_length:
             return True
         if not strings.patterns:
             return strings.max_length == 0 and "" in strings.excluded
-        return self._probe(strings).is_empty
+        if strings.patterns[0].is_format and strings == Strings(patterns=strings.patterns[:1]):
+            return False
+        return self._ask_about(strings, None)
 
     def contains(self, strings: Strings, text: str) -> bool:
         """A value that the schema itself spells out is taken to fit its format."""
@@ -62,33 +63,29 @@ class StringTests:
         patterns = without_formats(strings).patterns if strings.patterns else ()
         if not patterns:
             return True
-        self._budget.spend(20 + len(text))
-        probe = self._probe(Strings(patterns=patterns))
-        try:
-            return probe.accepts(json.dumps(text, ensure_ascii=False))
-        except RequestError as error:
-            raise Unenforceable(patterns[0].keyword, patterns[0].place, f"cannot be enforced: {error}") from None
+        self._budget.spend(len(text) // _CHARACTERS_A_STEP)
+        return self._ask_about(Strings(patterns=patterns), json.dumps(text, ensure_ascii=False))
 
-    def compile(self, grammar: str) -> GrammarProbe | str:
-        """Or what llguidance has against it."""
-        large_classes = grammar.count(r"\p{") - grammar.count(r"\p{Zs}")  # each has hundreds of ranges
-        self._budget.spend(_PROBE_STEPS * (1 + large_classes) + len(grammar) // _CHARACTERS_A_STEP)
-        if len(grammar) > _MAX_PROBED:
-            return "it is too long"
-        try:
-            return GrammarProbe(grammar)
-        except RequestError as error:
-            self._budget.spend(20 * _PROBE_STEPS)  # it may have run to llguidance's limits
-            return str(error)
+    def ask(self, grammar: str, text: str | None = None) -> Verdict:
+        """Whether it accepts the text, or without one, whether it is empty."""
+        if (grammar, text) not in self._verdicts:
+            self._budget.spend(_QUESTION_STEPS + len(grammar) // 256)
+            if self._budget.pattern_seconds + self._sandbox.cpu_seconds >= CPU_SECONDS:
+                return TOO_SLOW
+            verdict = self._sandbox.is_empty(grammar) if text is None else self._sandbox.accepts(grammar, text)
+            self._verdicts[grammar, text] = verdict
+        return self._verdicts[grammar, text]
 
-    def _probe(self, strings: Strings) -> GrammarProbe:
-        if strings not in self._probes:
+    def _ask_about(self, strings: Strings, text: str | None) -> bool:
+        if strings not in self._grammars:
+            self._budget.spend(sum(len(text) // _CHARACTERS_A_STEP for text in strings.excluded))
             self._budget.spend(sum(4 * len(pattern.source) for pattern in strings.patterns))
+            terminal = string_terminal(strings)
+            self._budget.spend(len(terminal) // _CHARACTERS_A_STEP)
             # The brackets stand for those around it in a whole grammar, since llguidance limits their depth.
-            terminal = rf'"\"" ((((({string_terminal(strings)}))))) "\""'
-            self._probes[strings] = self.compile(f"start: STRING\nSTRING: {terminal}")
-        probe = self._probes[strings]
-        if isinstance(probe, str):
+            self._grammars[strings] = f'start: STRING\nSTRING: "\\"" ((((((({terminal}))))))) "\\""'
+        verdict = self.ask(self._grammars[strings], text)
+        if isinstance(verdict, str):
             blamed = strings.patterns[0]
-            raise Unenforceable(blamed.keyword, blamed.place, f"cannot be enforced: {probe}")
-        return probe
+            raise Unenforceable(blamed.keyword, blamed.place, f"cannot be enforced: {verdict}")
+        return verdict

@@ -27,10 +27,11 @@ from llguidance import LLMatcher, LLTokenizer
 from rig import BACKEND
 
 from batonserve import LLM, RequestError, SamplingParams
-from batonserve.engine.sampling.grammars import PARSER_LIMITS, GrammarProbe
+from batonserve.engine.sampling.grammars import PARSER_LIMITS
 from batonserve.router.text.grammar import MAX_GRAMMAR_CHARACTERS
 from batonserve.router.text.json_schema import ANY_TEXT, Budget, argument_rules, json_rule
 from batonserve.router.text.json_schema.keywords import CONSTRAINTS
+from batonserve.router.text.pattern_sandbox import CPU_SECONDS, GrammarProbe
 
 BYTES = LLTokenizer("byte")
 
@@ -70,7 +71,7 @@ def walks(rule, count, seed=0):
 
 
 def allows(rule, value):
-    return GrammarProbe(f"start: {rule}").accepts(json.dumps(value, ensure_ascii=False))
+    return GrammarProbe(f"start: {rule}").accepts(json.dumps(value, ensure_ascii=False).encode())
 
 
 def is_multiple(validator, step, value, schema):
@@ -181,7 +182,7 @@ def test_a_range_has_exactly_its_numbers():
         schema = NUMBER | dict(random.sample(bounds, random.randint(1, 2)))
         probe = GrammarProbe(f"start: {json_rule(schema)}")
         judge = validator(schema)
-        assert [s for s in spellings if probe.accepts(s) != judge.is_valid(float(s))] == [], schema
+        assert [s for s in spellings if probe.accepts(s.encode()) != judge.is_valid(float(s))] == [], schema
 
 
 def test_a_pattern_has_exactly_its_strings():
@@ -194,8 +195,8 @@ def test_a_pattern_has_exactly_its_strings():
         pattern = random.choice(["", "^", "^b|^", "(^|a)"]) + "".join(parts)
         for schema, wanted in [({"pattern": pattern}, True), ({"not": {"pattern": pattern}}, False)]:
             probe = GrammarProbe(f"start: {json_rule({'anyOf': [{'const': 0}, TEXT | schema]}, lenient=False)}")
-            wrong = [s for s in strings if probe.accepts(json.dumps(s)) != (bool(re.search(pattern, s)) == wanted)]
-            assert wrong == [], schema
+            accepted = [string for string in strings if probe.accepts(json.dumps(string).encode())]
+            assert accepted == [string for string in strings if bool(re.search(pattern, string)) == wanted], schema
 
 
 @pytest.mark.parametrize(
@@ -214,7 +215,7 @@ def test_a_pattern_has_exactly_its_strings():
     ],
 )
 def test_what_some_validator_would_refuse_cannot_be_written(schema, invalid):
-    assert not GrammarProbe(f"start: {json_rule(schema)}").accepts(invalid)
+    assert not GrammarProbe(f"start: {json_rule(schema)}").accepts(invalid.encode())
 
 
 def test_a_set_of_the_most_values():
@@ -284,6 +285,16 @@ def test_what_cannot_be_enforced_is_named_or_if_lenient_left_out(words):
     assert calls and all("x" in call and isinstance(call["y"], int) for call in calls)
 
 
+def test_a_pattern_that_takes_too_long_costs_only_its_own_request():
+    budget = Budget()
+    slow = text(pattern=r"((.*(.?\w+\S*)+){2,99999}.{3}){1,200}b$", enum=["a" * 3000])
+    with pytest.raises(RequestError, match="pattern at # cannot be enforced"):
+        json_rule(slow, budget=budget)
+    assert not allows(json_rule(text(pattern="^a$")), "b")
+    budget.pattern_seconds = CPU_SECONDS
+    assert allows(json_rule(text(pattern="^a$"), True, budget), "b")
+
+
 def test_a_lenient_schema_keeps_what_can_be_enforced():
     rule = json_rule({"type": "dict", "properties": {"a": {"type": "STRING", "pattern": r"\b", "maxLength": 1}}}, True)
     assert [allows(rule, value) for value in ({"a": "x"}, {"a": "xy"}, {"a": 1}, [])] == [True, False, False, False]
@@ -337,7 +348,8 @@ def llm(checkpoints):
 
 def answers(llm, chat=(), **options):
     params = SamplingParams(seed=0, n=6, max_tokens=200, temperature=3, **options)
-    return llm.chat([{"role": "user", "content": "hello"}], params, use_tqdm=False, **dict(chat))[0].outputs
+    messages = [{"role": "user", "content": "hello"}]
+    return llm.chat(messages, params, use_tqdm=False, enable_thinking=False, **dict(chat))[0].outputs
 
 
 def test_a_model_answers_within_the_schema(llm):
