@@ -37,9 +37,9 @@ def chat_messages(request: CountTokensRequest) -> list[Json]:
             messages += _results_and_user(blocks)
         else:
             messages.append(_assistant(blocks))
-    for edit in request.context_management.edits:
-        if isinstance(edit.keep, KeptTurns):
-            _clear_thinking(messages, edit.keep.value)
+    kept_turns = [edit.keep.value for edit in request.context_management.edits if isinstance(edit.keep, KeptTurns)]
+    if kept_turns:
+        _clear_thinking(messages, min(kept_turns))
     return messages
 
 

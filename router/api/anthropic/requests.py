@@ -155,7 +155,7 @@ class CountTokensRequest(Request):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
     """The beta's name for `output_config.format`."""
-    context_management: ContextManagement = ContextManagement()
+    context_management: ContextManagement = ContextManagement(edits=[])
 
     @property
     def extras(self) -> Json:

@@ -24,6 +24,7 @@ SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOL = {"name": "weather", "description": "Tells it.", "input_schema": SCHEMA}
 FUNCTION = {"type": "function", "function": {"name": "weather", "description": "Tells it.", "parameters": SCHEMA}}
 FORMAT = {"type": "json_schema", "schema": SCHEMA}
+CLEAR = {"type": "clear_thinking_20251015"}
 BUDGET = {"type": "enabled", "budget_tokens": 31999}
 
 
@@ -162,7 +163,7 @@ SAME = {
                 *(ASK, assistant(thinking("1"), text("A"))),
                 *(ASK, assistant(thinking("2"), use(1)), user(result(1)), assistant(thinking("3")), ASK),
             ],
-            "context_management": {"edits": [{"type": "clear_thinking_20251015"}]},
+            "context_management": {"edits": [CLEAR | {"keep": {"type": "thinking_turns", "value": 2}}, CLEAR]},
         },
         {
             "messages": [
