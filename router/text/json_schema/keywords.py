@@ -108,9 +108,9 @@ class KeywordReader:
                 part.refuse(keyword, "has a value that is not JSON")
         return [Values(scalars), *shapes] if scalars else shapes
 
-    def _relaxing(self) -> contextlib.suppress:
+    def _relaxing(self) -> contextlib.AbstractContextManager[None]:
         """A lenient reader goes on after the block if it cannot be enforced."""
-        return contextlib.suppress(Unenforceable) if self._lenient else contextlib.suppress()
+        return contextlib.suppress(Unenforceable) if self._lenient else contextlib.nullcontext()
 
     def _refuse(self, part: Subschema, keyword: str, reason: str) -> None:
         if not self._superset:
