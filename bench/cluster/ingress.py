@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 import psutil
 from rich.table import Table
 
-from batonserve.bench.cluster.faults import victim
+from batonserve.bench.cluster.faults import Victim, victim
 from batonserve.errors import BatonError
 from batonserve.router.api.http import MAX_BODY_BYTES
 from batonserve.router.text.conversation import MAX_MESSAGES
@@ -82,22 +82,29 @@ CASES: dict[str, Callable[[], tuple[str, Json]]] = {
 }
 
 
+@contextlib.contextmanager
+def light_cluster() -> Iterator[Victim]:
+    """One worker on the CPU, whose model costs next to nothing."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(_MODEL))
+        sizes = {"max_num_batched_tokens": 4096, "cpu_cache_gib": 2, "cpu_threads": 1, "worker_timeout_seconds": 60}
+        with victim(make_settings(model=folder, load_format="dummy", device="cpu", prefill=0, **sizes)) as cluster:
+            yield cluster
+
+
 def run(chosen: list[str] | None, memory_cap_mib: int, say: Callable[[str], None]) -> Json:
     """`chosen` has parts of the cases' names."""
     names = [name for name in CASES if not chosen or any(part in name for part in chosen)]
     if not names:
         raise BatonError(f"No case has that in its name. They are: {'; '.join(CASES)}.")
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(_MODEL))
-        sizes = {"max_num_batched_tokens": 4096, "cpu_cache_gib": 2, "cpu_threads": 1, "worker_timeout_seconds": 60}
-        with victim(make_settings(model=folder, load_format="dummy", device="cpu", prefill=0, **sizes)) as cluster:
-            ingress = cluster.ingress()
-            cap = ingress.memory_info().data + memory_cap_mib * 2**20
-            ingress.rlimit(resource.RLIMIT_DATA, (cap, cap))
-            rows = []
-            for name in names:
-                say(name)
-                rows.append({"case": name} | _measure(cluster.client.url, ingress, *CASES[name]()))
+    with light_cluster() as cluster:
+        ingress = cluster.ingress()
+        cap = ingress.memory_info().data + memory_cap_mib * 2**20
+        ingress.rlimit(resource.RLIMIT_DATA, (cap, cap))
+        rows = []
+        for name in names:
+            say(name)
+            rows.append({"case": name} | _measure(cluster.client.url, ingress, *CASES[name]()))
     return {"memory_cap_mib": memory_cap_mib, "cases": rows}
 
 
@@ -112,7 +119,7 @@ def table(report: Json) -> Table:
 
 def _measure(url: str, ingress: psutil.Process, path: str, body: Json) -> Json:
     payload = json.dumps(body, separators=(",", ":")).encode()
-    with _connect(url) as connection, _watching(url, ingress) as worst:
+    with connect(url) as connection, _watching(url, ingress) as worst:
         started = time.monotonic()
         connection.request("POST", path, payload, {"content-type": "application/json"})
         reply = connection.getresponse()
@@ -129,7 +136,7 @@ def _watching(url: str, ingress: psutil.Process) -> Iterator[Json]:
     done = threading.Event()
 
     def watch() -> None:
-        with _connect(url) as connection:
+        with connect(url) as connection:
             while not done.wait(_PING_SECONDS):
                 started = time.monotonic()
                 connection.request("GET", "/ping")
@@ -147,5 +154,5 @@ def _watching(url: str, ingress: psutil.Process) -> Iterator[Json]:
         watcher.join()
 
 
-def _connect(url: str) -> contextlib.closing[http.client.HTTPConnection]:
+def connect(url: str) -> contextlib.closing[http.client.HTTPConnection]:
     return contextlib.closing(http.client.HTTPConnection(urlsplit(url).netloc))

@@ -14,6 +14,7 @@ import openai
 import pytest
 import redis
 import safetensors.numpy
+from agent_loops import AGENTS
 from lone_worker import lone_worker
 from rig import BACKEND
 from sampling_cases import SCHEMA
@@ -116,6 +117,26 @@ def test_a_decode_worker_dies_mid_transfer(served, undivided):
         os.kill(eventually(lambda: [w for w in served.workers("decode") if w["blocks_held"]])[0]["pid"], signal.SIGKILL)
         assert answer.result() == undivided(request)
     assert whole(served)
+
+
+def test_a_stream_of_each_api_outlives_its_worker(served):
+    def turn(kind, on_event=lambda: None):
+        return kind(served, "Be brief.", "Hello", seed=1, ignore_eos=True).turn(1500, on_event=on_event)
+
+    def generated_by_others():
+        return sum(worker["generated_tokens"] for worker in served.workers() if worker["id"] != doomed["id"])
+
+    expected = turn(AGENTS[0])
+    doomed, spare = served.workers("decode")
+    begun = [threading.Event() for _ in AGENTS]
+    with ThreadPoolExecutor() as pool:
+        with drained(served, spare):
+            before = generated_by_others()
+            turns = pool.map(turn, AGENTS, [event.set for event in begun])
+            eventually(lambda: all(event.is_set() for event in begun))
+            os.kill(doomed["pid"], signal.SIGKILL)
+        assert list(turns) == [expected] * 3
+    assert whole(served) and generated_by_others() > before
 
 
 @pytest.mark.parametrize(("role", "thawed"), [("decode", True), ("prefill", False)])

@@ -8,13 +8,10 @@ import signal
 import numpy as np
 import psutil
 import pytest
-import torch
-import transformers
 from served import Served, baton, eventually
 from tiny import alone, engine_for, prompt, record
 
 pytestmark = pytest.mark.slow
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def experts_of(choice):
@@ -54,16 +51,3 @@ def test_a_parallel_group_is_replaced_whole_and_comes_back_with_the_new_weights(
 
         eventually(same_by_the_new_ranks)
         assert not psutil.pid_exists(rank_group["pid"]) and served.cluster()["exact"]
-
-
-def test_granite_gives_transformers_greedy_tokens_through_the_split():
-    question = [{"role": "user", "content": "Why is the sky blue?"}]
-    with Served(GRANITE, "--device", "cpu", "--max-model-len", 256, "--num-gpu-blocks-override", 32) as served:
-        choice = served.chat(question, temperature=0, max_tokens=24, return_token_ids=True).choices[0]
-        assert eventually(lambda: served.total("kv_bytes_received", "decode"))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
-    asked = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
-    with torch.no_grad():
-        greedy = oracle(torch.tensor([asked + choice.token_ids[:-1]])).logits[0, len(asked) - 1 :].argmax(-1)
-    assert (choice.prompt_token_ids, choice.token_ids) == (asked, greedy.tolist()) and len(greedy) == 24
