@@ -230,6 +230,7 @@ WRITTEN = {
     ),
     "titled choices": ({"oneOf": [{"const": n, "title": str(n)} for n in range(900)]}, [899]),
     "many tags": ({"oneOf": [_tagged(f"t{n}") for n in range(500)]}, [{"k": "t499"}]),
+    "sizes": ({"anyOf": [INTEGER | {"multipleOf": 1024, "minimum": 1}, NUMBER | {"multipleOf": 2.5}]}, [3072, -7.5]),
     "one or many": ({"oneOf": [TEXT, {"type": "array", "items": TEXT}]}, ["a", [], ["a"]]),
     "not": (text(**{"not": {"anyOf": [{"enum": ["", "null"]}, {"pattern": "^_"}]}}), ["nul", "a_"]),
     "conditions": (

@@ -11,7 +11,7 @@ from batonserve.router.text.json_schema import numbers
 from batonserve.router.text.json_schema.keywords import CONSTRAINTS, node_of
 from batonserve.router.text.json_schema.limits import SchemaError, Unenforceable
 from batonserve.router.text.json_schema.reader import Reader
-from batonserve.router.text.json_schema.set_operations import intersect_strings
+from batonserve.router.text.json_schema.set_operations import intersect_numbers, intersect_strings
 from batonserve.router.text.json_schema.shapes import (
     NOTHING,
     Arrays,
@@ -29,7 +29,8 @@ from batonserve.router.text.json_schema.subschema import Document
 
 MAX_SET_VALUES = 64
 """llguidance's rules remember 64 bits."""
-_MAX_REMAINDERS = 1000
+_MAX_REMAINDERS = 4096
+"""llguidance has a state for each remainder and digit, and runs out of them in mid-answer."""
 
 Writable = Shape | Sets
 
@@ -138,6 +139,8 @@ class Graph:
         self._budget.spend(100)
         if numbers.is_empty(shape):
             return None
+        exact = intersect_numbers(shape, numbers.exact_as_doubles(shape.step))
+        shape = shape if numbers.is_empty(exact) else exact
         if numbers.has_terminal(shape):
             return shape
         if values := numbers.listed(shape):

@@ -37,6 +37,15 @@ def listed(numbers: Numbers, most: int = MAX_LISTED) -> Values | None:
     return Values(int(number) if number.denominator == 1 else float(number) for number in multiples)
 
 
+def exact_as_doubles(step: Fraction | None) -> Numbers:
+    """The range in which a fraction's multiples have 15 digits. A finer step is left alone, since few would remain."""
+    places = len(_decimals(step)) if step else 0
+    if not 0 < places <= 6:
+        return Numbers()
+    limit = Fraction(10 ** (15 - places))
+    return Numbers(Bound(-limit), Bound(limit))
+
+
 def has_terminal(numbers: Numbers) -> bool:
     """Whether the digits after the point tell if a number is a multiple of the step."""
     step = numbers.step

@@ -206,6 +206,7 @@ def test_a_pattern_has_exactly_its_strings():
         (NUMBER | {"exclusiveMaximum": 1}, "0.99999999999999999999"),
         (NUMBER | {"exclusiveMinimum": 0}, f"0.{'0' * 400}1"),
         (NUMBER, "1e999"),
+        (NUMBER | {"multipleOf": 1.5}, "7320449990180978000001"),
         (text(format="date"), '"1900-02-29"'),
         (text(pattern=r"^\W$"), '"é"'),
         (text(pattern=r"^\w$"), '"é"'),
