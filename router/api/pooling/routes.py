@@ -21,8 +21,6 @@ from batonserve.router.text.pooling_preprocessor import PoolingPreprocessor, no_
 from batonserve.router.text.pooling_results import PooledAnswer
 from batonserve.router.text.request_body import Json
 
-RERANK_PATHS = ("/v1/rerank", "/v2/rerank", "/rerank")
-
 
 @dataclass(frozen=True)
 class _Job:
@@ -40,9 +38,12 @@ class PoolingRoutes:
         self._controller = controller
         self._patience = engine_config.settings.max_waiting_time
         self._preprocessor = PoolingPreprocessor(generation.preprocessor, pooling) if pooling else None
-        self.posts: dict[str, tuple[Callable[..., Any], Any]] = {"/v1/embeddings": (self.embed, EmbeddingRequest)}
-        for path in RERANK_PATHS:
-            self.posts[path] = self.rerank, RerankRequest
+        self.posts: dict[str, tuple[Callable[..., Any], Any]] = {
+            "/v1/embeddings": (self.embed, EmbeddingRequest),
+            "/v1/rerank": (self.rerank, RerankRequest),
+            "/v2/rerank": (self.rerank, RerankRequest),
+            "/rerank": (self.rerank, RerankRequest),
+        }
 
     def add_to(self, app: FastAPI) -> None:
         """All but its `posts`."""
