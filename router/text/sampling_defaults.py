@@ -5,19 +5,12 @@ from typing import Any
 from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError, RequestError
 from batonserve.sampling_params import SamplingParams
-
-_KEYS = (
-    *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("max_new_tokens", "skip_special_tokens"),
-)
-"""Those of a generation_config.json that vLLM reads too."""
+from batonserve.settings import GENERATION_KEYS
 
 
 def sampling_defaults(engine_config: EngineConfig) -> dict[str, Any]:
     settings = engine_config.settings
     overrides = settings.override_generation_config or {}
-    if unknown := sorted(overrides.keys() - _KEYS):
-        raise BatonError(f"--override-generation-config has {', '.join(unknown)}. It takes {', '.join(_KEYS)}.")
     _as_params(overrides, "In --override-generation-config, {}")
     generation = {} if settings.generation_config == "none" else engine_config.source.config.generation
     return _as_params(
@@ -34,7 +27,7 @@ def max_tokens_limit(engine_config: EngineConfig) -> int | None:
 
 
 def _as_params(generation: dict[str, Any], complaint: str) -> dict[str, Any]:
-    given = {name.replace("_new", ""): generation[name] for name in _KEYS if generation.get(name) is not None}
+    given = {name.replace("_new", ""): generation[name] for name in GENERATION_KEYS if generation.get(name) is not None}
     try:
         SamplingParams(**given)
     except RequestError as error:

@@ -28,6 +28,11 @@ _CHOICES = (
     *("tool_call_parser", "reasoning_parser", "kv_cache_dtype", "quantization"),
 )
 JSON_OBJECTS = ("hf_overrides", "override_generation_config", "default_chat_template_kwargs")
+GENERATION_KEYS = (
+    *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("max_new_tokens", "skip_special_tokens"),
+)
+"""The sampling defaults of a generation_config.json, which vLLM reads too."""
 LISTS = ("served_model_name", "lora_modules", "allowed_origins", "allowed_media_domains", "api_key")
 """The settings whose flags take several words."""
 Quantization = Literal[
@@ -213,6 +218,8 @@ class EngineSettings(BaseModel):
     @field_validator(*_CHOICES, mode="before", check_fields=False)
     @classmethod
     def _any_spelling(cls, value: object, info: ValidationInfo) -> object:
+        if type(value).__module__ == "torch":  # vLLM's LLM takes torch.bfloat16
+            value = str(value).removeprefix("torch.")
         if not isinstance(value, str):
             return value
         choice = value.strip().lower()
@@ -351,6 +358,13 @@ class Settings(EngineSettings):
     @classmethod
     def _keyword_or_folder(cls, value: str) -> str:
         return {"auto": "auto", "none": "none", "vllm": "none"}.get(value.strip().lower(), value)
+
+    @field_validator("override_generation_config")
+    @classmethod
+    def _known_keys(cls, config: dict[str, Any] | None) -> dict[str, Any] | None:
+        if unknown := [key for key in config or () if key not in GENERATION_KEYS]:
+            raise ValueError(f"It has {', '.join(unknown)}, and takes only {', '.join(GENERATION_KEYS)}")
+        return config
 
     @field_validator("api_key", mode="before")
     @classmethod

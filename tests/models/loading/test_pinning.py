@@ -74,6 +74,43 @@ def test_a_model_and_its_draft_stay_at_their_commits_on_a_node_that_has_neither(
     )
 
 
+def test_everything_is_downloaded_to_the_download_dir_and_found_there_offline(hub, checkpoints, tmp_path, monkeypatch):
+    hub.push(checkpoints.get())
+    write(tmp_path / "gguf/m-F32.gguf", *convert(checkpoints.get("Llama")))
+    hub.push(tmp_path / "gguf", "gguf")
+    settings = {"download_dir": tmp_path / "mine", "tokenizer": "team/words", "generation_config": "team/defaults"}
+    engine_config = config_for("team/mine", speculative_config={"model": "team/draft"}, **settings)
+    shutil.rmtree(tmp_path / "mine/models--team--mine")
+    online = digest_of(engine_config)
+    digest_of(config_for("team/one:F32", revision="gguf", download_dir=tmp_path / "mine"))
+    kept = {folder.name.removeprefix("models--team--") for folder in (tmp_path / "mine").glob("models--*")}
+    assert kept == {"mine", "draft", "words", "defaults", "one"} and not list(tmp_path.glob("cache/models--*"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert digest_of(engine_config) == online
+
+
+def test_a_tokenizer_has_a_revision_of_its_own_and_brings_no_weights(hub, checkpoints, tmp_path):
+    old, new = hub.push(checkpoints.get(), "v1"), hub.push(checkpoints.chatty())
+
+    def commit(**settings):
+        return config_for("team/mine", **settings).source.tokenizer_folder.name
+
+    assert commit(tokenizer="team/words", revision="v1") == commit(revision="v1", tokenizer_revision="main") == new
+    assert (
+        commit(tokenizer="team/mine", revision="v1") == commit(tokenizer="team/words", tokenizer_revision="v1") == old
+    )
+    assert not list(tmp_path.glob("cache/models--team--words/**/*.safetensors"))
+
+
+def test_a_mistake_in_the_settings_is_found_before_the_weights_are_downloaded(hub, checkpoints, tmp_path):
+    hub.push(checkpoints.get())
+    with pytest.raises(BatonError, match="--quantization awq is for a checkpoint in that format"):
+        config_for("team/mine", quantization="awq_marlin")
+    assert not list(tmp_path.glob("cache/**/*.safetensors"))
+    config_for("team/mine")
+    assert list(tmp_path.glob("cache/**/*.safetensors"))
+
+
 @pytest.mark.parametrize("name", ["team/mine", "team/mine-GGUF", "team/mine:F32"])
 def test_a_gguf_model_has_revisions_too(hub, checkpoints, tmp_path, name):
     digests = {}
