@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from batonserve.errors import BatonError
 from batonserve.models.config_json import FULL_ATTENTION, Json
 
 _PARTS = ("text_config", "vision_config")
@@ -59,6 +60,7 @@ def _replace(raw: Json, changes: Json) -> Json:
     changes = dict(changes)
     if "rope_parameters" in changes and not _is_by_type(changes["rope_parameters"]):
         changes.setdefault("rope_scaling", changes.pop("rope_parameters"))
+    _check_scaling(changes.get("rope_scaling"))
     if "rope_parameters" in changes:
         result.pop("rope_scaling", None)
     elif "rope_scaling" in changes:
@@ -66,6 +68,12 @@ def _replace(raw: Json, changes: Json) -> Json:
     if bases := changes.keys() & _ROPE_BASE:
         result = _keep_in_rope(result, lambda key: key not in bases)
     return result | changes
+
+
+def _check_scaling(rope: object) -> None:
+    """Without a type there is no scaling, so a factor alone would turn the model's own off."""
+    if isinstance(rope, dict) and rope.keys() - _ROPE_BASE and not (rope.get("rope_type") or rope.get("type")):
+        raise BatonError("In --hf-overrides, RoPE scaling replaces the model's own whole, so it needs a rope_type.")
 
 
 def _is_by_type(rope: object) -> bool:

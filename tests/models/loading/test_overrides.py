@@ -92,6 +92,7 @@ def test_overrides_hold_on_every_rank_and_for_other_weights(checkpoints, tmp_pat
         ),
         ({"rope_scaling": {"rope_type": "dynamic"}}, "With --hf-overrides: RoPE scaling 'dynamic'"),
         ({"num_hidden_layers": "two"}, "With --hf-overrides: .* num_hidden_layers must be"),
+        ({"rope_parameters": {"factor": 2}}, "needs a rope_type"),
         ({"rope_scaling": 4}, "With --hf-overrides: .* wrong kind"),
         ({"text_config": [1]}, "With --hf-overrides: .* wrong kind"),
     ],
