@@ -133,7 +133,7 @@ def _template_file(name: str) -> str:
             content = file.read(MAX_TEMPLATE_BYTES + 1)
         if len(content) > MAX_TEMPLATE_BYTES:
             raise ValueError(f"it has more than {MAX_TEMPLATE_BYTES} bytes")
-        text = content.decode("utf-8-sig")
+        text: Any = content.decode("utf-8-sig")
         if name.lower().endswith(".json"):
             document = json.loads(text)
             text = document.get("chat_template") if isinstance(document, dict) else None
