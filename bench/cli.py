@@ -192,6 +192,18 @@ def ingress(
 
 
 @app.command()
+def dialects(
+    tokens: Annotated[int, typer.Option(min=16, help="Of each stream.")] = 2000,
+    rounds: Annotated[int, typer.Option(min=1)] = 7,
+    as_json: AsJson = False,
+) -> None:
+    """Stream through each chat API of a cluster of its own, and time the ingress's CPU for a chunk."""
+    from batonserve.bench.cluster import dialects
+
+    show(dialects.run(tokens, rounds), dialects.table, as_json)
+
+
+@app.command()
 def serve(
     url: Annotated[str, typer.Option(help="The server's address.")] = "http://127.0.0.1:8000",
     model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,

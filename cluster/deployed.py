@@ -1,16 +1,20 @@
 """Builds the application from a Serve config, for a Ray cluster of several nodes."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
 from batonserve.cluster.serve.application import build_application
 from batonserve.cluster.serve.replica_spec import RegistryAddress, ReplicaSpec
 from batonserve.cluster.serve.topic import deployed_topic
+from batonserve.cluster.text_formats import announce_formats
 from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError
 from batonserve.given_settings import spelled
 from batonserve.router.control.role_assignment import Capacity
 from batonserve.settings import check_settings, from_environment
+
+_serve_log = logging.getLogger("ray.serve")
 
 
 def application(args: dict[str, Any]) -> Any:
@@ -24,7 +28,9 @@ def application(args: dict[str, Any]) -> Any:
     registry = RegistryAddress(settings.redis, deployed_topic(settings), settings.scheduler_ttl, lasting=True)
     resources = {"num_gpus": 1.0} if settings.device == "cuda" else {"num_cpus": float(settings.cpu_threads or 1)}
     replica_spec = ReplicaSpec(settings, registry, resources, Capacity())
-    return build_application(replica_spec, _for_any_node(replica_spec.config_here(weights=False)), awaited=False)
+    engine_config = replica_spec.config_here(weights=False)
+    announce_formats(engine_config, _serve_log.info)
+    return build_application(replica_spec, _for_any_node(engine_config), awaited=False)
 
 
 def _for_any_node(engine_config: EngineConfig) -> EngineConfig:

@@ -110,7 +110,11 @@ def _drive(settings: Settings, folder: Path, url: str, report: Callable[[str], N
     from batonserve.cluster.local.launcher import start_cluster
     from batonserve.engine.config import make_engine_config
 
-    wait = start_cluster(make_engine_config(settings), folder, _say, report)
+    engine_config = make_engine_config(settings)
+    from batonserve.cluster.text_formats import announce_formats  # only now, since transformers takes seconds to import
+
+    announce_formats(engine_config, _say)
+    wait = start_cluster(engine_config, folder, _say, report)
     Client(url).await_health(60)
     _say(f"\nReady at {url}. Ctrl-C stops it. Try:\n\n{_example(url, settings)}\n")
     wait()
