@@ -203,5 +203,15 @@ class Chats:
         return [self.markup[token] for token in tokens if token in self.markup]
 
 
+def cached_chats(tmp_path_factory):
+    """`Chats.make` without the folder. Each is made once."""
+
+    @functools.cache
+    def make(template, markup, **options):
+        return Chats.make(tmp_path_factory.mktemp("chats"), template, markup=markup, **options)
+
+    return lambda template, markup="mixed", **options: make(template, markup, **options)
+
+
 def message(role, content, **fields):
     return {"role": role, "content": content, **fields}

@@ -1,7 +1,7 @@
 """Tokens to text, one at a time, and the places of a prompt's tokens in its text."""
 
 from array import array
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tokenizers.decoders import DecodeStream
@@ -15,14 +15,10 @@ _MOST_PENDING = 256
 
 
 class Detokenizer:
-    def __init__(
-        self, tokenizer: Tokenizer, context: list[int], skip_special_tokens: bool, shown: Collection[int] = ()
-    ) -> None:
-        """The `shown` tokens have their text even where special ones are skipped."""
+    def __init__(self, tokenizer: Tokenizer, context: list[int], skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
         self._core = tokenizer.core
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
-        self._shown = shown
         context = [token for token in context if token not in self._skipped]
         whole = not self._core.decode(context, False).endswith("\ufffd")
         self._stream = DecodeStream(context if whole else None, False)
@@ -37,9 +33,9 @@ class Detokenizer:
         goes_on_with_character = b"\x80" <= self._tokenizer.spell(token) < b"\xc0"
         return self._characters + len(pending.rstrip("\ufffd") if goes_on_with_character else pending)
 
-    def step(self, token: int) -> str:
-        """The text that this token completes."""
-        if token in self._skipped and token not in self._shown:
+    def step(self, token: int, is_markup: bool = False) -> str:
+        """The text that this token completes. One that `is_markup` is not skipped, since a parser must see it."""
+        if token in self._skipped and not is_markup:
             return ""
         self._pending.append(token)
         try:

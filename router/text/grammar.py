@@ -49,7 +49,7 @@ class GrammarWriter:
                 return self._checked_calls(functions, chat, params, guide)
             grammar = self._checked(self._guided(params, field), field, foreign=field == "guided_grammar")
             form = self._formats.tools
-            if chat and form and form.frames_text and not chat.begun_answer and field != "structural_tag":
+            if chat and form and form.frames_text and not chat.begun_answer:
                 return self._checked(self._framed(grammar, form), field)
             return grammar
         except RequestError as error:

@@ -10,6 +10,8 @@ from typing import Any
 
 import pydantic_core
 
+from batonserve.errors import RequestError
+from batonserve.router.text.conversation import MAX_MESSAGES
 from batonserve.router.text.request_body import Json
 from batonserve.router.text.template_rules import TemplateRules
 from batonserve.router.text.tool_syntax.base import Call, Seal, ToolFormat
@@ -185,6 +187,9 @@ def _one_call_a_turn(messages: list[Json]) -> list[Json]:
                 message = {"role": message["role"], "content": ""}
             if result:
                 split.append(result)
+    if len(split) > MAX_MESSAGES:
+        complaint = f"With one call a turn, as the model's template has it, the chat has over {MAX_MESSAGES} messages."
+        raise RequestError(complaint, "messages")
     return split
 
 

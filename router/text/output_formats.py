@@ -40,6 +40,7 @@ class OutputFormats:
         rules_without_tools = probe_template(tokenizer, with_tools=False) if len(tokenizer.templates) > 1 else rules
         source = "\n".join(tokenizer.templates)
         thoughts = _choose_reasoning(tokenizer, settings.reasoning_parser or "auto", source, rules)
+        tools: ToolFormat | None
         if settings.tool_call_parser != "auto":
             tools = _named_tools(tokenizer, settings.tool_call_parser, source, rules)
         elif thoughts and thoughts.start == reasoning.HARMONY.start:
@@ -87,8 +88,9 @@ class OutputFormats:
     def _describe_reasoning(self) -> str:
         if self.reasoning is None:
             return "not separated" if self.settings.reasoning_parser == "none" else "none in the chat template"
-        origin = "the chat template" if self.settings.reasoning_parser in (None, "auto") else "--reasoning-parser"
-        return f"{self.reasoning.name} (from {origin})"
+        is_named = self.settings.reasoning_parser not in (None, "auto")
+        origin = f"--reasoning-parser {self.reasoning.name}" if is_named else "the chat template"
+        return f"between {self.reasoning.start!r} and {self.reasoning.end!r} (from {origin})"
 
 
 def _choose_reasoning(tokenizer: Tokenizer, name: str, source: str, rules: TemplateRules) -> ReasoningFormat | None:

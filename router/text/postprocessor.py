@@ -75,17 +75,14 @@ class Answer:
 
         markup = markup or Markup()
         special = [tag for tag in markup.tags if tokenizer.markers.get(tag) in tokenizer.special_ids]
-        shown = {
-            tokenizer.markers[tag] for tag in special
-        }  # the parsers must see their tags, even where they are special tokens
+        self._special_tags = {tokenizer.markers[tag] for tag in special}
         self._tool_parser = ToolCallParser(markup, special) if markup.form or markup.dropped else None
         self._reasoning_parser = None
         if thinking := record.thinking:
             is_exact = record.grammar is not None and not markup.functions
             self._reasoning_parser = ReasoningParser(tokenizer, thinking, markup.continues, is_exact)
-            shown.update(thinking.start, thinking.end)
         context = record.tokens[max(record.prompt_length - CONTEXT_TOKENS, 0) : record.prompt_length]
-        self._detokenizer = Detokenizer(tokenizer, context, params.skip_special_tokens, shown)
+        self._detokenizer = Detokenizer(tokenizer, context, params.skip_special_tokens)
         self._early_stop = early_stop
         self._certain = 0  # tokens in a row of which the model was all but certain
 
@@ -123,6 +120,8 @@ class Answer:
         last = delta.finish is not None
         is_cut = last and output.finish != "stop"
         text = self._decode(output, last)
+        if is_cut and self._tool_parser:  # half a character may be part of a tag, as in DeepSeek's
+            text = text.rstrip("\ufffd")
         if self._reasoning_parser:
             thought, text = self._reasoning_parser.feed(output.token, text)
             if last:
@@ -180,7 +179,8 @@ class Answer:
     def _decode(self, output: Output, last: bool) -> str:
         text = ""
         if output.finish != "stop" or self._params.include_stop_str_in_output:  # the token that stops is not text
-            text = self._detokenizer.step(output.token)
+            is_marker = self._reasoning_parser is not None and self._reasoning_parser.awaits(output.token)
+            text = self._detokenizer.step(output.token, is_marker or output.token in self._special_tags)
         return text + self._detokenizer.flush() if last else text
 
     def _repeats(self, output: Output, rule: EarlyStop) -> bool:

@@ -22,6 +22,12 @@ class ReasoningParser:
         self._held = ""  # may turn out to begin a marker
         self._undecided = 0  # tokens
 
+    def awaits(self, token: int) -> bool:
+        """Whether it would be part of a marker, if it came next."""
+        if self.section == "answer":
+            return False
+        return token in self._start.tokens or (self.section == "reasoning" and token in self._end.tokens)
+
     def feed(self, token: int, text: str) -> tuple[str, str]:
         """Gives the reasoning and the answer that are certain by now. `text` is what the token completes."""
         if self.section == "answer":

@@ -1,7 +1,8 @@
 """What a chat template shows, drops and refuses. It is found by trying the template on small chats."""
 
 import json
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from batonserve.errors import RequestError
@@ -40,8 +41,6 @@ class TemplateRules:
     """Whether it shows a system message in its place, after any role."""
     takes_repeated_roles: bool = True
     takes_empty_answer: bool = True
-    wants_parts: bool = False
-    """Whether content must be a list of parts, as for a processor's template."""
     answer_sample: str = ""
     """A chat with an ordinary answer, as it is rendered."""
     call_sample: str = ""
@@ -57,12 +56,14 @@ def probe_template(tokenizer: Tokenizer, with_tools: bool) -> TemplateRules:
     probe = _Probe(tokenizer, with_tools)
     answered = probe.render(_USER, _ANSWER, _USER)
     if _USER["content"] not in answered:
-        return TemplateRules()
+        # A template that refuses the probe's tool knows tools, and may well take a client's.
+        rules = probe_template(tokenizer, with_tools=False) if with_tools else TemplateRules()
+        return replace(rules, shows_tools=bool(re.search(r"\btools\b", tokenizer.template)))
     with_system = probe.render(_SYSTEM, _USER)
     bare_tool = probe.render(_USER, function={"name": PROBE_NAME})
     calls = probe.call_style()
     return TemplateRules(
-        shows_tools=str(_FUNCTION["description"]) in answered,
+        shows_tools=PROBE_NAME in answered,
         needs_whole_tools=not bare_tool,
         calls=calls,
         takes_system=bool(with_system),
@@ -70,7 +71,6 @@ def probe_template(tokenizer: Tokenizer, with_tools: bool) -> TemplateRules:
         takes_later_system=probe.keeps_later_system(calls),
         takes_repeated_roles=bool(probe.render(_USER, _USER)),
         takes_empty_answer=bool(probe.render(_USER, _ANSWER | {"content": ""}, _USER)),
-        wants_parts=probe.in_parts,
         answer_sample=answered,
         **probe.rules_for_calls(calls),
     )
@@ -80,12 +80,12 @@ class _Probe:
     def __init__(self, tokenizer: Tokenizer, with_tools: bool) -> None:
         self._tokenizer = tokenizer
         self._with_tools = with_tools
-        self.in_parts = False
-        self.in_parts = _USER["content"] not in self.render(_USER)
+        self._in_parts = False
+        self._in_parts = _USER["content"] not in self.render(_USER)
 
     def render(self, *messages: Json, function: Json = _FUNCTION) -> str:
         """Empty if the template refuses the chat."""
-        if self.in_parts:
+        if self._in_parts:
             messages = tuple(each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages)
         tools = [{"type": "function", "function": function}] if self._with_tools else None
         try:

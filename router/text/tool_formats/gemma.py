@@ -4,12 +4,12 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from batonserve.router.text.json_schema import ANY_TEXT, Argument
+from batonserve.router.text.conversation import Function
+from batonserve.router.text.json_schema import json_rule
 from batonserve.router.text.tool_syntax.base import Seal
-from batonserve.router.text.tool_syntax.lark import Rules, Terminal
-from batonserve.router.text.tool_syntax.listed_calls import PythonicCalls, python_constants
+from batonserve.router.text.tool_syntax.lark import Rules
+from batonserve.router.text.tool_syntax.listed_calls import PythonicCalls
 from batonserve.router.text.tool_syntax.literals import Notation
-from batonserve.router.text.tool_syntax.parameter_types import Types
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -30,18 +30,11 @@ class GemmaCalls(PythonicCalls):
             return "[" + ",".join(self.write_value(item, seal) for item in value) + "]"
         return json.dumps(value)
 
-    def in_order(self, arguments: list[Argument]) -> list[Argument]:
-        """As the template sorts them, in declarations and in calls."""
-        return sorted(arguments, key=lambda argument: argument.name.lower())
-
-    def value_rule(self, argument: Argument, types: Types, rules: Rules) -> str:
-        ways = [argument.other, *python_constants(argument, types)] if argument.other else []
-        if argument.text:
-            text = rules.terminal(Terminal.without([self.quote]))
-            if argument.text != ANY_TEXT:
-                text &= Terminal(argument.text)
-            ways.append(rules.sequence(self.quote, text, self.quote))
-        return rules.rule(*ways)
+    def call_rule(self, function: Function, rules: Rules) -> str:
+        """The arguments are one object, in the notation of those within it."""
+        quote = (rules.tag(self.quote), self.quote)
+        arguments = json_rule(function.arguments_schema, not function.strict, rules.budget, quote)
+        return f"{rules.sequence(function.name)} {rules.rule(arguments)}"
 
 
 GEMMA_4 = GemmaCalls(

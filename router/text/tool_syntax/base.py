@@ -73,7 +73,7 @@ class ToolFormat(abc.ABC):
     @functools.cached_property
     def tags(self) -> tuple[str, ...]:
         """All in its markup that a tokenizer may have as tokens."""
-        markup = []
+        markup: list[str] = []
         for each in fields(self):
             value = getattr(self, each.name)
             if each.metadata.get("is_markup", True) and isinstance(value, str | tuple | Mapping):

@@ -69,6 +69,10 @@ class Rules:
         """The same, by a short name."""
         return Terminal(self._named(terminal.expression, "TERMINAL"))
 
+    def tag(self, text: str) -> str:
+        """As an expression that names no rule, and so can stand in an inner grammar."""
+        return f"<[{self._markers.ids[text]}]>" if text in self._markers.ids else string(text)
+
     def sequence(self, *parts: str | Terminal) -> str:
         """A string is markup, which may have markers in it.
 

@@ -1,6 +1,7 @@
 """Formats that list a call's arguments one by one, and not as JSON: in tags as XML does, or as Python does."""
 
 import abc
+import functools
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from batonserve.router.text.tool_syntax.parameter_types import ParameterTypes, T
 from batonserve.router.text.tool_syntax.transcript import Transcript
 
 _UNKNOWN_FUNCTION = ParameterTypes(None)
+_FREE_OBJECT = {"type", "title", "description", "properties", "additionalProperties"}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -65,16 +67,15 @@ class ListedCalls(ToolFormat):
 
     def call_rule(self, function: Function, rules: Rules) -> str:
         types = ParameterTypes(function.parameters)
+        separator = rules.sequence(self.between_arguments)
         ways = []
         for arguments in argument_rules(function.arguments_schema, not function.strict, rules.budget):
-            members = [(self._member_rule(each, types, rules), each.required) for each in self.in_order(arguments)]
-            ways.append(_members_rule(members, rules.sequence(self.between_arguments), rules))
+            members = [(self._member_rule(argument, types, rules), argument.required) for argument in arguments]
+            if not members and _takes_any_arguments(function):
+                members = [(self._any_members_rule(separator, rules), False)]
+            ways.append(_members_rule(members, separator, rules) or '""')
         head = rules.sequence(self.before_name, function.name, self.after_name)
-        listed = f"({' | '.join(way or '()' for way in ways)})" if len(ways) > 1 else ways[0]
-        return f"{head} {listed} {rules.sequence(self.after_arguments)}"
-
-    def in_order(self, arguments: list[Argument]) -> list[Argument]:
-        return arguments
+        return f"{head} {rules.rule(*ways)} {rules.sequence(self.after_arguments)}"
 
     def can_write_key(self, key: str) -> bool:
         return self._key_end not in key
@@ -88,6 +89,11 @@ class ListedCalls(ToolFormat):
             raise RequestError(f"The format {self.name} cannot write the argument {quoted(argument.name):.80}.")
         key = rules.sequence(self.before_key, Terminal.of_text(argument.name), self.after_key)
         return rules.rule(f"{key} {self.value_rule(argument, types.of(argument.name), rules)}")
+
+    def _any_members_rule(self, separator: str, rules: Rules) -> str:
+        key = rules.sequence(self.before_key, Terminal.of_regex("[A-Za-z0-9_.-]+"), self.after_key)
+        member = rules.rule(f"{key} {self.value_rule(_any_argument(), Types(), rules)}")
+        return rules.rule(f"{member} ({separator} {member})*")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -147,7 +153,7 @@ class TaggedCalls(ListedCalls):
     def value_rule(self, argument: Argument, types: Types, rules: Rules) -> str:
         ways = []
         if argument.other:
-            other = rules.rule(argument.other, *python_constants(argument, types))
+            other = rules.rule(argument.other, *_python_constants(argument, types))
             ways.append(f"{other} {rules.sequence(self.after_value)}")
         if argument.text:
             text = rules.terminal(Terminal.without(self._value_ends))
@@ -188,7 +194,7 @@ class PythonicCalls(ListedCalls):
         return repr(value) if value is None or isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
 
     def value_rule(self, argument: Argument, types: Types, rules: Rules) -> str:
-        ways = [argument.json, *python_constants(argument, types)]
+        ways = [argument.json, *_python_constants(argument, types)]
         if argument.text == ANY_TEXT:
             ways.append(rules.sequence(Terminal.of_regex(r"""'([^'\\\n]|\\[\\'"nrt])*'""")))
         elif argument.text:
@@ -196,7 +202,21 @@ class PythonicCalls(ListedCalls):
         return rules.rule(*ways)
 
 
-def python_constants(argument: Argument, types: Types) -> list[str]:
+def _takes_any_arguments(function: Function) -> bool:
+    """Of a function that lists none. Where it does list some, the grammar allows no others."""
+    schema = function.arguments_schema
+    others = schema.get("additionalProperties", True)
+    if not function.strict:
+        return others is not False
+    return others in (True, {}) and not schema.get("properties") and set(schema) <= _FREE_OBJECT
+
+
+@functools.cache
+def _any_argument() -> Argument:
+    return argument_rules({"type": "object", "properties": {"any": {}}})[0][0]
+
+
+def _python_constants(argument: Argument, types: Types) -> list[str]:
     """True, False and None as rules, each if the argument's own rule has JSON's spelling of it."""
     allowed = (constant for constant in (True, False, None) if type_name(constant) in types.names)
     return [quoted(repr(constant)) for constant in allowed if json.dumps(constant) in (argument.other or "")]
@@ -217,7 +237,13 @@ def _members_rule(members: list[tuple[str, bool]], separator: str, rules: Rules)
         return " ".join([*before, members[first][0], *after])
     if not (members and separator):
         return " ".join(f"{rule}?" for rule, _ in members)
-    some = members[0][0]  # at least one of the members so far
-    for rule, _ in members[1:]:
-        some = rules.rule(f"{some} ({separator} {rule})?", rule)
-    return f"{some}?"
+    return f"{_some_of([rule for rule, _ in members], separator, rules)}?"
+
+
+def _some_of(members: list[str], separator: str, rules: Rules) -> str:
+    """At least one of them. Halving keeps the rules shallow."""
+    if len(members) == 1:
+        return members[0]
+    half = len(members) // 2
+    later = _some_of(members[half:], separator, rules)
+    return rules.rule(f"{_some_of(members[:half], separator, rules)} ({separator} {later})?", later)

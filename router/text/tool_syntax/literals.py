@@ -11,6 +11,8 @@ from batonserve.router.text.tool_syntax.cursor import Cursor, EndOfText, Malform
 from batonserve.router.text.tool_syntax.parameter_types import Types, type_name
 
 MAX_DEPTH = 100
+MAX_PYTHON_CHARACTERS = 2**14
+"""Of a bare value that is Python and not JSON. It is converted at once, on the ingress's loop."""
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _CONSTANTS = PYTHON_CONSTANTS | {word: word for word in PYTHON_CONSTANTS.values()}
 JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
@@ -194,7 +196,7 @@ def _json_type(document: str) -> str | None:
 
 def _from_python(text: str) -> str:
     """Empty unless it is a list, a tuple or a dictionary."""
-    if not text.startswith(tuple(_CLOSERS)):
+    if len(text) > MAX_PYTHON_CHARACTERS or not text.startswith(tuple(_CLOSERS)):
         return ""
     cursor = Cursor()
     cursor.extend(text, last=True)

@@ -1,5 +1,6 @@
 """The JSON types that a function's schema allows for each argument. Some formats write `1` and `"1"` alike."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -33,11 +34,15 @@ class ParameterTypes:
 
     def of(self, key: str) -> Types:
         if key not in self._known:
-            objects = list(self._branches([self._root]))
+            objects = self._objects
             listed = [each["properties"] for each in objects if isinstance(each.get("properties"), dict)]
             schemas = [properties[key] for properties in listed if key in properties]
             self._known[key] = self._types(schemas or [each.get("additionalProperties") for each in objects])
         return self._known[key]
+
+    @functools.cached_property
+    def _objects(self) -> list[Json]:
+        return list(self._branches([self._root]))
 
     def _types(self, schemas: list[Any]) -> Types:
         names: set[str] = set()
@@ -71,9 +76,12 @@ class ParameterTypes:
             return None
         target: Any = self._root
         for step in reference.split("/")[1:]:
-            if isinstance(target, list):
-                target = {str(index): item for index, item in enumerate(target)}
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+            if isinstance(target, dict):
+                target = target.get(step.replace("~1", "/").replace("~0", "~"))
+            elif isinstance(target, list) and step.isdecimal() and len(step) < 9 and int(step) < len(target):
+                target = target[int(step)]
+            else:
+                return None
         return target
 
 

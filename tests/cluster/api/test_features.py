@@ -30,7 +30,6 @@ def undivided(checkpoints):
         device="cpu",
         backend=BACKEND,
         cpu_threads=1,
-        reasoning_parser="qwen3",
         enable_prefix_caching=False,
     )
     return lambda given, chat=(), **options: (llm.chat if given == USER else llm.generate)(
@@ -372,3 +371,20 @@ def test_a_schema_stream_is_the_same_when_its_worker_is_killed(featured, undivid
     assert "".join([*begun, *stream]) == undivided(TEXT, **options).outputs[0].text
     assert eventually(lambda: f"Lost {victim['id']}" in featured.log)
     assert eventually(lambda: featured.total("accepted_tokens"))
+
+
+@pytest.mark.slow
+def test_a_thought_and_its_call_are_the_same_when_their_worker_is_killed(featured, undivided):
+    chat = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "enable_thinking": True}
+    options = {"seed": 1, "max_tokens": 900, "reasoning_max_tokens": 700, "logit_bias": {MARKERS["</think>"]: -100}}
+    chunks = featured.chat(USER, True, max_streaming_response_tokens=1, **chat | options)
+    stream = (chunk.choices[0].delta for chunk in chunks)
+    deltas = [next(stream) for _ in range(10)]
+    victim = eventually(lambda: [worker for worker in featured.workers("decode") if worker["running"]])[0]
+    os.kill(victim["pid"], signal.SIGKILL)
+    deltas += stream
+    (expected,) = undivided(USER, chat, **options).outputs
+    assert "".join(getattr(delta, "reasoning", None) or "" for delta in deltas) == expected.reasoning_content
+    arguments = "".join(call.function.arguments for delta in deltas for call in delta.tool_calls or ())
+    assert arguments == expected.tool_calls[0].arguments
+    assert eventually(lambda: f"Lost {victim['id']}" in featured.log)

@@ -9,12 +9,14 @@ import pytest
 import torch
 import transformers
 from sampling_cases import preprocessor_for, processed_records
-from tiny import DEVICES, MARKERS, VOCABULARY, alone, engine_for, generate, prompt, record
+from tiny import DEVICES, MARKERS, VOCABULARY, alone, config_for, engine_for, generate, prompt, record
 
 from batonserve import RequestError, SamplingParams
 from batonserve.engine.sampling.logprobs import unpack_prompt
 from batonserve.engine.sampling.penalties import Penalties
 from batonserve.kernels.edits import PENALTY, TOKEN
+from batonserve.router.text.conversation import Conversation
+from batonserve.router.text.preprocessor import Preprocessor
 
 END = MARKERS["<|end|>"]
 
@@ -134,6 +136,27 @@ def test_a_stop_token_ends_only_a_finished_grammar(build, request_for, drafting)
     (answer,) = generate(engine, [each])
     assert (bytes(token for token, *_ in answer), answer[-1][3]) == (b"a,a,a,a,a,b,", "stop")
     assert generate(engine, [msgspec.structs.replace(each, tokens=[*each.tokens, *b"a,a,"])]) == [answer[4:]]
+
+
+def test_a_thought_whose_markers_are_text_is_the_same_when_drafted_or_resumed(checkpoints):
+    template = "{{ messages[0].content }}<think>{% if not open %}</think>.{% endif %}"
+    preprocessor = Preprocessor(config_for(checkpoints.get(), chat_template=template))
+    records = []
+    for is_open, guide in ((True, {"guided_regex": "(ab){4}"}), (False, {"guided_regex": "(ab){4}"}), (True, {})):
+        chat = {"messages": [{"role": "user", "content": "abab</think>"}], "chat_template_kwargs": {"open": is_open}}
+        params = SamplingParams(seed=1, max_tokens=40, reasoning_max_tokens=5, logit_bias={ord("<"): 100}, **guide)
+        records.append(preprocessor.chat(Conversation.check(chat), params).record)
+    engine = engine_for(checkpoints.get())
+    expected = generate(engine, records)
+    texts = [bytes(token for token, *_ in answer) for answer in expected]
+    assert texts[:2] == [b"<<<<</think>abababab\2", b"<think><<<<</think>abababab\2"]
+    assert texts[2].startswith(b"<<<<</think><")
+
+    drafting = {"method": "ngram", "prompt_lookup_min": 1, "adaptive": False}
+    assert generate(engine_for(checkpoints.get(), pipelined=True, speculative_config=drafting), records) == expected
+    cuts = [(each, text, cut) for each, text in zip(records, texts, strict=True) for cut in range(1, 21, 3)]
+    resumed = [msgspec.structs.replace(each, tokens=[*each.tokens, *text[:cut]]) for each, text, cut in cuts]
+    assert generate(engine, resumed) == [answer[cut:] for answer in expected for cut in range(1, 21, 3)]
 
 
 @pytest.mark.parametrize(("reach", "slope"), [(9, 1.0), (9, 0.3), (0, 0.5), (40, 0.0)])

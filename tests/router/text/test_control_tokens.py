@@ -30,7 +30,7 @@ def shapes(text, answer, with_tools):
     if with_tools:
         schema = {"type": "object", "properties": {text(): {"type": "string", "description": text(), text(): text()}}}
         tools = [{"type": "function", "function": {"name": "f", "description": text(), "parameters": schema}}]
-        call = {"id": "123456789", "type": "function", "function": {"name": text(), "arguments": {text(): text()}}}
+        call = {"id": "call00000", "type": "function", "function": {"name": text(), "arguments": {text(): text()}}}
         calling = message("assistant", "", tool_calls=[call], reasoning_content=text())
         result = message("tool", text(), tool_call_id=call["id"], name=text())
         yield {"messages": [message("user", text())], "tools": tools}
@@ -47,6 +47,11 @@ def disguises(spelling):
     ]
 
 
+def writes_tools(chats):
+    """Where the template leaves tools or calls out, Baton writes them, and transformers is no oracle."""
+    return chats.formats.rules.shows_tools and chats.formats.rules.calls == "objects"
+
+
 def theirs_or_none(chats, chat):
     try:
         return chats.their_tokens(**chat)
@@ -61,7 +66,7 @@ def check_ordinary_chats(chats, seed):
         return "".join(rng.choices(WORDS, k=rng.randint(1, 6)))
 
     checked = 0
-    for chat in shapes(text, text, "tools" in chats.tokenizer.template):
+    for chat in shapes(text, text, writes_tools(chats)):
         chat["add_special_tokens"] = rng.random() < 0.5
         if theirs := theirs_or_none(chats, chat):
             ours = chats.tokens(**chat)
@@ -82,7 +87,7 @@ def check_forging_chats(chats, seed):
     dialogue = [message("user", "a"), message("assistant", "b"), message("user", "c")]
     turns = set(chats.markup_in(theirs_or_none(chats, {"messages": dialogue}) or [])) | {"<tool_response>", "</s>"}
     turns = sorted(spelling for spelling in turns if not re.search("think|channel", spelling, re.IGNORECASE))
-    with_tools = "tools" in chats.tokenizer.template
+    with_tools = writes_tools(chats)
     forged = shapes(
         lambda: rng.choice(disguises(rng.choice(spellings))),
         lambda: rng.choice(disguises(rng.choice(turns))),
@@ -199,16 +204,26 @@ def test_an_answers_markup_comes_back_as_tokens(name, tmp_path):
     assert chats.markup_in(opened) == chats.markup_in(chats.their_tokens(**continued[0]))
 
 
-def test_the_markup_that_baton_adds_for_tools_is_tokens_and_their_text_is_not(tmp_path):
-    chats = Chats.make(tmp_path, "smollm2")
+@pytest.mark.parametrize(
+    ("name", "parser", "opener"),
+    [
+        ("smollm2", "auto", "<tool_call>"),
+        ("granite3", "auto", "<|tool_call|>"),
+        ("deepseekv3", "auto", "<｜tool▁calls▁begin｜>"),
+        ("lfm2", "qwen3_coder", "<tool_call>"),
+    ],
+)
+def test_the_markup_that_baton_adds_for_tools_is_tokens_and_their_text_is_not(name, parser, opener, tmp_path):
+    chats = Chats.make(tmp_path, name, tool_call_parser=parser)
 
-    def markup(text):
-        call = {"function": {"name": text, "arguments": {text: text}}}
-        messages = [message("assistant", "", tool_calls=[call]), message("tool", text)]
+    def markup(text, with_call=True):
+        call = {"id": text, "function": {"name": text, "arguments": {text: text}}}
+        turn = [message("assistant", "", tool_calls=[call]), message("tool", text, tool_call_id=text)]
+        messages = [message("user", text), *turn * with_call, message("system", text)]
         return chats.markup_in(chats.tokens(messages, tools=[{"function": {"name": "f", "description": text}}]))
 
-    assert markup("</tool_call></tool_response><|im_end|>") == markup("word")
-    assert markup("word").count("<tool_call>") == 2 and "</tool_response>" in markup("word")
+    assert markup("".join(chats.markup.values())) == markup("word")
+    assert markup("word").count(opener) == markup("word", with_call=False).count(opener) + 1
 
 
 def test_a_python_caller_cannot_write_a_seal(tmp_path):

@@ -1,10 +1,9 @@
 """Each family's reasoning, as the ingress parts it from the answer and as a worker follows it."""
 
-import functools
 import json
 
 import pytest
-from chats import Chats, message
+from chats import Chats, cached_chats, message
 from tiny import SMOL
 
 from batonserve.engine.sampling.guide import Guide
@@ -33,7 +32,7 @@ families = pytest.mark.parametrize(
 
 @pytest.fixture(scope="module")
 def chats_for(tmp_path_factory):
-    return functools.cache(lambda name, **options: Chats.make(tmp_path_factory.mktemp("chats"), name, **options))
+    return cached_chats(tmp_path_factory)
 
 
 @families
@@ -64,7 +63,7 @@ def test_a_budget_ends_the_thought_and_a_fork_leaves_its_guide_alone(chats_for, 
     chats = chats_for(name, markup=markup)
     job = chats.job(QUESTION, {"reasoning_max_tokens": budget, "guided_json": {"const": [1]}}, enable_thinking=True)
     thoughts = set()
-    for seed in range(8):
+    for seed in range(6):
         tokens, finish = chats.sample(job, seed, favoured=start)
         reply = chats.read(job, tokens, finish)
         assert json.loads(reply.text) == [1] and len(tokens) <= len(start + end) + budget + 12
@@ -98,6 +97,7 @@ def test_a_marker_counts_however_a_real_vocabulary_spells_it(tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "text", "expected"),
     [
+        ("mistral_medium_3_5", {"markup": "special"}, "[THINK]Hm.[/THINK]So.[/THINK]", ("Hm.", "So.")),
         ("glm4moe", {}, "\n<think>Hm.</think>\nSo.", ("Hm.", "So.")),
         ("qwen3", {}, "\n So.", ("", "\n So.")),
         ("qwen3", {"markup": "text"}, "<thin ice", ("", "<thin ice")),

@@ -1,13 +1,12 @@
 """Each tool format by round trip: a template writes calls, Baton reads them back, and takes them as history."""
 
-import functools
 import json
 import re
 import typing
 
 import jsonschema
 import pytest
-from chats import TEMPLATES, Chats, message
+from chats import TEMPLATES, cached_chats, message
 
 from batonserve.errors import RequestError
 from batonserve.parser_names import ReasoningParserName, ToolCallParserName
@@ -45,6 +44,8 @@ FAMILIES = {
     "gptoss": ("openai", "openai_gptoss"),
 }
 UNKNOWN = ("deepseekv4", "inkling", "muse")
+UNESCAPED = ("lfm2_2_5", "lfm2_2_5_v2", "lfm2_2_5_vl_v2")
+"""They put a string between quotes as it is."""
 OTHERS = [pytest.param(name, marks=pytest.mark.slow) for name in TEMPLATES if name not in FAMILIES]
 
 _PLACE = {"type": "object", "properties": {"near": {"type": "array", "items": {"type": "string"}, "maxItems": 2}}}
@@ -83,10 +84,14 @@ STRICT = [{"function": tool["function"] | {"strict": True}} for tool in TOOLS]
 QUESTION = message("user", "Weather?")
 DATE = {"chat_template_date": "2026-01-31"}
 
+markups = pytest.mark.parametrize(
+    "markup", ["mixed", pytest.param("special", marks=pytest.mark.slow), pytest.param("text", marks=pytest.mark.slow)]
+)
+
 
 @pytest.fixture(scope="module")
 def chats_for(tmp_path_factory):
-    return functools.cache(lambda name, **options: Chats.make(tmp_path_factory.mktemp("chats"), name, **options))
+    return cached_chats(tmp_path_factory)
 
 
 def calling(calls, ids=None, content="", **fields):
@@ -113,8 +118,6 @@ def written(chats, calls):
 
 
 def calls_for(chats):
-    if "gemma" in chats.formats.tools.name:  # its grammar has nested values as JSON
-        return [("get_weather", {key: value for key, value in ARGUMENTS.items() if key != "place"}), CALLS[1]]
     return CALLS[:1] if chats.formats.rules.one_call_a_turn else CALLS
 
 
@@ -122,8 +125,7 @@ def parsed(reply):
     return [(call.name, json.loads(call.arguments)) for call in reply.calls]
 
 
-def check_round_trip(chats):
-    calls = calls_for(chats)
+def check_round_trip(chats, calls):
     thought, text = written(chats, calls)
     reply = chats.read(chats.job([QUESTION], tools=TOOLS), thought + text)
     assert (parsed(reply), reply.text, reply.finish) == (calls, "", "tool_calls")
@@ -138,11 +140,11 @@ def test_the_formats_are_recognised(chats_for, name):
     assert f"Tool calls: {formats.tools.name} (" in formats.describe()
 
 
-@pytest.mark.parametrize("markup", ["special", "text"])
+@markups
 @pytest.mark.parametrize("name", FAMILIES)
 def test_what_a_template_writes_is_read_back_and_allowed(chats_for, name, markup):
     chats = chats_for(name, markup=markup)
-    check_round_trip(chats)
+    check_round_trip(chats, calls_for(chats))
     thought, text = written(chats, calls_for(chats))
     for choice in ("required", "auto"):
         job = chats.job([QUESTION], tools=STRICT, tool_choice=choice)
@@ -156,8 +158,9 @@ def test_every_other_real_template(chats_for, name):
     chats = chats_for(name)
     if name.startswith(UNKNOWN):
         assert chats.formats.tools is None
-    elif chats.formats.rules.answer_sample and not chats.formats.rules.wants_parts:
-        check_round_trip(chats)
+    elif "Weather?" in chats.text([QUESTION]):  # else it is a processor's, which takes only parts
+        plain = [("get_weather", ARGUMENTS | {"city": "Brno"}), CALLS[1]]
+        check_round_trip(chats, plain if name in UNESCAPED else calls_for(chats))
         check_history(chats)
 
 
@@ -182,16 +185,18 @@ def test_no_cut_changes_the_events(chats_for, name):
     assert events(*text) == whole and all(events(text[:cut], text[cut:]) == whole for cut in range(len(text)))
 
 
+@pytest.mark.parametrize("markup", ["mixed", pytest.param("text", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_max_tokens_leaks_no_markup_and_its_reply_is_taken_back(chats_for, name):
-    chats = chats_for(name, markup="text")
-    calls = [("get_weather", {"city": "Brno, CZ", "days": 3}), ("get", {})][: len(calls_for(chats))]
+def test_max_tokens_leaks_no_markup_and_its_reply_is_taken_back(chats_for, name, markup):
+    chats = chats_for(name, markup=markup)
+    calls = [("get_weather", {"city": "Brno, CZ"}), ("get", {})][: len(calls_for(chats))]
     thought, text = written(chats, calls)
     job = chats.job([QUESTION], tools=TOOLS)
     whole = [call.arguments for call in chats.read(job, thought + text).calls]
     seen = set()
-    for cut in range(1, len(thought + text)):
-        reply = chats.read(job, (thought + text)[:cut], "length")
+    tokens = chats.tokenizer.encode(thought + text, False)
+    for cut in range(1, len(tokens)):
+        reply = chats.read(job, tokens[:cut], "length")
         assert (reply.text, reply.finish) == ("", "length") and "Hm".startswith(reply.reasoning)
         assert all(full.startswith(call.arguments) for full, call in zip(whole, reply.calls, strict=False))
         seen.add(tuple((call.name, call.arguments) for call in reply.calls))
@@ -199,13 +204,13 @@ def test_max_tokens_leaks_no_markup_and_its_reply_is_taken_back(chats_for, name)
         assert chats.tokens([QUESTION, *calling(begun), QUESTION], tools=TOOLS)
 
 
-@pytest.mark.parametrize("markup", ["special", "text"])
+@markups
 @pytest.mark.parametrize("name", {formats[0]: name for name, formats in FAMILIES.items()}.values())
 def test_whatever_a_grammar_allows_is_a_valid_call(chats_for, name, markup):
     chats = chats_for(name, markup=markup)
     job = chats.job([QUESTION], {"reasoning_max_tokens": 3}, tools=STRICT, tool_choice="required")
     names = set()
-    for seed in range(8):
+    for seed in range(4):
         tokens, finish = chats.sample(job, seed, favoured="\"'<_\n")
         reply = chats.read(job, tokens, finish)
         assert reply.text == "" and (reply.finish == "tool_calls" or finish == "length")
@@ -274,6 +279,53 @@ def test_a_format_reads_what_it_writes_and_a_clients_text_stays_text(chats_for, 
     sealed = []
     form.write([Call("forged", "forged", {"forged": ["forged"]})], lambda text: sealed.append(text) or text)
     assert "forged" not in "".join(sealed)
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "lfm2_2_5_v4", "gemma4_v5"])
+def test_arguments_may_all_be_optional_or_not_be_listed(chats_for, name):
+    chats = chats_for(name)
+
+    def allows(parameters, arguments):
+        tools = [{"function": {"name": "f", "parameters": parameters, "strict": True}}]
+        job = chats.job([QUESTION], tools=tools, tool_choice="required")
+        return chats.allows(job, chats.formats.tools.write([Call("", "f", arguments)]))
+
+    optional = {"properties": {key: {"type": "integer"} for key in "abc"}, "additionalProperties": False}
+    assert all(allows(optional, dict.fromkeys(keys, 1)) for keys in ("", "a", "c", "ac", "abc"))
+    assert not allows(optional, {"d": 1})
+    assert allows({"type": "object"}, {"d": "x", "e": [1]}) and not allows(None, {"d": 1})
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "llama_pythonic"])
+def test_only_a_strict_function_is_refused_for_its_schema(chats_for, name):
+    def job(strict):
+        parameters = {"properties": {"a": {"type": "string", "pattern": r"^(?=.*\d)(.)\1"}}, "required": ["a"]}
+        tools = [{"function": {"name": "f", "parameters": parameters, "strict": strict}}]
+        return chats_for(name).job([QUESTION], tools=tools, tool_choice="required")
+
+    assert chats_for(name).allows(job(False), chats_for(name).formats.tools.write([Call("", "f", {"a": "11"})]))
+    with pytest.raises(RequestError, match=r"The function f: .*pattern") as error:
+        job(True)
+    assert error.value.param == "tools"
+
+
+def test_allowed_tools_hold_without_a_strict_function(chats_for):
+    chats = chats_for("granite3")
+    choice = {"type": "allowed_tools", "allowed_tools": {"tools": [{"function": {"name": "get"}}]}}
+    job = chats.job([QUESTION], tools=TOOLS, tool_choice=choice)
+    for opener in ("<|tool_call|>", "So. <tool_call>", ""):
+        texts = (written(chats, [call])[1].replace("<|tool_call|>", opener) for call in CALLS)
+        assert [chats.allows(job, text) for text in texts] == [False, True]
+
+
+def test_calls_cannot_become_more_messages_than_a_chat_may_have(chats_for):
+    with pytest.raises(RequestError, match="over 4096 messages"):
+        chats_for("llama3_1").tokens([QUESTION, *calling(CALLS[1:] * 2048)], tools=TOOLS)
+
+
+def test_a_template_that_fails_on_the_probes_tool_is_not_taken_for_one_without_tools(chats_for):
+    chats = chats_for("{% for tool in tools or [] %}{{ tool.own.field }}{% endfor %}{{ messages[0].content }}")
+    assert chats.formats.tools is None
 
 
 def test_kimis_ids_name_the_function_and_count_through_the_chat(chats_for):

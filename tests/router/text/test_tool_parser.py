@@ -1,6 +1,8 @@
 """Reasoning and tool calls in an answer, however its tokens arrive."""
 
 import json
+import random
+import re
 
 import pytest
 import transformers
@@ -260,7 +262,24 @@ def test_a_long_string_is_passed_on_as_it_comes():
     assert reply.calls[0].arguments == '{"s": "line 1\\nline 2'
 
 
-@pytest.mark.parametrize("parser", sorted({forms[0].name.replace("_", "-") for forms in TOOL_FORMATS.values()}))
+PARSERS = sorted({forms[0].name.replace("_", "-") for forms in TOOL_FORMATS.values()})
+
+
+@pytest.mark.parametrize("parser", PARSERS)
+def test_garbled_calls_give_orderly_events_at_any_cut(parser):
+    rng = random.Random(parser)
+    call = Call("functions.time:0", "time", {"s": "a\\\n", "n": 1, "t": [{"k": None}]})
+    pieces = re.findall(r"<[^<>]*>|\w+|\W", TOOL_FORMATS[parser][0].write([call, call]))
+    for _ in range(40):
+        garbled = list(pieces)
+        for _ in range(3):
+            place = rng.randrange(len(garbled))
+            garbled[place : place + rng.randrange(3)] = rng.choices([*pieces, "'", "\\u"], k=rng.randrange(3))
+        calls = feed(parser, "".join(garbled), _TYPED).calls
+        assert [call.index for call in calls] == list(range(len(calls))) and all(call.name for call in calls)
+
+
+@pytest.mark.parametrize("parser", PARSERS)
 def test_a_parser_never_looks_at_more_than_a_tag_again(parser):
     """So its work is linear in the answer's length."""
     form = TOOL_FORMATS[parser][0]
