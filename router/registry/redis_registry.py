@@ -27,7 +27,7 @@ class RedisRegistry:
     def __init__(
         self, url: str, topic: str, ttl: float, claim_seconds: float = CLAIM_SECONDS, lasting: bool = False
     ) -> None:
-        """Unless `lasting`, the documents expire with the cluster's other keys."""
+        """Unless `lasting`, the documents expire a week after the cluster has stopped."""
         self._connection = RedisConnection(url, "registry.lua")
         self._prefix = f"baton:1:{{{topic}}}:"
         # A response may have megabytes, and no placement is to wait behind one.

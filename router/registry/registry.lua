@@ -15,7 +15,7 @@
 --   ingresses  hash  ingress -> report
 --   failing    zset  replica that cannot start, by the time at which its failure lapses
 --   failures   hash  replica -> failure
---   doc:NAME   hash  revision, document. Those of a named topic never expire
+--   doc:NAME   hash  revision, document. Those of a named topic never expire, and others a week after their last use
 --
 -- Shared keys last one TTL from the last report. A worker's own last two, so that a survivor finds them and can take
 -- its entries out of the shared ones. All refill from the workers if Redis restarts empty.
@@ -232,7 +232,8 @@ local function agree(name, revision, document, lasting)
   if tonumber(call('HGET', key, 'revision') or -1) < tonumber(revision) then
     call('HSET', key, 'revision', revision, 'document', document)
   end
-  if lasting == '0' then prolong(key, 1) end
+  -- One TTL would lose the operator's weights and adapters while the only ingress restarts.
+  if lasting == '0' then call('EXPIRE', key, 7 * 86400) end
   return call('HGET', key, 'document')
 end
 

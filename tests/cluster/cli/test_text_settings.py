@@ -183,12 +183,12 @@ def test_a_cluster_keeps_to_vllms_command_line_through_restarts_and_other_weight
         template.unlink()
         shutil.rmtree(tokenizer)
         shutil.rmtree(defaults)
+        assert baton("weights", new, "--url", served.url).returncode == 0
+        assert online() == new_answer != old_answer
+
         dead = workers()
         ingress = next(each for each in served.processes() if "baton:ingress" in " ".join(each.cmdline()))
         for pid in (*dead, ingress.pid):
             os.kill(pid, signal.SIGKILL)
         eventually(lambda: len(workers() - dead) == 2, 300)
-        assert online() == old_answer
-
-        assert baton("weights", new, "--url", served.url).returncode == 0
-        assert online() == new_answer != old_answer
+        assert online() == new_answer

@@ -193,6 +193,20 @@ def test_nothing_of_a_dead_worker_stays_in_redis_with_or_without_survivors(redis
     assert eventually(lambda: not client.keys("*brief*"))
 
 
+def test_the_operators_choices_outlive_an_ingress_that_is_away_for_longer_than_the_ttl(redis_url):
+    client = redis.from_url(redis_url)
+
+    async def write():
+        registry = RedisRegistry(redis_url, "unnamed", 0.05)
+        await registry.publish(report("decode-a"), [])
+        await registry.agree("goal", 1, b"chosen")
+
+    asyncio.run(write())
+    assert eventually(lambda: len(client.keys("*unnamed*")) == 1)
+    assert asyncio.run(RedisRegistry(redis_url, "unnamed", 0.05).read("goal")) == b"chosen"
+    assert client.ttl(*client.keys("*unnamed*")) > 86400
+
+
 def test_a_cancelled_call_and_a_dropped_connection_cost_the_next_nothing(redis_url):
     async def scenario():
         registry = RedisRegistry(redis_url, "rough", 600)
