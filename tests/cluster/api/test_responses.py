@@ -131,7 +131,7 @@ def test_langchain_gets_the_same_answers_in_both_modes(featured):
         )
         function = tool(weather)
         messages = [HumanMessage(TEXT)]
-        messages.append(model.bind_tools([function], tool_choice="weather").invoke(messages))
+        messages.append(model.bind_tools([function], tool_choice="weather", strict=True).invoke(messages))
         messages += map(function.invoke, messages[-1].tool_calls)
         return messages[-1].text, "".join(chunk.text for chunk in model.bind_tools([function]).stream(messages))
 
