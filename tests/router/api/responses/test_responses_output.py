@@ -10,7 +10,10 @@ import pytest
 from responses_api import flat, read_events, result, without_ids
 from sampling_cases import TOOLS
 
+from batonserve.cluster.serve.drain import Drain
+from batonserve.cluster.serve.stop_order import StopOrder, write_stop_order
 from batonserve.errors import RequestError
+from batonserve.messages import Output
 
 USER = {"role": "user", "content": "Hi"}
 OFFERED = [
@@ -177,3 +180,19 @@ def test_a_waiting_request_holds_a_place_until_its_client_leaves(scripted, strea
         assert (await ingress.post(path="/v1/responses/input_tokens", input="Hi")).status_code == 200
 
     scripted(scenario, {"max_concurrency": 1})
+
+
+def test_the_error_with_which_a_drain_ends_a_stream_is_numbered_too(scripted, tmp_path):
+    async def scenario(ingress):
+        async def stalling(*_):
+            yield [Output("", token) for token in ingress.tokenizer.encode("ab", False)]
+            write_stop_order(tmp_path, StopOrder("Stopping.", deadline=0))
+            await asyncio.Future()
+
+        ingress.dispatcher.generate = stalling
+        transport = ingress.http._transport
+        transport.app = Drain(tmp_path).middleware(transport.app)
+        *_, delta, error = read_events((await ingress.post(input="Hi", stream=True)).text)
+        assert (delta["delta"], error["code"]) == ("ab", "shutting_down")
+
+    scripted(scenario)
