@@ -19,7 +19,7 @@ from batonserve.messages import Output, Record
 from batonserve.models.loading.gguf.vocabulary import Vocabulary
 from batonserve.models.loading.tokenizer_files import stand_in_core
 from batonserve.router.text.conversation import Conversation
-from batonserve.router.text.grammar import GrammarWriter
+from batonserve.router.text.grammar.writer import GrammarWriter
 from batonserve.router.text.images import Images
 from batonserve.router.text.output_formats import OutputFormats
 from batonserve.router.text.postprocessor import Answer

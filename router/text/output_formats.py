@@ -9,7 +9,7 @@ from batonserve.router.text import reasoning
 from batonserve.router.text.conversation import Conversation
 from batonserve.router.text.events import ToolCallDelta
 from batonserve.router.text.reasoning import REASONING_FORMATS, ReasoningFormat, recognise_reasoning
-from batonserve.router.text.template_rules import PROBE_ARGUMENTS, PROBE_ID, PROBE_NAME, TemplateRules, probe_template
+from batonserve.router.text.template.rules import PROBE_ARGUMENTS, PROBE_ID, PROBE_NAME, TemplateRules, probe_template
 from batonserve.router.text.tokenizer import Tokenizer
 from batonserve.router.text.tool_formats import RECOGNISED, TOOL_FORMATS
 from batonserve.router.text.tool_formats.harmony import HARMONY

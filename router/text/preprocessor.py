@@ -13,8 +13,8 @@ from batonserve.engine.sampling.grammars import end_token
 from batonserve.errors import RequestError
 from batonserve.messages import Image, Record
 from batonserve.router.text.conversation import Conversation
-from batonserve.router.text.grammar import GrammarWriter
-from batonserve.router.text.grammar_sandbox import GrammarSandbox
+from batonserve.router.text.grammar.sandbox import GrammarSandbox
+from batonserve.router.text.grammar.writer import GrammarWriter
 from batonserve.router.text.images import MAX_SENT_BYTES, Images, cut_before
 from batonserve.router.text.output_formats import OutputFormats
 from batonserve.router.text.prompt_encoder import PromptEncoder

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from batonserve.errors import RequestError
 from batonserve.messages import Image
-from batonserve.router.text.chat_template import ChatTemplate
 from batonserve.router.text.conversation import Conversation
-from batonserve.router.text.history import History
 from batonserve.router.text.images import Images
 from batonserve.router.text.output_formats import OutputFormats
+from batonserve.router.text.template.chat_template import ChatTemplate
+from batonserve.router.text.template.history import History
 from batonserve.router.text.tokenizer import Tokenizer
 from batonserve.router.text.tool_formats.hermes import HERMES
 

@@ -14,7 +14,7 @@ from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError, RequestError
 from batonserve.models.config_json import read_json
 from batonserve.models.loading.tokenizer_files import BYTES, FILES, has_tokenizer, load_tokenizer, stand_in_core
-from batonserve.router.text.control_tokens import ControlTokens
+from batonserve.router.text.template.control_tokens import ControlTokens
 
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")

@@ -26,8 +26,8 @@ from batonserve.models.pooling import Embedder
 from batonserve.pooling_params import PoolingParams
 from batonserve.router.text.conversation import Conversation
 from batonserve.router.text.logprobs import Logprob, by_token_id
-from batonserve.router.text.pooling_preprocessor import PoolingPreprocessor, no_pooling_error
-from batonserve.router.text.pooling_results import PooledAnswer, activate, embedding, raw_scores
+from batonserve.router.text.pooling.preprocessor import PoolingPreprocessor, no_pooling_error
+from batonserve.router.text.pooling.results import PooledAnswer, activate, embedding, raw_scores
 from batonserve.router.text.postprocessor import Answer, Delta, Finish, best
 from batonserve.router.text.preprocessor import Job, Preprocessor
 from batonserve.sampling_params import SamplingParams

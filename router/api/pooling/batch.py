@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from batonserve.errors import RequestError
 from batonserve.router.control.controller import Controller
 from batonserve.router.dispatch.weights_binding import WeightsBinding
-from batonserve.router.text.pooling_results import PooledAnswer
+from batonserve.router.text.pooling.results import PooledAnswer
 
 MAX_IN_FLIGHT = 256
 """Of one request's inputs. The rest wait at the ingress, so that other requests find room in the workers' queues."""

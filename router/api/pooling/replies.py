@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from batonserve.models.pooling import Embedder, Pooling
 from batonserve.router.api.lazy_json import lazy_documents
 from batonserve.router.api.pooling.requests import EmbeddingRequest, RerankRequest
-from batonserve.router.text.pooling_results import PooledAnswer, activate, embedding, raw_scores
+from batonserve.router.text.pooling.results import PooledAnswer, activate, embedding, raw_scores
 from batonserve.router.text.request_body import Json
 
 

@@ -17,8 +17,8 @@ from batonserve.router.api.pooling.replies import embeddings_reply, rerank_reply
 from batonserve.router.api.pooling.requests import EmbeddingRequest, RerankRequest
 from batonserve.router.api.reply_limits import MAX_PROMPT_TOKENS
 from batonserve.router.control.controller import Controller
-from batonserve.router.text.pooling_preprocessor import PoolingPreprocessor, no_pooling_error
-from batonserve.router.text.pooling_results import PooledAnswer
+from batonserve.router.text.pooling.preprocessor import PoolingPreprocessor, no_pooling_error
+from batonserve.router.text.pooling.results import PooledAnswer
 from batonserve.router.text.request_body import Json
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from batonserve.router.text.conversation import Function
-from batonserve.router.text.json_schema import json_rule
+from batonserve.router.text.grammar.json_schema import json_rule
 from batonserve.router.text.tool_syntax.base import Seal
 from batonserve.router.text.tool_syntax.lark import Rules
 from batonserve.router.text.tool_syntax.listed_calls import PythonicCalls

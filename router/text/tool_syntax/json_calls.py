@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from batonserve.router.text.conversation import Function
-from batonserve.router.text.json_schema import json_rule
+from batonserve.router.text.grammar.json_schema import json_rule
 from batonserve.router.text.tool_syntax.base import NAME, Call, Seal, ToolFormat
 from batonserve.router.text.tool_syntax.cursor import Cursor, EndOfText, MalformedError, Reading, Sink, discard
 from batonserve.router.text.tool_syntax.lark import Rules, string

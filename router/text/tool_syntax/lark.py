@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from llguidance import regex_to_lark
 
 from batonserve.errors import RequestError
-from batonserve.router.text.json_schema import Budget
+from batonserve.router.text.grammar.json_schema import Budget
 
 MAX_GRAMMAR_CHARACTERS = 2**18
 ANY_TEXT = "/(?s:.*)/"

@@ -8,7 +8,7 @@ from typing import Any
 
 from batonserve.errors import RequestError
 from batonserve.router.text.conversation import Function
-from batonserve.router.text.json_schema import ANY_TEXT, Argument, argument_rules
+from batonserve.router.text.grammar.json_schema import ANY_TEXT, Argument, argument_rules
 from batonserve.router.text.tool_syntax.base import NAME, Call, Seal, ToolFormat
 from batonserve.router.text.tool_syntax.cursor import EndOfText, MalformedError, Reading, words
 from batonserve.router.text.tool_syntax.lark import Rules, Terminal

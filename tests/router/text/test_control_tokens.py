@@ -9,7 +9,8 @@ from tiny import SMOL
 
 from batonserve.errors import RequestError
 from batonserve.models.loading.source import find_model
-from batonserve.router.text import control_tokens, prompt_encoder
+from batonserve.router.text import prompt_encoder
+from batonserve.router.text.template import control_tokens
 
 QUICK = ["qwen3", "qwen3_coder", "deepseekv3", "llama3_1", "phi3_5", "gemma3", "mistral_v3", "glm4moe"]
 NOW = {"chat_template_date": "2026-01-31", "chat_template_kwargs": {"date_string": "1 May 2026"}}

@@ -28,10 +28,10 @@ from rig import BACKEND
 
 from batonserve import LLM, RequestError, SamplingParams
 from batonserve.engine.sampling.grammars import PARSER_LIMITS
-from batonserve.router.text.grammar import MAX_GRAMMAR_CHARACTERS
-from batonserve.router.text.json_schema import ANY_TEXT, Budget, argument_rules, json_rule
-from batonserve.router.text.json_schema.keywords import CONSTRAINTS
-from batonserve.router.text.pattern_sandbox import CPU_SECONDS, GrammarProbe
+from batonserve.router.text.grammar.json_schema import ANY_TEXT, Budget, argument_rules, json_rule
+from batonserve.router.text.grammar.json_schema.keywords import CONSTRAINTS
+from batonserve.router.text.grammar.pattern_sandbox import CPU_SECONDS, GrammarProbe
+from batonserve.router.text.grammar.writer import MAX_GRAMMAR_CHARACTERS
 
 BYTES = LLTokenizer("byte")
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from fractions import Fraction
 
-from batonserve.router.text.json_schema import numbers
-from batonserve.router.text.json_schema.limits import Budget
-from batonserve.router.text.json_schema.shapes import (
+from batonserve.router.text.grammar.json_schema import numbers
+from batonserve.router.text.grammar.json_schema.limits import Budget
+from batonserve.router.text.grammar.json_schema.shapes import (
     ANY_OBJECT,
     ANYTHING,
     NOTHING,
@@ -24,8 +24,8 @@ from batonserve.router.text.json_schema.shapes import (
     exact,
     least,
 )
-from batonserve.router.text.json_schema.strings import StringTests
-from batonserve.router.text.json_schema.subschema import is_number
+from batonserve.router.text.grammar.json_schema.strings import StringTests
+from batonserve.router.text.grammar.json_schema.subschema import is_number
 
 _NUMBER_STEPS = 20
 """Fractions are slow."""

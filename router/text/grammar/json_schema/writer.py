@@ -3,11 +3,11 @@
 import itertools
 from dataclasses import dataclass
 
-from batonserve.router.text.json_schema import numbers
-from batonserve.router.text.json_schema.graph import Graph, Writable
-from batonserve.router.text.json_schema.limits import MAX_CHARACTERS, Budget, SchemaError, Unenforceable
-from batonserve.router.text.json_schema.notations import JsonNotation
-from batonserve.router.text.json_schema.shapes import Arrays, Node, Numbers, Objects, Sets, Strings, Values
+from batonserve.router.text.grammar.json_schema import numbers
+from batonserve.router.text.grammar.json_schema.graph import Graph, Writable
+from batonserve.router.text.grammar.json_schema.limits import MAX_CHARACTERS, Budget, SchemaError, Unenforceable
+from batonserve.router.text.grammar.json_schema.notations import JsonNotation
+from batonserve.router.text.grammar.json_schema.shapes import Arrays, Node, Numbers, Objects, Sets, Strings, Values
 
 MAX_NESTING = 128
 """Of objects and arrays that are first used within one another, since the writer recurses."""

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import jinja2
 
 from batonserve.errors import RequestError
-from batonserve.router.text.control_tokens import Spellings
 from batonserve.router.text.request_body import Json
+from batonserve.router.text.template.control_tokens import Spellings
 from batonserve.router.text.tokenizer import Tokenizer
 
 # transformers' own strftime_now reads the host's clock in its time zone, and a variable cannot be a function.

@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from batonserve.router.text.json_schema.keywords import KeywordReader, node_of
-from batonserve.router.text.json_schema.limits import MAX_DEPTH, SchemaError, Unenforceable
-from batonserve.router.text.json_schema.set_operations import NoComplement, SetOperations
-from batonserve.router.text.json_schema.shapes import (
+from batonserve.router.text.grammar.json_schema.keywords import KeywordReader, node_of
+from batonserve.router.text.grammar.json_schema.limits import MAX_DEPTH, SchemaError, Unenforceable
+from batonserve.router.text.grammar.json_schema.set_operations import NoComplement, SetOperations
+from batonserve.router.text.grammar.json_schema.shapes import (
     ANYTHING,
     EVERYTHING,
     NOTHING,
@@ -22,8 +22,8 @@ from batonserve.router.text.json_schema.shapes import (
     Values,
     distinct,
 )
-from batonserve.router.text.json_schema.strings import StringTests
-from batonserve.router.text.json_schema.subschema import Document, Subschema
+from batonserve.router.text.grammar.json_schema.strings import StringTests
+from batonserve.router.text.grammar.json_schema.subschema import Document, Subschema
 
 _NOT_OBJECTS = [shape for shape in EVERYTHING if not isinstance(shape, Objects)]
 _PART_STEPS = 8

@@ -3,10 +3,10 @@
 import json
 from dataclasses import replace
 
-from batonserve.router.text.json_schema.limits import Budget, Unenforceable
-from batonserve.router.text.json_schema.patterns import PatternError, any_character, literal, translate
-from batonserve.router.text.json_schema.shapes import Pattern, Strings
-from batonserve.router.text.pattern_sandbox import CPU_SECONDS, TOO_SLOW, PatternSandbox, Verdict
+from batonserve.router.text.grammar.json_schema.limits import Budget, Unenforceable
+from batonserve.router.text.grammar.json_schema.patterns import PatternError, any_character, literal, translate
+from batonserve.router.text.grammar.json_schema.shapes import Pattern, Strings
+from batonserve.router.text.grammar.pattern_sandbox import CPU_SECONDS, TOO_SLOW, PatternSandbox, Verdict
 
 _QUESTION_STEPS = 50
 _CHARACTERS_A_STEP = 16

@@ -13,7 +13,7 @@ import pydantic_core
 from batonserve.errors import RequestError
 from batonserve.router.text.conversation import MAX_MESSAGES
 from batonserve.router.text.request_body import Json
-from batonserve.router.text.template_rules import TemplateRules
+from batonserve.router.text.template.rules import TemplateRules
 from batonserve.router.text.tool_syntax.base import Call, Seal, ToolFormat
 from batonserve.router.text.tool_syntax.json_calls import arguments_text
 

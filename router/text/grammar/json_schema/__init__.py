@@ -4,7 +4,7 @@
 writes them in Lark. llguidance's own `%json` lacks many keywords, and lets some invalid answers through.
 """
 
-from batonserve.router.text.json_schema.limits import Budget
-from batonserve.router.text.json_schema.rules import ANY_TEXT, Argument, argument_rules, json_rule
+from batonserve.router.text.grammar.json_schema.limits import Budget
+from batonserve.router.text.grammar.json_schema.rules import ANY_TEXT, Argument, argument_rules, json_rule
 
 __all__ = ["ANY_TEXT", "Argument", "Budget", "argument_rules", "json_rule"]

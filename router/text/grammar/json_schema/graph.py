@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
 
-from batonserve.router.text.json_schema import numbers
-from batonserve.router.text.json_schema.keywords import CONSTRAINTS, node_of
-from batonserve.router.text.json_schema.limits import SchemaError, Unenforceable
-from batonserve.router.text.json_schema.reader import Reader
-from batonserve.router.text.json_schema.set_operations import intersect_numbers, intersect_strings
-from batonserve.router.text.json_schema.shapes import (
+from batonserve.router.text.grammar.json_schema import numbers
+from batonserve.router.text.grammar.json_schema.keywords import CONSTRAINTS, node_of
+from batonserve.router.text.grammar.json_schema.limits import SchemaError, Unenforceable
+from batonserve.router.text.grammar.json_schema.reader import Reader
+from batonserve.router.text.grammar.json_schema.set_operations import intersect_numbers, intersect_strings
+from batonserve.router.text.grammar.json_schema.shapes import (
     NOTHING,
     Arrays,
     Node,
@@ -24,8 +24,8 @@ from batonserve.router.text.json_schema.shapes import (
     Strings,
     Values,
 )
-from batonserve.router.text.json_schema.strings import StringTests, without_formats
-from batonserve.router.text.json_schema.subschema import Document
+from batonserve.router.text.grammar.json_schema.strings import StringTests, without_formats
+from batonserve.router.text.grammar.json_schema.subschema import Document
 
 MAX_SET_VALUES = 64
 """llguidance's rules remember 64 bits."""

@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Collection, Iterable
 
-from batonserve.router.text.json_schema.patterns import literal
-from batonserve.router.text.json_schema.shapes import Scalar, Strings
-from batonserve.router.text.json_schema.strings import string_terminal
+from batonserve.router.text.grammar.json_schema.patterns import literal
+from batonserve.router.text.grammar.json_schema.shapes import Scalar, Strings
+from batonserve.router.text.grammar.json_schema.strings import string_terminal
 
 Quote = tuple[str, str]
 """Its expression in Lark, which is a string or a token's id, and its text."""

@@ -8,7 +8,7 @@ import json
 import math
 from fractions import Fraction
 
-from batonserve.router.text.json_schema.shapes import Bound, Numbers, Values, exact
+from batonserve.router.text.grammar.json_schema.shapes import Bound, Numbers, Values, exact
 
 MAX_LISTED = 1000
 _PLACES = 40

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from batonserve.errors import RequestError
 from batonserve.router.text.conversation import MAX_TOOLS, Conversation, Function
-from batonserve.router.text.json_schema import Budget, json_rule
+from batonserve.router.text.grammar.json_schema import Budget, json_rule
 from batonserve.router.text.output_formats import OutputFormats
 from batonserve.router.text.request_body import Body, Json, parse_json
 from batonserve.router.text.tool_syntax.base import ToolFormat

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from batonserve.router.text.json_schema.graph import Graph, Writable
-from batonserve.router.text.json_schema.limits import MAX_CHARACTERS, Budget, SchemaError, Unenforceable
-from batonserve.router.text.json_schema.notations import GemmaNotation, JsonNotation, Quote
-from batonserve.router.text.json_schema.patterns import literal
-from batonserve.router.text.json_schema.shapes import Objects, Strings, Values
-from batonserve.router.text.json_schema.strings import StringTests, string_terminal
-from batonserve.router.text.json_schema.subschema import Document
-from batonserve.router.text.json_schema.writer import RuleWriter
-from batonserve.router.text.pattern_sandbox import PatternSandbox
+from batonserve.router.text.grammar.json_schema.graph import Graph, Writable
+from batonserve.router.text.grammar.json_schema.limits import MAX_CHARACTERS, Budget, SchemaError, Unenforceable
+from batonserve.router.text.grammar.json_schema.notations import GemmaNotation, JsonNotation, Quote
+from batonserve.router.text.grammar.json_schema.patterns import literal
+from batonserve.router.text.grammar.json_schema.shapes import Objects, Strings, Values
+from batonserve.router.text.grammar.json_schema.strings import StringTests, string_terminal
+from batonserve.router.text.grammar.json_schema.subschema import Document
+from batonserve.router.text.grammar.json_schema.writer import RuleWriter
+from batonserve.router.text.grammar.pattern_sandbox import PatternSandbox
 from batonserve.router.text.request_body import Json
 
 ANY_TEXT = string_terminal(Strings(), quoted=False)

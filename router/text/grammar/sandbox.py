@@ -19,7 +19,7 @@ from llguidance import grammar_from
 from batonserve.engine.sampling.grammars import UNSATISFIABLE, Grammars, matcher_error
 from batonserve.errors import RequestError
 from batonserve.models.loading.source import ModelSource, reopen_model
-from batonserve.router.text.fork_server import WALL_SECONDS, ForkServer, serve
+from batonserve.router.text.grammar.fork_server import WALL_SECONDS, ForkServer, serve
 
 CPU_SECONDS = 0.75
 _TRIAL_TOKENS = 48

@@ -5,11 +5,11 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
-from batonserve.router.text.json_schema import string_formats
-from batonserve.router.text.json_schema.limits import Unenforceable
-from batonserve.router.text.json_schema.patterns import MAX_PATTERN
-from batonserve.router.text.json_schema.set_operations import intersect_numbers, intersect_strings
-from batonserve.router.text.json_schema.shapes import (
+from batonserve.router.text.grammar.json_schema import string_formats
+from batonserve.router.text.grammar.json_schema.limits import Unenforceable
+from batonserve.router.text.grammar.json_schema.patterns import MAX_PATTERN
+from batonserve.router.text.grammar.json_schema.set_operations import intersect_numbers, intersect_strings
+from batonserve.router.text.grammar.json_schema.shapes import (
     ANY_OBJECT,
     ANYTHING,
     BOOLEANS,
@@ -26,8 +26,8 @@ from batonserve.router.text.json_schema.shapes import (
     Values,
     exact,
 )
-from batonserve.router.text.json_schema.strings import StringTests
-from batonserve.router.text.json_schema.subschema import Subschema, is_number
+from batonserve.router.text.grammar.json_schema.strings import StringTests
+from batonserve.router.text.grammar.json_schema.subschema import Subschema, is_number
 
 _TYPES = ("null", "boolean", "number", "string", "array", "object")
 _LOOSE_TYPES = {

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote, urljoin
 
-from batonserve.router.text.json_schema.limits import Budget, Unenforceable
+from batonserve.router.text.grammar.json_schema.limits import Budget, Unenforceable
 
 _MAX_COUNT = 10**9
 _MAX_URI = 2048

@@ -9,7 +9,7 @@ from batonserve.errors import BatonError, RequestError
 from batonserve.messages import PoolingTask, Record
 from batonserve.models.pooling import Embedder, Mode, Pooling, Reranker
 from batonserve.pooling_params import PoolingOptions
-from batonserve.router.text.pooling_prompts import (
+from batonserve.router.text.pooling.prompts import (
     Options,
     PlainFormat,
     TemplateFormat,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
-from batonserve.router.text.json_schema.subschema import Subschema
+from batonserve.router.text.grammar.json_schema.subschema import Subschema
 
 Scalar = str | int | float | bool | None
 

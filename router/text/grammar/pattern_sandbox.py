@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from batonserve.engine.sampling.grammars import UNSATISFIABLE, matcher_error
 from batonserve.errors import RequestError
-from batonserve.router.text.fork_server import WALL_SECONDS, ForkServer, serve
+from batonserve.router.text.grammar.fork_server import WALL_SECONDS, ForkServer, serve
 
 CPU_SECONDS = 2.0
 TOO_SLOW = f"the request's patterns take more than {CPU_SECONDS:g} s to check"

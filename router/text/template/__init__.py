@@ -1,0 +1,1 @@
+"""A chat as the text of a prompt."""
