@@ -34,8 +34,10 @@ def undivided(checkpoints):
 
 def open_request(served, body):
     """A connection that has sent its request and reads nothing."""
-    data, connection = json.dumps(body).encode(), socket.create_connection(("127.0.0.1", served.port))
-    connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data))
+    data = json.dumps(body).encode()
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(data)
+    connection = socket.create_connection(("127.0.0.1", served.port))
+    connection.sendall(head + data)
     return connection
 
 
@@ -181,7 +183,7 @@ def test_an_invalid_request_gets_400_naming_the_field(served, body, param, words
         ("/v1/completions", b"[" * 10**5, 400),
         ("/v1/completions", b" " * (2**23 + 1), 413),
         ("/v1/completions", b'{"prompt": "a", "model": "other", "stream": true}', 404),
-        ("/v1/embeddings", b"{}", 404),
+        ("/v1/moderations", b"{}", 404),
     ],
     ids=range(9),
 )

@@ -291,7 +291,7 @@ def test_an_id_outside_the_vocabulary_is_refused_by_field(featured, token):
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},
             "response_format",
-            "Invalid type",
+            "type at # is not one of JSON's",
         ),
         ({"response_format": {"type": "yaml"}}, "response_format", "response_format.type"),
         ({"response_format": FORMAT, "guided_regex": "a"}, "response_format", "only one"),

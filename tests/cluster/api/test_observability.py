@@ -79,6 +79,7 @@ def test_spans_of_all_three_deployments_join_the_clients_trace(featured, collect
 def test_the_request_log_has_no_text_and_can_be_planned_for(featured):
     for text in ("zanzibar" * 80, "zanzibar" * 81, "Zanzibar" * 80):
         featured.complete(text, max_tokens=3, ignore_eos=True)
+    eventually(lambda: [each.prompt for each in read_trace(featured.request_log, None, timed=True)[-2:]] == [648, 640])
     assert "anzibar" not in featured.request_log.read_text()
     first, longer, other = read_trace(featured.request_log, None, timed=True)[-3:]
     assert (first.prompt, first.output, longer.prompt) == (640, 3, 648)

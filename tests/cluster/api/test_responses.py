@@ -139,6 +139,7 @@ def test_langchain_gets_the_same_answers_in_both_modes(featured):
     assert (output, answer) == converse(False) and output in ("9 c", "9 f") and answer
 
 
+@pytest.mark.slow
 def test_a_stored_conversation_goes_on_at_once_on_either_ingress(two_of_each):
     """Each turn is sent on a new connection, as soon as the last has its final event."""
     options = {"model": two_of_each.model, "max_output_tokens": 3, "extra_body": {"seed": 1, "return_token_ids": True}}
