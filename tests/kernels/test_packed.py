@@ -116,6 +116,7 @@ def test_large_tiles():
     assert_close(rig, "wint4", rig.get(out), product(x, packed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(("height", "warps"), [(128, 4), (128, 8)])
 def test_float8_through_the_copy_engine_has_the_bits_of_small_tiles(height, warps, gated):

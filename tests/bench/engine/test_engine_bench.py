@@ -14,6 +14,7 @@ from batonserve.bench.workloads.synthetic import choose, draw_prompts
 from batonserve.bench.workloads.traces import Arrival
 
 
+@pytest.mark.slow
 def test_it_runs_without_ray_redis_or_the_web_stack(checkpoints, trace):
     program = """
 import sys

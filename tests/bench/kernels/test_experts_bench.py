@@ -8,6 +8,7 @@ from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.torch_backend import TorchBackend
 
 
+@pytest.mark.slow
 def test_both_layers_compute_the_same_and_a_step_counts_the_experts_that_it_reads(checkpoints, monkeypatch):
     monkeypatch.setattr(experts, "graph_seconds", lambda _, work: work() or 1.0)
     monkeypatch.setattr(experts, "_LAYERS", 1)

@@ -10,6 +10,7 @@ from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.torch_backend import TorchBackend
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codes", ["int8", "float8"])
 def test_attention_is_timed_on_a_sound_cache_of_about_half_the_bytes(checkpoints, monkeypatch, codes):
     backend, outputs, attend = TorchBackend("cuda" if HAS_GPU else "cpu"), [], TritonKernels.attention

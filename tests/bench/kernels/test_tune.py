@@ -16,6 +16,7 @@ from batonserve.models.decoder import Decoder
 from batonserve.models.loading.weights import DummyWeights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("quantization", "products"), [(None, 2), ("wint4", 6)])
 def test_a_model_runs_the_tiles_that_won(checkpoints, monkeypatch, tmp_path, quantization, products):
     """The clock is replaced by one on which two stages are fastest."""

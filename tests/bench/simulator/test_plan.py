@@ -105,6 +105,7 @@ def test_the_shift_workload_has_its_phases_and_new_prefixes_in_each_round():
     )
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path):
     trace, picture = tmp_path / "trace.csv", tmp_path / "plan.png"
     rows = (f"2024-01-01 00:00:{index / 5:09.6f},{99999 if index == 7 else 2000},100\n" for index in range(200))

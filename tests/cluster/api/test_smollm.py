@@ -43,9 +43,10 @@ def greedy(served, question):
     return choice.token_ids, choice.message.content
 
 
+@pytest.mark.slow
 def test_one_prefill_and_one_decode_from_start_to_ctrl_c(oracle):
     shared_memory = set(os.listdir("/dev/shm"))
-    with Served(SMOL, "--device", "cpu") as served:
+    with Served(SMOL, "--device", "cpu", "--cpu-threads", 1) as served:
         assert served.http.get("/health").status_code == 200
         assert "Registry: a private Redis" in served.log and "loading weights" in served.log
         assert {question: greedy(served, question) for question in QUESTIONS} == oracle

@@ -34,7 +34,7 @@ async def answers(cluster, requests):
     ("model", "size", "settings"),
     [
         ("ernie-biased", 2, {}),
-        ("ernie-moe", 4, {"dtype": "bfloat16"}),
+        pytest.param("ernie-moe", 4, {"dtype": "bfloat16"}, marks=pytest.mark.slow),
         ("granite-moe", 2, BY_EXPERTS | {"load_format": "dummy"}),
         ("ernie-moe", 4, BY_EXPERTS | ROUTED),
         ("ernie-biased", 2, {"quantization": "block_wise_fp8", "kv_cache_dtype": "int8"}),

@@ -57,8 +57,7 @@ def test_cpu_logits(checkpoints, name):
     "name",
     [
         "qwen3",
-        "ernie-biased",
-        "ernie-moe",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("ernie-biased", "ernie-moe")),
         *(pytest.param(n, marks=pytest.mark.slow) for n in ("gemma2", "cohere", "qwen2-moe", "olmo3")),
     ],
 )

@@ -86,6 +86,7 @@ def test_a_reserve_is_kept_for_a_time_and_no_longer():
     assert [(round(time, -1), sizes) for time, sizes, _ in decisions] == [(0, (1, 6)), (60, (1, 3)), (600, (1, 1))]
 
 
+@pytest.mark.slow
 def test_within_a_budget_roles_follow_the_load_without_flapping():
     arrivals = steady(8000, 2, 11, 0, 200) + steady(4000, 1500, 8, 200, 320)  # the second is beyond the budget
     changes = {"gpu_budget": 4, "prefill.downscale_delay_s": 100, "decode.downscale_delay_s": 100}

@@ -66,7 +66,9 @@ def test_a_structural_tag_holds_from_its_trigger(llm, trigger, token, end):
     assert len(tails) > 9 and all(tail.startswith((f"a=0{end}", f"b=1{end}")) for tail in tails)
 
 
-@pytest.mark.parametrize("parser", ["hermes", "llama3_json", "ernie_x1"])
+@pytest.mark.parametrize(
+    "parser", ["hermes", *(pytest.param(name, marks=pytest.mark.slow) for name in ("llama3_json", "ernie_x1"))]
+)
 def test_every_tool_choice(checkpoints, parser):
     llm = LLM(checkpoints.chatty(), device="cpu", backend=BACKEND, cpu_threads=1, tool_call_parser=parser)
     required = called(answers(llm, {"tools": TOOLS, "tool_choice": "required"}))
@@ -124,6 +126,7 @@ def test_huge_bounds_are_enforced_as_they_are(llm):
     assert all(re.fullmatch(r"\[(1, ?)+1?", output.text) and output.finish_reason == "length" for output in outputs)
 
 
+@pytest.mark.slow
 def test_a_tokenizer_in_another_format(checkpoints, tmp_path):
     folder = shutil.copytree(checkpoints.get(), tmp_path / "model")
     vocabulary = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
