@@ -92,9 +92,11 @@ class EngineConfig:
 
     @property
     def format(self) -> Format | None:
-        """What the weights are quantised to while they load."""
-        asked = self.settings.quantization
-        return FORMATS[asked] if asked and not self.source.config.quantized else None
+        """What the weights are quantised to while they load. Dummy ones take the nearest to their checkpoint's."""
+        name = self.settings.quantization
+        if stored := self.source.config.quantized:
+            return FORMATS[stored.nearest] if stored.nearest and self.settings.load_format == "dummy" else None
+        return FORMATS[name] if name else None
 
     @property
     def predicts(self) -> bool:
@@ -252,10 +254,14 @@ def _find_adapters(settings: Settings, config: ModelConfig) -> dict[str, Adapter
 def _check_quantization(engine_config: EngineConfig) -> None:
     settings, config = engine_config.settings, engine_config.source.config
     asked, stored, dummy = settings.quantization, config.quantized, settings.load_format == "dummy"
-    if stored and dummy:
-        raise BatonError("Dummy weights cannot stand in for a quantised checkpoint. Use a shape and --quantization.")
+    if stored and dummy and not stored.nearest:
+        raise BatonError("Dummy weights cannot stand in for a quantised GGUF file. Use a shape and --quantization.")
     if stored and asked and stored.format not in STORED_AS.get(asked, (asked,)):
         raise BatonError(f"The checkpoint is already quantised, as {stored.format}. Leave --quantization out.")
+    if stored and dummy:
+        _log.warning(
+            "The config is of a checkpoint in %s, so dummy weights are made as %s.", stored.format, stored.nearest
+        )
     if asked and not stored:
         if asked not in FORMATS:
             raise BatonError(

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -24,6 +25,8 @@ from batonserve.models.mtp_head import MTPHead
 from batonserve.models.pooling_model import PoolingModel
 from batonserve.models.routes import RouteReader
 from batonserve.models.shard import Ranks
+
+_REFUSAL_BYTES = 1024
 
 
 class Rank:
@@ -56,18 +59,19 @@ class Rank:
         adapters = AdapterSlots(config, kernels, engine_config.shard, *room) if settings.adapts else None
         model: Decoder
         self.runner: ModelRunner
-        if config.pooling:
-            model = PoolingModel(config, kernels, self._weights, ranks, routes, adapters)
-            self.runner = PoolingRunner(model, kernels, pipelined, rank_group)
-        else:
-            model = Decoder(config, kernels, self._weights, ranks, routes, engine_config.predicts, adapters)
-            self.runner = ModelRunner(model, kernels, pipelined, rank_group)
-        self.mtp_head = (
-            ModelRunner(MTPHead(model, self._weights), kernels, pipelined) if engine_config.predicts else None
-        )
-        self.encoder = config.vision.encoder(kernels) if config.vision and not engine_config.shard.rank else None
-        if self.encoder:
-            self.encoder.load(self._weights)
+        with self._refusing_together(), self._weights.loading(shown=not engine_config.rank):
+            if config.pooling:
+                model = PoolingModel(config, kernels, self._weights, ranks, routes, adapters)
+                self.runner = PoolingRunner(model, kernels, pipelined, rank_group)
+            else:
+                model = Decoder(config, kernels, self._weights, ranks, routes, engine_config.predicts, adapters)
+                self.runner = ModelRunner(model, kernels, pipelined, rank_group)
+            self.mtp_head = (
+                ModelRunner(MTPHead(model, self._weights), kernels, pipelined) if engine_config.predicts else None
+            )
+            self.encoder = config.vision.encoder(kernels) if config.vision and not engine_config.shard.rank else None
+            if self.encoder:
+                self.encoder.load(self._weights)
         opened.check_unchanged()
         report("compiling kernels")
         for part in (self.runner, self.mtp_head, self.encoder):
@@ -141,10 +145,11 @@ class Rank:
             opened.check_unchanged()
             weights = opened.weights
             weights.overwrite(self._weights)
-            for runner in filter(None, (self.runner, self.mtp_head)):
-                runner.model.load(weights)
-            if self.encoder:
-                self.encoder.load(weights)
+            with weights.loading(shown=not self._engine_config.rank):
+                for runner in filter(None, (self.runner, self.mtp_head)):
+                    runner.model.load(weights)
+                if self.encoder:
+                    self.encoder.load(weights)
             self._kernels.backend.record().synchronize()
             self._weights = weights
             opened.check_unchanged()
@@ -168,6 +173,27 @@ class Rank:
             raise BatonError(
                 f"Rank {others[0]} has other weights or another config than rank 0. Give every node the same files."
             )
+
+    @contextmanager
+    def _refusing_together(self) -> Iterator[None]:
+        """A rank checks only its own part of the weights. If it refuses that, the others say why, and do not wait."""
+        try:
+            yield
+        except BatonError as error:
+            self._gather_refusals(str(error))
+            raise
+        for rank, refusal in enumerate(self._gather_refusals("")):
+            if refusal:
+                raise BatonError(f"Rank {rank}: {refusal}")
+
+    def _gather_refusals(self, own: str) -> list[str]:
+        if not self.rank_group.group:
+            return [own]
+        backend = self._kernels.backend
+        words = np.frombuffer(own.encode()[:_REFUSAL_BYTES].ljust(_REFUSAL_BYTES), np.int32).copy()
+        gathered = backend.empty((self._engine_config.ranks, len(words)), "int32")
+        self.rank_group.group.all_gather(gathered, backend.upload(words))
+        return [row.tobytes().decode(errors="ignore").strip() for row in backend.download(gathered)]
 
     def _least(self, count: int) -> int:
         """Ranks that share requests share block numbers too."""

@@ -43,6 +43,11 @@ class Groups:
         """About how many experts all the ranks have."""
         return len(self.counts) * self.stride
 
+    def split(self, count: int) -> tuple["Groups", "Groups"]:
+        """Those of the first so many experts, and those of the others."""
+        earlier = Groups(self.counts[:count], self.order[:count], self.first, self.stride)
+        return earlier, Groups(self.counts[count:], self.order[count:], self.first + count * self.stride, self.stride)
+
     def most_tiles(self, slots: int, height: int) -> int:
         """That so many slots can need, however they are spread. No tile has slots of two groups."""
         return min(slots, len(self.counts) + slots // height)

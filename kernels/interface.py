@@ -35,11 +35,22 @@ class Matrix:
     """With it, `data` has codes."""
     parts: tuple[str, ...] = ()
     """The names of its tensors, if it is of a kind that can be quantised."""
+    later: "LaterExperts | None" = None
+    """The rest of a stack of experts, if it is in another format."""
 
     @property
     def nbytes(self) -> int:
-        scales = (self.packing.scales, self.packing.zeros, self.packing.lines) if self.packing else ()
-        return sum(tensor.nbytes for tensor in (self.data, self.bias, *scales) if tensor is not None)
+        packing = self.packing
+        scales = (packing.scales, packing.zeros, packing.lines, packing.global_scales) if packing else ()
+        later = self.later.matrix if self.later else None
+        return sum(part.nbytes for part in (self.data, self.bias, *scales, later) if part is not None)
+
+
+class LaterExperts(NamedTuple):
+    """As when the shared experts were left unquantised."""
+
+    first: int
+    matrix: Matrix
 
 
 class UpdateNorm(NamedTuple):

@@ -15,13 +15,16 @@ from batonserve.kernels.tensor import Tensor
 SPAN = 128
 GREATEST = {"int8": 127.0, "float8": 448.0}
 """What the greatest magnitude under a scale is rounded to."""
+GREATEST_FLOAT4_SCALE = 2.0**13
+"""With it, the greatest E2M1 code still fits float16."""
 QUAD_SHIFTS, QUAD_MASK, QUAD_ZERO = (9, 6, 3, 0), 63, 32
 """An "int2" byte stands for the word `round(byte * slope + offset)`, whose overlapping fields are four codes."""
 
 
 @dataclass(frozen=True)
 class Scheme:
-    codes: Literal["int8", "float8", "int4", "int2"]
+    codes: Literal["int8", "float8", "int4", "float4", "int2"]
+    """float8 is E4M3, and float4 is E2M1."""
     group: int = 0
     """The inputs that share a scale. 0 is all of them."""
     activations: Literal["int8", "float8"] | None = None
@@ -30,6 +33,20 @@ class Scheme:
     """Each span of the inputs goes through the Hadamard transform, which spreads its outliers."""
     fractional: bool = False
     """Zeros need not be whole numbers."""
+
+    @property
+    def bits(self) -> int:
+        return {"int8": 8, "float8": 8, "int4": 4, "float4": 4, "int2": 2}[self.codes]
+
+    @property
+    def is_float(self) -> bool:
+        return self.codes in ("float8", "float4")
+
+
+MXFP4 = Scheme("float4", 32)
+"""Its scales are powers of two (E8M0)."""
+NVFP4 = Scheme("float4", 16)
+"""Its scales are E4M3 values, and each matrix has a global scale too."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +66,8 @@ class Packed:
     """Which input each column takes."""
     smoothing: np.ndarray | None = None
     """[2, inputs]: what is subtracted from each input, and what it is then multiplied by."""
+    global_scales: np.ndarray | None = None
+    """With NVFP4, a further factor. Each row has its own, since a product may join several matrices."""
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -68,12 +87,16 @@ class Packed:
         return replace(parts[0], **arrays)
 
     def _by_row(self) -> dict:
-        names = "codes", "scales", "zeros", "lines", "bias"
+        names = "codes", "scales", "zeros", "lines", "bias", "global_scales"
         return {name: array for name in names if (array := getattr(self, name)) is not None}
 
+    def whole_scales(self) -> np.ndarray:
+        """With the global scales multiplied in."""
+        return self.scales if self.global_scales is None else self.scales * self.global_scales[:, None]
+
     def dense_codes(self) -> np.ndarray:
-        """As checkpoints keep them. With "int4", byte `i` of a span has its code `i`, and above that code `64 + i`."""
-        if self.scheme.codes != "int4":
+        """As checkpoints keep them. With 4 bits, byte `i` of a span has its code `i`, and above that code `64 + i`."""
+        if self.scheme.bits != 4:
             return self.codes
         halves = self.codes.reshape(len(self), -1, 2, SPAN // 2)
         return (halves[:, :, 0] | halves[:, :, 1] << 4).reshape(len(self), -1)
@@ -89,6 +112,7 @@ class Packing:
     lines: Tensor | None
     order: Tensor | None
     smoothing: Tensor | None
+    global_scales: Tensor | None = None
 
     @property
     def prepares(self) -> bool:

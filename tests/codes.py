@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 7) / np.sqrt(128)
+E2M1 = np.array([(-1) ** s * (2.0 ** (e - 1) * (1 + m / 2) if e else m / 2) for s, e, m in np.ndindex(2, 4, 2)])
 
 
 def from_float8(bits):
@@ -18,6 +19,8 @@ def from_float8(bits):
 def values_of(packed):
     """[outputs, padded inputs]"""
     codes = from_float8(packed.codes) if packed.scheme.codes == "float8" else packed.codes.astype(np.float64)
+    if packed.scheme.codes == "float4":
+        codes = E2M1[packed.codes] * (1 if packed.global_scales is None else packed.global_scales[:, None])
     if packed.scheme.codes == "int2":
         words = np.floor(codes * packed.lines[:, :1] + packed.lines[:, 1:] + 0.5).astype(int)
         codes = np.stack([(words >> shift & 63) - 32 for shift in (9, 6, 3, 0)], -1).reshape(len(words), -1)

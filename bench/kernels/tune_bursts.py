@@ -167,7 +167,7 @@ def run(engine_config: EngineConfig, kernels: TritonKernels, say: Callable[[str]
 def products(engine_config: EngineConfig, kernels: TritonKernels) -> Iterator[Product]:
     config, format = engine_config.source.config, engine_config.format
     experts = config.experts
-    if format:
+    if format and format.dense:
         all_sparse = experts and len(experts.layers) == config.layers
         for name in ("qkv", "output") if all_sparse else ("qkv", "output", "gate_up", "down"):
             yield Product(kernels, config.products[name], name == "gate_up", format.dense, None)

@@ -20,7 +20,7 @@ from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError
 
 _COPIED = (
-    *("config.json", "generation_config.json", "*processor_config.json", "quant*_config.json"),
+    *("config.json", "generation_config.json", "*processor_config.json", "*quant*_config.json"),
     *("tokenizer*", "*.model", "vocab.*", "merges.txt", "tekken.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.*", "additional_chat_templates/*.jinja"),
 )

@@ -41,7 +41,8 @@ class CpuKernels(Kernels):
         outputs = len(weight) // experts
         bias = np.empty((experts, 0), np.float32) if weight.bias is None else weight.bias.reshape(experts, -1)
         inputs = (None if array is None else upload(array) for array in (weight.order, weight.smoothing))
-        packing = Packing(weight.scheme, panels(weight.scales), panels(weight.zeros), panels(weight.lines), *inputs)
+        scales = panels(weight.whole_scales())
+        packing = Packing(weight.scheme, scales, panels(weight.zeros), panels(weight.lines), *inputs)
         return Matrix(panels(weight.dense_codes().view(np.uint8)), outputs, weight.inputs, Tensor.over(bias), packing)
 
     def normal(self, shape: tuple[int, ...], key: int, deviation: float) -> Tensor:
@@ -117,6 +118,9 @@ class CpuKernels(Kernels):
         experts.group(choices.array.ravel(), groups.first, groups.stride, groups.counts.array, groups.order.array)
 
     def grouped_linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor) -> None:
+        if weight.later:
+            groups, later_groups = groups.split(weight.later.first)
+            self.grouped_linear(x, weight.later.matrix, later_groups, out)
         counts, order = groups.counts.array, groups.order.array[:, : len(out)]
         slots, outputs = order[np.arange(len(out)) < counts[:, None]], out.shape[-1]
         inputs = x.array.reshape(-1, weight.inputs)[slots // (out.shape[1] if len(x.shape) == 2 else 1)]
@@ -192,7 +196,7 @@ class CpuKernels(Kernels):
             packed.round_in_place(inputs.reshape(-1, SPAN) if is_float else inputs, is_float)
         arrays = tuple(part.array for part in (weight.data, packing.scales, packing.zeros, packing.lines, weight.bias))
         group = scheme.group or inputs.shape[1]
-        packed.linear(inputs, arrays, scheme.codes == "float8", group, counts, out, self.threads)
+        packed.linear(inputs, arrays, scheme.is_float, group, counts, out, self.threads)
 
 
 def _paging(batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

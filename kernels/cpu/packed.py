@@ -10,6 +10,7 @@ from numba import prange
 from batonserve.kernels.cpu.lanes import LANES, compiled, compiled_parallel, field, fma, get, load, splat, store
 from batonserve.kernels.cpu.matmul import product_share
 from batonserve.kernels.packing import GREATEST, QUAD_MASK, QUAD_SHIFTS, QUAD_ZERO, SPAN
+from batonserve.kernels.small_floats import E2M1
 
 _INT8, _FLOAT8 = GREATEST["int8"], GREATEST["float8"]
 
@@ -84,6 +85,11 @@ def _unpack(
                 word = fma(splat(1), fma(field(load(signed, k // 4 * LANES), 0, 255), slope, offset), splat(0.5))
                 for i, shift in enumerate(QUAD_SHIFTS):
                     store(out, (k + i) * LANES, fma(field(word, shift, QUAD_MASK), scale, base))
+        elif len(codes) < inputs and is_float:
+            for k in range(first, stop):
+                pairs, shift = codes[(k >> 7 << 6) + (k & 63)], k >> 4 & 4
+                for lane in range(LANES):
+                    out[k, lane] = E2M1[pairs[lane] >> shift & 15] * scales[first // group, lane]
         elif len(codes) < inputs:
             for k in range(first, stop):
                 pair = load(signed, ((k >> 7 << 6) + (k & 63)) * LANES)

@@ -128,6 +128,9 @@ class TritonKernels(Kernels):
         self.mixture.group(choices, groups)
 
     def grouped_linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor) -> None:
+        if weight.later:
+            groups, later_groups = groups.split(weight.later.first)
+            self.grouped_linear(x, weight.later.matrix, later_groups, out)
         (self.packed.linear if weight.packing else self.mixture.linear)(x, weight, groups, out)
 
     def combine(self, parts: Tensor, choices: Tensor, weights: Tensor, out: Tensor) -> None:

@@ -2,7 +2,8 @@
 
 The weight is the left operand, which Hopper's tensor cores can take from registers. K is walked upward a span at a
 time whatever the tile, so tiles change no bits. `steps` has for each group, and in it for each band of rows that share
-one, a scale and perhaps a zero. `ZEROS` is 0 for none, `WHOLE` or `FRACTIONAL`.
+one, a scale and perhaps a zero. `ZEROS` is 0 for none, `WHOLE` or `FRACTIONAL`. Codes that are `WIDENED`
+are floats, which become 16-bit ones. With four bits, their `steps` are words of four scales.
 
 A few thousand outputs are too few warps to unpack at the memory's speed. So with a `CUT`, K is in four pieces, whose
 sums are added in order. A tile takes them `IN_TURN`, or for a few tokens `SIDE_BY_SIDE`, as further rows and columns.
@@ -16,7 +17,19 @@ from batonserve.kernels.gpu.experts import find_members
 from batonserve.kernels.gpu.launch import await_inputs, prefetch_rows
 from batonserve.kernels.gpu.matmul import corner
 from batonserve.kernels.gpu.rowwise import gated
-from batonserve.kernels.gpu.unpacking import RUN, byte, from_quads, halves, in_units, load_run, nibble, unit
+from batonserve.kernels.gpu.unpacking import (
+    RUN,
+    SCALES_A_WORD,
+    byte,
+    float4_scale,
+    from_quads,
+    halves,
+    in_units,
+    load_run,
+    nibble,
+    small_float,
+    unit,
+)
 
 WHOLE, FRACTIONAL = tl.constexpr(1), tl.constexpr(2)
 PIECES, IN_TURN, SIDE_BY_SIDE = tl.constexpr(4), tl.constexpr(1), tl.constexpr(2)
@@ -81,6 +94,57 @@ def _add_runs(
 
 
 @triton.jit
+def _add_float4(
+    sums: tl.tensor,
+    codes_at: tl.tensor,
+    steps_at: tl.tensor,
+    x_at: tl.tensor,
+    present: tl.tensor,
+    start: tl.tensor,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """Add a span of MXFP4 or NVFP4 weights, which is one run. A 16-bit float holds a code times its scale exactly."""
+    words = load_run(codes_at + tl.multiple_of(start // 2, 2 * RUN))
+    for field in tl.static_range(_SPAN // RUN):
+        k = start + field * RUN
+        if field * RUN // GROUP % SCALES_A_WORD == 0:
+            scales = tl.load(steps_at + k // (GROUP * SCALES_A_WORD) * STRIDE)[:, None]
+        scale = float4_scale(scales, field * RUN // GROUP % SCALES_A_WORD, GROUP)
+        if GROUP < RUN:
+            second = float4_scale(scales, field * RUN // GROUP % SCALES_A_WORD + 1, GROUP)
+            scale = tl.where(tl.arange(0, RUN)[None, :] < GROUP, scale, second)
+        weights = small_float(words, field, 4, scale, x_at.dtype.element_ty)
+        sums = tl.dot(weights, _inputs(x_at, present, k, RUN, WIDTH), sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
+def _add_float8(
+    sums: tl.tensor,
+    codes_at: tl.tensor,
+    steps_at: tl.tensor,
+    x_at: tl.tensor,
+    present: tl.tensor,
+    start: tl.tensor,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+) -> tl.tensor:
+    """Add a span of FP8 weights, on a card that cannot multiply them. Its scale is applied to its sums, in float32."""
+    one = tl.full((1, 1), 1.0, tl.float32)
+    unscaled = tl.zeros_like(sums)
+    for field in tl.static_range(_SPAN // RUN):
+        k = start + field * RUN
+        if field % 2 == 0:
+            words = load_run(codes_at + tl.multiple_of(k, 2 * RUN))
+        weights = small_float(words, field % 2, 8, one, x_at.dtype.element_ty)
+        unscaled = tl.dot(weights, _inputs(x_at, present, k, RUN, WIDTH), unscaled, input_precision="ieee")
+    scale = _steps(steps_at, start, STRIDE, _SPAN, 0)[0]
+    return tl.fma(unscaled, tl.broadcast_to(scale, sums.shape), sums)
+
+
+@triton.jit
 def _sum_piece(
     codes_at: tl.tensor,
     steps_at: tl.tensor,
@@ -96,6 +160,7 @@ def _sum_piece(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     ZEROS: tl.constexpr,
+    WIDENED: tl.constexpr,
     TILE_K: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
@@ -111,6 +176,10 @@ def _sum_piece(
                     weights = from_quads(quads, line[0], line[1], kind)
                     weights *= _steps(steps_at, k + half, STRIDE, GROUP, ZEROS)[0]
                     sums = tl.dot(weights, _inputs(x_at, present, k + half, _HALF, WIDTH), sums, input_precision="ieee")
+            elif WIDENED and BITS == 4:
+                sums = _add_float4(sums, codes_at, steps_at, x_at, present, k, WIDTH, STRIDE, GROUP)
+            elif WIDENED:
+                sums = _add_float8(sums, codes_at, steps_at, x_at, present, k, WIDTH, STRIDE)
             elif kind.primitive_bitwidth > 8:
                 sums = _add_runs(sums, codes_at, steps_at, x_at, present, k, WIDTH, STRIDE, BITS, GROUP, ZEROS)
             elif BITS == 4:
@@ -158,6 +227,7 @@ def _tile(
     codes: tl.tensor,
     steps: tl.tensor,
     lines: tl.tensor,
+    global_scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     source: tl.tensor,
@@ -172,6 +242,7 @@ def _tile(
     GROUP: tl.constexpr,
     BAND: tl.constexpr,
     ZEROS: tl.constexpr,
+    WIDENED: tl.constexpr,
     GATED: tl.constexpr,
     CUT: tl.constexpr,
     TILE_N: tl.constexpr,
@@ -187,10 +258,11 @@ def _tile(
     length: tl.constexpr = inputs // PIECES if CUT else inputs
     stride: tl.constexpr = rows // BAND * (2 if ZEROS else 1)
     lanes: tl.constexpr = PIECES if CUT == SIDE_BY_SIDE else 1
+    step_inputs: tl.constexpr = GROUP * SCALES_A_WORD if WIDENED and BITS == 4 else GROUP
     index = tl.arange(0, lanes * sides * TILE_N)
     lane, row = index // (sides * TILE_N), _weight_rows(index % (sides * TILE_N), expert, first, OUTPUTS, sides)
     codes_at = codes + row.to(tl.int64) * (inputs * BITS // 8) + lane * (length * BITS // 8)
-    steps_at = steps + row // BAND * (2 if ZEROS else 1) + lane * (length // GROUP * stride if GROUP else 0)
+    steps_at = steps + row // BAND * (2 if ZEROS else 1) + lane * (length // step_inputs * stride if GROUP else 0)
     x_at, wanted = x + source.to(tl.int64) * WIDTH, present
     if lanes > 1:
         x_at = x + _for_each_piece(source).to(tl.int64) * WIDTH
@@ -205,15 +277,17 @@ def _tile(
     if CUT == IN_TURN:
         result = tl.zeros((sides * TILE_N, source.shape[0]), tl.float32)
         for start in range(0, inputs, length):
-            result += _sum_piece(*operands, start, length, WIDTH, stride, BITS, GROUP, ZEROS, TILE_K, STAGES)
+            result += _sum_piece(*operands, start, length, WIDTH, stride, BITS, GROUP, ZEROS, WIDENED, TILE_K, STAGES)
     else:
-        result = _sum_piece(*operands, 0, length, WIDTH, stride, BITS, GROUP, ZEROS, TILE_K, STAGES)
+        result = _sum_piece(*operands, 0, length, WIDTH, stride, BITS, GROUP, ZEROS, WIDENED, TILE_K, STAGES)
     if lanes > 1:
         result = _add_pieces(result)
     if BITS != 2:
         result *= 1 / unit(x.dtype.element_ty)
     if not GROUP:
         result *= row_scales
+    if global_scales is not None:
+        result *= tl.load(global_scales + row)[:, None]
     if x.dtype.element_ty == tl.int8:
         result *= tl.load(x_scales + source, present)[None, :]
     if bias is not None:
@@ -241,6 +315,7 @@ def packed_linear(
     codes: tl.tensor,
     steps: tl.tensor,
     lines: tl.tensor,
+    global_scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     counts: tl.tensor,
@@ -254,6 +329,7 @@ def packed_linear(
     GROUP: tl.constexpr,
     BAND: tl.constexpr,
     ZEROS: tl.constexpr,
+    WIDENED: tl.constexpr,
     GATED: tl.constexpr,
     CUT: tl.constexpr,
     TILE_M: tl.constexpr,
@@ -275,7 +351,8 @@ def packed_linear(
         expert, slot, present = find_members(counts, order, tl.program_id(0) // across, EXPERTS, MOST, TILE_M)
     if expert < EXPERTS:
         _tile(
-            x, x_scales, x_rows, codes, steps, lines, bias, out, slot // SLOTS_A_ROW, slot, present, expert, first,
-            WIDTH, EXPERTS, OUTPUTS, BITS, GROUP, BAND, ZEROS, GATED, CUT, TILE_N, TILE_K, STAGES, AHEAD,
+            x, x_scales, x_rows, codes, steps, lines, global_scales, bias, out,
+            slot // SLOTS_A_ROW, slot, present, expert, first,
+            WIDTH, EXPERTS, OUTPUTS, BITS, GROUP, BAND, ZEROS, WIDENED, GATED, CUT, TILE_N, TILE_K, STAGES, AHEAD,
             CHAINED if counts is None else 0,
         )  # fmt: skip

@@ -1,7 +1,7 @@
 """Lays out quantised matrices for the Triton kernels, and launches their products. Tiles change no bits."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -16,16 +16,18 @@ from batonserve.kernels.gpu.fitting import is_roomy, launch_fitted
 from batonserve.kernels.gpu.launch import INTERPRETED, Launcher
 from batonserve.kernels.gpu.products import tiled_operands
 from batonserve.kernels.gpu.tiles import Tile, Tiles, product_name
-from batonserve.kernels.gpu.unpacking import in_runs
+from batonserve.kernels.gpu.unpacking import in_runs, in_words
 from batonserve.kernels.interface import Matrix, Upload
 from batonserve.kernels.packing import SPAN, Packed, Packing, padded
 from batonserve.kernels.tensor import DType, Tensor, convert, nbytes
 
-_BITS = {"int8": 8, "float8": 8, "int4": 4, "int2": 2}
+
+def has_float8(card: Card) -> bool:
+    return INTERPRETED or card.capability >= (8, 9)
 
 
 def need_float8(card: Card, what: str) -> None:
-    if not INTERPRETED and card.capability < (8, 9):
+    if not has_float8(card):
         raise BatonError(f"{what} needs a GPU with float8, from Ada on, and not {card.name}. Use an int8 format.")
 
 
@@ -48,8 +50,11 @@ def in_pieces(weight: Matrix, groups: Groups | None) -> bool:
 
 
 def needs_four_warps(weight: Matrix) -> bool:
-    """Hopper sums these codes in one order in its four-warp product, and in another in its one-warp product."""
-    return weight.packing is not None and weight.packing.scheme.codes in ("float8", "int2")
+    """Hopper sums these codes in one order in its four-warp product, and in another in its one-warp product.
+
+    That has not been ruled out for float4.
+    """
+    return weight.packing is not None and weight.packing.scheme.codes in ("float8", "float4", "int2")
 
 
 @dataclass(frozen=True)
@@ -68,20 +73,32 @@ class PackedProducts:
         self._scratch = backend.empty((0,), "uint8")
 
     def matrix(self, weight: Packed, experts: int, upload: Upload) -> Matrix:
-        """The packing's `scales` are [groups, bands of rows, 1], or with the zeros beside them [..., 2]."""
-        scheme, bits = weight.scheme, _BITS[weight.scheme.codes]
-        steps = np.stack([array.T for array in (weight.scales, weight.zeros) if array is not None], -1)
-        codes = upload(weight.dense_codes() if scheme.activations or bits == 2 else in_runs(weight.codes, bits))
-        if scheme.codes == "float8":
-            need_float8(self._card, "An FP8 model")
-            codes, banded = codes.view(codes.shape, "float8"), steps[:, :: float8.BAND]
-            if experts == 1 and np.array_equal(banded.repeat(float8.BAND, 1), steps):
-                steps = banded
-        kind = self._dtype if scheme.group and not scheme.activations else "float32"  # that in which they are used
-        others = weight.bias, None if weight.lines is None else weight.lines.T, weight.order, weight.smoothing
-        bias, lines, order, smoothing = (array if array is None else upload(array) for array in others)
-        packing = Packing(scheme, upload(convert(steps, kind)), None, lines, order, smoothing)
+        """On a card without FP8, such weights are widened in the kernel, and activations stay as they are."""
+        if weight.scheme.activations == "float8" and not has_float8(self._card):
+            weight = replace(weight, scheme=replace(weight.scheme, activations=None))
+        scheme = weight.scheme
+        is_dense = scheme.activations or scheme.bits == 2
+        codes = upload(weight.dense_codes() if is_dense else in_runs(weight.codes, scheme.bits))
+        if scheme.activations == "float8":
+            codes = codes.view(codes.shape, "float8")
+        lines = None if weight.lines is None else weight.lines.T
+        others = weight.bias, lines, weight.order, weight.smoothing, weight.global_scales
+        bias, lines, order, smoothing, global_scales = (array if array is None else upload(array) for array in others)
+        packing = Packing(scheme, upload(self._steps(weight, experts)), None, lines, order, smoothing, global_scales)
         return Matrix(codes, len(weight) // experts, weight.inputs, bias, packing)
+
+    def _steps(self, weight: Packed, experts: int) -> np.ndarray:
+        """The scales, as [groups, bands of rows, 1], or with the zeros beside them [..., 2]."""
+        scheme = weight.scheme
+        if scheme.codes == "float4":
+            return in_words(weight)
+        steps = np.stack([array.T for array in (weight.scales, weight.zeros) if array is not None], -1)
+        if scheme.activations == "float8" and experts == 1:
+            banded = steps[:, :: float8.BAND]
+            if np.array_equal(banded.repeat(float8.BAND, 1), steps):
+                steps = banded
+        scales_weights = scheme.group and not (scheme.activations or scheme.is_float)  # and not their sums
+        return convert(steps, self._dtype if scales_weights else "float32")
 
     def linear(self, x: Tensor, weight: Matrix, groups: Groups | None, out: Tensor) -> None:
         tuned = self._tiles.find(name_of(weight, out.shape[-1] != weight.outputs, groups), len(out))
@@ -104,11 +121,13 @@ class PackedProducts:
         count, most = groups.order.shape if groups else (1, 0)
         breadth = tile.n // 2 if gated else tile.n
         down = groups.most_tiles(slots, tile.m) if groups else cdiv(slots, tile.m)
-        matrix = weight.data, packing.scales, packing.lines, weight.bias
+        matrix = weight.data, packing.scales, packing.lines, packing.global_scales, weight.bias
         lists = (groups.counts, groups.order) if groups else (None, None)
         grouping = *lists, count, most, slots // len(x)
         zeros = 0 if packing.scales.shape[2] == 1 else (packed.FRACTIONAL if scheme.fractional else packed.WHOLE).value
-        shape = x.shape[1], outputs, _BITS[scheme.codes], scheme.group, float8.BAND if in_bands(weight) else 1, zeros
+        band = float8.BAND if in_bands(weight) else 1
+        widened = scheme.is_float and not scheme.activations
+        shape = x.shape[1], outputs, scheme.bits, scheme.group, band, zeros, widened
         cut = (packed.SIDE_BY_SIDE if tile.style == "pieces" else packed.IN_TURN).value * in_pieces(weight, groups)
         depth = math.gcd(tile.k, weight.inputs // packed.PIECES.value if cut else padded(weight.inputs))
         tiling = gated, cut, tile.m, breadth, depth, tile.stages, tile.ahead if launch.eager and not groups else 0

@@ -1,4 +1,4 @@
-"""How int4 and int8 weights are laid out for a product with 16-bit activations, and how they become floats.
+"""How weights of 4 and 8 bits are laid out for a product with 16-bit activations, and how they become floats.
 
 A row is cut into runs of 32 words of 16 bits. Field `i` of a run's words holds its inputs `32 * i` to `32 * i + 31`.
 The words are in the order in which a tensor core wants them, so a thread reads its eight at once and swaps none.
@@ -10,8 +10,11 @@ import triton.language as tl
 
 from batonserve.kernels import packing
 from batonserve.kernels.gpu.launch import COMPILED
+from batonserve.kernels.small_floats import to_e8m0, to_float8
 
 RUN = tl.constexpr(32)
+SCALES_A_WORD = tl.constexpr(4)
+_MXFP4_GROUP = tl.constexpr(packing.MXFP4.group)
 _QUAD_MASK, _QUAD_ZERO = tl.constexpr(packing.QUAD_MASK), tl.constexpr(packing.QUAD_ZERO)
 
 
@@ -22,6 +25,12 @@ def in_runs(codes: np.ndarray, bits: int) -> np.ndarray:
     if bits == 4:
         fields = fields[:, ::2] | fields[:, 1::2] << 4
     return fields.reshape(-1, 2 * RUN.value).take((places[:, None] + [0, RUN.value]).ravel(), 1).reshape(len(codes), -1)
+
+
+def in_words(weight: packing.Packed) -> np.ndarray:
+    """The scales of float4 codes, a byte each, as [words, rows, 1]. Less than a word could not be fetched ahead."""
+    octets = to_e8m0(weight.scales) if weight.scheme == packing.MXFP4 else to_float8(weight.scales)
+    return np.ascontiguousarray(octets).view(np.int32).T[..., None]
 
 
 @triton.jit
@@ -123,6 +132,48 @@ def nibble(words: tl.tensor, INDEX: tl.constexpr, scale: tl.tensor, zero: tl.ten
         return (_marked(words, 4 * INDEX, 15, kind) - (zero + excess(kind))) * scale
     else:  # adding the excess to the zero would round its fraction away
         return (_marked(words, 4 * INDEX, 15, kind) - excess(kind) - zero) * scale
+
+
+@triton.constexpr_function
+def _float_fields(bits: int, dtype: tl.dtype) -> tuple[int, int, float]:
+    """What makes an E2M1 or E4M3 code at the top of a word a 16-bit float: a shift, a mask and a factor."""
+    ours = bits // 2
+    theirs = 8 if dtype == tl.bfloat16 else 5
+    shift = theirs - ours
+    mask = 0x8000 | (2 ** (bits - 1) - 1) << (16 - bits - shift)
+    return shift, mask, 2.0 ** (2 ** (theirs - 1) - 2 ** (ours - 1))
+
+
+@triton.jit
+def float_bits(words: tl.tensor, INDEX: tl.constexpr, BITS: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    """One of each word's float codes, moved to where a 16-bit float has its sign, exponent and mantissa."""
+    shift: tl.constexpr = _float_fields(BITS, TYPE)[0]
+    mask: tl.constexpr = _float_fields(BITS, TYPE)[1]
+    at_top = (words << (16 - BITS * (INDEX + 1))).to(tl.int16, bitcast=True)
+    return (at_top >> shift).to(tl.uint16, bitcast=True) & mask  # the shift is signed, so the sign stays
+
+
+@triton.jit
+def small_float(
+    words: tl.tensor, INDEX: tl.constexpr, BITS: tl.constexpr, scale: tl.tensor, TYPE: tl.constexpr
+) -> tl.tensor:
+    """`code * scale` for one of each word's float codes, in `unit`s. `scale` is float32, and nothing is rounded."""
+    bits = float_bits(words, INDEX, BITS, TYPE)
+    lacking: tl.constexpr = _float_fields(BITS, TYPE)[2]
+    if tl.bfloat16 == TYPE:
+        return bits.to(TYPE, bitcast=True) * (scale * (lacking * unit(TYPE))).to(TYPE)
+    else:  # in float16, the scale times that factor could overflow
+        return bits.to(tl.float16, bitcast=True).to(TYPE) * lacking * scale.to(TYPE)
+
+
+@triton.jit
+def float4_scale(word: tl.tensor, INDEX: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
+    """One of a word's four scales, as float32. MXFP4's are E8M0, and NVFP4's are E4M3 without a sign."""
+    code = word >> 8 * INDEX & 255
+    if GROUP == _MXFP4_GROUP:
+        return (code << 23).to(tl.float32, bitcast=True)
+    else:
+        return (code << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
 
 
 @triton.jit

@@ -4,10 +4,8 @@ The safetensors header is read here because the safetensors library needs a tens
 """
 
 import glob
-import hashlib
 import json
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -17,6 +15,7 @@ from batonserve.errors import BatonError
 from batonserve.kernels.tensor import NUMPY_TYPES, DType
 from batonserve.models.config_json import read_json
 from batonserve.models.loading.gguf.folder import INDEX, open_gguf
+from batonserve.models.loading.mapped import map_file, release
 from batonserve.models.loading.pdparams import read_pdparams
 
 _NAMES: dict[str, DType] = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "I32": "int32", "I8": "int8"}
@@ -111,17 +110,9 @@ def write_safetensors(path: Path, arrays: dict[str, np.ndarray]) -> None:
             file.write(np.ascontiguousarray(array).data)
 
 
-def digest(arrays: dict[str, np.ndarray]) -> str:
-    """A hash of every byte, however the tensors are spread over files."""
-    names = sorted(arrays)
-    with ThreadPoolExecutor() as pool:
-        parts = pool.map(lambda name: hashlib.sha256(np.ascontiguousarray(arrays[name]).data).hexdigest(), names)
-        return hashlib.sha256(json.dumps(list(zip(names, parts, strict=True))).encode()).hexdigest()
-
-
 def open_safetensors(path: Path) -> dict[str, np.ndarray]:
     try:
-        memory = np.asarray(np.memmap(path, np.uint8, "c"))
+        memory = map_file(path)
         start = 8 + int(memory[:8].view("<u8")[0])
         if start > len(memory):
             raise ValueError("its header is longer than the file")
@@ -130,6 +121,7 @@ def open_safetensors(path: Path) -> dict[str, np.ndarray]:
             if name != "__metadata__" and entry["dtype"] in _TYPES:
                 first, stop = entry["data_offsets"]
                 arrays[name] = memory[start + first : start + stop].view(_TYPES[entry["dtype"]]).reshape(entry["shape"])
+        release(memory[:start])
     except (OSError, ValueError, KeyError, IndexError, TypeError) as error:
         raise BatonError(f"{path} is not a whole safetensors file: {error}") from None
     return arrays

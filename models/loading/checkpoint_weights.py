@@ -1,7 +1,14 @@
 """A model's tensors as a checkpoint has them."""
 
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from types import EllipsisType
 
 import numpy as np
 
@@ -10,28 +17,46 @@ from batonserve.kernels.interface import Kernels
 from batonserve.kernels.packing import Packed
 from batonserve.kernels.tensor import DType, Tensor, convert
 from batonserve.models.config import ModelConfig
-from batonserve.models.loading.checkpoint import digest, open_checkpoint
+from batonserve.models.loading.checkpoint import open_checkpoint
+from batonserve.models.loading.digest import remembered_digest
 from batonserve.models.loading.finite import check_finite
 from batonserve.models.loading.gguf.blocks import QuantizedTensors
 from batonserve.models.loading.layouts import standardise
-from batonserve.models.loading.quantized.formats import EMBEDDING, FORMATS, UNEMBEDDING, Format
-from batonserve.models.loading.quantized.rounding import quantize
+from batonserve.models.loading.mapped import release
+from batonserve.models.loading.progress import Advance, show_progress, unseen
+from batonserve.models.loading.quantized.formats import EMBEDDING, FORMATS, UNEMBEDDING, Format, Stored
+from batonserve.models.loading.quantized.rounding import bands_around, dequantize, quantize
 from batonserve.models.loading.quantized.stored import read_packed, take_inputs
-from batonserve.models.loading.weights import Parts, Weights, are_all
+from batonserve.models.loading.quantized.tensors import is_floating
+from batonserve.models.loading.weights import Parts, Weights
+
+Runs = list[tuple[str, np.ndarray]]
+"""Rows of joined tensors, as each tensor's name and some of its own rows."""
+_BAND = 2**23
+"""The values that go to the device at a time."""
 
 
 class CheckpointWeights(Weights):
-    """The files are mapped, so only the rows that are asked for are read."""
+    """The files are mapped. Only the rows that are asked for are read and checked, and their pages are given back."""
 
     def __init__(
         self, kernels: Kernels, folder: Path, config: ModelConfig, layout: str, format: Format | None = None
     ) -> None:
         super().__init__(kernels, format)
-        self._arrays = standardise(open_checkpoint(folder), config, layout)
+        in_files = open_checkpoint(folder)
+        self._arrays = standardise(in_files, config, layout)
+        for array in in_files.values():  # some were compared or copied
+            release(array)
+        self._unread: Counter[str] = Counter()
+        """The bytes of each module that has yet to be read."""
+        for name, array in self._arrays.items():
+            self._unread[_module(name)] += array.nbytes
+        self._modules = set(self._unread)
+        self._advance: Advance = unseen
         self._config = config
         self._finite: set[str] = set()
-        """The tensors that have been scanned."""
-        self.separate_head = _has_head(self._arrays)
+        """The tensors that have been scanned whole."""
+        self.separate_head = self._has_head = _has_head(self._arrays)
         self._tied = config.tied and not self.separate_head
         """As the files have it, whatever model they are read into."""
         self._ours = FORMATS.get(config.quantized.format) if config.quantized else format
@@ -42,13 +67,16 @@ class CheckpointWeights(Weights):
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self._arrays)
+        return remembered_digest(self._arrays)
 
     def check(self, parts: Parts) -> None:
         if EMBEDDING in parts and self._config.reads_unembedding:
             self._check_head(served_separately=UNEMBEDDING in parts)
         for name, shape in parts.items():
-            self._find(name, shape)
+            for band in _bands(np.arange(shape[0]), shape) if shape else [None]:
+                with self._open(name, shape, band, None):
+                    pass
+            self._finite.add(name)
 
     def _check_head(self, served_separately: bool) -> None:
         """New weights go into the memory of the old, and must give the bits that a start with them would."""
@@ -63,71 +91,163 @@ class CheckpointWeights(Weights):
                 "one of its own. Start new workers with this checkpoint."
             )
 
+    @contextmanager
+    def loading(self, shown: bool) -> Iterator[None]:
+        with show_progress("Loading weights", sum(self._unread.values()), shown) as self._advance:
+            yield
+        self._advance = unseen
+
     def read(self, parts: Parts, rows: np.ndarray | None = None) -> Tensor:
-        found = {name: self._find(name, shape, self._dtype) for name, shape in parts.items()}
-        arrays = list(found.values())
-        if rows is not None and not are_all(rows, sum(map(len, arrays))):
-            arrays = [found[name][run] for name, run in _runs(parts, rows)]
-        arrays = [convert(array, self._dtype) for array in arrays]
-        return self._upload(arrays[0] if len(arrays) == 1 else np.concatenate(arrays))
+        shapes = list(parts.values())
+        rows = np.arange(sum(shape[0] for shape in shapes)) if rows is None else rows
+        tensor = self._allocate((len(rows), *shapes[0][1:]))
+        done = 0
+        for name, run in _runs(parts, rows):
+            for band in _bands(run, parts[name]):
+                with self._open(name, parts[name], band, self._dtype) as values:
+                    self._kernels.backend.copy(tensor[done : done + len(band)], Tensor.over(values))
+                done += len(band)
+        self._count_as_read(parts)
+        return tensor
 
     def read_columns(self, name: str, shape: tuple[int, int], part: int, parts: int) -> Tensor:
-        return self._upload(convert(np.hsplit(self._find(name, shape, self._dtype), parts)[part], self._dtype))
+        tensor = self._allocate((shape[0], shape[1] // parts))
+        for band in _bands(np.arange(shape[0]), shape):
+            with self._open(name, shape, band, self._dtype) as values:
+                ours = np.hsplit(values, parts)[part]
+                self._kernels.backend.copy(tensor[band[0] : band[-1] + 1], Tensor.over(ours))
+        self._count_as_read([name])
+        return tensor
+
+    def _values(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        self._count_as_read([name])
+        with self._open(name, shape, None, "float32") as values:
+            return np.array(values)
 
     def _packed(self, parts: Parts, rows: np.ndarray) -> Packed | None:
-        """Each part is quantised whole, so that its codes do not depend on the rows that a rank takes."""
+        runs = _runs(parts, rows)
         if self._blocks:
-            return self._blocks.packed(parts, _runs(parts, rows))
-        if not (self._format or self._config.quantized):
-            return None
-        wholes = ((self._whole(name, parts[name]), run) for name, run in _runs(parts, rows))
-        pieces = [None if whole is None else whole[run] for whole, run in wholes]
+            return self._packed_blocks(self._blocks, parts, runs)
+        pieces = [self._packed_rows(name, parts[name], run) for name, run in runs]
         if not (packed := [piece for piece in pieces if piece is not None]):
             return None
         if len(packed) < len(pieces) or not all(map(packed[0].can_join, packed)):
             first = next(iter(parts)).removesuffix(".weight")
             raise BatonError(f"{first} and the matrices that run with it are not quantised alike, or in one order.")
+        self._count_as_read(parts)
         return Packed.join(packed)
 
-    def _whole(self, name: str, shape: tuple[int, ...]) -> Packed | None:
-        if self._ours and (self._format or name == UNEMBEDDING):
-            return quantize(self._find(name, shape), self._ours.scheme(name))
-        stored, experts, stem = self._config.quantized, self._config.experts, name.removesuffix(".weight")
-        assert stored
-        mlp, _, rest = stem.partition(".experts.")
-        if name in self._arrays or stored.method == "baton" or not (experts and rest):
-            return read_packed(self._arrays, stored, stem, *shape)
-        number, module = rest.split(".")
-        if (index := int(number) - experts.count) < 0:
-            return read_packed(self._arrays, stored, stem, *shape)
-        # The shared MLP is stored whole, and runs as several experts.
-        down, size = module == "down_proj", experts.intermediate
-        sizes = (shape[0], size * experts.shared) if down else (size * experts.shared, shape[1])
-        whole = read_packed(self._arrays, stored, f"{mlp}.shared_experts.{module}", *sizes)
-        return whole and (take_inputs(whole, index * size, size) if down else whole[index * size : (index + 1) * size])
+    def _alike_experts(self, parts: Parts, rows: np.ndarray, experts: int) -> int:
+        if self._blocks or not self._config.quantized:
+            return experts
+        first_rows = _runs(parts, rows[:: len(rows) // experts])
+        samples = (self._stored_rows(name, parts[name], row) for name, row in first_rows)
+        formats = [sample and (sample.scheme, sample.zeros is None) for sample in samples]
+        return next((index for index, format in enumerate(formats) if format != formats[0]), experts)
 
-    def _values(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        return convert(self._find(name, shape), "float32")
+    def _packed_blocks(self, gguf: QuantizedTensors, parts: Parts, runs: Runs) -> Packed | None:
+        packed = gguf.packed(parts, runs)
+        for name, _ in runs:
+            if blocks := gguf.get(name, parts[name]):
+                release(blocks.data)
+        self._count_as_read(parts)
+        return packed
 
-    def _find(self, name: str, shape: tuple[int, ...], expanded: DType = "float32") -> np.ndarray:
-        """As it is stored, but for GGUF's blocks, which are `expanded`."""
+    def _packed_rows(self, name: str, shape: tuple[int, ...], rows: np.ndarray) -> Packed | None:
+        """None for a matrix that is neither stored quantised nor rounded now."""
+        rounds = self._ours if self._format or name == UNEMBEDDING else None
+        scheme = rounds.scheme(name) if rounds else None
+        if scheme is None:
+            return self._stored_rows(name, shape, rows)
+        # Rows are rounded with those that may share their scales, so that no code depends on what a rank takes.
+        around = np.arange(shape[0])[bands_around(rows)]
+        with self._open(name, shape, around, None) as values:
+            return quantize(values, scheme)[rows - around[0]]
+
+    def _stored_rows(self, name: str, shape: tuple[int, ...], rows: np.ndarray) -> Packed | None:
+        """None unless the checkpoint has it quantised."""
+        stored = self._config.quantized
+        is_plain = name in self._arrays and is_floating(self._arrays[name])
+        if not stored or self._blocks or is_plain or len(shape) != 2:
+            return None
+        stem = name.removesuffix(".weight")
+        if stem in self._modules:
+            return read_packed(self._arrays, stored, stem, (shape[0], shape[1]), rows)
+        return self._shared_expert_rows(stored, stem, shape, rows)
+
+    def _shared_expert_rows(self, stored: Stored, stem: str, shape: tuple[int, ...], rows: np.ndarray) -> Packed | None:
+        """A quantised shared MLP is stored whole, and runs as several experts. None if `stem` is not one of those."""
+        experts = self._config.experts
+        numbered = re.fullmatch(r"(.*)\.experts\.(\d+)\.(\w+)", stem)
+        if not (experts and numbered) or int(numbered[2]) < experts.count:
+            return None
+        whole = f"{numbered[1]}.shared_experts.{numbered[3]}"
+        size = experts.intermediate
+        first = (int(numbered[2]) - experts.count) * size
+        if numbered[3] != "down_proj":
+            return read_packed(self._arrays, stored, whole, (size * experts.shared, shape[1]), rows + first)
+        return take_inputs(
+            read_packed(self._arrays, stored, whole, (shape[0], size * experts.shared), rows), first, size
+        )
+
+    @contextmanager
+    def _open(
+        self, name: str, shape: tuple[int, ...], rows: np.ndarray | None, dtype: DType | None
+    ) -> Iterator[np.ndarray]:
+        """Some rows of a tensor, or all, as finite numbers. Without a `dtype`, they may have any floating-point one.
+
+        They may be a view of a file, whose pages are given back at the end.
+        """
         self.asked[name] = shape
+        index = _as_index(rows)
         if self._blocks and (blocks := self._blocks.get(name, shape)):
-            return blocks.values(expanded)
+            yield replace(blocks, data=blocks.data[index]).values(dtype or "float32")
+            release(blocks.data)
+            return
+        name = self._stored_name(name)
+        packed = self._stored_rows(name, shape, np.arange(math.prod(shape[:1]))[index])
+        whole = dequantize(packed) if packed else self._plain(name, shape)
+        values = whole if packed else whole[index]
+        if name not in self._finite:
+            check_finite(name, values, self._dtype)
+        yield convert(values, dtype) if dtype else values
+        release(whole)
+
+    def _stored_name(self, name: str) -> str:
         if name == UNEMBEDDING and self._tied:
-            name = EMBEDDING
-        elif name == UNEMBEDDING and not _has_head(self._arrays):
+            return EMBEDDING
+        if name == UNEMBEDDING and not self._has_head:
             raise BatonError(
                 f"The checkpoint has no {name}. If the embedding serves as it, set tie_word_embeddings in config.json."
             )
-        if name not in self._arrays or self._arrays[name].dtype.char in "ilbB":
+        return name
+
+    def _plain(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if name not in self._arrays or not is_floating(self._arrays[name]):
             raise BatonError(f"The checkpoint has no floating-point tensor {name}.")
         if self._arrays[name].shape != shape:
             raise BatonError(f"{name} has the shape {self._arrays[name].shape}, and config.json implies {shape}.")
-        if name not in self._finite:
-            check_finite(name, self._arrays[name], self._dtype)
-            self._finite.add(name)
         return self._arrays[name]
+
+    def _count_as_read(self, names: Iterable[str]) -> None:
+        """Whole, whatever part of them was this rank's."""
+        self._advance(sum(self._unread.pop(_module(name), 0) for name in names))
+
+
+def _module(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _bands(rows: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:
+    height = max(_BAND // math.prod(shape[1:]), 1)
+    return [rows[first : first + height] for first in range(0, len(rows), height)]
+
+
+def _as_index(rows: np.ndarray | None) -> np.ndarray | slice | EllipsisType:
+    """A slice where that will do, since it copies nothing."""
+    if rows is None:
+        return ...
+    return slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else rows
 
 
 def _has_head(arrays: dict[str, np.ndarray]) -> bool:
@@ -135,7 +255,7 @@ def _has_head(arrays: dict[str, np.ndarray]) -> bool:
     return any(name.startswith("lm_head.") and name != "lm_head.bias" for name in arrays)
 
 
-def _runs(parts: Parts, rows: np.ndarray) -> list[tuple[str, np.ndarray]]:
+def _runs(parts: Parts, rows: np.ndarray) -> Runs:
     """Cut rows of the joined parts into runs of one part's own."""
     names, starts = list(parts), np.cumsum([0, *(shape[0] for shape in parts.values())])
     owners = np.searchsorted(starts, rows, "right") - 1

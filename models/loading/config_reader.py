@@ -10,7 +10,7 @@ from batonserve.models.families.table import find_family
 from batonserve.models.loading.overrides import NO_OVERRIDES, Overrides, override
 from batonserve.models.loading.paddleformers_files import complete_config
 from batonserve.models.loading.pooling_files import add_pooling
-from batonserve.models.loading.quantized.formats import read_stored
+from batonserve.models.loading.quantized.stored import read_stored
 from batonserve.models.vision.families import read_vision
 
 _DEFAULTS: Json = {"rope_theta": 1e4, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
@@ -25,7 +25,7 @@ def read_config(folder: Path, overrides: Overrides = NO_OVERRIDES) -> ModelConfi
 def read_raw_config(folder: Path) -> Json:
     raw = complete_config(read_json(folder / "config.json"), folder)
     if not raw.get("quantization_config"):
-        raw["quantization_config"] = _quantization_beside(folder)
+        raw["quantization_config"] = _quantization_within(raw) or _quantization_beside(folder)
     return raw
 
 
@@ -43,8 +43,16 @@ def describe_model(raw: Json, folder: Path | None, overrides: Overrides) -> Mode
         raise BatonError(f"With --hf-overrides: {error}") from None
 
 
+def _quantization_within(raw: Json) -> Json | None:
+    """Kimi K2.5 keeps it with its language model, and the first releases of compressed-tensors under another name."""
+    text = raw.get("text_config")
+    return (text.get("quantization_config") if isinstance(text, dict) else None) or raw.get("compression_config")
+
+
 def _quantization_beside(folder: Path) -> Json | None:
-    """AutoGPTQ and the first releases of AutoAWQ keep it in a file of their own."""
+    """ModelOpt, AutoGPTQ and the first releases of AutoAWQ keep it in a file of their own."""
+    if (folder / "hf_quant_config.json").exists():
+        return {"quant_method": "modelopt"} | read_json(folder / "hf_quant_config.json")
     if (folder / "quantize_config.json").exists():
         return {"quant_method": "gptq"} | read_json(folder / "quantize_config.json")
     awq = read_json(folder / "quant_config.json") if (folder / "quant_config.json").exists() else {}

@@ -21,7 +21,7 @@ def check_finite(name: str, array: np.ndarray, dtype: DType = "float32") -> None
         peak = convert(peak, "float32")
         cast = convert(convert(peak, dtype), "float32")
     if not np.isfinite(peak[0]):
-        raise _damaged(name, "a NaN" if np.isnan(peak[0]) else "an infinity")
+        raise damaged(name, "a NaN" if np.isnan(peak[0]) else "an infinity")
     if not np.isfinite(cast[0]):
         wider = "bfloat16" if dtype == "float16" else "float32"
         raise BatonError(f"{name} has a value of magnitude {peak[0]:g}, too large for {dtype}. Use --dtype {wider}.")
@@ -30,10 +30,10 @@ def check_finite(name: str, array: np.ndarray, dtype: DType = "float32") -> None
 def check_float8(name: str, codes: np.ndarray) -> None:
     """E4M3 has a NaN of each sign, and no infinity."""
     if _greatest_magnitude(codes) == _FLOAT8_NAN:
-        raise _damaged(name, "a NaN")
+        raise damaged(name, "a NaN")
 
 
-def _damaged(name: str, value: str) -> BatonError:
+def damaged(name: str, value: str) -> BatonError:
     return BatonError(f"{name} has {value}. The file is damaged, or the training diverged. Use another checkpoint.")
 
 

@@ -13,7 +13,8 @@ from batonserve.messages import Adapter
 from batonserve.models.adapters import Factors, adaptable_shapes
 from batonserve.models.config import ModelConfig
 from batonserve.models.config_json import Json, read_json
-from batonserve.models.loading.checkpoint import digest, open_safetensors
+from batonserve.models.loading.checkpoint import open_safetensors
+from batonserve.models.loading.digest import digest
 from batonserve.models.loading.layouts import standard_name
 from batonserve.models.loading.source import download
 

@@ -4,13 +4,15 @@ import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from batonserve.kernels.interface import Kernels, Matrix
-from batonserve.kernels.packing import Packed
+from batonserve.errors import BatonError
+from batonserve.kernels.interface import Kernels, LaterExperts, Matrix
+from batonserve.kernels.packing import GREATEST_FLOAT4_SCALE, Packed
 from batonserve.kernels.tensor import Tensor, convert
 from batonserve.models.loading.finite import check_finite
 from batonserve.models.loading.quantized.formats import UNEMBEDDING, Format
@@ -52,11 +54,20 @@ class Weights(ABC):
 
     @abstractmethod
     def _values(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        """Of a small tensor, in float32."""
+        """Of a small tensor, in float32. If it is stored quantised, they are what its codes stand for."""
 
     @abstractmethod
     def check(self, parts: Parts) -> None:
         """Raise unless these can be read, and are finite. To replace a model's weights, give all that it `asked`."""
+
+    def _alike_experts(self, parts: Parts, rows: np.ndarray, experts: int) -> int:
+        """How many of the experts that have these rows, from the first on, are in one format."""
+        return experts
+
+    @contextmanager
+    def loading(self, shown: bool) -> Iterator[None]:
+        """For the time in which a model reads its weights. The progress may be `shown`."""
+        yield
 
     def overwrite(self, others: "Weights") -> None:
         """Read into the memory that `others` were read into, so that graphs stay valid. The reads must be the same."""
@@ -65,15 +76,17 @@ class Weights(ABC):
 
     def read_matrix(self, parts: Parts, rows: np.ndarray, biased: bool = False, experts: int = 0) -> Matrix:
         """One of a layer's products, or a stack of so many `experts`."""
+        if experts and (alike := self._alike_experts(parts, rows, experts)) < experts:
+            cut = len(rows) // experts * alike
+            earlier = self.read_matrix(parts, rows[:cut], biased, alike)
+            later = self.read_matrix(parts, rows[cut:], biased, experts - alike)
+            return replace(earlier, later=LaterExperts(alike, later))
         biases: Parts = {name.removesuffix("weight") + "bias": shape[:1] for name, shape in parts.items() if biased}
         if (packed := self._packed(parts, rows)) is None:
             weight = self.read(parts, rows)
             weight = weight.view((experts, len(weight) // experts, weight.shape[1])) if experts else weight
             return replace(self._kernels.matrix(weight, self.read(biases, rows) if biased else None), parts=(*parts,))
-        if packed.scheme.group and not packed.scheme.activations:  # a GPU keeps such scales in the model's type
-            for steps in (packed.scales, packed.zeros):
-                if steps is not None:
-                    check_finite(f"A scale or zero in the product of {next(iter(parts))}", steps, self._dtype)
+        self._check_scales(packed, next(iter(parts)))
         if biased:
             bias = np.concatenate([self._values(name, shape) for name, shape in biases.items()])[rows]
             packed = replace(packed, bias=bias if packed.bias is None else bias + packed.bias)
@@ -104,6 +117,28 @@ class Weights(ABC):
         """Twice the rows: the values rounded to the model's type, and then what that rounding lost."""
         rounded = convert(values := self._values(name, shape), self._dtype)
         return self._upload(np.concatenate([rounded, convert(values - convert(rounded, "float32"), self._dtype)]))
+
+    def _check_scales(self, packed: Packed, name: str) -> None:
+        """A GPU multiplies a group's codes by its scale in the model's type."""
+        if packed.scheme.codes == "float4":
+            if (greatest := packed.scales.max()) > GREATEST_FLOAT4_SCALE:
+                raise BatonError(
+                    f"The product of {name} has an MXFP4 scale of {greatest:g}, and {GREATEST_FLOAT4_SCALE:g} is the "
+                    "most that is supported. The file may be damaged."
+                )
+        elif packed.scheme.group and not packed.scheme.activations:
+            for steps in (packed.scales, packed.zeros):
+                if steps is not None:
+                    check_finite(f"A scale or zero in the product of {name}", steps, self._dtype)
+
+    def _allocate(self, shape: tuple[int, ...]) -> Tensor:
+        """For a tensor of the model's type that is filled a piece at a time."""
+        tensor = next(self._reusable, None)
+        if tensor is None:
+            tensor = self._kernels.backend.empty(shape, self._dtype)
+        if self._kernels.keeps_weights:
+            self.tensors.append(tensor)
+        return tensor
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return self._keep(Tensor.over(array), uploaded=False)
@@ -147,14 +182,15 @@ class DummyWeights(Weights):
         return self._keep(self._draw(name, pieces, np.arange(part, pieces[0], parts)))
 
     def _packed(self, parts: Parts, rows: np.ndarray) -> Packed | None:
-        if not self._format:
+        name, first = next(iter(parts.items()))
+        scheme = self._format.scheme(name) if self._format else None
+        if not scheme:
             return None
         self.asked |= parts
-        name, first = next(iter(parts.items()))
         whole = self._draw(name, (sum(part[0] for part in parts.values()), first[1]), None)
         pieces = np.split(self._kernels.backend.download(whole), np.cumsum([part[0] for part in parts.values()])[:-1])
         # A part at a time, as a checkpoint's are, since one may later be read into this memory.
-        return Packed.join([quantize(piece, self._format.scheme(name)) for piece in pieces])[rows]
+        return Packed.join([quantize(piece, scheme) for piece in pieces])[rows]
 
     def _values(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         self.asked[name] = shape

@@ -36,8 +36,8 @@ GENERATION_KEYS = (
 LISTS = ("served_model_name", "lora_modules", "allowed_origins", "allowed_media_domains", "api_key")
 """The settings whose flags take several words."""
 Quantization = Literal[
-    "wint8", "wint4", "block_wise_fp8", "w8a8", "w4a8", "wint2",
-    "awq", "gptq", "moe_wna16", "fbgemm_fp8", "compressed_tensors", "gguf",
+    "wint8", "wint4", "block_wise_fp8", "w8a8", "w4a8", "wint2", "mxfp4",
+    "awq", "gptq", "moe_wna16", "fbgemm_fp8", "compressed_tensors", "modelopt", "modelopt_fp4", "gguf",
 ]  # fmt: skip
 """Baton's own formats, and then those that only a checkpoint can be in."""
 Name = Annotated[str, Field(min_length=1)]

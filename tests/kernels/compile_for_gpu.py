@@ -26,7 +26,7 @@ from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.gpu.vision import TritonVision
 from batonserve.kernels.interface import Dimensions, UpdateNorm
 from batonserve.kernels.low_rank import LowRank
-from batonserve.kernels.packing import Scheme
+from batonserve.kernels.packing import NVFP4, Scheme
 from batonserve.kernels.tensor import Tensor, dtype_of
 from batonserve.models.loading.quantized.formats import FORMATS
 from batonserve.models.loading.quantized.rounding import quantize
@@ -40,6 +40,7 @@ SCHEMES = {name: format.experts or format.dense for name, format in FORMATS.item
     "Q6_K beside Q4_K": Scheme("int8", 16, fractional=True),
     "Q8_0": Scheme("int8", 32),
     "GPTQ of 8 bits": Scheme("int8", 128),
+    "NVFP4": NVFP4,
 }
 """GGUF's other types, and AWQ, have the codes and groups of one of these."""
 WIDTH = 4096
@@ -62,6 +63,8 @@ def band_of(name, inputs):
     band = quantize(np.ones((128, inputs), np.float32), scheme)
     if scheme.fractional or name.startswith("GPTQ"):
         band = dataclasses.replace(band, zeros=band.scales)
+    if scheme == NVFP4:
+        band = dataclasses.replace(band, global_scales=band.scales[:, 0])
     if scheme.activations == "int8":
         band = dataclasses.replace(band, smoothing=np.ones((2, inputs), np.float32))
     return band
@@ -176,8 +179,9 @@ def packed(gpu):
             kernels.linear(tensor(rows, inputs), weight, tensor(rows, width))
 
     for name in SCHEMES:
-        if name != "block_wise_fp8" or gpu.capability >= 89:
-            multiply(name, 2048, gated=name == "block_wise_fp8", whole=name in FORMATS)
+        multiply(name, 2048, gated=name == "block_wise_fp8", whole=name in FORMATS and name != "mxfp4")
+    multiply("mxfp4", 16, inputs=2880, outputs=8 * 256, experts=8, gated=True, whole=True)  # as gpt-oss's experts
+    multiply("NVFP4", 4, whole=True)
     multiply("w4a8", 16, inputs=18944, whole=True)  # as Qwen2.5-7B's MLP
     multiply("wint4", 4, whole=True)
     multiply("wint4", 128)

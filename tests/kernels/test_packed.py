@@ -3,26 +3,40 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from codes import HADAMARD, from_float8, product, rounded, untied, values_of
+from codes import E2M1, HADAMARD, from_float8, product, rounded, untied, values_of
 from rig import ALL_SETS, EXACT_SETS, HAS_GPU, TOLERANCE, Rig
 
 from batonserve.kernels.cpu.packed import round_run
 from batonserve.kernels.experts import EMPTY, Groups
+from batonserve.kernels.gpu import packed_products
 from batonserve.kernels.gpu.tiles import Tile
-from batonserve.kernels.packing import Scheme
+from batonserve.kernels.interface import LaterExperts
+from batonserve.kernels.packing import NVFP4, Packed, Scheme, padded
+from batonserve.kernels.small_floats import E4M3, to_float4, to_float8
 from batonserve.models.loading.quantized.formats import FORMATS, QUADS
-from batonserve.models.loading.quantized.rounding import quantize, to_float8
+from batonserve.models.loading.quantized.rounding import quantize
 
 SCHEMES = {name: format.experts or format.dense for name, format in FORMATS.items()}
 SCHEMES |= {"gptq4": Scheme("int4", 32), "gptq8": Scheme("int8", 64)}
-SCHEMES |= {"gguf4": Scheme("int4", 16, fractional=True), "gguf8": Scheme("int8", 16)}
+SCHEMES |= {"gguf4": Scheme("int4", 16, fractional=True), "gguf8": Scheme("int8", 16), "nvfp4": NVFP4}
 every_scheme = pytest.mark.parametrize("name", SCHEMES)
 SETS = [kind for kind in ALL_SETS if kind.id != "cpu-bfloat16"]
 
 
+def random_nvfp4(random, outputs, inputs):
+    """With every code, and scales from the least to the greatest."""
+    codes = random.integers(16, size=(outputs, padded(inputs)), dtype=np.uint8)
+    scales = from_float8(random.integers(127, size=(outputs, padded(inputs) // 16), dtype=np.uint8))
+    global_scales = random.uniform(2e-4, 8e-4, outputs).astype(np.float32)
+    return Packed(NVFP4, inputs, codes, scales.astype(np.float32), global_scales=global_scales)
+
+
 def matrix_of(rig, name, outputs, inputs, experts=1):
     """With all that a matrix of its format can have."""
-    packed = quantize(rig.values(experts * outputs, inputs, scale=0.1).astype(np.float32), SCHEMES[name])
+    if name == "nvfp4":
+        packed = random_nvfp4(rig.random, experts * outputs, inputs)
+    else:
+        packed = quantize(rig.values(experts * outputs, inputs, scale=0.1).astype(np.float32), SCHEMES[name])
     packed = replace(packed, bias=rig.values(len(packed)).astype(np.float32))
     if name.startswith("gptq"):
         zeros = packed.zeros if name == "gptq4" else rig.random.integers(-9, 9, packed.scales.shape).astype(np.float32)
@@ -90,7 +104,7 @@ def test_a_row_has_the_same_bits_among_any_others(kind, name):
 
 
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("name", ["wint8", "wint4", "gguf4"])
+@pytest.mark.parametrize("name", ["wint8", "wint4", "gguf4", "mxfp4", "nvfp4"])
 def test_pieces_side_by_side(name, gated):
     rig = Rig(("triton", "float16"))
     (packed, matrix), x = matrix_of(rig, name, 24 * (1 + gated), 512), rig.values(3, 512)
@@ -107,6 +121,45 @@ def test_a_weight_is_exact_where_its_type_can_hold_it(kind, name):
     matrix = rig.kernels.packed_matrix(packed, 1, rig.backend.upload)
     rig.kernels.linear(rig.put(np.eye(128)), matrix, out := rig.poison(128, 16))
     assert np.array_equal(rig.get(out), product(np.eye(128), packed))
+
+
+@pytest.mark.parametrize("kind", SETS)
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+def test_a_float4_weight_is_widened_exactly_and_stays_four_bits(kind, name):
+    rig = Rig(kind)
+    packed = replace(matrix_of(rig, name, 16, 96)[0], bias=None, global_scales=None)
+    if name == "mxfp4":
+        packed.scales[:] = 2.0 ** rig.random.integers(-22, 14, packed.scales.shape)
+    matrix = rig.kernels.packed_matrix(packed, 1, rig.backend.upload)
+    rig.kernels.linear(rig.put(np.eye(96)), matrix, out := rig.poison(96, 16))
+    assert np.array_equal(rig.get(out), product(np.eye(96), packed))
+    if rig.name == "triton":
+        assert matrix.nbytes == 16 * (128 // 2 + 128 // packed.scheme.group)
+
+
+@pytest.mark.parametrize(("dtype", "inputs"), [("float16", 512), ("float32", 200)])
+def test_a_card_without_float8_widens_the_weights_and_leaves_the_activations(monkeypatch, dtype, inputs):
+    monkeypatch.setattr(packed_products, "has_float8", lambda _: False)
+    rig = Rig(("triton", dtype))
+    packed, matrix = matrix_of(rig, "block_wise_fp8", 24, inputs)
+    x = rig.values(3, inputs)
+    rig.kernels.linear(rig.put(x), matrix, out := rig.poison(3, 24))
+    rig.assert_close(rig.get(out), product(x, replace(packed, scheme=Scheme("float8", 128))))
+    assert matrix.data.nbytes == packed.codes.size
+
+
+@pytest.mark.parametrize("kind", [kind for kind in SETS if kind.id != "triton-float32"])
+def test_a_stack_of_experts_whose_last_is_not_quantised(kind):
+    rig = Rig(kind)
+    packed, matrix = matrix_of(rig, "mxfp4", 24, 64, experts=2)
+    plain = rig.values(1, 24, 64)
+    matrix = replace(matrix, later=LaterExperts(2, rig.kernels.matrix(rig.put(plain))))
+    groups = Groups(rig.ints(np.zeros(3)), rig.ints(np.zeros((3, 4))))
+    rig.kernels.group(rig.ints([[1, 2], [0, 2]]), groups)
+    x = rig.values(2, 64)
+    rig.kernels.grouped_linear(rig.put(x), matrix, groups, out := rig.poison(2, 2, 24))
+    routed = product(x, packed).reshape(2, 2, 24)[[0, 1], [1, 0]]
+    rig.assert_close(rig.get(out), np.stack([routed, x @ plain[0].T], 1))
 
 
 def test_large_tiles():
@@ -149,10 +202,19 @@ def test_float8_is_rounded_as_torch_rounds_it():
     theirs = torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
     assert round_run(values, ours := np.empty(len(values), np.uint8), True) == 1
     assert np.array_equal(to_float8(values), theirs) and np.array_equal(ours, theirs)
+    assert np.array_equal(E4M3, from_float8(np.arange(256, dtype=np.uint8)), equal_nan=True)
+
+
+def test_float4_is_rounded_to_the_nearest_and_a_tie_to_the_even_code():
+    assert to_float4(E2M1.astype(np.float32)).tolist() == list(range(16))
+    ties = np.float32([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
+    assert to_float4(ties).tolist() == [0, 2, 2, 4, 4, 6, 6]
+    assert to_float4(np.concatenate([ties * 0.99, -ties * 1.01, [7.9]])).tolist() == [*range(7), *range(9, 16), 7]
 
 
 @pytest.mark.parametrize(
-    ("name", "error"), [("wint8", 0.01), ("block_wise_fp8", 0.03), ("wint4", 0.11), ("w4a8", 0.11), ("wint2", 0.34)]
+    ("name", "error"),
+    [("wint8", 0.01), ("block_wise_fp8", 0.03), ("wint4", 0.11), ("w4a8", 0.11), ("wint2", 0.34), ("mxfp4", 0.12)],
 )
 def test_rounding_loses_no_more_than_its_bits_must(name, error):
     weight = np.random.default_rng(0).normal(0, 0.02, (150, 384)).astype(np.float32)

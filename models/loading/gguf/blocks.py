@@ -11,7 +11,7 @@ from batonserve.errors import BatonError
 from batonserve.kernels.packing import Packed, Scheme
 from batonserve.kernels.tensor import NUMPY_TYPES, DType, convert
 from batonserve.models.loading.finite import check_finite
-from batonserve.models.loading.quantized.stored import pad_packed
+from batonserve.models.loading.quantized.tensors import pad_packed
 from batonserve.models.traits import Experts
 
 Unpacked = tuple[np.ndarray, np.ndarray, np.ndarray | None]

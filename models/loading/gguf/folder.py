@@ -21,6 +21,7 @@ from batonserve.models.loading.config_reader import parse_config
 from batonserve.models.loading.gguf.architectures import FAMILIES, ROPE_FACTORS, family_of, make_config, our_name
 from batonserve.models.loading.gguf.header import Entry, read_header
 from batonserve.models.loading.gguf.vocabulary import Vocabulary
+from batonserve.models.loading.mapped import map_file
 
 VERSION = 1
 """Raise it with any change to what a folder holds for the same files."""
@@ -97,7 +98,7 @@ def _unpaired(arrays: dict[str, np.ndarray], head_size: int, path: Path) -> dict
         raise BatonError(f"{uneven[0]} is not whole heads of {head_size}.")
     heads = (array.reshape(len(array) // head_size, head_size // 2, 2, -1) for array in arrays.values())
     _make_once(path, lambda scratch: _store(scratch, (rows.swapaxes(1, 2).tobytes() for rows in heads)))
-    memory, sizes = np.asarray(np.memmap(path, np.uint8, "c")), np.cumsum([array.nbytes for array in arrays.values()])
+    memory, sizes = map_file(path), np.cumsum([array.nbytes for array in arrays.values()])
     pieces = zip(arrays.items(), np.split(memory, sizes[:-1]), strict=True)
     return {name: piece.view(array.dtype).reshape(array.shape) for (name, array), piece in pieces}
 
@@ -129,7 +130,7 @@ def _map(stamp: list[Any]) -> np.ndarray:
     try:
         if _stamp(Path(stamp[0])) != stamp:
             raise BatonError(f"{stamp[0]} has changed since the model was opened. Start again to serve the new one.")
-        return np.asarray(np.memmap(stamp[0], np.uint8, "c"))
+        return map_file(Path(stamp[0]))
     except OSError as error:
         raise BatonError(f"Cannot read {stamp[0]}: {error}") from None
 

@@ -1,4 +1,4 @@
-"""Rounds a matrix to a scheme. It runs on the host, so that every device gets the same codes."""
+"""Rounds a matrix to a scheme, and back. It runs on the host, so that every device gets the same codes."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -6,14 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from batonserve.kernels.packing import GREATEST, QUAD_MASK, QUAD_SHIFTS, QUAD_ZERO, SPAN, Packed, Scheme, padded
+from batonserve.kernels.small_floats import E2M1, E4M3, from_e8m0, to_e8m0, to_float4, to_float8
 from batonserve.kernels.tensor import convert
 
 _TINY = np.float32(1e-30)
 _CLIPS = (1.0, 0.94, 0.88, 0.82, 0.76)
 _LINE, _QUAD_STEP = (120.0, 1147.0), 0.064
 """The slope and offset whose 256 words best cover four normal values, and a code's worth of their deviation."""
-_WORDS = np.floor(np.arange(256) * _LINE[0] + _LINE[1] + 0.5).astype(np.int32)
-_QUADS = ((_WORDS[:, None] >> np.array(QUAD_SHIFTS) & QUAD_MASK) - QUAD_ZERO).astype(np.float32)
+
+
+def _quads(words: np.ndarray) -> np.ndarray:
+    return ((words.astype(np.int32)[..., None] >> np.array(QUAD_SHIFTS) & QUAD_MASK) - QUAD_ZERO).astype(np.float32)
+
+
+_QUADS = _quads(np.floor(np.arange(256) * _LINE[0] + _LINE[1] + 0.5))
 
 
 def quantize(weight: np.ndarray, scheme: Scheme, importance: np.ndarray | None = None) -> Packed:
@@ -35,21 +41,37 @@ def quantize(weight: np.ndarray, scheme: Scheme, importance: np.ndarray | None =
         return Packed.join(list(pool.map(band, range(0, len(weight), SPAN))))
 
 
+def bands_around(rows: np.ndarray) -> slice:
+    """The whole bands that have these rows. No scale is shared beyond a band, so they can be rounded alone."""
+    return slice(rows.min() // SPAN * SPAN, padded(rows.max() + 1))
+
+
+def dequantize(weight: Packed) -> np.ndarray:
+    """The float32 matrix that the codes stand for, as it multiplies inputs that have not been prepared."""
+    scheme = weight.scheme
+    if scheme.is_float:
+        values = (E4M3 if scheme.bits == 8 else E2M1)[weight.codes]
+    elif weight.lines is not None:
+        slopes, offsets = np.hsplit(weight.lines.astype(np.float64), 2)
+        values = _quads(np.floor(weight.codes * slopes + offsets + 0.5)).reshape(len(weight), -1)
+    else:
+        values = weight.codes.astype(np.float32)
+    groups = np.arange(values.shape[1]) // (scheme.group or values.shape[1])
+    if weight.zeros is not None:
+        values -= weight.zeros[:, groups]
+    values *= weight.whole_scales()[:, groups]
+    values = (rotated(values) if scheme.rotated else values)[:, : weight.inputs]  # the transform is its own inverse
+    if weight.smoothing is not None:
+        values = values * weight.smoothing[1]
+    return values if weight.order is None else values[:, np.argsort(weight.order)]
+
+
 def rotated(values: np.ndarray) -> np.ndarray:
     """The orthonormal Hadamard transform of each span. Sums are made in one order, whatever the machine's BLAS."""
     spans = values.reshape(-1, SPAN)
     for _ in range(SPAN.bit_length() - 1):
         spans = np.hstack([spans[:, ::2] + spans[:, 1::2], spans[:, ::2] - spans[:, 1::2]])
     return spans.reshape(values.shape) * np.float32(SPAN**-0.5)
-
-
-def to_float8(values: np.ndarray) -> np.ndarray:
-    """The bits of the nearest E4M3 values, for float32 ones in its range."""
-    size = np.abs(values)
-    bits = size.view(np.int32)
-    normal = np.minimum((bits + 0x7FFFF + (bits >> 20 & 1) >> 20) - (120 << 3), 0x7E)
-    codes = np.where(size < 2.0**-6, np.rint(size * 512).astype(np.int32), normal).astype(np.uint8)
-    return codes | np.signbit(values).view(np.uint8) << 7
 
 
 def _int8(values: np.ndarray, _: np.ndarray | None) -> tuple[np.ndarray, ...]:
@@ -61,6 +83,13 @@ def _float8(values: np.ndarray, _: np.ndarray | None) -> tuple[np.ndarray, ...]:
     """A band's rows share their scales, which makes square blocks."""
     scales = np.maximum(np.abs(values).max((0, 2), keepdims=True), _TINY) / np.float32(GREATEST["float8"])
     return to_float8(values / scales), np.repeat(scales, len(values), 0)
+
+
+def _mxfp4(values: np.ndarray, _: np.ndarray | None) -> tuple[np.ndarray, ...]:
+    """By the rule of the microscaling formats: a group's greatest magnitude comes to lie from 4 up to 8."""
+    peaks = np.maximum(np.abs(values).max(-1, keepdims=True), _TINY)
+    scales = from_e8m0(to_e8m0(peaks) - 2)
+    return to_float4(values / scales), scales
 
 
 def _int4(values: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, ...]:
@@ -92,4 +121,4 @@ def _int2(values: np.ndarray, weights: np.ndarray | None) -> tuple:
     return codes, scales, None, np.tile(np.array(_LINE, np.float32), (len(values), 1))
 
 
-_ROUNDERS = {"int8": _int8, "float8": _float8, "int4": _int4, "int2": _int2}
+_ROUNDERS = {"int8": _int8, "float8": _float8, "int4": _int4, "float4": _mxfp4, "int2": _int2}

@@ -18,8 +18,9 @@ from batonserve.models.loading.overrides import override
 from batonserve.models.loading.paddleformers_files import complete_config
 from batonserve.models.loading.pooling_files import module_files
 from batonserve.models.loading.quantized.formats import CHECKPOINT_VERSION, FORMATS, QUADS, Format
+from batonserve.models.loading.quantized.own import own_tensors
 from batonserve.models.loading.quantized.rounding import quantize
-from batonserve.models.loading.quantized.stored import Arrays, own_tensors
+from batonserve.models.loading.quantized.tensors import Arrays
 from batonserve.models.loading.source import SMALL_FILES, ModelSource
 
 
@@ -97,6 +98,9 @@ def _product(weights: Arrays, format: Format, seen: list[Inputs]) -> Arrays:
     tensors: Arrays = {}
     for index, (name, weight) in enumerate(weights.items()):
         scheme, stem = format.scheme(name), name.removesuffix(".weight")
+        if scheme is None:
+            tensors[name] = weight
+            continue
         importance = seen[index % len(seen)].importance() if seen else None
         if smoothing is not None:
             weight = convert(weight, "float32")

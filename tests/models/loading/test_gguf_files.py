@@ -12,7 +12,8 @@ from gguf_files import Type, convert, quantized, tokenizer_keys, write
 from tiny import SMOL, config_for
 
 from batonserve import BatonError
-from batonserve.models.loading.checkpoint import digest, open_checkpoint
+from batonserve.models.loading.checkpoint import open_checkpoint
+from batonserve.models.loading.digest import digest
 from batonserve.models.loading.gguf import folder as described
 from batonserve.models.loading.gguf.vocabulary import Vocabulary
 from batonserve.models.loading.source import find_model

@@ -12,8 +12,9 @@ from tiny import config_for
 from batonserve import LLM, BatonError
 from batonserve.engine.builder import open_model
 from batonserve.models.identity import config_identity
-from batonserve.models.loading.checkpoint import digest, open_checkpoint
+from batonserve.models.loading.checkpoint import open_checkpoint
 from batonserve.models.loading.config_reader import parse_config
+from batonserve.models.loading.digest import digest
 from batonserve.models.loading.source import find_model
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "beta_fast": 16, "original_max_position_embeddings": 512}

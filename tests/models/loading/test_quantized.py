@@ -114,7 +114,9 @@ def test_wint2_has_fastdeploys_tensors(checkpoints, tmp_path):
         engine_for(tmp_path / "q"),
         [f"model.layers.1.mlp.experts.3.{m}_proj.weight" for m in ("gate", "up")],
     )
-    read = np.concatenate([values_of(engine.rank._weights._whole(name, (128, 128))) for name in names])
+    read = np.concatenate(
+        [values_of(engine.rank._weights._packed({name: (128, 128)}, np.arange(128))) for name in names]
+    )
     original = np.concatenate(
         [standardise(open_checkpoint(source), config_for(source).source.config, "auto")[n] for n in names]
     )
@@ -140,7 +142,9 @@ def test_published_checkpoints_load_as_they_are(checkpoints, tmp_path, family, c
     source = checkpoints.get("Qwen2", **WIDE) if family == "dense" else checkpoints.mixture(**WIDE)
     packed, plain = publish(source, tmp_path, config)
     weights, arrays = engine_for(packed).rank._weights, open_checkpoint(plain)
-    down = weights._whole(name := "model.layers.0.mlp.down_proj.weight", (128, 256))
+    name = "model.layers.0.mlp.down_proj.weight"
+    down = weights._packed({name: (128, 256)}, np.arange(128))
+    assert np.allclose(weights._values(name, (128, 256)), arrays[name], atol=1e-7)
     assert np.allclose(values_of(down), arrays[name] if down.order is None else arrays[name][:, down.order], atol=1e-7)
     assert error(logits(packed), logits(plain)) < (1e-4 if "bits" in config else 0.2)
 
