@@ -1,6 +1,7 @@
 """Real workers, channels and Redis under a real dispatcher, in one process so that a test can reach into a worker."""
 
 import asyncio
+import contextlib
 import copy
 import dataclasses
 import threading
@@ -10,7 +11,10 @@ from served import SECRET
 from tiny import config_for, record
 
 from batonserve.cluster.distributed.follower import run_follower
+from batonserve.cluster.distributed.rendezvous import gather
+from batonserve.cluster.distributed.tensor_parallel import TensorParallelGroup
 from batonserve.cluster.worker.worker_loop import WorkerLoop
+from batonserve.engine.builder import build_engine, load_kernels
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.router.background_tasks import BackgroundTasks
 from batonserve.router.dispatch.connections import ZeroMqDialer
@@ -36,6 +40,21 @@ def follower_thread(engine_config, invitation, pipelined=None):
     """A rank's lines and its Gloo group are real, and only its process is shared."""
     life = in_thread(run_follower, engine_config, invitation, "127.0.0.1", 0, pipelined)
     return lambda: repr(life.exception()) if life.done() else None
+
+
+@contextlib.contextmanager
+def tensor_parallel_engine(folder, **settings):
+    """The first of two ranks. The other is a thread."""
+    engine_config = config_for(folder, backend="torch", tensor_parallel_size=2, **settings)
+    first = engine_config.for_rank("decode", 0)
+    kernels = load_kernels(first)
+
+    def spawn(invitation):
+        return follower_thread(engine_config.for_rank("decode", invitation.rank), invitation, False)
+
+    rank_group = TensorParallelGroup(gather(first, kernels.backend, "127.0.0.1", spawn))
+    with contextlib.closing(rank_group):
+        yield build_engine(first, kernels, pipelined=False, rank_group=rank_group)
 
 
 class Cluster:

@@ -84,7 +84,7 @@ def _hash_json(value: object) -> str:
 def _key(arrays: Arrays, places: dict[str, Place]) -> str:
     """Says which bytes of which files each tensor is. The few that were made in memory are hashed."""
     views = [(name, places[name], arrays[name].shape, arrays[name].strides, arrays[name].dtype) for name in places]
-    return _hash_json([views, digest({name: array for name, array in arrays.items() if name not in places})])
+    return _hash_json([sorted(views), digest({name: array for name, array in arrays.items() if name not in places})])
 
 
 def _locked_entry(key: str) -> TextIO | None:

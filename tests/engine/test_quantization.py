@@ -10,7 +10,7 @@ from batonserve.messages import Record
 
 RECORDS = [record(prompt(length), 20, seed) for seed, length in enumerate((1, 30, 46, 62, 150))]
 FORMATS = [("wint8", "int8"), ("wint4", "auto"), ("block_wise_fp8", "fp8"), ("w8a8", "auto"), ("w4a8", "int8")]
-FORMATS += [("wint2", "auto")]
+FORMATS += [("wint2", "auto"), ("mxfp4", "auto")]
 
 
 def resumed(expected):

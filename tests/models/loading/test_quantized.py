@@ -1,17 +1,18 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from codes import publish, values_of
+from codes import product, publish, values_of
 from rig import BACKEND, HAS_GPU
 from safetensors import safe_open
 from served import baton
 from tiny import config_for, engine_for, generate, prompt, record
 
 from batonserve import BatonError
-from batonserve.engine.builder import build_engine
+from batonserve.engine.builder import build_engine, open_model
 from batonserve.engine.calibration import quantize_model
 from batonserve.engine.teacher_forcing import read_logits
 from batonserve.kernels.backend import backend_class
@@ -62,6 +63,25 @@ def test_quantised_while_loading_or_beforehand(model, tmp_path, name, bound):
     found = logits(model, quantization=name)
     assert 0 < error(found, logits(model)) < bound
     assert np.array_equal(logits(quantized(model, tmp_path / "q", name, text=None)), found)
+
+
+def test_mxfp4_while_loading_or_beforehand(checkpoints, tmp_path):
+    found = logits(checkpoints.mixture(), quantization="mxfp4")
+    assert 0 < error(found, logits(checkpoints.mixture())) < 0.3
+    assert np.array_equal(logits(quantized(checkpoints.mixture(), tmp_path / "q", "mxfp4", text=None)), found)
+
+
+@pytest.mark.parametrize("name", ["wint8", "block_wise_fp8", "w8a8", "w4a8", "wint2"])
+def test_the_values_of_a_matrix_in_one_of_our_formats_give_its_product(name):
+    """Whatever is done to the inputs on their way, but for rounding them. A shift is made up for by the bias."""
+    folder = Path(__file__).with_name("checkpoints") / f"version-1-{name}"
+    weights = open_model(config_for(folder)).weights.weights
+    config = config_for(folder).source.config
+    matrix, shape = "model.layers.0.mlp.experts.0.up_proj.weight", (config.experts.intermediate, config.hidden)
+    packed = weights._packed({matrix: shape}, np.arange(shape[0]))
+    packed = replace(packed, scheme=replace(packed.scheme, activations=None))
+    expected = product(np.eye(shape[1]), packed) - product(np.zeros((1, shape[1])), packed)
+    assert np.allclose(weights._values(matrix, shape), expected.T, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -165,7 +185,7 @@ def test_the_triton_set_runs_a_quantised_model_and_takes_new_weights_in_place(ch
     assert found[0] == expected[0] and found[1] == pytest.approx(expected[1], abs=0.01)
 
 
-@pytest.mark.parametrize("name", ["wint8", "wint4", "block_wise_fp8", "w8a8", "w4a8", "wint2"])
+@pytest.mark.parametrize("name", ["wint8", "wint4", "block_wise_fp8", "w8a8", "w4a8", "wint2", "mxfp4"])
 def test_version_1_of_our_checkpoints_still_opens(name):
     """These were written by `baton quantize` from a random model, and must never be written again."""
     folder = Path(__file__).with_name("checkpoints") / f"version-1-{name}"
