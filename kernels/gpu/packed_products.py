@@ -81,8 +81,8 @@ class PackedProducts:
         codes = upload(weight.dense_codes() if is_dense else in_runs(weight.codes, scheme.bits))
         if scheme.activations == "float8":
             codes = codes.view(codes.shape, "float8")
-        lines = None if weight.lines is None else weight.lines.T
-        others = weight.bias, lines, weight.order, weight.smoothing, weight.global_scales
+        line_rows = None if weight.lines is None else weight.lines.T
+        others = weight.bias, line_rows, weight.order, weight.smoothing, weight.global_scales
         bias, lines, order, smoothing, global_scales = (array if array is None else upload(array) for array in others)
         packing = Packing(scheme, upload(self._steps(weight, experts)), None, lines, order, smoothing, global_scales)
         return Matrix(codes, len(weight) // experts, weight.inputs, bias, packing)

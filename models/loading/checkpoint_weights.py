@@ -160,9 +160,9 @@ class CheckpointWeights(Weights):
         if scheme is None:
             return self._stored_rows(name, shape, rows)
         # Rows are rounded with those that may share their scales, so that no code depends on what a rank takes.
-        around = np.arange(shape[0])[bands_around(rows)]
+        around = bands_around(rows, shape[0])
         with self._open(name, shape, around, None) as values:
-            return quantize(values, scheme)[rows - around[0]]
+            return quantize(values, scheme)[np.searchsorted(around, rows)]
 
     def _stored_rows(self, name: str, shape: tuple[int, ...], rows: np.ndarray) -> Packed | None:
         """None unless the checkpoint has it quantised."""

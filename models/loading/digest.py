@@ -89,14 +89,14 @@ def _key(arrays: Arrays, places: dict[str, Place]) -> str:
 
 def _locked_entry(key: str) -> TextIO | None:
     """None where the cache cannot be used. Closing it ends the lock."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "baton" / "digests-1"
     try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "baton" / "digests-1"
         folder.mkdir(parents=True, exist_ok=True)
         _forget_old_entries(folder)
         entry = (folder / key).open("a+", encoding="ascii", errors="replace")
         fcntl.flock(entry, fcntl.LOCK_EX)
         entry.seek(0)
-    except OSError:
+    except (OSError, RuntimeError):  # the second is for a user without a home
         return None
     return entry
 

@@ -41,9 +41,10 @@ def quantize(weight: np.ndarray, scheme: Scheme, importance: np.ndarray | None =
         return Packed.join(list(pool.map(band, range(0, len(weight), SPAN))))
 
 
-def bands_around(rows: np.ndarray) -> slice:
-    """The whole bands that have these rows. No scale is shared beyond a band, so they can be rounded alone."""
-    return slice(rows.min() // SPAN * SPAN, padded(rows.max() + 1))
+def bands_around(rows: np.ndarray, outputs: int) -> np.ndarray:
+    """All rows of the bands that have these. No scale is shared beyond a band, so they can be rounded alone."""
+    around = (np.unique(rows // SPAN)[:, None] * SPAN + np.arange(SPAN)).ravel()
+    return around[around < outputs]
 
 
 def dequantize(weight: Packed) -> np.ndarray:

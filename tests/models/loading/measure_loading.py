@@ -7,6 +7,7 @@ python tests/models/loading/measure_loading.py {bfloat16,fp8} LAYERS
 """
 
 import json
+import mmap
 import os
 import re
 import subprocess
@@ -19,10 +20,10 @@ import numpy as np
 
 from batonserve.engine.builder import open_model
 from batonserve.engine.config import make_engine_config
-from batonserve.kernels.backend import backend_class
 from batonserve.kernels.cpu.kernel_set import CpuKernels
 from batonserve.kernels.interface import Matrix
-from batonserve.kernels.tensor import convert
+from batonserve.kernels.tensor import Tensor, convert, nbytes
+from batonserve.kernels.torch_backend import TorchBackend
 from batonserve.models.decoder import Decoder
 from batonserve.models.loading.checkpoint import write_safetensors
 from batonserve.models.shard import Ranks
@@ -72,6 +73,14 @@ def evict(folder):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+class DeviceLikeBackend(TorchBackend):
+    """Its tensors are not on the heap, where each that is dropped would leave a hole that still counts as resident."""
+
+    def empty(self, shape, dtype):
+        memory = np.frombuffer(mmap.mmap(-1, nbytes(shape, dtype) + 1), np.uint8)
+        return Tensor.over(memory).view(shape, dtype)
+
+
 class DroppingKernels(CpuKernels):
     def matrix(self, weight, bias=None):
         return self._dropped(super().matrix(weight, bias))
@@ -91,7 +100,7 @@ def load(folder):
     options = {"device": "cpu", "dtype": "bfloat16", "max_num_batched_tokens": 16, "num_gpu_blocks_override": 8}
     settings = make_settings(model=folder, tensor_parallel_size=RANKS, **options)
     engine_config = make_engine_config(settings).for_rank("decode", 1)
-    kernels = DroppingKernels(backend_class("torch")("cpu"), engine_config.dimensions)
+    kernels = DroppingKernels(DeviceLikeBackend("cpu"), engine_config.dimensions)
     Path("/proc/self/clear_refs").write_text("5")  # which starts the peak anew
     resident = counter("status", "VmRSS")
     read = counter("io", "read_bytes")

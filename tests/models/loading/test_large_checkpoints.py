@@ -23,6 +23,7 @@ from batonserve.models.decoder import Decoder
 from batonserve.models.loading import checkpoint_weights, progress
 from batonserve.models.loading import digest as digests
 from batonserve.models.loading.checkpoint import open_checkpoint
+from batonserve.models.loading.quantized.rounding import quantize
 from batonserve.models.shard import Ranks
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -69,6 +70,15 @@ def test_the_first_rank_says_what_a_later_one_refused(checkpoints, tmp_path):
     folder = with_nan_in_the_last_row(checkpoints.get(), tmp_path / "model")
     with pytest.raises(BatonError, match=f"Rank 1: {UP} has a NaN"), tensor_parallel_engine(folder):
         pass
+
+
+def test_a_rank_rounds_its_rows_to_the_codes_of_the_whole_matrix(checkpoints):
+    """Rows of FP8 share their scales, in bands that a rank's rows need not fill."""
+    weights = open_model(config_for(checkpoints.get(intermediate_size=400), quantization="fp8")).weights.weights
+    rows = np.r_[390:400, 399, 100:110]
+    found = weights._packed({UP: (400, 96)}, rows)
+    expected = quantize(weights._values(UP, (400, 96)), found.scheme)[rows]
+    assert np.array_equal(found.codes, expected.codes) and np.array_equal(found.scales, expected.scales)
 
 
 def test_bands_change_no_weight_and_no_hash(checkpoints, monkeypatch):
@@ -169,7 +179,7 @@ def test_progress_is_a_bar_on_a_terminal_and_else_a_few_lines(checkpoints, monke
 
 @pytest.mark.slow
 def test_peak_memory_is_a_small_part_of_the_checkpoint():
-    command = [sys.executable, Path(__file__).with_name("measure_loading.py"), "fp8", "10"]
+    command = [sys.executable, Path(__file__).with_name("measure_loading.py"), "fp8", "4"]
     first, later = map(json.loads, subprocess.check_output(command, env=ENVIRONMENT).splitlines())
     assert first["digest"] == later["digest"]
-    assert later["peak_rss_rise_mb"] < later["checkpoint_mb"] / 4
+    assert max(first["peak_rss_rise_mb"], later["peak_rss_rise_mb"]) < later["checkpoint_mb"] / 4
