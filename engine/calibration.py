@@ -12,7 +12,7 @@ from batonserve.engine.config import EngineConfig, check_experts, make_engine_co
 from batonserve.engine.core import Engine
 from batonserve.engine.teacher_forcing import WINDOW, read_logits, read_windows
 from batonserve.errors import BatonError
-from batonserve.kernels.experts import Groups
+from batonserve.kernels.experts import SWIGLU, Gating, Groups
 from batonserve.kernels.interface import Kernels, Matrix
 from batonserve.kernels.tensor import Tensor, convert
 from batonserve.messages import PoolingTask, Record
@@ -40,9 +40,9 @@ class _Watching:
         self._see(x, weight, None)
         self._kernels.gated_linear(x, weight, scratch, out, gelu)
 
-    def grouped_linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor) -> None:
+    def grouped_linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor, gating: Gating = SWIGLU) -> None:
         self._see(x, weight, groups if len(x.shape) == 3 else None)
-        self._kernels.grouped_linear(x, weight, groups, out)
+        self._kernels.grouped_linear(x, weight, groups, out, gating)
 
     def _see(self, x: Tensor, weight: Matrix, groups: Groups | None) -> None:
         """With `groups`, each expert has inputs of its own."""

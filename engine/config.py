@@ -71,7 +71,9 @@ class EngineConfig:
         """Workers of one size move each rank's block whole. Between sizes, K and V move apart, in groups of heads."""
         settings = self.settings
         sizes = {settings.prefill_tensor_parallel_size or settings.tensor_parallel_size, settings.tensor_parallel_size}
-        return Grain(1, *sizes) if len(sizes) == 1 else Grain(2, min(math.lcm(*sizes), self.source.config.kv_heads))
+        if len(sizes) == 1:
+            return Grain(1, *sizes)
+        return Grain(self.block_shape[0], min(math.lcm(*sizes), self.source.config.kv_heads))
 
     @property
     def routes(self) -> RouteLayout | None:
@@ -171,6 +173,7 @@ def make_engine_config(settings: Settings, gpus: int | None = None, weights: boo
         max_seqs=min(settings.max_num_seqs, max_rows),
         max_length=asked_length or config.max_length,
         kv_codes=_KV_CODES.get(settings.kv_cache_dtype),
+        latent=config.latent,
     )
     engine_config = EngineConfig(settings, source, gpus, dimensions, adapters=_find_adapters(settings, config))
     if weights:
@@ -322,6 +325,11 @@ def _check_parallelism(engine_config: EngineConfig, ranks: int) -> None:
         raise BatonError(
             f"{size} ranks cannot share {config.heads} heads, {config.kv_heads} KV heads and a hidden size of "
             f"{config.hidden} evenly. Choose another tensor-parallel size."
+        )
+    if config.fewest_kv_heads < config.kv_heads and config.fewest_kv_heads % size:
+        raise BatonError(
+            f"{size} ranks cannot share the {config.fewest_kv_heads} KV heads that this model's widest layers cache. "
+            "Choose a tensor-parallel size that divides that."
         )
     if engine_config.settings.enable_expert_parallel and (not config.experts or config.experts.count < ranks):
         raise BatonError("--enable-expert-parallel needs a model with at least one expert for each rank.")

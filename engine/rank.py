@@ -98,7 +98,8 @@ class Rank:
         }
         storage |= {"kv_cache_dtype": engine_config.dimensions.kv_dtype, "mtp": str(engine_config.predicts)}
         storage["quantization"] = str(engine_config.format and engine_config.settings.quantization)
-        return config_identity(engine_config.source.config) | storage | {"weights": self._weights.fingerprint}
+        identity = config_identity(engine_config.source.config, engine_config.dimensions.max_length)
+        return identity | storage | {"weights": self._weights.fingerprint}
 
     def swap(self, saving: bool, pairs: Pairs) -> None:
         """Copy blocks to the second tier or back, and wait."""

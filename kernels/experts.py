@@ -5,11 +5,37 @@ every buffer, and only `order` is permuted. So nothing that is summed depends on
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from batonserve.kernels.tensor import Tensor
 
 EMPTY = -1
 """The expert of a slot that has none."""
+
+
+class Gating(NamedTuple):
+    """How an expert joins its two first products. By default it is SwiGLU: `silu(gate) * up`."""
+
+    gelu: bool = False
+    """GELU's tanh form in the place of SiLU."""
+    limit: float = 0.0
+    """With it, as in gpt-oss: `gate * sigmoid(alpha * gate) * (up + 1)`, where gate ≤ limit and |up| ≤ limit."""
+    alpha: float = 1.0
+
+
+SWIGLU = Gating()
+
+
+class GroupLimit(NamedTuple):
+    """DeepSeek's: the experts are in so many equal `groups`, and a row may choose only from the best of those."""
+
+    groups: int = 1
+    kept: int = 1
+    judged_by: int = 1
+    """A group's score is the sum of so many of its greatest, 1 or 2."""
+
+
+NO_LIMIT = GroupLimit()
 
 
 @dataclass(frozen=True)
@@ -22,6 +48,9 @@ class Routing:
     """Experts that every row uses, with a weight of 1. They are numbered after the others."""
     gated: bool = False
     """Their weight is instead the sigmoid of one more logit."""
+    sigmoid: bool = False
+    """An expert's probability is the sigmoid of its logit, and not a softmax over all."""
+    limit: GroupLimit = NO_LIMIT
 
     @property
     def slots(self) -> int:

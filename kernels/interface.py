@@ -15,7 +15,7 @@ import numpy as np
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch, BatchLayout, Draws, Turns
 from batonserve.kernels.edits import Edits
-from batonserve.kernels.experts import Groups, Routing
+from batonserve.kernels.experts import SWIGLU, Gating, Groups, Routing
 from batonserve.kernels.low_rank import LowRank
 from batonserve.kernels.packing import Packed, Packing
 from batonserve.kernels.tensor import DType, Tensor
@@ -46,6 +46,8 @@ class UpdateNorm(NamedTuple):
     gain: Tensor
     epsilon: float
     centred: bool = False
+    sum_scale: Tensor | None = None
+    """One float32, which multiplies the residual once the update is in it."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Dimensions:
     kv_codes: DType | None = None
     """int8 or float8, if the cache is quantised."""
     cache_groups: int = 1
+    latent: int = 0
+    """With latent attention there is one KV head and no V: so many leading values of a key are also its value."""
 
     @property
     def kv_dtype(self) -> DType:
@@ -71,9 +75,13 @@ class Dimensions:
 
     @property
     def block_shape(self) -> tuple[int, int, int, int]:
-        """Of one layer. A quantised head has further rows, which hold a float32 scale for each of its tokens."""
-        scale_rows = -(-4 * self.block_size // self.head_size) if self.kv_codes else 0
-        return 2, self.kv_heads, self.block_size + scale_rows, self.head_size
+        """Of one layer. A quantised head has further rows, which hold a float32 scale for each of its tokens.
+
+        A latent one has two such lists: for the latents, and then for the rotated parts.
+        """
+        planes, scales = (1, 2) if self.latent else (2, 1)
+        scale_rows = -(-4 * scales * self.block_size // self.head_size) if self.kv_codes else 0
+        return planes, self.kv_heads, self.block_size + scale_rows, self.head_size
 
     def layout(self, tile_tokens: int, segment: int) -> BatchLayout:
         limits = self.max_rows, self.max_seqs, self.max_length
@@ -81,7 +89,10 @@ class Dimensions:
 
 
 class Kernels(ABC):
-    """A layer's cache has the shape [blocks, 2 (K and V), kv_heads, block_size, head_size], but see `block_shape`."""
+    """A layer's cache has the shape [blocks, 2 (K and V), kv_heads, block_size, head_size], but see `block_shape`.
+
+    A layer may view the same bytes as fewer and larger heads. It then has no window, no cap and no sinks.
+    """
 
     name: str
     layout: BatchLayout
@@ -133,16 +144,25 @@ class Kernels(ABC):
         share: float = 1.0,
         centred: bool = False,
         update_norm: UpdateNorm | None = None,
+        bias: Tensor | None = None,
     ) -> None:
-        """`residual += share * update`, then `out = RMSNorm(residual)`, if `centred` less its mean first.
+        """`residual += share * update`, then `out = RMSNorm(residual) + bias`, if `centred` less its mean first.
 
         `out` may be `residual` or `update`, and `gain` may be float32.
         With `update_norm`, the update is normalised and rounded first, perhaps in place.
         """
 
     @abstractmethod
+    def norm_heads(self, x: Tensor, gains: Tensor, epsilon: float, centred: bool) -> None:
+        """Normalise each row's first heads in place, as many as `gains` ([heads, head_size]) has, each with its own."""
+
+    @abstractmethod
     def linear(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
         """`out = x @ weight.T + bias`. `out` may be float32 whatever the others are."""
+
+    @abstractmethod
+    def linear_by_head(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
+        """`out[:, h] = x[:, h] @ weight[h].T`. Both are [rows, heads, size], and only a head's leading values count."""
 
     @abstractmethod
     def swiglu(self, gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
@@ -151,6 +171,18 @@ class Kernels(ABC):
     @abstractmethod
     def cap(self, x: Tensor, limit: float) -> None:
         """`x = limit * tanh(x / limit)`."""
+
+    @abstractmethod
+    def clip(self, x: Tensor, limit: float) -> None:
+        """`x = min(max(x, -limit), limit)`. NaN stays."""
+
+    @abstractmethod
+    def gelu(self, x: Tensor) -> None:
+        """The exact form, in place."""
+
+    @abstractmethod
+    def scale_by_position(self, x: Tensor, columns: int, scales: Tensor, positions: Tensor) -> None:
+        """`x[:, :columns] *= scales[positions]`, where those are float32. Padding rows are left alone."""
 
     @abstractmethod
     def add_low_rank(self, x: Tensor, weights: LowRank, groups: Groups, out: Tensor) -> None:
@@ -170,11 +202,13 @@ class Kernels(ABC):
         rule: Routing,
         choices: Tensor,
         weights: Tensor,
+        scales: Tensor | None = None,
     ) -> None:
-        """Fill each row's slots with the experts whose softmax plus `bias` is greatest, the lowest first in a tie.
+        """Fill each row's slots with the experts whose probability plus `bias` is greatest, the lowest first in a tie.
 
         A row of `logits` may have several terms for each expert, which are added. Padding rows get empty slots.
-        If the `rule` is gated, it has one term each, and then the gate's.
+        If the `rule` is gated, it has one term each, and then the gate's. Last, a chosen expert's weight is
+        multiplied by its entry in `scales`.
         """
 
     @abstractmethod
@@ -182,8 +216,8 @@ class Kernels(ABC):
         """List each expert's slots."""
 
     @abstractmethod
-    def grouped_linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor) -> None:
-        """For each slot that is listed, its input times its expert's matrix. Others in `out` are left as they are.
+    def grouped_linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor, gating: Gating = SWIGLU) -> None:
+        """For each slot that is listed, `linear` with its expert's matrix. Others in `out` are left as they are.
 
         `out` is [rows, slots, outputs], and gated if half as wide as the product. `x` is like it, or [rows, inputs].
         """
@@ -196,8 +230,8 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def store_choices(self, choices: Tensor, top_k: int, batch: Batch, cache: Tensor, at: int) -> None:
-        """Write each row's first choices as bytes, from byte `at` of its K and V taken together, for every head."""
+    def store_choices(self, choices: Tensor, top_k: int, batch: Batch, cache: Tensor, at: int, width: int = 1) -> None:
+        """Write each row's first choices, of `width` bytes each, from byte `at` of its K and V, for every head."""
 
     @abstractmethod
     def rope_store(
@@ -219,12 +253,44 @@ class Kernels(ABC):
 
     @abstractmethod
     def attention(
-        self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor, window: int = 0, cap: float = 0.0
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        out: Tensor,
+        window: int = 0,
+        cap: float = 0.0,
+        sinks: Tensor | None = None,
+        copies: int = 1,
     ) -> None:
         """Causal attention of each row's Q over its sequence's cache. Later slots may hold anything, NaN included.
 
         With a `window`, a row sees only so many keys, its own included. With a `cap`, scores go through `cap`.
+        `sinks` has a float32 for each head, which joins the softmax as one more score, of a key whose value is 0.
+        KV heads come in runs of so many `copies`, of which a set need read only one.
         """
+
+    @abstractmethod
+    def latent_store(
+        self,
+        projected: Tensor,
+        compressed: Tensor,
+        gain: Tensor,
+        epsilon: float,
+        rotations: Tensor,
+        batch: Batch,
+        cache: Tensor,
+        queries: Tensor,
+    ) -> None:
+        """`rope_store` for latent attention, where a key is [latent | the part that turns].
+
+        A row of `compressed` is such a key. It goes to the cache with its latent normalised, and the rest rotated.
+        The end of each head of `projected` is rotated into the end of that of `queries`. Both are [rows, heads, size].
+        """
+
+    @abstractmethod
+    def latent_attention(self, queries: Tensor, cache: Tensor, batch: Batch, out: Tensor, scale: float) -> None:
+        """`attention` of all heads over the one of the cache, with scores times `scale`. It sums the latents."""
 
     @abstractmethod
     def edit(self, logits: Tensor, edits: Edits, out: Tensor) -> None:

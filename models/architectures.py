@@ -25,6 +25,8 @@ class Family:
     """What transformers assumes of this family where the file is silent."""
     names: dict[str, str] = field(default_factory=dict)
     """Parts of its tensors' names, and what Llama calls them."""
+    usual_keys: Callable[[Json], Json] | None = None
+    """For a config.json that has its sizes under other keys than Llama's: gives them under those."""
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,28 @@
 """All that is known of a model without its weights or a device: its sizes, and a description of each layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
+
+import numpy as np
 
 from batonserve.errors import BatonError
 from batonserve.models.cache_spec import CacheSpec
 from batonserve.models.config_json import Json
 from batonserve.models.layers.attention import Attention
 from batonserve.models.layers.interface import Part
+from batonserve.models.layers.latent_attention import LatentAttention
 from batonserve.models.layers.layer import Layer
 from batonserve.models.layers.moe import MixtureOfExperts
 from batonserve.models.layers.norm import RMSNorm
 from batonserve.models.loading.quantized.formats import Stored
 from batonserve.models.pooling import Pooling, Reranker
 from batonserve.models.row_metadata import RowInput
+from batonserve.models.shard import Shard
 from batonserve.models.traits import Experts, Heads
 from batonserve.models.vision.interface import Vision
 
+Arrays = dict[str, np.ndarray]
 Found = TypeVar("Found", bound=Part)
 
 
@@ -52,6 +57,8 @@ class BaseConfig:
     quantized: Stored | None = None
     predicts: bool = field(default=False, compare=False)
     """Whether it comes with ERNIE's head for the token after next."""
+    unstack: "Callable[[Arrays, ModelConfig], Arrays] | None" = field(default=None, compare=False)
+    """For a family that stacks its experts in a way of its own: gives each expert's tensors, under the usual names."""
 
     @property
     def attention_heads(self) -> Heads:
@@ -82,12 +89,29 @@ class ModelConfig(BaseConfig):
         name = self.architecture
         if len(self.stack) != self.layers:
             raise BatonError(f"The architecture {name} describes {len(self.stack)} layers of {self.layers}.")
-        if any(attention.heads != self.attention_heads for attention in self.parts(Attention)):
-            raise BatonError(f"The architecture {name} has layers with other heads than the model's. One shape is run.")
+        self._check_heads()
         if any(mixture.experts != self.experts for mixture in self.parts(MixtureOfExperts)):
             raise BatonError(f"The architecture {name} has layers with different experts. One shape is run.")
         if self.embedding_scale != 1 and not all(layer.normalises_inputs for layer in self.stack):
             raise BatonError(f"The architecture {name} has an embedding_scale, which needs a norm before every part.")
+
+    def _check_heads(self) -> None:
+        """Every layer's blocks have one size. Only a plain attention may have fewer and larger heads in them."""
+        usual = self.attention_heads
+        attentions = self.parts(Attention)
+        latents = self.parts(LatentAttention)
+        fit = all(each.cached_heads == usual and each.kv_lora_rank == self.latent for each in latents)
+        for attention in attentions:
+            heads = attention.cached_heads
+            plain = not (attention.window or attention.score_cap or attention.sinks)
+            larger = (
+                heads.query == usual.query and heads.kv * heads.size == usual.kv * usual.size and heads.kv < usual.kv
+            )
+            fit &= (heads == usual or (plain and larger)) and heads.query % heads.kv == 0
+        if not fit or (attentions and latents):
+            raise BatonError(
+                f"The architecture {self.architecture} has layers with other heads than the model's. One shape is run."
+            )
 
     def with_stack(self, stack: Sequence[Layer]) -> "ModelConfig":
         return replace(self, layers=len(stack), stack=tuple(stack))
@@ -95,6 +119,16 @@ class ModelConfig(BaseConfig):
     def parts(self, kind: type[Found]) -> list[Found]:
         """The layers' mixers or feed-forward parts of one kind."""
         return [part for layer in self.stack for part in layer.parts if isinstance(part, kind)]
+
+    @property
+    def latent(self) -> int:
+        """The size of latent attention's latent, or 0 in a model without it."""
+        return next((attention.kv_lora_rank for attention in self.parts(LatentAttention)), 0)
+
+    @property
+    def fewest_kv_heads(self) -> int:
+        """In any layer's cache."""
+        return min((attention.cached_heads.kv for attention in self.parts(Attention)), default=self.kv_heads)
 
     @property
     def reads_unembedding(self) -> bool:
@@ -123,9 +157,11 @@ class ModelConfig(BaseConfig):
         """The (outputs, inputs) of each kind of matrix, but for the experts'."""
         queries = self.heads * self.head_size
         keys = self.kv_heads * self.head_size
-        return {
-            "qkv": (queries + 2 * keys, self.hidden),
-            "output": (self.hidden, queries),
+        mixer = {"qkv": (queries + 2 * keys, self.hidden), "output": (self.hidden, queries)}
+        if self.latent:
+            linears = self.parts(LatentAttention)[0].linears(self.hidden, Shard())
+            mixer = {linear.name("").split(".")[-1]: (len(linear.rows), linear.inputs) for linear in linears}
+        return mixer | {
             "gate_up": (2 * self.intermediate, self.hidden),
             "down": (self.hidden, self.intermediate),
             "logits": (self.vocabulary, self.hidden),

@@ -45,6 +45,13 @@ def refuse(raw: Json, *keys: str) -> None:
             raise BatonError(f"The model's config.json sets {key}, which is not supported for this architecture.")
 
 
+def require(raw: Json, **values: object) -> None:
+    """Raise if any of these keys has another value. It may be left out."""
+    for key, value in values.items():
+        if raw.get(key) not in (None, value):
+            raise BatonError(f"In the model's config.json, {key} is {raw[key]!r}, and only {value!r} is supported.")
+
+
 def head_size(raw: Json) -> int:
     return count(raw, "head_dim", raw["hidden_size"] // raw["num_attention_heads"])
 

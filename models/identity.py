@@ -15,8 +15,11 @@ from batonserve.models.traits import Experts, Heads
 _SAMPLED_POSITIONS = 64
 
 
-def config_identity(config: ModelConfig) -> dict[str, str]:
-    """Each field that bears on the logits, as text. The layers' fields are gathered by name, and hashed."""
+def config_identity(config: ModelConfig, context: int | None = None) -> dict[str, str]:
+    """Each field that bears on the logits, as text. The layers' fields are gathered by name, and hashed.
+
+    `context` is the longest that is served, if that is not the model's. It chooses LongRoPE's factors.
+    """
     values = _compared_fields(config)
     if not config.pooling:  # a generating model's fingerprint has no word of it
         del values["pooling"]
@@ -24,7 +27,7 @@ def config_identity(config: ModelConfig) -> dict[str, str]:
     for index, layer in enumerate([*values.pop("stack"), values.pop("final_norm")]):
         for path, value in _leaves(layer, (str(index), "stack")):
             if isinstance(value, Rope):
-                value = value.kind, _table_digest(value, config.head_size)
+                value = value.kind, _table_digest(value.for_context(context or config.max_length), config.head_size)
             of_layers[path[-1]].append((path, value))
     identity = {name: _text(value) for name, value in values.items()}
     for key, entries in of_layers.items():
@@ -45,7 +48,7 @@ def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
 @functools.lru_cache(maxsize=8)
 def _table_digest(rope: Rope, head_size: int) -> str:
     """RoPE's options may hold keys that its rule never reads, or spell out a default. Its table shows neither."""
-    return hashlib.sha256(rotations(rope, head_size, _SAMPLED_POSITIONS).tobytes()).hexdigest()
+    return hashlib.sha256(rotations(rope, max(head_size, rope.turning), _SAMPLED_POSITIONS).tobytes()).hexdigest()
 
 
 def _text(value: Any) -> str:

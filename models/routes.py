@@ -1,7 +1,8 @@
 """Keeps each token's choice of experts beside its KV, so that whatever moves or caches a block has those too.
 
-They fill extra layers of the cache, which keep every token, a byte for each choice. A token has a row there for K and
-one for V, which are two *planes*. Every KV head has the same bytes, so they survive any split of the heads.
+They fill extra layers of the cache, which keep every token: a byte for each choice, or two above 256 experts.
+A token has a row there for K and one for V, which are *planes*. Latent attention has one. Every KV head has the same
+bytes, so they survive any split of the heads.
 """
 
 from collections.abc import Sequence
@@ -19,18 +20,24 @@ _ROWS_A_READ = 8192
 class RouteLayout:
     def __init__(self, experts: Experts | None, dimensions: Dimensions) -> None:
         self.row_bytes = nbytes((dimensions.head_size,), dimensions.kv_dtype)
-        if not (experts and experts.layers) or experts.count > 256 or experts.top_k > self.row_bytes:
-            raise BatonError("--enable-return-routed-experts needs a mixture-of-experts model of up to 256 experts.")
-        self.shape = len(experts.layers), experts.top_k
-        """Of one token's choices."""
-        self.per_plane = self.row_bytes // experts.top_k
+        if not (experts and experts.layers):
+            raise BatonError("--enable-return-routed-experts needs a mixture-of-experts model.")
+        self.choice_bytes = 1 if experts.count <= 256 else 2
+        self.token_type = np.dtype((f"<u{self.choice_bytes}", (len(experts.layers), experts.top_k)))
+        """One token's choices."""
+        self.entry_bytes = experts.top_k * self.choice_bytes
+        if self.entry_bytes > self.row_bytes:
+            raise BatonError(f"--enable-return-routed-experts cannot keep {experts.top_k} experts in a head's bytes.")
+        self.per_plane = self.row_bytes // self.entry_bytes
         self.planes = -(-len(experts.layers) // self.per_plane)
-        self.layers = -(-self.planes // 2)
+        self.planes_a_layer = dimensions.block_shape[0]
+        self.layers = -(-self.planes // self.planes_a_layer)
 
     def place(self, index: int) -> tuple[int, int]:
-        """For the model's `index`th expert layer: which of the extra layers, and where in a token's two rows."""
+        """For the model's `index`th expert layer: which of the extra layers, and where in a token's rows."""
         plane, entry = divmod(index, self.per_plane)
-        return plane // 2, plane % 2 * self.row_bytes + entry * self.shape[1]
+        layer, own_plane = divmod(plane, self.planes_a_layer)
+        return layer, own_plane * self.row_bytes + entry * self.entry_bytes
 
 
 class RouteReader:
@@ -40,8 +47,9 @@ class RouteReader:
         """`places` has the cache group and the level in the `pool` of each of the extra layers."""
         self._layout = layout
         self._kernels = kernels
-        self._groups = [places[plane // 2][0] for plane in range(layout.planes)]
-        self._levels = np.array([places[plane // 2][1] for plane in range(layout.planes)])
+        by_plane = [places[plane // layout.planes_a_layer] for plane in range(layout.planes)]
+        self._groups = [group for group, _ in by_plane]
+        self._levels = np.array([level for _, level in by_plane])
         words = layout.row_bytes // 4
         self._rows_shape = pool.shape[:-1]
         self._rows = pool.view((pool.nbytes // layout.row_bytes, words), "int32")
@@ -52,21 +60,21 @@ class RouteReader:
         kernels.backend.record().synchronize()
 
     def read(self, wanted: Sequence[tuple[Sequence[Sequence[int]], range]]) -> list[np.ndarray]:
-        """For each sequence's block tables and positions: [tokens, expert layers, top k]."""
+        """For each sequence's block tables and positions: [tokens, expert layers, the bytes of the top k]."""
         if not wanted:
             return []
         rows = np.concatenate([self._row_numbers(tables, positions) for tables, positions in wanted])
-        layers, top_k = self._layout.shape
-        used = self._gather(rows.ravel()).view(np.uint8)[:, : self._layout.per_plane * top_k]
-        found = used.reshape(len(rows), -1, top_k)[:, :layers]
+        layout = self._layout
+        used = self._gather(rows.ravel()).view(np.uint8)[:, : layout.per_plane * layout.entry_bytes]
+        found = used.reshape(len(rows), -1, layout.entry_bytes)[:, : layout.token_type.shape[0]]
         return np.split(found, np.cumsum([len(positions) for _, positions in wanted])[:-1])
 
     def _row_numbers(self, tables: Sequence[Sequence[int]], positions: range) -> np.ndarray:
         """[tokens, planes]"""
         indices, offsets = np.divmod(np.array(positions), self._kernels.dimensions.block_size)
         blocks = np.stack([np.array(tables[group])[indices] for group in self._groups], axis=1)
-        halves = np.arange(self._layout.planes) % 2
-        return np.ravel_multi_index((self._levels, blocks, halves, 0, offsets[:, None]), self._rows_shape)
+        planes = np.arange(self._layout.planes) % self._layout.planes_a_layer
+        return np.ravel_multi_index((self._levels, blocks, planes, 0, offsets[:, None]), self._rows_shape)
 
     def _gather(self, rows: np.ndarray) -> np.ndarray:
         backend = self._kernels.backend

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from batonserve.kernels.experts import Routing
+from batonserve.kernels.experts import NO_LIMIT, SWIGLU, Gating, GroupLimit, Routing
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,20 @@ class Experts:
     wide_router: bool = False
     """The router was trained in float32, and is given twice the model's bits."""
     gated: bool = False
-    """As in `Routing`."""
+    """As in `Routing`, like the next two."""
+    sigmoid: bool = False
+    limit: GroupLimit = NO_LIMIT
+    scale: float = 1.0
+    """Of the chosen experts' weights."""
+    learned_scales: bool = False
+    """Each expert's weight has a further factor, which is in the checkpoint."""
+    linear_bias: bool = False
+    """The router and the experts' matrices have biases."""
+    gating: Gating = SWIGLU
 
     @property
     def routing(self) -> Routing:
-        return Routing(self.count, self.top_k, self.floor, self.shared, self.gated)
+        return Routing(self.count, self.top_k, self.floor, self.shared, self.gated, self.sigmoid, self.limit)
 
 
 @dataclass(frozen=True)

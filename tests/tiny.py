@@ -1,6 +1,7 @@
 """Small random checkpoints saved by transformers, and engines over them."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -34,6 +35,7 @@ _TEMPLATE = (
     "{% if enable_thinking is true %}<think>\n{% elif enable_thinking is false %}<think></think>\n{% endif %}"
     "{% endif %}"
 )
+_GAIN = re.compile(r"norm(?!.*\.attn\.)|\.ln_|router\.\w*scale")
 _SIZES = {
     "num_hidden_layers": 2,
     "hidden_size": 96,
@@ -65,10 +67,27 @@ def _ropes(full):
     return {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
 
 
-# A row here is tested against transformers, and for exactness through the cache, the split, a resume and two ranks.
+_ROUTED = {"n_routed_experts": 12, "num_experts_per_tok": 3, "first_k_dense_replace": 1, "head_dim": None, **_INNER}
+_ROUTED |= {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.7}
+_LATENT = {"q_lora_rank": 40, "kv_lora_rank": 32, "qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 20}
+_LATENT |= {"num_key_value_heads": 4, **_ROUTED}
+_BOOSTED = {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.9}}
+_GROWING = {"rope_parameters": _BOOSTED["rope_parameters"] | {"llama_4_scaling_beta": 0.6}, "pad_token_id": 0}
+_FOUR_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_GEMMA4 = {"num_hidden_layers": 3, "sliding_window": 21, "head_dim": 32, "global_head_dim": 64}
+_GEMMA4 |= {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 2.0}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, **_INNER}
+_DBRX = {"attn_config": {"kv_n_heads": 2, "clip_qkv": 1.5, "rope_theta": 1e4}, "hidden_size": 64, "head_dim": None}
+_DBRX |= {"ffn_config": {"ffn_hidden_size": 44, "moe_num_experts": 4, "moe_top_k": 2}, "d_model": 64}
+_FALCON = {"hidden_size": 64, "head_dim": None, "num_key_value_heads": None}
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75}
+LONG_ROPE |= {"short_factor": np.linspace(1, 2, 9).tolist(), "long_factor": np.linspace(1.5, 30, 9).tolist()}
+
+# A row here is tested against transformers on both kernel sets, and for exactness through the cache, the split, a
+# resume, speculation and two ranks. A size of None is left out of the config.
 OTHERS = {
     "mistral": ("Mistral", {"sliding_window": 21}),
-    "mixtral": ("Mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "mixtral": ("Mixtral", _FOUR_EXPERTS),
     "gemma2": ("Gemma2", {"sliding_window": 21, **_CAPS}),
     "qwen2-moe": ("Qwen2Moe", {"num_experts": 6, "shared_expert_intermediate_size": 88, **_INNER}),
     "cohere": ("Cohere", {"logit_scale": 0.4}),
@@ -77,7 +96,34 @@ OTHERS = {
     "olmo2": ("Olmo2", {}),
     "olmo3": ("Olmo3", _WINDOWED | _ropes(_YARN)),
     "granite": ("Granite", _FACTORS),
+    "command-r-plus": ("Cohere", {"logit_scale": 0.4, "use_qk_norm": True}),
+    "gpt-oss": ("GptOss", {"sliding_window": 21, "swiglu_limit": 1.5, "rope_parameters": _YARN, **_FOUR_EXPERTS}),
+    "deepseek-v2": ("DeepseekV2", _LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"}),
+    "deepseek-v3": ("DeepseekV3", _LATENT | _BOOSTED | {"attention_bias": True}),
+    "glm4-moe": ("Glm4Moe", _ROUTED | {"head_dim": 64, "use_qk_norm": True, "attention_bias": True}),
+    "glm4-moe-lite": ("Glm4MoeLite", _LATENT | {"rope_interleave": False}),
+    "mistral4": ("Mistral4", _LATENT | _GROWING | {"qk_nope_head_dim": 16}),
+    "minimax-m2": ("MiniMaxM2", {"rotary_dim": 16, **_FOUR_EXPERTS}),
+    "ministral3": ("Ministral3", _GROWING),
+    "phi3": (
+        "Phi3",
+        {"head_dim": None, "rope_parameters": LONG_ROPE, "original_max_position_embeddings": 32, "pad_token_id": 0},
+    ),
+    "gemma4": ("Gemma4Text", _GEMMA4),
+    "gemma4-moe": (
+        "Gemma4Text",
+        _GEMMA4 | _GEMMA4_EXPERTS | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "falcon": ("Falcon", _FALCON),
+    "falcon-40b": ("Falcon", _FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True}),
+    "dbrx": ("Dbrx", _DBRX),
 }
+QUICK = ("gemma3", "olmo3", "gpt-oss", "deepseek-v3", "gemma4-moe", "phi3")
+"""Between them they have every kind of cache, so the costlier tests leave the other rows to the slow tier."""
+
+
+def families(quick=QUICK):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in OTHERS]
 
 
 class Checkpoints:
@@ -126,14 +172,26 @@ class Checkpoints:
     def _save(self, folder, family, changes):
         """Weights are large enough for attention to be sharp, so that a wrong rotation changes the logits."""
         torch.manual_seed(changes.pop("seed", 0))
-        config = getattr(transformers, f"{family}Config")(**_SIZES | json.loads(json.dumps(changes)))
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        given = _SIZES | json.loads(json.dumps(changes))
+        given = {key: value for key, value in given.items() if value is not None or key not in _SIZES}
+        config = getattr(transformers, f"{family}Config")(**given)
+        model = model_class(config)(config)
         for name, weight in model.named_parameters():
             deviation = 1.2 * weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.3
-            weight.data.normal_(1.0 if "norm" in name else 0.0, deviation)
+            weight.data.normal_(1.0 if _GAIN.search(name) else 0.0, deviation)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("correction_bias", "layer_scalar")):
+                buffer.normal_(name.endswith("scalar"), 0.2)
         model.save_pretrained(folder, max_shard_size="600KB")
         stand_in(VOCABULARY).save_pretrained(folder)
         return folder
+
+
+def model_class(config):
+    """transformers' table lacks Mistral 4, which is published only with its tower."""
+    if config.model_type == "mistral4":
+        return transformers.Mistral4ForCausalLM
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
 def rewritten(source, folder, arrays=None, **config):
@@ -149,7 +207,8 @@ def error_against_transformers(folder, engine, length, steps=3):
     sequence, ours = engine.prepare("0", record(prompt(length), steps)), []
     for _ in engine.run([sequence]):
         ours.append(convert(engine.kernels.backend.download(engine.runner.model.logits[0]), "float32"))
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    config = transformers.AutoConfig.from_pretrained(folder)
+    oracle = model_class(config).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     with torch.no_grad():
         theirs = oracle(torch.tensor([sequence.tokens[:-1]])).logits[0, -steps:].numpy()
     return np.linalg.norm(np.stack(ours) - theirs) / np.linalg.norm(theirs)

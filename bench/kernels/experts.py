@@ -11,7 +11,7 @@ from rich.table import Table
 from torch.nn import functional
 
 from batonserve.bench.kernels.inputs import scattered_batch
-from batonserve.bench.kernels.limits import Ceilings, expert_size, graph_seconds, sizes_but_experts
+from batonserve.bench.kernels.limits import Ceilings, expert_size, graph_seconds, key_costs, sizes_but_experts
 from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError
 from batonserve.kernels.batch import LayerCache
@@ -102,7 +102,9 @@ def time_steps(
         with mock.patch.object(kernels, "group", counting):
             step()
         values = sum(sizes_but_experts(config)) + sum(used) * expert_size(config)
-        values += sequences * context * 2 * config.layers * config.kv_heads * config.head_size
+        values += sequences * sum(
+            min(context, cost.window or context) * cost.cached_values for cost in key_costs(config)
+        )
         row = {
             "sequences": sequences,
             "experts_read": sum(used) / len(used),

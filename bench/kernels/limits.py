@@ -7,12 +7,17 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.interface import Dimensions, Kernels
 from batonserve.kernels.tensor import nbytes
 from batonserve.models.config import ModelConfig
 from batonserve.models.layers.attention import Attention
+from batonserve.models.layers.interface import Part
+from batonserve.models.layers.latent_attention import LatentAttention
+from batonserve.models.layers.moe import MixtureOfExperts
+from batonserve.models.shard import Shard
 
 _COPY_TRIES = 30
 
@@ -60,10 +65,29 @@ def measure_ceilings(kernels: Kernels) -> Ceilings:
 
 def sizes_but_experts(config: ModelConfig) -> tuple[int, int]:
     """The values in the layers' matrices, and in the unembedding."""
-    sizes = {name: outputs * inputs for name, (outputs, inputs) in config.products.items()}
-    sparse, router = (len(config.experts.layers), config.experts.count * config.hidden) if config.experts else (0, 0)
-    mlps = (config.layers - sparse) * (sizes["gate_up"] + sizes["down"]) + sparse * router
-    return config.layers * (sizes["qkv"] + sizes["output"]) + mlps, sizes["logits"]
+    linears = [linear for part in config.parts(Part) for linear in part.linears(config.hidden, Shard())]
+    products = sum(linear.inputs * sum(linear.parts.values()) for linear in linears)
+    absorbed = sum(math.prod(attention.absorbed_shape) for attention in config.parts(LatentAttention))
+    routers = sum(mixture.experts.count * config.hidden for mixture in config.parts(MixtureOfExperts))
+    return products + absorbed + routers, config.vocabulary * config.hidden
+
+
+class KeyCost(NamedTuple):
+    """Of one key that one token sees, in one layer."""
+
+    window: int
+    operations: int
+    cached_values: int
+
+
+def key_costs(config: ModelConfig) -> list[KeyCost]:
+    """Of each layer. Latent attention is counted in the absorbed form, which exactness asks for."""
+    if config.latent:
+        return [KeyCost(0, 2 * config.heads * (config.head_size + config.latent), config.head_size)] * config.layers
+    return [
+        KeyCost(each.window, 4 * each.heads.query * each.heads.size, 2 * each.heads.kv * each.heads.size)
+        for each in config.parts(Attention)
+    ]
 
 
 def expert_size(config: ModelConfig) -> int:
@@ -82,7 +106,6 @@ def least_seconds(
     """The products take the longer of their arithmetic and one read of the weights a step. Attention is added to that:
     its arithmetic for prompts, and one read of the KV cache for each generated token.
     """
-    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
     (body, head), item = sizes_but_experts(config), nbytes((1,), dimensions.dtype)
     if experts := config.experts:  # a step reads at least one row's, and more in a batch
         body += len(experts.layers) * experts.routing.slots * expert_size(config)
@@ -91,14 +114,14 @@ def least_seconds(
         heapq.heapreplace(slots, slots[0] + output)
     prompts, outputs = (sum(column) for column in zip(*lengths, strict=True))
 
-    windows = Counter(attention.window for attention in config.parts(Attention))
-
-    def keys_seen(tokens: int) -> int:
-        return sum(layers * _keys_seen(tokens, window) for window, layers in windows.items())
-
-    prefill = 2 * body * (prompts - len(lengths)) + sum(4 * queries * keys_seen(p) for p, _ in lengths)
+    prefill = 2 * body * (prompts - len(lengths))
+    cache = 0.0
+    for cost, layers in Counter(key_costs(config)).items():
+        in_prompts = sum(_keys_seen(p, cost.window) for p, _ in lengths)
+        in_all = sum(_keys_seen(p + o - 1, cost.window) for p, o in lengths)
+        prefill += layers * cost.operations * in_prompts
+        cache += layers * cost.cached_values * (in_all - in_prompts)
     decode = 2 * (body + head) * outputs / ceilings.operations_per_second
     weights = (body + head) * item * max(slots) / ceilings.bytes_per_second
-    cache = 2.0 * keys * sum(keys_seen(p + o - 1) - keys_seen(p) for p, o in lengths)
     cache *= nbytes(dimensions.block_shape[2:3], dimensions.kv_dtype) / dimensions.block_size
     return max(prefill / ceilings.operations_per_second + decode, weights) + cache / ceilings.bytes_per_second

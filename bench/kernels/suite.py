@@ -208,6 +208,8 @@ def run(engine_config: EngineConfig) -> dict[str, Any]:
     dimensions = engine_config.dimensions
     if engine_config.settings.backend != "torch" or dimensions.max_length < LONGEST:
         raise BatonError(f"This benchmark needs --backend torch, and a shape with a context of {LONGEST}.")
+    if dimensions.latent:
+        raise BatonError("This benchmark has no cases for latent attention. Choose another shape.")
     cases = Cases(engine_config)
     backend, ceilings, results = cases.kernels.backend, measure_ceilings(cases.kernels), []
 

@@ -169,8 +169,10 @@ def products(engine_config: EngineConfig, kernels: TritonKernels) -> Iterator[Pr
     experts = config.experts
     if format:
         all_sparse = experts and len(experts.layers) == config.layers
-        for name in ("qkv", "output") if all_sparse else ("qkv", "output", "gate_up", "down"):
-            yield Product(kernels, config.products[name], name == "gate_up", format.dense, None)
+        unused = ("logits", "gate_up", "down") if all_sparse else ("logits",)
+        for name, shape in config.products.items():
+            if name not in unused:
+                yield Product(kernels, shape, name == "gate_up", format.dense, None)
         if format.unembedding and not config.tied:
             yield Product(kernels, config.products["logits"], False, format.unembedding, None)
     if experts:

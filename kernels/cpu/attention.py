@@ -8,7 +8,7 @@ from batonserve.kernels.cpu.rowwise import capped
 
 
 @compiled
-def _weigh(weights: np.ndarray, slots: np.ndarray, cache: np.ndarray, values_at: int, sums: np.ndarray) -> None:
+def weigh(weights: np.ndarray, slots: np.ndarray, cache: np.ndarray, values_at: int, sums: np.ndarray) -> None:
     """Sum the values by weight, in the order of their positions."""
     size, i = len(sums), 0
     while i + 4 * LANES <= size:
@@ -41,6 +41,7 @@ def _share(
     block_size: int,
     window: int,
     cap: float,
+    sinks: np.ndarray,
     thread: int,
     threads: int,
 ) -> None:
@@ -65,7 +66,7 @@ def _share(
         turn = (thread + row) % threads
         for head in range(turn * heads // threads, (turn + 1) * heads // threads if keys else 0):
             query_at, keys_at = row * qkv.shape[1] + head * size, head // (heads // kv_heads) * head_span
-            top = np.float32(-np.inf)
+            top = sinks[head] if sinks.size else np.float32(-np.inf)
             for key in range(keys):
                 score = dot(qkv, query_at, cache, slots[key] + keys_at, size) * scale
                 if scales.size:
@@ -77,10 +78,12 @@ def _share(
             for key in range(keys):
                 put(weights, key, exp(get(weights, key) - top))
             mass = dot(weights, 0, ones, 0, keys)
+            if sinks.size:
+                mass += exp(sinks[head] - top)
             values_at = keys_at + kv_heads * head_span
             for key in range(keys if scales.size else 0):
                 weights[key] *= scales[scale_slots[key] + values_at // 4]
-            _weigh(weights, slots[:keys], cache, values_at, sums)
+            weigh(weights, slots[:keys], cache, values_at, sums)
             for i in range(size):
                 put(out, (row * heads + head) * size + i, sums[i] / mass)
 
@@ -97,8 +100,11 @@ def attention(
     block_size: int,
     window: int,
     cap: float,
+    sinks: np.ndarray,
     threads: int,
 ) -> None:
-    """`scales` is a quantised cache read as flat float32, and else empty."""
+    """`scales` is a quantised cache read as flat float32, and else empty. `sinks` may be empty too."""
     for thread in prange(threads):
-        _share(qkv, cache, scales, positions, tables, words, out, block_size, window, cap, np.int64(thread), threads)
+        _share(
+            qkv, cache, scales, positions, tables, words, out, block_size, window, cap, sinks, np.int64(thread), threads
+        )

@@ -6,9 +6,9 @@ import numpy as np
 from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch, Draws, Turns
-from batonserve.kernels.cpu import attention, editing, experts, low_rank, matmul, packed, rowwise, sampling
+from batonserve.kernels.cpu import attention, editing, experts, latent, low_rank, matmul, packed, rowwise, sampling
 from batonserve.kernels.edits import Edits
-from batonserve.kernels.experts import Groups, Routing
+from batonserve.kernels.experts import SWIGLU, Gating, Groups, Routing
 from batonserve.kernels.interface import Dimensions, Kernels, Matrix, UpdateNorm, Upload
 from batonserve.kernels.low_rank import LowRank
 from batonserve.kernels.packing import SPAN, Packed, Packing, padded
@@ -73,11 +73,17 @@ class CpuKernels(Kernels):
         share: float = 1.0,
         centred: bool = False,
         update_norm: UpdateNorm | None = None,
+        bias: Tensor | None = None,
     ) -> None:
         if update is not None and update_norm:
             self.add_norm(update, None, update_norm.gain, update_norm.epsilon, update, centred=update_norm.centred)
         added = self._no_rows if update is None else update.array
-        rowwise.add_norm(residual.array, added, gain.array, epsilon, out.array, share, centred)
+        sum_scale = float(update_norm.sum_scale.array[0]) if update_norm and update_norm.sum_scale else 1.0
+        shift = self._no_vector if bias is None else bias.array
+        rowwise.add_norm(residual.array, added, gain.array, epsilon, out.array, share, centred, sum_scale, shift)
+
+    def norm_heads(self, x: Tensor, gains: Tensor, epsilon: float, centred: bool) -> None:
+        rowwise.norm_heads(x.array, gains.array, epsilon, centred)
 
     def linear(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
         if weight.packing:
@@ -85,11 +91,28 @@ class CpuKernels(Kernels):
         bias = self._no_vector if weight.bias is None else weight.bias.array
         matmul.linear(convert(x.array, "float32"), weight.data.array, bias, out.array, self.threads)
 
+    def linear_by_head(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
+        """A head is an expert that has every row."""
+        rows, heads, _ = x.shape
+        inputs = x.array[:, :, : weight.inputs].swapaxes(0, 1).reshape(-1, weight.inputs)
+        product = np.empty((heads * rows, weight.outputs), out.array.dtype)
+        self._plain_grouped_linear(np.ascontiguousarray(inputs), weight, np.full(heads, rows, np.int32), product)
+        out.array[:, :, : weight.outputs] = product.reshape(heads, rows, -1).swapaxes(0, 1)
+
     def swiglu(self, gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
         rowwise.swiglu(gate_up.array, out.array, gelu)
 
     def cap(self, x: Tensor, limit: float) -> None:
         rowwise.cap(x.array, limit)
+
+    def clip(self, x: Tensor, limit: float) -> None:
+        rowwise.clip(x.array, np.float32(limit))
+
+    def gelu(self, x: Tensor) -> None:
+        rowwise.exact_gelu(x.array)
+
+    def scale_by_position(self, x: Tensor, columns: int, scales: Tensor, positions: Tensor) -> None:
+        rowwise.scale_by_position(x.array, columns, scales.array, positions.array)
 
     def add_low_rank(self, x: Tensor, weights: LowRank, groups: Groups, out: Tensor) -> None:
         factors = weights.store.array, weights.down_at, weights.up_at, weights.rank
@@ -105,18 +128,18 @@ class CpuKernels(Kernels):
         rule: Routing,
         choices: Tensor,
         weights: Tensor,
+        scales: Tensor | None = None,
     ) -> None:
-        biases = np.empty(0, np.float32) if bias is None else bias.array
+        by_expert = (self._no_scales if each is None else each.array for each in (bias, scales))
         places = np.empty(0, np.int32) if positions is None else positions.array
         floor = -1.0 if rule.floor is None else rule.floor
-        experts.route(
-            logits.array, biases, places, rule.experts, rule.top_k, floor, rule.gated, choices.array, weights.array
-        )
+        options = rule.experts, rule.top_k, floor, rule.gated, rule.sigmoid, tuple(rule.limit)
+        experts.route(logits.array, *by_expert, places, *options, choices.array, weights.array)
 
     def group(self, choices: Tensor, groups: Groups) -> None:
         experts.group(choices.array.ravel(), groups.first, groups.stride, groups.counts.array, groups.order.array)
 
-    def grouped_linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor) -> None:
+    def grouped_linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor, gating: Gating = SWIGLU) -> None:
         counts, order = groups.counts.array, groups.order.array[:, : len(out)]
         slots, outputs = order[np.arange(len(out)) < counts[:, None]], out.shape[-1]
         inputs = x.array.reshape(-1, weight.inputs)[slots // (out.shape[1] if len(x.shape) == 2 else 1)]
@@ -124,19 +147,22 @@ class CpuKernels(Kernels):
         if weight.packing:
             self._packed_linear(inputs, weight, counts, product)
         else:
-            experts.grouped_linear(convert(inputs, "float32"), weight.data.array, counts, product, self.threads)
+            self._plain_grouped_linear(inputs, weight, counts, product)
         if outputs != weight.outputs:
             whole, product = product, np.empty((len(slots), outputs), product.dtype)
-            rowwise.swiglu(whole, product, False)
+            if gating.limit:
+                rowwise.clamped_swiglu(whole, product, np.float32(gating.limit), np.float32(gating.alpha))
+            else:
+                rowwise.swiglu(whole, product, gating.gelu)
         out.array.reshape(-1, outputs)[slots] = product
 
     def combine(self, parts: Tensor, choices: Tensor, weights: Tensor, out: Tensor) -> None:
         experts.combine(parts.array, choices.array, weights.array, out.array)
 
-    def store_choices(self, choices: Tensor, top_k: int, batch: Batch, cache: Tensor, at: int) -> None:
+    def store_choices(self, choices: Tensor, top_k: int, batch: Batch, cache: Tensor, at: int, width: int = 1) -> None:
         plane, first = divmod(at, as_bytes(cache).shape[-1])
-        target = as_bytes(cache).array[:, plane, :, : self.dimensions.block_size, first : first + top_k]
-        experts.store_choices(choices.array[:, :top_k], *_paging(batch), target)
+        target = as_bytes(cache).array[:, plane, :, : self.dimensions.block_size, first : first + top_k * width]
+        experts.store_choices(choices.array[:, :top_k].astype(f"<u{width}").view(np.uint8), *_paging(batch), target)
 
     def rope_store(
         self,
@@ -165,17 +191,65 @@ class CpuKernels(Kernels):
         packed.store_codes(heads, *_paging(batch), stored, block_size, cache.dtype == "float8")
 
     def attention(
-        self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor, window: int = 0, cap: float = 0.0
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        out: Tensor,
+        window: int = 0,
+        cap: float = 0.0,
+        sinks: Tensor | None = None,
+        copies: int = 1,
     ) -> None:
-        scales = cache.array.reshape(-1).view(np.float32) if self.dimensions.kv_codes else self._no_scales
-        shape = self.dimensions.block_size, window, float(cap)
-        attention.attention(qkv.array, cache.array, scales, *_paging(batch), out.array, *shape, self.threads)
+        rule = self.dimensions.block_size, window, float(cap), self._no_scales if sinks is None else sinks.array
+        scales = self._cache_scales(cache)
+        attention.attention(qkv.array, cache.array, scales, *_paging(batch), out.array, *rule, self.threads)
+
+    def latent_store(
+        self,
+        projected: Tensor,
+        compressed: Tensor,
+        gain: Tensor,
+        epsilon: float,
+        rotations: Tensor,
+        batch: Batch,
+        cache: Tensor,
+        queries: Tensor,
+    ) -> None:
+        positions, tables, words = _paging(batch)
+        block_size = self.dimensions.block_size
+        latent.prepare(
+            projected.array, compressed.array, gain.array, epsilon, rotations.array[positions], queries.array
+        )
+        live = positions >= 0
+        keys = compressed.array[live]
+        indices, offsets = np.divmod(positions[live], block_size)
+        blocks = words[tables[live] + indices]
+        if self.dimensions.kv_codes:
+            stored = as_bytes(cache).array.reshape(len(cache), -1)
+            is_float = cache.dtype == "float8"
+            latent.store_codes(convert(keys, "float32"), blocks, offsets, stored, block_size, len(gain), is_float)
+        else:
+            cache.array[blocks, 0, 0, offsets] = keys
+
+    def latent_attention(self, queries: Tensor, cache: Tensor, batch: Batch, out: Tensor, scale: float) -> None:
+        rule = self.dimensions.block_size, np.float32(scale)
+        scales = self._cache_scales(cache)
+        latent.attention(queries.array, cache.array, scales, *_paging(batch), out.array, *rule, self.threads)
 
     def edit(self, logits: Tensor, edits: Edits, out: Tensor) -> None:
         editing.edit(logits.array, edits, out.array)
 
     def sample(self, logits: Tensor, draws: Draws, results: Tensor) -> None:
         sampling.sample(logits.array, draws.options.array, draws.positions.array, results.array)
+
+    def _cache_scales(self, cache: Tensor) -> np.ndarray:
+        return cache.array.reshape(-1).view(np.float32) if self.dimensions.kv_codes else self._no_scales
+
+    def _plain_grouped_linear(self, x: np.ndarray, weight: Matrix, counts: np.ndarray, out: np.ndarray) -> None:
+        bias = self._no_vector if weight.bias is None else weight.bias.array
+        by_expert = bias.reshape(len(counts), bias.size // len(counts))
+        experts.grouped_linear(convert(x, "float32"), weight.data.array, by_expert, counts, out, self.threads)
 
     def _packed_linear(self, x: np.ndarray, weight: Matrix, counts: np.ndarray, out: np.ndarray) -> None:
         packing = weight.packing

@@ -9,6 +9,7 @@ import numpy as np
 from numba import prange
 
 from batonserve.kernels.cpu.lanes import LANES, compiled, compiled_parallel, dot, exp, fma, get, load, put, splat, store
+from batonserve.kernels.cpu.rowwise import exact_gelu
 from batonserve.kernels.tensor import Tensor
 from batonserve.kernels.vision import Activation, VisionKernels
 
@@ -39,7 +40,7 @@ class CpuVision(VisionKernels):
 
     def activate(self, x: Tensor, kind: Activation) -> None:
         if kind == "erf":
-            _gelu(x.array)
+            exact_gelu(x.array)
         else:
             _sigmoid_gate(x.array, *map(np.float32, _SIGMOIDS[kind]))
 
@@ -66,13 +67,6 @@ def _layer_norm(
         scale = np.float32(1 / math.sqrt(dot(centred, 0, centred, 0, width) / width + epsilon))
         for i in range(width):
             put(out, at + i, get(centred, i) * scale * get(gain, i) + get(bias, i))
-
-
-@compiled
-def _gelu(x: np.ndarray) -> None:
-    for i in range(x.size):
-        value = get(x, i)
-        put(x, i, value * 0.5 * (1 + math.erf(value * 0.5**0.5)))
 
 
 @compiled

@@ -5,7 +5,6 @@ shared memory a part of one. Runs form segments at absolute positions.
 Each segment starts a fresh softmax, and segments are folded left to right by one function. Prefill walks a tile's
 segments in turn; decode computes them side by side and folds them afterwards. A masked key changes nothing,
 so the runs before a sliding window may be skipped or not.
-A softmax under way is a tuple of each row's peak, its mass, and its weighted sum of values.
 
 A quantised cache is multiplied as codes. Its scales go on the scores and on the weights, which are far fewer.
 It is read as 16-bit words, since shared memory can transpose those and not bytes.
@@ -17,12 +16,11 @@ import triton.language as tl
 from batonserve.kernels import batch
 from batonserve.kernels.gpu.launch import await_inputs, peek
 from batonserve.kernels.gpu.rowwise import capped
+from batonserve.kernels.gpu.softmax import finish, fold, new_softmax, row_sums, with_sinks
 from batonserve.kernels.gpu.unpacking import byte, halves, shortfall, unit
 
 _TILE_COUNT, _TILES_AT = tl.constexpr(batch.TILE_COUNT), tl.constexpr(batch.TILES_AT)
 _SEGMENT_COUNT, _SEGMENTS_AT = tl.constexpr(batch.SEGMENT_COUNT), tl.constexpr(batch.SEGMENTS_AT)
-_DECODE_COUNT = tl.constexpr(batch.DECODE_COUNT)
-_NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row with no key yet rescales by 1 and not by NaN
 
 
 @triton.jit
@@ -39,21 +37,6 @@ def _dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
         return tl.dot(right.T, left.T, None if sums is None else sums.T, input_precision="ieee").T
     else:
         return tl.dot(left, right, sums, input_precision="ieee")
-
-
-@triton.jit
-def _total(weights: tl.tensor) -> tl.tensor:
-    """Each row's sum, by pairs. The order of one `tl.sum` would depend on how the tile lies in the warps.
-
-    These pairs cost a prefill tile nothing more, since all but the last two are within a thread.
-    """
-    rows: tl.constexpr = weights.shape[0]
-    for _ in tl.static_range(4):
-        if weights.shape[1] > 8:
-            weights = tl.sum(weights.reshape(rows, 2, weights.shape[1] // 2), 1)
-    for _ in tl.static_range(2):
-        weights = tl.sum(weights.reshape(rows, weights.shape[1] // 2, 2), 2)
-    return tl.sum(weights, 1)
 
 
 @triton.jit
@@ -155,8 +138,8 @@ def _walk(
             scores = capped(scores, CAP * size**0.5)
         if SPAN:  # noqa: SIM102 - the outer test is made when compiling
             if index % SPAN == 0:
-                folded = _fold(folded, (peak, mass, sums))
-                peak, mass, sums = _fresh(query.shape[0], size)
+                folded = fold(folded, (peak, mass, sums))
+                peak, mass, sums = new_softmax(query.shape[0], size)
         if positions is not None:
             scores = tl.where(key_positions[None, :] <= positions[:, None], scores, float("-inf"))
             if WINDOW:
@@ -164,29 +147,12 @@ def _walk(
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(tl.fma(scores, tl.full(scores.shape, scale, tl.float32), -new_peak[:, None]))
         shrink = tl.exp2(peak - new_peak)
-        mass = tl.fma(mass, shrink, _total(weights))
+        mass = tl.fma(mass, shrink, row_sums(weights))
         if CODES is not None:
             weights *= value_steps[None, :]
         sums = _add_values(sums * shrink[:, None], weights.to(query.dtype), values, CODES)
         peak = new_peak
     return folded, (peak, mass, sums)
-
-
-@triton.jit
-def _fresh(ROWS: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
-    return tl.full((ROWS,), _NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, SIZE), tl.float32)
-
-
-@triton.jit
-def _fold(left: tl.tuple, right: tl.tuple) -> tl.tuple:
-    peak = tl.maximum(left[0], right[0])
-    old, new = tl.exp2(left[0] - peak), tl.exp2(right[0] - peak)
-    return peak, tl.fma(right[1], new, left[1] * old), tl.fma(right[2], new[:, None], left[2] * old[:, None])
-
-
-@triton.jit
-def _finish(mass: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    return sums * tl.div_rn(tl.full(mass.shape, 1.0, tl.float32), mass)[:, None]
 
 
 @triton.jit
@@ -198,6 +164,7 @@ def prefill(
     positions: tl.tensor,
     tables: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -227,7 +194,7 @@ def prefill(
         query *= shortfall(CODES, query.dtype)
         whole, runs = (start + 1) // KEYS, tl.cdiv(start + count, KEYS)
         at, length = start + offset, start + count
-        fresh = _fresh(ROWS, SIZE)
+        fresh = new_softmax(ROWS, SIZE)
         oldest, inner = 0, 0
         if WINDOW:  # some of the tile's rows have left the runs before `inner` behind
             oldest = tl.maximum(start + 1 - WINDOW, 0) // KEYS
@@ -246,8 +213,8 @@ def prefill(
             query, done, running, cache, None, table, whole, runs, at, length,
             KV_HEADS, BLOCK, KEYS, span, WINDOW, CAP, CODES,
         )  # fmt: skip
-        _, mass, sums = _fold(done, running)
-        tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, _finish(mass, sums), token[:, None] < count)
+        _, mass, sums = with_sinks(fold(done, running), sinks, head, HEADS)
+        tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, finish(mass, sums), token[:, None] < count)
 
 
 @triton.jit
@@ -259,6 +226,7 @@ def decode(
     positions: tl.tensor,
     tables: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     partials: tl.tensor,
     partial_sums: tl.tensor,
     partial_scales: tl.tensor,
@@ -294,7 +262,7 @@ def decode(
             query *= shortfall(CODES, query.dtype)
             first = segment * span
             stop, at = tl.minimum(first + span, position // KEYS + 1), tl.full((ROWS,), position, tl.int32)
-            now = _fresh(ROWS, SIZE)
+            now = new_softmax(ROWS, SIZE)
             end = position + 1
             if WINDOW:
                 first = tl.maximum(first, oldest // KEYS)
@@ -317,75 +285,11 @@ def decode(
                 KV_HEADS, BLOCK, KEYS, 0, WINDOW, CAP, CODES,
             )[1]  # fmt: skip
             if position < SEGMENT:
-                _, m, s = _fold(_fresh(ROWS, SIZE), (p, m, s))
-                tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, _finish(m, s), real[:, None])
+                _, m, s = with_sinks(fold(new_softmax(ROWS, SIZE), (p, m, s)), sinks, head, HEADS)
+                tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, finish(m, s), real[:, None])
             else:
                 tl.store(partial_scales + 2 * slot, p, real)
                 tl.store(partial_scales + 2 * slot + 1, m, real)
                 tl.store(partial_sums + slot[:, None] * SIZE + element, s, real[:, None])
     if tl.program_id(1) == 0:  # other programs that found no item make room at once
         await_inputs(CHAINED)
-
-
-@triton.jit
-def _fold_some(
-    folded: tl.tuple,
-    partial_sums: tl.tensor,
-    partial_scales: tl.tensor,
-    first: tl.tensor,
-    stop: tl.tensor,
-    head: tl.tensor,
-    HEADS: tl.constexpr,
-    COUNT: tl.constexpr,
-) -> tl.tuple:
-    """Fold up to `COUNT` partial results, loading them all before the first is needed."""
-    size: tl.constexpr = folded[2].shape[1]
-    parts = ()  # type: tuple[tl.tuple, ...]
-    for step in tl.static_range(COUNT):
-        present, slot = head < tl.where(first + step < stop, HEADS, 0), (first + step).to(tl.int64) * HEADS + head
-        peak = tl.load(partial_scales + 2 * slot, present, other=_NO_PEAK)
-        mass = tl.load(partial_scales + 2 * slot + 1, present, other=0.0)
-        sums = tl.load(partial_sums + slot[:, None] * size + tl.arange(0, size)[None, :], present[:, None], other=0.0)
-        parts += ((peak, mass, sums),)
-    for step in tl.static_range(COUNT):
-        folded = _fold(folded, parts[step])
-    return folded
-
-
-@triton.jit
-def fold_segments(
-    words: tl.tensor,
-    positions: tl.tensor,
-    partials: tl.tensor,
-    partial_sums: tl.tensor,
-    partial_scales: tl.tensor,
-    out: tl.tensor,
-    HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    SEGMENT: tl.constexpr,
-    WINDOW: tl.constexpr,
-    ROWS: tl.constexpr,
-    STRIDE: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:
-    """A long row's segments are taken `STRIDE` at a time, and the last few four at a time."""
-    row = tl.program_id(0)
-    head, element = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.arange(0, SIZE)[None, :]
-    decoding = row < tl.load(words + _DECODE_COUNT)
-    first = tl.load(partials + row)
-    position = tl.load(positions + row)
-    stop = first + position // SEGMENT + 1
-    if WINDOW:
-        first += tl.maximum(position + 1 - WINDOW, 0) // SEGMENT
-    await_inputs(CHAINED)
-    if decoding and position >= SEGMENT:
-        folded = _fresh(ROWS, SIZE)
-        if STRIDE > 4:
-            while stop - first > 8:
-                folded = _fold_some(folded, partial_sums, partial_scales, first, stop, head, HEADS, STRIDE)
-                first += STRIDE
-        while first < stop:
-            folded = _fold_some(folded, partial_sums, partial_scales, first, stop, head, HEADS, 4)
-            first += 4
-        result = _finish(tl.where(head < HEADS, folded[1], 1.0), folded[2])
-        tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, result, head[:, None] < HEADS)

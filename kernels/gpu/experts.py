@@ -11,9 +11,26 @@ _EMPTY = tl.constexpr(experts.EMPTY)
 
 
 @triton.jit
+def _in_best_groups(
+    scores: tl.tensor, EXPERTS: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr, JUDGED_BY: tl.constexpr
+) -> tl.tensor:
+    """Whether each expert's group is kept. In a tie the lower group goes first."""
+    expert, group = tl.arange(0, scores.shape[0])[None, :], tl.arange(0, triton.next_power_of_2(GROUPS))
+    member = expert // (EXPERTS // GROUPS) == group[:, None]
+    own = tl.where(member, scores[None, :], -float("inf"))
+    merits = tl.max(own, 1)
+    if JUDGED_BY == 2:
+        merits += tl.max(tl.where(expert == tl.argmax(own, 1)[:, None], -float("inf"), own), 1)
+    level = (merits[None, :] == merits[:, None]) & (group[None, :] < group[:, None])
+    ahead = tl.sum(((merits[None, :] > merits[:, None]) | level).to(tl.int32), 1)
+    return tl.sum((member & (ahead < KEPT)[:, None]).to(tl.int32), 0) > 0
+
+
+@triton.jit
 def route(
     logits: tl.tensor,
     bias: tl.tensor,
+    scales: tl.tensor,
     positions: tl.tensor,
     choices: tl.tensor,
     weights: tl.tensor,
@@ -23,6 +40,10 @@ def route(
     SLOTS: tl.constexpr,
     FLOOR: tl.constexpr,
     GATED: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT: tl.constexpr,
+    JUDGED_BY: tl.constexpr,
     EXPERT_TILE: tl.constexpr,
     SLOT_TILE: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -34,11 +55,16 @@ def route(
     values = tl.where(real, 0.0, -float("inf"))
     for term in tl.static_range(TERMS):
         values += tl.load(logits + term * EXPERTS + expert, real, other=0.0)
-    shares = tl.exp(values - tl.max(values))
-    shares /= tl.sum(shares)
+    if SIGMOID:
+        shares = tl.sigmoid(values)
+    else:
+        shares = tl.exp(values - tl.max(values))
+        shares /= tl.sum(shares)
     scores = shares if bias is None else shares + tl.load(bias + expert, real, other=0.0)
     # Even with NaN no expert may be chosen twice, or its group would overflow.
     scores = tl.where(real, tl.where(scores > -1e30, scores, -1e30), -float("inf"))
+    if GROUPS > 1:
+        scores = tl.where(_in_best_groups(scores, EXPERTS, GROUPS, KEPT, JUDGED_BY), scores, -float("inf"))
     chosen, chosen_shares, mass = EXPERTS + slot - TOP_K, tl.full((SLOT_TILE,), 1.0, tl.float32), 0.0
     for index in tl.static_range(TOP_K):
         best = tl.argmax(scores, 0, tie_break_left=True)
@@ -47,6 +73,8 @@ def route(
         scores, mass = tl.where(expert == best, -float("inf"), scores), mass + share
     if FLOOR is not None:
         chosen_shares = tl.where(slot < TOP_K, chosen_shares / tl.maximum(mass, FLOOR), 1.0)
+    if scales is not None:
+        chosen_shares *= tl.load(scales + chosen, slot < TOP_K, other=1.0)
     if GATED:
         chosen_shares = tl.where(slot < TOP_K, chosen_shares, tl.sigmoid(tl.load(logits + EXPERTS)))
     if positions is not None:
@@ -102,6 +130,7 @@ def find_members(
 def grouped_linear(
     x: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     counts: tl.tensor,
     order: tl.tensor,
     out: tl.tensor,
@@ -111,6 +140,9 @@ def grouped_linear(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -134,8 +166,12 @@ def grouped_linear(
             if GATED:
                 weights = tl.load(weight_at + (OUTPUTS * INPUTS + k), depth[:, None] < INPUTS - k, other=0.0)
                 up_sums = tl.dot(values, weights, up_sums, input_precision="ieee")
+        if bias is not None:
+            sums += tl.load(bias + weight_rows).to(tl.float32)[None, :]
+            if GATED:
+                up_sums += tl.load(bias + OUTPUTS + weight_rows).to(tl.float32)[None, :]
         if GATED:
-            sums = gated_sums(sums, up_sums, out.dtype.element_ty)
+            sums = gated_sums(sums, up_sums, out.dtype.element_ty, GELU, LIMIT, ALPHA)
         inside = present[:, None] & (column[None, :] < OUTPUTS)
         tl.store(out + slot[:, None] * OUTPUTS + column[None, :], sums, inside)
 
@@ -178,14 +214,17 @@ def store_choices(
     BLOCK: tl.constexpr,
     HEIGHT: tl.constexpr,
     BYTES: tl.constexpr,
+    PLANES: tl.constexpr,
+    WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    row, head, slot = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, TILE)
+    row, head, byte = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, TILE)
     position = tl.load(positions + row)
-    live = slot < tl.where(position >= 0, TOP_K, 0)
+    live = byte < tl.where(position >= 0, TOP_K * WIDTH, 0)
     position = tl.maximum(position, 0)
     block = tl.load(words + tl.load(tables + row) + position // BLOCK).to(tl.int64)
     await_inputs(CHAINED)
-    token = ((block * 2 + at // BYTES) * KV_HEADS + head) * HEIGHT + position % BLOCK
-    tl.store(cache + token * BYTES + at % BYTES + slot, tl.load(choices + row * SLOTS + slot, live), live)
+    token = ((block * PLANES + at // BYTES) * KV_HEADS + head) * HEIGHT + position % BLOCK
+    choice = tl.load(choices + row * SLOTS + byte // WIDTH, live)
+    tl.store(cache + token * BYTES + at % BYTES + byte, choice >> byte % WIDTH * 8, live)

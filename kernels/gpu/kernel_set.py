@@ -7,13 +7,14 @@ from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch, Draws, Turns
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.edits import Edits
-from batonserve.kernels.experts import Groups, Routing
-from batonserve.kernels.gpu import editing, low_rank, rowwise, sampling
+from batonserve.kernels.experts import SWIGLU, Gating, Groups, Routing
+from batonserve.kernels.gpu import editing, latent, low_rank, rowwise, sampling, vision
 from batonserve.kernels.gpu.launch import INTERPRETED, Launcher, card_of
 from batonserve.kernels.gpu.mixture import Mixture
 from batonserve.kernels.gpu.packed_products import PackedProducts, need_float8
 from batonserve.kernels.gpu.paged import PagedAttention
 from batonserve.kernels.gpu.products import Products
+from batonserve.kernels.gpu.wide_paged import LATENT_TILE_TOKENS, WideAttention
 from batonserve.kernels.interface import Dimensions, Kernels, Matrix, UpdateNorm, Upload
 from batonserve.kernels.low_rank import LowRank
 from batonserve.kernels.packing import Packed
@@ -33,9 +34,13 @@ class TritonKernels(Kernels):
         self._launch = Launcher(backend, self._card)
         self.products = Products(backend, self._launch, self._card, dimensions.dtype)
         self.packed = PackedProducts(backend, self._launch, self._card, dimensions.dtype, self.products.tiles)
-        self.paged = PagedAttention(backend, self._launch, self._card, dimensions, segment)
         self.mixture = Mixture(self._launch, self._card, self.products.tiles)
-        self.layout = self.paged.layout
+        if dimensions.latent:
+            self.layout = dimensions.layout(LATENT_TILE_TOKENS, segment)
+        else:
+            self.paged = PagedAttention(backend, self._launch, self._card, dimensions, segment)
+            self.layout = self.paged.layout
+        self._wide: dict[int, WideAttention] = {}
         self._chunks = cdiv(dimensions.vocabulary, sampling.CHUNK)
         self._summaries = backend.zeros((dimensions.max_seqs, self._chunks, sampling.SUMMARY_WORDS), "float32")
 
@@ -74,12 +79,19 @@ class TritonKernels(Kernels):
         share: float = 1.0,
         centred: bool = False,
         update_norm: UpdateNorm | None = None,
+        bias: Tensor | None = None,
     ) -> None:
         rows, width = residual.shape
         tile = next_power_of_2(width)
-        first_norm = update_norm or (None, 0.0, False)
-        arguments = residual, update, gain, out, epsilon, *first_norm, share, centred, width, tile
+        first_norm = update_norm or (None, 0.0, False, None)
+        arguments = residual, update, gain, out, epsilon, *first_norm, bias, share, centred, width, tile
         self._launch.for_rows(rows)(rowwise.add_norm, (rows,), *arguments, num_warps=min(16, max(1, tile // 512)))
+
+    def norm_heads(self, x: Tensor, gains: Tensor, epsilon: float, centred: bool) -> None:
+        rows, width = x.shape
+        heads, size = gains.shape
+        arguments = x, gains, epsilon, centred, width, size
+        self._launch.for_rows(rows)(rowwise.norm_heads, (rows, heads), *arguments, num_warps=1)
 
     def linear(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
         if weight.packing:
@@ -90,6 +102,13 @@ class TritonKernels(Kernels):
             self.products.run_fitted(x, weight, out, tile)
         else:
             self.backend.matmul(x, weight.data, out)
+
+    def linear_by_head(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
+        rows, heads, size = x.shape
+        height = 16 if rows <= 16 or x.dtype == "float32" else 64
+        grid = cdiv(weight.outputs, 64), cdiv(rows, height), heads
+        shape = rows, size, out.shape[2], weight.inputs, weight.outputs, height, 64, 64
+        self._launch.for_rows(rows)(latent.linear_by_head, grid, x, weight.data, out, *shape)
 
     def gated_linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor, gelu: bool = False) -> None:
         if weight.packing and not gelu:
@@ -110,6 +129,19 @@ class TritonKernels(Kernels):
         rows, width = x.shape
         self._launch.for_rows(rows)(rowwise.cap, (rows, cdiv(width, 2048)), x, limit, width, TILE=2048)
 
+    def clip(self, x: Tensor, limit: float) -> None:
+        rows, width = x.shape
+        self._launch.for_rows(rows)(rowwise.clip, (rows, cdiv(width, 2048)), x, limit, width, TILE=2048)
+
+    def gelu(self, x: Tensor) -> None:
+        rows, width = x.shape
+        self._launch.for_rows(rows)(vision.activate, (rows, cdiv(width, 1024)), x, "erf", width, TILE=1024)
+
+    def scale_by_position(self, x: Tensor, columns: int, scales: Tensor, positions: Tensor) -> None:
+        rows, width = x.shape
+        arguments = x, scales, positions, columns, width
+        self._launch.for_rows(rows)(rowwise.scale_by_position, (rows, cdiv(columns, 2048)), *arguments, TILE=2048)
+
     def add_low_rank(self, x: Tensor, weights: LowRank, groups: Groups, out: Tensor) -> None:
         low_rank.add_low_rank(self._launch, x, weights, groups, out)
 
@@ -121,20 +153,21 @@ class TritonKernels(Kernels):
         rule: Routing,
         choices: Tensor,
         weights: Tensor,
+        scales: Tensor | None = None,
     ) -> None:
-        self.mixture.route(logits, bias, positions, rule, choices, weights)
+        self.mixture.route(logits, bias, scales, positions, rule, choices, weights)
 
     def group(self, choices: Tensor, groups: Groups) -> None:
         self.mixture.group(choices, groups)
 
-    def grouped_linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor) -> None:
-        (self.packed.linear if weight.packing else self.mixture.linear)(x, weight, groups, out)
+    def grouped_linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor, gating: Gating = SWIGLU) -> None:
+        (self.packed.linear if weight.packing else self.mixture.linear)(x, weight, groups, out, gating)
 
     def combine(self, parts: Tensor, choices: Tensor, weights: Tensor, out: Tensor) -> None:
         self.mixture.combine(parts, choices, weights, out)
 
-    def store_choices(self, choices: Tensor, top_k: int, batch: Batch, cache: Tensor, at: int) -> None:
-        self.mixture.store_choices(choices, top_k, batch, as_bytes(cache), at, self.dimensions.block_size)
+    def store_choices(self, choices: Tensor, top_k: int, batch: Batch, cache: Tensor, at: int, width: int = 1) -> None:
+        self.mixture.store_choices(choices, top_k, batch, as_bytes(cache), at, width, self.dimensions.block_size)
 
     def rope_store(
         self,
@@ -163,9 +196,48 @@ class TritonKernels(Kernels):
         )
 
     def attention(
-        self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor, window: int = 0, cap: float = 0.0
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        out: Tensor,
+        window: int = 0,
+        cap: float = 0.0,
+        sinks: Tensor | None = None,
+        copies: int = 1,
     ) -> None:
-        self.paged(qkv, cache, batch, out, (window, cap))
+        size = cache.shape[-1]
+        if size == self.dimensions.head_size:
+            self.paged(qkv, cache, batch, out, (window, cap), sinks)
+        else:
+            self.wide(size)(qkv, cache, batch, out, size**-0.5, copies)
+
+    def latent_store(
+        self,
+        projected: Tensor,
+        compressed: Tensor,
+        gain: Tensor,
+        epsilon: float,
+        rotations: Tensor,
+        batch: Batch,
+        cache: Tensor,
+        queries: Tensor,
+    ) -> None:
+        rows, heads, size = projected.shape
+        paging = batch.positions, batch.tables, batch.words, cache
+        arguments = projected, compressed, gain, rotations, *paging, queries, epsilon
+        shape = heads, size, len(gain), rotations.shape[1], self.dimensions.block_size, cache.shape[3]
+        self._launch.for_rows(rows)(latent.latent_store, (rows, 1 + cdiv(heads, 16)), *arguments, *shape, TILE=16)
+
+    def latent_attention(self, queries: Tensor, cache: Tensor, batch: Batch, out: Tensor, scale: float) -> None:
+        self.wide(self.dimensions.latent)(queries, cache, batch, out, scale, 1)
+
+    def wide(self, size: int) -> WideAttention:
+        """For values of this size. It is first asked for during the warm-up, before the cache takes the memory."""
+        if size not in self._wide:
+            _check_size("wide heads", size, 512)
+            self._wide[size] = WideAttention(self.backend, self._launch, self._card, self.dimensions, self.layout, size)
+        return self._wide[size]
 
     def edit(self, logits: Tensor, edits: Edits, out: Tensor) -> None:
         editing.edit(self._launch, logits, edits, out)
@@ -185,8 +257,16 @@ class TritonKernels(Kernels):
         )
 
 
+def _check_size(what: str, size: int, most: int) -> None:
+    if not 16 <= size <= most or size != next_power_of_2(size):
+        raise BatonError(f"The Triton kernels take {what} of 16, 32 and so on up to {most} values, not {size}.")
+
+
 def _check(dimensions: Dimensions, card: Card) -> None:
-    if dimensions.head_size not in (16, 32, 64, 128, 256):
+    if dimensions.latent:
+        _check_size("latents", dimensions.latent, 512)
+        _check_size("a latent key's rotated parts", dimensions.head_size - dimensions.latent, 128)
+    elif dimensions.head_size not in (16, 32, 64, 128, 256):
         raise BatonError(f"The Triton kernels take head sizes 16, 32, 64, 128 and 256, not {dimensions.head_size}.")
     if dimensions.block_size not in (16, 32, 64, 128):
         raise BatonError(f"The Triton kernels take --block-size 16, 32, 64 or 128, not {dimensions.block_size}.")

@@ -6,7 +6,7 @@ from triton import cdiv, next_power_of_2
 
 from batonserve.kernels.batch import Batch
 from batonserve.kernels.cuda_driver import Card
-from batonserve.kernels.experts import Groups, Routing
+from batonserve.kernels.experts import SWIGLU, Gating, Groups, Routing
 from batonserve.kernels.gpu import experts
 from batonserve.kernels.gpu.fitting import is_roomy, launch_fitted
 from batonserve.kernels.gpu.launch import Launcher
@@ -22,31 +22,37 @@ class Mixture:
         self._roomy = is_roomy(card)
 
     def route(
-        self, logits: Tensor, bias: Tensor | None, positions: Tensor | None, rule: Routing, *outputs: Tensor
+        self,
+        logits: Tensor,
+        bias: Tensor | None,
+        scales: Tensor | None,
+        positions: Tensor | None,
+        rule: Routing,
+        *outputs: Tensor,
     ) -> None:
         rows, width = logits.shape
         shape = rule.experts, (width - rule.gated) // rule.experts, rule.top_k, rule.slots, rule.floor, int(rule.gated)
         tiles = next_power_of_2(rule.experts), next_power_of_2(rule.slots)
-        launch = self._launch.for_rows(rows)
-        launch(experts.route, (rows,), logits, bias, positions, *outputs, *shape, *tiles, num_warps=1)
+        arguments = logits, bias, scales, positions, *outputs, *shape, rule.sigmoid, *rule.limit, *tiles
+        self._launch.for_rows(rows)(experts.route, (rows,), *arguments, num_warps=1)
 
     def group(self, choices: Tensor, groups: Groups) -> None:
         (count, most), tile = groups.order.shape, 128 if choices.size <= 128 else 2048
         arguments = choices, groups.counts, groups.order, choices.size, groups.first, groups.stride, most, tile
         self._launch.for_rows(len(choices))(experts.group, (count,), *arguments, num_warps=max(tile // 256, 1))
 
-    def linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor) -> None:
+    def linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor, gating: Gating = SWIGLU) -> None:
         outputs = out.shape[-1]
         tuned = self._tiles.find(product_name(outputs, weight.inputs, outputs != weight.outputs, groups), len(out))
         tile = tuned.tile if tuned else self.plain(weight, groups, out)
-        launch_fitted(tile, partial(self.run, x, weight, groups, out))
+        launch_fitted(tile, partial(self.run, x, weight, groups, out, gating=gating))
 
-    def run(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor, tile: Tile) -> None:
+    def run(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor, tile: Tile, gating: Gating = SWIGLU) -> None:
         (count, most), (rows, slots_a_row, outputs) = groups.order.shape, out.shape
         slots, gated = rows * slots_a_row, outputs != weight.outputs
         programs = groups.most_tiles(slots, tile.m) * cdiv(outputs, tile.n)
         shape = count, most, slots_a_row if len(x.shape) == 2 else 1, outputs, weight.inputs, gated
-        arguments = x, weight.data, groups.counts, groups.order, out, *shape
+        arguments = x, weight.data, weight.bias, groups.counts, groups.order, out, *shape, *gating
         options = {"num_warps": tile.warps, "num_stages": tile.stages}
         self._launch.for_rows(rows)(experts.grouped_linear, (programs,), *arguments, tile.m, tile.n, tile.k, **options)
 
@@ -55,11 +61,23 @@ class Mixture:
         grid = rows, cdiv(width, 512)
         self._launch.for_rows(rows)(experts.combine, grid, parts, choices, weights, out, owners, slots, width, TILE=512)
 
-    def store_choices(self, choices: Tensor, top_k: int, batch: Batch, cache: Tensor, at: int, block: int) -> None:
-        (rows, slots), (_, _, kv_heads, height, size) = choices.shape, cache.shape
+    def store_choices(
+        self, choices: Tensor, top_k: int, batch: Batch, cache: Tensor, at: int, width: int, block: int
+    ) -> None:
+        rows, slots = choices.shape
+        _, planes, kv_heads, height, size = cache.shape
         arguments = choices, batch.positions, batch.tables, batch.words, cache, at, top_k, slots, kv_heads, block
         launch = self._launch.for_rows(rows)
-        launch(experts.store_choices, (rows, kv_heads), *arguments, height, size, next_power_of_2(top_k))
+        launch(
+            experts.store_choices,
+            (rows, kv_heads),
+            *arguments,
+            height,
+            size,
+            planes,
+            width,
+            next_power_of_2(top_k * width),
+        )
 
     def plain(self, weight: Matrix, groups: Groups, out: Tensor) -> Tile:
         """With few slots, tiles are narrow so that every processor reads."""

@@ -173,6 +173,9 @@ def _tile(
     BAND: tl.constexpr,
     ZEROS: tl.constexpr,
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     CUT: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -221,7 +224,7 @@ def _tile(
     result = result.to(out.dtype.element_ty).T
     if GATED:
         gate, up = result.reshape(source.shape[0], TILE_N, 2).split()
-        result = gated(gate, up).to(out.dtype.element_ty)
+        result = gated(gate, up, GELU, LIMIT, ALPHA).to(out.dtype.element_ty)
     column = first + tl.arange(0, TILE_N)[None, :]
     tl.store(out + target.to(tl.int64)[:, None] * OUTPUTS + column, result, present[:, None] & (column < OUTPUTS))
 
@@ -255,6 +258,9 @@ def packed_linear(
     BAND: tl.constexpr,
     ZEROS: tl.constexpr,
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     CUT: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
@@ -276,6 +282,6 @@ def packed_linear(
     if expert < EXPERTS:
         _tile(
             x, x_scales, x_rows, codes, steps, lines, bias, out, slot // SLOTS_A_ROW, slot, present, expert, first,
-            WIDTH, EXPERTS, OUTPUTS, BITS, GROUP, BAND, ZEROS, GATED, CUT, TILE_N, TILE_K, STAGES, AHEAD,
-            CHAINED if counts is None else 0,
+            WIDTH, EXPERTS, OUTPUTS, BITS, GROUP, BAND, ZEROS, GATED, GELU, LIMIT, ALPHA, CUT, TILE_N, TILE_K, STAGES,
+            AHEAD, CHAINED if counts is None else 0,
         )  # fmt: skip

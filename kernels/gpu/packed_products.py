@@ -10,7 +10,7 @@ from triton import cdiv, next_power_of_2
 from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.cuda_driver import Card
-from batonserve.kernels.experts import Groups
+from batonserve.kernels.experts import SWIGLU, Gating, Groups
 from batonserve.kernels.gpu import float8, packed, rounding
 from batonserve.kernels.gpu.fitting import is_roomy, launch_fitted
 from batonserve.kernels.gpu.launch import INTERPRETED, Launcher
@@ -83,18 +83,28 @@ class PackedProducts:
         packing = Packing(scheme, upload(convert(steps, kind)), None, lines, order, smoothing)
         return Matrix(codes, len(weight) // experts, weight.inputs, bias, packing)
 
-    def linear(self, x: Tensor, weight: Matrix, groups: Groups | None, out: Tensor) -> None:
+    def linear(self, x: Tensor, weight: Matrix, groups: Groups | None, out: Tensor, gating: Gating = SWIGLU) -> None:
         tuned = self._tiles.find(name_of(weight, out.shape[-1] != weight.outputs, groups), len(out))
         tile = tuned.tile if tuned else self.plain(weight, groups, out)
-        launch_fitted(tile, partial(self._multiply, *self._prepare(x, weight, len(out)), weight, groups, out))
+        launch_fitted(tile, partial(self._multiply, *self._prepare(x, weight, len(out)), weight, groups, out, gating))
 
     def run(self, x: Tensor, weight: Matrix, groups: Groups | None, out: Tensor, tile: Tile) -> None:
-        self._multiply(*self._prepare(x, weight, len(out)), weight, groups, out, tile)
+        self._multiply(*self._prepare(x, weight, len(out)), weight, groups, out, SWIGLU, tile)
 
     def _multiply(
-        self, x: Tensor, x_scales: Tensor | None, weight: Matrix, groups: Groups | None, out: Tensor, tile: Tile
+        self,
+        x: Tensor,
+        x_scales: Tensor | None,
+        weight: Matrix,
+        groups: Groups | None,
+        out: Tensor,
+        gating: Gating,
+        tile: Tile,
     ) -> None:
-        """Gated if `out` is half as wide as the product. A tile's `n` counts the rows of both halves."""
+        """Gated if `out` is half as wide as the product. A tile's `n` counts the rows of both halves.
+
+        Only experts have another `gating` than SwiGLU.
+        """
         packing, outputs, launch = weight.packing, out.shape[-1], self._launch.for_rows(len(out))
         assert packing
         scheme, slots, gated = packing.scheme, out.size // outputs, outputs != weight.outputs
@@ -111,7 +121,16 @@ class PackedProducts:
         shape = x.shape[1], outputs, _BITS[scheme.codes], scheme.group, float8.BAND if in_bands(weight) else 1, zeros
         cut = (packed.SIDE_BY_SIDE if tile.style == "pieces" else packed.IN_TURN).value * in_pieces(weight, groups)
         depth = math.gcd(tile.k, weight.inputs // packed.PIECES.value if cut else padded(weight.inputs))
-        tiling = gated, cut, tile.m, breadth, depth, tile.stages, tile.ahead if launch.eager and not groups else 0
+        tiling = (
+            gated,
+            *gating,
+            cut,
+            tile.m,
+            breadth,
+            depth,
+            tile.stages,
+            tile.ahead if launch.eager and not groups else 0,
+        )
         launch(
             packed.packed_linear,
             (down * cdiv(outputs, breadth),),

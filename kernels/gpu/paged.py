@@ -12,7 +12,7 @@ from triton import cdiv, next_power_of_2
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch
 from batonserve.kernels.cuda_driver import Card
-from batonserve.kernels.gpu import attention
+from batonserve.kernels.gpu import attention, softmax
 from batonserve.kernels.gpu.fitting import launch_fitted, shared_memory
 from batonserve.kernels.gpu.launch import Launcher, tiled, triton_type
 from batonserve.kernels.interface import Dimensions
@@ -71,7 +71,7 @@ class PagedAttention:
         partials = self.layout.max_segments * dimensions.heads
         self._partials = [backend.empty((partials, width), "float32") for width in (dimensions.head_size, 2)]
 
-    def __call__(self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor, rule: Rule) -> None:
+    def __call__(self, qkv: Tensor, cache: Tensor, batch: Batch, out: Tensor, rule: Rule, sinks: Tensor | None) -> None:
         """A graph fixes its grids before the work is known, so programs loop over the lists, and may find no item."""
         dimensions, launch, segment = self._dimensions, self._launch.for_rows(len(qkv)), self.layout.segment
         heads, kv_heads, size, block = (
@@ -87,7 +87,7 @@ class PagedAttention:
 
         def walk(kernel: Any, programs: int, more: tuple[Tensor, ...], tile: QueryTile) -> None:
             cache_tiles = tiled(cache, self.keys, cache.shape[1]) if tile.tma else None
-            arguments = qkv, cache, cache_tiles, batch.words, batch.positions, batch.tables, out, *more
+            arguments = qkv, cache, cache_tiles, batch.words, batch.positions, batch.tables, out, sinks, *more
             shape = heads, kv_heads, size, block, self.keys, segment, tile.rows, *rule, codes
             launch(kernel, (kv_heads, programs), *arguments, *shape, num_warps=tile.warps, num_stages=tile.stages)
 
@@ -100,5 +100,5 @@ class PagedAttention:
         programs = max(4 * decodes, cdiv(resident * self._processors, kv_heads))
         launch_fitted(tile, partial(walk, attention.decode, programs, partials))
         rows, stride = (1, 32) if decodes <= 4 else (4 if decodes <= 128 else 16, 4)
-        arguments = batch.words, batch.positions, *partials, out, heads, size, segment, rule[0], rows, stride
-        launch(attention.fold_segments, (decodes, cdiv(heads, rows)), *arguments)
+        arguments = batch.words, batch.positions, *partials, out, sinks, heads, size, segment, rule[0], 0, rows, stride
+        launch(softmax.fold_segments, (decodes, cdiv(heads, rows)), *arguments)

@@ -58,7 +58,7 @@ def join_columns(
 
 
 @triton.jit
-def _normalised(
+def normalised(
     x: tl.tensor, gains: tl.tensor, epsilon: tl.tensor, inside: tl.tensor, CENTRED: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     if CENTRED:
@@ -76,6 +76,8 @@ def add_norm(
     update_gain: tl.tensor,
     update_epsilon: tl.tensor,
     UPDATE_CENTRED: tl.constexpr,
+    sum_scale: tl.tensor,
+    bias: tl.tensor,
     SHARE: tl.constexpr,
     CENTRED: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -93,18 +95,53 @@ def add_norm(
     if update is not None:
         added = tl.load(update + at, inside, other=0.0).to(tl.float32)
         if update_gain is not None:
-            added = _normalised(added, update_gains, update_epsilon, inside, UPDATE_CENTRED, WIDTH)
+            added = normalised(added, update_gains, update_epsilon, inside, UPDATE_CENTRED, WIDTH)
             added = added.to(x.dtype).to(tl.float32)
-        x = (x.to(tl.float32) + (added if SHARE == 1.0 else added * SHARE)).to(x.dtype)
+        total = x.to(tl.float32) + (added if SHARE == 1.0 else added * SHARE)
+        x = (total if sum_scale is None else total * tl.load(sum_scale)).to(x.dtype)
         tl.store(residual + at, x, inside)
-    tl.store(out + at, _normalised(x.to(tl.float32), gains, epsilon, inside, CENTRED, WIDTH), inside)
+    target = out + at
+    result = normalised(x.to(tl.float32), gains, epsilon, inside, CENTRED, WIDTH)
+    if bias is not None:
+        result += tl.load(bias + columns, inside).to(tl.float32)
+    tl.store(target, result, inside)
 
 
 @triton.jit
-def gated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr = False) -> tl.tensor:
-    """SwiGLU of two values that are already rounded to the model's type. GELU has a cubic inside the sigmoid."""
+def norm_heads(
+    x: tl.tensor,
+    gains: tl.tensor,
+    epsilon: tl.tensor,
+    CENTRED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """One program a head, so that its sums do not depend on how many heads a rank has."""
+    columns = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
+    at = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    gain = tl.load(gains + columns).to(tl.float32)
+    await_inputs(CHAINED)
+    tl.store(at, normalised(tl.load(at).to(tl.float32), gain, epsilon, columns < WIDTH, CENTRED, SIZE))
+
+
+@triton.jit
+def _clipped(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """Unlike a minimum, a comparison keeps NaN."""
+    return tl.where(x > LIMIT, LIMIT, tl.where(x < -LIMIT, -LIMIT, x))
+
+
+@triton.jit
+def gated(
+    gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr = False, LIMIT: tl.constexpr = 0.0, ALPHA: tl.constexpr = 1.0
+) -> tl.tensor:
+    """As `Gating` says, of two values that are already rounded to the model's type. GELU has a cubic in the sigmoid."""
     gate = gate.to(tl.float32)
     inner = gate * (1.5957691216 + 0.0713548163 * gate * gate) if GELU else gate
+    if LIMIT > 0:
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        inner = gate * ALPHA
+        up = _clipped(up.to(tl.float32), LIMIT) + 1.0
     below = 1.0 + tl.exp2(inner * -1.4426950408889634)
     if COMPILED:  # a division takes six instructions more, while the tensor cores wait
         sigmoid = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [below], tl.float32, True, 1)
@@ -114,16 +151,23 @@ def gated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr = False) -> tl.tens
 
 
 @triton.jit
-def gated_sums(gate: tl.tensor, up: tl.tensor, TYPE: tl.constexpr, GELU: tl.constexpr = False) -> tl.tensor:
+def gated_sums(
+    gate: tl.tensor,
+    up: tl.tensor,
+    TYPE: tl.constexpr,
+    GELU: tl.constexpr = False,
+    LIMIT: tl.constexpr = 0.0,
+    ALPHA: tl.constexpr = 1.0,
+) -> tl.tensor:
     """The same of a product's sums. Rounded one by one, they would queue for the slow conversion unit."""
     if COMPILED and tl.bfloat16 == TYPE:
         gate, up = tl.inline_asm_elementwise(
             "{.reg .b32 both; cvt.rn.bf16x2.f32 both, $2, $3; and.b32 $0, both, 0xffff0000; shl.b32 $1, both, 16;}",
             "=r,=r,r,r", [gate, up], (tl.float32, tl.float32), is_pure=True, pack=1,
         )  # fmt: skip
-        return gated(gate, up, GELU)
+        return gated(gate, up, GELU, LIMIT, ALPHA)
     else:
-        return gated(gate.to(TYPE), up.to(TYPE), GELU)
+        return gated(gate.to(TYPE), up.to(TYPE), GELU, LIMIT, ALPHA)
 
 
 @triton.jit
@@ -137,6 +181,33 @@ def cap(x: tl.tensor, LIMIT: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constex
     at = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
     await_inputs(CHAINED)
     tl.store(at, capped(tl.load(at, columns < WIDTH, other=0.0).to(tl.float32), LIMIT), columns < WIDTH)
+
+
+@triton.jit
+def clip(x: tl.tensor, LIMIT: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr) -> None:
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    at = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    await_inputs(CHAINED)
+    tl.store(at, _clipped(tl.load(at, columns < WIDTH, other=0.0).to(tl.float32), LIMIT), columns < WIDTH)
+
+
+@triton.jit
+def scale_by_position(
+    x: tl.tensor,
+    scales: tl.tensor,
+    positions: tl.tensor,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    position = tl.load(positions + row)
+    scale = tl.load(scales + position, position >= 0, other=1.0)
+    at = x + row * WIDTH + columns
+    await_inputs(CHAINED)
+    tl.store(at, tl.load(at, columns < COLUMNS, other=0.0).to(tl.float32) * scale, columns < COLUMNS)
 
 
 @triton.jit

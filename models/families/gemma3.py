@@ -68,5 +68,4 @@ GEMMA3 = Family(
         "rope_local_base_freq": 1e4,
         "tie_word_embeddings": True,
     },
-    names={"model.language_model.": "model.", "language_model.": ""},
 )

@@ -1,21 +1,33 @@
 """The families, by the name that config.json has in `architectures`. A new one is a file and a line here."""
 
 import re
+from dataclasses import replace
 from importlib.metadata import entry_points
 
 from batonserve.errors import BatonError
 from batonserve.models.architectures import Architecture, Family
+from batonserve.models.config_json import Json
 from batonserve.models.families import (
     cohere,
+    dbrx,
+    deepseek,
     ernie,
     ernie_vl,
+    falcon,
     gemma2,
     gemma3,
+    gemma4,
+    glm4_moe,
+    gpt_oss,
     granite,
     llama,
+    minimax_m2,
+    ministral3,
     mistral,
+    mistral4,
     olmo2,
     olmo3,
+    phi3,
     qwen2,
     qwen3,
     smollm3,
@@ -30,9 +42,20 @@ FAMILIES: dict[str, Architecture | Family] = {
     "LlamaForCausalLM": llama.LLAMA,
     "MistralForCausalLM": mistral.MISTRAL,
     "MixtralForCausalLM": mistral.MIXTRAL,
+    "Ministral3ForCausalLM": ministral3.MINISTRAL3,
+    "Mistral4ForCausalLM": mistral4.MISTRAL4,
     "Gemma2ForCausalLM": gemma2.GEMMA2,
     "Gemma3ForCausalLM": gemma3.GEMMA3,
-    "Gemma3ForConditionalGeneration": gemma3.GEMMA3,
+    "Gemma4ForCausalLM": gemma4.GEMMA4,
+    "GptOssForCausalLM": gpt_oss.GPT_OSS,
+    "DeepseekV2ForCausalLM": deepseek.DEEPSEEK_V2,
+    "DeepseekV3ForCausalLM": deepseek.DEEPSEEK_V3,
+    "Glm4MoeForCausalLM": glm4_moe.GLM4_MOE,
+    "Glm4MoeLiteForCausalLM": glm4_moe.GLM4_MOE_LITE,
+    "MiniMaxM2ForCausalLM": minimax_m2.MINIMAX_M2,
+    "Phi3ForCausalLM": phi3.PHI3,
+    "FalconForCausalLM": falcon.FALCON,
+    "DbrxForCausalLM": dbrx.DBRX,
     "CohereForCausalLM": cohere.COHERE,
     "Qwen2ForCausalLM": qwen2.QWEN2,
     "Qwen2MoeForCausalLM": qwen2.QWEN2_MOE,
@@ -52,6 +75,31 @@ FAMILIES: dict[str, Architecture | Family] = {
     "Ernie4_5_VL_MoeForConditionalGeneration": ernie_vl.ERNIE_VL,
 }
 
+TEXT_MODELS: dict[str, dict[str, Architecture | Family]] = {
+    "Gemma3ForConditionalGeneration": {"gemma3_text": gemma3.GEMMA3},
+    "Gemma4ForConditionalGeneration": {"gemma4_text": gemma4.GEMMA4},
+    "KimiK25ForConditionalGeneration": {"kimi_k2": deepseek.DEEPSEEK_V3, "deepseek_v3": deepseek.DEEPSEEK_V3},
+    "Kimi_K25ForConditionalGeneration": {"kimi_k2": deepseek.DEEPSEEK_V3, "deepseek_v3": deepseek.DEEPSEEK_V3},
+    "Mistral3ForConditionalGeneration": {
+        "mistral": mistral.MISTRAL,
+        "ministral3": ministral3.MINISTRAL3,
+        "mistral4": mistral4.MISTRAL4,
+    },
+    "LlavaForConditionalGeneration": {"llama": llama.LLAMA, "mistral": mistral.MISTRAL, "qwen2": qwen2.QWEN2},
+}
+"""The multimodal models of which only the text model runs, by its `model_type`. The first is the default."""
+_TEXT_MODEL_NAMES = {"model.language_model.": "model.", "language_model.": ""}
+
+
+def find_text_family(name: str, raw: Json) -> Architecture | Family | None:
+    if name not in TEXT_MODELS:
+        return None
+    families = TEXT_MODELS[name]
+    kind = (raw.get("text_config") or {}).get("model_type") or next(iter(families))
+    if kind not in families:
+        raise BatonError(f"In {name}, the text model {kind!r} is not supported. Known ones: {', '.join(families)}.")
+    return replace(families[kind], names=_TEXT_MODEL_NAMES | families[kind].names)
+
 
 def is_headless(name: str) -> bool:
     """Like `Qwen3Model`. Another package may have registered a whole model under such a name."""
@@ -67,7 +115,7 @@ def find_family(name: str) -> Architecture | Family:
     if name not in others.names and generating in others.names:
         name = generating
     if name not in others.names:
-        known = ", ".join([*FAMILIES, *sorted(others.names)])
+        known = ", ".join([*FAMILIES, *TEXT_MODELS, *sorted(others.names)])
         raise BatonError(f"The architecture {name!r} is not supported. Known ones: {known}.")
     try:
         found = others[name].load()

@@ -1,20 +1,33 @@
 """Grouped-query attention over the paged KV cache."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
+from enum import Enum
 
 import numpy as np
 
+from batonserve.errors import BatonError
 from batonserve.kernels.batch import Batch, LayerCache, Turns
 from batonserve.kernels.tensor import Tensor
 from batonserve.models.cache_spec import CacheSpec
 from batonserve.models.layers.context import Context, Rows, Workspace
 from batonserve.models.layers.interface import LoadedMixer, Mixer
 from batonserve.models.layers.linear import Linear
-from batonserve.models.layers.qk_norm import HeadNorm, LoadedQKNorm, ProjectionNorm
-from batonserve.models.rope import Rope, rotations
+from batonserve.models.layers.positions import QueryGrowth, pad_halves, rotation_table
+from batonserve.models.layers.qk_norm import LoadedQKNorm, QKNorm, QKVNorm
+from batonserve.models.rope import Rope, rope_order
 from batonserve.models.row_metadata import RowInput
 from batonserve.models.shard import Shard
 from batonserve.models.traits import Heads
+
+
+class Projections(Enum):
+    """How a checkpoint has the matrices of Q, K and V."""
+
+    APART = "q_proj, k_proj and v_proj"
+    SHARED_KV = "q_proj, and k_proj for both K and V"
+    FUSED = "query_key_value, as [Q | K | V]"
+    FUSED_BY_GROUP = "query_key_value, with each KV head's Q, K and V in turn"
 
 
 @dataclass(frozen=True)
@@ -27,15 +40,37 @@ class Attention(Mixer):
     """A head's neighbouring values turn together, and not its two halves."""
     rope_axes: tuple[int, ...] = ()
     """For a RoPE over time (0), height (1) and width (2): the axis of each pair in a head."""
-    qk_norm: HeadNorm | ProjectionNorm | None = None
+    qk_norm: QKNorm | None = None
     window: int = 0
     """The keys that a token sees, or 0 for all."""
     score_scale: float = 1.0
     """Against the usual, which is 1 over the root of the head size."""
     score_cap: float = 0.0
     """The limit of soft-capping, or 0 for none."""
+    query_growth: float = 0.0
+    """The beta of Llama 4's scaling of queries by position."""
+    sinks: bool = False
+    """Each head has a learned score, which takes its share of the softmax and has no value."""
+    clip: float = 0.0
+    """The greatest magnitude in Q, K and V, or 0 for any."""
     qkv_bias: bool = False
     output_bias: bool = False
+    projections: Projections = Projections.APART
+    padded_size: int = 0
+    """The size at which heads are run and cached, if that is not their own."""
+    kv_copies: int = 1
+    """Each KV head is cached so many times, which gives its blocks the size of the other layers'."""
+
+    def __post_init__(self) -> None:
+        if self.qk_norm and (self.padded_size or self.clip):
+            raise BatonError("Attention with a qk_norm cannot have a padded_size or a clip.")
+        if self.kv_copies > 1 and not isinstance(self.qk_norm, QKVNorm | None):
+            raise BatonError("Attention with kv_copies can have no other qk_norm than QKVNorm.")
+
+    @property
+    def cached_heads(self) -> Heads:
+        """As the kernels see them."""
+        return Heads(self.heads.query, self.heads.kv * self.kv_copies, self.padded_size or self.heads.size)
 
     @property
     def cache_spec(self) -> CacheSpec:
@@ -47,17 +82,18 @@ class Attention(Mixer):
 
     @property
     def head_order(self) -> np.ndarray:
-        """For interleaved RoPE, each Q and K head's even values go before its odd ones.
-
-        That RoPE then becomes the half-split kind that the kernels have, and no product of Q and K changes.
-        """
-        order = np.arange(self.heads.size)
-        return np.concatenate([order[::2], order[1::2]]) if self.interleaved_rope else order
+        """That in which the projection gives the values of each head of Q and K."""
+        return rope_order(self.rope, self.heads.size, self.interleaved_rope)
 
     def linears(self, hidden: int, shard: Shard) -> tuple[Linear, Linear]:
         queries = self.heads.query * self.heads.size
         keys = self.heads.kv * self.heads.size
-        parts = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+        if self.projections is Projections.APART:
+            parts = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+        elif self.projections is Projections.SHARED_KV:
+            parts = {"self_attn.q_proj": queries, "self_attn.k_proj": keys}
+        else:
+            parts = {"self_attn.query_key_value": queries + 2 * keys}
         return (
             Linear(parts, hidden, self._qkv_rows(shard), self.qkv_bias),
             Linear({"self_attn.o_proj": hidden}, queries, shard.rows(hidden), self.output_bias),
@@ -67,30 +103,50 @@ class Attention(Mixer):
         return LoadedAttention(self, context)
 
     def _qkv_rows(self, shard: Shard) -> np.ndarray:
-        """Those of this rank's heads."""
+        """Those of this rank's heads. Padding repeats a row: RoPE clears it in Q and K, and V's is dropped later."""
+        cached = self.cached_heads
+        queries, keys, values = self._rows_by_head()
+        own_kv = np.array(shard.heads(cached.kv)) // self.kv_copies
+        rotated = np.concatenate([queries[shard.heads(cached.query)], keys[own_kv]])[:, self.head_order]
+        padded_values = np.pad(values[own_kv], ((0, 0), (0, cached.size - self.heads.size)), "edge")
+        return np.concatenate([pad_halves(rotated, cached.size, "edge"), padded_values]).ravel()
+
+    def _rows_by_head(self) -> list[np.ndarray]:
+        """The checkpoint's rows of Q, of K and of V, each as [heads, size]."""
         heads = self.heads
-        rows = np.arange((heads.query + 2 * heads.kv) * heads.size).reshape(-1, heads.size)
-        queries, keys, values = np.split(rows, [heads.query, heads.query + heads.kv])
-        rotated = np.concatenate([queries[shard.heads(heads.query)], keys[shard.heads(heads.kv)]])
-        return np.concatenate([rotated[:, self.head_order], values[shard.heads(heads.kv)]]).ravel()
+        groups = heads.kv if self.projections is Projections.FUSED_BY_GROUP else 1
+        rows = np.arange((heads.query + 2 * heads.kv) * heads.size).reshape(groups, -1, heads.size)
+        pieces = np.split(rows, [heads.query // groups, (heads.query + heads.kv) // groups], axis=1)
+        queries, keys, values = (piece.reshape(-1, heads.size) for piece in pieces)
+        return [queries, keys, keys if self.projections is Projections.SHARED_KV else values]
 
 
 class LoadedAttention(LoadedMixer):
     def __init__(self, attention: Attention, context: Context) -> None:
         workspace = context.workspace
+        shard = workspace.ranks.shard
         heads = attention.heads
-        qkv, output = attention.linears(workspace.hidden, workspace.ranks.shard)
+        cached = attention.cached_heads
+        qkv, output = attention.linears(workspace.hidden, shard)
         self._attention = attention
         self._kernels = workspace.kernels
         self._ranks = workspace.ranks
         self._qkv_proj = qkv.load(context)
         self._qk_norm = (
-            attention.qk_norm.load(context, heads, attention.head_order) if attention.qk_norm else LoadedQKNorm()
+            attention.qk_norm.load(context, cached, attention.head_order) if attention.qk_norm else LoadedQKNorm()
         )
         self._o_proj = output.load(context)
-        self._rotations = _rotation_table(attention, workspace)
+        self._sinks = _read_sinks(context, heads.query) if attention.sinks else None
+        score_scale = attention.score_scale * (cached.size / heads.size) ** 0.5
+        self._rotations = rotation_table(workspace, attention.rope, heads.size, cached.size, score_scale)
+        self._grow_queries = QueryGrowth(workspace, attention.rope, attention.query_growth)
+        self._query_columns = shard.width(cached.query) * cached.size
+        self._own_kv_heads = shard.width(cached.kv)
         self._turns = _turns(attention.rope_axes, workspace)
         self._qkv = workspace.buffer("qkv", len(qkv.rows))
+        self._unpadding = None
+        if cached.size > heads.size:
+            self._unpadding = workspace.once((heads, cached), lambda: _Unpadding(heads, cached.size, workspace))
         self.mixed = workspace.buffer("attended", heads.query * heads.size)
         self.matrices = self._qkv_proj.matrix, self._o_proj.matrix
         self.needs_all_rows = self._o_proj.needs_all_rows
@@ -99,28 +155,56 @@ class LoadedAttention(LoadedMixer):
         qkv = rows.buffers[self._qkv]
         norm = self._qk_norm
         norm.project(self._qkv_proj, x, qkv)
-        self._kernels.rope_store(qkv, norm.head_gains, norm.epsilon, self._rotations, batch, cache.blocks, self._turns)
+        if self._attention.clip:
+            self._kernels.clip(qkv, self._attention.clip)
+        blocks = self._own_view(cache)
+        self._kernels.rope_store(qkv, norm.head_gains, norm.epsilon, self._rotations, batch, blocks, self._turns)
+        self._grow_queries(qkv, self._query_columns, batch)
 
     def mix(self, rows: Rows, batch: Batch, cache: LayerCache) -> None:
+        attention = self._attention
         attended = rows.buffers[self.mixed]
         ours = self._ranks.part(attended)
-        self._kernels.attention(
-            rows.buffers[self._qkv], cache.blocks, batch, ours, self._attention.window, self._attention.score_cap
-        )
+        out = self._unpadding.padded[: len(ours)] if self._unpadding else ours
+        rule = attention.window, attention.score_cap, self._sinks, attention.kv_copies
+        self._kernels.attention(rows.buffers[self._qkv], self._own_view(cache), batch, out, *rule)
+        if self._unpadding:
+            self._unpadding.gather_into(ours)
         self._ranks.join(attended)
 
     def project(self, rows: Rows, out: Tensor) -> None:
         self._o_proj(rows.buffers[self.mixed], out)
 
+    def _own_view(self, cache: LayerCache) -> Tensor:
+        """The pool has the shape of the model's usual heads, and this layer's may be fewer and larger."""
+        blocks, planes, _, height, size = cache.blocks.shape
+        own_size = self._attention.cached_heads.size
+        if own_size == size:
+            return cache.blocks
+        return cache.blocks.view((blocks, planes, self._own_kv_heads, height, own_size))
 
-def _rotation_table(attention: Attention, workspace: Workspace) -> Tensor:
-    """It multiplies both Q and K, so it carries the root of the scores' scale."""
 
-    def upload() -> Tensor:
-        table = rotations(attention.rope, attention.heads.size, workspace.kernels.dimensions.max_length)
-        return workspace.kernels.backend.upload(table * attention.score_scale**0.5)
+class _Unpadding:
+    """Takes the padding off this rank's heads, by a gather of the largest pieces that both sizes are made of."""
 
-    return workspace.once((attention.rope, attention.heads.size, attention.score_scale), upload)
+    def __init__(self, heads: Heads, padded_size: int, workspace: Workspace) -> None:
+        self._kernels = workspace.kernels
+        self._piece = math.gcd(heads.size, padded_size)
+        dimensions = self._kernels.dimensions
+        backend = self._kernels.backend
+        self.padded = backend.zeros((dimensions.max_rows, dimensions.heads * padded_size), dimensions.dtype)
+        pieces = np.arange(self.padded.size // self._piece, dtype=np.int32).reshape(-1, padded_size // self._piece)
+        self._kept = backend.upload(pieces[:, : heads.size // self._piece].ravel())
+
+    def gather_into(self, out: Tensor) -> None:
+        count = out.size // self._piece
+        pieces = self.padded.view((self.padded.size // self._piece, self._piece))
+        self._kernels.gather(pieces, self._kept[:count], out.view((count, self._piece)))
+
+
+def _read_sinks(context: Context, heads: int) -> Tensor:
+    own = context.workspace.ranks.shard.heads(heads)
+    return context.weights.read_float32(f"{context.prefix}.self_attn.sinks", (heads,))[own.start : own.stop]
 
 
 def _turns(axes: tuple[int, ...], workspace: Workspace) -> Turns | None:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from batonserve.kernels.experts import Groups
 from batonserve.kernels.interface import Kernels, Matrix
 from batonserve.kernels.tensor import Tensor
@@ -14,6 +16,7 @@ from batonserve.models.traits import Experts
 class ExpertLayer:
     router: Matrix
     bias: Tensor | None
+    scales: Tensor | None
     gate_up: Matrix
     down: Matrix
 
@@ -36,6 +39,9 @@ class Mixture:
         if ranks.by_requests:
             self._rows = zeros((rows, hidden), dtype)
             self._positions = zeros((rows,), "int32")
+        self._scales = None
+        if experts.scale != 1:
+            self._scales = kernels.backend.upload(np.full(experts.count, experts.scale, np.float32))
         self._logits = zeros((rows, experts.count * (1 + experts.wide_router) + experts.gated), "float32")
         self._choices = zeros((rows, slots), "int32")
         self._weights = zeros((rows, slots), "float32")
@@ -59,51 +65,74 @@ class Mixture:
             everyone = range(experts.count + experts.shared)
             parts: Parts = {f"{prefix}.experts.{e}.{n}.weight": (outputs, inputs) for e in everyone for n in names}
             rows = cut.rows(outputs, len(parts)).reshape(len(everyone), -1)[self._ours].ravel()
-            return weights.read_matrix(parts, rows, experts=count)
+            return weights.read_matrix(parts, rows, experts.linear_bias, experts=count)
 
-        router = f"{prefix}.gate.weight", (experts.count, hidden)
-        bias = f"{prefix}.gate.e_score_correction_bias", (experts.count,)
-        gate: Parts = {f"{prefix}.shared_expert_gate.weight": (1, hidden)} if experts.gated else {}
+        def by_expert(name: str) -> Tensor:
+            return weights.read_float32(f"{prefix}.gate.{name}", (experts.count,))
+
         return ExpertLayer(
-            self._kernels.matrix(
-                weights.read_wide(*router) if experts.wide_router else weights.read(dict([router]) | gate)
-            ),
-            weights.read_float32(*bias) if experts.biased else None,
+            self._read_router(weights, prefix),
+            by_expert("e_score_correction_bias") if experts.biased else None,
+            by_expert("per_expert_scale") if experts.learned_scales else self._scales,
             stack(("gate_proj", "up_proj"), experts.intermediate, hidden),
             stack(("down_proj",), hidden, experts.intermediate),
         )
 
-    def __call__(self, layer: ExpertLayer, x: Tensor, positions: Tensor | None, out: Tensor) -> Tensor:
-        """Gives each row's choices. Rows at a negative position are padding, and use no expert."""
+    def __call__(
+        self, layer: ExpertLayer, x: Tensor, positions: Tensor | None, out: Tensor, router_input: Tensor | None = None
+    ) -> Tensor:
+        """Gives each row's choices. Rows at a negative position are padding, and use no expert.
+
+        The router reads `x` too, unless it has a `router_input`.
+        """
         kernels = self._kernels
         ranks = self._ranks
         share = self._share(len(x))
         if ranks.by_requests and ranks.group and positions:
-            ranks.group.all_gather(everyone := self._rows[: self._owners * share], x)
+            everyone = self._rows[: self._owners * share]
+            if router_input is not None:
+                ranks.group.all_gather(everyone, router_input)
+                kernels.linear(everyone, layer.router, self._logits[: len(everyone)])
+            ranks.group.all_gather(everyone, x)
             ranks.group.all_gather(self._positions[: len(everyone)], positions)
             x = everyone
             positions = self._positions[: len(everyone)]
+        elif router_input is not None:
+            kernels.linear(router_input, layer.router, self._logits[: len(x)])
         rows = len(x)
         logits = self._logits[:rows]
         choices = self._choices[:rows]
         weights = self._weights[:rows]
         gated = self._gated[:rows]
         results = self._results[:rows]
-        kernels.linear(x, layer.router, logits)
-        kernels.route(logits, layer.bias, positions, self._rule, choices, weights)
+        gating = self._experts.gating
+        if router_input is None:
+            kernels.linear(x, layer.router, logits)
+        kernels.route(logits, layer.bias, positions, self._rule, choices, weights, layer.scales)
         kernels.group(choices, self._groups)
         if self._owners > 1:
-            kernels.grouped_linear(x, layer.gate_up, self._groups, gated)
+            kernels.grouped_linear(x, layer.gate_up, self._groups, gated, gating)
             kernels.grouped_linear(gated, layer.down, self._groups, results)
             self._combine_across(share, out)
         else:
-            kernels.grouped_linear(x, layer.gate_up, self._groups, ranks.part(gated))
+            kernels.grouped_linear(x, layer.gate_up, self._groups, ranks.part(gated), gating)
             ranks.join(gated)
             results = results.view((rows, self._rule.slots, ranks.shard.width(self._hidden)))
             kernels.grouped_linear(gated, layer.down, self._groups, results)
             kernels.combine(results.view((1, *results.shape)), choices, weights, ranks.part(out))
             ranks.join(out)
         return choices[self._ours.start * share :][:share] if ranks.by_requests else choices
+
+    def _read_router(self, weights: Weights, prefix: str) -> Matrix:
+        experts = self._experts
+        name = f"{prefix}.gate.weight"
+        shape = experts.count, self._hidden
+        if experts.wide_router:
+            return self._kernels.matrix(weights.read_wide(name, shape))
+        gate: Parts = {f"{prefix}.shared_expert_gate.weight": (1, self._hidden)} if experts.gated else {}
+        weight = weights.read({name: shape} | gate)
+        bias = weights.read({f"{prefix}.gate.bias": (experts.count,)}) if experts.linear_bias else None
+        return self._kernels.matrix(weight, bias)
 
     def _share(self, rows: int) -> int:
         """The rows that each owner of experts combines, when each has so many."""

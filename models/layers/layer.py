@@ -24,6 +24,14 @@ class Layer:
     before_feed_forward: RMSNorm | None = None
     feed_forward: FeedForward
     after_feed_forward: RMSNorm | None = None
+    output_scalar: str | None = None
+    """The name of a tensor of one value, by which `x` is multiplied at the end, as in Gemma 4."""
+
+    def __post_init__(self) -> None:
+        if any(norm and norm.bias for norm in (self.after_mixer, self.after_feed_forward)):
+            raise BatonError("A norm after a layer's part cannot have a bias.")
+        if self.output_scalar and not self.after_feed_forward:
+            raise BatonError("A layer with an output_scalar needs after_feed_forward.")
 
     @property
     def parts(self) -> tuple[Mixer, FeedForward]:
@@ -39,11 +47,12 @@ class Layer:
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelLayer(Layer):
-    """The feed-forward part has the input that the mixer has, as in Command R."""
+    """The feed-forward part does not see what the mixer adds. It shares `before_mixer`, unless it has its own norm."""
 
     def __post_init__(self) -> None:
-        if self.before_feed_forward or not self.before_mixer:
-            raise BatonError("A ParallelLayer has one norm before its parts. Give it as before_mixer.")
+        super().__post_init__()
+        if not self.before_mixer:
+            raise BatonError("A ParallelLayer needs a norm before its parts. Give it as before_mixer.")
 
     @property
     def normalises_inputs(self) -> bool:
@@ -67,6 +76,9 @@ class LoadedLayer:
         self._before_feed_forward = load_norm(layer.before_feed_forward)
         self._feed_forward = layer.feed_forward.load(context)
         self._after_feed_forward = load_norm(layer.after_feed_forward)
+        self._output_scalar = None
+        if layer.output_scalar:
+            self._output_scalar = context.weights.read_float32(f"{context.prefix}.{layer.output_scalar}", (1,))
         self.matrices = self.mixer.matrices + self._feed_forward.matrices
 
     @property
@@ -90,18 +102,23 @@ class LoadedLayer:
 
     def output(self, rows: Rows) -> Update:
         """What `finish` has left for the next norm to add."""
-        return self._after_feed_forward.of_update(rows)
+        return self._after_feed_forward.of_update(rows.update, self._output_scalar)
 
     def _feed_forward_input(self, rows: Rows) -> Tensor:
-        return self._before_feed_forward.of_residual(rows, self._after_mixer.of_update(rows))
+        return self._before_feed_forward.of_residual(rows, self._after_mixer.of_update(rows.update))
 
 
 class LoadedParallelLayer(LoadedLayer):
+    def __init__(self, layer: Layer, context: Context) -> None:
+        super().__init__(layer, context)
+        self._adder = NoNorm(context.workspace)
+
     @property
     def needs_all_rows(self) -> bool:
         """The mixer's input is kept only there."""
         return True
 
     def _feed_forward_input(self, rows: Rows) -> Tensor:
-        super()._feed_forward_input(rows)  # which only adds the mixer's output
+        self._before_feed_forward.of_residual(rows, None)
+        self._adder.of_residual(rows, self._after_mixer.of_update(rows.update))
         return rows.normed

@@ -1,4 +1,4 @@
-"""The gated MLP: `down(activation(gate(x)) * up(x))`."""
+"""The gated MLP, `down(activation(gate(x)) * up(x))`, and the plain one, `down(gelu(up(x)))`."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -29,11 +29,14 @@ class GatedMLP(FeedForward):
     intermediate: int
     activation: Activation = Activation.SILU
     bias: bool = False
+    fused: bool = False
+    """The checkpoint has one matrix, `gate_up_proj`."""
 
     def linears(self, hidden: int, shard: Shard) -> tuple[Linear, Linear]:
         inner = self.intermediate
+        parts = {"mlp.gate_up_proj": 2 * inner} if self.fused else {"mlp.gate_proj": inner, "mlp.up_proj": inner}
         return (
-            Linear({"mlp.gate_proj": inner, "mlp.up_proj": inner}, hidden, shard.rows(inner, 2), self.bias),
+            Linear(parts, hidden, shard.rows(inner, 2), self.bias),
             Linear({"mlp.down_proj": hidden}, inner, shard.rows(hidden), self.bias),
         )
 
@@ -57,3 +60,39 @@ class LoadedGatedMLP(LoadedFeedForward):
         gated = rows.buffers[self._gated]
         self._gate_up_proj.gated(x, rows.buffers[self._gate_up], gated, self._gelu)
         self._down_proj(gated, out)
+
+
+@dataclass(frozen=True)
+class PlainMLP(FeedForward):
+    """With GELU's exact form."""
+
+    intermediate: int
+    bias: bool = False
+
+    def linears(self, hidden: int, shard: Shard) -> tuple[Linear, Linear]:
+        inner = self.intermediate
+        return (
+            Linear({"mlp.up_proj": inner}, hidden, shard.rows(inner), self.bias),
+            Linear({"mlp.down_proj": hidden}, inner, shard.rows(hidden), self.bias),
+        )
+
+    def load(self, context: Context) -> "LoadedPlainMLP":
+        return LoadedPlainMLP(self, context)
+
+
+class LoadedPlainMLP(LoadedFeedForward):
+    def __init__(self, mlp: PlainMLP, context: Context) -> None:
+        workspace = context.workspace
+        up, down = mlp.linears(workspace.hidden, workspace.ranks.shard)
+        self._kernels = workspace.kernels
+        self._up_proj = up.load(context)
+        self._down_proj = down.load(context)
+        self._inner = workspace.buffer("inner", mlp.intermediate)
+        self.matrices = self._up_proj.matrix, self._down_proj.matrix
+        self.needs_all_rows = self._down_proj.needs_all_rows
+
+    def __call__(self, x: Tensor, rows: Rows, out: Tensor) -> None:
+        inner = rows.buffers[self._inner]
+        self._up_proj(x, inner)
+        self._kernels.gelu(inner)
+        self._down_proj(inner, out)

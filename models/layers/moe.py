@@ -7,7 +7,11 @@ from batonserve.kernels.tensor import Tensor
 from batonserve.models.layers.context import Context, Rows
 from batonserve.models.layers.experts import Mixture
 from batonserve.models.layers.interface import FeedForward, LoadedFeedForward
+from batonserve.models.layers.linear import Linear
+from batonserve.models.layers.mlp import GatedMLP
+from batonserve.models.layers.norm import NoNorm, RMSNorm
 from batonserve.models.row_metadata import RowInput, RowMetadata
+from batonserve.models.shard import Shard
 from batonserve.models.traits import Experts
 
 
@@ -16,8 +20,16 @@ class MixtureOfExperts(FeedForward):
     experts: Experts
 
     def __post_init__(self) -> None:
-        if self.experts.gated and self.experts.wide_router:
-            raise BatonError("The architecture has gated experts with a wide_router, which is not supported.")
+        experts = self.experts
+        unsupported = {
+            "gated experts with a wide_router": experts.gated and experts.wide_router,
+            "a linear_bias with a wide_router or shared experts": experts.linear_bias
+            and (experts.wide_router or experts.shared),
+            "learned_scales with a scale": experts.learned_scales and experts.scale != 1,
+        }
+        for combination, present in unsupported.items():
+            if present:
+                raise BatonError(f"The architecture has {combination}, which is not supported.")
 
     def load(self, context: Context) -> LoadedFeedForward:
         return LoadedExperts(self.experts, context, "mlp")
@@ -41,11 +53,26 @@ class ExpertsByModality(MixtureOfExperts):
         return LoadedExpertsByModality(text, images, context.workspace.row_metadata, context)
 
 
+@dataclass(frozen=True)
+class ExpertsBesideMLP(MixtureOfExperts):
+    """As in Gemma 4: `norm(mlp(x)) + norm(experts)`. The router and the experts each normalise the residual."""
+
+    mlp: GatedMLP
+    epsilon: float
+
+    def linears(self, hidden: int, shard: Shard) -> tuple[Linear, ...]:
+        return self.mlp.linears(hidden, shard)
+
+    def load(self, context: Context) -> LoadedFeedForward:
+        return LoadedExpertsBesideMLP(self, context)
+
+
 class LoadedExperts(LoadedFeedForward):
     def __init__(self, experts: Experts, context: Context, module: str) -> None:
         workspace = context.workspace
         self._kernels = workspace.kernels
         self._top_k = experts.top_k
+        self._routes = workspace.routes
         self._mixture = workspace.once(
             experts, lambda: Mixture(experts, workspace.hidden, workspace.kernels, workspace.ranks)
         )
@@ -58,16 +85,41 @@ class LoadedExperts(LoadedFeedForward):
         self.matrices = self._weights.gate_up, self._weights.down
         self.needs_all_rows = workspace.ranks.by_requests or workspace.routes is not None
 
-    def __call__(self, x: Tensor, rows: Rows, out: Tensor) -> None:
-        choices = self.run(x, rows.batch.positions if rows.batch else None, out)
-        if self._route_place and rows.batch:
+    def __call__(self, x: Tensor, rows: Rows, out: Tensor, router_input: Tensor | None = None) -> None:
+        choices = self._mixture(self._weights, x, rows.batch.positions if rows.batch else None, out, router_input)
+        if self._routes and self._route_place and rows.batch:
             layer, byte = self._route_place
             cache = rows.caches[layer]
-            self._kernels.store_choices(choices, self._top_k, rows.batch.for_group(cache.group), cache.blocks, byte)
+            batch = rows.batch.for_group(cache.group)
+            self._kernels.store_choices(choices, self._top_k, batch, cache.blocks, byte, self._routes.choice_bytes)
 
     def run(self, x: Tensor, positions: Tensor | None, out: Tensor) -> Tensor:
         """Gives each row's choices. Rows at a negative position use no expert."""
         return self._mixture(self._weights, x, positions, out)
+
+
+class LoadedExpertsBesideMLP(LoadedFeedForward):
+    def __init__(self, part: ExpertsBesideMLP, context: Context) -> None:
+        workspace = context.workspace
+        self._mlp = part.mlp.load(context)
+        self._after_mlp = RMSNorm("after_mlp_norm", part.epsilon).load(context)
+        self._before_router = RMSNorm("before_router_norm", part.epsilon).load(context, workspace.hidden**-0.5)
+        self._before_experts = RMSNorm("before_experts_norm", part.epsilon).load(context)
+        self._experts = LoadedExperts(part.experts, context, "mlp")
+        self._after_experts = RMSNorm("after_experts_norm", part.epsilon).load(context)
+        self._adder = NoNorm(workspace)
+        self._buffers = [workspace.buffer(name, workspace.hidden) for name in ("router input", "expert input", "mixed")]
+        self.matrices = self._mlp.matrices + self._experts.matrices
+        self.needs_all_rows = self._mlp.needs_all_rows or self._experts.needs_all_rows
+
+    def __call__(self, x: Tensor, rows: Rows, out: Tensor) -> None:
+        router_input, expert_input, mixed = (rows.buffers[buffer] for buffer in self._buffers)
+        self._mlp(x, rows, out)
+        self._after_mlp.in_place(out)
+        self._before_router.of_residual(rows, None, router_input)
+        self._before_experts.of_residual(rows, None, expert_input)
+        self._experts(expert_input, rows, mixed, router_input)
+        self._adder.add(out, self._after_experts.of_update(mixed))
 
 
 class LoadedExpertsByModality(LoadedFeedForward):

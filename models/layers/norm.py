@@ -26,6 +26,8 @@ class RMSNorm:
     epsilon: float
     offset: bool = False
     """Its gains are stored less 1, as Gemma's are."""
+    bias: bool = False
+    """Only for a norm before a part, or the final one."""
     subtracts_mean: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -33,39 +35,45 @@ class RMSNorm:
             raise BatonError(f"In the model's config.json, the norms' epsilon cannot be {self.epsilon}.")
 
     def load(self, context: Context, scale: float = 1.0) -> "LoadedNorm":
-        """The gains are multiplied by `scale`."""
+        """What it gives is multiplied by `scale`."""
         read = context.weights.read_offset_gain if self.offset else context.weights.read_gain
-        gain = read(f"{context.prefix}.{self.name}.weight", context.workspace.hidden, scale)
-        return LoadedNorm(self, gain, context.workspace)
+        stem = f"{context.prefix}.{self.name}"
+        hidden = context.workspace.hidden
+        gain = read(f"{stem}.weight", hidden, scale)
+        bias = context.weights.read_gain(f"{stem}.bias", hidden, scale) if self.bias else None
+        return LoadedNorm(self, gain, bias, context.workspace)
 
 
 @dataclass(frozen=True)
 class LayerNorm(RMSNorm):
-    """Without a bias."""
-
     subtracts_mean = True
 
 
 class LoadedNorm:
-    def __init__(self, norm: RMSNorm, gain: Tensor, workspace: Workspace) -> None:
+    def __init__(self, norm: RMSNorm, gain: Tensor, bias: Tensor | None, workspace: Workspace) -> None:
         self._kernels = workspace.kernels
         self._gain = gain
+        self._bias = bias
         self._centred = norm.subtracts_mean
         self._epsilon = norm.epsilon
         self.residual_epsilon = norm.epsilon / workspace.embedding_scale**2
         """In the residual's units."""
         self._share = workspace.update_share
 
-    def of_residual(self, rows: Rows, update: Update | None) -> Tensor:
-        """Add the `update` to the residual, and give the norm of the sum."""
+    def of_residual(self, rows: Rows, update: Update | None, out: Tensor | None = None) -> Tensor:
+        """Add the `update` to the residual, and give the norm of the sum, by default in `rows.normed`."""
         values, norm = update or (None, None)
+        out = rows.normed if out is None else out
         self._kernels.add_norm(
-            rows.residual, values, self._gain, self.residual_epsilon, rows.normed, self._share, self._centred, norm
+            rows.residual, values, self._gain, self.residual_epsilon, out, self._share, self._centred, norm, self._bias
         )
-        return rows.normed
+        return out
 
-    def of_update(self, rows: Rows) -> Update:
-        return Update(rows.update, UpdateNorm(self._gain, self._epsilon, self._centred))
+    def of_update(self, values: Tensor, sum_scale: Tensor | None = None) -> Update:
+        return Update(values, UpdateNorm(self._gain, self._epsilon, self._centred, sum_scale))
+
+    def in_place(self, x: Tensor) -> None:
+        self._kernels.add_norm(x, None, self._gain, self._epsilon, x, centred=self._centred, bias=self._bias)
 
 
 class NoNorm:
@@ -77,11 +85,14 @@ class NoNorm:
         self._ones = workspace.once("ones", lambda: self._kernels.backend.upload(np.ones(workspace.hidden, np.float32)))
 
     def of_residual(self, rows: Rows, update: Update | None) -> Tensor:
-        """The kernel that adds also normalises, and that result is dropped in `update`."""
         if update is not None:
-            values, norm = update
-            self._kernels.add_norm(rows.residual, values, self._ones, 1.0, values, self._share, update_norm=norm)
+            self.add(rows.residual, update, self._share)
         return rows.residual
 
-    def of_update(self, rows: Rows) -> Update:
-        return Update(rows.update, None)
+    def of_update(self, values: Tensor, sum_scale: Tensor | None = None) -> Update:
+        assert sum_scale is None, "a layer with an output_scalar has a norm after its feed-forward part"
+        return Update(values, None)
+
+    def add(self, total: Tensor, update: Update, share: float = 1.0) -> None:
+        """The kernel that adds also normalises, and that result is dropped in `update`."""
+        self._kernels.add_norm(total, update.values, self._ones, 1.0, update.values, share, update_norm=update.norm)

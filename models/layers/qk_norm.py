@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor
 from batonserve.models.layers.context import Context, Workspace
 from batonserve.models.layers.linear import LoadedLinear
@@ -39,6 +40,56 @@ class HeadNorm:
 
 
 @dataclass(frozen=True)
+class QKVNorm:
+    """A `HeadNorm`, and an RMSNorm without a gain of each head of V, as in Gemma 4."""
+
+    epsilon: float
+
+    def load(self, context: Context, heads: Heads, order: np.ndarray) -> "LoadedNormByHead":
+        shard = context.workspace.ranks.shard
+
+        def of_own_heads(gains: list[np.ndarray]) -> np.ndarray:
+            counts = [shard.width(count) for count in (heads.query, heads.kv, heads.kv)]
+            return np.repeat([gains[0][order], gains[1][order], np.ones(heads.size, np.float32)], counts, axis=0)
+
+        parts: Parts = {f"{context.prefix}.self_attn.{name}_norm.weight": (heads.size,) for name in "qk"}
+        gains = context.weights.read_derived(parts, of_own_heads)
+        return LoadedNormByHead(context.workspace.kernels, gains, self.epsilon, centred=False)
+
+
+@dataclass(frozen=True)
+class HeadLayerNorm:
+    """A LayerNorm of each head of Q and K, with a gain for each head and no bias, as in Command R+."""
+
+    epsilon: float
+
+    def load(self, context: Context, heads: Heads, order: np.ndarray) -> "LoadedNormByHead":
+        shard = context.workspace.ranks.shard
+
+        def of_own_heads(gains: list[np.ndarray]) -> np.ndarray:
+            return np.concatenate([each[shard.heads(len(each))] for each in gains])[:, order]
+
+        counts = {"q": heads.query, "k": heads.kv}
+        parts: Parts = {
+            f"{context.prefix}.self_attn.{n}_norm.weight": (count, heads.size) for n, count in counts.items()
+        }
+        gains = context.weights.read_derived(parts, of_own_heads)
+        return LoadedNormByHead(context.workspace.kernels, gains, self.epsilon, centred=True)
+
+
+class LoadedNormByHead(LoadedQKNorm):
+    def __init__(self, kernels: Kernels, gains: Tensor, epsilon: float, centred: bool) -> None:
+        super().__init__(None, epsilon)
+        self._kernels = kernels
+        self._gains = gains
+        self._centred = centred
+
+    def project(self, linear: LoadedLinear, x: Tensor, qkv: Tensor) -> None:
+        linear.local(x, qkv)
+        self._kernels.norm_heads(qkv, self._gains, self.epsilon, self._centred)
+
+
+@dataclass(frozen=True)
 class ProjectionNorm:
     """One RMSNorm over all the heads of Q, and one over those of K, as in OLMo 2."""
 
@@ -51,6 +102,9 @@ class ProjectionNorm:
 
         gains = read_gain("q_norm", heads.query), read_gain("k_norm", heads.kv)
         return LoadedProjectionNorm(self, gains, heads, context.workspace)
+
+
+QKNorm = HeadNorm | QKVNorm | HeadLayerNorm | ProjectionNorm
 
 
 class _WholeProjections:

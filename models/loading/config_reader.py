@@ -4,9 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from batonserve.errors import BatonError
+from batonserve.models.architectures import Family
 from batonserve.models.config import BaseConfig, ModelConfig
 from batonserve.models.config_json import Json, count, head_size, read_json
-from batonserve.models.families.table import find_family
+from batonserve.models.families.table import find_family, find_text_family
 from batonserve.models.loading.overrides import NO_OVERRIDES, Overrides, override
 from batonserve.models.loading.paddleformers_files import complete_config
 from batonserve.models.loading.pooling_files import add_pooling
@@ -67,9 +68,11 @@ def parse_config(raw: Json, generation: Json, folder: Path | None = None) -> Mod
 
 def _parse(raw: Json, generation: Json) -> ModelConfig:
     name = (raw.get("architectures") or [None])[0]
-    family = find_family(name)
+    family = find_text_family(name, raw) or find_family(name)
     outer = {key: raw[key] for key in _OUTER_KEYS if key in raw}
     raw = _DEFAULTS | family.defaults | raw | (raw.get("text_config") or {}) | outer
+    if isinstance(family, Family) and family.usual_keys:
+        raw |= family.usual_keys(raw)
     hidden = count(raw, "hidden_size")
     heads = count(raw, "num_attention_heads")
     kv_heads = count(raw, "num_key_value_heads", heads)

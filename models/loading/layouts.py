@@ -13,13 +13,12 @@ import numpy as np
 
 from batonserve.errors import BatonError
 from batonserve.kernels.tensor import convert
-from batonserve.models.config import ModelConfig
+from batonserve.models.config import Arrays, ModelConfig
 from batonserve.models.layers.mlp import GatedMLP
 from batonserve.models.layers.moe import ExpertsByModality
 from batonserve.models.loading.quantized.formats import EMBEDDING, UNEMBEDDING
 from batonserve.models.traits import Experts
 
-Arrays = dict[str, np.ndarray]
 _PUBLISHED_ERNIE = "Ernie4_5_ForCausalLM"
 _NAMES = {
     "block_sparse_moe.router.layer.": "mlp.gate.",
@@ -45,6 +44,8 @@ def standardise(arrays: Arrays, config: ModelConfig, layout: str) -> Arrays:
     known = "torch" if config.quantized else _tell_layout(arrays, config) if layout == "auto" else layout
     arrays = {("model" + name[5:] if name.startswith("ernie.") else name): array for name, array in arrays.items()}
     arrays = {standard_name(name, config): array for name, array in arrays.items()}
+    if config.unstack:
+        arrays = config.unstack(arrays, config)
     if config.tied and _head_is_a_copy(arrays):
         del arrays[UNEMBEDDING]
     standard = {name: arrays.pop(name) for name in list(arrays) if not _OF_THE_DECODER.match(name)}
@@ -129,15 +130,24 @@ def _by_expert(arrays: Arrays, experts: Experts) -> Arrays:
         if name.endswith("e_score_correction_bias"):
             apart[name] = array.reshape(-1)
         elif module == "experts" and array.ndim == 3:
-            names = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
-            for index, matrix in enumerate(array):
-                pieces = zip(names, np.array_split(matrix, len(names)), strict=True)
-                apart |= {f"{stem}.experts.{index}.{part}.weight": piece for part, piece in pieces}
+            apart |= _unstacked(f"{stem}.experts", kind, array)
         elif stem.endswith(".shared_experts") and experts.shared and kind == "weight" and array.itemsize > 1:
             shared = enumerate(np.array_split(array, experts.shared, int(module == "down_proj")), experts.count)
             apart |= {f"{stem.removesuffix('shared_experts')}experts.{i}.{module}.{kind}": x for i, x in shared}
         else:
             apart[name] = array
+    return apart
+
+
+def _unstacked(prefix: str, kind: str, stack: np.ndarray) -> Arrays:
+    """transformers' `gate_up_proj` or `down_proj`, or with FP8 their scales. One scale may serve both gate and up."""
+    module = kind.removesuffix("_scale_inv")
+    tensor = "weight" if module == kind else "weight_scale_inv"
+    names = ["gate_proj", "up_proj"] if module == "gate_up_proj" else [module]
+    apart: Arrays = {}
+    for index, matrix in enumerate(stack):
+        pieces = [matrix] * len(names) if matrix.size == 1 else np.array_split(matrix, len(names))
+        apart |= {f"{prefix}.{index}.{name}.{tensor}": piece for name, piece in zip(names, pieces, strict=True)}
     return apart
 
 
@@ -147,7 +157,7 @@ def _parts(name: str) -> tuple[str, str, str]:
 
 
 def _tell_layout(arrays: Arrays, config: ModelConfig) -> str | None:
-    fused = any("qkv_proj" in name for name in arrays)
+    fused = any("qkv_proj" in standard_name(name, config) for name in arrays)
     if any(name.startswith("ernie.") for name in arrays):
         return "paddle"
     if config.vision:

@@ -27,6 +27,16 @@ _LLAMA3_SCALING = {
 
 _QWEN3_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 _ERNIE_EXPERTS = {"moe_num_experts": 64, "moe_k": 6, "moe_intermediate_size": 1536}
+_GPT_OSS = {"head_dim": 64, "num_local_experts": 32, "num_experts_per_tok": 4}
+_V2_LITE = {
+    "q_lora_rank": None,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1408,
+    "first_k_dense_replace": 1,
+}
+_V3 = {"n_routed_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 2048}
+_V3_SCALING = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096, "mscale": 1, "mscale_all_dim": 1}
 
 SHAPES = {
     "qwen3-8b": _shape("Qwen3ForCausalLM", (36, 4096, 32, 8, 12288, 151936), 40960, 1e6),
@@ -46,6 +56,11 @@ SHAPES = {
     ),
     "gemma-3-12b": _shape(
         "Gemma3ForCausalLM", (48, 3840, 16, 8, 15360, 262208), 131072, 1e6, head_dim=256, sliding_window=1024
+    ),
+    "gpt-oss-20b": _shape("GptOssForCausalLM", (24, 2880, 64, 8, 2880, 201088), 131072, 1.5e5, **_GPT_OSS),
+    "deepseek-v2-lite": _shape("DeepseekV2ForCausalLM", (27, 2048, 16, 16, 10944, 102400), 40960, 1e4, **_V2_LITE),
+    "deepseek-v3": _shape(
+        "DeepseekV3ForCausalLM", (61, 7168, 128, 128, 18432, 129280), 163840, 1e4, rope_scaling=_V3_SCALING, **_V3
     ),
     "toy": _shape("Qwen3ForCausalLM", (2, 128, 2, 1, 256, 1024), 4096, 1e6),  # for trying a cluster, not a model
 }

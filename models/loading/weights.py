@@ -3,7 +3,7 @@
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -100,6 +100,10 @@ class Weights(ABC):
         """Several such, joined as by `read`."""
         return self._upload(np.concatenate([self._values(name, shape) for name, shape in parts.items()])[rows] + 1)
 
+    def read_derived(self, parts: Parts, derive: Callable[[list[np.ndarray]], np.ndarray]) -> Tensor:
+        """What `derive` makes of these tensors' float32 values, in the model's type."""
+        return self._upload(convert(derive([self._values(name, shape) for name, shape in parts.items()]), self._dtype))
+
     def read_wide(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Twice the rows: the values rounded to the model's type, and then what that rounding lost."""
         rounded = convert(values := self._values(name, shape), self._dtype)
@@ -158,7 +162,7 @@ class DummyWeights(Weights):
 
     def _values(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         self.asked[name] = shape
-        if name.endswith(("norm.weight", "norm.0.weight")):
+        if name.endswith(("norm.weight", "norm.0.weight", "layer_scalar", "per_expert_scale")):
             return np.ones(shape, np.float32)
         deviation = 0.0 if name.endswith("correction_bias") else 0.02  # so that experts are used evenly
         return np.random.default_rng(self._key(name)).normal(0, deviation, shape).astype(np.float32)

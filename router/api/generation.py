@@ -77,7 +77,7 @@ class Generation:
 
     def answers(self, jobs: list[Job], model: str | None) -> list[Answer]:
         adapter = self.check_model(model)
-        check_prompts(jobs, self.preprocessor.routed_experts_shape)
+        check_prompts(jobs, self.preprocessor.routed_experts_type.itemsize)
         for job in jobs:
             job.record.adapter = adapter
             job.record.params = self._within_limit(job.record.params)

@@ -1,7 +1,5 @@
 """What one request may make an ingress hold and write. Its body is small, but `n` and logprobs multiply that."""
 
-import math
-
 from batonserve.errors import RequestError
 from batonserve.router.text.postprocessor import Delta
 from batonserve.router.text.preprocessor import Job
@@ -15,16 +13,17 @@ MAX_HELD_BYTES = 2**28
 """Of generated tokens' logprobs and experts, which an unstreamed reply holds until its end."""
 
 
-def check_prompts(jobs: list[Job], routed_experts_shape: tuple[int, int]) -> None:
+def check_prompts(jobs: list[Job], expert_bytes: int) -> None:
+    """`expert_bytes` is the size of one token's routed experts."""
     params = jobs[0].record.params
     answers = params.best_of or params.n
     tokens = answers * sum(job.record.prompt_length for job in jobs)
     logprobs = 0 if params.prompt_logprobs is None else tokens * (1 + params.prompt_logprobs)
-    experts = tokens * math.prod(routed_experts_shape) if params.return_routed_experts else 0
+    experts = tokens * expert_bytes if params.return_routed_experts else 0
     for count, most, noun, field in (
         (tokens, MAX_PROMPT_TOKENS, "tokens", "n" if answers > 1 else "prompt"),
         (logprobs, MAX_PROMPT_LOGPROBS, "logprobs", "prompt_logprobs"),
-        (experts, MAX_PROMPT_EXPERTS, "routed experts", "return_routed_experts"),
+        (experts, MAX_PROMPT_EXPERTS, "bytes of routed experts", "return_routed_experts"),
     ):
         if count > most:
             message = (

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from batonserve.engine.config import EngineConfig
 from batonserve.engine.sampling.grammars import end_token
@@ -56,7 +57,8 @@ class Preprocessor:
         self.early_stop = settings.early_stop
         self.defaults = sampling_defaults(engine_config)
         """The model's own sampling options."""
-        self.routed_experts_shape = engine_config.routes.shape if engine_config.routes else (0, 0)
+        self.routed_experts_type = engine_config.routes.token_type if engine_config.routes else np.dtype([])
+        """One token's, which has no bytes on a server that does not keep them."""
         self._vocabulary = config.vocabulary
         ends = {*config.eos_tokens, tokenizer.eos_token}
         self._eos_tokens = {token for token in ends if token is not None and 0 <= token < config.vocabulary}
@@ -111,7 +113,7 @@ class Preprocessor:
         for field in ("logprobs", "prompt_logprobs"):
             if (getattr(params, field) or 0) > self._vocabulary:
                 raise RequestError(f"{field} exceeds the vocabulary of {self._vocabulary}.", field)
-        if params.return_routed_experts and not all(self.routed_experts_shape):
+        if params.return_routed_experts and not self.routed_experts_type.itemsize:
             message = "return_routed_experts needs a server with --enable-return-routed-experts."
             raise RequestError(message, "return_routed_experts")
         stops = {*(() if params.ignore_eos else self._eos_tokens), *(params.stop_token_ids or ())}

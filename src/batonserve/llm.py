@@ -317,7 +317,7 @@ class LLM:
             cumulative_logprob = math.fsum(score.logprob or 0.0 for score in scores)
         if params.return_routed_experts:
             routes = b"".join([*(piece.routes for piece in answer.prompt_report.prompt), delta.routes])
-            routed_experts = np.frombuffer(routes, np.uint8).reshape(-1, *self._preprocessor.routed_experts_shape)
+            routed_experts = np.frombuffer(routes, self._preprocessor.routed_experts_type)
         return CompletionOutput(
             index=place,
             text=delta.text,

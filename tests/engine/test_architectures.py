@@ -2,7 +2,7 @@
 
 import pytest
 from in_process_cluster import follower_thread
-from tiny import DEVICES, OTHERS, alone, config_for, engine_for, generate, prompt, record
+from tiny import DEVICES, alone, config_for, engine_for, families, generate, prompt, record
 from wire import Wire
 
 from batonserve.cluster.distributed.rendezvous import gather
@@ -14,7 +14,7 @@ RECORDS = [record(prompt(length), 20, seed) for seed, length in enumerate((1, 15
 
 
 @pytest.mark.parametrize("device", [DEVICES[0], DEVICES[2]])
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("name", families())
 def test_in_a_crowd_through_the_split_new_and_resumed(checkpoints, name, device):
     """The crowd finds a prompt in the cache. A resumed record is what a failover gives to another worker."""
     folder = checkpoints.mixture(name)
@@ -35,10 +35,29 @@ def test_in_a_crowd_through_the_split_new_and_resumed(checkpoints, name, device)
     assert wire.clean() and not wire.decode.report().prefill_tokens
 
 
+@pytest.mark.parametrize("name", families(quick=["deepseek-v3"]))
+def test_drafts_change_no_bit(checkpoints, name):
+    """Every token of a small vocabulary soon comes again, so there are n-gram drafts, most of them wrong."""
+    folder = checkpoints.mixture(name)
+    favoured = dict.fromkeys(range(3, 7), 30.0)
+    records = [record(prompt(length), 24, seed, logit_bias=favoured) for seed, length in enumerate((15, 47))]
+    drafting = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "adaptive": False}
+    engine = engine_for(folder, speculative_config=drafting)
+    assert generate(engine, records) == alone(engine_for(folder), records)
+    assert 0 < engine.scheduler.accepted_tokens < engine.scheduler.drafted_tokens
+
+
 @pytest.mark.parametrize(
     ("name", "ranks", "settings"),
     [
-        *(pytest.param(name, 2, {}, marks=() if name in ("gemma3", "olmo3") else pytest.mark.slow) for name in OTHERS),
+        *(pytest.param(*row.values, 2, {}, marks=row.marks) for row in families(quick=["olmo3", "deepseek-v3"])),
+        *(
+            pytest.param(name, 2, {"dtype": "bfloat16", "kv_cache_dtype": "fp8", **more}, marks=pytest.mark.slow)
+            for name, more in {
+                "gemma4-moe": {"quantization": "wint8"},
+                "gpt-oss": {"enable_expert_parallel": True},
+            }.items()
+        ),
         pytest.param(
             "olmo2", 4, {"dtype": "bfloat16", "quantization": "wint8"}, marks=pytest.mark.slow, id="few KV heads"
         ),

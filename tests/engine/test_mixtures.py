@@ -48,6 +48,19 @@ def test_the_experts_are_those_that_transformers_uses(checkpoints):
     assert np.array_equal(answer.routed_experts, torch.stack(logits, 1).topk(7).indices)
 
 
+def test_more_than_256_experts_are_reported_in_16_bits(checkpoints):
+    sizes = {"n_routed_experts": 300, "moe_intermediate_size": 2, "n_group": 1, "topk_group": 1}
+    folder = checkpoints.mixture("deepseek-v3", **sizes)
+    llm = LLM(folder, enable_return_routed_experts=True, **LLM_SETTINGS)
+    (answer,) = llm.generate(prompt(40), SamplingParams(max_tokens=6, return_routed_experts=True), False)[0].outputs
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    chosen = []
+    oracle.model.layers[1].mlp.gate.register_forward_hook(lambda _, __, out: chosen.append(out[2]))
+    oracle(torch.tensor([prompt(40) + answer.token_ids[:-1]]))
+    assert answer.routed_experts.dtype == np.uint16 and answer.routed_experts.max() > 255
+    assert np.array_equal(np.sort(answer.routed_experts), torch.stack(chosen, 1).sort().values)
+
+
 def test_asking_for_experts_needs_the_setting_and_a_model_that_has_some(checkpoints):
     with pytest.raises(BatonError, match="needs a server with --enable-return-routed-experts"):
         LLM(checkpoints.mixture(), **LLM_SETTINGS).generate([1], SamplingParams(return_routed_experts=True))

@@ -20,7 +20,7 @@ from triton.backends.nvidia.compiler import get_ptx_version_from_options
 from batonserve.kernels.batch import Turns
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.edits import Edits
-from batonserve.kernels.experts import Groups, Routing
+from batonserve.kernels.experts import Gating, GroupLimit, Groups, Routing
 from batonserve.kernels.gpu.blocks import BlockCopier
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.gpu.vision import TritonVision
@@ -140,7 +140,7 @@ class AbsentGpu:
 
 
 def attention(gpu):
-    def attend(case, whole=False, few=8, window=0, cap=0.0, **sizes):
+    def attend(case, whole=False, few=8, window=0, cap=0.0, sinks=None, **sizes):
         kernels = gpu.kernels(**sizes)
         dimensions = kernels.dimensions
         qkv, out = (tensor(256, heads * dimensions.head_size, dtype=dimensions.dtype) for heads in (48, 32))
@@ -148,9 +148,9 @@ def attention(gpu):
         batch = kernels.layout.batch(words(kernels.layout.words), 256, True)
         gpu.begin(case, whole)
         kernels.rope_store(qkv, None, 0.0, floats(1, dimensions.head_size), batch, cache)
-        kernels.attention(qkv, cache, batch, out, window, cap)
+        kernels.attention(qkv, cache, batch, out, window, cap, sinks)
         if few == 1 or kernels.paged.decode_few != kernels.paged.decode_many:
-            kernels.attention(qkv[:few], cache, dataclasses.replace(batch, mixed=False), out[:few], window, cap)
+            kernels.attention(qkv[:few], cache, dataclasses.replace(batch, mixed=False), out[:few], window, cap, sinks)
 
     for codes in (None, "int8", "float8") if gpu.capability >= 89 else (None, "int8"):
         for size in HEAD_SIZES:
@@ -158,8 +158,28 @@ def attention(gpu):
     if gpu.capability == 90:  # slow to compile, and the same for all cards
         attend("one sequence", few=1)
     attend("Gemma 2", head_size=256, window=4096, cap=50.0)
+    attend("gpt-oss", head_size=64, window=128, sinks=floats(32))
     attend("the largest block", head_size=256, block_size=128, dtype="float16")
     attend("float32", head_size=256, block_size=128, dtype="float32")
+
+
+def wide_attention(gpu):
+    """In the shapes of DeepSeek V3 and of Gemma 4's full layers."""
+    quantized = "float8" if gpu.capability >= 89 else "int8"
+    for codes in None, quantized:
+        gpu.begin(f"latents in {codes or 'bfloat16'}", whole=not codes)
+        dimensions = Dimensions("bfloat16", 128, 1, 576, 129280, 64, 2048, 256, 8192, codes, latent=512)
+        kernels = TritonKernels(gpu, dimensions)
+        batch = kernels.layout.batch(words(kernels.layout.words), 256, True)
+        cache = tensor(16, *dimensions.block_shape, dtype=dimensions.kv_dtype)
+        projected, queries = tensor(256, 128, 192), tensor(256, 128, 576)
+        kernels.latent_store(projected, tensor(256, 576), tensor(512), 1e-6, floats(1, 64), batch, cache, queries)
+        kernels.linear_by_head(projected, kernels.matrix(tensor(128, 512, 128)), queries)
+        kernels.latent_attention(queries, cache, batch, tensor(256, 128, 512), 0.1)
+    gpu.begin("heads of 512", whole=False)
+    kernels = gpu.kernels(head_size=256)
+    batch = kernels.layout.batch(words(kernels.layout.words), 256, True)
+    kernels.attention(tensor(256, 40 * 512), tensor(16, 2, 4, 64, 512), batch, tensor(256, 32 * 512), copies=2)
 
 
 def packed(gpu):
@@ -238,15 +258,24 @@ def rowwise(gpu):
     kernels.overlay(x, words(16), x)
     kernels.join_columns(tensor(2, 16, WIDTH // 2), x)
     kernels.add_norm(x, x, floats(WIDTH), 1e-6, x, 0.5, centred=True)
-    kernels.add_norm(x, x, floats(WIDTH), 1e-6, x, update_norm=UpdateNorm(floats(WIDTH), 1e-6))
+    kernels.add_norm(
+        x, x, floats(WIDTH), 1e-6, x, update_norm=UpdateNorm(floats(WIDTH), 1e-6, False, floats(1)), bias=x
+    )
+    kernels.norm_heads(x, tensor(24, 128), 1e-6, centred=True)
+    kernels.clip(x, 8.0)
+    kernels.scale_by_position(x, 2048, floats(8192), batch.positions)
     kernels.swiglu(tensor(16, 2 * WIDTH), x, gelu=True)
     kernels.cap(x, 30.0)
     turns = Turns(words(3, 2048), words(64))
     kernels.rope_store(tensor(16, 6144), tensor(2, 128), 1e-6, floats(1, 128), batch, cache, turns)
     kernels.route(floats(16, 61), floats(60), words(16), Routing(60, 4, 1e-12, 4, True), words(16, 8), floats(16, 8))
+    rule = Routing(256, 8, 1e-20, 1, sigmoid=True, limit=GroupLimit(8, 4, 2))
+    kernels.route(floats(16, 256), floats(256), words(16), rule, words(16, 9), floats(16, 9), floats(256))
+    biased = kernels.matrix(tensor(8, 2048, WIDTH), tensor(8 * 2048))
+    kernels.grouped_linear(x, biased, groups_of(8), tensor(16, 2, 1024), Gating(limit=7.0, alpha=1.702))
     kernels.group(words(512, 8), groups_of(64))
     kernels.combine(tensor(2, 16, 8, WIDTH), words(16, 8), floats(16, 8), x)
-    kernels.store_choices(words(16, 8), 4, batch, cache, 0)
+    kernels.store_choices(words(16, 8), 4, batch, cache, 0, 2)
     with mock.patch.object(gpu, "download", create=True, return_value=[0]):
         kernels.products.equal(x, x)
     BlockCopier(gpu).copy(words(2, 2, 4096), words(2, 2, 4096), words(1, 2))
@@ -275,7 +304,10 @@ def vision(gpu):
     kernels.attention(floats(4, 3840), 0, 16, floats(4, 1280))
 
 
-GROUPS = {group.__name__: group for group in (attention, packed, dense, tuned, adapters, rowwise, sampling, vision)}
+GROUPS = {
+    group.__name__: group
+    for group in (attention, wide_attention, packed, dense, tuned, adapters, rowwise, sampling, vision)
+}
 
 if __name__ == "__main__":
     absent = AbsentGpu(int(sys.argv[1]), int(sys.argv[2]))

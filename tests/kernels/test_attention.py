@@ -8,9 +8,10 @@ from batonserve.kernels.gpu.paged import QueryTile
 class Paged:
     """Sequences whose keys lie in shuffled blocks, with NaN in every other slot."""
 
-    def __init__(self, rig, lengths, window=0, cap=0.0):
+    def __init__(self, rig, lengths, window=0, cap=0.0, sinks=False):
         self.window, self.cap = window, cap
         self.rig, d = rig, rig.dimensions
+        self.sinks = 3 + rig.values(d.heads) if sinks else None
         self.heads = [rig.values(length, d.heads + 2 * d.kv_heads, d.head_size) for length in lengths]
         counts = [-(-length // d.block_size) for length in lengths]
         self.blocks = sum(counts) + 1
@@ -28,7 +29,8 @@ class Paged:
         qkv = rig.put(np.pad(rows.reshape(len(rows), -1), ((0, padding), (0, 0))))
         out = rig.poison(len(qkv), d.heads * d.head_size)
         batch = rig.batch([(start, count, self.tables[index]) for index, start, count in chunks], padding)
-        rig.kernels.attention(qkv, rig.put(cache), batch, out, self.window, self.cap)
+        sinks = None if self.sinks is None else rig.backend.upload(self.sinks.astype(np.float32))
+        rig.kernels.attention(qkv, rig.put(cache), batch, out, self.window, self.cap, sinks)
         return rig.get(out)[: len(rows)]
 
     def formula(self, index, start, count):
@@ -38,7 +40,8 @@ class Paged:
         scores = np.einsum("qhd,khd->hqk", q, k) / np.sqrt(d.head_size)
         scores = self.cap * np.tanh(scores / self.cap) if self.cap else scores
         weights = np.exp(scores) * (np.tri(len(q)) - np.tri(len(q), k=-(self.window or len(q))))
-        out = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
+        mass = weights.sum(-1, keepdims=True) + (0 if self.sinks is None else np.exp(self.sinks)[:, None, None])
+        out = np.einsum("hqk,khd->qhd", weights / mass, v)
         return out.reshape(len(q), -1)[start : start + count]
 
 
@@ -54,10 +57,10 @@ def test_mixed_steps_match_the_formula(kind, heads, kv_heads, head_size):
 
 
 @pytest.mark.parametrize("kind", [ALL_SETS[0], *ALL_SETS[3:]])
-@pytest.mark.parametrize(("window", "cap"), [(5, 0.0), (70, 1.5)])
-def test_a_sliding_window_and_capped_scores(kind, window, cap):
-    paged = Paged(Rig(kind, segment=32, heads=2, kv_heads=1), [170, 150, 20], window, cap)
-    chunks = [(0, 169, 1), (1, 101, 49), (2, 0, 20)]
+@pytest.mark.parametrize("rule", [(5, 0.0), (70, 1.5, True)])
+def test_a_sliding_window_capped_scores_and_sinks(kind, rule):
+    paged = Paged(Rig(kind, segment=32, heads=2, kv_heads=1), [170, 150, 20, 9], *rule)
+    chunks = [(0, 169, 1), (3, 8, 1), (1, 101, 49), (2, 0, 20)]
     paged.rig.assert_close(paged.attend(chunks), np.concatenate([paged.formula(*chunk) for chunk in chunks]))
 
 
@@ -121,6 +124,7 @@ def test_the_cpu_takes_head_sizes_that_are_not_whole_vectors():
         (2, 2, 256, 64, ()),
         (2, 1, 256, 64, (300, 2.0)),
         (4, 2, 256, 64, (512, 0.0)),
+        (8, 1, 64, 64, (128, 0.0, True)),
     ],
 )
 def test_a_token_has_the_same_bits_prefilled_resumed_and_decoded(kind, heads, kv_heads, head_size, block_size, rule):

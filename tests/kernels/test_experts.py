@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from rig import ALL_SETS, EXACT_SETS, Rig
 
-from batonserve.kernels.experts import EMPTY, Groups, Routing
+from batonserve.kernels.experts import EMPTY, SWIGLU, Gating, GroupLimit, Groups, Routing
 
 every_set = pytest.mark.parametrize("kind", ALL_SETS)
 
@@ -11,19 +11,24 @@ def floats(rig, array):
     return rig.backend.upload(np.asarray(array, np.float32))
 
 
-def route(rig, logits, rule, bias=None, positions=None):
+def route(rig, logits, rule, bias=None, positions=None, scales=None):
     choices, weights = (rig.backend.zeros((len(logits), rule.slots), dtype) for dtype in ("int32", "float32"))
     given = None if bias is None else floats(rig, bias), None if positions is None else rig.ints(positions)
-    rig.kernels.route(floats(rig, logits), *given, rule, choices, weights)
+    rig.kernels.route(
+        floats(rig, logits), *given, rule, choices, weights, None if scales is None else floats(rig, scales)
+    )
     return rig.backend.download(choices), rig.backend.download(weights)
 
 
-def through_experts(rig, x, matrices, choices, first=0, stride=1, gated=False):
-    count, matrix = len(matrices), rig.kernels.matrix(rig.put(matrices))
+def through_experts(rig, x, matrices, choices, first=0, stride=1, gated=False, bias=None, gating=SWIGLU):
+    count, matrix = (
+        len(matrices),
+        rig.kernels.matrix(rig.put(matrices), None if bias is None else rig.put(bias.ravel())),
+    )
     groups = Groups(rig.ints(np.full(count, 9)), rig.ints(np.zeros((count, len(choices) + 3))), first, stride)
     out = rig.poison(*choices.shape, matrix.outputs // (1 + gated))
     rig.kernels.group(rig.ints(choices), groups)
-    rig.kernels.grouped_linear(rig.put(x), matrix, groups, out)
+    rig.kernels.grouped_linear(rig.put(x), matrix, groups, out, gating)
     return rig.get(out)
 
 
@@ -47,10 +52,39 @@ def test_routing(kind, rule):
 
 
 @every_set
+@pytest.mark.parametrize("judged_by", [1, 2])
+def test_sigmoid_routing_from_the_best_groups(kind, judged_by):
+    rig = Rig(kind)
+    logits, bias, scales = rig.values(9, 15), rig.values(15, scale=0.2), rig.values(15)
+    shares = 1 / (1 + np.exp(-logits))
+    merits = np.sort((shares + bias).reshape(9, 3, 5))[..., -judged_by:].sum(-1)
+    allowed = np.repeat(merits > merits.min(1, keepdims=True), 5, 1)
+    best = np.argsort(np.where(allowed, -(shares + bias), np.inf))[:, :4]
+    kept = np.take_along_axis(shares, best, 1)
+    rule = Routing(15, 4, 1e-20, shared=1, sigmoid=True, limit=GroupLimit(3, 2, judged_by))
+    choices, weights = route(rig, logits, rule, bias, scales=scales)
+    assert np.array_equal(choices[:, :4], best) and (weights[:, 4] == 1).all()
+    np.testing.assert_allclose(weights[:, :4], kept / kept.sum(1, keepdims=True) * scales[best], rtol=1e-5)
+
+
+@every_set
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_ties_and_nan_still_give_distinct_experts(kind):
-    choices, _ = route(Rig(kind), [[1.0] * 5, [np.nan] * 5, [0, np.inf, 0, 0, 0]], Routing(5, 3, 0.0))
-    assert choices[0].tolist() == [0, 1, 2] and all(len({*row} & {*range(5)}) == 3 for row in choices.tolist())
+@pytest.mark.parametrize("rule", [Routing(6, 3, 0.0), Routing(6, 3, 0.0, sigmoid=True, limit=GroupLimit(3, 2, 2))])
+def test_ties_and_nan_still_give_distinct_experts(kind, rule):
+    choices, _ = route(Rig(kind), [[1.0] * 6, [np.nan] * 6, [0, np.inf, 0, 0, 0, 0]], rule)
+    assert choices[0].tolist() == [0, 1, 2] and all(len({*row} & {*range(6)}) == 3 for row in choices.tolist())
+
+
+@every_set
+def test_biased_experts_with_a_clamped_swiglu(kind):
+    rig = Rig(kind)
+    x, matrices, bias = rig.values(5, 72), rig.values(4, 40, 72, scale=0.2), rig.values(4, 40)
+    choices = choose(rig, 5, 4, 2)
+    gate, up = np.split((matrices[choices] @ x[:, None, :, None])[..., 0] + bias[choices], 2, -1)
+    gate = np.minimum(gate, 1.5)
+    expected = gate / (1 + np.exp(-1.702 * gate)) * (np.clip(up, -1.5, 1.5) + 1)
+    found = through_experts(rig, x, matrices, choices, gated=True, bias=bias, gating=Gating(limit=1.5, alpha=1.702))
+    rig.assert_close(found, expected)
 
 
 @every_set
@@ -91,14 +125,18 @@ def test_combining_takes_each_slot_from_its_owner(kind, owners):
 
 
 @every_set
-@pytest.mark.parametrize("codes", [None, "int8"])
-def test_choices_are_stored_at_their_tokens_places(kind, codes):
+@pytest.mark.parametrize(("codes", "width"), [(None, 1), ("int8", 2)])
+def test_choices_are_stored_at_their_tokens_places(kind, codes, width):
     rig = Rig(kind, kv_codes=codes)
     cache = rig.backend.zeros((3, *rig.dimensions.block_shape), rig.dimensions.kv_dtype)
-    choices = 1 + choose(rig, 6, 255, 4)
+    choices = 1 + choose(rig, 6, 256**width - 1, 4)
     expected = rig.backend.download(cache).view(np.uint8)
-    rig.kernels.store_choices(rig.ints(choices), 3, rig.batch([(14, 4, [2, 1])], 2), cache, expected.shape[-1] + 9)
-    expected[[2, 2, 1, 1], 1, :, [14, 15, 0, 1], 9:12] = choices[:4, None, :3]
+    rig.kernels.store_choices(
+        rig.ints(choices), 3, rig.batch([(14, 4, [2, 1])], 2), cache, expected.shape[-1] + 9, width
+    )
+    expected[[2, 2, 1, 1], 1, :, [14, 15, 0, 1], 9 : 9 + 3 * width] = (
+        choices[:4, None, :3].astype(f"<u{width}").view(np.uint8)
+    )
     assert np.array_equal(rig.backend.download(cache).view(np.uint8), expected)
 
 

@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import math
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -39,7 +38,7 @@ class Reply(ABC):
         answers: list[Answer],
         tokenizer: Tokenizer,
         model: str,
-        routed_experts_shape: tuple[int, int],
+        routed_experts_type: np.dtype,
     ) -> None:
         self.request = request
         self.answers = answers
@@ -53,7 +52,7 @@ class Reply(ABC):
         shared = all(answer.record.params.seed == self.params.seed for answer in answers)
         self._head["seed"] = self.params.seed if shared else None
         self._tokenizer = tokenizer
-        self._routed_experts_shape = routed_experts_shape
+        self._routed_experts_type = routed_experts_type
         self._begun: set[int] = set()
         self._lists_prompt_logprobs = self.params.prompt_logprobs is not None
         self._counts_answers = True
@@ -121,9 +120,10 @@ class Reply(ABC):
     def _routed_experts_file(self, index: int, delta: Delta, first: bool) -> Iterator[bytes]:
         """In NumPy's format: [tokens, expert layers, top k]."""
         prompt = [piece.routes for piece in self.answers[index].prompt_report.prompt] if first and delta.tokens else []
-        tokens = (sum(map(len, prompt)) + len(delta.routes)) // math.prod(self._routed_experts_shape)
+        one_token = self._routed_experts_type
+        tokens = (sum(map(len, prompt)) + len(delta.routes)) // one_token.itemsize
         header = io.BytesIO()
-        description = {"descr": "|u1", "fortran_order": False, "shape": (tokens, *self._routed_experts_shape)}
+        description = {"descr": one_token.base.str, "fortran_order": False, "shape": (tokens, *one_token.shape)}
         np.lib.format.write_array_header_1_0(header, description)
         yield header.getvalue()
         yield from prompt

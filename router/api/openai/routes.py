@@ -102,7 +102,7 @@ class OpenAIRoutes:
     def _reply(self, kind: type[Reply], request: GenerationRequest, jobs: list[Job]) -> Reply:
         answers, tokenizer = self._generation.answers(jobs, request.model), self._preprocessor.tokenizer
         model = self._generation.reply_model(request.model)
-        return kind(request, answers, tokenizer, model, self._preprocessor.routed_experts_shape)
+        return kind(request, answers, tokenizer, model, self._preprocessor.routed_experts_type)
 
     def _respond(self, reply: Reply, http: Request) -> Response:
         return Generated(functools.partial(self._bodies, reply, http), reply.request.stream)

@@ -39,7 +39,6 @@ async def answers(cluster, requests):
         ("ernie-moe", 4, BY_EXPERTS | ROUTED),
         ("ernie-biased", 2, {"quantization": "block_wise_fp8", "kv_cache_dtype": "int8"}),
         ("ernie-moe", 2, BY_EXPERTS | {"quantization": "wint4"}),
-        *(pytest.param(name, 2, {}, marks=pytest.mark.slow) for name in ("gemma2", "cohere", "qwen2-moe")),
     ],
 )
 def test_an_engine_of_several_ranks(checkpoints, model, size, settings):
@@ -79,6 +78,30 @@ def test_kv_and_experts_move_between_parallel_groups_of_any_sizes(
         assert is_exact(cluster.dispatcher.fleet.members)
 
     run(scenario, checkpoints.mixture())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "parallel"),
+    [
+        ("deepseek-v3", {"prefill_tensor_parallel_size": 2}),
+        ("deepseek-v3", BY_EXPERTS | {"data_parallel_size": 2}),
+        ("gemma4-moe", {"prefill_tensor_parallel_size": 1, "tensor_parallel_size": 2}),
+        ("gemma4-moe", BY_EXPERTS | {"data_parallel_size": 2}),
+    ],
+)
+def test_latents_and_wide_heads_move_between_parallel_groups(run, checkpoints, model, parallel):
+    folder = checkpoints.mixture(model, **{"num_key_value_heads": 4} if model == "gemma4-moe" else {})
+    settings = ROUTED | {"kv_cache_dtype": "fp8"}
+
+    async def scenario(cluster):
+        for role in ("prefill", "decode"):
+            await cluster.start(role, **settings | parallel)
+        assert await answers(cluster, REQUESTS) == alone(engine_for(folder, **settings), REQUESTS)
+        reports = [worker.report() for worker in cluster.worker_loops]
+        assert all(r.kv_bytes_received and not r.prefill_tokens for r in reports if r.role == "decode")
+
+    run(scenario, folder)
 
 
 def test_a_quantised_parallel_group_that_speculates_is_split_and_then_lost(run, checkpoints):

@@ -4,7 +4,17 @@ import shutil
 
 import pytest
 from rig import BACKEND, HAS_GPU
-from tiny import MIXTURES, OTHERS, config_for, error_against_transformers, generate, prompt, record, rewritten
+from tiny import (
+    MIXTURES,
+    OTHERS,
+    config_for,
+    engine_for,
+    error_against_transformers,
+    generate,
+    prompt,
+    record,
+    rewritten,
+)
 
 from batonserve.engine.builder import build_engine
 from batonserve.kernels.backend import backend_class
@@ -57,8 +67,7 @@ def test_cpu_logits(checkpoints, name):
     "name",
     [
         "qwen3",
-        *(pytest.param(n, marks=pytest.mark.slow) for n in ("ernie-biased", "ernie-moe")),
-        *(pytest.param(n, marks=pytest.mark.slow) for n in ("gemma2", "cohere", "qwen2-moe", "olmo3")),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("ernie-biased", "ernie-moe", *OTHERS)),
     ],
 )
 def test_triton_logits_across_short_segments(checkpoints, name):
@@ -78,6 +87,27 @@ def test_gpu_logits(checkpoints, name, dtype, bound):
     engine_config = config_for(folder, device="cuda", dtype=dtype)
     assert error_against_transformers(folder, build_engine(engine_config, pipelined=False), 700) < bound
     assert error_against_transformers(folder, build_engine(with_wrong_rope(engine_config), pipelined=False), 700) > 0.2
+
+
+@pytest.mark.parametrize(("context", "length"), [(32, 28), (64, 50)])
+def test_the_context_that_is_served_chooses_longropes_factors(checkpoints, context, length):
+    """transformers chooses by the sequence's own length, which would change a token's keys as the answer grows."""
+    folder = checkpoints.mixture("phi3")
+    engine = engine_for(folder, max_model_len=context)
+    assert error_against_transformers(folder, engine, length) < 1e-4
+    assert (engine.fingerprint == engine_for(folder).fingerprint) == (context > 32)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"multi_query": False, "parallel_attn": False},
+        {"new_decoder_architecture": True, "num_kv_heads": 2, "num_ln_in_parallel_attn": 1},
+    ],
+)
+def test_falcons_other_layers(checkpoints, changes):
+    folder = checkpoints.mixture("falcon", **changes)
+    assert error_against_transformers(folder, engine_for(folder), 40) < 1e-4
 
 
 def test_a_config_in_the_older_spelling_gives_the_same_model(checkpoints, tmp_path):

@@ -1,10 +1,12 @@
 """What a family makes of its config.json, and a family from another package."""
 
 import json
+import math
 import pickle
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -12,6 +14,7 @@ import vision_models
 from tiny import OTHERS, config_for, engine_for, error_against_transformers, generate, prompt, record, rewritten
 
 from batonserve import BatonError, SamplingParams
+from batonserve.bench.kernels.limits import expert_size, sizes_but_experts
 from batonserve.errors import RequestError
 from batonserve.models.families.table import FAMILIES
 from batonserve.models.identity import config_identity
@@ -54,6 +57,25 @@ def test_a_config_can_be_sent_to_another_process(raw, name):
         ("olmo2", "clip_qkv", 8.0),
         ("olmo3", "hidden_act", "relu"),
         ("granite", "logits_scaling", 0),
+        ("deepseek-v2", "norm_topk_prob", True),
+        ("deepseek-v2", "topk_method", "noaux_tc"),
+        ("deepseek-v3", "scoring_func", "softmax"),
+        ("deepseek-v3", "moe_layer_freq", 2),
+        ("deepseek-v3", "n_group", 5),
+        ("deepseek-v3", "topk_group", 4),
+        ("deepseek-v3", "partial_rotary_factor", 0.5),
+        ("glm4-moe", "hidden_act", "gelu"),
+        ("glm4-moe-lite", "mlp_layer_types", ["dense"]),
+        ("minimax-m2", "qk_norm_type", "per_head"),
+        ("minimax-m2", "shared_intermediate_size", 64),
+        ("gemma4", "hidden_size_per_layer_input", 256),
+        ("gemma4", "num_kv_shared_layers", 1),
+        ("gemma4", "use_bidirectional_attention", "all"),
+        ("gemma4", "per_layer_config", {"2": {"sliding_window": 5}}),
+        ("gpt-oss", "swiglu_limit", 0),
+        ("phi3", "lm_head_bias", True),
+        ("falcon", "alibi", True),
+        ("falcon", "activation", "relu"),
     ],
 )
 def test_a_key_that_is_not_implemented_is_refused_by_name(raw, name, key, value):
@@ -70,6 +92,8 @@ def test_a_key_that_is_not_implemented_is_refused_by_name(raw, name, key, value)
         ("smollm3", {"no_rope_layers": [0, 1]}, "rope"),
         ("olmo2", {"rms_norm_eps": 1e-4}, "epsilon"),
         ("mixtral", {"num_experts_per_tok": 1}, "experts"),
+        ("deepseek-v3", {"routed_scaling_factor": 2.0}, "experts"),
+        ("gpt-oss", {"swiglu_limit": 7.0}, "experts"),
         ("granite", {"residual_multiplier": 0.5}, "update_scale"),
     ],
 )
@@ -91,6 +115,61 @@ def test_the_two_ropes_in_the_spelling_of_the_published_configs(raw):
     assert identity(olmo | {"rope_parameters": yarn}) == identity(olmo)
     older = {"rope_parameters": None, "rope_theta": yarn.pop("rope_theta"), "rope_scaling": yarn}
     assert identity(olmo | older) == identity(olmo)
+
+
+def test_the_spelling_of_other_published_configs(raw):
+    gemma = raw("gemma4-moe")
+    older = {key: value for key, value in gemma.items() if key != "per_layer_config"}
+    assert identity(older | {"global_head_dim": 64, "num_global_key_value_heads": 1}) == identity(gemma)
+
+    minimax = raw("minimax-m2")
+    older = {key: value for key, value in minimax.items() if key not in ("rope_parameters", "partial_rotary_factor")}
+    assert identity(older | {"rotary_dim": 16}) == identity(minimax) != identity(older | {"rotary_dim": 32})
+
+    dbrx = raw("dbrx")
+    other_theta = {"attn_config": dbrx["attn_config"] | {"rope_theta": 5e5}}
+    assert parse_config(dbrx | other_theta | {"rope_parameters": None}, {}).stack[0].mixer.rope.theta == 5e5
+    with pytest.raises(BatonError, match="different rope_theta"):
+        parse_config(dbrx | other_theta, {})
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "kind", "prefix"),
+    [
+        ("deepseek-v3", "KimiK25", "kimi_k2", "language_model.model."),
+        ("mistral4", "Mistral3", "mistral4", "language_model.model."),
+        ("gemma4-moe", "Gemma4", "gemma4_text", "model.language_model."),
+    ],
+)
+def test_the_text_model_of_a_multimodal_checkpoint(checkpoints, raw, tmp_path, name, architecture, kind, prefix):
+    source = checkpoints.mixture(name)
+    arrays = {re.sub(r"^model\.", prefix, key): array for key, array in open_checkpoint(source).items()}
+    arrays["vision_tower.encoder.layers.0.mlp.fc1.weight"] = np.ones((4, 4), np.float32)
+    folder = rewritten(source, tmp_path / "model", arrays)
+    config = {"architectures": [f"{architecture}ForConditionalGeneration"], "vision_config": {}}
+    (folder / "config.json").write_text(json.dumps(config | {"text_config": raw(name) | {"model_type": kind}}))
+    assert generate(engine_for(folder), RECORDS) == generate(engine_for(source), RECORDS)
+    with pytest.raises(BatonError, match="text model 'mllama' is not supported"):
+        parse_config(config | {"text_config": {"model_type": "mllama"}}, {})
+
+
+@pytest.mark.parametrize(
+    ("shape", "parameters", "cached"),
+    [("gpt-oss-20b", 20.9, 1024), ("deepseek-v2-lite", 15.7, 576), ("deepseek-v3", 671.0, 576)],
+)
+def test_a_shape_has_the_published_size(shape, parameters, cached):
+    """In billions, and in the values that a layer caches of a token."""
+    engine_config = config_for(shape, load_format="dummy", max_model_len=64)
+    config = engine_config.source.config
+    experts = len(config.experts.layers) * (config.experts.count + config.experts.shared) * expert_size(config)
+    layers, table = sizes_but_experts(config)
+    assert round((experts + layers + 2 * table) / 1e9, 1) == parameters
+    assert math.prod(engine_config.block_shape) == cached * engine_config.dimensions.block_size
+
+
+def test_gemma_4s_widest_layers_limit_the_ranks(checkpoints):
+    with pytest.raises(BatonError, match="4 ranks cannot share the 2 KV heads"):
+        config_for(checkpoints.mixture("gemma4"), tensor_parallel_size=4)
 
 
 @pytest.mark.parametrize("name", ["gemma3", "smollm3", "olmo2"])
