@@ -14,6 +14,7 @@ RUN echo '{}' > ray_bootstrap_config.yaml
 # GKE mounts the driver here, and leaves the loader's cache as it is. Triton searches this path too.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 ENV RAY_USAGE_STATS_ENABLED=0 \
+    RAY_worker_niceness=0 \
     RAY_SERVE_ENABLE_HA_PROXY=1 \
     RAY_SERVE_THROUGHPUT_OPTIMIZED=1 \
     RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1
