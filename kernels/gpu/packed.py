@@ -244,6 +244,9 @@ def _tile(
     ZEROS: tl.constexpr,
     WIDENED: tl.constexpr,
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     CUT: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -295,7 +298,7 @@ def _tile(
     result = result.to(out.dtype.element_ty).T
     if GATED:
         gate, up = result.reshape(source.shape[0], TILE_N, 2).split()
-        result = gated(gate, up).to(out.dtype.element_ty)
+        result = gated(gate, up, GELU, LIMIT, ALPHA).to(out.dtype.element_ty)
     column = first + tl.arange(0, TILE_N)[None, :]
     tl.store(out + target.to(tl.int64)[:, None] * OUTPUTS + column, result, present[:, None] & (column < OUTPUTS))
 
@@ -331,6 +334,9 @@ def packed_linear(
     ZEROS: tl.constexpr,
     WIDENED: tl.constexpr,
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     CUT: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
@@ -353,6 +359,6 @@ def packed_linear(
         _tile(
             x, x_scales, x_rows, codes, steps, lines, global_scales, bias, out,
             slot // SLOTS_A_ROW, slot, present, expert, first,
-            WIDTH, EXPERTS, OUTPUTS, BITS, GROUP, BAND, ZEROS, WIDENED, GATED, CUT, TILE_N, TILE_K, STAGES, AHEAD,
-            CHAINED if counts is None else 0,
+            WIDTH, EXPERTS, OUTPUTS, BITS, GROUP, BAND, ZEROS, WIDENED, GATED, GELU, LIMIT, ALPHA,
+            CUT, TILE_N, TILE_K, STAGES, AHEAD, CHAINED if counts is None else 0,
         )  # fmt: skip
