@@ -23,7 +23,7 @@ def linear_modules(tensors):
     """A module with a `Linear` for each matrix, under its name. transformers' own experts are not such modules."""
     model = torch.nn.Module()
     for name, weight in tensors.items():
-        if name.endswith(("_proj.weight", ".gate.weight", "lm_head.weight")):
+        if name.endswith(("_proj.weight", "_mqa.weight", ".gate.weight", "lm_head.weight")):
             *path, last = name.split(".")[:-1]
             parent = model
             for step in path:
@@ -114,13 +114,6 @@ def modelopt_fp8_blocks(weight):
     return {"weight": codes, "weight_scale": scales[:, None, :, None]}, codes.float() * spread
 
 
-def mxfp4(weight):
-    exponents = (weight.unflatten(1, (-1, 32)).abs().amax(2) / 6).log2().ceil()
-    spread = (2**exponents).repeat_interleave(32, 1)
-    codes, values = to_float4(weight / spread)
-    return {"weight_packed": codes, "weight_scale": (exponents + 127).to(torch.uint8)}, values * spread
-
-
 def pack_each(source, is_quantised, pack):
     plain = load_tensors(source)
     packed = dict(plain)
@@ -149,8 +142,18 @@ def as_modelopt(source, folder, algorithm, in_config=False):
 
 
 def as_gpt_oss(source, folder):
-    """The experts alone, each with tensors of its own."""
-    packed, plain = pack_each(source, lambda name: "experts." in name, mxfp4)
+    """Each layer's experts are stacks of random codes, which transformers expands for the plain checkpoint."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    plain = load_tensors(source)
+    packed = dict(plain)
+    random = torch.manual_seed(0)
+    for name in [name for name in plain if ".experts." in name and name.endswith("_proj")]:
+        experts, inputs, outputs = packed.pop(name).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), generator=random, dtype=torch.uint8)
+        scales = torch.randint(120, 124, blocks.shape[:3], generator=random, dtype=torch.uint8)
+        packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        plain[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     config = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
     quantised = save_copy(source, folder / "packed", packed, quantization_config=config)
     return quantised, save_copy(source, folder / "plain", plain)

@@ -25,7 +25,9 @@ from batonserve.models.loading.layouts import standardise
 from batonserve.models.loading.quantized.formats import FORMATS
 
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "tie_word_embeddings": False}
-EXPERTS = {"moe_intermediate_size": 64, "moe_num_experts": 3}
+DENSE = "Qwen2", {}
+ERNIE = "ernie-moe", {"moe_intermediate_size": 64, "moe_num_experts": 3}
+DEEPSEEK = "deepseek-v3", {"moe_intermediate_size": 64, "n_routed_experts": 6}
 RECORDS = [record(prompt(length), 6, seed) for seed, length in enumerate((1, 40))]
 BY_32 = {"group_size": 32}
 BY_ROW = {"group_size": None, "strategy": "channel"}
@@ -42,7 +44,7 @@ class Case:
     nearest: str
     logits_error: float = 1e-4
     values_error: float = 1e-6
-    mixture: bool = True
+    model: tuple[str, dict] = ERNIE
 
 
 def library(groups, nearest, ignore=None, **case):
@@ -54,10 +56,10 @@ ROUNDS_TO_FP8 = {"logits_error": 0.2}
 DECOMPRESSED_IN_BFLOAT16 = {"values_error": 2**-8, "logits_error": 0.03}
 CASES = {
     "FP8 by tensor": library("FP8", "block_wise_fp8", **ROUNDS_TO_FP8),
-    "FP8 by channel": library("FP8_DYNAMIC", "block_wise_fp8", **ROUNDS_TO_FP8),
-    "FP8 by block": library("FP8_BLOCK", "block_wise_fp8", mixture=False, **ROUNDS_TO_FP8),
+    "FP8 by channel": library("FP8_DYNAMIC", "block_wise_fp8", model=DEEPSEEK, **ROUNDS_TO_FP8),
+    "FP8 by block": library("FP8_BLOCK", "block_wise_fp8", model=DENSE, **ROUNDS_TO_FP8),
     "W8A8": library("W8A8", "w8a8", logits_error=0.06),
-    "W4A16 as Kimi K2.5": library(("W4A16", BY_32), "wint4", ALL_BUT_ROUTED_EXPERTS),
+    "W4A16 as Kimi K2.5": library(("W4A16", BY_32), "wint4", ALL_BUT_ROUTED_EXPERTS, model=DEEPSEEK),
     "W4A16 asymmetric": library(("W4A16_ASYM", {"group_size": 64, "actorder": "weight"}), "wint4"),
     "W4A16 by channel, with routers and head": library(("W4A16", BY_ROW), "wint4", ignore=[]),
     "W8A16": library(("W8A16", BY_32), "wint8"),
@@ -72,9 +74,9 @@ CASES = {
     "ModelOpt NVFP4 in config.json": Case(partial(as_modelopt, algorithm="NVFP4", in_config=True), "modelopt", "wint4"),
     "ModelOpt FP8": Case(partial(as_modelopt, algorithm="FP8"), "modelopt", "block_wise_fp8", **ROUNDS_TO_FP8),
     "ModelOpt FP8 by block": Case(
-        partial(as_modelopt, algorithm="fp8_pb_wo"), "modelopt", "block_wise_fp8", mixture=False, **ROUNDS_TO_FP8
+        partial(as_modelopt, algorithm="fp8_pb_wo"), "modelopt", "block_wise_fp8", model=DENSE, **ROUNDS_TO_FP8
     ),
-    "gpt-oss": Case(as_gpt_oss, "mxfp4", "mxfp4"),
+    "gpt-oss": Case(as_gpt_oss, "mxfp4", "mxfp4", model=("gpt-oss", {})),
 }
 IN_THE_FIRST_TIER = "W4A16 as Kimi K2.5", "ModelOpt NVFP4"
 every_case = pytest.mark.parametrize(
@@ -89,7 +91,8 @@ def written(checkpoints, tmp_path_factory):
     @functools.cache
     def write(name):
         case = CASES[name]
-        source = checkpoints.mixture(**SIZES, **EXPERTS) if case.mixture else checkpoints.get("Qwen2", **SIZES)
+        family, sizes = case.model
+        source = (checkpoints.get if case.model == DENSE else checkpoints.mixture)(family, **SIZES | sizes)
         return case.write(source, tmp_path_factory.mktemp("published"))
 
     return write
@@ -126,7 +129,7 @@ def test_the_same_bits_through_the_split_resumed_and_on_two_ranks(written, name)
     wire.settle()
     assert [wire.answers[str(index)] for index in range(4)] == expected + [answer[3:] for answer in expected]
     assert wire.clean() and not wire.decode.report().prefill_tokens
-    for by_experts in {False, CASES[name].mixture}:
+    for by_experts in {False, CASES[name].model != DENSE}:
         with tensor_parallel_engine(folder, enable_expert_parallel=by_experts) as parallel:
             assert generate(parallel, RECORDS) == expected
             assert parallel.fingerprint == engine.fingerprint
