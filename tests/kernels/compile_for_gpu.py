@@ -181,7 +181,8 @@ def packed(gpu):
     for name in SCHEMES:
         multiply(name, 2048, gated=name == "block_wise_fp8", whole=name in FORMATS and name != "mxfp4")
     multiply("mxfp4", 16, inputs=2880, outputs=8 * 256, experts=8, gated=True, whole=True)  # as gpt-oss's experts
-    multiply("NVFP4", 4, whole=True)
+    if gpu.capability == 90:  # it differs from mxfp4 only in its scales
+        multiply("NVFP4", 4, whole=True)
     multiply("w4a8", 16, inputs=18944, whole=True)  # as Qwen2.5-7B's MLP
     multiply("wint4", 4, whole=True)
     multiply("wint4", 128)
