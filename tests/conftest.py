@@ -16,6 +16,25 @@ def pytest_configure(config):
     backend = os.environ["BATON_TEST_BACKEND"] = config.getoption("--backend")
     if not backend_class(backend).gpu_count():
         os.environ["TRITON_INTERPRET"] = "1"
+        patch_tritons_language_once_a_launch()
+
+
+def patch_tritons_language_once_a_launch():
+    """The interpreter replaces all of `triton.language` anew at each call of a helper, which is a third of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_anew(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_anew
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups

@@ -72,7 +72,8 @@ _ROUTED |= {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.7}
 _LATENT = {"q_lora_rank": 40, "kv_lora_rank": 32, "qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 20}
 _LATENT |= {"num_key_value_heads": 4, **_ROUTED}
 _BOOSTED = {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.9}}
-_GROWING = {"rope_parameters": _BOOSTED["rope_parameters"] | {"llama_4_scaling_beta": 0.6}, "pad_token_id": 0}
+_SOON = {"llama_4_scaling_beta": 0.6, "original_max_position_embeddings": 16, "factor": 128.0}
+_GROWING = {"rope_parameters": _BOOSTED["rope_parameters"] | _SOON, "pad_token_id": 0}
 _FOUR_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _GEMMA4 = {"num_hidden_layers": 3, "sliding_window": 21, "head_dim": 32, "global_head_dim": 64}
 _GEMMA4 |= {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 2.0}
@@ -107,7 +108,7 @@ OTHERS = {
     "ministral3": ("Ministral3", _GROWING),
     "phi3": (
         "Phi3",
-        {"head_dim": None, "rope_parameters": LONG_ROPE, "original_max_position_embeddings": 32, "pad_token_id": 0},
+        {"head_dim": None, "rope_parameters": LONG_ROPE, "original_max_position_embeddings": 16, "pad_token_id": 0},
     ),
     "gemma4": ("Gemma4Text", _GEMMA4),
     "gemma4-moe": (

@@ -108,9 +108,11 @@ def main() -> None:
 
 def _drive(settings: Settings, folder: Path, url: str, report: Callable[[str], None]) -> None:
     from batonserve.cluster.local.launcher import start_cluster
+    from batonserve.cluster.text_only_imports import import_transformers_without_torch
     from batonserve.engine.config import make_engine_config
 
     engine_config = make_engine_config(settings)
+    import_transformers_without_torch()
     from batonserve.cluster.text_formats import announce_formats  # only now, since transformers takes seconds to import
 
     announce_formats(engine_config, _say)

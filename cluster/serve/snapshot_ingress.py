@@ -9,6 +9,7 @@ from batonserve.cluster.serve.model_snapshot import ModelSnapshot
 from batonserve.cluster.serve.replica_process import prepare_process
 from batonserve.cluster.serve.replica_spec import ReplicaSpec
 from batonserve.cluster.serve.startup import Startup
+from batonserve.cluster.text_only_imports import import_transformers_without_torch
 from batonserve.errors import BatonError
 
 
@@ -20,6 +21,7 @@ class SnapshotIngress(IngressReplica):
         startup = Startup("ingress", snapshot, replica_spec.registry.connect(), awaited)
         engine_config = await startup.retry(lambda: asyncio.to_thread(snapshot.config_here))
         async with startup.finishing():
+            import_transformers_without_torch()
             try:
                 await super().__init__(replace(replica_spec, engine_config=engine_config), *workers)
             except BatonError as error:  # the user knows the model's folder, and not its copy

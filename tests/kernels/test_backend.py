@@ -28,7 +28,7 @@ def test_views_share_memory_and_keep_it_alive(rig, dtype):
     rig.backend.copy(whole[1:3], source)
     tail = whole[2:]
     del whole
-    gc.collect()
+    gc.collect(1)  # the oldest generation has every imported module, and takes seconds
     rig.backend.upload(np.ones((5, 3), NUMPY_TYPES[dtype]))
     assert rig.backend.download(tail).tolist() == [[3, 4, 5], [0, 0, 0], [0, 0, 0]]
     with pytest.raises(ValueError, match="cannot copy"):

@@ -13,7 +13,6 @@ from served import Served, baton, eventually
 from tiny import VOCABULARY, alone, engine_for, prompt, record
 
 from batonserve import LLM, SamplingParams
-from batonserve.router.dispatch.attempt import MAX_BACKLOG
 
 CONTEXT = 2048
 USER = [{"role": "user", "content": "hello"}]
@@ -49,6 +48,12 @@ def test_models_and_cluster(served):
     fields += " swap_restored_tokens migrated_requests preemptions ranks rank drafted_tokens accepted_tokens"
     assert list(served.workers()[0]) == fields.split()
     assert sorted(worker["role"] for worker in served.workers()) == ["decode", "decode", "prefill"]
+
+
+def test_only_the_workers_load_a_tensor_framework(served):
+    workers = {worker["pid"] for worker in served.workers()}
+    maps = {process.pid: Path(f"/proc/{process.pid}/maps").read_text() for process in served.processes()}
+    assert {pid for pid, text in maps.items() if "libtorch" in text or "libpaddle" in text} == workers
 
 
 def test_a_crowd_through_the_split_gets_the_undivided_bits(served, undivided):
@@ -206,21 +211,6 @@ def test_closed_connections_free_their_work_and_too_many_get_429(served, undivid
     eventually(served.clean)
     assert served.total("generated_tokens") - before < 100 * 1700
     assert list(served.answer(request := record(prompt(99), seed=1))) == undivided(request)
-
-
-@pytest.mark.slow
-def test_a_reader_that_stalls_pauses_its_work_and_then_gets_the_same_tokens(served):
-    options = {"seed": 1, "n": 8, "max_tokens": 2000, "ignore_eos": True, "return_token_ids": True}
-    before, tokens = served.total("generated_tokens"), [[] for _ in range(8)]
-    body = options | {"messages": USER, "stream": True, "logprobs": True, "top_logprobs": 20}
-    with served.http.stream("POST", "/v1/chat/completions", json=body) as stream:
-        eventually(lambda: served.total("generated_tokens") - before > 8 * MAX_BACKLOG and served.clean())
-        assert served.total("generated_tokens") - before < 8 * 2000
-        for choice in (
-            json.loads(line[6:])["choices"][0] for line in stream.iter_lines() if line.startswith("data: {")
-        ):
-            tokens[choice["index"]] += choice["token_ids"]
-    assert tokens == [choice.token_ids for choice in served.chat("hello", **options).choices]
 
 
 def test_a_stream_goes_on_with_the_same_tokens_when_its_worker_is_killed(served, undivided):

@@ -99,6 +99,7 @@ def test_two_of_each_behind_two_ingresses_and_the_operators_redis(oracle, two_of
     assert served.total("generated_tokens") < 4000
 
 
+@pytest.mark.slow
 def test_offline(oracle, capfd):
     llm = LLM(SMOL, device="cpu", backend=BACKEND)
     results = llm.chat([conversation(question) for question in QUESTIONS], SamplingParams(temperature=0, max_tokens=24))

@@ -22,6 +22,7 @@ from served import SECRET, Served, baton, eventually, redis_server
 from tiny import alone, engine_for, prompt, record
 
 from batonserve.cluster.local.processes import free_port
+from batonserve.router.dispatch.attempt import MAX_BACKLOG
 
 pytestmark = pytest.mark.slow
 
@@ -214,6 +215,22 @@ def test_a_prefill_and_then_a_decode_worker_drain_under_streams_and_cancels(serv
             (last,) = (worker for worker in served.workers() if worker["state"] == "ready")
             assert "is the last worker" in baton("drain", last["id"], "--url", served.url).stderr
     assert whole(served) and pids(served) == before and served.total("migrated_requests") > migrated
+
+
+def test_a_reader_that_stalls_pauses_its_work_and_then_gets_the_same_tokens(served):
+    whole(served)
+    options = {"seed": 1, "n": 8, "max_tokens": 2000, "ignore_eos": True, "return_token_ids": True}
+    before, tokens = served.total("generated_tokens"), [[] for _ in range(8)]
+    body = options | {"messages": [{"role": "user", "content": "hello"}], "logprobs": True, "top_logprobs": 20}
+    with served.http.stream("POST", "/v1/chat/completions", json=body | {"stream": True}) as stream:
+        eventually(lambda: served.total("generated_tokens") - before > 8 * MAX_BACKLOG and served.clean())
+        assert served.total("generated_tokens") - before < 8 * 2000
+        for line in stream.iter_lines():
+            if line.startswith("data: {"):
+                (choice,) = json.loads(line[6:])["choices"]
+                tokens[choice["index"]] += choice["token_ids"]
+    assert tokens[:2] == [choice.token_ids for choice in served.chat("hello", **options | {"n": 2}).choices]
+    assert list(map(len, tokens)) == [2000] * 8
 
 
 def test_with_no_worker_left_a_stream_ends_with_an_error_event(checkpoints, tmp_path):

@@ -15,27 +15,21 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[3]
 
 
-@pytest.fixture
-def install(tmp_path):
+def install(folder, source):
     """Gives the command of a copy that was installed from a "wheel" or from "git"."""
-
-    def from_source(source):
-        clone, environment = tmp_path / "clone", tmp_path / "venv"
-        subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
-        target = f"git+file://{clone}"
-        if source == "wheel":  # built from the sdist, which so is checked too
-            subprocess.run([sys.executable, "-m", "build", "-n", "--outdir", tmp_path / "dist", clone], check=True)
-            (target,) = (tmp_path / "dist").glob("*.whl")
-        venv.create(environment)
-        python = environment / "bin/python"
-        subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", target], check=True)
-        shutil.rmtree(clone)
-        # The dependencies are borrowed. A folder in a .pth file has its own .pth files ignored, the checkout's too.
-        (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-        return environment / "bin/baton"
-
-    yield from_source
-    assert list(tmp_path.glob("venv/lib/*/site-packages/batonserve/kernels/cpu/__pycache__/*.nbi"))
+    clone, environment = folder / "clone", folder / "venv"
+    subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
+    target = f"git+file://{clone}"
+    if source == "wheel":  # built from the sdist, which so is checked too
+        subprocess.run([sys.executable, "-m", "build", "-n", "--outdir", folder / "dist", clone], check=True)
+        (target,) = (folder / "dist").glob("*.whl")
+    venv.create(environment)
+    python = environment / "bin/python"
+    subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", target], check=True)
+    shutil.rmtree(clone)
+    # The dependencies are borrowed. A folder in a .pth file has its own .pth files ignored, the checkout's too.
+    (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    return environment / "bin/baton"
 
 
 def in_a_network_of_its_own(script, *arguments):
@@ -71,8 +65,16 @@ def test_nothing_connects_or_listens_beyond_loopback(checkpoints, tmp_path):
     assert {address.strip("[]") for address in bound + reached} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
 
-@pytest.mark.parametrize(("source", "ingresses"), [("git", "1"), ("wheel", "2")], ids=["direct", "haproxy"])
-def test_an_installed_copy_serves_other_hosts_when_told_to(checkpoints, install, source, ingresses):
-    flags = "--device", "cpu", "--host", "0.0.0.0", "--ingress", ingresses, "--prefill", "0"
+def package_files(command):
+    (package,) = command.parents[1].glob("lib/*/site-packages/batonserve")
+    return {path.relative_to(package): path.read_bytes() for path in package.rglob("*.*") if path.suffix != ".pyc"}
+
+
+def test_an_installed_copy_serves_other_hosts_when_told_to(checkpoints, tmp_path):
+    from_git, from_wheel = (install(tmp_path / source, source) for source in ("git", "wheel"))
+    assert package_files(from_git) == package_files(from_wheel)
     script = f'unset PYTHONPATH; cd /; ADDRESS=192.0.2.2; "$@" &\n{ASK}'
-    assert "[DONE]" in in_a_network_of_its_own(script, install(source), "serve", checkpoints.get(), *flags)
+    for ingresses in "1", "2":  # served directly, and through HAProxy
+        flags = "--device", "cpu", "--host", "0.0.0.0", "--ingress", ingresses, "--prefill", "0"
+        assert "[DONE]" in in_a_network_of_its_own(script, from_wheel, "serve", checkpoints.get(), *flags)
+    assert any(path.suffix == ".nbi" for path in package_files(from_wheel))

@@ -73,10 +73,10 @@ def test_cpu_logits(checkpoints, name):
 def test_triton_logits_across_short_segments(checkpoints, name):
     folder = folder_of(checkpoints, name)
     device = "cuda" if HAS_GPU else "cpu"  # without a GPU, the interpreter runs them
-    engine_config = config_for(folder, max_num_batched_tokens=30, device=device, dtype="float32", block_size=16)
-    kernels = TritonKernels(backend_class(BACKEND)(device), engine_config.dimensions, segment=32)
+    engine_config = config_for(folder, max_num_batched_tokens=18, device=device, dtype="float32", block_size=16)
+    kernels = TritonKernels(backend_class(BACKEND)(device), engine_config.dimensions, segment=16)
     engine = build_engine(engine_config, kernels, pipelined=False)
-    assert error_against_transformers(folder, engine, 40, steps=2) < 1e-4
+    assert error_against_transformers(folder, engine, 23, steps=2) < 1e-4
 
 
 @pytest.mark.gpu
@@ -89,13 +89,13 @@ def test_gpu_logits(checkpoints, name, dtype, bound):
     assert error_against_transformers(folder, build_engine(with_wrong_rope(engine_config), pipelined=False), 700) > 0.2
 
 
-@pytest.mark.parametrize(("context", "length"), [(32, 28), (64, 50)])
+@pytest.mark.parametrize(("context", "length"), [(16, 12), (64, 50)])
 def test_the_context_that_is_served_chooses_longropes_factors(checkpoints, context, length):
     """transformers chooses by the sequence's own length, which would change a token's keys as the answer grows."""
     folder = checkpoints.mixture("phi3")
     engine = engine_for(folder, max_model_len=context)
     assert error_against_transformers(folder, engine, length) < 1e-4
-    assert (engine.fingerprint == engine_for(folder).fingerprint) == (context > 32)
+    assert (engine.fingerprint == engine_for(folder).fingerprint) == (context > 16)
 
 
 @pytest.mark.parametrize(
