@@ -78,6 +78,7 @@ _FOUR_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _GEMMA4 = {"num_hidden_layers": 3, "sliding_window": 21, "head_dim": 32, "global_head_dim": 64}
 _GEMMA4 |= {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 2.0}
 _GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, **_INNER}
+_GEMMA4_EXPERTS |= {"num_key_value_heads": 4}  # so that the full layers' one head is cached twice
 _DBRX = {"attn_config": {"kv_n_heads": 2, "clip_qkv": 1.5, "rope_theta": 1e4}, "hidden_size": 64, "head_dim": None}
 _DBRX |= {"ffn_config": {"ffn_hidden_size": 44, "moe_num_experts": 4, "moe_top_k": 2}, "d_model": 64}
 _FALCON = {"hidden_size": 64, "head_dim": None, "num_key_value_heads": None}

@@ -49,7 +49,7 @@ def test_the_experts_are_those_that_transformers_uses(checkpoints):
 
 
 def test_more_than_256_experts_are_reported_in_16_bits(checkpoints):
-    sizes = {"n_routed_experts": 300, "moe_intermediate_size": 2, "n_group": 1, "topk_group": 1}
+    sizes = {"n_routed_experts": 300, "moe_intermediate_size": 4, "n_group": 1, "topk_group": 1}
     folder = checkpoints.mixture("deepseek-v3", **sizes)
     llm = LLM(folder, enable_return_routed_experts=True, **LLM_SETTINGS)
     (answer,) = llm.generate(prompt(40), SamplingParams(max_tokens=6, return_routed_experts=True), False)[0].outputs

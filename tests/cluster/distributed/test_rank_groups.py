@@ -91,7 +91,7 @@ def test_kv_and_experts_move_between_parallel_groups_of_any_sizes(
     ],
 )
 def test_latents_and_wide_heads_move_between_parallel_groups(run, checkpoints, model, parallel):
-    folder = checkpoints.mixture(model, **{"num_key_value_heads": 4} if model == "gemma4-moe" else {})
+    folder = checkpoints.mixture(model)
     settings = ROUTED | {"kv_cache_dtype": "fp8"}
 
     async def scenario(cluster):
