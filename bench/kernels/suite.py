@@ -10,6 +10,7 @@ import torch
 from rich.table import Table
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 
 from batonserve.bench.kernels.inputs import COLD_BYTES, gpu_kernels, scattered_batch
 from batonserve.bench.kernels.limits import Ceilings, graph_seconds, measure_ceilings
@@ -20,10 +21,13 @@ from batonserve.kernels.gpu.blocks import BlockCopier
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.tensor import Tensor
 from batonserve.kernels.torch_backend import as_torch
+from batonserve.models.layers.latent_attention import LatentAttention
 
 Work = Callable[[int], object]
 """Takes the index of the set of inputs to use."""
 LONGEST, MOST_ROWS, MOST_SEQUENCES = 32768, 8192, 256
+_LATENT_STEPS = (1, 8192, 8192), (1, LONGEST, 8192), (1, 1024, 1), (64, 2048, 1), (16, 8192, 1), (1, LONGEST, 1)
+"""Sequences, their length, and the tokens of each that the step has."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,10 @@ class Cases:
         for name, (outputs, inputs) in self._config.products.items():
             for rows in (1, 16, 256) if name == "logits" else (1, 16, 256, MOST_ROWS):
                 yield self._product(name, rows, outputs, inputs)
+        if self._config.latent:
+            for sequences, length, count in _LATENT_STEPS:
+                yield self._latent_attention(sequences, length, count)
+            return
         for sequences, length in ((4, 2048), (1, 8192)):
             yield self._attention(sequences, length, length)
         for sequences, length in ((1, 1024), (64, 2048), (1, LONGEST)):
@@ -108,6 +116,30 @@ class Cases:
             moved,
             lambda i: self.kernels.attention(qkv, caches[i], batch, out),
             {name: functools.partial(theirs, backend) for name, backend in backends.items()},
+        )
+
+    def _latent_attention(self, sequences: int, length: int, count: int) -> Case:
+        """The last `count` tokens of each. A prompt's are timed beside the expanded form, which is not exact."""
+        config = self._config
+        attention = config.parts(LatentAttention)[0]
+        batch = scattered_batch(self.kernels, sequences, length, count)
+        queries = self._normal(sequences * count, config.heads, config.head_size)
+        out = self._normal(sequences * count, config.heads, config.latent)
+        moved = 2 * sequences * length * config.head_size + queries.nbytes + out.nbytes
+        caches = self._sets(moved, sequences * length // self._block_shape[2], *self._block_shape)
+        theirs: dict[str, Work] = {}
+        if count > 1:
+            sizes = (count, attention.qk_head_dim), (length, attention.qk_head_dim), (length, attention.v_head_dim)
+            expanded = [as_torch(self._normal(sequences, config.heads, *size)) for size in sizes]
+            mask = causal_lower_right(count, length)
+            theirs["expanded"] = lambda _: functional.scaled_dot_product_attention(*expanded, attn_mask=mask)
+        return Case(
+            "latent prefill attention" if count > 1 else "latent decode attention",
+            f"{sequences} × {length}",
+            2 * (queries.size + out.size) * (length - count / 2),
+            moved,
+            lambda i: self.kernels.latent_attention(queries, caches[i], batch, out, attention.qk_head_dim**-0.5),
+            theirs,
         )
 
     def _quantised_attention(self, codes: Any, sequences: int, length: int) -> Case:
@@ -208,8 +240,6 @@ def run(engine_config: EngineConfig) -> dict[str, Any]:
     dimensions = engine_config.dimensions
     if engine_config.settings.backend != "torch" or dimensions.max_length < LONGEST:
         raise BatonError(f"This benchmark needs --backend torch, and a shape with a context of {LONGEST}.")
-    if dimensions.latent:
-        raise BatonError("This benchmark has no cases for latent attention. Choose another shape.")
     cases = Cases(engine_config)
     backend, ceilings, results = cases.kernels.backend, measure_ceilings(cases.kernels), []
 

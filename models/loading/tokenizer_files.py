@@ -10,10 +10,11 @@ import tokenizers
 from batonserve.children import start_module
 from batonserve.errors import BatonError
 from batonserve.models.config_json import read_json
+from batonserve.models.loading import kimi_tokenizer
 from batonserve.models.loading.paddleformers_files import load_ernie_tokenizer
 from batonserve.models.loading.source import ModelSource
 
-FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", kimi_tokenizer.FILE)
 
 # Byte-level tokenizers spell a printable byte as itself, and the others as the code points from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -36,6 +37,8 @@ def load_tokenizer(folder: Path) -> Any:
             return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
         if kind.startswith("Ernie") and not (folder / "tokenizer.json").exists():
             return load_ernie_tokenizer(folder)
+        if [name for name in FILES if (folder / name).exists()] == [kimi_tokenizer.FILE]:
+            return kimi_tokenizer.load_kimi_tokenizer(folder, settings, {byte: text for text, byte in BYTES.items()})
         tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
         if _lost_byte_level(tokenizer, folder / "tokenizer.json"):
             return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)

@@ -25,3 +25,16 @@ def test_attention_is_timed_on_a_sound_cache_of_about_half_the_bytes(checkpoints
         work(0)
     assert len(outputs) == 2 and all(0.05 < np.abs(backend.download(out)).mean() < 0.6 for out in outputs)
     assert 0.5 < case.bytes / cases._attention(2, 128, 1).bytes < 0.55
+
+
+@pytest.mark.slow
+def test_latent_attention_is_timed_beside_the_expanded_form(checkpoints, monkeypatch):
+    backend = TorchBackend("cuda" if HAS_GPU else "cpu")
+    engine_config = config_for(checkpoints.mixture("deepseek-v3"), device=backend.device, max_model_len=32)
+    dimensions = dataclasses.replace(engine_config.dimensions, dtype="float16")
+    monkeypatch.setattr(suite, "COLD_BYTES", 1)
+    monkeypatch.setattr(suite, "gpu_kernels", lambda _: TritonKernels(backend, dimensions))
+    case = suite.Cases(engine_config)._latent_attention(1, 32, 4)
+    case.ours(0)
+    assert case.theirs["expanded"](0).shape == (1, 4, 4, 20)
+    assert case.operations == 2 * 4 * 4 * (48 + 32) * 30

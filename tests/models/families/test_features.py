@@ -9,7 +9,7 @@ from batonserve import BatonError
 from batonserve.models.architectures import Architecture
 from batonserve.models.families.table import FAMILIES
 from batonserve.models.loading.checkpoint import open_checkpoint
-from batonserve.models.traits import Experts
+from batonserve.models.traits import Experts, Scales
 
 EXPERTS = Experts(4, 2, 32, (0, 1), 0.0)
 
@@ -47,6 +47,14 @@ def test_the_norms_after_attention_and_the_mlp_are_centred_too(checkpoints, plug
     monkeypatch.setattr(Gemma2RMSNorm, "_norm", lambda self, x: plain(self, x - x.mean(-1, keepdim=True)))
     source = checkpoints.mixture("gemma2")
     assert error_against_transformers(source, engine_for(plug_in(source, "Gemma2", {"centred": True})), 40) < 1e-4
+
+
+def test_a_parallel_layer_from_features(checkpoints, plug_in):
+    """Command R, as a plug-in would describe it."""
+    source = checkpoints.mixture("cohere")
+    features = {"parallel": True, "centred": True, "interleaved_rope": True, "epsilon": 1e-5, "tied": True}
+    folder = plug_in(source, "Llama", features | {"scales": Scales(logits=0.4)})
+    assert error_against_transformers(source, engine_for(folder), 40) < 1e-4
 
 
 def test_rope_that_is_given_for_each_type_of_layer(checkpoints, plug_in):
