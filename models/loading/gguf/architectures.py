@@ -182,6 +182,8 @@ def make_config(header: Header, rope_factors: np.ndarray | None) -> Json:
 
 def _rope(model: _Model, size: int, factors: np.ndarray | None) -> Json:
     theta, kind = model.get("rope.freq_base", 1e4), model.get("rope.scaling.type", "linear")
+    if kind not in ("none", "linear", "yarn"):
+        raise BatonError(f"In a GGUF file, the RoPE scaling {kind!r} is not supported. Known ones: linear, yarn.")
     factor = model.get("rope.scaling.factor") or model.get("rope.scale_linear") or 1
     for key, plain in {"attn_factor": 1, "yarn_ext_factor": 1, "yarn_log_multiplier": 0, "alpha": 0}.items():
         if model.get(f"rope.scaling.{key}", plain) != plain:

@@ -19,7 +19,8 @@ def folder(checkpoints, tmp_path):
     ("changes", "message"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM, Mistral.*Qwen2.*Qwen3.*Ernie4_5"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope.*llama3, yarn"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "dynamic.*llama3, yarn"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "lacks 'short_factor'"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "lacks 'low_freq_factor'"),
         ({"rope_parameters": {"rope_type": "linear", "factor": 0}}, "factor must be positive"),
         ({"rms_norm_eps": float("nan")}, "epsilon cannot be nan"),
