@@ -1,5 +1,6 @@
 """Makes a request's record from its prompt, or refuses it. Nothing is validated after this."""
 
+import itertools
 import numbers
 import random
 from collections.abc import Collection, Mapping, Sequence, Set
@@ -25,6 +26,7 @@ from batonserve.router.text.tokenizer import Tokenizer
 from batonserve.router.text.tool_parser import Markup
 from batonserve.sampling_params import GUIDES, SamplingParams
 
+_IDS_AT_ONCE = 2**13
 _SEED_BITS = 53
 """So many survive a JavaScript client's reading of the reply."""
 
@@ -95,12 +97,20 @@ class Preprocessor:
         return Job(record, self.formats.markup(chat, record))
 
     def check_ids(self, tokens: Collection[Any], field: str) -> list[int]:
-        integers = {kind for kind in set(map(type, tokens)) if issubclass(kind, numbers.Integral) and kind is not bool}
-        for token in tokens:
-            if type(token) not in integers or not 0 <= token < self._vocabulary:
-                message = f"{field} has the token id {token!r:.40}; ids run from 0 to {self._vocabulary - 1}."
-                raise RequestError(message, field)
-        return list(map(int, tokens))
+        """A piece at a time, since a built-in holds the GIL until it ends."""
+        checked: list[int] = []
+        remaining = iter(tokens)
+        while piece := list(itertools.islice(remaining, _IDS_AT_ONCE)):
+            plain = set(map(type, piece)) == {int} and min(piece) >= 0 and max(piece) < self._vocabulary
+            checked += piece if plain else [self._check_id(token, field) for token in piece]
+        return checked
+
+    def _check_id(self, token: Any, field: str) -> int:
+        if isinstance(token, bool) or not isinstance(token, numbers.Integral) or not 0 <= int(token) < self._vocabulary:
+            raise RequestError(
+                f"{field} has the token id {token!r:.40}; ids run from 0 to {self._vocabulary - 1}.", field
+            )
+        return int(token)
 
     def _blank(self, params: SamplingParams, chat: Conversation | None) -> Record:
         """All of a record that does not depend on the prompt."""
