@@ -81,7 +81,9 @@ class Preprocessor:
             raise RequestError("reasoning_max_tokens is for chats only.", "reasoning_max_tokens")
         blank = self._blank(params, None)
         listed = (self.encoder.text(p, "prompt", add_special_tokens) if isinstance(p, str) else p for p in prompts)
-        return [Job(self._fill(blank, tokens, "prompt")) for tokens in listed]
+        # All at first: each draw drops the GIL for a moment, and a thread that does so often is never asked for it.
+        seeds = [self._seed(params) for _ in prompts]
+        return [Job(self._fill(blank, tokens, seed, "prompt")) for tokens, seed in zip(listed, seeds, strict=True)]
 
     def chat(self, chat: Conversation, params: SamplingParams) -> Job:
         if params.reasoning_max_tokens is not None and not self.reasons:
@@ -91,7 +93,8 @@ class Preprocessor:
         tokens, images = self.encoder.chat(chat)
         if (answers := params.best_of or params.n) * sum(len(image.file) for image in images) > MAX_SENT_BYTES:
             raise RequestError(f"The images, once for each of {answers} answers, exceed {MAX_SENT_BYTES} bytes.", "n")
-        record = self._fill(blank, tokens, "prompt_token_ids" if chat.prompt_token_ids else "messages", images)
+        field = "prompt_token_ids" if chat.prompt_token_ids else "messages"
+        record = self._fill(blank, tokens, self._seed(params), field, images)
         if self.formats.reasoning:
             record.thinking = initial_thinking(self.tokenizer, self.formats.reasoning, record.tokens, chat.begun_answer)
         return Job(record, self.formats.markup(chat, record))
@@ -141,7 +144,10 @@ class Preprocessor:
         scored = bool(self.early_stop) or (params.best_of or params.n) > params.n
         return Record([], 0, params, tuple(sorted(stops)), banned=runs, grammar=grammar, scored=scored)
 
-    def _fill(self, blank: Record, tokens: Any, field: str, images: tuple[Image, ...] = ()) -> Record:
+    def _seed(self, params: SamplingParams) -> int:
+        return self._seeds.getrandbits(_SEED_BITS) if params.seed is None else params.seed
+
+    def _fill(self, blank: Record, tokens: Any, seed: int, field: str, images: tuple[Image, ...] = ()) -> Record:
         params = blank.params
         if not hasattr(tokens, "__len__") or isinstance(tokens, Mapping | Set | bytes | bytearray):
             raise RequestError(f"{field} must be a string, token ids, or a list of either.", field)
@@ -154,7 +160,6 @@ class Preprocessor:
         if len(tokens) >= self.max_length:
             raise self.encoder.too_long(f"{len(tokens)} tokens", field)
         most = min(params.max_tokens or self.max_length, self.max_length - len(tokens))
-        seed = self._seeds.getrandbits(_SEED_BITS) if params.seed is None else params.seed
         params = msgspec.structs.replace(params, seed=seed, max_tokens=most, min_tokens=min(params.min_tokens, most))
         tokens = self.check_ids(tokens, field)
         return msgspec.structs.replace(blank, tokens=tokens, prompt_length=len(tokens), params=params, images=images)
