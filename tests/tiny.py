@@ -19,8 +19,8 @@ from batonserve.router.text.tokenizer import stand_in
 from batonserve.sampling_params import SamplingParams
 from batonserve.settings import make_settings
 
-# If two threads make the first call of one of MKL's functions, one may get a version with errors of 1e-4, and the oracle
-# would be wrong: https://github.com/pytorch/pytorch/issues/188792.
+# If two threads make the first call of one of MKL's functions, one may get a version with errors of 1e-4, and the
+# oracle would be wrong: https://github.com/pytorch/pytorch/issues/188792.
 for function in torch.cos, torch.sin, torch.tanh, torch.exp, torch.log, torch.sqrt, torch.erf:
     function(torch.ones(1))
 

@@ -130,9 +130,9 @@ class Cases:
         theirs: dict[str, Work] = {}
         if count > 1:
             sizes = (count, attention.qk_head_dim), (length, attention.qk_head_dim), (length, attention.v_head_dim)
-            expanded = [as_torch(self._normal(sequences, config.heads, *size)) for size in sizes]
+            query, keys, values = (as_torch(self._normal(sequences, config.heads, *size)) for size in sizes)
             mask = causal_lower_right(count, length)
-            theirs["expanded"] = lambda _: functional.scaled_dot_product_attention(*expanded, attn_mask=mask)
+            theirs["expanded"] = lambda _: functional.scaled_dot_product_attention(query, keys, values, attn_mask=mask)
         return Case(
             "latent prefill attention" if count > 1 else "latent decode attention",
             f"{sequences} × {length}",
