@@ -164,13 +164,9 @@ class Rank:
         """Each rank reads its own node's files, and only the first one's fingerprint is published."""
         if not self.rank_group.group:
             return
-        backend = self._kernels.backend
         own = hashlib.sha256(json.dumps(self.fingerprint(), sort_keys=True).encode()).digest()
-        words = np.frombuffer(own, np.int32).copy()
-        gathered = backend.empty((self._engine_config.ranks, len(words)), "int32")
-        self.rank_group.group.all_gather(gathered, backend.upload(words))
-        hashes = backend.download(gathered)
-        if others := [rank for rank, row in enumerate(hashes) if not np.array_equal(row, hashes[0])]:
+        hashes = self._all_gather(own)
+        if others := [rank for rank, theirs in enumerate(hashes) if theirs != hashes[0]]:
             raise BatonError(
                 f"Rank {others[0]} has other weights or another config than rank 0. Give every node the same files."
             )
@@ -188,20 +184,22 @@ class Rank:
                 raise BatonError(f"Rank {rank}: {refusal}")
 
     def _gather_refusals(self, own: str) -> list[str]:
-        if not self.rank_group.group:
-            return [own]
-        backend = self._kernels.backend
-        words = np.frombuffer(own.encode()[:_REFUSAL_BYTES].ljust(_REFUSAL_BYTES), np.int32).copy()
-        gathered = backend.empty((self._engine_config.ranks, len(words)), "int32")
-        self.rank_group.group.all_gather(gathered, backend.upload(words))
-        return [row.tobytes().decode(errors="ignore").strip() for row in backend.download(gathered)]
+        refusals = self._all_gather(own.encode()[:_REFUSAL_BYTES].ljust(_REFUSAL_BYTES))
+        return [refusal.decode(errors="ignore").strip() for refusal in refusals]
 
     def _least(self, count: int) -> int:
         """Ranks that share requests share block numbers too."""
-        backend = self._kernels.backend
-        size = self._engine_config.shard.size
-        if not self.rank_group.group or size == 1:
+        if self._engine_config.shard.size == 1:
             return count
-        counts = backend.empty((size, 1), "int32")
-        self.rank_group.group.all_gather(counts, backend.upload(np.array([count], np.int32)))
-        return int(backend.download(counts).min())
+        counts = self._all_gather(count.to_bytes(4, "little"))
+        return min(int.from_bytes(each, "little") for each in counts)
+
+    def _all_gather(self, own: bytes) -> list[bytes]:
+        """Every rank's, in order. They must have one length, in whole words of four bytes."""
+        if not self.rank_group.group:
+            return [own]
+        backend = self._kernels.backend
+        words = np.frombuffer(own, np.int32).copy()
+        gathered = backend.empty((self._engine_config.ranks, len(words)), "int32")
+        self.rank_group.group.all_gather(gathered, backend.upload(words))
+        return [row.tobytes() for row in backend.download(gathered)]

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
-import numpy as np
-
 from batonserve.errors import BatonError
 from batonserve.models.cache_spec import CacheSpec
 from batonserve.models.config_json import Json
@@ -15,6 +13,7 @@ from batonserve.models.layers.latent_attention import LatentAttention
 from batonserve.models.layers.layer import Layer
 from batonserve.models.layers.moe import MixtureOfExperts
 from batonserve.models.layers.norm import RMSNorm
+from batonserve.models.loading.mapped import Arrays
 from batonserve.models.loading.quantized.formats import Stored
 from batonserve.models.pooling import Pooling, Reranker
 from batonserve.models.row_metadata import RowInput
@@ -22,7 +21,6 @@ from batonserve.models.shard import Shard
 from batonserve.models.traits import Experts, Heads
 from batonserve.models.vision.interface import Vision
 
-Arrays = dict[str, np.ndarray]
 Found = TypeVar("Found", bound=Part)
 
 
@@ -100,7 +98,7 @@ class ModelConfig(BaseConfig):
         usual = self.attention_heads
         attentions = self.parts(Attention)
         latents = self.parts(LatentAttention)
-        fit = all(each.cached_heads == usual and each.kv_lora_rank == self.latent for each in latents)
+        fit = all(each.cached_heads == usual and each.kv_lora_rank == latents[0].kv_lora_rank for each in latents)
         for attention in attentions:
             heads = attention.cached_heads
             plain = not (attention.window or attention.score_cap or attention.sinks)

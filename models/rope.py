@@ -165,15 +165,13 @@ def _yarn(rope: Rope, plain: np.ndarray) -> tuple[np.ndarray, float]:
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(rope.original_length / (2 * math.pi * times), rope.theta)
 
-    def boost(strength: float) -> float:
-        return yarn_boost(rope, strength)
-
     first, last = pair_that_turns(options.get("beta_fast", 32)), pair_that_turns(options.get("beta_slow", 1))
     if options.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
-    paired = options.get("mscale") and options.get("mscale_all_dim")
-    gain = boost(options["mscale"]) / boost(options["mscale_all_dim"]) if paired else boost(1)
+    gain = yarn_boost(rope, 1)
+    if options.get("mscale") and options.get("mscale_all_dim"):
+        gain = yarn_boost(rope, options["mscale"]) / yarn_boost(rope, options["mscale_all_dim"])
     share = (np.arange(pairs) - first) / (last - first or 1e-3)
     return _slow_down(plain, factor, share), options.get("attention_factor", gain)
 

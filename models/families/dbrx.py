@@ -4,12 +4,13 @@ import numpy as np
 
 from batonserve.errors import BatonError
 from batonserve.models.architectures import Family
-from batonserve.models.config import Arrays, BaseConfig, ModelConfig
+from batonserve.models.config import BaseConfig, ModelConfig
 from batonserve.models.config_json import Json, count, expert_sizes, positive, require
 from batonserve.models.layers.attention import Attention, Projections
 from batonserve.models.layers.layer import Layer
 from batonserve.models.layers.moe import MixtureOfExperts
 from batonserve.models.layers.norm import LayerNorm
+from batonserve.models.loading.mapped import Arrays
 from batonserve.models.rope import read_rope
 from batonserve.models.traits import Experts
 

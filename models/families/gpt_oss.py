@@ -7,12 +7,13 @@ import numpy as np
 from batonserve.errors import BatonError
 from batonserve.kernels.experts import Gating
 from batonserve.models.architectures import Family
-from batonserve.models.config import Arrays, BaseConfig, ModelConfig
+from batonserve.models.config import BaseConfig, ModelConfig
 from batonserve.models.config_json import Json, positive, windows
 from batonserve.models.families.mistral import mixtral_experts
 from batonserve.models.families.pre_norm import pre_norm_model
 from batonserve.models.layers.attention import Attention
 from batonserve.models.layers.moe import MixtureOfExperts
+from batonserve.models.loading.mapped import Arrays
 from batonserve.models.rope import read_rope
 
 _YARN: Json = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}

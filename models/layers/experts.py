@@ -88,17 +88,11 @@ class Mixture:
         kernels = self._kernels
         ranks = self._ranks
         share = self._share(len(x))
-        if ranks.by_requests and ranks.group and positions:
-            everyone = self._rows[: self._owners * share]
-            if router_input is not None:
-                ranks.group.all_gather(everyone, router_input)
-                kernels.linear(everyone, layer.router, self._logits[: len(everyone)])
-            ranks.group.all_gather(everyone, x)
-            ranks.group.all_gather(self._positions[: len(everyone)], positions)
-            x = everyone
-            positions = self._positions[: len(everyone)]
-        elif router_input is not None:
-            kernels.linear(router_input, layer.router, self._logits[: len(x)])
+        if ranks.by_requests and positions:
+            x = self._of_all_ranks(x, self._rows)
+            positions = self._of_all_ranks(positions, self._positions)
+            if router_input is not None:  # into memory that the experts' results take only later
+                router_input = self._of_all_ranks(router_input, self._results.view(self._rows.shape))
         rows = len(x)
         logits = self._logits[:rows]
         choices = self._choices[:rows]
@@ -106,8 +100,7 @@ class Mixture:
         gated = self._gated[:rows]
         results = self._results[:rows]
         gating = self._experts.gating
-        if router_input is None:
-            kernels.linear(x, layer.router, logits)
+        kernels.linear(x if router_input is None else router_input, layer.router, logits)
         kernels.route(logits, layer.bias, positions, self._rule, choices, weights, layer.scales)
         kernels.group(choices, self._groups)
         if self._owners > 1:
@@ -133,6 +126,12 @@ class Mixture:
         weight = weights.read({name: shape} | gate)
         bias = weights.read({f"{prefix}.gate.bias": (experts.count,)}) if experts.linear_bias else None
         return self._kernels.matrix(weight, bias)
+
+    def _of_all_ranks(self, own: Tensor, room: Tensor) -> Tensor:
+        assert self._ranks.group, "ranks with requests of their own have a group"
+        everyone = room[: self._owners * len(own)]
+        self._ranks.group.all_gather(everyone, own)
+        return everyone
 
     def _share(self, rows: int) -> int:
         """The rows that each owner of experts combines, when each has so many."""

@@ -155,15 +155,14 @@ def _read_absorbers(attention: LatentAttention, context: Context) -> list[Matrix
     """The two halves of `kv_b_proj`, for this rank's heads. They are in the model's type, even if it is quantised."""
     parts: Parts = {f"{context.prefix}.self_attn.kv_b_proj.weight": attention.absorbed_shape}
     own = context.workspace.ranks.shard.heads(attention.heads)
+    latent = attention.kv_lora_rank
+    key_size = attention.qk_nope_head_dim
 
-    def own_heads(values: list[np.ndarray]) -> np.ndarray:
-        return values[0].reshape(attention.heads, -1, attention.kv_lora_rank)[own.start : own.stop]
+    def one_after_the_other(values: list[np.ndarray]) -> np.ndarray:
+        own_heads = values[0].reshape(attention.heads, -1, latent)[own.start : own.stop]
+        return np.concatenate([own_heads[:, :key_size].swapaxes(1, 2).ravel(), own_heads[:, key_size:].ravel()])
 
-    def for_keys(values: list[np.ndarray]) -> np.ndarray:
-        return own_heads(values)[:, : attention.qk_nope_head_dim].swapaxes(1, 2)
-
-    def for_values(values: list[np.ndarray]) -> np.ndarray:
-        return own_heads(values)[:, attention.qk_nope_head_dim :]
-
-    kernels = context.workspace.kernels
-    return [kernels.matrix(context.weights.read_derived(parts, half)) for half in (for_keys, for_values)]
+    both = context.weights.read_derived(parts, one_after_the_other)
+    for_keys = both.view((len(own), latent, key_size))
+    for_values = both[for_keys.size :].view((len(own), attention.v_head_dim, latent))
+    return [context.workspace.kernels.matrix(half) for half in (for_keys, for_values)]

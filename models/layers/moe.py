@@ -72,26 +72,25 @@ class LoadedExperts(LoadedFeedForward):
         workspace = context.workspace
         self._kernels = workspace.kernels
         self._top_k = experts.top_k
-        self._routes = workspace.routes
         self._mixture = workspace.once(
             experts, lambda: Mixture(experts, workspace.hidden, workspace.kernels, workspace.ranks)
         )
         self._weights = self._mixture.read(context.weights, f"{context.prefix}.{module}")
-        self._route_place: tuple[int, int] | None = None
-        """Where its choices are kept: a cache, counted from the end, and a byte of a token's entry."""
+        self._route_place: tuple[int, int, int] | None = None
+        """Of its choices: their cache, counted from the end, their byte of a token's entry, and each one's bytes."""
         if workspace.routes:
             extra_layer, byte = workspace.routes.place(experts.layers.index(context.index))
-            self._route_place = extra_layer - workspace.routes.layers, byte
+            self._route_place = extra_layer - workspace.routes.layers, byte, workspace.routes.choice_bytes
         self.matrices = self._weights.gate_up, self._weights.down
         self.needs_all_rows = workspace.ranks.by_requests or workspace.routes is not None
 
     def __call__(self, x: Tensor, rows: Rows, out: Tensor, router_input: Tensor | None = None) -> None:
         choices = self._mixture(self._weights, x, rows.batch.positions if rows.batch else None, out, router_input)
-        if self._routes and self._route_place and rows.batch:
-            layer, byte = self._route_place
+        if self._route_place and rows.batch:
+            layer, byte, width = self._route_place
             cache = rows.caches[layer]
             batch = rows.batch.for_group(cache.group)
-            self._kernels.store_choices(choices, self._top_k, batch, cache.blocks, byte, self._routes.choice_bytes)
+            self._kernels.store_choices(choices, self._top_k, batch, cache.blocks, byte, width)
 
     def run(self, x: Tensor, positions: Tensor | None, out: Tensor) -> Tensor:
         """Gives each row's choices. Rows at a negative position use no expert."""

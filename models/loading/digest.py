@@ -17,10 +17,9 @@ from typing import TextIO
 
 import numpy as np
 
-from batonserve.models.loading.mapped import Place, place_of, release
+from batonserve.models.loading.mapped import Arrays, Place, place_of, release
 from batonserve.models.loading.progress import Advance, show_progress, unseen
 
-Arrays = dict[str, np.ndarray]
 _BAND_BYTES = 2**22
 _MOST_THREADS = 32
 _LEAST_REMEMBERED_BYTES = 2**26

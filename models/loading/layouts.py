@@ -13,9 +13,10 @@ import numpy as np
 
 from batonserve.errors import BatonError
 from batonserve.kernels.tensor import convert
-from batonserve.models.config import Arrays, ModelConfig
+from batonserve.models.config import ModelConfig
 from batonserve.models.layers.mlp import GatedMLP
 from batonserve.models.layers.moe import ExpertsByModality
+from batonserve.models.loading.mapped import Arrays
 from batonserve.models.loading.quantized.formats import EMBEDDING, UNEMBEDDING
 from batonserve.models.traits import Experts
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+Arrays = dict[str, np.ndarray]
+"""A checkpoint's tensors, by name."""
 _FAULTED_TOGETHER = 2**21
 """Linux may map this much around a byte that is touched."""
 

@@ -9,9 +9,10 @@ from batonserve.kernels.packing import MXFP4, SPAN, Packed, Scheme, padded
 from batonserve.kernels.small_floats import to_e8m0
 from batonserve.kernels.tensor import convert
 from batonserve.models.config_json import Json
+from batonserve.models.loading.mapped import Arrays
 from batonserve.models.loading.quantized.float4 import e8m0_scales
 from batonserve.models.loading.quantized.formats import CHECKPOINT_VERSION, FORMATS, QUADS, Stored
-from batonserve.models.loading.quantized.tensors import Arrays, MatrixTensors
+from batonserve.models.loading.quantized.tensors import MatrixTensors
 
 
 def read_config(raw: Json) -> Stored:

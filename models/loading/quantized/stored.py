@@ -9,9 +9,10 @@ import numpy as np
 from batonserve.errors import BatonError
 from batonserve.kernels.packing import Packed, padded
 from batonserve.models.config_json import Json
+from batonserve.models.loading.mapped import Arrays
 from batonserve.models.loading.quantized import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4, own
 from batonserve.models.loading.quantized.formats import Stored
-from batonserve.models.loading.quantized.tensors import Arrays, MatrixTensors, pad_packed
+from batonserve.models.loading.quantized.tensors import MatrixTensors, pad_packed
 
 
 class _Reader(NamedTuple):

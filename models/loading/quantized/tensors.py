@@ -8,9 +8,8 @@ from batonserve.errors import BatonError
 from batonserve.kernels.packing import Packed, Scheme, padded
 from batonserve.kernels.tensor import convert
 from batonserve.models.loading.finite import check_finite, check_float8
-from batonserve.models.loading.mapped import release
+from batonserve.models.loading.mapped import Arrays, release
 
-Arrays = dict[str, np.ndarray]
 GROUPS = (32, 64, 128, 256, 512, 1024)
 """The sizes that a group of integer codes may have, unless it is a whole row."""
 
