@@ -161,6 +161,12 @@ def make_engine_config(settings: Settings, gpus: int | None = None, weights: boo
     asked_length = None if settings.max_model_len == "auto" else settings.max_model_len
     if (asked_length or 0) > config.max_length:
         raise BatonError(f"--max-model-len is {asked_length}, and the model's context is {config.max_length}.")
+    if not asked_length and config.default_length < config.max_length:
+        _log.warning(
+            "The context is %d tokens. --max-model-len takes up to %d, with LongRoPE's long factors for every request.",
+            config.default_length,
+            config.max_length,
+        )
     dtype = _choose_dtype(settings, config, gpus)
     settings = settings.model_copy(update={"dtype": dtype}) if settings.dtype == "half" else settings
     max_rows = settings.max_num_batched_tokens or (2048 if gpus else 256)
@@ -173,7 +179,7 @@ def make_engine_config(settings: Settings, gpus: int | None = None, weights: boo
         block_size=settings.block_size or (64 if gpus else 16),
         max_rows=max_rows,
         max_seqs=min(settings.max_num_seqs, max_rows),
-        max_length=asked_length or config.max_length,
+        max_length=asked_length or config.default_length,
         kv_codes=_KV_CODES.get(settings.kv_cache_dtype),
         latent=config.latent,
     )

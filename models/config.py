@@ -124,6 +124,12 @@ class ModelConfig(BaseConfig):
         return next((attention.kv_lora_rank for attention in self.parts(LatentAttention)), 0)
 
     @property
+    def default_length(self) -> int:
+        """The context unless another is asked for. A longer one changes LongRoPE's answers to short prompts."""
+        ropes = (attention.rope for attention in self.parts(Attention))
+        return min([self.max_length, *(rope.original_length for rope in ropes if rope and rope.kind == "longrope")])
+
+    @property
     def fewest_kv_heads(self) -> int:
         """In any layer's cache."""
         return min((attention.cached_heads.kv for attention in self.parts(Attention)), default=self.kv_heads)

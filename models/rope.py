@@ -23,7 +23,7 @@ class Rope:
     def for_context(self, length: int) -> "Rope":
         """LongRoPE has one list of factors for short contexts and one for long ones.
 
-        transformers changes lists as a sequence grows, which changes its earlier keys. So, as in vLLM, the longest
+        transformers changes lists as a sequence grows, which changes its earlier keys. So the longest
         context that is served decides for all.
         """
         if self.kind != "longrope":

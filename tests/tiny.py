@@ -114,7 +114,7 @@ OTHERS = {
     "ministral3": ("Ministral3", _GROWING),
     "phi3": (
         "Phi3",
-        {"head_dim": None, "rope_parameters": LONG_ROPE, "original_max_position_embeddings": 16, "pad_token_id": 0},
+        {"head_dim": None, "rope_parameters": LONG_ROPE, "original_max_position_embeddings": 1024, "pad_token_id": 0},
     ),
     "gemma4": ("Gemma4Text", _GEMMA4),
     "gemma4-moe": (

@@ -92,10 +92,11 @@ def test_gpu_logits(checkpoints, name, dtype, bound):
 @pytest.mark.parametrize(("context", "length"), [(16, 12), (64, 50)])
 def test_the_context_that_is_served_chooses_longropes_factors(checkpoints, context, length):
     """transformers chooses by the sequence's own length, which would change a token's keys as the answer grows."""
-    folder = checkpoints.mixture("phi3")
+    folder = checkpoints.mixture("phi3", original_max_position_embeddings=16)
+    assert config_for(folder).dimensions.max_length == 16
     engine = engine_for(folder, max_model_len=context)
     assert error_against_transformers(folder, engine, length) < 1e-4
-    assert (engine.fingerprint == engine_for(folder).fingerprint) == (context > 16)
+    assert (engine.fingerprint == engine_for(folder, max_model_len=2048).fingerprint) == (context > 16)
 
 
 @pytest.mark.parametrize(
