@@ -98,6 +98,20 @@ def read_ropes_by_type(raw: Json, sliding_theta: str) -> dict[str, Rope]:
     return {FULL_ATTENTION: read_rope(raw | full), SLIDING_ATTENTION: read_rope(raw | sliding)}
 
 
+def interleaved_axes(rope: Rope, size: int, sections: tuple[int, int, int]) -> tuple[int, ...]:
+    """Qwen's M-RoPE: the axis of each pair in a head of this `size`. Time (0), height (1) and width (2) take turns.
+
+    `mrope_section`, or else `sections`, counts each axis's pairs. Time has all that the other two leave.
+    """
+    if not rope.options.get("mrope_interleaved", True):
+        raise BatonError("In the model's config.json, mrope_interleaved is false, and this family always interleaves.")
+    counts = rope.options.get("mrope_section", sections)
+    if len(counts) != 3 or not all(type(count) is int and count >= 0 for count in counts):
+        raise BatonError(f"In the model's config.json, mrope_section must be three counts of pairs, not {counts!r}.")
+    turning = (rope.turning or size) // 2
+    return tuple(pair % 3 if pair < min(3 * counts[pair % 3], turning) else 0 for pair in range(size // 2))
+
+
 def _of_all_layers(parameters: dict[str, Any], layer_types: list[str] | None) -> dict[str, Any]:
     """`rope_parameters` may have an entry for each type of layer, which must then be alike."""
     if not any(isinstance(value, dict) for value in parameters.values()):
