@@ -96,6 +96,22 @@ def exact_gelu(x: np.ndarray) -> None:
 
 
 @compiled
+def squared_relu(x: np.ndarray) -> None:
+    for i in range(x.size):
+        value = _clipped(get(x, i), np.float32(0), np.float32(np.inf))
+        put(x, i, value * value)
+
+
+@compiled
+def sigmoid_gate(x: np.ndarray, gates: np.ndarray, first: int) -> None:
+    rows, width = x.shape
+    for row in range(rows):
+        for i in range(width):
+            gate = get(gates, row * gates.shape[1] + first + i)
+            put(x, row * width + i, get(x, row * width + i) / (np.float32(1) + exp(-gate)))
+
+
+@compiled
 def scale_by_position(x: np.ndarray, columns: int, scales: np.ndarray, positions: np.ndarray) -> None:
     for row, position in enumerate(positions):
         for i in range(row * x.shape[1], row * x.shape[1] + columns if position >= 0 else 0):
@@ -123,20 +139,22 @@ def rope_store(
     tables: np.ndarray,
     words: np.ndarray,
     cache: np.ndarray,
+    queries: int = 0,
 ) -> None:
     """`gains` has no rows where heads are not normalised. A `cache` without blocks only gives the shape.
 
-    `rotations` has each row's own.
+    `rotations` has each row's own. A row starts with so many heads of `queries`, and ends with K and V.
     """
     _, _, kv_heads, block_size, size = cache.shape
     width, half = qkv.shape[1], size // 2
-    heads = width // size - 2 * kv_heads
+    heads = queries or width // size - 2 * kv_heads
+    skipped = width - (heads + 2 * kv_heads) * size
     for row, position in enumerate(positions):
         if position < 0:
             continue
         block = words[tables[row] + position // block_size]
         for head in range(heads + 2 * kv_heads):
-            at = row * width + head * size
+            at = row * width + head * size + (skipped if head >= heads else 0)
             if head < heads + kv_heads:
                 scale = inverse_rms(qkv, at, size, epsilon) if gains.size else np.float32(1)
                 gain_at = 0 if head < heads else size

@@ -192,6 +192,34 @@ def clip(x: tl.tensor, LIMIT: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.conste
 
 
 @triton.jit
+def squared_relu(x: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr) -> None:
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    at = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    await_inputs(CHAINED)
+    value = tl.load(at, columns < WIDTH, other=0.0).to(tl.float32)
+    tl.store(at, tl.where(value < 0, 0.0, value * value), columns < WIDTH)
+
+
+@triton.jit
+def sigmoid_gate(
+    x: tl.tensor,
+    gates: tl.tensor,
+    FIRST: tl.constexpr,
+    GATES_WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = columns < WIDTH
+    at = x + row * WIDTH + columns
+    await_inputs(CHAINED)
+    gate = tl.load(gates + row * GATES_WIDTH + FIRST + columns, inside, other=0.0).to(tl.float32)
+    tl.store(at, tl.load(at, inside, other=0.0).to(tl.float32) * tl.sigmoid(gate), inside)
+
+
+@triton.jit
 def scale_by_position(
     x: tl.tensor,
     scales: tl.tensor,
@@ -248,8 +276,9 @@ def rope_store(
     HEIGHT: tl.constexpr,
     TILE: tl.constexpr,
     CHAINED: tl.constexpr,
+    SKIPPED: tl.constexpr = 0,
 ) -> None:
-    """One program takes `TILE` of a row's heads, be they Q, K or V.
+    """One program takes `TILE` of a row's heads, be they Q, K or V. So many heads between Q and K are `SKIPPED`.
 
     No value that is not finite enters the cache: attention hides a key by a weight of 0, and 0 times NaN would spoil
     earlier tokens, whose blocks other requests share. Its key becomes NaN instead, and spoils only those that see it.
@@ -270,7 +299,9 @@ def rope_store(
         low_gain, high_gain = tl.load(gain).to(tl.float32), tl.load(gain + half).to(tl.float32)
     await_inputs(CHAINED, EARLY=True)  # attention has lists to read before it needs this
 
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE + pair
+    source = qkv + (row * (HEADS + SKIPPED + 2 * KV_HEADS) + head) * SIZE + pair
+    if SKIPPED:
+        source += tl.where(head < HEADS, 0, SKIPPED * SIZE)
     plain_low, plain_high = tl.load(source, live, other=0.0), tl.load(source + half, live, other=0.0)
     value = tl.where(head < HEADS + KV_HEADS, source + KV_HEADS * SIZE, source)
     cached = live & (head >= HEADS)
