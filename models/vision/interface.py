@@ -25,7 +25,7 @@ class Encoder(ABC):
 
     @abstractmethod
     def encode(self, pixels: np.ndarray) -> Generator[None, None, np.ndarray]:
-        """Returns [image tokens, hidden] on the host, in the model's type.
+        """Returns [image tokens, `Vision.levels`, hidden] on the host, in the model's type and the residual's units.
 
         It yields whenever it has held the engine's thread for a while. Only one may be under way.
         """
@@ -49,6 +49,18 @@ class Vision(ABC):
     """The token whose embedding an image's features replace."""
     aliases: ClassVar[tuple[str, ...]] = ()
     """What a chat template may write for an image, other than that token."""
+    plain_text_chats: ClassVar[bool] = False
+    """Whether a chat without images is written as for a text model, and not as the model's processor would."""
+
+    @property
+    def levels(self) -> int:
+        """The features of one token. The first is its embedding, and the others are added after the first layers."""
+        return 1
+
+    @property
+    def bidirectional_tokens(self) -> int:
+        """An image's tokens, if they all attend to each other. 0 where attention is causal in images too."""
+        return 0
 
     @abstractmethod
     def layout(self, width: int, height: int, token: str) -> Layout:
