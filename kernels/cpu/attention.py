@@ -35,6 +35,7 @@ def _share(
     cache: np.ndarray,
     scales: np.ndarray,
     positions: np.ndarray,
+    last_seen: np.ndarray,
     tables: np.ndarray,
     words: np.ndarray,
     out: np.ndarray,
@@ -48,13 +49,15 @@ def _share(
     _, _, kv_heads, height, size = cache.shape
     heads, head_span = out.shape[1] // size, height * size
     scale = np.float32(size**-0.5)
-    longest = min(positions.max() + 1, window) if window else positions.max() + 1
+    longest = last_seen.max() + 1
+    if window:
+        longest = min(longest, window + (last_seen - positions).max())
     slots, weights = np.empty(longest, np.int64), np.empty(longest, np.float32)
     scale_slots = np.empty_like(slots)
     ones, sums = np.ones(longest, np.float32), np.empty(size, np.float32)
     for row, position in enumerate(positions):
-        stop = position + 1
-        oldest = max(stop - window, 0) if window else 0
+        stop = last_seen[row] + 1
+        oldest = max(position + 1 - window, 0) if window else 0
         keys = stop - oldest
         for index in range(oldest // block_size, -(-stop // block_size)):
             block_at = words[tables[row] + index] * 2 * kv_heads * head_span
@@ -88,6 +91,14 @@ def _share(
                 put(out, (row * heads + head) * size + i, sums[i] / mass)
 
 
+@compiled
+def _last_seen(positions: np.ndarray, horizons: np.ndarray | None) -> np.ndarray:
+    if horizons is None:
+        return positions
+    last_seen: np.ndarray = np.maximum(positions, horizons)
+    return last_seen
+
+
 @compiled_parallel
 def attention(
     qkv: np.ndarray,
@@ -102,9 +113,12 @@ def attention(
     cap: float,
     sinks: np.ndarray,
     threads: int,
+    horizons: np.ndarray | None = None,
 ) -> None:
     """`scales` is a quantised cache read as flat float32, and else empty. `sinks` may be empty too."""
+    last_seen = _last_seen(positions, horizons)
     for thread in prange(threads):
         _share(
-            qkv, cache, scales, positions, tables, words, out, block_size, window, cap, sinks, np.int64(thread), threads
-        )
+            qkv, cache, scales, positions, last_seen, tables, words, out,
+            block_size, window, cap, sinks, np.int64(thread), threads,
+        )  # fmt: skip
