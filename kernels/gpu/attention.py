@@ -165,6 +165,7 @@ def prefill(
     tables: tl.tensor,
     out: tl.tensor,
     sinks: tl.tensor,
+    QKV_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -190,7 +191,7 @@ def prefill(
         start, table = tl.load(positions + first_row), words + tl.load(tables + first_row)
         offset = tl.minimum(token, count - 1)
         row = (first_row + offset).to(tl.int64)
-        query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + element)
+        query = tl.load(qkv + (row * QKV_HEADS + head)[:, None] * SIZE + element)
         query *= shortfall(CODES, query.dtype)
         whole, runs = (start + 1) // KEYS, tl.cdiv(start + count, KEYS)
         at, length = start + offset, start + count
@@ -230,6 +231,7 @@ def decode(
     partials: tl.tensor,
     partial_sums: tl.tensor,
     partial_scales: tl.tensor,
+    QKV_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -256,9 +258,7 @@ def decode(
         if not WINDOW or oldest < (segment + 1) * SEGMENT:  # and else the segment has left the window
             slot = (tl.load(partials + row) + segment).to(tl.int64) * HEADS + head
             await_inputs(CHAINED)  # this late, so that the loads above overlap the kernel before
-            query = tl.load(
-                qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + element, real[:, None], other=0.0
-            )
+            query = tl.load(qkv + (row * QKV_HEADS + head)[:, None] * SIZE + element, real[:, None], other=0.0)
             query *= shortfall(CODES, query.dtype)
             first = segment * span
             stop, at = tl.minimum(first + span, position // KEYS + 1), tl.full((ROWS,), position, tl.int32)

@@ -88,7 +88,7 @@ class PagedAttention:
         def walk(kernel: Any, programs: int, more: tuple[Tensor, ...], tile: QueryTile) -> None:
             cache_tiles = tiled(cache, self.keys, cache.shape[1]) if tile.tma else None
             arguments = qkv, cache, cache_tiles, batch.words, batch.positions, batch.tables, out, sinks, *more
-            shape = heads, kv_heads, size, block, self.keys, segment, tile.rows, *rule, codes
+            shape = qkv.shape[1] // size, heads, kv_heads, size, block, self.keys, segment, tile.rows, *rule, codes
             launch(kernel, (kv_heads, programs), *arguments, *shape, num_warps=tile.warps, num_stages=tile.stages)
 
         if batch.mixed:
