@@ -34,10 +34,17 @@ def new_softmax(ROWS: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def fold(left: tl.tuple, right: tl.tuple) -> tl.tuple:
+def fold_weights(left: tl.tuple, right: tl.tuple) -> tl.tuple:
+    """The peak and the mass of the two together, and what each one's sums are multiplied by."""
     peak = tl.maximum(left[0], right[0])
     old, new = tl.exp2(left[0] - peak), tl.exp2(right[0] - peak)
-    return peak, tl.fma(right[1], new, left[1] * old), tl.fma(right[2], new[:, None], left[2] * old[:, None])
+    return peak, tl.fma(right[1], new, left[1] * old), old, new
+
+
+@triton.jit
+def fold(left: tl.tuple, right: tl.tuple) -> tl.tuple:
+    peak, mass, old, new = fold_weights(left, right)
+    return peak, mass, tl.fma(right[2], new[:, None], left[2] * old[:, None])
 
 
 @triton.jit
