@@ -192,6 +192,14 @@ class Kernels(ABC):
         """The exact form, in place."""
 
     @abstractmethod
+    def squared_relu(self, x: Tensor) -> None:
+        """`x = max(x, 0) ** 2`. NaN stays."""
+
+    @abstractmethod
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, first: int) -> None:
+        """`x *= sigmoid(gates[:, first:])`, of as many columns as `x` has."""
+
+    @abstractmethod
     def scale_by_position(self, x: Tensor, columns: int, scales: Tensor, positions: Tensor) -> None:
         """`x[:, :columns] *= scales[positions]`, where those are float32. Padding rows are left alone."""
 
@@ -255,7 +263,7 @@ class Kernels(ABC):
         cache: Tensor,
         turns: Turns | None = None,
     ) -> None:
-        """Rotate Q in place, and write rotated K and plain V to the cache.
+        """Rotate Q in place, and write rotated K and plain V to the cache. Heads between Q and K are left alone.
 
         `gains` ([2, head_size]) first normalises each head of Q and K. Element `i` of a head turns with element
         `i + head_size / 2`. A row of `rotations` is [cosines | sines], in float32. Position or `turns` picks it.

@@ -112,6 +112,12 @@ class CpuKernels(Kernels):
     def gelu(self, x: Tensor) -> None:
         rowwise.exact_gelu(x.array)
 
+    def squared_relu(self, x: Tensor) -> None:
+        rowwise.squared_relu(x.array)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, first: int) -> None:
+        rowwise.sigmoid_gate(x.array, gates.array, first)
+
     def scale_by_position(self, x: Tensor, columns: int, scales: Tensor, positions: Tensor) -> None:
         rowwise.scale_by_position(x.array, columns, scales.array, positions.array)
 
@@ -185,11 +191,12 @@ class CpuKernels(Kernels):
             if places is None
             else np.take_along_axis(rotations.array, places, 0).copy()
         )
+        arguments = qkv.array, normalising, epsilon, angles, *_paging(batch)
         if not self.dimensions.kv_codes:
-            return rowwise.rope_store(qkv.array, normalising, epsilon, angles, *_paging(batch), cache.array)
+            return rowwise.rope_store(*arguments, cache.array, self.dimensions.heads)
         (blocks, _, kv_heads, _, size), block_size = cache.shape, self.dimensions.block_size
         no_cache = self._no_vector.reshape(0, 2, kv_heads, block_size, size)
-        rowwise.rope_store(qkv.array, normalising, epsilon, angles, *_paging(batch), no_cache)
+        rowwise.rope_store(*arguments, no_cache, self.dimensions.heads)
         heads = np.ascontiguousarray(convert(qkv.array.reshape(len(qkv), -1, size)[:, -2 * kv_heads :], "float32"))
         stored = as_bytes(cache).array.reshape(blocks, 2 * kv_heads, -1)
         packed.store_codes(heads, *_paging(batch), stored, block_size, cache.dtype == "float8")

@@ -137,6 +137,15 @@ class TritonKernels(Kernels):
         rows, width = x.shape
         self._launch.for_rows(rows)(vision.activate, (rows, cdiv(width, 1024)), x, "erf", width, TILE=1024)
 
+    def squared_relu(self, x: Tensor) -> None:
+        rows, width = x.shape
+        self._launch.for_rows(rows)(rowwise.squared_relu, (rows, cdiv(width, 2048)), x, width, TILE=2048)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, first: int) -> None:
+        rows, width = x.shape
+        arguments = x, gates, first, gates.shape[1], width
+        self._launch.for_rows(rows)(rowwise.sigmoid_gate, (rows, cdiv(width, 1024)), *arguments, TILE=1024)
+
     def scale_by_position(self, x: Tensor, columns: int, scales: Tensor, positions: Tensor) -> None:
         rows, width = x.shape
         arguments = x, scales, positions, columns, width
@@ -183,7 +192,8 @@ class TritonKernels(Kernels):
         turns: Turns | None = None,
     ) -> None:
         _, _, kv_heads, height, size = cache.shape
-        grid = len(qkv), cdiv(qkv.shape[1] // size, 16)
+        heads = self.dimensions.heads + 2 * kv_heads
+        grid = len(qkv), cdiv(heads, 16)
         arguments = qkv, gains, rotations, batch.positions, batch.tables, batch.words, cache, epsilon
         self._launch.for_rows(len(qkv))(
             rowwise.rope_store,
@@ -196,6 +206,7 @@ class TritonKernels(Kernels):
             self.dimensions.block_size,
             height,
             TILE=16,
+            SKIPPED=qkv.shape[1] // size - heads,
         )
 
     def attention(

@@ -72,24 +72,28 @@ def expand(
     RANK: tl.constexpr,
     PARTS: tl.constexpr,
     SPLITS: tl.constexpr,
-    FIRST: tl.constexpr,
-    LATER: tl.constexpr,
+    WIDTHS: tl.constexpr,
+    WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """The first part has `FIRST` columns, and the others `LATER` each. No tile has columns of two parts."""
-    first_tiles: tl.constexpr = (FIRST + TILE - 1) // TILE
-    later_tiles: tl.constexpr = (LATER + TILE - 1) // TILE
-    past = tl.program_id(1) - first_tiles
-    part = tl.where(past < 0, 0, 1 + past // later_tiles)
-    start = tl.where(past < 0, tl.program_id(1) * TILE, FIRST + (part - 1) * LATER + past % later_tiles * TILE)
+    """The parts have these `WIDTHS`, which add up to `WIDTH`. No tile has columns of two parts."""
+    part, start, stop = 0, 0, 0
+    tiles_before, columns_before = 0, 0
+    for index in tl.static_range(PARTS):
+        reached = tl.program_id(1) >= tiles_before
+        part = tl.where(reached, index, part)
+        start = tl.where(reached, columns_before + (tl.program_id(1) - tiles_before) * TILE, start)
+        tiles_before += (WIDTHS[index] + TILE - 1) // TILE
+        columns_before += WIDTHS[index]
+        stop = tl.where(reached, columns_before, stop)
     column, low = start + tl.arange(0, TILE), tl.arange(0, RANK)
-    real = column < FIRST + part * LATER
+    real = column < stop
     up += tl.load(columns + column, real, other=0)[None, :] * RANK + low[:, None]
     await_inputs(CHAINED)
     slot, row, present = _members(counts, order, SLOTS, MOST)
     if slot < SLOTS:
-        target, inside = out + row[:, None] * (FIRST + (PARTS - 1) * LATER) + column[None, :], present & real[None, :]
+        target, inside = out + row[:, None] * WIDTH + column[None, :], present & real[None, :]
         weights, base = tl.load(up + slot * STRIDE), tl.load(target, inside, other=0.0)
         shrunk = tl.zeros((_ROWS, RANK), tl.float32)
         for split in tl.range(SPLITS, loop_unroll_factor=4):
@@ -107,4 +111,4 @@ def add_low_rank(launch: Launcher, x: Tensor, weights: LowRank, groups: Groups, 
     launch(shrink, (tiles, splits, len(widths)), x, down, *common, inputs, SPLIT, depth, num_stages=_STAGES)
     tile = 128 if rank <= 64 else 64
     grid = tiles, sum(triton.cdiv(width, tile) for width in widths)
-    launch(expand, grid, out, up, weights.columns, *common, splits, widths[0], widths[-1], tile)
+    launch(expand, grid, out, up, weights.columns, *common, splits, widths, sum(widths), tile)

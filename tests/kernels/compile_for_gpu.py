@@ -268,6 +268,8 @@ def rowwise(gpu):
     )
     kernels.norm_heads(x, tensor(24, 128), 1e-6, centred=True)
     kernels.clip(x, 8.0)
+    kernels.squared_relu(x)
+    kernels.sigmoid_gate(x, tensor(16, 3 * WIDTH), WIDTH)
     kernels.scale_by_position(x, 2048, floats(8192), batch.positions)
     kernels.swiglu(tensor(16, 2 * WIDTH), x, gelu=True)
     kernels.cap(x, 30.0)

@@ -5,7 +5,7 @@ from rig import ALL_SETS, EXACT_SETS, Rig
 from batonserve.kernels.experts import Groups
 from batonserve.kernels.low_rank import LowRank
 
-ROWS, INPUTS, RANK, WIDTHS, OUTPUTS = 70, 1100, 16, (300, 40, 40), 500
+ROWS, INPUTS, RANK, WIDTHS, OUTPUTS = 70, 1100, 16, (300, 60, 20), 500
 
 
 class Adapted:
