@@ -137,6 +137,11 @@ class CheckpointWeights(Weights):
         self._count_as_read(parts)
         return Packed.join(packed)
 
+    def can_join(self, parts: Parts) -> bool:
+        samples = [self._stored_rows(name, shape, np.arange(1)) for name, shape in parts.items()]
+        packed = [sample for sample in samples if sample is not None]
+        return not packed or (len(packed) == len(samples) and all(map(packed[0].can_join, packed)))
+
     def _alike_experts(self, parts: Parts, rows: np.ndarray, experts: int) -> int:
         if self._blocks or not self._config.quantized:
             return experts

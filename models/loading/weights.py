@@ -60,6 +60,10 @@ class Weights(ABC):
     def check(self, parts: Parts) -> None:
         """Raise unless these can be read, and are finite. To replace a model's weights, give all that it `asked`."""
 
+    def can_join(self, parts: Parts) -> bool:
+        """Whether these matrices are in one format, so that one product can serve them all."""
+        return True
+
     def _alike_experts(self, parts: Parts, rows: np.ndarray, experts: int) -> int:
         """How many of the experts that have these rows, from the first on, are in one format."""
         return experts
