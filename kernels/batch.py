@@ -5,6 +5,9 @@
 Up to `tokens` the offsets are fixed; the per-row arrays have the step's padded length, and there is one `tables` for
 each cache group; the lists (block tables, query tiles, key segments) are as long as they need to be, and are found
 through offsets.
+
+A model with recurrent layers has two more lists. A *run* is all of one sequence's rows, its drafted ones included.
+After the runs comes, for each chunk that a run reaches into, the index of that run.
 """
 
 from collections.abc import Sequence
@@ -13,11 +16,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from batonserve.kernels.draws import DRAW_WORDS, IDLE_DRAW
+from batonserve.kernels.state_table import state_table_words
 from batonserve.kernels.tensor import Tensor
 
 # The words of the header.
-TILE_COUNT, TILES_AT, SEGMENT_COUNT, SEGMENTS_AT, DECODE_COUNT = range(5)
+TILE_COUNT, TILES_AT, SEGMENT_COUNT, SEGMENTS_AT, DECODE_COUNT, RUN_COUNT, RUNS_AT, CHUNK_COUNT = range(8)
 _HEADER_WORDS = 8
+
+# The words of a run. Its rows have the positions from START to before STOP, and those from SETTLED on are drafted.
+RUN_WORDS = 5
+FIRST_ROW, START, SETTLED, STOP, FIRST_CHUNK = range(RUN_WORDS)
+CHUNK = 16
+"""Tokens that a recurrence takes together. Chunks start at its multiples, wherever a step does."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +92,8 @@ class BatchLayout:
     segment: int
     """Keys that decode attention takes together."""
     groups: int = 1
+    state_blocks: int = 0
+    """That a recurrent layer's state takes, if the model has such layers."""
 
     @property
     def max_segments(self) -> int:
@@ -89,9 +101,14 @@ class BatchLayout:
 
     @property
     def words(self) -> int:
-        tables = self.groups * self.max_seqs * -(-self.max_length // self.block_size)
+        table = -(-self.max_length // self.block_size)
+        runs = 0
+        if self.state_blocks:
+            table = max(table, state_table_words(self.state_blocks))
+            runs = RUN_WORDS * self.max_seqs + most_chunks(self.max_rows, self.max_seqs)
+        tables = self.groups * self.max_seqs * table
         tiles = self.max_rows // self.tile_tokens + self.max_seqs
-        return self._row_offsets(self.max_rows)[-1] + tables + 2 * (tiles + self.max_segments)
+        return self._row_offsets(self.max_rows)[-1] + tables + runs + 2 * (tiles + self.max_segments)
 
     def batch(self, words: Tensor, rows: int, mixed: bool) -> Batch:
         tokens, positions, partials, *tables = (words[at : at + rows] for at in self._row_offsets(rows)[:-1])
@@ -128,6 +145,8 @@ class BatchLayout:
         for group, at in enumerate(tables_at):
             words[at : at + live] = np.repeat(offsets[:, group], counts)
         end = _append(words, end, np.frombuffer(b"".join(tables), np.int32))
+        if self.state_blocks:
+            end = self._pack_runs(words, end, starts, counts, tables)
 
         # Both lists put the longest work first, so that the GPU's last wave is made of short items.
         decodes = int(np.count_nonzero(counts == 1))
@@ -154,6 +173,30 @@ class BatchLayout:
         _append(words, rows_at, rows)
         _append(words, positions_at, positions)
 
+    def _pack_runs(
+        self, words: np.ndarray, at: int, starts: np.ndarray, counts: np.ndarray, tables: Sequence[bytes]
+    ) -> int:
+        """The last sequence comes first, so that the GPU starts on the prompts."""
+        groups = self.groups
+        drafted = np.zeros(len(counts), bool)
+        drafted[1:] = (counts[1:] == 1) & (starts[1:] == starts[:-1] + 1)
+        for index in np.flatnonzero(drafted).tolist():
+            own = index * groups
+            drafted[index] = tables[own : own + groups] == tables[own - groups : own]
+        firsts = np.flatnonzero(~drafted)
+        first_rows = (np.cumsum(counts) - counts)[firsts]
+
+        runs = np.empty((len(firsts), RUN_WORDS), np.int32)
+        runs[:, FIRST_ROW] = first_rows
+        runs[:, START] = starts[firsts]
+        runs[:, SETTLED] = starts[firsts] + counts[firsts]
+        runs[:, STOP] = starts[firsts] + np.diff(first_rows, append=counts.sum())
+        runs = runs[::-1]
+        spans = -(-runs[:, STOP] // CHUNK) - runs[:, START] // CHUNK
+        runs[:, FIRST_CHUNK] = np.cumsum(spans) - spans
+        words[[RUN_COUNT, RUNS_AT, CHUNK_COUNT]] = len(runs), at, spans.sum()
+        return _append(words, _append(words, at, runs), np.repeat(np.arange(len(runs)), spans))
+
     def _draw_offsets(self) -> tuple[int, int, int, int]:
         seqs = _aligned(self.max_seqs)
         rows_at = _HEADER_WORDS + seqs * DRAW_WORDS
@@ -162,6 +205,11 @@ class BatchLayout:
     def _row_offsets(self, rows: int) -> list[int]:
         first = self._draw_offsets()[-1]
         return [first + index * _aligned(rows) for index in range(4 + self.groups)]
+
+
+def most_chunks(rows: int, sequences: int) -> int:
+    """That the runs of a step can reach into."""
+    return min(rows, rows // CHUNK + 2 * sequences)
 
 
 def _aligned(words: int) -> int:
