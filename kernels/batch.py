@@ -46,6 +46,11 @@ class Batch:
     """Whether any sequence may have more than one row."""
     group_tables: tuple[Tensor, ...] = ()
     """The `tables` of each cache group."""
+    horizons: Tensor | None = None
+    """The last position that a row sees, if that is past its own, and else -1. It is in the row's chunk.
+
+    Only a model with bidirectional images has them. A window still counts back from the row's own position.
+    """
 
     def for_group(self, group: int) -> "Batch":
         """As that cache group's layers see it."""
