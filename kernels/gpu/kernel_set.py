@@ -14,7 +14,7 @@ from batonserve.kernels.gpu.mixture import Mixture
 from batonserve.kernels.gpu.packed_products import PackedProducts, need_float8
 from batonserve.kernels.gpu.paged import PagedAttention
 from batonserve.kernels.gpu.products import Products
-from batonserve.kernels.gpu.wide_paged import LATENT_TILE_TOKENS, WideAttention
+from batonserve.kernels.gpu.wide_paged import LATENT_TILE_TOKENS, HopperLatentAttention, WideAttention
 from batonserve.kernels.interface import Dimensions, Kernels, Matrix, UpdateNorm, Upload
 from batonserve.kernels.low_rank import LowRank
 from batonserve.kernels.packing import Packed
@@ -250,7 +250,9 @@ class TritonKernels(Kernels):
         """For values of this size. It is first asked for during the warm-up, before the cache takes the memory."""
         if size not in self._wide:
             _check_size("wide heads", size, 512)
-            self._wide[size] = WideAttention(self.backend, self._launch, self._card, self.dimensions, self.layout, size)
+            special = HopperLatentAttention.suits(self._card, self.dimensions, self.layout)
+            kind = HopperLatentAttention if special else WideAttention
+            self._wide[size] = kind(self.backend, self._launch, self._card, self.dimensions, self.layout, size)
         return self._wide[size]
 
     def edit(self, logits: Tensor, edits: Edits, out: Tensor) -> None:

@@ -10,7 +10,7 @@ from batonserve.kernels import batch
 from batonserve.kernels.gpu.launch import await_inputs
 
 _DECODE_COUNT = tl.constexpr(batch.DECODE_COUNT)
-_NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row with no key yet rescales by 1 and not by NaN
+NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row with no key yet rescales by 1 and not by NaN
 
 
 @triton.jit
@@ -30,7 +30,7 @@ def row_sums(weights: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def new_softmax(ROWS: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
-    return tl.full((ROWS,), _NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, SIZE), tl.float32)
+    return tl.full((ROWS,), NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, SIZE), tl.float32)
 
 
 @triton.jit
@@ -78,7 +78,7 @@ def _fold_some(
     parts = ()  # type: tuple[tl.tuple, ...]
     for step in tl.static_range(COUNT):
         present, slot = head < tl.where(first + step < stop, HEADS, 0), (first + step).to(tl.int64) * HEADS + head
-        peak = tl.load(partial_scales + 2 * slot, present, other=_NO_PEAK)
+        peak = tl.load(partial_scales + 2 * slot, present, other=NO_PEAK)
         mass = tl.load(partial_scales + 2 * slot + 1, present, other=0.0)
         sums = tl.load(partial_sums + slot[:, None] * size + tl.arange(0, size)[None, :], present[:, None], other=0.0)
         parts += ((peak, mass, sums),)

@@ -11,6 +11,7 @@ from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
+from triton import cdiv
 
 from batonserve.errors import BatonError
 from batonserve.kernels.cuda_driver import Card
@@ -21,6 +22,7 @@ from batonserve.kernels.tensor import DType
 
 TILES_VERSION = 1
 _SHIPPED = Path(__file__).with_name("tuned")
+Style = Literal["pointers", "tma", "swapped", "persistent", "pieces"]
 
 
 class Tile(msgspec.Struct, frozen=True, array_like=True):
@@ -29,7 +31,7 @@ class Tile(msgspec.Struct, frozen=True, array_like=True):
     k: int
     warps: int
     stages: int
-    style: Literal["pointers", "tma", "swapped", "persistent", "pieces"] = "pointers"
+    style: Style = "pointers"
     ahead: int = 0
     """How many 16-bit words of each row of the weight are fetched into L2 before the input is ready."""
 
@@ -112,6 +114,9 @@ class Tiles:
     def choose(self, rows: int, outputs: int, inputs: int, gated: bool) -> Choice:
         if tuned := self.find(product_name(outputs, inputs, gated), rows):
             return tuned
+        aligned = outputs % 8 == inputs % 8 == 0  # as the copy engine needs
+        if self._card.capability[0] == 9 and self._dtype != "float32" and aligned:
+            return _for_hopper(rows, outputs, gated, self._card.processors)
         return Choice(rows, self.plain(rows, outputs, gated), rows > 64 and self._dtype != "float32")
 
     def plain(self, rows: int, outputs: int, gated: bool) -> Tile:
@@ -131,6 +136,29 @@ class Tiles:
         if rows <= 64 and self._roomy and self._dtype != "float32":
             return Tile(16, 16, 512, 2, 5, ahead=2048)
         return Tile(16, 16, 256, 2, 3) if rows <= 256 else Tile(64, 32, 128, 4, 3)
+
+
+def _for_hopper(rows: int, outputs: int, gated: bool, processors: int) -> Choice:
+    """The smallest tile that leaves each processor at most one, with the deepest pipeline that fits.
+
+    Where there are more even so, few rows take shallow tiles that share a processor, and many take persistent ones.
+    """
+    halves = 2 if gated else 1
+    snug = max(16, 1 << (rows - 1).bit_length())
+    if rows <= 32:
+        style: Style = "tma" if gated else "swapped"
+        if outputs * halves > 64 * processors:
+            return Choice(rows, Tile(snug, 64 // halves, 128, 4, 3, style), False)
+        depth, stages = (256, 5) if rows <= 16 else (128, 8)
+        return Choice(rows, Tile(snug, 64 // halves, depth, 4, stages, style, 512), False)
+    for height, width, depth, stages in (64, 64, 128, 7), (64, 128, 64, 8), (64, 192, 64, 7), (128, 128, 64, 7):
+        if cdiv(rows, height) * cdiv(outputs * halves, width) <= processors:
+            return Choice(rows, Tile(height, width // halves, depth, 4, stages, "tma", 256), False)
+    if rows <= 128:
+        return Choice(rows, Tile(snug, 128 // halves, 64, 4, 3, "tma"), False)
+    if cdiv(rows, 128) * cdiv(outputs * halves, 256) < 4 * processors:
+        return Choice(rows, Tile(128, 128 // halves, 64, 4, 6, "persistent"), not gated)
+    return Choice(rows, Tile(128, 256 // halves, 64, 8, 2 + halves, "persistent"), not gated)
 
 
 def candidates(card: Card, rows: int, gated: bool) -> Iterator[Tile]:

@@ -149,8 +149,17 @@ def float_bits(words: tl.tensor, INDEX: tl.constexpr, BITS: tl.constexpr, TYPE: 
     """One of each word's float codes, moved to where a 16-bit float has its sign, exponent and mantissa."""
     shift: tl.constexpr = _float_fields(BITS, TYPE)[0]
     mask: tl.constexpr = _float_fields(BITS, TYPE)[1]
-    at_top = (words << (16 - BITS * (INDEX + 1))).to(tl.int16, bitcast=True)
-    return (at_top >> shift).to(tl.uint16, bitcast=True) & mask  # the shift is signed, so the sign stays
+    if COMPILED and BITS == 4 and tl.bfloat16 == TYPE:
+        # Two words an instruction. The product has two copies of a code: one for its sign, and one for the rest.
+        low: tl.constexpr = INDEX % 2 * 4
+        return tl.inline_asm_elementwise(
+            f"shr.u32 $0, $1, {INDEX // 2 * 8}; and.b32 $0, $0, {0xF000F << low}; "
+            f"mul.lo.u32 $0, $0, {(2**12 + 2**6) >> low}; and.b32 $0, $0, {mask * 0x10001};",
+            "=r,r", [words], tl.uint16, is_pure=True, pack=2,
+        )  # fmt: skip
+    else:
+        at_top = (words << (16 - BITS * (INDEX + 1))).to(tl.int16, bitcast=True)
+        return (at_top >> shift).to(tl.uint16, bitcast=True) & mask  # the shift is signed, so the sign stays
 
 
 @triton.jit

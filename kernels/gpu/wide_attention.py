@@ -98,7 +98,7 @@ def _walk(
 
 
 @triton.jit
-def _is_beyond(
+def is_beyond(
     position: tl.tensor, first_partial: tl.tensor, SEGMENT: tl.constexpr, CAPACITY: tl.constexpr
 ) -> tl.tensor:
     """Whether a decoding row lacks room for its partial results. One segment needs none."""
@@ -141,7 +141,7 @@ def wide_prefill(
             first_row, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
         else:
             first_row = tile - tile_count
-            beyond = _is_beyond(tl.load(positions + first_row), tl.load(partials + first_row), SEGMENT, CAPACITY)
+            beyond = is_beyond(tl.load(positions + first_row), tl.load(partials + first_row), SEGMENT, CAPACITY)
             count = beyond.to(tl.int32)
         if first_pair < count * GROUP:
             start, table = tl.load(positions + first_row), words + tl.load(tables + first_row)
@@ -197,7 +197,7 @@ def wide_decode(
     for item in range(tl.program_id(2), item_count, tl.num_programs(2)):
         row, segment = tl.load(items + 2 * item).to(tl.int64), tl.load(items + 2 * item + 1)
         position, first_partial = tl.load(positions + row), tl.load(partials + row)
-        if not _is_beyond(position, first_partial, SEGMENT, CAPACITY):
+        if not is_beyond(position, first_partial, SEGMENT, CAPACITY):
             table = words + tl.load(tables + row)
             query = _load_query(queries + row * WIDTH + head * (SIZE + TAIL), SIZE, TAIL)
             stop = tl.minimum((segment + 1) * span, position // KEYS + 1)

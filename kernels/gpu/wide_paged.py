@@ -10,6 +10,8 @@ from batonserve.kernels.batch import Batch, BatchLayout
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.gpu import softmax, wide_attention
 from batonserve.kernels.gpu.fitting import is_roomy, launch_fitted
+from batonserve.kernels.gpu.hopper.copies import RUN, runs_of
+from batonserve.kernels.gpu.hopper.latent_attention import WARPS, latent_attention
 from batonserve.kernels.gpu.launch import Launcher
 from batonserve.kernels.interface import Dimensions
 from batonserve.kernels.tensor import Tensor, nbytes
@@ -46,14 +48,26 @@ class WideAttention:
         if dimensions.dtype == "float32":  # no tensor cores, so rows are summed alike only in tiles of one shape
             self.tile, self.keys = WideTile(16, 1), 16
         else:
-            self.tile, self.keys = WideTile(64 if is_roomy(card) else 32, 2), min(32, dimensions.block_size)
+            self.tile, self.keys = WideTile(64, 4) if is_roomy(card) else WideTile(32, 2), min(32, dimensions.block_size)
         self.capacity = min(layout.max_segments, _MOST_PARTIAL_BYTES // nbytes((dimensions.heads, size), "float32"))
         self._partials = [backend.empty((self.capacity * dimensions.heads, width), "float32") for width in (size, 2)]
 
     def __call__(self, queries: Tensor, cache: Tensor, batch: Batch, out: Tensor, scale: float, copies: int) -> None:
         """`queries` has a row for each token, which starts with its heads."""
+        heads = self._dimensions.heads
+        decodes = min(len(queries), self._layout.max_seqs)
+        launch = self._launch.for_rows(len(queries))
+        self._walk(launch, queries, cache, batch, out, scale, copies)
+        some_heads, stride = (1, 16) if decodes <= 4 else (4, 4)
+        arguments = batch.words, batch.positions, batch.partials, *self._partials, out, None
+        shape = heads, self._size, self._layout.segment, 0, self.capacity, some_heads, stride
+        launch(softmax.fold_segments, (decodes, cdiv(heads, some_heads)), *arguments, *shape)
+
+    def _walk(
+        self, launch: Launcher, queries: Tensor, cache: Tensor, batch: Batch, out: Tensor, scale: float, copies: int
+    ) -> None:
+        """Finish the rows that need no partial results, and write the others'."""
         rows = len(queries)
-        launch = self._launch.for_rows(rows)
         layout = self._layout
         heads = self._dimensions.heads
         _, _, stored_heads, height, key_size = cache.shape
@@ -80,7 +94,30 @@ class WideAttention:
         if batch.mixed or decodes * cdiv(layout.max_length, layout.segment) > self.capacity:
             launch_fitted(self.tile, prefill)
         launch_fitted(replace(self.tile, rows=min(self.tile.rows, max(16, next_power_of_2(group)))), decode)
-        some_heads, stride = (1, 16) if decodes <= 4 else (4, 4)
-        arguments = batch.words, batch.positions, batch.partials, *self._partials, out, None
-        shape = heads, self._size, layout.segment, 0, self.capacity, some_heads, stride
-        launch(softmax.fold_segments, (decodes, cdiv(heads, some_heads)), *arguments, *shape)
+
+
+class HopperLatentAttention(WideAttention):
+    def __init__(
+        self, backend: Backend, launch: Launcher, card: Card, dimensions: Dimensions, layout: BatchLayout, size: int
+    ) -> None:
+        super().__init__(backend, launch, card, dimensions, layout, size)
+        self._stashes = backend.empty((card.processors, RUN.value, size), "float32")
+
+    @staticmethod
+    def suits(card: Card, dimensions: Dimensions, layout: BatchLayout) -> bool:
+        sizes = dimensions.latent in (256, 512) and dimensions.head_size - dimensions.latent == 64
+        whole_runs = layout.block_size % RUN.value == layout.segment % RUN.value == 0
+        return card.capability[0] == 9 and dimensions.kv_dtype in ("bfloat16", "float16") and sizes and whole_runs
+
+    def _walk(
+        self, launch: Launcher, queries: Tensor, cache: Tensor, batch: Batch, out: Tensor, scale: float, copies: int
+    ) -> None:
+        layout = self._layout
+        heads = self._dimensions.heads
+        widths = self._size, cache.shape[-1] - self._size
+        runs = [runs_of(matrix, width) for matrix in (queries, cache) for width in widths]
+        lists = batch.words, batch.positions, batch.tables, batch.partials
+        tensors = *runs, runs_of(out, self._size), *lists, *self._partials, self._stashes
+        parts = cdiv(layout.tile_tokens * heads, RUN.value)
+        constants = scale, heads, parts, layout.block_size, cache.shape[3], layout.segment, self.capacity
+        launch(latent_attention, (self._processors,), *tensors, *constants, num_warps=WARPS)
