@@ -79,6 +79,8 @@ class Dimensions:
     cache_groups: int = 1
     latent: int = 0
     """With latent attention there is one KV head and no V: so many leading values of a key are also its value."""
+    index_size: int = 0
+    """With sparse attention, a token has a second key of this size, by which the indexer chooses."""
 
     @property
     def kv_dtype(self) -> DType:
@@ -88,11 +90,18 @@ class Dimensions:
     def block_shape(self) -> tuple[int, int, int, int]:
         """Of one layer. A quantised head has further rows, which hold a float32 scale for each of its tokens.
 
-        A latent one has two such lists: for the latents, and then for the rotated parts.
+        A latent one has two such lists: for the latents, and then for the rotated parts. An indexer's keys have a
+        third, and come last themselves.
         """
-        planes, scales = (1, 2) if self.latent else (2, 1)
-        scale_rows = -(-4 * scales * self.block_size // self.head_size) if self.kv_codes else 0
-        return planes, self.kv_heads, self.block_size + scale_rows, self.head_size
+        planes = 1 if self.latent else 2
+        height = -(-(self.index_keys_at + self.block_size * self.index_size) // self.head_size)
+        return planes, self.kv_heads, height, self.head_size
+
+    @property
+    def index_keys_at(self) -> int:
+        """The elements of a head's block that its keys and all the scales take."""
+        scales = 1 + bool(self.latent) + bool(self.index_size) if self.kv_codes else 0
+        return self.block_size * (self.head_size + 4 * scales)
 
     def layout(self, tile_tokens: int, segment: int) -> BatchLayout:
         limits = self.max_rows, self.max_seqs, self.max_length
@@ -162,6 +171,10 @@ class Kernels(ABC):
         `out` may be `residual` or `update`, and `gain` may be float32.
         With `update_norm`, the update is normalised and rounded first, perhaps in place.
         """
+
+    @abstractmethod
+    def norm_leading(self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor) -> None:
+        """`out = RMSNorm(x[:, :len(gain)])`."""
 
     @abstractmethod
     def norm_heads(self, x: Tensor, gains: Tensor, epsilon: float, centred: bool) -> None:
@@ -297,14 +310,16 @@ class Kernels(ABC):
         gain: Tensor,
         epsilon: float,
         rotations: Tensor,
+        absorber: Matrix,
         batch: Batch,
         cache: Tensor,
         queries: Tensor,
     ) -> None:
         """`rope_store` for latent attention, where a key is [latent | the part that turns].
 
-        A row of `compressed` is such a key. It goes to the cache with its latent normalised, and the rest rotated.
-        The end of each head of `projected` is rotated into the end of that of `queries`. Both are [rows, heads, size].
+        A row of `compressed` ends with such a key, which goes to the cache with its latent normalised and the rest
+        rotated. A row of `projected`, which may be the same tensor, starts with its query heads. Each becomes one of
+        `queries` ([rows, heads, size]): its start through `linear_by_head` with the `absorber`, and its end rotated.
         """
 
     @abstractmethod

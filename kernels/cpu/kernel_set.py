@@ -83,6 +83,9 @@ class CpuKernels(Kernels):
         shift = self._no_vector if bias is None else bias.array
         rowwise.add_norm(residual.array, added, gain.array, epsilon, out.array, share, centred, sum_scale, shift)
 
+    def norm_leading(self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor) -> None:
+        self.add_norm(Tensor.over(x.array[:, : len(gain)]), None, gain, epsilon, out)
+
     def norm_heads(self, x: Tensor, gains: Tensor, epsilon: float, centred: bool) -> None:
         rowwise.norm_heads(x.array, gains.array, epsilon, centred)
 
@@ -223,17 +226,21 @@ class CpuKernels(Kernels):
         gain: Tensor,
         epsilon: float,
         rotations: Tensor,
+        absorber: Matrix,
         batch: Batch,
         cache: Tensor,
         queries: Tensor,
     ) -> None:
         positions, tables, words = _paging(batch)
         block_size = self.dimensions.block_size
-        latent.prepare(
-            projected.array, compressed.array, gain.array, epsilon, rotations.array[positions], queries.array
-        )
+        rows, heads, key_size = queries.shape
+        head_size = absorber.inputs + rotations.shape[1]
+        by_head = Tensor.over(projected.array[:, : heads * head_size]).view((rows, heads, head_size))
+        keys = compressed.array[:, -key_size:].copy()
+        latent.prepare(by_head.array, keys, gain.array, epsilon, rotations.array[positions], queries.array)
+        self.linear_by_head(by_head, absorber, queries)
         live = positions >= 0
-        keys = compressed.array[live]
+        keys = keys[live]
         indices, offsets = np.divmod(positions[live], block_size)
         blocks = words[tables[live] + indices]
         if self.dimensions.kv_codes:

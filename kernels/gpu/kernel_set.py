@@ -87,6 +87,9 @@ class TritonKernels(Kernels):
         arguments = residual, update, gain, out, epsilon, *first_norm, bias, share, centred, width, tile
         self._launch.for_rows(rows)(rowwise.add_norm, (rows,), *arguments, num_warps=min(16, max(1, tile // 512)))
 
+    def norm_leading(self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor) -> None:
+        latent.normalise_leading(self._launch, x, gain, epsilon, out)
+
     def norm_heads(self, x: Tensor, gains: Tensor, epsilon: float, centred: bool) -> None:
         rows, width = x.shape
         heads, size = gains.shape
@@ -104,11 +107,7 @@ class TritonKernels(Kernels):
             self.backend.matmul(x, weight.data, out)
 
     def linear_by_head(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
-        rows, heads, size = x.shape
-        height = 16 if rows <= 16 or x.dtype == "float32" else 64
-        grid = cdiv(weight.outputs, 64), cdiv(rows, height), heads
-        shape = rows, size, out.shape[2], weight.inputs, weight.outputs, height, 64, 64
-        self._launch.for_rows(rows)(latent.linear_by_head, grid, x, weight.data, out, *shape)
+        latent.multiply_heads(self._launch, x, x.shape[2], weight, out)
 
     def gated_linear(self, x: Tensor, weight: Matrix, scratch: Tensor, out: Tensor, gelu: bool = False) -> None:
         if weight.packing and not gelu:
@@ -233,15 +232,13 @@ class TritonKernels(Kernels):
         gain: Tensor,
         epsilon: float,
         rotations: Tensor,
+        absorber: Matrix,
         batch: Batch,
         cache: Tensor,
         queries: Tensor,
     ) -> None:
-        rows, heads, size = projected.shape
-        paging = batch.positions, batch.tables, batch.words, cache
-        arguments = projected, compressed, gain, rotations, *paging, queries, epsilon
-        shape = heads, size, len(gain), rotations.shape[1], self.dimensions.block_size, cache.shape[3]
-        self._launch.for_rows(rows)(latent.latent_store, (rows, 1 + cdiv(heads, 16)), *arguments, *shape, TILE=16)
+        inputs = projected, compressed, gain, epsilon, rotations, absorber
+        latent.store_and_absorb(self._launch, self.dimensions.block_size, *inputs, batch, cache, queries)
 
     def latent_attention(self, queries: Tensor, cache: Tensor, batch: Batch, out: Tensor, scale: float) -> None:
         self.wide(self.dimensions.latent)(queries, cache, batch, out, scale, 1)

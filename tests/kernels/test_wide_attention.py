@@ -53,11 +53,10 @@ class Latent(Sequences):
 
     def step(self, positions, batch):
         rig, heads = self.rig, len(self.absorber)
-        projected, compressed = rig.put(self.projected[positions]), rig.put(self.compressed[positions])
+        joined = rig.put(np.hstack([self.projected.reshape(len(self.projected), -1), self.compressed])[positions])
         queries, out = (rig.poison(len(positions), heads, size) for size in (rig.dimensions.head_size, self.size))
-        norm = rig.put(self.gain), 1e-6
-        rig.kernels.latent_store(projected, compressed, *norm, self.table(self.angles), batch, self.cache, queries)
-        rig.kernels.linear_by_head(projected, rig.kernels.matrix(rig.put(self.absorber)), queries)
+        weights = rig.put(self.gain), 1e-6, self.table(self.angles), rig.kernels.matrix(rig.put(self.absorber))
+        rig.kernels.latent_store(joined, joined, *weights, batch, self.cache, queries)
         rig.kernels.latent_attention(queries, self.cache, batch, out, self.scale)
         return out
 
