@@ -79,8 +79,13 @@ class Dimensions:
     cache_groups: int = 1
     latent: int = 0
     """With latent attention there is one KV head and no V: so many leading values of a key are also its value."""
+<<<<<<< ours
     index_size: int = 0
     """With sparse attention, a token has a second key of this size, by which the indexer chooses."""
+=======
+    state_blocks: int = 0
+    """The most that a recurrent layer's state takes, if the model has such layers."""
+>>>>>>> theirs
 
     @property
     def kv_dtype(self) -> DType:
@@ -105,7 +110,7 @@ class Dimensions:
 
     def layout(self, tile_tokens: int, segment: int) -> BatchLayout:
         limits = self.max_rows, self.max_seqs, self.max_length
-        return BatchLayout(*limits, self.block_size, tile_tokens, segment, self.cache_groups)
+        return BatchLayout(*limits, self.block_size, tile_tokens, segment, self.cache_groups, self.state_blocks)
 
 
 class Kernels(ABC):

@@ -217,7 +217,8 @@ class CpuKernels(Kernels):
     ) -> None:
         rule = self.dimensions.block_size, window, float(cap), self._no_scales if sinks is None else sinks.array
         scales = self._cache_scales(cache)
-        attention.attention(qkv.array, cache.array, scales, *_paging(batch), out.array, *rule, self.threads)
+        horizons = None if batch.horizons is None else batch.horizons.array
+        attention.attention(qkv.array, cache.array, scales, *_paging(batch), out.array, *rule, self.threads, horizons)
 
     def latent_store(
         self,
