@@ -48,7 +48,10 @@ class WideAttention:
         if dimensions.dtype == "float32":  # no tensor cores, so rows are summed alike only in tiles of one shape
             self.tile, self.keys = WideTile(16, 1), 16
         else:
-            self.tile, self.keys = WideTile(64, 4) if is_roomy(card) else WideTile(32, 2), min(32, dimensions.block_size)
+            self.tile, self.keys = (
+                WideTile(64, 4) if is_roomy(card) else WideTile(32, 2),
+                min(32, dimensions.block_size),
+            )
         self.capacity = min(layout.max_segments, _MOST_PARTIAL_BYTES // nbytes((dimensions.heads, size), "float32"))
         self._partials = [backend.empty((self.capacity * dimensions.heads, width), "float32") for width in (size, 2)]
 

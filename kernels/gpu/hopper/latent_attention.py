@@ -56,9 +56,7 @@ def _room_for(source: gl.tuple, STAGES: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _locate(
-    table: gl.tensor, run: gl.tensor, length: gl.tensor, BLOCK: gl.constexpr, HEIGHT: gl.constexpr
-) -> gl.tuple:
+def _locate(table: gl.tensor, run: gl.tensor, length: gl.tensor, BLOCK: gl.constexpr, HEIGHT: gl.constexpr) -> gl.tuple:
     """A run's first row in the cache, and how many are written. Later ones may hold NaN."""
     block = gl.load(table + run // (BLOCK // RUN), run * RUN < length, other=0)
     return block * HEIGHT + run % (BLOCK // RUN) * RUN, gl.minimum(length - run * RUN, RUN)
