@@ -79,13 +79,10 @@ class Dimensions:
     cache_groups: int = 1
     latent: int = 0
     """With latent attention there is one KV head and no V: so many leading values of a key are also its value."""
-<<<<<<< ours
     index_size: int = 0
     """With sparse attention, a token has a second key of this size, by which the indexer chooses."""
-=======
     state_blocks: int = 0
     """The most that a recurrent layer's state takes, if the model has such layers."""
->>>>>>> theirs
 
     @property
     def kv_dtype(self) -> DType:

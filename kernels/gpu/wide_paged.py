@@ -46,7 +46,8 @@ class WideAttention:
         self._processors = card.processors
         self._size = size
         if dimensions.dtype == "float32":  # no tensor cores, so rows are summed alike only in tiles of one shape
-            self.tile, self.keys = WideTile(16, 1), 16
+            self.tile = WideTile(16, 1)
+            self.keys = 16
         else:
             self.tile, self.keys = (
                 WideTile(64, 4) if is_roomy(card) else WideTile(32, 2),
