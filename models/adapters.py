@@ -17,9 +17,9 @@ Factors = dict[str, tuple[np.ndarray, np.ndarray]]
 def _adaptable(config: ModelConfig, shard: Shard) -> list[tuple[str, Linear]]:
     """The linear layers that an adapter may change, each with its layer's prefix. Experts are not among them."""
     return [
-        (f"model.layers.{index}", linear)
+        (f"model.layers.{number}", linear)
         for index, layer in enumerate(config.stack)
-        for part in layer.parts
+        for number, part in layer.numbered_parts(index)
         for linear in part.linears(config.hidden, shard)
     ]
 

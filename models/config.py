@@ -13,6 +13,7 @@ from batonserve.models.layers.latent_attention import LatentAttention
 from batonserve.models.layers.layer import Layer
 from batonserve.models.layers.moe import MixtureOfExperts
 from batonserve.models.layers.norm import RMSNorm
+from batonserve.models.layers.recurrent import Recurrent
 from batonserve.models.loading.mapped import Arrays
 from batonserve.models.loading.quantized.formats import Stored
 from batonserve.models.pooling import Pooling, Reranker
@@ -153,8 +154,7 @@ class ModelConfig(BaseConfig):
 
     @property
     def experts(self) -> Experts | None:
-        mixtures = (layer.feed_forward for layer in self.stack if isinstance(layer.feed_forward, MixtureOfExperts))
-        return next((mixture.experts for mixture in mixtures), None)
+        return next((mixture.experts for mixture in self.parts(MixtureOfExperts)), None)
 
     @property
     def products(self) -> dict[str, tuple[int, int]]:
@@ -165,6 +165,11 @@ class ModelConfig(BaseConfig):
         if self.latent:
             linears = self.parts(LatentAttention)[0].linears(self.hidden, Shard())
             mixer = {linear.name("").split(".")[-1]: (len(linear.rows), linear.inputs) for linear in linears}
+        if any(attention.gated for attention in self.parts(Attention)):
+            mixer["qkv"] = 2 * (queries + keys), self.hidden
+        for recurrent in self.parts(Recurrent)[:1]:
+            linears = zip(("in_proj", "out_proj"), recurrent.linears(self.hidden, Shard()), strict=True)
+            mixer |= {name: (len(linear.rows), linear.inputs) for name, linear in linears}
         return mixer | {
             "gate_up": (2 * self.intermediate, self.hidden),
             "down": (self.hidden, self.intermediate),

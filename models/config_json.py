@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,9 @@ from batonserve.errors import BatonError
 Json = dict[str, Any]
 FULL_ATTENTION = "full_attention"
 SLIDING_ATTENTION = "sliding_attention"
+LINEAR_ATTENTION = "linear_attention"
+"""transformers' name for any recurrent layer."""
+_OLDER_LAYER_TYPES = {"mamba": LINEAR_ATTENTION, "attention": FULL_ATTENTION}
 
 
 def read_json(path: Path) -> Json:
@@ -52,6 +55,11 @@ def require(raw: Json, **values: object) -> None:
             raise BatonError(f"In the model's config.json, {key} is {raw[key]!r}, and only {value!r} is supported.")
 
 
+def require_silu(raw: Json, *keys: str) -> None:
+    """Raise if any of these keys names another activation."""
+    require(raw, **{key: "silu" for key in keys if raw.get(key) != "swish"})
+
+
 def head_size(raw: Json) -> int:
     return count(raw, "head_dim", raw["hidden_size"] // raw["num_attention_heads"])
 
@@ -59,12 +67,20 @@ def head_size(raw: Json) -> int:
 def layer_types(raw: Json, slides: Callable[[int], object]) -> list[str]:
     """`slides` tells whether a layer has a sliding window, where the config does not list them."""
     layers = range(raw["num_hidden_layers"])
-    types = raw.get("layer_types") or [SLIDING_ATTENTION if slides(index) else FULL_ATTENTION for index in layers]
-    if len(types) != len(layers):
-        raise BatonError(f"In the model's config.json, layer_types has {len(types)} entries for {len(layers)} layers.")
-    if unknown := set(types) - {FULL_ATTENTION, SLIDING_ATTENTION}:
-        raise BatonError(f"In the model's config.json, layer_types has {min(unknown)!r}, which is not supported.")
-    return types
+    usual = [SLIDING_ATTENTION if slides(index) else FULL_ATTENTION for index in layers]
+    return listed_types(raw, "layer_types", usual, (FULL_ATTENTION, SLIDING_ATTENTION))
+
+
+def listed_types(raw: Json, key: str, usual: list[str], known: Collection[str]) -> list[str]:
+    """Each layer's type, as `key` lists them, or else the `usual` ones."""
+    types = raw.get(key) or usual
+    if len(types) != raw["num_hidden_layers"]:
+        raise BatonError(
+            f"In the model's config.json, {key} has {len(types)} entries for {raw['num_hidden_layers']} layers."
+        )
+    if unknown := {kind for kind in types if _OLDER_LAYER_TYPES.get(kind, kind) not in known}:
+        raise BatonError(f"In the model's config.json, {key} has {min(unknown)!r}, which is not supported.")
+    return [_OLDER_LAYER_TYPES.get(kind, kind) for kind in types]
 
 
 def windows(raw: Json, slides: Callable[[int], object]) -> tuple[int, ...]:

@@ -45,6 +45,34 @@ class Experts:
     def routing(self) -> Routing:
         return Routing(self.count, self.top_k, self.floor, self.shared, self.gated, self.sigmoid, self.limit)
 
+    @property
+    def first_matrices(self) -> tuple[str, ...]:
+        """Those of an expert that take its input."""
+        return "gate_proj", "up_proj"
+
+    def width(self, hidden: int) -> int:
+        """Of an expert's input and output."""
+        return hidden
+
+    def size(self, hidden: int) -> int:
+        """The values in one expert's matrices."""
+        return (len(self.first_matrices) + 1) * self.width(hidden) * self.intermediate
+
+
+@dataclass(frozen=True)
+class SquaredReLUExperts(Experts):
+    """Each is `down(relu(up(x)) ** 2)`, without a gate."""
+
+    latent: int = 0
+    """The width to which their input is projected, if it is. The router reads it whole."""
+
+    @property
+    def first_matrices(self) -> tuple[str, ...]:
+        return ("up_proj",)
+
+    def width(self, hidden: int) -> int:
+        return self.latent or hidden
+
 
 @dataclass(frozen=True)
 class Scales:

@@ -139,15 +139,14 @@ def rope_store(
     tables: np.ndarray,
     words: np.ndarray,
     cache: np.ndarray,
-    queries: int = 0,
+    heads: int,
 ) -> None:
     """`gains` has no rows where heads are not normalised. A `cache` without blocks only gives the shape.
 
-    `rotations` has each row's own. A row starts with so many heads of `queries`, and ends with K and V.
+    `rotations` has each row's own. A row starts with so many `heads` of Q, and ends with K and V.
     """
     _, _, kv_heads, block_size, size = cache.shape
     width, half = qkv.shape[1], size // 2
-    heads = queries or width // size - 2 * kv_heads
     skipped = width - (heads + 2 * kv_heads) * size
     for row, position in enumerate(positions):
         if position < 0:

@@ -275,8 +275,8 @@ def rope_store(
     BLOCK: tl.constexpr,
     HEIGHT: tl.constexpr,
     TILE: tl.constexpr,
+    SKIPPED: tl.constexpr,
     CHAINED: tl.constexpr,
-    SKIPPED: tl.constexpr = 0,
 ) -> None:
     """One program takes `TILE` of a row's heads, be they Q, K or V. So many heads between Q and K are `SKIPPED`.
 

@@ -6,7 +6,7 @@ from batonserve.models.families.llama import biases
 from batonserve.models.families.mistral import mixtral_experts
 from batonserve.models.traits import Scales
 
-_DEFAULTS: Json = {
+MULTIPLIERS: Json = {
     "embedding_multiplier": 1.0,
     "residual_multiplier": 1.0,
     "attention_multiplier": 1.0,
@@ -14,15 +14,18 @@ _DEFAULTS: Json = {
 }
 
 
-def _dense(raw: Json) -> Json:
-    scales = Scales(
+def read_scales(raw: Json) -> Scales:
+    return Scales(
         embedding=positive(raw, "embedding_multiplier"),
         update=positive(raw, "residual_multiplier"),
         attention=positive(raw, "attention_multiplier") * head_size(raw) ** 0.5,
         logits=1 / positive(raw, "logits_scaling"),
     )
-    return biases(raw) | {"scales": scales}
 
 
-GRANITE = Architecture(_dense, _DEFAULTS)
-GRANITE_MOE = Architecture(lambda raw: _dense(raw) | {"experts": mixtral_experts(raw)}, _DEFAULTS)
+def _dense(raw: Json) -> Json:
+    return biases(raw) | {"scales": read_scales(raw)}
+
+
+GRANITE = Architecture(_dense, MULTIPLIERS)
+GRANITE_MOE = Architecture(lambda raw: _dense(raw) | {"experts": mixtral_experts(raw)}, MULTIPLIERS)

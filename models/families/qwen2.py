@@ -28,13 +28,17 @@ def qwen_experts(raw: Json) -> Experts:
     return Experts(*sizes, layers, floor=0.0 if raw.get("norm_topk_prob") else None)
 
 
-def _mixture(raw: Json) -> Json:
+def experts_with_gated_shared(raw: Json) -> Experts:
     experts = qwen_experts(raw)
     shared = shared_experts(count(raw, "shared_expert_intermediate_size"), experts.intermediate)
+    return replace(experts, shared=shared, gated=True)
+
+
+def _mixture(raw: Json) -> Json:
     return {
         "qkv_bias": bool(raw.get("qkv_bias", True)),
         "windows": windows(raw, lambda index: index % 2 == 0 and index < raw["max_window_layers"]),
-        "experts": replace(experts, shared=shared, gated=True),
+        "experts": experts_with_gated_shared(raw),
     }
 
 

@@ -14,7 +14,7 @@ from batonserve.models.layers.context import Context, Rows, Workspace
 from batonserve.models.layers.interface import LoadedMixer, Mixer
 from batonserve.models.layers.linear import Linear
 from batonserve.models.layers.positions import QueryGrowth, pad_halves, rotation_table
-from batonserve.models.layers.qk_norm import LoadedQKNorm, QKNorm, QKVNorm
+from batonserve.models.layers.qk_norm import HeadNorm, LoadedQKNorm, QKNorm, QKVNorm
 from batonserve.models.rope import Rope, rope_order
 from batonserve.models.row_metadata import RowInput
 from batonserve.models.shard import Shard
@@ -26,6 +26,7 @@ class Projections(Enum):
 
     APART = "q_proj, k_proj and v_proj"
     SHARED_KV = "q_proj, and k_proj for both K and V"
+    GATED = "like APART, but in q_proj each head's Q is followed by a gate for the head's output"
     FUSED = "query_key_value, as [Q | K | V]"
     FUSED_BY_GROUP = "query_key_value, with each KV head's Q, K and V in turn"
 
@@ -66,6 +67,13 @@ class Attention(Mixer):
             raise BatonError("Attention with a qk_norm cannot have a padded_size or a clip.")
         if self.kv_copies > 1 and not isinstance(self.qk_norm, QKVNorm | None):
             raise BatonError("Attention with kv_copies can have no other qk_norm than QKVNorm.")
+        if self.gated and (self.padded_size or self.clip or not isinstance(self.qk_norm, HeadNorm | None)):
+            raise BatonError("Gated attention can have no padded_size, no clip and no other qk_norm than HeadNorm.")
+
+    @property
+    def gated(self) -> bool:
+        """Whether each value that attention gives is multiplied by the sigmoid of a gate."""
+        return self.projections is Projections.GATED
 
     @property
     def cached_heads(self) -> Heads:
@@ -88,8 +96,8 @@ class Attention(Mixer):
     def linears(self, hidden: int, shard: Shard) -> tuple[Linear, Linear]:
         queries = self.heads.query * self.heads.size
         keys = self.heads.kv * self.heads.size
-        if self.projections is Projections.APART:
-            parts = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+        if self.projections in (Projections.APART, Projections.GATED):
+            parts = {"self_attn.q_proj": queries * (1 + self.gated), "self_attn.k_proj": keys, "self_attn.v_proj": keys}
         elif self.projections is Projections.SHARED_KV:
             parts = {"self_attn.q_proj": queries, "self_attn.k_proj": keys}
         else:
@@ -103,22 +111,31 @@ class Attention(Mixer):
         return LoadedAttention(self, context)
 
     def _qkv_rows(self, shard: Shard) -> np.ndarray:
-        """Those of this rank's heads. Padding repeats a row: RoPE clears it in Q and K, and V's is dropped later."""
+        """Those of this rank's heads, as [Q | gates | K | V].
+
+        Padding repeats a row: RoPE clears it in Q and K, and V's is dropped later.
+        """
         cached = self.cached_heads
-        queries, keys, values = self._rows_by_head()
+        queries, gates, keys, values = self._rows_by_head()
+        own = shard.heads(cached.query)
         own_kv = np.array(shard.heads(cached.kv)) // self.kv_copies
-        rotated = np.concatenate([queries[shard.heads(cached.query)], keys[own_kv]])[:, self.head_order]
+
+        def rotated(heads: np.ndarray) -> np.ndarray:
+            return pad_halves(heads[:, self.head_order], cached.size, "edge")
+
         padded_values = np.pad(values[own_kv], ((0, 0), (0, cached.size - self.heads.size)), "edge")
-        return np.concatenate([pad_halves(rotated, cached.size, "edge"), padded_values]).ravel()
+        return np.concatenate([rotated(queries[own]), gates[own], rotated(keys[own_kv]), padded_values], axis=None)
 
     def _rows_by_head(self) -> list[np.ndarray]:
-        """The checkpoint's rows of Q, of K and of V, each as [heads, size]."""
+        """The checkpoint's rows of Q, of the gates, of K and of V, each as [heads, size]. The gates' size may be 0."""
         heads = self.heads
         groups = heads.kv if self.projections is Projections.FUSED_BY_GROUP else 1
-        rows = np.arange((heads.query + 2 * heads.kv) * heads.size).reshape(groups, -1, heads.size)
-        pieces = np.split(rows, [heads.query // groups, (heads.query + heads.kv) // groups], axis=1)
-        queries, keys, values = (piece.reshape(-1, heads.size) for piece in pieces)
-        return [queries, keys, keys if self.projections is Projections.SHARED_KV else values]
+        leading = heads.query * (1 + self.gated)
+        rows = np.arange((leading + 2 * heads.kv) * heads.size).reshape(groups, -1, heads.size)
+        pieces = np.split(rows, [leading // groups, (leading + heads.kv) // groups], axis=1)
+        queries, gates = np.split(pieces[0].reshape(heads.query, -1), [heads.size], axis=1)
+        keys, values = (piece.reshape(-1, heads.size) for piece in pieces[1:])
+        return [queries, gates, keys, keys if self.projections is Projections.SHARED_KV else values]
 
 
 class LoadedAttention(LoadedMixer):
@@ -170,6 +187,8 @@ class LoadedAttention(LoadedMixer):
         self._kernels.attention(rows.buffers[self._qkv], self._own_view(cache), batch, out, *rule)
         if self._unpadding:
             self._unpadding.gather_into(ours)
+        if attention.gated:
+            self._kernels.sigmoid_gate(ours, rows.buffers[self._qkv], self._query_columns)
         self._ranks.join(attended)
 
     def project(self, rows: Rows, out: Tensor) -> None:

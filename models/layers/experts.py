@@ -9,7 +9,7 @@ from batonserve.kernels.interface import Kernels, Matrix
 from batonserve.kernels.tensor import Tensor
 from batonserve.models.loading.weights import Parts, Weights
 from batonserve.models.shard import Ranks, Shard
-from batonserve.models.traits import Experts
+from batonserve.models.traits import Experts, SquaredReLUExperts
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Mixture:
     def __init__(self, experts: Experts, hidden: int, kernels: Kernels, ranks: Ranks) -> None:
         self._experts = experts
         self._hidden = hidden
+        self._width = experts.width(hidden)
         self._kernels = kernels
         self._ranks = ranks
         self._rule = experts.routing
@@ -37,7 +38,7 @@ class Mixture:
         slots = self._rule.slots
         dtype = kernels.dimensions.dtype
         if ranks.by_requests:
-            self._rows = zeros((rows, hidden), dtype)
+            self._rows = zeros((rows, self._width), dtype)
             self._positions = zeros((rows,), "int32")
         self._scales = None
         if experts.scale != 1:
@@ -48,16 +49,18 @@ class Mixture:
         counts = zeros((len(self._ours),), "int32")
         order = zeros((len(self._ours), rows), "int32")
         self._groups = Groups(counts, order, self._ours.start, owners)
-        self._gated, self._results = (zeros((rows, slots, width), dtype) for width in (experts.intermediate, hidden))
+        self._gated = zeros((rows, slots, experts.intermediate), dtype)
+        room = zeros((rows, max(slots * self._width, hidden)), dtype)
+        self._router_rows = room.view((rows, hidden))  # read before any result is written
+        self._results = room.view((rows, slots, self._width))
         if owners > 1:
             self._received = zeros(self._results.shape, dtype)
-            self._combined = zeros((rows // owners, hidden), dtype)
+            self._combined = zeros((rows // owners, self._width), dtype)
         else:
             ranks.reserve(self._gated, self._results)
 
     def read(self, weights: Weights, prefix: str) -> ExpertLayer:
         experts = self._experts
-        hidden = self._hidden
         count = len(self._ours)
         cut = self._ranks.shard if self._owners == 1 else Shard()
 
@@ -74,8 +77,8 @@ class Mixture:
             self._read_router(weights, prefix),
             by_expert("e_score_correction_bias") if experts.biased else None,
             by_expert("per_expert_scale") if experts.learned_scales else self._scales,
-            stack(("gate_proj", "up_proj"), experts.intermediate, hidden),
-            stack(("down_proj",), hidden, experts.intermediate),
+            stack(experts.first_matrices, experts.intermediate, self._width),
+            stack(("down_proj",), self._width, experts.intermediate),
         )
 
     def __call__(
@@ -91,30 +94,35 @@ class Mixture:
         if ranks.by_requests and positions:
             x = self._of_all_ranks(x, self._rows)
             positions = self._of_all_ranks(positions, self._positions)
-            if router_input is not None:  # into memory that the experts' results take only later
-                router_input = self._of_all_ranks(router_input, self._results.view(self._rows.shape))
+            if router_input is not None:
+                router_input = self._of_all_ranks(router_input, self._router_rows)
         rows = len(x)
         logits = self._logits[:rows]
         choices = self._choices[:rows]
         weights = self._weights[:rows]
         gated = self._gated[:rows]
         results = self._results[:rows]
-        gating = self._experts.gating
         kernels.linear(x if router_input is None else router_input, layer.router, logits)
         kernels.route(logits, layer.bias, positions, self._rule, choices, weights, layer.scales)
         kernels.group(choices, self._groups)
         if self._owners > 1:
-            kernels.grouped_linear(x, layer.gate_up, self._groups, gated, gating)
+            self._first_product(layer, x, gated)
             kernels.grouped_linear(gated, layer.down, self._groups, results)
             self._combine_across(share, out)
         else:
-            kernels.grouped_linear(x, layer.gate_up, self._groups, ranks.part(gated), gating)
+            self._first_product(layer, x, ranks.part(gated))
             ranks.join(gated)
-            results = results.view((rows, self._rule.slots, ranks.shard.width(self._hidden)))
+            results = results.view((rows, self._rule.slots, ranks.shard.width(self._width)))
             kernels.grouped_linear(gated, layer.down, self._groups, results)
             kernels.combine(results.view((1, *results.shape)), choices, weights, ranks.part(out))
             ranks.join(out)
         return choices[self._ours.start * share :][:share] if ranks.by_requests else choices
+
+    def _first_product(self, layer: ExpertLayer, x: Tensor, out: Tensor) -> None:
+        """With its activation."""
+        self._kernels.grouped_linear(x, layer.gate_up, self._groups, out, self._experts.gating)
+        if isinstance(self._experts, SquaredReLUExperts):
+            self._kernels.squared_relu(out.view((len(out), out.size // len(out))))
 
     def _read_router(self, weights: Weights, prefix: str) -> Matrix:
         experts = self._experts
@@ -140,14 +148,13 @@ class Mixture:
     def _combine_across(self, share: int, out: Tensor) -> None:
         """Each rank is sent all slots of its share of the rows, and sums them as one rank would."""
         group = self._ranks.group
-        hidden = self._hidden
         assert group, "several owners have a group"
-        shape = (self._owners, share, self._rule.slots, hidden)
+        shape = (self._owners, share, self._rule.slots, self._width)
         ours = self._ours.start * share
         group.all_to_all(received := self._received.view(shape), self._results.view(shape))
         choices = self._choices[ours : ours + share]
         weights = self._weights[ours : ours + share]
         self._kernels.combine(received, choices, weights, out if self._ranks.by_requests else self._combined[:share])
         if not self._ranks.by_requests:  # the last share may reach into the rows that the decoder has to spare
-            rounded_up = Tensor(out.address, (self._owners * share, hidden), out.dtype, out.owner)
+            rounded_up = Tensor(out.address, (self._owners * share, self._width), out.dtype, out.owner)
             group.all_gather(rounded_up, self._combined[:share])

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from batonserve.errors import BatonError
 from batonserve.kernels.batch import Batch, LayerCache
+from batonserve.kernels.interface import Matrix
 from batonserve.kernels.tensor import Tensor
 from batonserve.models.layers.context import Context, Rows
-from batonserve.models.layers.interface import FeedForward, Mixer
+from batonserve.models.layers.interface import FeedForward, LoadedPart, Mixer, Part
 from batonserve.models.layers.norm import LoadedNorm, NoNorm, RMSNorm, Update
 
 
@@ -22,7 +23,7 @@ class Layer:
     mixer: Mixer
     after_mixer: RMSNorm | None = None
     before_feed_forward: RMSNorm | None = None
-    feed_forward: FeedForward
+    feed_forward: FeedForward | None = None
     after_feed_forward: RMSNorm | None = None
     output_scalar: str | None = None
     """The name of a tensor of one value, by which `x` is multiplied at the end, as in Gemma 4."""
@@ -32,14 +33,20 @@ class Layer:
             raise BatonError("A norm after a layer's part cannot have a bias.")
         if self.output_scalar and not self.after_feed_forward:
             raise BatonError("A layer with an output_scalar needs after_feed_forward.")
+        if not self.feed_forward and (self.before_feed_forward or self.after_feed_forward):
+            raise BatonError("A layer without a feed_forward part cannot have norms around one.")
 
     @property
-    def parts(self) -> tuple[Mixer, FeedForward]:
-        return self.mixer, self.feed_forward
+    def parts(self) -> tuple[Part, ...]:
+        return (self.mixer, self.feed_forward) if self.feed_forward else (self.mixer,)
 
     @property
     def normalises_inputs(self) -> bool:
-        return bool(self.before_mixer and self.before_feed_forward)
+        return bool(self.before_mixer and (self.before_feed_forward or not self.feed_forward))
+
+    def numbered_parts(self, index: int) -> list[tuple[int, Part]]:
+        """Of the layer at this `index`: each part, after the number that its tensors' names have."""
+        return [(index, part) for part in self.parts]
 
     def load(self, context: Context) -> "LoadedLayer":
         return LoadedLayer(self, context)
@@ -74,17 +81,21 @@ class LoadedLayer:
         self.mixer = layer.mixer.load(context)
         self._after_mixer = load_norm(layer.after_mixer)
         self._before_feed_forward = load_norm(layer.before_feed_forward)
-        self._feed_forward = layer.feed_forward.load(context)
+        self._feed_forward = layer.feed_forward.load(context) if layer.feed_forward else None
         self._after_feed_forward = load_norm(layer.after_feed_forward)
         self._output_scalar = None
         if layer.output_scalar:
             self._output_scalar = context.weights.read_float32(f"{context.prefix}.{layer.output_scalar}", (1,))
-        self.matrices = self.mixer.matrices + self._feed_forward.matrices
+        self._parts: list[LoadedPart] = [self.mixer, self._feed_forward] if self._feed_forward else [self.mixer]
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        return [matrix for part in self._parts for matrix in part.matrices]
 
     @property
     def needs_all_rows(self) -> bool:
         """For `finish`."""
-        return self.mixer.needs_all_rows or self._feed_forward.needs_all_rows
+        return any(part.needs_all_rows for part in self._parts)
 
     @property
     def kind(self) -> Hashable:
@@ -98,11 +109,13 @@ class LoadedLayer:
 
     def finish(self, rows: Rows) -> None:
         self.mixer.project(rows, rows.update)
-        self._feed_forward(self._feed_forward_input(rows), rows, rows.update)
+        if self._feed_forward:
+            self._feed_forward(self._feed_forward_input(rows), rows, rows.update)
 
     def output(self, rows: Rows) -> Update:
         """What `finish` has left for the next norm to add."""
-        return self._after_feed_forward.of_update(rows.update, self._output_scalar)
+        norm = self._after_feed_forward if self._feed_forward else self._after_mixer
+        return norm.of_update(rows.update, self._output_scalar)
 
     def _feed_forward_input(self, rows: Rows) -> Tensor:
         return self._before_feed_forward.of_residual(rows, self._after_mixer.of_update(rows.update))

@@ -1,9 +1,10 @@
-"""The gated MLP, `down(activation(gate(x)) * up(x))`, and the plain one, `down(gelu(up(x)))`."""
+"""The gated MLP, `down(activation(gate(x)) * up(x))`, and the plain one, `down(activation(up(x)))`."""
 
 from dataclasses import dataclass
 from enum import Enum
 
 from batonserve.errors import BatonError
+from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor
 from batonserve.models.config_json import Json
 from batonserve.models.layers.context import Context, Rows
@@ -79,11 +80,21 @@ class PlainMLP(FeedForward):
     def load(self, context: Context) -> "LoadedPlainMLP":
         return LoadedPlainMLP(self, context)
 
+    def activate(self, kernels: Kernels, x: Tensor) -> None:
+        kernels.gelu(x)
+
+
+@dataclass(frozen=True)
+class SquaredReLUMLP(PlainMLP):
+    def activate(self, kernels: Kernels, x: Tensor) -> None:
+        kernels.squared_relu(x)
+
 
 class LoadedPlainMLP(LoadedFeedForward):
     def __init__(self, mlp: PlainMLP, context: Context) -> None:
         workspace = context.workspace
         up, down = mlp.linears(workspace.hidden, workspace.ranks.shard)
+        self._mlp = mlp
         self._kernels = workspace.kernels
         self._up_proj = up.load(context)
         self._down_proj = down.load(context)
@@ -94,5 +105,5 @@ class LoadedPlainMLP(LoadedFeedForward):
     def __call__(self, x: Tensor, rows: Rows, out: Tensor) -> None:
         inner = rows.buffers[self._inner]
         self._up_proj(x, inner)
-        self._kernels.gelu(inner)
+        self._mlp.activate(self._kernels, inner)
         self._down_proj(inner, out)

@@ -8,11 +8,11 @@ from batonserve.models.layers.context import Context, Rows
 from batonserve.models.layers.experts import Mixture
 from batonserve.models.layers.interface import FeedForward, LoadedFeedForward
 from batonserve.models.layers.linear import Linear
-from batonserve.models.layers.mlp import GatedMLP
-from batonserve.models.layers.norm import NoNorm, RMSNorm
+from batonserve.models.layers.mlp import GatedMLP, PlainMLP
+from batonserve.models.layers.norm import NoNorm, RMSNorm, Update
 from batonserve.models.row_metadata import RowInput, RowMetadata
 from batonserve.models.shard import Shard
-from batonserve.models.traits import Experts
+from batonserve.models.traits import Experts, SquaredReLUExperts
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,31 @@ class ExpertsBesideMLP(MixtureOfExperts):
         return LoadedExpertsBesideMLP(self, context)
 
 
+@dataclass(frozen=True)
+class ExpertsWithSharedMLP(MixtureOfExperts):
+    """`experts(x) + mlp(x)`. The MLP runs apart, so it may have any size and format, and an adapter may change it.
+
+    Experts that are narrower than `x` stand between two projections, to their width and back.
+    """
+
+    mlp: GatedMLP | PlainMLP
+
+    def linears(self, hidden: int, shard: Shard) -> tuple[Linear, ...]:
+        return *self.mlp.linears(hidden, shard), *self.projections(hidden, shard)
+
+    def projections(self, hidden: int, shard: Shard) -> tuple[Linear, ...]:
+        if not (isinstance(self.experts, SquaredReLUExperts) and self.experts.latent):
+            return ()
+        latent = self.experts.latent
+        return (
+            Linear({"mlp.fc1_latent_proj": latent}, hidden, shard.rows(latent), self.mlp.bias),
+            Linear({"mlp.fc2_latent_proj": hidden}, latent, shard.rows(hidden), self.mlp.bias),
+        )
+
+    def load(self, context: Context) -> LoadedFeedForward:
+        return LoadedExpertsWithSharedMLP(self, context)
+
+
 class LoadedExperts(LoadedFeedForward):
     def __init__(self, experts: Experts, context: Context, module: str) -> None:
         workspace = context.workspace
@@ -119,6 +144,33 @@ class LoadedExpertsBesideMLP(LoadedFeedForward):
         self._before_experts.of_residual(rows, None, expert_input)
         self._experts(expert_input, rows, mixed, router_input)
         self._adder.add(out, self._after_experts.of_update(mixed))
+
+
+class LoadedExpertsWithSharedMLP(LoadedFeedForward):
+    def __init__(self, part: ExpertsWithSharedMLP, context: Context) -> None:
+        workspace = context.workspace
+        self._mlp = part.mlp.load(context)
+        self._experts = LoadedExperts(part.experts, context, "mlp")
+        self._projections = [each.load(context) for each in part.projections(workspace.hidden, workspace.ranks.shard)]
+        self._adder = NoNorm(workspace)
+        self._routed = workspace.buffer("routed", workspace.hidden)
+        width = part.experts.width(workspace.hidden)
+        self._latents = [workspace.buffer(name, width) for name in ("latent", "routed latent") if self._projections]
+        self.matrices = *self._mlp.matrices, *self._experts.matrices, *(each.matrix for each in self._projections)
+        self.needs_all_rows = self._mlp.needs_all_rows or self._experts.needs_all_rows
+
+    def __call__(self, x: Tensor, rows: Rows, out: Tensor) -> None:
+        routed = rows.buffers[self._routed]
+        self._mlp(x, rows, out)
+        if self._projections:
+            to_latent, from_latent = self._projections
+            latent, routed_latent = (rows.buffers[buffer] for buffer in self._latents)
+            to_latent(x, latent)
+            self._experts(latent, rows, routed_latent, router_input=x)
+            from_latent(routed_latent, routed)
+        else:
+            self._experts(x, rows, routed)
+        self._adder.add(out, Update(routed, None))
 
 
 class LoadedExpertsByModality(LoadedFeedForward):

@@ -13,7 +13,7 @@ import numpy as np
 from batonserve.errors import BatonError
 from batonserve.kernels.interface import Kernels, LaterExperts, Matrix
 from batonserve.kernels.packing import GREATEST_FLOAT4_SCALE, Packed
-from batonserve.kernels.tensor import Tensor, convert
+from batonserve.kernels.tensor import DType, Tensor, convert
 from batonserve.models.loading.finite import check_finite
 from batonserve.models.loading.quantized.formats import UNEMBEDDING, Format
 from batonserve.models.loading.quantized.rounding import quantize
@@ -117,9 +117,12 @@ class Weights(ABC):
         """Several such, joined as by `read`."""
         return self._upload(np.concatenate([self._values(name, shape) for name, shape in parts.items()])[rows] + 1)
 
-    def read_derived(self, parts: Parts, derive: Callable[[list[np.ndarray]], np.ndarray]) -> Tensor:
-        """What `derive` makes of these tensors' float32 values, in the model's type."""
-        return self._upload(convert(derive([self._values(name, shape) for name, shape in parts.items()]), self._dtype))
+    def read_derived(
+        self, parts: Parts, derive: Callable[[list[np.ndarray]], np.ndarray], dtype: DType | None = None
+    ) -> Tensor:
+        """What `derive` makes of these tensors' float32 values, by default in the model's type."""
+        values = [self._values(name, shape) for name, shape in parts.items()]
+        return self._upload(convert(derive(values), dtype or self._dtype))
 
     def read_wide(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Twice the rows: the values rounded to the model's type, and then what that rounding lost."""
@@ -202,10 +205,15 @@ class DummyWeights(Weights):
 
     def _values(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         self.asked[name] = shape
-        if name.endswith(("norm.weight", "norm.0.weight", "layer_scalar", "per_expert_scale")):
+        if name.endswith(("norm.weight", "norm.0.weight", "layer_scalar", "per_expert_scale", ".D")):
             return np.ones(shape, np.float32)
+        random = np.random.default_rng(self._key(name))
+        if name.endswith(".A_log"):  # with the next, as Mamba-2's training starts: a state lasts 1 to 1,000 tokens
+            return np.log(random.uniform(1, 16, shape)).astype(np.float32)
+        if name.endswith(".dt_bias"):
+            return random.uniform(math.log(1e-3), math.log(0.1), shape).astype(np.float32)
         deviation = 0.0 if name.endswith("correction_bias") else 0.02  # so that experts are used evenly
-        return np.random.default_rng(self._key(name)).normal(0, deviation, shape).astype(np.float32)
+        return random.normal(0, deviation, shape).astype(np.float32)
 
     def _draw(self, name: str, shape: tuple[int, ...], rows: np.ndarray | None) -> Tensor:
         whole, backend, width = self._kernels.normal(shape, self._key(name), 0.02), self._kernels.backend, shape[1:]

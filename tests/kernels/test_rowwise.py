@@ -114,6 +114,38 @@ def test_layer_norm_gelu_cap_and_overlay(kind):
 
 
 @every_set
+def test_squared_relu_and_the_sigmoid_gate(kind):
+    rig = Rig(kind)
+    x, gates = rig.values(3, 100), rig.values(3, 170, scale=4)
+    rig.kernels.squared_relu(squared := rig.put(x))
+    rig.assert_close(rig.get(squared), np.maximum(x, 0) ** 2)
+
+    rig.kernels.sigmoid_gate(gated := rig.put(x), rig.put(gates), 50)
+    rig.assert_close(rig.get(gated), x / (1 + np.exp(-gates[:, 50:150])))
+
+    rig.kernels.squared_relu(spoilt := rig.poison(1, 100))
+    assert np.isnan(rig.get(spoilt)).all()
+
+
+@every_set
+def test_heads_between_q_and_k_are_left_alone(kind):
+    rig = Rig(kind)
+    heads, gates, gains = rig.values(4, 10, 32), rig.values(4, 6, 32), rig.put(rig.values(2, 32))
+    rotations = rig.backend.upload(rig.values(64, 32).astype(np.float32))
+    batch = rig.batch([(0, 1, [3]), (0, 3, [2])])
+
+    def attend(rows):
+        qkv, cache, out = rig.put(rows.reshape(4, -1)), rig.poison(4, 2, 2, 16, 32), rig.poison(4, 6 * 32)
+        rig.kernels.rope_store(qkv, gains, 1e-5, rotations, batch, cache)
+        rig.kernels.attention(qkv, cache, batch, out)
+        return rig.get(qkv).reshape(rows.shape), rig.get(out)
+
+    rotated, attended = attend(np.concatenate([heads[:, :6], gates, heads[:, 6:]], axis=1))
+    assert np.array_equal(rotated[:, 6:12], gates)
+    assert np.array_equal(attended, attend(heads)[1])
+
+
+@every_set
 @pytest.mark.parametrize("normed", [False, True])
 def test_rope_turns_q_in_place_and_writes_only_its_slots(kind, normed):
     """The normed case also has three axes."""

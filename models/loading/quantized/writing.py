@@ -109,9 +109,10 @@ def _product(weights: Arrays, format: Format, seen: list[Inputs]) -> Arrays:
         else:
             packed = quantize(weight, scheme, importance)
         for kind, array in own_tensors(packed).items():
-            if scheme == QUADS and stem.endswith(".up_proj"):  # FastDeploy has gate and up as one
-                gate = tensors.pop(f"{stem.removesuffix('up_proj')}gate_proj.{kind}")
-                tensors[f"{stem.removesuffix('up_proj')}up_gate_proj.{kind}"] = np.concatenate([gate, array], -1)
+            expert = stem.removesuffix(".up_proj")
+            if scheme == QUADS and f"{expert}.gate_proj.weight" in weights:  # FastDeploy has gate and up as one
+                gate = tensors.pop(f"{expert}.gate_proj.{kind}")
+                tensors[f"{expert}.up_gate_proj.{kind}"] = np.concatenate([gate, array], -1)
             else:
                 tensors[f"{stem}.{kind}"] = array
     return tensors

@@ -19,6 +19,7 @@ from tiny import (
 from batonserve.engine.builder import build_engine
 from batonserve.kernels.backend import backend_class
 from batonserve.kernels.gpu.kernel_set import TritonKernels
+from batonserve.models.layers.recurrent import Recurrent
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
@@ -46,9 +47,14 @@ def folder_of(checkpoints, name):
     return checkpoints.get(family, **changes)
 
 
-def with_wrong_rope(engine_config):
+def with_wrong_mixers(engine_config):
+    """A control, which shows that the bounds are tight: the other kind of RoPE, and recurrences whose norms are off."""
+
     def wrong(layer):
-        mixer = dataclasses.replace(layer.mixer, interleaved_rope=not layer.mixer.interleaved_rope)
+        if isinstance(layer.mixer, Recurrent):
+            mixer = dataclasses.replace(layer.mixer, epsilon=1.0)
+        else:
+            mixer = dataclasses.replace(layer.mixer, interleaved_rope=not layer.mixer.interleaved_rope)
         return dataclasses.replace(layer, mixer=mixer)
 
     config = engine_config.source.config.with_stack([wrong(layer) for layer in engine_config.source.config.stack])
@@ -60,7 +66,7 @@ def test_cpu_logits(checkpoints, name):
     folder = folder_of(checkpoints, name)
     engine_config = config_for(folder, max_num_batched_tokens=50)
     assert error_against_transformers(folder, build_engine(engine_config), 150) < 1e-4
-    assert error_against_transformers(folder, build_engine(with_wrong_rope(engine_config)), 150) > 0.2
+    assert error_against_transformers(folder, build_engine(with_wrong_mixers(engine_config)), 150) > 0.2
 
 
 @pytest.mark.parametrize(
@@ -86,7 +92,8 @@ def test_gpu_logits(checkpoints, name, dtype, bound):
     folder = folder_of(checkpoints, name)
     engine_config = config_for(folder, device="cuda", dtype=dtype)
     assert error_against_transformers(folder, build_engine(engine_config, pipelined=False), 700) < bound
-    assert error_against_transformers(folder, build_engine(with_wrong_rope(engine_config), pipelined=False), 700) > 0.2
+    wrong = build_engine(with_wrong_mixers(engine_config), pipelined=False)
+    assert error_against_transformers(folder, wrong, 700) > 0.2
 
 
 @pytest.mark.parametrize(("context", "length"), [(16, 12), (64, 50)])
