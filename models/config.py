@@ -125,6 +125,11 @@ class ModelConfig(BaseConfig):
         return next((attention.kv_lora_rank for attention in self.parts(LatentAttention)), 0)
 
     @property
+    def index_size(self) -> int:
+        """The size of the keys of sparse attention's indexer, or 0 in a model without one."""
+        return max((attention.index_size for attention in self.parts(LatentAttention)), default=0)
+
+    @property
     def default_length(self) -> int:
         """The context unless another is asked for. A longer one changes LongRoPE's answers to short prompts."""
         ropes = (attention.rope for attention in self.parts(Attention))
