@@ -3,8 +3,8 @@
     ASKED ──first offer──▶ QUEUED ──blocks reserved──▶ READING ──all read──▶ CONFIRMING ──pin held──▶ done
 
 Each offer tells of more KV, which is read while the source computes the rest. Only live blocks are offered: of a
-sliding window, those that the next token needs. Every way out but the last leaves the sequence to compute its own KV,
-which gives the same bits.
+sliding window, those that the next token needs. A recurrent state changes with every token, so only the last offer has
+it. Every way out but the last leaves the sequence to compute its own KV, which gives the same bits.
 """
 
 import enum
@@ -146,7 +146,8 @@ class Handoff:
 
     def _names_its_blocks(self, offer: Offer) -> bool:
         """All the live ones that it has written to, and no more than are live."""
-        if len(offer.blocks) != len(self._layout.groups):
+        state_blocks = self._layout.blocks_a_state if 0 < offer.length <= offer.ready else 0
+        if len(offer.blocks) != len(self._layout.groups) or len(offer.state) != state_blocks:
             return False
         written = self._layout.blocks_for(max(offer.ready, offer.ahead))
         spans = (self._layout.live_blocks(group, offer.length) for group in range(len(offer.blocks)))
@@ -167,10 +168,16 @@ class Handoff:
         for (start, end), alike in itertools.groupby(gaps):
             levels = range(first, first + len(list(alike)))
             first = levels.stop
-            if pairs := self._pairs(start, end):
-                read = self._link.endpoint.read(offer.pool, pairs, levels)
-                read.add_done_callback(lambda _: self._link.wake())
-                self._reads.append(read)
+            self._read(self._pairs(start, end), levels)
+        if offer.state:
+            ours = self._link.scheduler.cache.state_blocks(self.sequence)
+            self._read(list(zip(ours, offer.state, strict=True)), range(self._layout.depth))
+
+    def _read(self, pairs: list[tuple[int, int]], levels: range) -> None:
+        if pairs:
+            read = self._link.endpoint.read(self._offer.pool, pairs, levels)
+            read.add_done_callback(lambda _: self._link.wake())
+            self._reads.append(read)
 
     def _readable(self, level: int) -> int:
         """How far along the tables. A block that is partly filled is read only when no more will be written to it."""

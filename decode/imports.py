@@ -112,6 +112,7 @@ class Imports:
             sequence.priority,
             images=tuple(replace(image, file=b"") for image in sequence.images),
             adapter=sequence.adapter,
+            shared=sequence.shared,
         )
 
     def _saving(self, cached: int, donor: Donor, now: float) -> float:
@@ -122,7 +123,7 @@ class Imports:
         lacking = layout.blocks_for(max(donor.tokens - cached, 0))
         blocks = sum(min(len(layout.live_blocks(group, donor.tokens)), lacking) for group in range(len(layout.groups)))
         pool = self._link.endpoint.layout
-        reading = pace * blocks * pool.layers * pool.block_bytes
+        reading = pace * (blocks + layout.blocks_a_state) * pool.layers * pool.block_bytes
         return max(donor.tokens - cached, 0) * self._token_seconds - reading - _LOAN_SECONDS
 
     def _is_instant(self, source: str) -> bool:

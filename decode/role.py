@@ -12,7 +12,7 @@ from batonserve.decode.shedding import Shedding
 from batonserve.engine.core import Engine
 from batonserve.engine.sequence import Sequence, State
 from batonserve.errors import BatonError
-from batonserve.messages import Ahead, Output, Outputs, PromptReport, Recall, Recalled, Refused, Resume
+from batonserve.messages import Ahead, Output, Outputs, Paused, PromptReport, Recall, Recalled, Refused, Resume
 
 
 class DecodeRole:
@@ -26,6 +26,7 @@ class DecodeRole:
         self._compilers = ThreadPoolExecutor(4, thread_name_prefix="grammar")
         self._lease_seconds = lease_seconds
         self._leases: dict[str, float] = {}  # attempt: expiry, earliest first
+        self._pausing: set[str] = set()  # attempts that a step in flight may still give a token
         self.shedding = Shedding(engine.scheduler, self._requests, link.post)
 
     @property
@@ -69,6 +70,7 @@ class DecodeRole:
     def surrender(self, attempt: str) -> Sequence | None:
         """Forget a request. Its sequence, if it has one yet, is the caller's to end."""
         self._leases.pop(attempt, None)
+        self._pausing.discard(attempt)
         if compiling := self._compiling.pop(attempt, None):
             compiling[2].cancel()
         return self._requests.pop(attempt)[1] if attempt in self._requests else None
@@ -81,6 +83,12 @@ class DecodeRole:
             self.cancel(message.attempt)
             self._link.post(request[0], Recalled(message.attempt))
 
+    def pause(self, attempt: str) -> None:
+        """For good: its next worker comes for it, or it is cancelled, or its lease runs out."""
+        if attempt in self._requests:
+            self._engine.scheduler.paused.add(self._requests[attempt][1])
+            self._pausing.add(attempt)
+
     def abandon(self, ingress: str) -> None:
         for attempt, request in (self._requests | self._compiling).items():
             if request[0] == ingress:
@@ -91,6 +99,7 @@ class DecodeRole:
         compiled = [attempt for attempt, (_, _, future) in self._compiling.items() if future.done()]
         for ingress, message, future in map(self._compiling.pop, compiled):
             self._start(ingress, message, future.result, now)
+        self._report_paused()
         return self.shedding.advance(now) or bool(compiled)
 
     def deliver(self, outputs: list[Output], now: float) -> None:
@@ -111,6 +120,13 @@ class DecodeRole:
         for ingress, batch in by_ingress.items():
             self._link.post(ingress, Outputs(batch))
 
+    def _report_paused(self) -> None:
+        for attempt in sorted(self._pausing):
+            ingress, sequence = self._requests[attempt]
+            if sequence.state is not State.RUNNING or not sequence.writers:
+                self._pausing.remove(attempt)
+                self._link.post(ingress, Paused(attempt))
+
     def _post_in_pieces(self, ingress: str, output: Output, prompt_report: PromptReport) -> None:
         *ahead, last = prompt_report.prompt
         for index, piece in enumerate(ahead):
@@ -126,5 +142,6 @@ class DecodeRole:
             self.surrender(message.attempt)
             self._link.post(ingress, Refused(message.attempt, str(error)))
             return
+        sequence.shared = message.shared
         self._requests[message.attempt] = ingress, sequence
         self._imports.admit(sequence, now, message.donor, message.prefill)

@@ -203,8 +203,7 @@ class ModelRunner:
         """Gives the words used, and the padded count of rows whose logits are wanted."""
         starts = np.array(step.starts)
         counts = np.array(step.counts)
-        tables = [table.blocks.tobytes() for sequence in step.sequences for table in sequence.allocation.tables]
-        used = self._layout.pack_rows(words, size.rows, step.tokens, starts, counts, tables)
+        used = self._layout.pack_rows(words, size.rows, step.tokens, starts, counts, step.tables())
         wanted = step.drawing + step.scoring
         if not wanted:
             return used, 0

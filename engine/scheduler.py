@@ -45,6 +45,8 @@ class Scheduler:
         self.filling: dict[Sequence, None] = {}
         self.running: dict[Sequence, None] = {}
         self.pinned: dict[Sequence, None] = {}
+        self.paused: set[Sequence] = set()
+        """Running ones that get no more steps, so that their recurrent state stands still for a migration."""
         self.prefill_tokens = 0
         self.generated_tokens = 0
         self.preemptions = 0
@@ -74,6 +76,7 @@ class Scheduler:
         self.waiting.discard(sequence)
         self.running.pop(sequence, None)
         self.pinned.pop(sequence, None)
+        self.paused.discard(sequence)
         sequence.state = State.DONE
         if not sequence.writers:
             self._free(sequence)
@@ -132,6 +135,8 @@ class Scheduler:
         """For how many drafted tokens a decoding sequence has blocks, after taking those that nobody is short of."""
         known = len(sequence.tokens)
         drafted = min(drafted, sequence.limit - known - 1)
+        if self.cache.states:
+            drafted = min(drafted, self.cache.states.most_drafted(sequence))
         if known + drafted > sequence.allocation.capacity:
             self.cache.try_extend(sequence, known + drafted, len(self.running) * len(self.cache.layout.groups))
         return max(min(drafted, sequence.allocation.capacity - known), 0)
@@ -147,7 +152,7 @@ class Scheduler:
         starved = self._grow(await_room)
         if starved is None:
             return None
-        singles, behind = self._sort_running(starved)
+        singles, behind = self._sort_running(starved | self.paused)
         budget = _Budget(self._step_rows() - len(singles), self._max_seqs - len(singles))
         chunks = []
         for sequence in self._prompts(behind, budget, now, admitting=not starved):
@@ -163,6 +168,7 @@ class Scheduler:
     def complete(self, step: Step, drawn: list[int]) -> list[Output | None]:
         """Take in the oldest step in flight. For each of `drawn`, give an output, or None if it does not count."""
         self._steps_in_flight -= 1
+        self.cache.end_step(step)
         for sequence, start, count in zip(step.sequences, step.starts, step.counts, strict=True):
             is_guess = start >= len(sequence.tokens)
             if self._end_write(sequence) and not is_guess:
@@ -201,13 +207,13 @@ class Scheduler:
             self.cache.extend(sequence, sequence.computed + 1)
         return starved
 
-    def _sort_running(self, starved: set[Sequence]) -> tuple[list[Chunk], list[Sequence]]:
+    def _sort_running(self, resting: set[Sequence]) -> tuple[list[Chunk], list[Sequence]]:
         """Those that have one token to compute, and those that are further behind."""
         singles: list[Chunk] = []
         behind = []
         for sequence in self.running:
             known = len(sequence.tokens) + sequence.awaited
-            if sequence in starved or not sequence.computed < known < sequence.limit:
+            if sequence in resting or not sequence.computed < known < sequence.limit:
                 continue
             if known - sequence.computed > 1:
                 behind.append(sequence)
@@ -238,6 +244,8 @@ class Scheduler:
         end = min(len(sequence.tokens), sequence.allocation.capacity, sequence.computed + budget.rows)
         if sequence.adapter or sequence.images:
             end = min(end, self._reach(sequence))
+        if self.cache.states:
+            end = self.cache.states.chunk_end(sequence, end)
         if end <= sequence.computed:
             return 0
         if isinstance(sequence, GeneratingSequence) and sequence.is_scoring:
@@ -268,6 +276,8 @@ class Scheduler:
                 step.add_chunk(sequence, start, sequence.tokens[start : start + count])
             sequence.computed += count
             sequence.writers += 1
+        if self.cache.states:
+            self.cache.states.begin_step(step)
         self.prefill_tokens += len(step.tokens) - len(step.drawing)
         self._steps_in_flight += 1
         return step
@@ -341,7 +351,7 @@ class Scheduler:
         sequence.computed = cached
         if sequence.stats.cached_tokens is None:
             sequence.stats.cached_tokens = cached
-        if sequence.allocation.restores:
+        if sequence.allocation.awaits_restore:
             sequence.state = State.RESTORING
             sequence.writers += 1
             self.restoring[sequence] = None

@@ -53,6 +53,8 @@ class Sequence:
     preemptions: int = 0
     offered: int = 0
     """How many leading tokens' KV can be read from elsewhere."""
+    shared: int = 0
+    """How many leading tokens it has in common with prompts that other workers have seen."""
     computed: int = 0
     """Tokens whose KV exists, or will once the steps in flight end."""
     settled: int = 0
@@ -92,6 +94,7 @@ class KVSequence(Sequence):
             cache_salt=asked.cache_salt,
             images=asked.images,
             adapter=asked.adapter,
+            shared=asked.shared,
             by_layers=asked.by_layers,
         )
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from batonserve.engine.cache.allocation import StateStep
 from batonserve.engine.sequence import GeneratingSequence, Sequence
 
 
@@ -30,6 +31,21 @@ class Step:
     """The rows that score the known token after them."""
     guesses: dict[int, int] = field(default_factory=dict)
     """The drafted tokens, by their places among the drawing. Each follows the row of its sequence's token before."""
+    states: dict[Sequence, StateStep] = field(default_factory=dict)
+    """For the sequences whose recurrent state it does more with than update it."""
+
+    def tables(self) -> list[bytes]:
+        """Each chunk's in turn, one for each cache group."""
+        if not self.sequences[0].allocation.state:
+            return [table.blocks.tobytes() for sequence in self.sequences for table in sequence.allocation.tables]
+        tables = []
+        for sequence in self.sequences:
+            for table in sequence.allocation.tables:
+                tables.append(table.blocks.tobytes())
+            state = self.states.get(sequence) or sequence.allocation.state
+            assert state, "every sequence of a recurrent model has a state"
+            tables += state.packed
+        return tables
 
     def add_chunk(self, sequence: Sequence, start: int, tokens: list[int]) -> None:
         self.sequences.append(sequence)

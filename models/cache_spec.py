@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from batonserve.kernels.recurrence import StateShape
+
 
 @dataclass(frozen=True)
 class CacheSpec:
@@ -9,6 +11,8 @@ class CacheSpec:
 
     history: int | None = None
     """The earlier positions whose entries a token reads. None is all of them."""
+    state: StateShape | None = None
+    """A recurrent layer keeps this instead of any token's entries."""
 
     @classmethod
     def for_window(cls, window: int) -> "CacheSpec":

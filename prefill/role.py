@@ -155,6 +155,7 @@ class PrefillRole:
             cached_tokens=sequence.stats.cached_tokens or 0,
             lease=job.lease,
             queued=sequence.stats.spent.queue,
+            state=self._engine.cache.state_blocks(sequence) if ready == len(sequence.tokens) else [],
         )
         self._post(job.reader, offer)
 

@@ -35,8 +35,8 @@ class ActorRegistry:
     async def snapshot(self) -> list[Member]:
         return list(await _answer(self._actor.snapshot.remote()))
 
-    async def shortlist(self, keys: list[bytes], each: int) -> list[Member]:
-        return list(await _answer(self._actor.shortlist.remote(keys, each)))
+    async def shortlist(self, keys: list[bytes], each: int, snapshots: bool = False) -> list[Member]:
+        return list(await _answer(self._actor.shortlist.remote(keys, each, snapshots)))
 
     async def claim(self, attempt: str, claims: list[Claim]) -> bool:
         return bool(await _answer(self._actor.claim.remote(attempt, claims)))

@@ -28,6 +28,7 @@ from batonserve.messages import (
     Inspect,
     Message,
     Offer,
+    Pause,
     Ping,
     Pong,
     Prefill,
@@ -146,6 +147,8 @@ class Worker:
                 self._decode.cancel(message.attempt)
             case Recall():
                 self._decode.recall(message)
+            case Pause():
+                self._decode.pause(message.attempt)
             case Stay():
                 self._decode.shedding.refused(message.attempt)
             case Ping():

@@ -1,9 +1,12 @@
-"""One sequence's part of the cache. Only the `KVCacheManager` changes it."""
+"""One sequence's part of the cache. Only the `KVCacheManager` and its `StateCache` change it."""
 
 from __future__ import annotations
 
 from array import array
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from batonserve.engine.cache.snapshot_schedule import SnapshotSchedule
 
 NO_BLOCK = -1
 
@@ -28,9 +31,38 @@ class BlockTable:
 
 
 @dataclass(slots=True)
+class StateTable:
+    """A sequence's recurrent state. Its own, and each snapshot, is a bundle of the pool."""
+
+    own: int
+    packed: list[bytes]
+    """For each state group, the table of a step that only updates its own."""
+    schedule: SnapshotSchedule
+    source: int | None = None
+    """The snapshot that it starts from, until its first step. Till then its own holds nothing."""
+    slot: int | None = None
+    """The swap space's bundle that is yet to be copied into its own."""
+    due: int = 0
+    """A step that reaches this length may need another table than the `packed`."""
+    snapshots: dict[int, bytes] = field(default_factory=dict)
+    """The keys of those that it has put in the prefix cache, by position."""
+
+
+class StateStep(NamedTuple):
+    """A step's use of one sequence's snapshots. It holds them until it ends."""
+
+    packed: list[bytes]
+    source: int | None = None
+    snapshot: int | None = None
+    position: int = 0
+    in_answer: bool = False
+
+
+@dataclass(slots=True)
 class Allocation:
     tables: list[BlockTable] = field(default_factory=list)
-    """One for each cache group, while the sequence holds blocks."""
+    """One for each cache group of attention layers, while the sequence holds blocks."""
+    state: StateTable | None = None
     start: int = 0
     """The position from which it was to go on, when it got them."""
     capacity: int = 0
@@ -41,3 +73,7 @@ class Allocation:
     """Its blocks that are yet to be copied from the swap space, each with its slot there."""
     keys: list[bytes] = field(default_factory=list)
     """Of its full blocks, as far as they have been needed. They outlast a preemption."""
+
+    @property
+    def awaits_restore(self) -> bool:
+        return bool(self.restores or (self.state and self.state.slot is not None))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from batonserve.messages import Adapter, Image
 
 KEY_BYTES = 32
+_SNAPSHOT_SUFFIX = b"state"
 
 
 def root_key(model_fingerprint: str) -> bytes:
@@ -22,6 +23,15 @@ def salted_key(root: bytes, salt: str | None, adapter: Adapter | None = None) ->
 def group_key(key: bytes, group: int) -> bytes:
     """Under which a cache group keeps its block for these tokens. The first group's is the one that ingresses know."""
     return key + bytes([group]) if group else key
+
+
+def snapshot_key(key: bytes) -> bytes:
+    """Of the recurrent state after this block's tokens."""
+    return key + _SNAPSHOT_SUFFIX
+
+
+def is_snapshot_key(key: bytes) -> bool:
+    return key[KEY_BYTES:] == _SNAPSHOT_SUFFIX
 
 
 def extend_keys(

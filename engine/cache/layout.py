@@ -2,6 +2,7 @@
 
 The pool is [depth, blocks, one layer's block]. A group is up to `depth` layers with one spec, and has a block table of
 its own in each sequence. So any block can serve any group: with one layer in six full, as in Gemma 3, there are six.
+A group of recurrent layers has no such table, but a fixed number of blocks for its state.
 """
 
 from collections import Counter
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from batonserve.models.cache_spec import FULL, CacheSpec
 
 _USUAL_MOST_GROUPS = 8
-"""Each costs the host some time in every step, so a rare kind of layer is padded instead."""
+"""Of attention layers. Each costs the host some time in every step, so a rare kind of layer is padded instead."""
 
 
 class Place(NamedTuple):
@@ -25,26 +26,40 @@ class Place(NamedTuple):
 class CacheLayout:
     block_size: int
     groups: tuple[CacheSpec, ...] = (FULL,)
-    """Those that keep the most come first."""
+    """Of attention layers. Those that keep the most come first."""
     places: tuple[Place, ...] = (Place(0, 0),)
     """Of each layer."""
     lookahead: int = 0
     """The tokens that a sequence may have in the steps in flight."""
+    state_groups: int = 0
+    """Of recurrent layers. They are numbered after the others."""
+    state_blocks: int = 0
+    """That one state takes in each of them."""
 
     @classmethod
-    def of(cls, layers: Sequence[CacheSpec], block_size: int, max_length: int, lookahead: int) -> "CacheLayout":
-        specs = [spec if spec.oldest_needed(max_length - 1) else FULL for spec in layers]
+    def of(
+        cls, layers: Sequence[CacheSpec], block_size: int, max_length: int, lookahead: int, state_blocks: int = 0
+    ) -> "CacheLayout":
+        specs = [spec if spec.state or spec.oldest_needed(max_length - 1) else FULL for spec in layers]
         counts = Counter(specs)
-        depth = max(min(counts.values()), -(-len(specs) // _USUAL_MOST_GROUPS))
+        attention_layers = sum(not spec.state for spec in specs)
+        depth = max(min(counts.values()), -(-attention_layers // _USUAL_MOST_GROUPS))
         groups: list[CacheSpec] = []
         places: dict[int, Place] = {}
-        for spec in sorted(counts, key=lambda spec: spec.oldest_needed(max_length)):
+        for spec in sorted(counts, key=lambda spec: (bool(spec.state), spec.oldest_needed(max_length))):
             count = -(-counts[spec] // depth)
             # Dealt out in turn, so that the pool's levels fill in the order in which the layers run.
             for turn, layer in enumerate(layer for layer, each in enumerate(specs) if each == spec):
                 places[layer] = Place(len(groups) + turn % count, turn // count)
             groups += [spec] * count
-        return cls(block_size, tuple(groups), tuple(places[layer] for layer in range(len(specs))), lookahead)
+        paged = tuple(spec for spec in groups if not spec.state)
+        in_order = tuple(places[layer] for layer in range(len(specs)))
+        return cls(block_size, paged, in_order, lookahead, len(groups) - len(paged), state_blocks)
+
+    @property
+    def blocks_a_state(self) -> int:
+        """Through all the state groups. 0 in a model without recurrent layers."""
+        return self.state_groups * self.state_blocks
 
     @property
     def depth(self) -> int:
@@ -78,8 +93,8 @@ class CacheLayout:
 
     def most_blocks(self, tokens: int) -> int:
         """That a sequence holds at one time, on its way to this length."""
-        return sum(self.table_end(group, 0, tokens) for group in range(len(self.groups)))
+        return self.blocks_a_state + sum(self.table_end(group, 0, tokens) for group in range(len(self.groups)))
 
     def decoding_blocks(self, tokens: int) -> int:
         """That a sequence of this length holds while it decodes."""
-        return sum(len(self.live_blocks(group, tokens)) for group in range(len(self.groups)))
+        return self.blocks_a_state + sum(len(self.live_blocks(group, tokens)) for group in range(len(self.groups)))

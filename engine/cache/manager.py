@@ -7,9 +7,12 @@ from collections.abc import Callable
 
 from batonserve.engine.cache.allocation import NO_BLOCK, BlockTable
 from batonserve.engine.cache.block_pool import BlockPool
-from batonserve.engine.cache.keys import KEY_BYTES, extend_keys, group_key, salted_key
+from batonserve.engine.cache.keys import KEY_BYTES, extend_keys, group_key, is_snapshot_key, salted_key
 from batonserve.engine.cache.layout import CacheLayout
-from batonserve.engine.sequence import Sequence
+from batonserve.engine.cache.snapshot_schedule import SnapshotSchedule
+from batonserve.engine.cache.states import StateCache
+from batonserve.engine.sequence import GeneratingSequence, Sequence, State
+from batonserve.engine.step import Step
 
 
 class KVCacheManager:
@@ -19,6 +22,7 @@ class KVCacheManager:
         self.pool = BlockPool(blocks)
         self.swap_pool = BlockPool(swap_slots)
         """The books of the prefix cache's second tier, in host memory."""
+        self.states = StateCache(layout, self.pool, self.swap_pool) if layout.state_groups else None
         self._root = root
         self._block_size = layout.block_size
         self._groups = range(len(layout.groups))
@@ -41,9 +45,9 @@ class KVCacheManager:
         self.swap_pool.forget()
 
     def take_changes(self) -> dict[bytes, bool]:
-        """For the first group's keys that have come or gone since the last call, whether a tier has them now."""
+        """For the first group's keys and the snapshots' that have come or gone, whether a tier has them now."""
         changed = self.pool.take_changes() | self.swap_pool.take_changes()
-        return {key: self._is_cached(key) for key in changed if len(key) == KEY_BYTES}
+        return {key: self._is_cached(key) for key in changed if len(key) == KEY_BYTES or is_snapshot_key(key)}
 
     # Is there room?
 
@@ -60,9 +64,8 @@ class KVCacheManager:
         ends = [self.layout.table_end(group, first, len(sequence.tokens)) for group, first in enumerate(firsts)]
         shared = [block for run in found for block in map(self.pool.find, run) if block is not None]
         fresh = sum(ends) - sum(firsts) - len(shared)
-        if not self.pool.can_take(shared, fresh):
+        if not self._try_hold(sequence, shared, fresh, start, keys[-1] if keys and start == hit else None):
             return None
-        self.pool.share(shared)
         sequence.allocation.tables = [
             self._new_table(sequence, first, run, end) for first, run, end in zip(firsts, found, ends, strict=True)
         ]
@@ -106,6 +109,20 @@ class KVCacheManager:
     def filled(self, sequence: Sequence, length: int) -> None:
         """The KV of this many tokens has been read into its blocks."""
         self._publish(sequence, [length // self._block_size] * len(self._groups))
+        self._keep_state(sequence)
+
+    def end_step(self, step: Step) -> None:
+        """Take in the snapshots that it has written, and give up those that it has read."""
+        for sequence, ended in step.states.items():
+            assert self.states and sequence.allocation.state
+            keys = [] if sequence.state is State.DONE else self._keys(sequence, ended.position)
+            self.states.end_step(sequence.allocation.state, ended, keys[-1] if keys else None)
+
+    def restore_pairs(self, sequence: Sequence) -> list[tuple[int, int]]:
+        """Each block that it awaits from the swap space, with its slot there."""
+        allocation = sequence.allocation
+        of_state = self.states.restore_pairs(allocation.state) if self.states and allocation.state else []
+        return allocation.restores + of_state
 
     def restored(self, sequence: Sequence) -> None:
         """Its blocks from the swap space have been copied."""
@@ -113,9 +130,16 @@ class KVCacheManager:
         self.swap_pool.release([slot for _, slot in allocation.restores])
         allocation.restores = []
         self._publish(sequence, [table.cached for table in allocation.tables])
+        if allocation.state and allocation.state.slot is not None:
+            self.swap_pool.release([allocation.state.slot])
+            allocation.state.slot = None
+            self._keep_state(sequence)
 
     def holds(self, sequence: Sequence, length: int) -> bool:
-        """Whether it could still go on from an earlier length, or its windows have moved too far."""
+        """Whether it could still go on from an earlier length, or its windows or its state have moved too far."""
+        state = sequence.allocation.state
+        if state and (length != sequence.computed or state.source is not None):
+            return False
         tables = enumerate(sequence.allocation.tables)
         return all(table.first <= self.layout.first_block(group, length) for group, table in tables)
 
@@ -126,6 +150,8 @@ class KVCacheManager:
             blocks = table.blocks[live.start : live.stop].tolist()
             self.pool.share(blocks)
             heir.allocation.tables.append(BlockTable.starting_at(live.start, blocks))
+        if self.states and owner.allocation.state:
+            heir.allocation.state = self.states.share(owner.allocation.state)
         self._measure(heir, length)
 
     def live_blocks(self, sequence: Sequence) -> list[list[int]]:
@@ -134,8 +160,16 @@ class KVCacheManager:
         tables = enumerate(sequence.allocation.tables)
         return [table.blocks[self.layout.first_block(group, length) :].tolist() for group, table in tables]
 
+    def state_blocks(self, sequence: Sequence) -> list[int]:
+        state = sequence.allocation.state
+        return self.pool.members(state.own) if state else []
+
     def free(self, sequence: Sequence) -> None:
         allocation = sequence.allocation
+        if self.states and allocation.state:
+            self.states.close(allocation.state)
+            allocation.state = None
+            self._trade_duplicates(sequence)
         for table in reversed(allocation.tables):
             self.pool.release(table.held)
         allocation.tables = []
@@ -150,9 +184,14 @@ class KVCacheManager:
         return self.pool.has(key) or self.swap_pool.has(key)
 
     def _longest_hit(self, sequence: Sequence, has: Callable[[bytes], bool]) -> int:
-        """A group that shortens the hit moves the others' windows, so they are asked until all agree."""
         keys = self._keys(sequence, sequence.reusable)
-        blocks = len(keys)
+        blocks = self._attention_hit(keys, len(keys), has)
+        while self.states and (at_snapshot := self.states.latest(keys, blocks, has)) < blocks:
+            blocks = self._attention_hit(keys, at_snapshot, has)
+        return blocks * self._block_size
+
+    def _attention_hit(self, keys: list[bytes], blocks: int, has: Callable[[bytes], bool]) -> int:
+        """Of up to so many blocks. A group that shortens it moves the others' windows, so all are asked again."""
         agreeing = 0
         group = 0
         while agreeing < len(self._groups):
@@ -160,7 +199,7 @@ class KVCacheManager:
             agreeing = agreeing + 1 if usable == blocks else 1
             blocks = usable
             group = (group + 1) % len(self._groups)
-        return blocks * self._block_size
+        return blocks
 
     def _usable_blocks(self, group: int, keys: list[bytes], most: int, has: Callable[[bytes], bool]) -> int:
         """The longest prefix, of up to `most` blocks, whose live blocks this group has all cached."""
@@ -180,6 +219,20 @@ class KVCacheManager:
             run.append(own)
         return run
 
+    def _try_hold(self, sequence: Sequence, shared: list[int], fresh: int, start: int, hit: bytes | None) -> bool:
+        """The `shared` blocks and its state, if `fresh` ones are then left. `hit` is the key that it goes on from."""
+        needed = fresh + self.pool.count_unheld(shared)
+        states = self.states if sequence.tokens else None
+        computes = start < len(sequence.tokens)
+        if not (states.has_room(hit, computes, needed) if states else needed <= self.pool.available):
+            return False
+        self.pool.share(shared)
+        if states:
+            schedule = self._snapshot_schedule(sequence, start)
+            sequence.allocation.state = states.open(hit, computes, fresh)
+            sequence.allocation.state.schedule = schedule
+        return True
+
     def _new_table(self, sequence: Sequence, first: int, cached: list[bytes], end: int) -> BlockTable:
         """The pool's blocks among the `cached` must be held already."""
         table = BlockTable.starting_at(first, [])
@@ -194,6 +247,36 @@ class KVCacheManager:
         table.cached = len(table.blocks)
         table.blocks.extend(self.pool.take(end - table.cached))
         return table
+
+    def _snapshot_schedule(self, sequence: Sequence, start: int) -> SnapshotSchedule:
+        if self._root is None:
+            return SnapshotSchedule(self._block_size)
+        keys = self._keys(sequence, sequence.reusable)
+        seen_here = self._attention_hit(keys, len(keys), self._is_cached) * self._block_size
+        shared = max(seen_here, min(sequence.shared, sequence.reusable))
+        generates = isinstance(sequence, GeneratingSequence)
+        return SnapshotSchedule.of(self._block_size, start, shared, len(sequence.tokens), generates)
+
+    def _keep_state(self, sequence: Sequence) -> None:
+        """After a copy into its own, which is of use to others if it lies at the end of a block."""
+        allocation = sequence.allocation
+        start = allocation.start
+        if self.states and allocation.state and start % self._block_size == 0 and start < len(sequence.tokens):
+            keys = self._keys(sequence, start)
+            if keys:
+                self.states.keep(allocation.state, start, keys[-1])
+
+    def _trade_duplicates(self, sequence: Sequence) -> None:
+        """For want of a snapshot it may have computed blocks that were cached. Those are the ones to count as used."""
+        keys = sequence.allocation.keys
+        for group, table in enumerate(sequence.allocation.tables):
+            for index in range(max(table.cached, table.first), min(table.published, len(keys))):
+                own = table.blocks[index]
+                cached = self.pool.find(group_key(keys[index], group))
+                if cached is not None and cached != own:
+                    self.pool.share([cached])
+                    self.pool.release([own])
+                    table.blocks[index] = cached
 
     def _measure(self, sequence: Sequence, start: int) -> None:
         allocation = sequence.allocation

@@ -28,6 +28,7 @@ class SwapSpace:
     def __init__(self, cache: KVCacheManager, copy: Callable[[bool, Pairs], None], wake: Callable[[], None]) -> None:
         """`copy` is told whether to save or to restore. `wake` is called from any thread when a copy ends."""
         self.restored_tokens = 0
+        self._cache = cache
         self._pool = cache.pool
         self._slots = cache.swap_pool
         self._layout = cache.layout
@@ -54,7 +55,7 @@ class SwapSpace:
     def start_copies(self, restoring: Iterable[Sequence]) -> None:
         for sequence in restoring:
             if sequence not in self._restores:
-                self._restores[sequence] = self._copy(False, sequence.allocation.restores)
+                self._restores[sequence] = self._copy(False, self._cache.restore_pairs(sequence))
         while cooled := self._pool.cool(self._ahead, min(_BLOCKS_A_SAVE, self._slots.available)):
             self._save(cooled)
 
@@ -68,10 +69,17 @@ class SwapSpace:
         """One that the tier has already is held too, so that all return to its queue in the pool's order."""
         kept = {key: self._slots.hold(key) for _, key in cooled if self._slots.has(key)}
         savings = []
+        pairs: list[tuple[int, int]] = []
         for block, key in cooled:
-            slot = kept[key] if key in kept else self._slots.take(1)[0]
+            blocks = self._pool.members(block)
+            if key in kept:
+                slot = kept[key]
+            elif len(blocks) <= self._slots.available:
+                slot = self._slots.take_bundle(len(blocks)) if len(blocks) > 1 else self._slots.take(1)[0]
+                pairs += zip(self._slots.members(slot), blocks, strict=True)
+            else:
+                continue
             savings.append(_Saving(key, slot, block, self._pool.evictions(block)))
-        pairs = [(saving.slot, saving.block) for saving in savings if saving.key not in kept]
         self._saves.append((self._copy(True, pairs), savings))
 
     def _saved(self, copy: Future[None], savings: list[_Saving]) -> None:

@@ -59,7 +59,7 @@ class Attempt:
     refusal: str = ""
     """The worker's reason, once it is `REFUSED`."""
     successor: Attempt | None = None
-    """Where the request goes on, once it is `MIGRATED`."""
+    """Where the request goes on, once it is `MIGRATED`. It may be chosen a moment before."""
     recalled_from: str | None = None
     """The worker whose queue it was last asked to leave."""
 

@@ -155,4 +155,4 @@ def _resume_message(attempt: Attempt) -> Resume:
     donor = placement.donor
     if attempt.predecessor:
         donor = Donor(attempt.predecessor.worker.address, len(record.tokens) - 1, attempt.predecessor.id)
-    return Resume(attempt.id, record, prefill_address, donor, attempt.worker.model_fingerprint)
+    return Resume(attempt.id, record, prefill_address, donor, attempt.worker.model_fingerprint, placement.shared)

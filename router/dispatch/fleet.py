@@ -238,7 +238,7 @@ class Fleet:
     async def _shortlist(self, keys: list[bytes], each: int) -> list[Member]:
         try:
             if self._reachable:
-                listed = await self.registry.shortlist(keys, each)
+                listed = await self.registry.shortlist(keys, each, self.policy.cache.state_groups > 0)
                 return [member for member in listed if member.report.id not in self.lost]
         except RegistryError as error:
             self._lost_registry(error)

@@ -1,11 +1,12 @@
 """Moves requests between live workers: running ones with their KV, and queued ones to a shorter queue."""
 
+import asyncio
 import dataclasses
 import enum
 import itertools
 from collections.abc import Mapping
 
-from batonserve.messages import Recall, Role, Stay
+from batonserve.messages import Pause, Recall, Role, Stay
 from batonserve.router.background_tasks import BackgroundTasks
 from batonserve.router.dispatch.attempt import Attempt, Ending
 from batonserve.router.dispatch.fleet import Fleet
@@ -15,6 +16,8 @@ from batonserve.router.dispatch.worker_selector import try_place
 
 _MOVES_A_TICK = 8
 """From a worker that has turned to prefill. Reports lag, so more could all be sent to the same room."""
+_PAUSE_SECONDS = 1.0
+"""After so long a request leaves a worker that has not said that it has paused, and may have to be computed again."""
 
 
 class Cause(enum.Enum):
@@ -44,7 +47,7 @@ class Migrator:
 
     def migrate(self, client: WorkerClient, attempt: Attempt, cause: Cause) -> None:
         """Its tokens flow on while a place is sought, and if there is none. So even its first may yet come."""
-        if attempt in self._seeking:
+        if attempt in self._seeking or attempt.successor:
             return
         needs = attempt.request_state.needs(leaving=client.report.id, like=client.report)
         undivided = needs.undivided or attempt.received > 0
@@ -63,6 +66,9 @@ class Migrator:
             if cause is Cause.LOAD:
                 request_state.moves += 1
             attempt.successor = successor
+            if self._fleet.policy.cache.state_groups:
+                client.send(Pause(attempt.id))
+                await asyncio.sleep(_PAUSE_SECONDS)  # the answer ends the attempt sooner
             client.end(attempt, Ending.MIGRATED)
         elif cause is Cause.LOAD:
             client.send(Stay(attempt.id))

@@ -41,6 +41,8 @@ class Placement:
     """Of the work, what computing the known tokens takes."""
     pooling: bool = False
     """The request ends with its prompt, and so keeps no seat and no blocks for long."""
+    shared: int = 0
+    """As in `Resume`."""
 
     @property
     def shares(self) -> list[Share]:
@@ -115,7 +117,10 @@ def place(members: Iterable[Member], known: int, to_generate: int, policy: Polic
     donor = None
     if missing(best_cached) < missing(prompt_worker):
         donor = Donor(best_cached.report.address, best_cached.cached_blocks * policy.cache.block_size)
-    return Placement(decode, prefill, donor, missing(prompt_worker) * prompt_worker.report.token_ms, needs.pooling)
+    seen_blocks = max(member.seen_blocks for member in ready)
+    shared = seen_blocks * policy.cache.block_size if seen_blocks > best_cached.cached_blocks else 0
+    prompt_ms = missing(prompt_worker) * prompt_worker.report.token_ms
+    return Placement(decode, prefill, donor, prompt_ms, needs.pooling, shared)
 
 
 def _serves(report: WorkerReport, weights: str | None) -> bool:

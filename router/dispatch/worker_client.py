@@ -13,6 +13,7 @@ from batonserve.messages import (
     Message,
     Output,
     Outputs,
+    Paused,
     Ping,
     Pong,
     Recalled,
@@ -103,7 +104,7 @@ class WorkerClient:
                 self._receive_pong(message)
             case Inspected():
                 self.inspections[message.folder] = message.error
-            case Ahead() | Shed() | Recalled() | Refused() if message.attempt in self.attempts:
+            case Ahead() | Shed() | Recalled() | Paused() | Refused() if message.attempt in self.attempts:
                 self._receive_about(self.attempts[message.attempt], message)
         self._messages_received += 1
         self._silent_ticks = 0
@@ -123,7 +124,7 @@ class WorkerClient:
         self.report = pong.report
         self._listener.on_pong(self, pong)
 
-    def _receive_about(self, attempt: Attempt, message: Ahead | Shed | Recalled | Refused) -> None:
+    def _receive_about(self, attempt: Attempt, message: Ahead | Shed | Recalled | Paused | Refused) -> None:
         match message:
             case Ahead():
                 attempt.put_ahead(message)
@@ -131,6 +132,8 @@ class WorkerClient:
                 self._listener.on_shed(self, attempt)
             case Recalled():
                 self.end(attempt, Ending.RECALLED)
+            case Paused():
+                self.end(attempt, Ending.MIGRATED)
             case Refused():
                 attempt.refusal = message.reason
                 self.end(attempt, Ending.REFUSED)

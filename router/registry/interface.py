@@ -32,6 +32,8 @@ class Member(msgspec.Struct, array_like=True):
     claims_made: int = 0
     cached_blocks: int = 0
     """Of the prefix that was asked about."""
+    seen_blocks: int = 0
+    """Where a hit needs a snapshot, those that the attention layers have, with one or without."""
 
     @property
     def load(self) -> float:
@@ -59,8 +61,11 @@ class Registry(Protocol):
 
     async def snapshot(self) -> list[Member]: ...
 
-    async def shortlist(self, keys: list[bytes], each: int) -> list[Member]:
-        """At least the `each` least loaded by role, state and fingerprint, and those with the most of a prefix."""
+    async def shortlist(self, keys: list[bytes], each: int, snapshots: bool = False) -> list[Member]:
+        """At least the `each` least loaded by role, state and fingerprint, and those with the most of a prefix.
+
+        With `snapshots`, a prefix counts only up to the worker's last snapshot in it.
+        """
 
     async def claim(self, attempt: str, claims: list[Claim]) -> bool:
         """Make all of the claims, or none."""

@@ -15,7 +15,7 @@ from batonserve.router.registry.interface import (
     Claim,
     Member,
 )
-from batonserve.router.registry.prefix_index import Changes
+from batonserve.router.registry.prefix_index import Changes, snapshot_entry
 
 Value = TypeVar("Value")
 
@@ -78,7 +78,7 @@ class MemoryRegistry:
     async def snapshot(self) -> list[Member]:
         return await self.shortlist([], 0)
 
-    async def shortlist(self, keys: list[bytes], each: int) -> list[Member]:
+    async def shortlist(self, keys: list[bytes], each: int, snapshots: bool = False) -> list[Member]:
         now = self._clock()
         members = []
         self._entries = {worker: entry for worker, entry in self._entries.items() if entry.expiry > now}
@@ -86,7 +86,12 @@ class MemoryRegistry:
             entry.claims = _unexpired(entry.claims, now)
             cached = len(list(itertools.takewhile(entry.keys.__contains__, keys)))
             claimed = sum(claim.value for claim in entry.claims.values())
-            members.append(Member(entry.report, claimed, entry.claims_made, cached))
+            member = Member(entry.report, claimed, entry.claims_made, cached)
+            if snapshots:
+                depths = range(cached, 0, -1)
+                member.cached_blocks = next((at for at in depths if snapshot_entry(keys[at - 1]) in entry.keys), 0)
+                member.seen_blocks = cached
+            members.append(member)
         return members
 
     async def claim(self, attempt: str, claims: list[Claim]) -> bool:

@@ -4,11 +4,18 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from batonserve.engine.cache.keys import is_snapshot_key
+
 PREFIX_TOKENS = 512
 """What one hash id of a trace stands for."""
 KEY_BYTES = 8
 """The index keeps this much of a block's key. It only guides placement, so a collision costs time and no more."""
 BATCH = 2048
+
+
+def snapshot_entry(key: bytes) -> bytes:
+    """Under which the index has the snapshot that follows a block. `registry.lua` derives it in the same way."""
+    return key[:KEY_BYTES][::-1]
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,8 @@ class PrefixFeed:
     def note(self, changes: Mapping[bytes, bool]) -> None:
         """A key that comes and goes between two batches is in neither."""
         for whole, held in changes.items():
-            if held != ((key := whole[:KEY_BYTES]) in self._held):
+            key = snapshot_entry(whole) if is_snapshot_key(whole) else whole[:KEY_BYTES]
+            if held != (key in self._held):
                 self._held ^= {key}
                 if self._untold.pop(key, True):
                     self._untold[key] = None

@@ -48,8 +48,8 @@ class RedisRegistry:
     async def snapshot(self) -> list[Member]:
         return _read_members(await self._run("snapshot"))
 
-    async def shortlist(self, keys: list[bytes], each: int) -> list[Member]:
-        return _read_members(await self._run("shortlist", b"".join(keys), each))
+    async def shortlist(self, keys: list[bytes], each: int, snapshots: bool = False) -> list[Member]:
+        return _read_members(await self._run("shortlist", b"".join(keys), each, int(snapshots)))
 
     async def claim(self, attempt: str, claims: list[Claim]) -> bool:
         fields: list[str | int] = []

@@ -17,6 +17,8 @@
 --   failures   hash  replica -> failure
 --   doc:NAME   hash  revision, document. Those of a named topic never expire, and others a week after their last use
 --
+-- A snapshot of a recurrent state is in `index` and `held` under its last block's key, written backwards.
+--
 -- Shared keys last one TTL from the last report. A worker's own last two, so that a survivor finds them and can take
 -- its entries out of the shared ones. All refill from the workers if Redis restarts empty.
 
@@ -145,19 +147,39 @@ local function publish(worker, report, kind, score, number, stored, evicted)
 end
 
 -- A msgpack array of `Member`s. Reports are msgpack already, and one string is quicker to read than many.
-local function members(workers, depths)
+local function members(workers, depths, seen)
   local packed = {}
   for _, worker in ipairs(workers) do
     local report, claimed, made = unpack(call('HMGET', own(worker), 'report', 'claimed', 'made'))
     if report then
-      local numbers = cmsgpack.pack((claimed or 0) / 1e3, tonumber(made or 0), depths[worker] or 0)
-      packed[#packed + 1] = '\148' .. report .. numbers
+      local numbers = cmsgpack.pack((claimed or 0) / 1e3, tonumber(made or 0), depths[worker] or 0, seen[worker] or 0)
+      packed[#packed + 1] = '\149' .. report .. numbers
     end
   end
   return struct.pack('>BI4', 0xdd, #packed) .. table.concat(packed)
 end
 
-local function shortlist(joined, each)
+-- Those of the first `most` keys after which any worker has a snapshot, the deepest first.
+local function find_snapshots(key, most)
+  local found = {}
+  for last = most, 1, -BATCH do
+    local asked = {}
+    for depth = last, math.max(last - BATCH + 1, 1), -1 do asked[#asked + 1] = string.reverse(key(depth)) end
+    for i, holders in ipairs(call('HMGET', index, unpack(asked))) do
+      if holders then found[#found + 1] = {depth = last - i + 1, entry = asked[i], holders = holders} end
+    end
+  end
+  return found
+end
+
+local function last_snapshot(worker, snapshots, most)
+  for _, found in ipairs(snapshots) do
+    if found.depth <= most and call('SISMEMBER', held(worker), found.entry) == 1 then return found.depth end
+  end
+  return 0
+end
+
+local function shortlist(joined, each, needs_snapshots)
   expire()
   local total, listed, depths, asked = #joined / KEY_BYTES, {}, {}, {}
   local function key(depth) return string.sub(joined, (depth - 1) * KEY_BYTES + 1, depth * KEY_BYTES) end
@@ -187,7 +209,18 @@ local function shortlist(joined, each)
       if not depths[worker] then list(worker, 0, total) end
     end
   end
-  return members(listed, depths)
+  if needs_snapshots == '0' then return members(listed, depths, {}) end
+
+  local deepest, most_listed, hits = 0, #listed + MOST_LISTED, {}
+  for _, depth in pairs(depths) do deepest = math.max(deepest, depth) end
+  local snapshots = find_snapshots(key, deepest)
+  for _, found in ipairs(snapshots) do
+    for _, worker in ipairs(#listed < most_listed and names(found.holders) or {}) do
+      if not depths[worker] and #listed < most_listed then list(worker, 0, total) end
+    end
+  end
+  for _, worker in ipairs(listed) do hits[worker] = last_snapshot(worker, snapshots, depths[worker]) end
+  return members(listed, hits, depths)
 end
 
 local function claim(attempt, seconds)
@@ -211,7 +244,7 @@ end
 
 local function snapshot()
   expire()
-  return members(call('ZRANGE', alive, 0, -1), {})
+  return members(call('ZRANGE', alive, 0, -1), {}, {})
 end
 
 local function attend(ingress, report, seconds)

@@ -1,8 +1,8 @@
 """What ingresses and workers tell each other. Messages are msgpack, checked against these types; none is pickled.
 
-    ingress ── Resume, Cancel, Recall, Stay, Ping, Drain, Assign ──▶ any worker ── Prefill, Release ─────────▶ another
+    ingress ── Resume, Cancel, Recall, Pause, Stay, Ping, Drain, Assign ──▶ any worker ── Prefill, Release ─────────▶ another
             ── Inspect, Reload ────────────────────────────────────▶            ◀─ Offer, Released, Refused ─
-            ◀─ Outputs, Ahead, Refused, Recalled, Shed, Pong, Inspected
+            ◀─ Outputs, Ahead, Refused, Recalled, Paused, Shed, Pong, Inspected
 
 Any of them may be lost, late or repeated, and that costs only time.
 """
@@ -190,6 +190,8 @@ class Resume(_Message):
     donor: Donor | None = None
     weights: str | None = None
     """The model fingerprint that the worker is thought to have. It may have loaded others since."""
+    shared: int = 0
+    """Leading tokens that some worker has seen, but after which none has a snapshot of the recurrent state."""
 
 
 class Cancel(_Message):
@@ -204,6 +206,18 @@ class Recall(_Message):
 
 
 class Recalled(_Message):
+    attempt: str
+
+
+class Pause(_Message):
+    """Generate no more, for the request is about to migrate. A recurrent state is of use only at the record's end."""
+
+    attempt: str
+
+
+class Paused(_Message):
+    """Its last token has been sent."""
+
     attempt: str
 
 
@@ -330,6 +344,8 @@ class Prefill(_Message):
     """End this attempt, and lend all of its KV instead."""
     images: tuple[Image, ...] = ()
     adapter: Adapter | None = None
+    shared: int = 0
+    """As in `Resume`."""
 
 
 class Offer(_Message):
@@ -350,6 +366,8 @@ class Offer(_Message):
     """Tells this job from an earlier one for the same attempt."""
     queued: float = 0.0
     """Seconds that the job waited to start."""
+    state: list[int] = []
+    """The blocks of the recurrent state, once all is ready."""
 
 
 class Release(_Message):
@@ -425,10 +443,9 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     data_parallel: bool = False
 
 
-_ToWorker = (
-    Resume | Cancel | Recall | Stay | Ping | Drain | Assign | Inspect | CheckWeights | Reload | Prefill | Release
-)
-Message = _ToWorker | Outputs | Ahead | Refused | Recalled | Shed | Pong | Inspected | Offer | Released
+_AboutAttempt = Resume | Cancel | Recall | Pause | Stay | Prefill | Release
+_ToWorker = _AboutAttempt | Ping | Drain | Assign | Inspect | CheckWeights | Reload
+Message = _ToWorker | Outputs | Ahead | Refused | Recalled | Paused | Shed | Pong | Inspected | Offer | Released
 
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(Message).decode
