@@ -94,7 +94,7 @@ def build_engine(
     model = rank.runner.model
     input_manager = InputManager(engine_config, rank, kernels.backend, wake) if model.row_metadata else None
     scheduler = Scheduler(
-        cache, dimensions.max_rows, dimensions.max_seqs, input_manager.reach if input_manager else whole_reach
+        cache, engine_config.step_budget, dimensions.max_seqs, input_manager.reach if input_manager else whole_reach
     )
     speculator = _speculator(engine_config, scheduler, rank, draft_rank, kernels)
     return Engine(

@@ -25,6 +25,7 @@ from batonserve.models.loading.tokenizer_files import differing_token
 from batonserve.models.routes import RouteLayout
 from batonserve.models.row_metadata import RowInput
 from batonserve.models.shard import Shard
+from batonserve.models.vision.interface import Vision
 from batonserve.settings import ANY_MODEL, Settings, make_settings
 
 _KV_CODES: dict[str, DType] = {"fp8": "float8", "int8": "int8"}
@@ -79,6 +80,16 @@ class EngineConfig:
     def routes(self) -> RouteLayout | None:
         wanted = self.settings.enable_return_routed_experts
         return RouteLayout(self.source.config.experts, self.dimensions) if wanted else None
+
+    @property
+    def vision(self) -> Vision | None:
+        """What a worker loads for images."""
+        return _served_vision(self.settings, self.source.config)
+
+    @property
+    def step_budget(self) -> int:
+        """The tokens that the scheduler gives a step."""
+        return self.dimensions.max_rows - _image_overrun(self.vision)
 
     @property
     def dtype(self) -> DType:
@@ -169,7 +180,7 @@ def make_engine_config(settings: Settings, gpus: int | None = None, weights: boo
         )
     dtype = _choose_dtype(settings, config, gpus)
     settings = settings.model_copy(update={"dtype": dtype}) if settings.dtype == "half" else settings
-    max_rows = settings.max_num_batched_tokens or (2048 if gpus else 256)
+    step_budget = settings.max_num_batched_tokens or (2048 if gpus else 256)
     dimensions = Dimensions(
         dtype=dtype,
         heads=config.heads,
@@ -177,8 +188,8 @@ def make_engine_config(settings: Settings, gpus: int | None = None, weights: boo
         head_size=config.head_size,
         vocabulary=config.vocabulary,
         block_size=settings.block_size or (64 if gpus else 16),
-        max_rows=max_rows,
-        max_seqs=min(settings.max_num_seqs, max_rows),
+        max_rows=step_budget + _image_overrun(_served_vision(settings, config)),
+        max_seqs=min(settings.max_num_seqs, step_budget),
         max_length=asked_length or config.default_length,
         kv_codes=_KV_CODES.get(settings.kv_cache_dtype),
         latent=config.latent,
@@ -202,6 +213,15 @@ def make_engine_config(settings: Settings, gpus: int | None = None, weights: boo
     if weights and settings.load_format != "dummy":
         source.download_weights()  # last, so that no mistake in the settings costs a large download
     return engine_config
+
+
+def _served_vision(settings: Settings, config: ModelConfig) -> Vision | None:
+    return config.vision if settings.max_images and not config.pooling else None
+
+
+def _image_overrun(vision: Vision | None) -> int:
+    """The rows beyond its budget that a step may need, to finish a bidirectional image."""
+    return vision.bidirectional_tokens if vision else 0
 
 
 def _choose_dtype(settings: Settings, config: ModelConfig, gpus: int) -> DType:
@@ -320,6 +340,7 @@ def _draft_config(engine_config: EngineConfig, model: str, weights: bool) -> Eng
         model=model,
         revision=source.commit,
         runner="generate",
+        max_images=0,
         dtype=dimensions.dtype,
         block_size=dimensions.block_size,
         max_model_len=length,

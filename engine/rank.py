@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -46,7 +47,7 @@ class Rank:
         self._kernels = kernels
         self.rank_group = rank_group
         settings = engine_config.settings
-        config = engine_config.source.config
+        config = replace(engine_config.source.config, vision=engine_config.vision)
         backend = kernels.backend
         routes = engine_config.routes
         report("loading weights")

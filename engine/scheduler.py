@@ -27,6 +27,12 @@ def whole_reach(sequence: Sequence) -> int:
     return sequence.limit
 
 
+def _least_end(sequence: Sequence) -> int:
+    """Of its next chunk."""
+    image = sequence.image_cut_at(sequence.computed + 1)
+    return image.stop if image else sequence.computed + 1
+
+
 @dataclass(slots=True)
 class _Budget:
     """What is left of a step."""
@@ -189,8 +195,9 @@ class Scheduler:
 
         None if all must wait for a step in flight.
         """
-        full = [s for s in self.running if s.computed == s.allocation.capacity and s.computed + 1 < s.limit]
-        needs = {sequence: self.cache.lacking(sequence, sequence.computed + 1) for sequence in full}
+        short = (s for s in self.running if s.computed == s.allocation.capacity or s.images)
+        ends = {s: end for s in short if s.allocation.capacity < (end := _least_end(s)) < s.limit}
+        needs = {sequence: self.cache.lacking(sequence, end) for sequence, end in ends.items()}
         starved: set[Sequence] = set()
         while sum(needs.values()) > self.cache.pool.available:
             if self._steps_in_flight:
@@ -204,7 +211,7 @@ class Scheduler:
             else:
                 needs.pop(self._preempt_last(), None)
         for sequence in needs:
-            self.cache.extend(sequence, sequence.computed + 1)
+            self.cache.extend(sequence, ends[sequence])
         return starved
 
     def _sort_running(self, resting: set[Sequence]) -> tuple[list[Chunk], list[Sequence]]:
@@ -231,7 +238,7 @@ class Scheduler:
     def _prompts(self, behind: list[Sequence], budget: _Budget, now: float, admitting: bool) -> Iterator[Sequence]:
         """Those that are running and then new ones, while the budget lasts."""
         running = iter(behind)
-        while budget.rows and budget.logits:
+        while budget.rows > 0 and budget.logits:
             sequence = next(running, None)
             if sequence is None and admitting:
                 sequence = self._admit(now)
@@ -240,12 +247,14 @@ class Scheduler:
             yield sequence
 
     def _spend(self, sequence: Sequence, budget: _Budget) -> int:
-        """How many of its tokens the step takes."""
+        """How many of its tokens the step takes. To finish a bidirectional image, it goes beyond the budget."""
         end = min(len(sequence.tokens), sequence.allocation.capacity, sequence.computed + budget.rows)
-        if sequence.adapter or sequence.images:
-            end = min(end, self._reach(sequence))
         if self.cache.states:
             end = self.cache.states.chunk_end(sequence, end)
+        if sequence.adapter or sequence.images:
+            end = min(end, self._reach(sequence))
+            if image := sequence.image_cut_at(end):
+                end = image.stop if image.stop <= sequence.allocation.capacity else image.start
         if end <= sequence.computed:
             return 0
         if isinstance(sequence, GeneratingSequence) and sequence.is_scoring:

@@ -76,6 +76,10 @@ class Sequence:
         """Whether a client has had some of its answer."""
         return False
 
+    def image_cut_at(self, end: int) -> Image | None:
+        """The bidirectional image that forbids a chunk to end here, if there is one."""
+        return next((image for image in self.images if image.bidirectional and image.start < end < image.stop), None)
+
 
 @dataclass(slots=True, eq=False)
 class KVSequence(Sequence):

@@ -1,7 +1,7 @@
 """What ingresses and workers tell each other. Messages are msgpack, checked against these types; none is pickled.
 
-    ingress ── Resume, Cancel, Recall, Pause, Stay, Ping, Drain, Assign ──▶ any worker ── Prefill, Release ─────────▶ another
-            ── Inspect, Reload ────────────────────────────────────▶            ◀─ Offer, Released, Refused ─
+    ingress ── Resume, Cancel, Recall, Stay, Ping, Drain, Assign ──▶ any worker ── Prefill, Release ─────────▶ another
+            ── Pause, Inspect, Reload ─────────────────────────────▶            ◀─ Offer, Released, Refused ─
             ◀─ Outputs, Ahead, Refused, Recalled, Paused, Shed, Pong, Inspected
 
 Any of them may be lost, late or repeated, and that costs only time.
@@ -32,6 +32,8 @@ class Image(msgspec.Struct, frozen=True):
     """The position of its first image token, and the one after its last."""
     grid: tuple[int, int] = (0, 0)
     """Its tokens' rows and columns, for a model whose RoPE knows them."""
+    bidirectional: bool = False
+    """Its tokens attend to the later ones too. A chunk may start among them, and must not end there."""
 
 
 class Adapter(msgspec.Struct, frozen=True):

@@ -256,7 +256,7 @@ class Settings(EngineSettings):
     responses_store_seconds: float = Field(86400, ge=1, le=2**25, description="How long a stored response is kept.")
     enable_early_stop: bool = Field(False, description="End answers that have fallen into a loop.")
     early_stop_config: EarlyStop | None = Field(None, description="JSON with window_size (3000) and threshold (0.99).")
-    max_images: int = Field(8, ge=0, le=256, description="Images in one request.")
+    max_images: int = Field(8, ge=0, le=256, description="Images in one request. 0 loads no image encoder.")
     max_image_bytes: int = Field(5 * 2**20, ge=1, le=2**25, description="The size of an image's file.")
     max_image_pixels: int = Field(2**24, ge=1, le=2**26, description="An image's width times its height.")
     allowed_media_domains: tuple[Host, ...] | None = Field(
