@@ -121,7 +121,8 @@ class EngineConfig:
         extra = self.predicts + (self.routes.layers if self.routes else 0)
         specs = self.source.config.cache_specs + [FULL] * extra
         dimensions = self.dimensions
-        return CacheLayout.of(specs, dimensions.block_size, dimensions.max_length, 2 * dimensions.max_rows)
+        lookahead = 2 * dimensions.max_rows
+        return CacheLayout.of(specs, dimensions.block_size, dimensions.max_length, lookahead, dimensions.state_blocks)
 
     @property
     def context_blocks(self) -> int:
@@ -141,8 +142,8 @@ class EngineConfig:
         return self.dimensions.block_size if chosen is None else max(chosen, 1)
 
     def tokens_in(self, blocks: int) -> int:
-        """That so many blocks hold in every layer. Sliding windows make room for more."""
-        return blocks * self.dimensions.block_size // self.dimensions.cache_groups
+        """That so many blocks hold in every attention layer. Windows make room for more, and states take some."""
+        return blocks * self.dimensions.block_size // len(self.cache_layout.groups)
 
     def check_host(self) -> None:
         """For the host that is to run the engine."""
@@ -155,8 +156,9 @@ class EngineConfig:
         """A pool that holds one full context can finish any request, so no answer is cut short by a pool's size."""
         if blocks < self.context_blocks:
             has, needs = (self.tokens_in(count) for count in (max(blocks, 0), self.context_blocks))
+            state = "with its recurrent state " if self.dimensions.state_blocks else ""
             raise BatonError(
-                f"The KV cache holds {has} tokens, and one context of {self.dimensions.max_length} "
+                f"The KV cache holds {has} tokens, and one context of {self.dimensions.max_length} {state}"
                 f"needs room for {needs}. Lower --max-model-len, or raise {remedy}."
             )
 
@@ -194,6 +196,7 @@ def make_engine_config(settings: Settings, gpus: int | None = None, weights: boo
         kv_codes=_KV_CODES.get(settings.kv_cache_dtype),
         latent=config.latent,
     )
+    dimensions = replace(dimensions, state_blocks=_state_blocks(config, dimensions))
     engine_config = EngineConfig(settings, source, gpus, dimensions, adapters=_find_adapters(settings, config))
     if weights:
         engine_config.check_host()
@@ -242,10 +245,18 @@ def _choose_dtype(settings: Settings, config: ModelConfig, gpus: int) -> DType:
     return dtype
 
 
+def _state_blocks(config: ModelConfig, dimensions: Dimensions) -> int:
+    specs = config.cache_specs
+    if all(spec.state for spec in specs):
+        raise BatonError(f"This {config.architecture} has only recurrent layers. At least one must be attention.")
+    return max((spec.state.blocks(dimensions) for spec in specs if spec.state), default=0)
+
+
 def _with_length(engine_config: EngineConfig, length: int) -> EngineConfig:
     """The length decides which windows matter, and so the cache groups."""
     sized = replace(engine_config, dimensions=replace(engine_config.dimensions, max_length=length))
-    return replace(sized, dimensions=replace(sized.dimensions, cache_groups=len(sized.cache_layout.groups)))
+    layout = sized.cache_layout
+    return replace(sized, dimensions=replace(sized.dimensions, cache_groups=len(layout.groups) + layout.state_groups))
 
 
 def _fit_length(engine_config: EngineConfig) -> EngineConfig:

@@ -5,7 +5,10 @@ from batonserve.engine.cache.manager import KVCacheManager
 from batonserve.engine.sampling.sampler_state import Sampling
 from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import GeneratingSequence, KVSequence
+from batonserve.kernels.recurrence import StateShape
 from batonserve.models.cache_spec import FULL, CacheSpec
+
+RECURRENT = CacheSpec(state=StateShape("delta", 1, 1, 1, 1, 1, 1))
 
 
 def generating(id, tokens, limit, stop_tokens=(), **fields):
@@ -21,7 +24,9 @@ def scheduler_of(blocks, block_size, rows, seats, root=None):
     return Scheduler(KVCacheManager(CacheLayout(block_size), blocks, root), rows, seats)
 
 
-def random_layers(pick, context):
+def random_layers(pick, context, recurrent=False):
     """Full, windowed or mixed, in one cache group or several, with padding or without."""
     near, far = (CacheSpec(pick.randint(1, max(context // part, 1))) for part in (8, 2))
+    if recurrent:
+        return pick.choice([[RECURRENT, FULL], [RECURRENT, RECURRENT, FULL] * 2 + [RECURRENT], [near, RECURRENT, FULL]])
     return pick.choice([[FULL] * 2, [near] * 2, [near, FULL] * 2, [near, near, FULL, near, FULL], [near, far, FULL]])

@@ -1,6 +1,12 @@
-"""A make-believe device under a real engine. A token depends on all the KV that it sees, so any stray write shows."""
+"""A make-believe device under a real engine. A token depends on all the KV that it sees, so any stray write shows.
 
+A recurrent state is a hash of all the tokens so far, so a stale or misplaced one shows too.
+"""
+
+import functools
+import itertools
 import zlib
+from array import array
 from concurrent.futures import Future
 from types import SimpleNamespace
 
@@ -13,6 +19,7 @@ from batonserve.engine.model_runner import Flight
 from batonserve.engine.sampling.sampler_state import Sampling
 from batonserve.engine.scheduler import Scheduler
 from batonserve.kernels import draws
+from batonserve.kernels.state_table import OWN_AT, SNAPSHOT_POSITION
 from batonserve.kvtransfer import Options, PoolDescriptor, PoolLayout, Receipt, TransferError
 
 VOCABULARY, CONTEXT = 50, 64
@@ -22,18 +29,29 @@ def kv(weights, layer, position, token):
     return hash((weights, layer, position, token))
 
 
+def recur(state, entry):
+    return hash((state, entry))
+
+
 def next_token(sampling, specs, length, read):
-    """`read` gives a layer's entry at a position."""
-    seen = [read(layer, at) for layer, spec in enumerate(specs) for at in range(spec.oldest_needed(length - 1), length)]
+    """`read` gives a layer's entry at a position, or its state after it."""
+    firsts = [length - 1 if spec.state else spec.oldest_needed(length - 1) for spec in specs]
+    seen = [read(layer, at) for layer, first in enumerate(firsts) for at in range(first, length)]
     return hash((zlib.crc32(sampling.draw), *seen)) % VOCABULARY
 
 
 def right_answer(record, weights, specs):
     sampling, tokens = Sampling.of(record, None), list(record.tokens)
+
+    def read(layer, position):
+        if specs[layer].state:
+            return functools.reduce(recur, (kv(weights, layer, at, tokens[at]) for at in range(position + 1)), 0)
+        return kv(weights, layer, position, tokens[position])
+
     while len(tokens) == record.prompt_length or (
         len(tokens) < record.prompt_length + record.params.max_tokens and tokens[-1] not in record.stop_tokens
     ):
-        tokens.append(next_token(sampling, specs, len(tokens), lambda layer, at: kv(weights, layer, at, tokens[at])))
+        tokens.append(next_token(sampling, specs, len(tokens), read))
     return tokens[record.prompt_length :]
 
 
@@ -48,6 +66,9 @@ class Device:
         tables = [[list(table.blocks) for table in sequence.allocation.tables] for sequence in step.sequences]
         results = SimpleNamespace(array=np.zeros((len(step.drawing), draws.RESULT_WORDS), np.int32))
         half = len(self.specs) // 2
+        packed = step.tables()
+        groups = len(packed) // len(step.sequences)
+        states = {}  # by chunk and layer, after the chunk
 
         def block(chunk, layer, position):
             group, level = self.layout.places[layer]
@@ -57,13 +78,20 @@ class Device:
         def store(layers):
             tokens = iter(step.tokens)
             for chunk, (start, count) in enumerate(zip(step.starts, step.counts, strict=True)):
-                for position, token in zip(range(start, start + count), tokens, strict=False):
-                    for layer in layers:
-                        value = kv(self.weights, layer, position, token if token >= 0 else self.drawn[-1 - token])
-                        block(chunk, layer, position)[position % self.size] = value
+                known = [token if token >= 0 else self.drawn[-1 - token] for token in itertools.islice(tokens, count)]
+                for layer in layers:
+                    entries = [kv(self.weights, layer, at, token) for at, token in enumerate(known, start)]
+                    if self.specs[layer].state:
+                        group, level = self.layout.places[layer]
+                        states[chunk, layer] = self._recur(packed[chunk * groups + group], level, start, entries)
+                        continue
+                    for position, entry in enumerate(entries, start):
+                        block(chunk, layer, position)[position % self.size] = entry
 
         def draw(row):
             def read(layer, position):
+                if self.specs[layer].state:
+                    return states[row.chunk, layer]
                 return block(row.chunk, layer, position)[position % self.size]
 
             return next_token(row.sequence.sampling, self.specs, row.position + 1, read)
@@ -77,6 +105,23 @@ class Device:
 
     def process_logits(self, _flight):
         pass
+
+    def _recur(self, table, level, start, entries):
+        """A state is spread over its blocks, so that each of them counts, and their order too."""
+        words, size, memory = array("i", table), self.layout.state_blocks, self.memory[level]
+        own, source, snapshot = (words[at : at + size] for at in range(OWN_AT, len(words), size))
+
+        def write(blocks, state):
+            for index, block in enumerate(blocks):
+                memory[block][:] = [state + index] * self.size
+
+        found = {value - index for index, block in enumerate(source) for value in memory[block]}
+        before = found.pop() if len(found) == 1 else -1
+        states = list(itertools.accumulate(entries, recur, initial=before if start else 0))
+        if position := words[SNAPSHOT_POSITION]:
+            write(snapshot, states[position - start])
+        write(own, states[-1])
+        return states[-1]
 
 
 def engine_over(device, rows, seats, caching, overlap):

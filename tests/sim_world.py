@@ -81,7 +81,7 @@ class Node:
         pick, self.world = world.random, world
         self.name, self.role = f"{role}-{next(world.serials)}", role
         rows, seats = pick.choice([4, 16, 64]), pick.choice([2, 4])
-        layout = CacheLayout.of(world.layers, world.block_size, CONTEXT, 2 * rows)
+        layout = world.layout(2 * rows)
         self.device = Device(weights, world.layers, layout, layout.most_blocks(CONTEXT) * pick.choice([1, 1, 2, 4]))
         engine = engine_over(self.device, rows, seats, world.chance(0.8), world.chance(0.7))
         engine_config = SimpleNamespace(settings=SETTINGS, dimensions=SimpleNamespace(max_rows=rows, max_seqs=seats))
@@ -189,10 +189,11 @@ class Redis:
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, recurrent=False):
         self.random, self.loop = (pick := random.Random(seed)), VirtualLoop()
         self.block_size = pick.choice([2, 4, 8])
-        self.layers = random_layers(random.Random(f"layers {seed}"), CONTEXT)
+        self.layers = random_layers(random.Random(f"layers {seed}"), CONTEXT, recurrent)
+        self.state_blocks = pick.randint(1, 3) if recurrent else 0
         self.loss, self.lateness, self.repetition = (pick.choice([0, 0.02, 0.15]) for _ in range(3))
         self.serials, self.nodes, self.connections, self.registry = itertools.count(), {}, {}, Redis(self)
         self.poisoned, self.deaths, self.trace = lambda _: False, 0, 0
@@ -212,6 +213,9 @@ class World:
                 self.loop.run_until_complete(asyncio.wait(tasks))
             self.loop.close()
 
+    def layout(self, lookahead):
+        return CacheLayout.of(self.layers, self.block_size, CONTEXT, lookahead, self.state_blocks)
+
     def chance(self, probability):
         return self.random.random() < probability
 
@@ -230,11 +234,7 @@ class World:
         def dial(address, hear, lose):
             return Connection(self, address, hear, lose, dispatcher)
 
-        dispatcher = Dispatcher(
-            Fleet(self.registry, Policy(CacheLayout.of(self.layers, self.block_size, CONTEXT, 0), 4, 20)),
-            dial,
-            **options,
-        )
+        dispatcher = Dispatcher(Fleet(self.registry, Policy(self.layout(0), 4, 20)), dial, **options)
         return dispatcher
 
     def living(self):

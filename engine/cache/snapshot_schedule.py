@@ -1,7 +1,7 @@
-"""Where a sequence takes snapshots of its recurrent state. They lie at the ends of blocks, and a step takes one at most.
+"""Where a sequence takes snapshots of its recurrent state. They lie at the ends of blocks, and a step takes one.
 
-    in its prompt    near the end, for the next turn, and where it parts from earlier prompts, for the next to share that
-    in its answer    after every block, since nobody knows where the answer will end
+Its prompt has one near the end, for the next turn, and one where it parts from earlier prompts, for the next that
+shares as much. Its answer has one after every block, since nobody knows where it will end.
 """
 
 import sys

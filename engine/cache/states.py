@@ -5,6 +5,7 @@ snapshots are shared. A step writes them along the way, and the first step after
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from batonserve.engine.cache.allocation import StateStep, StateTable
 from batonserve.engine.cache.block_pool import BlockPool
@@ -14,6 +15,12 @@ from batonserve.engine.cache.snapshot_schedule import SnapshotSchedule
 from batonserve.engine.sequence import Sequence
 from batonserve.engine.step import Step
 from batonserve.kernels.state_table import MOST_DRAFTED, pack_state_table
+
+
+class Fork(NamedTuple):
+    own: int
+    first_step: StateStep
+    later_step: StateStep
 
 
 class StateCache:
@@ -82,6 +89,11 @@ class StateCache:
         table.due = 0
         table.snapshots[position] = snapshot_key(key)
         self._pool.publish(table.source, snapshot_key(key))
+
+    def fork(self, table: StateTable) -> Fork:
+        """A second state, which goes on from this one and leaves it as it is. There must be room."""
+        own = self._pool.take_bundle(self._size)
+        return Fork(own, StateStep(self._pack(own, table.own)), StateStep(self._pack(own)))
 
     # Steps
 

@@ -1,14 +1,16 @@
 """Drafts with a small model. It draws with each request's own noise, so it agrees wherever its logits nearly do.
 
-Its KV is local and lazy: it is computed when a sequence is first worth drafting for, and never moves.
+Its KV is local and lazy: it is computed when a sequence is first worth drafting for, and never moves. A recurrent state
+cannot take a token back, so drafts run on a fork of it, and it goes through those that were accepted afterwards.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from batonserve.engine.cache.manager import KVCacheManager
+from batonserve.engine.cache.states import Fork
 from batonserve.engine.model_runner import Flight, ModelRunner
 from batonserve.engine.rank import Rank
 from batonserve.engine.sampling.sampler_state import Sampling
@@ -44,6 +46,7 @@ class DraftModel(Drafter):
         self._last_token = min(vocabulary, dimensions.vocabulary) - 1
         self._shadows: dict[GeneratingSequence, GeneratingSequence] = {}
         """Each has the tokens that it has KV for. The first `settled` are known to be its sequence's."""
+        self._forks: dict[GeneratingSequence, Fork] = {}  # by shadow
 
     def ready(self, sequence: GeneratingSequence) -> bool:
         shadow = self._shadows.get(sequence)
@@ -52,7 +55,7 @@ class DraftModel(Drafter):
     def prepare(self, sequences: list[GeneratingSequence], adopting: bool) -> bool:
         """One step's worth."""
         for ended in [sequence for sequence in self._shadows if sequence.state is not State.RUNNING]:
-            self._cache.free(self._shadows.pop(ended))
+            self._drop(self._shadows.pop(ended))
         chunks: list[Chunk] = []
         rows = self._dimensions.max_rows
         for sequence in sequences:
@@ -62,7 +65,7 @@ class DraftModel(Drafter):
             if shadow is None:
                 continue
             count = min(self._lag(sequence, shadow) - 1, rows)
-            if count and self._house(sequence, shadow):
+            if count > 0 and self._house(sequence, shadow):
                 chunks.append(self._advance(sequence, shadow, count))
                 rows -= count
         if chunks:
@@ -76,26 +79,39 @@ class DraftModel(Drafter):
         for sequence in wanted:
             shadow = self._shadows[sequence]
             lag = self._lag(sequence, shadow)
-            if lag <= rows and len(chunks) < self._dimensions.max_seqs and self._house(sequence, shadow):
+            if 0 < lag <= rows and len(chunks) < self._dimensions.max_seqs and self._house(sequence, shadow):
                 chunks.append(self._advance(sequence, shadow, lag))
                 owners[shadow] = sequence
                 rows -= lag
         lengths = {shadow: wanted[sequence] for shadow, sequence in owners.items()}
-        drafts = draw_ahead(self._runner, _singles_first(chunks), lengths)
+        drafts = draw_ahead(self._runner, _singles_first(chunks), lengths, self._forks)
         for shadow, tokens in drafts.items():
-            shadow.tokens += tokens[:-1]
+            if shadow not in self._forks:
+                shadow.tokens += tokens[:-1]
         return {owners[shadow]: self._known(tokens) for shadow, tokens in drafts.items()}
 
-    def _adopt(self, sequence: GeneratingSequence) -> GeneratingSequence:
+    def _adopt(self, sequence: GeneratingSequence) -> GeneratingSequence | None:
+        cache = self._cache
+        if cache.pool.available < 2 * cache.layout.blocks_a_state:
+            return None
         shadow = self._shadows[sequence] = shadow_of(sequence)
-        self._cache.allocate(shadow)  # it has no tokens yet, so its tables are empty
+        cache.allocate(shadow)  # it has no tokens yet, so it gets empty tables and no state
+        if cache.states:
+            shadow.allocation.state = cache.states.open(hit=None, computes=True, others=0)
+            self._forks[shadow] = cache.states.fork(shadow.allocation.state)
         return shadow
 
+    def _drop(self, shadow: GeneratingSequence) -> None:
+        self._cache.free(shadow)
+        if shadow in self._forks:
+            self._cache.pool.release([self._forks.pop(shadow).own])
+
     def _lag(self, sequence: GeneratingSequence, shadow: GeneratingSequence) -> int:
-        """The tokens that it has yet to compute, the last always among them. Wrong guesses are dropped first."""
+        """The tokens that it has yet to compute, and whose last draws. Wrong guesses are dropped first."""
         ours = shadow.tokens
         theirs = sequence.tokens
-        shadow.settled = min(shadow.settled, len(theirs) - 1)
+        if shadow not in self._forks:
+            shadow.settled = min(shadow.settled, len(theirs) - 1)
         while shadow.settled < min(len(ours), len(theirs) - 1) and ours[shadow.settled] == theirs[shadow.settled]:
             shadow.settled += 1
         del ours[shadow.settled :]
@@ -117,12 +133,18 @@ class DraftModel(Drafter):
         return [min(token, self._last_token) for token in tokens]
 
 
-def draw_ahead(runner: ModelRunner, chunks: list[Chunk], lengths: Lengths) -> Drafts:
+def draw_ahead(
+    runner: ModelRunner, chunks: list[Chunk], lengths: Lengths, forks: Mapping[GeneratingSequence, Fork] | None = None
+) -> Drafts:
     """Run the chunks, and go on from what each draws. Tokens stay on the device, so the steps overlap."""
     drafts: Drafts = {shadow: [] for shadow in lengths}
     flights: deque[Flight] = deque()
     for drawn in range(1, max(lengths.values(), default=0) + 1):
-        flights.append(runner.launch(_make_step(chunks, drawing=True)))
+        step = _make_step(chunks, drawing=True)
+        if forks and drawn > 1:
+            for shadow, _, _ in chunks:
+                step.states[shadow] = forks[shadow].first_step if drawn == 2 else forks[shadow].later_step
+        flights.append(runner.launch(step))
         chunks = [
             Chunk(shadow, start + len(tokens), [-1 - row])
             for row, (shadow, start, tokens) in enumerate(chunks)

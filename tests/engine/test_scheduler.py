@@ -1,6 +1,10 @@
-"""The real scheduler and cache over a make-believe device, whose "KV" for a token is a hash of its prefix."""
+"""The real scheduler and cache over a make-believe device, whose "KV" for a token is a hash of its prefix.
+
+So is a recurrent state.
+"""
 
 import random
+from array import array
 from collections import defaultdict, deque
 from concurrent.futures import Future
 
@@ -15,6 +19,7 @@ from batonserve.engine.cache.swap import SwapSpace
 from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import KVSequence, State
 from batonserve.engine.waiting_queue import MOST_OVERTAKES
+from batonserve.kernels.state_table import OWN_AT, SNAPSHOT_POSITION
 
 EOS = 0
 
@@ -49,15 +54,18 @@ class SlowSwap(SwapSpace):
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, recurrent):
         self.random = pick = random.Random(seed)
         self.size, self.rows = pick.choice([1, 2, 4, 16]), pick.choice([1, 3, 8, 64])
         self.context = self.size * pick.randint(2, 14)
-        self.layout = CacheLayout.of(random_layers(pick, self.context), self.size, self.context + 1, 2 * self.rows)
+        layers = random_layers(pick, self.context, recurrent)
+        state_blocks = pick.randint(1, 3) if recurrent else 0
+        self.layout = CacheLayout.of(layers, self.size, self.context + 1, 2 * self.rows, state_blocks)
         root = pick.choice([None, b"root", b"root"])
         self.seats, self.scored = pick.randint(1, self.rows), defaultdict(list)
         slots = pick.choice([0, 1, 5, 40]) * len(self.layout.groups) if root else 0
-        self.cache = KVCacheManager(self.layout, self.layout.most_blocks(self.context), root, slots)
+        blocks = self.layout.most_blocks(self.context) * (pick.choice([1, 1, 1, 2, 4]) if recurrent else 1)
+        self.cache = KVCacheManager(self.layout, blocks, root, slots)
         self.scheduler = Scheduler(self.cache, self.rows, self.seats)
         self.copies, self.host = [], {}
         self.swap = slots and SlowSwap(self)
@@ -77,6 +85,25 @@ class World:
             for group, blocks in enumerate(tables)
             for position in range(self.layout.groups[group].oldest_needed(length), length)
         )
+
+    def write_state(self, blocks, value, first=0):
+        """Each of a state's blocks has a value of its own."""
+        self.memory.update({(block, 0): (value, index) for index, block in enumerate(blocks, first)})
+
+    def has_state(self, blocks, value, first=0):
+        return all(self.memory.get((block, 0)) == (value, index) for index, block in enumerate(blocks, first))
+
+    def run_states(self, tables, start, values):
+        """`values` are the states before the chunk, and after each of its tokens."""
+        size = self.layout.state_blocks
+        for group, packed in enumerate(tables):
+            words = array("i", packed)
+            own, source, snapshot = (words[at : at + size] for at in range(OWN_AT, len(words), size))
+            assert not start or self.has_state(source, values[0], group * size)
+            if position := words[SNAPSHOT_POSITION]:
+                assert position % self.size == 0 and position >= start
+                self.write_state(snapshot, values[position - start], group * size)
+            self.write_state(own, values[-1], group * size)
 
     def submit(self):
         pick, room, name = self.random, self.context, str(len(self.sequences))
@@ -113,6 +140,7 @@ class World:
             for group, table in enumerate(sequence.allocation.tables):
                 for position in range(table.cached * self.size, sequence.offered):
                     self.memory[self.slot(table.blocks, position)] = hashes[position] + group if valid else None
+            self.write_state(self.cache.state_blocks(sequence), hashes[sequence.offered - 1] if valid else None)
             self.scheduler.filled(sequence, valid)
 
     def end_copy(self):
@@ -125,6 +153,10 @@ class World:
     def end_lease(self):
         if sequence := next(iter(self.scheduler.pinned), None):
             assert self.holds(sequence.tokens, tables_of(sequence), len(sequence.tokens))
+            if sequence.tokens:
+                state = self.cache.state_blocks(sequence)
+                assert len(state) == self.layout.blocks_a_state
+                assert self.has_state(state, prefix_hashes(sequence.tokens)[-1])
             self.scheduler.remove(sequence)
 
     def advance_swap(self):
@@ -141,28 +173,35 @@ class World:
             for sequence, chunk, position in step.scoring:
                 assert 0 <= position - step.starts[chunk] < step.counts[chunk]
                 self.scored[sequence].append(position)
-            self.flights.append((step, list(map(tables_of, step.sequences))))
+            self.flights.append((step, list(map(tables_of, step.sequences)), step.tables()))
         if len(self.flights) > (self.overlap and bool(step)):
             self.run(*self.flights.popleft())
 
-    def run(self, step, all_tables):
+    def run(self, step, all_tables, packed):
         """A step touches memory at the last moment that it could."""
         tokens, last = iter(step.tokens), []
+        groups = len(self.layout.groups) + self.layout.state_groups
         for sequence, tables, start, count in zip(step.sequences, all_tables, step.starts, step.counts, strict=True):
             assert sequence.state is State.DONE or self.holds(sequence.tokens, tables, start)
+            values = [self.memory[self.slot(tables[0], start - 1)] if start else 0]
             for position in range(start, start + count):
                 token = next(tokens)
-                before = self.memory[self.slot(tables[0], position - 1)] if position else 0
-                value = hash((before, token if token >= 0 else self.drawn[-1 - token]))
+                values.append(hash((values[-1], token if token >= 0 else self.drawn[-1 - token])))
                 for group, blocks in enumerate(tables):
-                    self.memory[self.slot(blocks, position)] = value + group
-            last.append(value)
+                    self.memory[self.slot(blocks, position)] = values[-1] + group
+            self.run_states(packed[len(last) * groups :][len(tables) : groups], start, values)
+            last.append(values[-1])
         if step.drawing:
             self.drawn = [last[row.chunk] % 13 for row in step.drawing]
         self.scheduler.complete(step, self.drawn if step.drawing else [])
 
     def check(self):
         held = {block for sequence in self.sequences for table in sequence.allocation.tables for block in table.held}
+        states = [sequence.allocation.state for sequence in self.sequences if sequence.allocation.state]
+        uses = [use for step, *_ in self.flights for use in step.states.values()]
+        bundles = {bundle for state in states for bundle in (state.own, state.source)}
+        bundles |= {bundle for use in uses for bundle in (use.source, use.snapshot)}
+        held |= {block for bundle in bundles - {None} for block in self.cache.pool.members(bundle)}
         assert len(held) == self.cache.pool.held
         for sequence in self.scheduler.running:
             assert sequence.writers or self.holds(sequence.tokens, tables_of(sequence), sequence.computed)
@@ -172,11 +211,14 @@ def tables_of(sequence):
     return [list(table.blocks) for table in sequence.allocation.tables]
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 100) for start in range(0, 400, 100)], ids=str)
-def test_no_leak_no_stall_and_no_wrong_token(seeds):
+SEEDS = [*((range(start, start + 100), False) for start in range(0, 400, 100)), (range(200), True)]
+
+
+@pytest.mark.parametrize(("seeds", "recurrent"), SEEDS, ids=str)
+def test_no_leak_no_stall_and_no_wrong_token(seeds, recurrent):
     preemptions = restored = 0
     for seed in seeds:
-        world = World(seed)
+        world = World(seed, recurrent)
         actions = [world.submit, world.cancel, world.end_read, world.end_copy, world.end_lease, world.step]
         for action in world.random.choices(actions, [2, 1, 2, 4, 1, 12], k=200):
             action()

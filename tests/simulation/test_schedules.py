@@ -42,8 +42,8 @@ async def answer(dispatcher, record, pause=0.0):
 
 
 class Schedule:
-    def __init__(self, seed):
-        self.world, self.deferring = World(seed), seed % 4 == 3
+    def __init__(self, seed, recurrent):
+        self.world, self.deferring = World(seed, recurrent), seed % 4 == 3
         self.pick, self.clients, self.chores, self.counts = self.world.random, {}, [], Counter()
 
     async def run(self):
@@ -156,8 +156,8 @@ class Schedule:
             dead.tasks.cancel()
 
 
-def simulate(seed):
-    schedule = Schedule(seed)
+def simulate(seed, recurrent=False):
+    schedule = Schedule(seed, recurrent)
     try:
         schedule.world.run(schedule.run())
     except Exception as error:
@@ -166,12 +166,17 @@ def simulate(seed):
     return schedule
 
 
-SEEDS = [range(100), pytest.param(range(1000, 2000), marks=pytest.mark.slow)]
+SEEDS = [
+    pytest.param(range(100), False, id="attention"),
+    pytest.param(range(100, 160), True, id="recurrent"),
+    pytest.param(range(1000, 2000), False, id="attention at length", marks=pytest.mark.slow),
+    pytest.param(range(2000, 2400), True, id="recurrent at length", marks=pytest.mark.slow),
+]
 
 
-@pytest.mark.parametrize("seeds", SEEDS, ids=str)
-def test_no_wrong_token_no_stall_and_no_leak(seeds):
-    counts = sum((simulate(seed).counts for seed in seeds), Counter())
+@pytest.mark.parametrize(("seeds", "recurrent"), SEEDS)
+def test_no_wrong_token_no_stall_and_no_leak(seeds, recurrent):
+    counts = sum((simulate(seed, recurrent).counts for seed in seeds), Counter())
     print(counts)
     assert counts["answers"] > 10 * len(seeds)
     assert counts["blamed"] <= len(seeds) / 200  # by chance, three faults strike one request in about 1 schedule of 500
@@ -182,8 +187,8 @@ def test_a_seed_gives_one_schedule():
     assert simulate(7).world.trace == simulate(7).world.trace != simulate(8).world.trace
 
 
-def calm(seed, *roles):
-    world = World(seed)
+def calm(seed, *roles, recurrent=False):
+    world = World(seed, recurrent)
     world.loss = world.lateness = world.repetition = 0
     return world, [Node(world, role, 0) for role in roles]
 
