@@ -195,6 +195,7 @@ def make_engine_config(settings: Settings, gpus: int | None = None, weights: boo
         max_length=asked_length or config.default_length,
         kv_codes=_KV_CODES.get(settings.kv_cache_dtype),
         latent=config.latent,
+        index_size=config.index_size,
     )
     dimensions = replace(dimensions, state_blocks=_state_blocks(config, dimensions))
     engine_config = EngineConfig(settings, source, gpus, dimensions, adapters=_find_adapters(settings, config))
