@@ -10,7 +10,7 @@ from batonserve.kernels.cpu.rowwise import inverse_rms
 
 
 @compiled
-def _turn(source: np.ndarray, at: int, rotation: np.ndarray, target: np.ndarray, to: int) -> None:
+def turn_pairs(source: np.ndarray, at: int, rotation: np.ndarray, target: np.ndarray, to: int) -> None:
     half = len(rotation) // 2
     for i in range(half):
         low, high = get(source, at + i), get(source, at + half + i)
@@ -36,9 +36,10 @@ def prepare(
         scale = inverse_rms(compressed, at, latent, epsilon)
         for i in range(latent):
             put(compressed, at + i, get(compressed, at + i) * scale * get(gain, i))
-        _turn(compressed, at + latent, rotations[row], compressed, at + latent)
+        turn_pairs(compressed, at + latent, rotations[row], compressed, at + latent)
         for head in range(row * heads, (row + 1) * heads):
-            _turn(projected, (head + 1) * projected.shape[2] - turning, rotations[row], queries, head * size + latent)
+            tail_at = (head + 1) * projected.shape[2] - turning
+            turn_pairs(projected, tail_at, rotations[row], queries, head * size + latent)
 
 
 @compiled
@@ -62,6 +63,49 @@ def store_codes(
 
 
 @compiled
+def _attend(
+    queries: np.ndarray,
+    cache: np.ndarray,
+    scales: np.ndarray,
+    slots: np.ndarray,
+    out: np.ndarray,
+    block_size: int,
+    scale: np.float32,
+) -> None:
+    """Some heads of one row, over the keys in these `slots`. A slot is a block times its height, plus the offset."""
+    heads, latent = out.shape
+    height, size = cache.shape[-2:]
+    keys = len(slots)
+    keys_at = np.empty(keys, np.int64)
+    scales_at = np.empty(keys, np.int64)
+    for key in range(keys):
+        slot = np.int64(slots[key])
+        keys_at[key] = slot * size
+        scales_at[key] = (slot // height * height + block_size) * size // 4 + slot % height
+    weights = np.empty(keys, np.float32)
+    ones = np.ones(keys, np.float32)
+    sums = np.empty(latent, np.float32)
+    for head in range(heads):
+        top = np.float32(-np.inf)
+        for key in range(keys):
+            content = dot(queries, head * size, cache, keys_at[key], latent)
+            place = dot(queries, head * size + latent, cache, keys_at[key] + latent, size - latent)
+            if scales.size:
+                content *= scales[scales_at[key]]
+                place *= scales[scales_at[key] + block_size]
+            weights[key] = (content + place) * scale
+            top = max(top, weights[key])
+        for key in range(keys):
+            put(weights, key, exp(get(weights, key) - top))
+        mass = dot(weights, 0, ones, 0, keys)
+        for key in range(keys if scales.size else 0):
+            weights[key] *= scales[scales_at[key]]
+        weigh(weights, keys_at, cache, 0, sums)
+        for i in range(latent):
+            put(out, head * latent + i, sums[i] / mass)
+
+
+@compiled
 def _share(
     queries: np.ndarray,
     cache: np.ndarray,
@@ -72,41 +116,25 @@ def _share(
     out: np.ndarray,
     block_size: int,
     scale: np.float32,
+    chosen: np.ndarray | None,
     thread: int,
     threads: int,
 ) -> None:
-    _, heads, latent = out.shape
-    height, size = cache.shape[-2:]
-    longest = positions.max() + 1
-    slots, scale_slots = np.empty(longest, np.int64), np.empty(longest, np.int64)
-    weights, ones = np.empty(longest, np.float32), np.ones(longest, np.float32)
-    sums = np.empty(latent, np.float32)
+    heads = out.shape[1]
+    height = cache.shape[-2]
     for row, position in enumerate(positions):
-        keys = position + 1
-        for key in range(keys):
-            block_at = np.int64(words[tables[row] + key // block_size]) * height * size
-            slots[key] = block_at + key % block_size * size
-            scale_slots[key] = (block_at + block_size * size) // 4 + key % block_size
+        if position < 0:
+            continue
+        if chosen is None:
+            slots = np.empty(position + 1, np.int32)
+            for key in range(position + 1):
+                slots[key] = words[tables[row] + key // block_size] * height + key % block_size
+        else:
+            slots = chosen[row, : position + 1]
         turn = (thread + row) % threads
-        for head in range(turn * heads // threads, (turn + 1) * heads // threads if keys else 0):
-            query_at = (row * heads + head) * size
-            top = np.float32(-np.inf)
-            for key in range(keys):
-                content = dot(queries, query_at, cache, slots[key], latent)
-                place = dot(queries, query_at + latent, cache, slots[key] + latent, size - latent)
-                if scales.size:
-                    content *= scales[scale_slots[key]]
-                    place *= scales[scale_slots[key] + block_size]
-                weights[key] = (content + place) * scale
-                top = max(top, weights[key])
-            for key in range(keys):
-                put(weights, key, exp(get(weights, key) - top))
-            mass = dot(weights, 0, ones, 0, keys)
-            for key in range(keys if scales.size else 0):
-                weights[key] *= scales[scale_slots[key]]
-            weigh(weights, slots[:keys], cache, 0, sums)
-            for i in range(latent):
-                put(out, (row * heads + head) * latent + i, sums[i] / mass)
+        first = turn * heads // threads
+        stop = (turn + 1) * heads // threads
+        _attend(queries[row, first:stop], cache, scales, slots, out[row, first:stop], block_size, scale)
 
 
 @compiled_parallel
@@ -121,7 +149,9 @@ def attention(
     block_size: int,
     scale: np.float32,
     threads: int,
+    chosen: np.ndarray | None = None,
 ) -> None:
-    """`scales` is a quantised cache read as flat float32, and else empty."""
-    for thread in prange(threads):
-        _share(queries, cache, scales, positions, tables, words, out, block_size, scale, np.int64(thread), threads)
+    """`scales` is a quantised cache read as flat float32, and else empty. `chosen` is as in `SparseKernels`."""
+    for index in prange(threads):
+        thread = np.int64(index)
+        _share(queries, cache, scales, positions, tables, words, out, block_size, scale, chosen, thread, threads)

@@ -84,6 +84,16 @@ def sparse_layers(raw: Json) -> range:
     return range(raw["first_k_dense_replace"], raw["num_hidden_layers"])
 
 
+def listed_sparse_layers(raw: Json) -> list[int]:
+    """For the families whose config may give the kind of each layer's feed-forward part."""
+    kinds = raw.get("mlp_layer_types")
+    if not kinds:
+        return list(sparse_layers(raw))
+    if len(kinds) != raw["num_hidden_layers"] or set(kinds) - {"dense", "sparse"}:
+        raise BatonError("In the model's config.json, mlp_layer_types must be 'dense' or 'sparse' for each layer.")
+    return [index for index, kind in enumerate(kinds) if kind == "sparse"]
+
+
 def feed_forwards(base: BaseConfig, experts: Experts) -> list[FeedForward]:
     dense = GatedMLP(base.intermediate)
     return [MixtureOfExperts(experts) if index in experts.layers else dense for index in range(base.layers)]
@@ -114,7 +124,7 @@ _V2_DEFAULTS: Json = {
     "routed_scaling_factor": 1.0,
     "topk_method": "greedy",
 }
-_V3_DEFAULTS: Json = {
+V3_DEFAULTS: Json = {
     "first_k_dense_replace": 3,
     "n_shared_experts": 1,
     "norm_topk_prob": True,
@@ -123,4 +133,4 @@ _V3_DEFAULTS: Json = {
     "topk_group": 4,
 }
 DEEPSEEK_V2 = Family(_describe_v2, LATENT_DEFAULTS | _V2_DEFAULTS, usual_keys=latent_keys)
-DEEPSEEK_V3 = Family(_describe_v3, LATENT_DEFAULTS | _V3_DEFAULTS, usual_keys=latent_keys)
+DEEPSEEK_V3 = Family(_describe_v3, LATENT_DEFAULTS | V3_DEFAULTS, usual_keys=latent_keys)

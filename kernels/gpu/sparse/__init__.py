@@ -1,0 +1,1 @@
+"""Sparse attention in Triton: the indexer, the choice of keys, and attention over those."""

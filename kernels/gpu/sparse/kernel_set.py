@@ -1,0 +1,166 @@
+"""Binds sparse attention's Triton kernels to their interface: grids, tiles and scratch memory.
+
+Grids follow from a step's number of rows alone. Only the number of keys in a run of attention changes any bits.
+"""
+
+from dataclasses import dataclass, replace
+
+from triton import cdiv, next_power_of_2
+
+from batonserve.errors import BatonError
+from batonserve.kernels.backend import Backend
+from batonserve.kernels.batch import Batch
+from batonserve.kernels.gpu.fitting import is_roomy, launch_fitted
+from batonserve.kernels.gpu.launch import Launcher, card_of
+from batonserve.kernels.gpu.sparse import attention, indexer, top_k
+from batonserve.kernels.interface import Dimensions
+from batonserve.kernels.sparse import SparseKernels
+from batonserve.kernels.tensor import Tensor, nbytes
+
+_MOST_SCORE_BYTES = 2**29
+"""A step whose scores would take more chooses for some of its rows at a time."""
+_GROUP = top_k.GROUP.value
+_MOST_SCORED_KEYS = 128
+"""In a tile."""
+
+
+@dataclass(frozen=True)
+class SparseTile:
+    rows: int
+    """Heads, or for the indexer pairs of a token and a head."""
+    columns: int
+    """Keys for the indexer, and else values."""
+    warps: int
+    stages: int
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
+
+    def smaller(self, resource: str) -> "SparseTile | None":
+        if resource == "shared memory" and self.stages > 3:
+            return replace(self, stages=self.stages - 1)
+        if self.rows > 16:
+            return replace(self, rows=self.rows // 2, warps=min(self.warps, 4))
+        return replace(self, stages=1) if self.stages > 1 else None
+
+
+class TritonSparse(SparseKernels):
+    def __init__(self, backend: Backend, dimensions: Dimensions, heads: int, top_k: int) -> None:
+        """`heads` are the indexer's."""
+        _check(heads, dimensions.index_size)
+        super().__init__(backend, dimensions, top_k)
+        card = card_of(backend)
+        self._launch = Launcher(backend, card)
+        self._processors = card.processors
+        self._height = dimensions.block_shape[2]
+        self._index_shape = (
+            heads,
+            dimensions.index_size,
+            dimensions.block_size,
+            self.block_span,
+            dimensions.index_keys_at,
+        )
+
+        # Without tensor cores, rows are summed alike only in tiles of one shape.
+        plain = dimensions.dtype == "float32"
+        self.keys = 16 if plain else 32
+        """Of a run of attention."""
+        self.spread_rows = 0 if plain else 32
+        """The most rows whose attention is spread over two kernels."""
+        some_heads = min(64 if is_roomy(card) else 32, max(16, next_power_of_2(dimensions.heads)))
+        self.attend_tile = SparseTile(16 if plain else some_heads, 0, 8 if some_heads > 16 else 4, 1 if plain else 5)
+        self.score_tile = SparseTile(some_heads, 0, 4, 3)
+        self.weigh_tile = SparseTile(some_heads, min(64, dimensions.latent), 4 if some_heads == 64 else 1, 5)
+        self.decode_index_tile = SparseTile(heads, 64, 4, 3)
+        self.prefill_index_tile = self.decode_index_tile if plain else SparseTile(128, 64, 4, 3)
+        self.choice_tile = min(4096, max(128, next_power_of_2(2 * self.top_k)))
+        """Of scores."""
+
+        self._length = _round_up(dimensions.max_length, _MOST_SCORED_KEYS)
+        self.rows_at_once = min(dimensions.max_rows, max(1, _MOST_SCORE_BYTES // nbytes((self._length,), "int32")))
+        self._candidates = _round_up(_GROUP * self.top_k, 16)
+        widths = self._length, self._length // _GROUP, self.top_k, self._candidates
+        self._choice_scratch = [backend.zeros((self.rows_at_once * width + 8192,), "int32") for width in widths]
+        self._spread_scores = backend.empty((32, dimensions.heads, _round_up(self.top_k, 64)), "float32")
+
+    def store(
+        self,
+        queries: Tensor,
+        projected: Tensor,
+        gain: Tensor,
+        bias: Tensor,
+        epsilon: float,
+        rotations: Tensor,
+        batch: Batch,
+        cache: Tensor,
+    ) -> None:
+        rows = len(queries)
+        arguments = queries, projected, gain, bias, epsilon, rotations, *_paging(batch), cache, *self._index_shape
+        self._launch.for_rows(rows)(indexer.store_index, (rows, 2), *arguments, rotations.shape[1] // 2)
+
+    def choose(self, queries: Tensor, projected: Tensor, batch: Batch, cache: Tensor) -> None:
+        for first in range(0, len(queries), self.rows_at_once):
+            rows = range(first, min(first + self.rows_at_once, len(queries)))
+            self.score_keys(rows, queries, projected, batch, cache)
+            self.choose_keys(rows, batch)
+
+    def score_keys(self, rows: range, queries: Tensor, projected: Tensor, batch: Batch, cache: Tensor) -> None:
+        launch = self._launch.for_rows(len(queries))
+        tensors = queries, projected, *_paging(batch), cache, *self._choice_scratch[:2]
+        shape = rows.start, rows.stop, *self._index_shape, self.top_k, self._length
+
+        def run(tile: SparseTile) -> None:
+            tokens = max(1, tile.rows // queries.shape[1])
+            runs = cdiv(len(rows), tokens)
+            shares = min(max(cdiv(4 * self._processors, runs), 8), cdiv(self._length, 4 * tile.columns))
+            launch(indexer.score_keys, (runs, shares), *tensors, *shape, tokens, tile.columns, **tile.options)
+
+        launch_fitted(self.prefill_index_tile if batch.mixed else self.decode_index_tile, run)
+
+    def choose_keys(self, rows: range, batch: Batch) -> None:
+        launch = self._launch.for_rows(len(batch.positions))
+        tensors = *self._choice_scratch, *_paging(batch), self.chosen
+        shape = self.top_k, self._length, self._candidates, self.dimensions.block_size, self._height, self.choice_tile
+        launch(top_k.choose_keys, (len(rows),), *tensors, rows.start, *shape, num_warps=max(1, self.choice_tile // 256))
+
+    def attention(self, queries: Tensor, cache: Tensor, batch: Batch, out: Tensor, scale: float) -> None:
+        rows, heads, size = out.shape
+        launch = self._launch.for_rows(rows)
+        keys = cache, self.chosen, batch.positions
+        shape = heads, size, queries.shape[2] - size, self.dimensions.block_size, self._height, self.top_k, self.keys
+
+        def attend(tile: SparseTile) -> None:
+            grid = (rows * cdiv(heads, tile.rows),)
+            launch(attention.attend_chosen, grid, queries, *keys, out, scale, *shape, tile.rows, **tile.options)
+
+        def score(tile: SparseTile) -> None:
+            parts = cdiv(heads, tile.rows)
+            shares = min(cdiv(self.top_k, self.keys), max(1, self._processors // (parts * rows)))
+            arguments = queries, *keys, self._spread_scores, *shape, tile.rows
+            launch(attention.score_chosen, (parts, shares, rows), *arguments, **tile.options)
+
+        def weigh(tile: SparseTile) -> None:
+            grid = cdiv(heads, tile.rows), size // tile.columns, rows
+            arguments = self._spread_scores, *keys, out, scale, *shape, tile.rows, tile.columns
+            launch(attention.weigh_chosen, grid, *arguments, **tile.options)
+
+        if rows > self.spread_rows:
+            launch_fitted(self.attend_tile, attend)
+        else:
+            launch_fitted(self.score_tile, score)
+            launch_fitted(self.weigh_tile, weigh)
+
+
+def _paging(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    return batch.words, batch.positions, batch.tables
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return cdiv(count, multiple) * multiple
+
+
+def _check(heads: int, size: int) -> None:
+    for key, value in {"index_n_heads": heads, "index_head_dim": size}.items():
+        if value not in (16, 32, 64, 128):
+            raise BatonError(f"The Triton kernels take an {key} of 16, 32, 64 or 128, not {value}.")
