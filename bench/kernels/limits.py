@@ -91,7 +91,7 @@ def key_costs(config: ModelConfig) -> list[KeyCost]:
 
 
 def expert_size(config: ModelConfig) -> int:
-    return 3 * config.hidden * config.experts.intermediate if config.experts else 0
+    return config.experts.size(config.hidden) if config.experts else 0
 
 
 def _keys_seen(tokens: int, window: int) -> int:
