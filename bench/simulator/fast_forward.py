@@ -23,8 +23,11 @@ _SAMPLING = Sampling(b"")
 
 
 class FastForwardScheduler(Scheduler):
-    def __init__(self, blocks: int, block_size: int, max_rows: int, max_seqs: int, caching: bool = True) -> None:
-        super().__init__(KVCacheManager(CacheLayout(block_size), blocks, b"" if caching else None), max_rows, max_seqs)
+    def __init__(
+        self, blocks: int, block_size: int, max_rows: int, max_seqs: int, caching: bool = True, state_blocks: int = 0
+    ) -> None:
+        layout = CacheLayout(block_size, state_groups=int(state_blocks > 0), state_blocks=state_blocks)
+        super().__init__(KVCacheManager(layout, blocks, b"" if caching else None), max_rows, max_seqs)
         self.steps = 0
         self.parked: dict[Sequence, int] = {}  # the step at which each was
         self.step: Step | None = None

@@ -45,6 +45,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     block_size: _Size
     blocks: _Size
     token_bytes: Annotated[int, msgspec.Meta(ge=1)]
+    state_blocks: Annotated[int, msgspec.Meta(ge=0, le=2**24)] = 0
+    """That each sequence's recurrent state takes."""
     max_rows: _Size
     early_rows: _Size
     max_seqs: _Size
@@ -80,13 +82,15 @@ def measure(engine_config: EngineConfig) -> Profile:
         f"1x{min(crowd * rows // 4, dimensions.max_length - 16)}/16",
     ]
     engine = bench.engine
+    layout = engine.cache.layout
     unfitted = Profile(
         model=engine_config.settings.model,
         device=engine.kernels.backend.card().name if engine_config.gpus else "CPU",
         pipelined=bool(engine_config.gpus),
         block_size=dimensions.block_size,
-        blocks=engine.cache.pool.total // dimensions.cache_groups,
+        blocks=engine.cache.pool.total // len(layout.groups),
         token_bytes=engine.rank.memory.pool.nbytes // engine_config.tokens_in(engine.cache.pool.total),
+        state_blocks=layout.blocks_a_state // len(layout.groups),
         max_rows=dimensions.max_rows,
         early_rows=rows // 8,
         max_seqs=dimensions.max_seqs,
@@ -120,7 +124,8 @@ def read_profile(name: str) -> Profile:
         raise BatonError(
             f"Cannot read the profile {name}: {error}. Built in are {', '.join(sorted(shipped))}."
         ) from None
-    if profile.max_seqs > profile.max_rows or profile.blocks * profile.block_size < profile.max_length - 1:
+    tokens = (profile.blocks - profile.state_blocks) * profile.block_size
+    if profile.max_seqs > profile.max_rows or tokens < profile.max_length - 1:
         raise BatonError(f"In the profile {name}, max_seqs is above max_rows, or the blocks hold no whole context.")
     return profile
 
@@ -142,7 +147,7 @@ def _totals(profile: Profile, arrivals: list[Arrival]) -> np.ndarray:
 
 def _steps(profile: Profile, arrivals: list[Arrival]) -> Iterator[tuple[float, ...]]:
     scheduler = FastForwardScheduler(
-        profile.blocks, profile.block_size, profile.max_rows, profile.max_seqs, caching=False
+        profile.blocks, profile.block_size, profile.max_rows, profile.max_seqs, False, profile.state_blocks
     )
     for arrival in arrivals:
         scheduler.add(scheduler.sequence(arrival.prompt, arrival.prompt + arrival.output, []))

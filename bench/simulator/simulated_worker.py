@@ -68,7 +68,12 @@ class SimulatedWorker:
         profile, self._around, self._clock = around.profile, around, around.clock
         # A sequence's last block is half empty, so larger blocks need more room for the same sequences.
         blocks = math.ceil((profile.blocks + profile.max_seqs * (GRAIN - 1) / 2) / GRAIN)
-        self.scheduler = FastForwardScheduler(blocks, profile.block_size * GRAIN, profile.max_rows, profile.max_seqs)
+        block_size = profile.block_size * GRAIN
+        state_blocks = math.ceil(profile.state_blocks / GRAIN)
+        blocks = max(blocks, math.ceil((profile.max_length - 1) / block_size) + state_blocks)
+        self.scheduler = FastForwardScheduler(
+            blocks, block_size, profile.max_rows, profile.max_seqs, state_blocks=state_blocks
+        )
         self.parts: dict[Sequence, Part] = {}
         self.slow_step = -1
         """The last that took longer than the objective."""
@@ -123,7 +128,7 @@ class SimulatedWorker:
         ahead += max(sum(ends[:near]) - near * scheduler.steps, 0) + HORIZON * (len(ends) - near)
         report.blocks_held, report.queued_tokens = scheduler.cache.pool.held, queued
         report.blocks_wanted = self.pending_blocks + sum(
-            scheduler.cache.layout.blocks_for(len(s.tokens)) for s in scheduler.waiting
+            scheduler.cache.layout.most_blocks(len(s.tokens)) for s in scheduler.waiting
         )
         report.running = len(scheduler.running) + len(scheduler.parked)
         report.waiting = len(self.parts) + self.pending - report.running

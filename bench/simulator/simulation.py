@@ -17,7 +17,6 @@ import numpy as np
 from batonserve.bench.simulator.profile import Profile
 from batonserve.bench.simulator.simulated_worker import Clock, Part, SimulatedWorker, Surroundings
 from batonserve.bench.workloads.traces import Arrival
-from batonserve.engine.cache.layout import CacheLayout
 from batonserve.engine.sequence import Sequence, State
 from batonserve.messages import ROLES, Donor, Role
 from batonserve.router.control.autoscaler import Autoscaler
@@ -136,7 +135,7 @@ class _Handoff:
 
     def _hold(self, sign: int) -> None:
         self._decoder.pending += sign
-        self._decoder.pending_blocks += sign * self._decoder.scheduler.cache.layout.blocks_for(self._request.known)
+        self._decoder.pending_blocks += sign * self._decoder.scheduler.cache.layout.most_blocks(self._request.known)
         self._decoder.pending_tokens += sign * min(self._request.arrival.output, HORIZON)
 
     def _offer(self) -> None:
@@ -159,7 +158,7 @@ class _Handoff:
         if self._computed and self._read_at is not None:
             cluster = self._request.cluster
             piece = min(self._request.known, cluster.conditions.profile.max_rows) / 4  # the last group of layers
-            ended = max(self._read_at, cluster.clock.now + piece * cluster.token_seconds)
+            ended = max(self._read_at, cluster.clock.now + piece * cluster.token_seconds + cluster.state_seconds)
             cluster.clock.at(ended, self._decoder.ask, self._source.ask, self._release)
 
     def _release(self) -> None:
@@ -191,8 +190,10 @@ class Simulation:
         for role in ROLES:
             for _ in range(start[role]):
                 self._join(role)
-        self._size = next(iter(self._workers.values())).scheduler.cache.layout.block_size
-        self._policy = Policy(CacheLayout(self._size), profile.block_size, 0)
+        self._layout = next(iter(self._workers.values())).scheduler.cache.layout
+        self._size = self._layout.block_size
+        self._policy = Policy(self._layout, profile.block_size, 0)
+        self.state_seconds = profile.state_blocks * profile.block_size * self.token_seconds
 
     def run(self, arrivals: list[Arrival], give_up: bool = False) -> Outcome:
         """`arrivals` are in order, and fit the context. With `give_up`, it ends as soon as it cannot pass."""
@@ -230,7 +231,8 @@ class Simulation:
 
     def read(self, worker: SimulatedWorker, tokens: int) -> float:
         """Gives when it ends."""
-        worker.link_free_at = max(worker.link_free_at, self.clock.now) + tokens * self.token_seconds
+        seconds = tokens * self.token_seconds + self.state_seconds
+        worker.link_free_at = max(worker.link_free_at, self.clock.now) + seconds
         return worker.link_free_at
 
     def began(self, request: _Request) -> None:
@@ -261,7 +263,7 @@ class Simulation:
                 self._start(part.owner, self._place(part.owner, _UNDIVIDED), Donor("", part.owner.known - 1, "moved"))
 
     def _arrive(self, request: _Request) -> None:
-        placement, blocks = self._place(request, _SPLIT), request.known // self._size + 1
+        placement, blocks = self._place(request, _SPLIT), self._layout.decoding_blocks(request.known + 1)
         if not self._scaling.defer_s or in_time(placement, blocks, self._scaling, bool(self._deferred)):
             return self._start(request, placement)
         if not self._deferred:
@@ -275,16 +277,20 @@ class Simulation:
         while self._deferred:
             placement = self._place(request := self._deferred[0], _SPLIT)
             overdue = self.clock.now >= request.arrival.seconds + self._scaling.defer_s
-            if not (overdue or has_slack(placement, request.known // self._size + 1, self._scaling)):
+            if not (overdue or has_slack(placement, self._layout.decoding_blocks(request.known + 1), self._scaling)):
                 return self.clock.at(self.clock.now + POLL_SECONDS, self._release)
             self._ingress.deferred_tokens -= self._deferred.popleft().known
             self._start(request, placement)
 
     def _place(self, request: _Request, needs: Needs) -> Placement:
         members = [worker.refresh() for worker in self._workers.values()]
-        shared = request.keys[: (request.known - 1) // self._size] if request.arrival.prefixes else ()
+        shared = request.keys[: (request.known - 1) // self._size] if request.arrival.prefixes else []
         for worker in self._workers.values():
-            worker.member.cached_blocks = sum(1 for _ in itertools.takewhile(worker.scheduler.cache.pool.has, shared))
+            cache = worker.scheduler.cache
+            blocks = sum(1 for _ in itertools.takewhile(cache.pool.has, shared))
+            worker.member.cached_blocks = (
+                cache.states.latest(shared, blocks, cache.pool.has) if cache.states else blocks
+            )
         placement = place(members, request.known, request.limit - request.known, self._policy, needs)
         assert placement, "some worker is always ready"
         return placement
@@ -296,13 +302,14 @@ class Simulation:
         decoder, *source = (self._workers[share.member.report.id] for share in placement.shares)
         request.start(decoder, source[0] if source else None, giver or placement.donor)
 
-    def _keys(self, arrival: Arrival) -> list[int]:
+    def _keys(self, arrival: Arrival) -> list[Any]:
         """A block of a shared prefix is named by the trace's id for its last token. Others are below 0."""
         size, covered = self._size, min(arrival.prompt, len(arrival.prefixes) * PREFIX_TOKENS)
         ends = (divmod(end, PREFIX_TOKENS) for end in range(size - 1, covered, size))
         keys = [arrival.prefixes[run] * PREFIX_TOKENS + rest for run, rest in ends]
         first = self._fresh_keys = self._fresh_keys - ((arrival.prompt + arrival.output) // size - len(keys))
-        return [*keys, *range(first, first + (arrival.prompt + arrival.output) // size - len(keys))]
+        keys += range(first, first + (arrival.prompt + arrival.output) // size - len(keys))
+        return [b"%d" % key for key in keys] if self._layout.state_groups else keys  # a snapshot's key is made of bytes
 
     def _window(self, arrival: Arrival) -> int:
         return int(arrival.seconds // self.conditions.window_seconds)

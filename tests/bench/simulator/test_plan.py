@@ -57,6 +57,7 @@ def test_every_request_ends_and_no_block_leaks_while_workers_come_and_go(seed):
         "gpu_budget": 4,
     }
     small = msgspec.structs.replace(H100, blocks=200, max_seqs=8, pipelined=bool(seed % 3))
+    small = msgspec.structs.replace(small, state_blocks=30 if seed % 4 == 3 else 0)
     simulation, outcome = simulate(arrivals, 1, 1, small, changes, start_seconds=2)
     assert len(outcome.first_tokens) == 400 and len(outcome.decisions) > 5
     assert not any(worker.parts or worker.scheduler.cache.pool.held for worker in simulation._workers.values())
