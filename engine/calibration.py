@@ -86,7 +86,8 @@ def quantize_model(
 def short_context(engine_config: EngineConfig) -> EngineConfig:
     """With a cache for one window, and no more."""
     length = min(WINDOW + 1, engine_config.dimensions.max_length)
-    blocks = {"num_gpu_blocks_override": -(-length // engine_config.dimensions.block_size)}
+    layout = engine_config.cache_layout
+    blocks = {"num_gpu_blocks_override": layout.blocks_for(length) + layout.state_blocks}
     dimensions = replace(engine_config.dimensions, max_length=length)
     return replace(engine_config, settings=engine_config.settings.model_copy(update=blocks), dimensions=dimensions)
 

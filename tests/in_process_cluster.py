@@ -76,6 +76,9 @@ class Cluster:
             engine_config = dataclasses.replace(
                 engine_config, settings=engine_config.settings.model_copy(update={"backend": "torch"})
             )
+        if engine_config.dimensions.state_blocks:
+            fleet = self.dispatcher.fleet
+            fleet.policy = dataclasses.replace(fleet.policy, cache=engine_config.cache_layout)
         later = []
 
         def spawn(invitation):
@@ -136,7 +139,7 @@ class Cluster:
         fleet = self.dispatcher.fleet
         await fleet.refresh()
         keys = await fleet._keys(record(tokens), fleet._weights)
-        while max((m.cached_blocks for m in await fleet.registry.shortlist(keys, 1)), default=0) < blocks:
+        while max((m.cached_blocks for m in await fleet._shortlist(keys, 1)), default=0) < blocks:
             await asyncio.sleep(0.02)
 
 

@@ -77,13 +77,15 @@ class Connection:
 class Node:
     """What a worker loop does for its worker."""
 
-    def __init__(self, world, role, weights):
+    def __init__(self, world, role, weights, roomy=False):
+        """A `roomy` one has a large pool, and caches prefixes."""
         pick, self.world = world.random, world
         self.name, self.role = f"{role}-{next(world.serials)}", role
         rows, seats = pick.choice([4, 16, 64]), pick.choice([2, 4])
         layout = world.layout(2 * rows)
-        self.device = Device(weights, world.layers, layout, layout.most_blocks(CONTEXT) * pick.choice([1, 1, 2, 4]))
-        engine = engine_over(self.device, rows, seats, world.chance(0.8), world.chance(0.7))
+        contexts = 20 if roomy else pick.choice([1, 1, 2, 4])
+        self.device = Device(weights, world.layers, layout, contexts * layout.most_blocks(CONTEXT))
+        engine = engine_over(self.device, rows, seats, roomy or world.chance(0.8), world.chance(0.7))
         engine_config = SimpleNamespace(settings=SETTINGS, dimensions=SimpleNamespace(max_rows=rows, max_seqs=seats))
         engine_config.min_remote_tokens, engine_config.ranks, engine_config.rank = 4, 1, 0
         engine_config.chosen_weights = messages.Reload()

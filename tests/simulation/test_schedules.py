@@ -10,6 +10,7 @@ import pytest
 from sim_device import CONTEXT, VOCABULARY, right_answer
 from sim_world import TIMEOUT, Node, World
 
+from batonserve.engine.probe import Probe
 from batonserve.errors import RequestError
 from batonserve.messages import Drain, Record
 from batonserve.router.dispatch.request_state import MAX_DEATHS
@@ -277,3 +278,68 @@ def test_an_engine_that_hangs_is_left_within_the_timeout():
 
     world, nodes = calm(0, "decode", "decode")
     world.run(scenario())
+
+
+def roomy(seed, *roles, recurrent=True):
+    world, _ = calm(seed, recurrent=recurrent)
+    world.block_size = 2
+    return world, [Node(world, role, 0, roomy=True) for role in roles]
+
+
+async def cached_tokens(world, ingress, record):
+    """Adds its answer to the record, and waits until the prefix index has heard."""
+    expected = record.tokens + right_answer(record, 0, world.layers)
+    outputs = [output async for batch in ingress.generate(record) for output in batch]
+    assert record.tokens == expected
+    await asyncio.sleep(0.1)
+    return outputs[0].prompt_report.cached_tokens
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_state_migrates_though_its_worker_is_ahead_of_the_record(seed):
+    async def scenario():
+        record = request(world.random, [1, 2, 3], max_tokens=60)
+        record.stop_tokens = ()
+        client = asyncio.create_task(answer(ingress := world.ingress(), record))
+        while not (busy := [node for node in nodes if node.worker.engine.scheduler.generated_tokens > 5]):
+            await asyncio.sleep(0.01)
+        await ingress.drain(busy[0].name, True)
+        assert await client == right_answer(record, 0, world.layers)
+        (heir,) = (node.worker.report() for node in nodes if node is not busy[0])
+        assert (heir.migrated_requests, heir.prefill_tokens) == (1, 0)
+
+    world, nodes = calm(seed, "decode", "decode", recurrent=True)
+    world.delay = lambda: 0.04  # a few steps
+    world.run(scenario())
+
+
+@pytest.mark.parametrize("roles", [["decode"] * 4, ["prefill"] * 3 + ["decode"] * 2], ids=["undivided", "split"])
+def test_a_system_prompt_hits_from_its_third_use_in_a_cluster(roles):
+    async def scenario():
+        ingress, found = world.ingress(), []
+        for user in range(6):
+            for node in nodes:  # so that a worker that has not seen it is the better choice, if it lacks a snapshot
+                node.worker.probe = Probe("n", True, 50.0 if node.worker.engine.steps else 1.0)
+                node._publish()
+            record = request(world.random, [9] * 20 + [user] * 20, max_tokens=2)
+            found.append(await cached_tokens(world, ingress, record))
+        assert found == [0, 0, 20, 20, 20, 20]
+
+    world, nodes = roomy(1, *roles)
+    world.run(scenario())
+
+
+@pytest.mark.parametrize("roles", [["decode"] * 3, ["prefill"] * 2 + ["decode"] * 2], ids=["undivided", "split"])
+def test_six_turns_hit_as_far_as_with_attention_alone(roles):
+    async def scenario(world):
+        ingress, tokens, found = world.ingress(), [], []
+        for turn in range(6):
+            record = request(world.random, tokens + [turn] * 5, max_tokens=5)
+            record.stop_tokens = ()
+            found.append(await cached_tokens(world, ingress, record))
+            tokens = record.tokens
+        return found
+
+    for recurrent in (False, True):
+        world, _ = roomy(1, *roles, recurrent=recurrent)
+        assert world.run(scenario(world)) == [0, 8, 18, 28, 38, 48]

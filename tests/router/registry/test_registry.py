@@ -11,7 +11,7 @@ from reports import report
 from served import eventually, redis_server, self_signed
 from tiny import prompt, record
 
-from batonserve.engine.cache.keys import extend_keys, root_key
+from batonserve.engine.cache.keys import extend_keys, root_key, snapshot_key
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.router.dispatch.fleet import Fleet
 from batonserve.router.dispatch.placement import Needs, Policy
@@ -129,6 +129,27 @@ def test_the_shortlist_has_the_idlest_and_the_richest_with_their_true_depths(con
                 )
                 assert found.items() <= true.items() and set(idlest) <= found.keys()
                 assert max(found.values()) == max(true.values()) and (registry.kind == "memory" or len(found) < 10)
+
+    asyncio.run(scenario())
+
+
+def test_with_snapshots_the_shortlist_promises_only_what_one_can_deliver(connect):
+    chain = [key.ljust(32, b"-") for key in keys(0, 2 * BATCH + 9)]
+    caches = {f"decode-{index}": (len(chain), []) for index in range(12)}  # blocks, and snapshots
+    caches = {"decode-far": (len(chain), [3, BATCH + 1]), "decode-cut": (70, [9, 70, 71])} | caches
+
+    async def scenario():
+        registry = connect()
+        for load, (name, (blocks, snapshots)) in enumerate(caches.items()):
+            feed = PrefixFeed()
+            feed.note(dict.fromkeys(chain[:blocks] + [snapshot_key(chain[depth - 1]) for depth in snapshots], True))
+            while feed.behind:
+                await registry.publish(report(name, 20 - load), [], feed.take())
+        for length, far, cut in ((len(chain), BATCH + 1, 70), (69, 3, 9)):
+            members = await registry.shortlist(keys(0, length), 1, snapshots=True)
+            hits = {member.report.id: member.cached_blocks for member in members if member.cached_blocks}
+            assert hits == {"decode-far": far, "decode-cut": cut}
+            assert all(member.seen_blocks == min(caches[member.report.id][0], length) for member in members)
 
     asyncio.run(scenario())
 
