@@ -45,7 +45,7 @@ STORED_AS = {
     "block_wise_fp8": ("block_wise_fp8", "fp8", "modelopt"),
     "fbgemm_fp8": ("fp8",),
     "compressed_tensors": ("compressed_tensors", "fp8"),
-    "modelopt": ("modelopt", "modelopt_fp4"),
+    "modelopt": ("modelopt", "modelopt_fp4", "modelopt_mixed"),
     "moe_wna16": ("awq", "gptq"),
 }
 """For a value of --quantization, the checkpoints that agree with it, where those do not just have its name."""

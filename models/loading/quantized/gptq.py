@@ -17,8 +17,11 @@ def read_config(raw: Json) -> Stored:
         raise BatonError(f"GPTQ checkpoints packed as {packing!r} are not supported.")
     if bits not in (4, 8) or group not in (-1, *GROUPS):
         raise BatonError(f"GPTQ with {bits} bits in groups of {group} is not supported.")
-    if raw.get("lm_head") or raw.get("dynamic"):
-        raise BatonError("GPTQ checkpoints with a quantised lm_head or `dynamic` rules are not supported.")
+    if raw.get("lm_head"):
+        raise BatonError("GPTQ checkpoints with a quantised lm_head are not supported.")
+    for pattern, changes in (raw.get("dynamic") or {}).items():
+        if changes and not pattern.startswith("-:"):  # what a rule leaves out is known by its tensors
+            raise BatonError(f"GPTQ's `dynamic` rules may only leave modules out, and {pattern!r} sets {changes}.")
     return Stored("gptq", "gptq", bits, max(group, 0), int(packing != "gptq_v2"), nearest=f"wint{bits}")
 
 

@@ -1,4 +1,4 @@
-"""Checkpoints of NVIDIA's Model Optimizer, in FP8 or NVFP4."""
+"""Checkpoints of NVIDIA's Model Optimizer, in FP8, NVFP4 or both."""
 
 from batonserve.errors import BatonError
 from batonserve.kernels.packing import NVFP4, Packed
@@ -10,7 +10,14 @@ from batonserve.models.loading.quantized.tensors import MatrixTensors
 
 _FP8 = Stored("modelopt", "modelopt", nearest="block_wise_fp8")
 _NVFP4 = Stored("modelopt", "modelopt_fp4", nearest="wint4")
-_ALGORITHMS = {"FP8": _FP8, "FP8_PER_CHANNEL_PER_TOKEN": _FP8, "FP8_PB_WO": _FP8, "NVFP4": _NVFP4}
+_MIXED = Stored("modelopt", "modelopt_mixed", nearest="wint4")
+_ALGORITHMS = {
+    "FP8": _FP8,
+    "FP8_PER_CHANNEL_PER_TOKEN": _FP8,
+    "FP8_PB_WO": _FP8,
+    "NVFP4": _NVFP4,
+    "W4A16_NVFP4": _NVFP4,
+}
 
 
 def read_config(raw: Json) -> Stored | None:
@@ -19,6 +26,16 @@ def read_config(raw: Json) -> Stored | None:
     None if only the KV cache was calibrated.
     """
     options = raw.get("quantization") or raw
+    if options.get("quant_algo") != "MIXED_PRECISION":
+        return _read_algorithm(options)
+    if not options.get("quantized_layers"):
+        raise BatonError("ModelOpt's MIXED_PRECISION needs quantized_layers, which gives each module's quant_algo.")
+    for of_module in options["quantized_layers"].values():
+        _read_algorithm(of_module)
+    return _MIXED
+
+
+def _read_algorithm(options: Json) -> Stored | None:
     if "quant_algo" not in options:
         raise BatonError("The checkpoint is ModelOpt's, and its quantisation config has no quant_algo.")
     if options["quant_algo"] is None:
@@ -36,6 +53,6 @@ def read_config(raw: Json) -> Stored | None:
 def read_matrix(tensors: MatrixTensors, stored: Stored) -> Packed:
     if tensors.has("pre_quant_scale"):
         raise tensors.error("pre_quant_scale", "would scale the inputs, which is not supported")
-    if stored == _NVFP4:
+    if stored == _NVFP4 or (stored == _MIXED and tensors.has("weight_scale_2")):
         return read_nvfp4(tensors, "weight", tensors.row_scales("weight_scale_2"))
     return fp8.read_matrix(tensors, stored)

@@ -30,7 +30,7 @@ _READERS = {
     "awq": _Reader(awq.read_config, awq.read_matrix),
 }
 """By `quant_method`."""
-_OTHER_NAMES = {"fbgemm_fp8": "fp8", "modelopt_fp4": "modelopt"}
+_OTHER_NAMES = {"fbgemm_fp8": "fp8", "modelopt_fp4": "modelopt", "modelopt_mixed": "modelopt"}
 
 
 def read_stored(raw: Json | None) -> Stored | None:
