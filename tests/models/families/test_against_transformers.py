@@ -19,7 +19,8 @@ from tiny import (
 from batonserve.engine.builder import build_engine
 from batonserve.kernels.backend import backend_class
 from batonserve.kernels.gpu.kernel_set import TritonKernels
-from batonserve.models.layers.recurrent import Recurrent
+from batonserve.models.layers.gated_delta_net import GatedDeltaNet
+from batonserve.models.layers.mamba2 import Mamba2
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
@@ -48,13 +49,16 @@ def folder_of(checkpoints, name):
 
 
 def with_wrong_mixers(engine_config):
-    """A control, which shows that the bounds are tight: the other kind of RoPE, and recurrences whose norms are off."""
+    """A control, which shows that the bounds are tight: the other kind of RoPE, and recurrences that give little."""
 
     def wrong(layer):
-        if isinstance(layer.mixer, Recurrent):
-            mixer = dataclasses.replace(layer.mixer, epsilon=1.0)
+        mixer = layer.mixer
+        if isinstance(mixer, Mamba2):
+            mixer = dataclasses.replace(mixer, step_limits=(0.0, 0.0))
+        elif isinstance(mixer, GatedDeltaNet):
+            mixer = dataclasses.replace(mixer, epsilon=1.0)
         else:
-            mixer = dataclasses.replace(layer.mixer, interleaved_rope=not layer.mixer.interleaved_rope)
+            mixer = dataclasses.replace(mixer, interleaved_rope=not mixer.interleaved_rope)
         return dataclasses.replace(layer, mixer=mixer)
 
     config = engine_config.source.config.with_stack([wrong(layer) for layer in engine_config.source.config.stack])
