@@ -9,12 +9,13 @@ from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.edits import Edits
 from batonserve.kernels.experts import SWIGLU, Gating, Groups, Routing
 from batonserve.kernels.gpu import editing, latent, low_rank, rowwise, sampling, vision
+from batonserve.kernels.gpu.hopper import has_hopper_kernels
 from batonserve.kernels.gpu.launch import INTERPRETED, Launcher, card_of
 from batonserve.kernels.gpu.mixture import Mixture
 from batonserve.kernels.gpu.packed_products import PackedProducts, need_float8
 from batonserve.kernels.gpu.paged import PagedAttention
 from batonserve.kernels.gpu.products import Products
-from batonserve.kernels.gpu.wide_paged import LATENT_TILE_TOKENS, HopperLatentAttention, WideAttention
+from batonserve.kernels.gpu.wide_paged import LATENT_TILE_TOKENS, WideAttention
 from batonserve.kernels.interface import Dimensions, Kernels, Matrix, UpdateNorm, Upload
 from batonserve.kernels.low_rank import LowRank
 from batonserve.kernels.packing import Packed
@@ -247,8 +248,12 @@ class TritonKernels(Kernels):
         """For values of this size. It is first asked for during the warm-up, before the cache takes the memory."""
         if size not in self._wide:
             _check_size("wide heads", size, 512)
-            special = HopperLatentAttention.suits(self._card, self.dimensions, self.layout)
-            kind = HopperLatentAttention if special else WideAttention
+            kind = WideAttention
+            if has_hopper_kernels(self._card):
+                from batonserve.kernels.gpu.hopper.latent_paged import HopperLatentAttention
+
+                if HopperLatentAttention.suits(self.dimensions, self.layout):
+                    kind = HopperLatentAttention
             self._wide[size] = kind(self.backend, self._launch, self._card, self.dimensions, self.layout, size)
         return self._wide[size]
 

@@ -10,8 +10,6 @@ from batonserve.kernels.batch import Batch, BatchLayout
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.gpu import softmax, wide_attention
 from batonserve.kernels.gpu.fitting import is_roomy, launch_fitted
-from batonserve.kernels.gpu.hopper.copies import RUN, runs_of
-from batonserve.kernels.gpu.hopper.latent_attention import WARPS, latent_attention
 from batonserve.kernels.gpu.launch import Launcher
 from batonserve.kernels.interface import Dimensions
 from batonserve.kernels.tensor import Tensor, nbytes
@@ -49,10 +47,8 @@ class WideAttention:
             self.tile = WideTile(16, 1)
             self.keys = 16
         else:
-            self.tile, self.keys = (
-                WideTile(64, 4) if is_roomy(card) else WideTile(32, 2),
-                min(32, dimensions.block_size),
-            )
+            self.tile = WideTile(64, 4) if is_roomy(card) else WideTile(32, 2)
+            self.keys = min(32, dimensions.block_size)
         self.capacity = min(layout.max_segments, _MOST_PARTIAL_BYTES // nbytes((dimensions.heads, size), "float32"))
         self._partials = [backend.empty((self.capacity * dimensions.heads, width), "float32") for width in (size, 2)]
 
@@ -97,31 +93,8 @@ class WideAttention:
 
         if batch.mixed or decodes * cdiv(layout.max_length, layout.segment) > self.capacity:
             launch_fitted(self.tile, prefill)
-        launch_fitted(replace(self.tile, rows=min(self.tile.rows, max(16, next_power_of_2(group)))), decode)
+        # Products of different heights sum 8-bit codes in different orders.
+        height = self.tile.rows if self._dimensions.kv_codes else min(self.tile.rows, max(16, next_power_of_2(group)))
+        launch_fitted(replace(self.tile, rows=height), decode)
 
 
-class HopperLatentAttention(WideAttention):
-    def __init__(
-        self, backend: Backend, launch: Launcher, card: Card, dimensions: Dimensions, layout: BatchLayout, size: int
-    ) -> None:
-        super().__init__(backend, launch, card, dimensions, layout, size)
-        self._stashes = backend.empty((card.processors, RUN.value, size), "float32")
-
-    @staticmethod
-    def suits(card: Card, dimensions: Dimensions, layout: BatchLayout) -> bool:
-        sizes = dimensions.latent in (256, 512) and dimensions.head_size - dimensions.latent == 64
-        whole_runs = layout.block_size % RUN.value == layout.segment % RUN.value == 0
-        return card.capability[0] == 9 and dimensions.kv_dtype in ("bfloat16", "float16") and sizes and whole_runs
-
-    def _walk(
-        self, launch: Launcher, queries: Tensor, cache: Tensor, batch: Batch, out: Tensor, scale: float, copies: int
-    ) -> None:
-        layout = self._layout
-        heads = self._dimensions.heads
-        widths = self._size, cache.shape[-1] - self._size
-        runs = [runs_of(matrix, width) for matrix in (queries, cache) for width in widths]
-        lists = batch.words, batch.positions, batch.tables, batch.partials
-        tensors = *runs, runs_of(out, self._size), *lists, *self._partials, self._stashes
-        parts = cdiv(layout.tile_tokens * heads, RUN.value)
-        constants = scale, heads, parts, layout.block_size, cache.shape[3], layout.segment, self.capacity
-        launch(latent_attention, (self._processors,), *tensors, *constants, num_warps=WARPS)

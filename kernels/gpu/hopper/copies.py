@@ -1,7 +1,7 @@
-"""Moves runs of up to `RUN` rows between a matrix and shared memory, through the copy engine.
+"""Reads runs of up to `RUN` rows of a matrix into shared memory, through the copy engine.
 
 The engine clips at the edge of a tensor, and nowhere else. So a matrix is described as all its runs, which overlap.
-A short one is the end of an earlier run, and the rows that it lacks are read as zeros, and are not written.
+A short one is the end of an earlier run, and the rows that it lacks are read as zeros.
 """
 
 from triton.experimental import gluon
@@ -9,11 +9,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from batonserve.kernels.gpu.hopper.renamed import tma_load
 from batonserve.kernels.gpu.launch import Pointer
 from batonserve.kernels.tensor import Tensor, nbytes
 
 RUN = gl.constexpr(64)
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
 
 
 def runs_of(matrix: Tensor, width: int) -> TensorDescriptor:
@@ -33,14 +33,8 @@ def load_run(
     column: gl.constexpr,
     arrived: gl.tensor,
     into: gl.tensor,
-    wanted: gl.tensor,
 ) -> None:
-    tma.async_copy_global_to_shared(runs, [first + count, RUN - count, column], arrived, into, wanted)
-
-
-@gluon.jit
-def store_run(runs: gl.tensor, first: gl.tensor, count: gl.tensor, source: gl.tensor) -> None:
-    tma.async_copy_shared_to_global(runs, [first + count, RUN - count, 0], source)
+    tma_load(runs, [first + count, RUN - count, column], arrived, into)
 
 
 @gluon.jit

@@ -1,19 +1,23 @@
 """Latent attention over a 16-bit cache. One kernel prefills and decodes, so the two have the same bits.
 
-A program has 64 pairs of a token and a head, and takes 64 keys at a time. Its two warp groups each score half of the
-keys, and each sum half of the latent. The next keys arrive meanwhile, which Triton's own pipeline has no room for.
+An item of work has 64 pairs of a token and a head, and takes a run of 64 keys at a time. A program's warps have three
+jobs, which overlap: one fetches, four score the keys, and eight sum the latents.
 
 Segments are folded as in `softmax.py`. One softmax takes half of the registers, so the folded sums wait in memory, in
-the program's `stash`. A decoding row's segments go to different programs, unless it `is_beyond` the partial results.
+the program's stash. A decoding row's segments go to different programs, unless it `is_beyond` the partial results.
 """
+
+from dataclasses import dataclass
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from batonserve.kernels import batch
-from batonserve.kernels.gpu.hopper.copies import RUN, as_matrix, barrier, load_run, store_run
+from batonserve.kernels.gpu.hopper.copies import RUN, as_matrix, load_run
+from batonserve.kernels.gpu.hopper.renamed import meet
+from batonserve.kernels.gpu.hopper.ring import await_filled, await_freed, new_barriers, signal, stage_of
 from batonserve.kernels.gpu.launch import await_inputs
 from batonserve.kernels.gpu.softmax import NO_PEAK, fold_weights
 from batonserve.kernels.gpu.wide_attention import is_beyond
@@ -22,81 +26,188 @@ WARPS = 8
 _TILE_COUNT, _TILES_AT = gl.constexpr(batch.TILE_COUNT), gl.constexpr(batch.TILES_AT)
 _SEGMENT_COUNT, _SEGMENTS_AT = gl.constexpr(batch.SEGMENT_COUNT), gl.constexpr(batch.SEGMENTS_AT)
 _STAGES = gl.constexpr(2)
+_FOLDS = gl.constexpr(4)
+"""Scoring is at most `_STAGES` segments ahead of the last run that was summed, so this ring never overtakes itself."""
+_SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, RUN.value, 16]))
+_PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
-@gluon.constexpr_function
-def _halves(columns: int) -> gl.NVMMADistributedLayout:
-    """Of a product of which each warp group has half the columns."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 2], [16, columns // 2, 16])
+@dataclass(frozen=True)
+class Shape:
+    scale: float
+    heads: int
+    tile_parts: int
+    """The items of one of the batch's tiles."""
+    row_parts: int
+    """Those of one segment of a decoding row."""
+    block: int
+    height: int
+    """A block's rows in the cache."""
+    segment: int
+    capacity: int
 
 
 @gluon.jit
-def _fetch(
-    source: gl.tuple, room: gl.tuple, stage: gl.tensor, first: gl.tensor, count: gl.tensor, wanted: gl.tensor
-) -> None:
-    """Start so many rows on their way. A source has the latents and the tails, and a room also their barriers."""
-    latents, tails = source
-    arrived = room[2].index(stage)
-    mbarrier.expect(arrived, latents.block_type.nbytes + tails.block_type.nbytes, wanted)
-    load_run(latents, first, count, 0, arrived, room[0].index(stage), wanted)
-    load_run(tails, first, count, latents.block_type.shape[2], arrived, room[1].index(stage), wanted)
+def _item_count(lists: gl.tuple, SHAPE: gl.constexpr) -> gl.tensor:
+    return gl.load(lists[0] + _TILE_COUNT) * SHAPE.tile_parts + gl.load(lists[0] + _SEGMENT_COUNT) * SHAPE.row_parts
 
 
 @gluon.jit
-def _room_for(source: gl.tuple, STAGES: gl.constexpr) -> gl.tuple:
+def _find_work(turn: gl.tensor, items: gl.tensor, lists: gl.tuple, SHAPE: gl.constexpr) -> gl.tuple:
+    """The program's next item: its first row, its first pair there and how many it has, its first run and where its
+    keys end, and the place of its partial results, or -1 if it is whole. It may have no runs.
+    """
+    words, positions, _, partials = lists
+    programs = gl.num_programs(0)
+    # The longest come first, so dealing them back and forth evens out the work.
+    item = turn * programs + gl.where(turn % 2 == 0, gl.program_id(0), programs - 1 - gl.program_id(0))
+    real = item < items
+    item = gl.minimum(item, items - 1)
+    later = item - gl.load(words + _TILE_COUNT) * SHAPE.tile_parts
+    first = 0
+    partial = -1
+    if later < 0:
+        tile = words + gl.load(words + _TILES_AT) + 2 * (item // SHAPE.tile_parts)
+        row = gl.load(tile)
+        first_pair = item % SHAPE.tile_parts * RUN
+        pairs = gl.minimum(gl.load(tile + 1) * SHAPE.heads - first_pair, RUN)
+        length = gl.load(positions + row) + (first_pair + pairs - 1) // SHAPE.heads + 1
+        real &= pairs > 0
+    else:
+        entry = words + gl.load(words + _SEGMENTS_AT) + 2 * (later // SHAPE.row_parts)
+        row = gl.load(entry)
+        segment = gl.load(entry + 1)
+        first_pair = later % SHAPE.row_parts * RUN
+        pairs = gl.minimum(SHAPE.heads - first_pair, RUN)
+        length = gl.load(positions + row) + 1
+        first_partial = gl.load(partials + row)
+        if (length <= SHAPE.segment) | is_beyond(length - 1, first_partial, SHAPE.segment, SHAPE.capacity):
+            real &= segment == 0
+        else:
+            first = segment * (SHAPE.segment // RUN)
+            length = gl.minimum(length, (segment + 1) * SHAPE.segment)
+            partial = (first_partial + segment) * SHAPE.heads + first_pair
+    return row, first_pair, pairs, first, gl.where(real, length, 0), partial
+
+
+@gluon.jit
+def _new_room(source: gl.tuple, STAGES: gl.constexpr) -> gl.tuple:
+    """For latents and their tails, with the barriers that say filled and freed."""
     latents, tails = source
-    arrived = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(arrived.index(stage), 1)
     return (
         gl.allocate_shared_memory(latents.dtype, [STAGES, 1, RUN, latents.block_type.shape[2]], latents.layout),
         gl.allocate_shared_memory(tails.dtype, [STAGES, 1, RUN, tails.block_type.shape[2]], tails.layout),
-        arrived,
+        new_barriers(STAGES),
+        new_barriers(STAGES),
     )
 
 
 @gluon.jit
-def _locate(table: gl.tensor, run: gl.tensor, length: gl.tensor, BLOCK: gl.constexpr, HEIGHT: gl.constexpr) -> gl.tuple:
-    """A run's first row in the cache, and how many are written. Later ones may hold NaN."""
-    block = gl.load(table + run // (BLOCK // RUN), run * RUN < length, other=0)
-    return block * HEIGHT + run % (BLOCK // RUN) * RUN, gl.minimum(length - run * RUN, RUN)
+def _fill(room: gl.tuple, turn: gl.tensor, source: gl.tuple, first: gl.tensor, count: gl.tensor) -> None:
+    latents, tails = source
+    filled = stage_of(room[2], turn)
+    await_freed(room[3], turn)
+    mbarrier.expect(filled, latents.block_type.nbytes + tails.block_type.nbytes)
+    load_run(latents, first, count, 0, filled, stage_of(room[0], turn))
+    load_run(tails, first, count, latents.block_type.shape[2], filled, stage_of(room[1], turn))
 
 
 @gluon.jit
-def _add_run(
-    softmax: gl.tuple,
-    query: gl.tuple,
-    keys: gl.tuple,
-    stage: gl.tensor,
-    weights_room: gl.tensor,
-    last_seen: gl.tensor,
-    SCALE: gl.constexpr,
-) -> gl.tuple:
-    """Each row sees the run's keys up to its `last_seen`. The mass stays apart for each of the 64, until the end."""
-    peak, masses, sums = softmax
-    scale: gl.constexpr = 1.4426950408889634 * SCALE
-    latents = as_matrix(keys[0].index(stage))
-    tails = as_matrix(keys[1].index(stage))
-    scores = gl.zeros_like(masses)
-    scores = hopper.warpgroup_mma(query[0], latents.permute((1, 0)), scores, use_acc=False, is_async=True)
-    scores = hopper.warpgroup_mma(query[1], tails.permute((1, 0)), scores, is_async=True)
-    scores = hopper.warpgroup_mma_wait(0, deps=[scores])
-    key = gl.arange(0, RUN, gl.SliceLayout(0, _halves(RUN)))
-    scores = gl.where(key[None, :] <= last_seen[:, None], scores, float("-inf"))
-    new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
-    weights = gl.exp2(gl.fma(scores, gl.full_like(scores, scale), -new_peak[:, None]))
-    weights_room.store(weights.to(weights_room.dtype))
-    hopper.fence_async_shared()
-    shrink = gl.exp2(peak - new_peak)
-    masses = gl.fma(masses, shrink[:, None], weights)
-    sums *= _beside(shrink, sums)
-    barrier()
-    return new_peak, masses, hopper.warpgroup_mma(weights_room, latents, sums)
+def _fetch(
+    queries: gl.tuple,
+    cache: gl.tuple,
+    query_room: gl.tuple,
+    key_room: gl.tuple,
+    lists: gl.tuple,
+    SHAPE: gl.constexpr,
+    CHAINED: gl.constexpr,
+) -> None:
+    """Everything that the other warps write follows from what this one fetches, so it alone awaits the inputs."""
+    runs_a_block: gl.constexpr = SHAPE.block // RUN
+    items = _item_count(lists, SHAPE)
+    queries_done = 0
+    runs_done = 0
+    for turn in range(gl.cdiv(items, gl.num_programs(0))):
+        row, first_pair, pairs, first, length, _ = _find_work(turn, items, lists, SHAPE)
+        table = lists[0] + gl.load(lists[2] + row)
+        for run in range(first, gl.cdiv(length, RUN)):
+            slot = gl.load(table + run // runs_a_block) * SHAPE.height + run % runs_a_block * RUN
+            if run == first:
+                await_inputs(CHAINED)
+                _fill(query_room, queries_done, queries, row * SHAPE.heads + first_pair, pairs)
+                queries_done += 1
+            _fill(key_room, runs_done, cache, slot, gl.minimum(length - run * RUN, RUN))  # later slots may hold NaN
+            runs_done += 1
+    if gl.program_id(0) == 0:  # other programs that found no item make room at once
+        await_inputs(CHAINED)
 
 
 @gluon.jit
-def _beside(of_rows: gl.tensor, sums: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(of_rows, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
+def _score(
+    query_room: gl.tuple,
+    key_room: gl.tuple,
+    shrinks: gl.tuple,
+    folds: gl.tuple,
+    lists: gl.tuple,
+    partial_scales: gl.tensor,
+    SHAPE: gl.constexpr,
+) -> None:
+    """A run's weights take the place of its keys' tails. After a segment come the three factors that fold it."""
+    span: gl.constexpr = SHAPE.segment // RUN
+    scale: gl.constexpr = 1.4426950408889634 * SHAPE.scale
+    by_row: gl.constexpr = gl.SliceLayout(1, _SCORES)
+    pair = gl.arange(0, RUN, by_row)
+    key = gl.arange(0, RUN, gl.SliceLayout(0, _SCORES))[None, :]
+    query = as_matrix(query_room[0].index(0))
+    query_tails = as_matrix(query_room[1].index(0))
+    items = _item_count(lists, SHAPE)
+    queries_done = 0
+    runs_done = 0
+    folds_done = 0
+    for turn in range(gl.cdiv(items, gl.num_programs(0))):
+        row, first_pair, pairs, first, length, partial = _find_work(turn, items, lists, SHAPE)
+        stop = gl.cdiv(length, RUN)
+        position = gl.load(lists[1] + row) + (first_pair + gl.minimum(pair, pairs - 1)) // SHAPE.heads
+        folded = gl.full([RUN], NO_PEAK, gl.float32, by_row), gl.zeros([RUN], gl.float32, by_row)
+        if first < stop:
+            await_filled(query_room[2], queries_done)
+        for begin in range(first, stop, span):
+            peak = gl.full([RUN], NO_PEAK, gl.float32, by_row)
+            mass = gl.zeros([RUN], gl.float32, by_row)
+            for run in range(begin, gl.minimum(begin + span, stop)):
+                latents = as_matrix(stage_of(key_room[0], runs_done))
+                tails = as_matrix(stage_of(key_room[1], runs_done))
+                await_filled(key_room[2], runs_done)
+                scores = gl.zeros([RUN, RUN], gl.float32, _SCORES)
+                scores = hopper.warpgroup_mma(query, latents.permute((1, 0)), scores, use_acc=False, is_async=True)
+                scores = hopper.warpgroup_mma(query_tails, tails.permute((1, 0)), scores, is_async=True)
+                scores = hopper.warpgroup_mma_wait(0, deps=[scores])
+                meet()
+                mbarrier.arrive(query_room[3].index(0), pred=run + 1 == stop)
+                if (run + 1) * RUN > length - RUN:  # an item has at most 64 tokens
+                    scores = gl.where(key <= position[:, None] - run * RUN, scores, float("-inf"))
+                new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
+                weights = gl.exp2(gl.fma(scores, gl.full_like(scores, scale), -new_peak[:, None]))
+                shrink = gl.exp2(peak - new_peak)
+                tails.store(weights.to(tails.dtype))
+                stage_of(shrinks[0], runs_done).store(shrink)
+                hopper.fence_async_shared()
+                signal(shrinks[1], runs_done)
+                mass = gl.fma(mass, shrink, gl.sum(weights, 1))
+                peak = new_peak
+                runs_done += 1
+            if partial >= 0:
+                gl.store(partial_scales + 2 * (partial + pair), peak, pair < pairs)
+                gl.store(partial_scales + 2 * (partial + pair) + 1, mass, pair < pairs)
+            else:
+                peak, mass, old, new = fold_weights(folded, (peak, mass))
+                folded = peak, mass
+                stage_of(folds[0], folds_done).store(old)
+                stage_of(folds[1], folds_done).store(new)
+                stage_of(folds[2], folds_done).store(gl.div_rn(gl.full_like(mass, 1.0), mass))
+                signal(folds[3], folds_done)
+                folds_done += 1
+        queries_done += (first < stop).to(gl.int32)
 
 
 @gluon.jit
@@ -110,34 +221,53 @@ def _stash_offsets(sums: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _find_work(
-    item: gl.tensor,
+def _sum(
+    key_room: gl.tuple,
+    shrinks: gl.tuple,
+    folds: gl.tuple,
     lists: gl.tuple,
-    HEADS: gl.constexpr,
-    TILE_PARTS: gl.constexpr,
-    SEGMENT: gl.constexpr,
-    CAPACITY: gl.constexpr,
-) -> gl.tuple:
-    """Its first row, first pair and number of pairs, which may be none. Then its segment, or -1 for all of them."""
-    words, positions, partials = lists
-    row_parts: gl.constexpr = (HEADS + RUN - 1) // RUN
-    later = item - gl.load(words + _TILE_COUNT) * TILE_PARTS
-    if later < 0:
-        tile = words + gl.load(words + _TILES_AT) + 2 * (item // TILE_PARTS)
-        row = gl.load(tile)
-        tokens = gl.load(tile + 1)
-        first_pair = item % TILE_PARTS * RUN
-        segment = -1
-    else:
-        entry = words + gl.load(words + _SEGMENTS_AT) + 2 * (later // row_parts)
-        row = gl.load(entry)
-        segment = gl.load(entry + 1)
-        position = gl.load(positions + row)
-        whole = (position < SEGMENT) | is_beyond(position, gl.load(partials + row), SEGMENT, CAPACITY)
-        tokens = gl.where(whole & (segment > 0), 0, 1)
-        first_pair = later % row_parts * RUN
-        segment = gl.where(whole, -1, segment)
-    return row, first_pair, gl.minimum(tokens * HEADS - first_pair, RUN), segment
+    out: gl.tensor,
+    partial_sums: gl.tensor,
+    stashes: gl.tensor,
+    SHAPE: gl.constexpr,
+) -> None:
+    """Each of two warp groups has half of the latent's values."""
+    size: gl.constexpr = key_room[0].shape[3]
+    span: gl.constexpr = SHAPE.segment // RUN
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 128, 16])  # of 256, it would not compile
+    by_row: gl.constexpr = gl.SliceLayout(1, layout)
+    pair = gl.arange(0, RUN, by_row)[:, None]
+    column = gl.arange(0, size, gl.SliceLayout(0, layout))[None, :]
+    items = _item_count(lists, SHAPE)
+    runs_done = 0
+    folds_done = 0
+    for turn in range(gl.cdiv(items, gl.num_programs(0))):
+        row, first_pair, pairs, first, length, partial = _find_work(turn, items, lists, SHAPE)
+        stop = gl.cdiv(length, RUN)
+        for begin in range(first, stop, span):
+            sums = gl.zeros([RUN, size], gl.float32, layout)
+            for _ in range(begin, gl.minimum(begin + span, stop)):
+                await_filled(shrinks[1], runs_done)
+                sums *= stage_of(shrinks[0], runs_done).load(by_row)[:, None]
+                weights = as_matrix(stage_of(key_room[1], runs_done))
+                sums = hopper.warpgroup_mma(weights, as_matrix(stage_of(key_room[0], runs_done)), sums)
+                signal(key_room[3], runs_done)
+                runs_done += 1
+            if partial >= 0:
+                gl.store(partial_sums + (partial + pair) * size + column, sums, pair < pairs)
+            else:
+                stash = stashes + gl.program_id(0) * (RUN * size) + _stash_offsets(sums)
+                await_filled(folds[3], folds_done)
+                old = stage_of(folds[0], folds_done).load(by_row)[:, None]
+                new = stage_of(folds[1], folds_done).load(by_row)[:, None]
+                sums = gl.fma(sums, new, gl.load(stash, begin > 0, other=0.0) * old)
+                if begin + span < stop:
+                    gl.store(stash, sums)
+                else:
+                    sums *= stage_of(folds[2], folds_done).load(by_row)[:, None]
+                    out_at = out + (row * SHAPE.heads + first_pair + pair).to(gl.int64) * size
+                    gl.store(out_at + column, sums.to(out.dtype.element_ty), pair < pairs)
+                folds_done += 1
 
 
 @gluon.jit
@@ -146,101 +276,37 @@ def latent_attention(
     query_tails: gl.tensor,
     key_latents: gl.tensor,
     key_tails: gl.tensor,
-    out: gl.tensor,
     words: gl.tensor,
     positions: gl.tensor,
     tables: gl.tensor,
     partials: gl.tensor,
+    out: gl.tensor,
     partial_sums: gl.tensor,
     partial_scales: gl.tensor,
     stashes: gl.tensor,
-    SCALE: gl.constexpr,
-    HEADS: gl.constexpr,
-    TILE_PARTS: gl.constexpr,
-    BLOCK: gl.constexpr,
-    HEIGHT: gl.constexpr,
-    SEGMENT: gl.constexpr,
-    CAPACITY: gl.constexpr,
+    SHAPE: gl.constexpr,
     CHAINED: gl.constexpr,
 ) -> None:
-    """The first five are `copies.runs_of` their tensors. A tile of the batch has up to `TILE_PARTS` items."""
-    size: gl.constexpr = out.block_type.shape[2]
-    span: gl.constexpr = SEGMENT // RUN
-    by_score: gl.constexpr = gl.SliceLayout(1, _halves(RUN))
-    pair = gl.arange(0, RUN, by_score)
-    column = gl.arange(0, size, gl.SliceLayout(0, _halves(size)))[None, :]
+    """The first four are `copies.runs_of` their tensors."""
+    queries = query_latents, query_tails
     cache = key_latents, key_tails
-    query_room = _room_for((query_latents, query_tails), 1)
-    keys = _room_for(cache, _STAGES)
-    query = as_matrix(query_room[0].index(0)), as_matrix(query_room[1].index(0))
-    weights_room = gl.allocate_shared_memory(out.dtype, [RUN, RUN], gl.NVMMASharedLayout(128, 16))
+    lists = words, positions, tables, partials
+    query_room = _new_room(queries, 1)
+    key_room = _new_room(cache, _STAGES)
+    shrinks = gl.allocate_shared_memory(gl.float32, [_STAGES, RUN], _PLAIN), new_barriers(_STAGES)
+    folds = (
+        gl.allocate_shared_memory(gl.float32, [_FOLDS, RUN], _PLAIN),
+        gl.allocate_shared_memory(gl.float32, [_FOLDS, RUN], _PLAIN),
+        gl.allocate_shared_memory(gl.float32, [_FOLDS, RUN], _PLAIN),
+        new_barriers(_FOLDS),
+    )
     hopper.fence_async_shared()
-    barrier()
-
-    items = gl.load(words + _TILE_COUNT) * TILE_PARTS + gl.load(words + _SEGMENT_COUNT) * ((HEADS + RUN - 1) // RUN)
-    programs = gl.num_programs(0)
-    queries_taken = 0
-    runs_taken = 0
-    for turn in range(gl.cdiv(items, programs)):
-        # The longest come first, so dealing them back and forth evens out the work.
-        item = turn * programs + gl.where(turn % 2 == 0, gl.program_id(0), programs - 1 - gl.program_id(0))
-        row, first_pair, pairs, segment = _find_work(
-            gl.minimum(item, items - 1), (words, positions, partials), HEADS, TILE_PARTS, SEGMENT, CAPACITY
-        )
-        if (item < items) & (pairs > 0):
-            start = gl.load(positions + row)
-            table = words + gl.load(tables + row)
-            length = start + (first_pair + pairs - 1) // HEADS + 1
-            first = gl.maximum(segment, 0) * span
-            if segment >= 0:
-                length = gl.minimum(length, (segment + 1) * SEGMENT)
-            stop = gl.cdiv(length, RUN)
-            position = start + (first_pair + gl.minimum(pair, pairs - 1)) // HEADS
-            leading = _locate(table, first, length, BLOCK, HEIGHT), _locate(table, first + 1, length, BLOCK, HEIGHT)
-            await_inputs(CHAINED)  # this late, so that the loads above overlap the kernel before
-            _fetch(cache, keys, runs_taken % _STAGES, *leading[0], True)
-            tma.store_wait(0)  # the last item's result leaves from the query's room
-            _fetch((query_latents, query_tails), query_room, 0, row * HEADS + first_pair, pairs, True)
-            _fetch(cache, keys, (runs_taken + 1) % _STAGES, *leading[1], first + 1 < stop)
-            mbarrier.wait(query_room[2].index(0), queries_taken % 2)
-            queries_taken += 1
-
-            folded = gl.full([RUN], NO_PEAK, gl.float32, by_score), gl.zeros([RUN], gl.float32, by_score)
-            for begin in range(first, stop, span):
-                peak = gl.full([RUN], NO_PEAK, gl.float32, by_score)
-                masses = gl.zeros([RUN, RUN], gl.float32, _halves(RUN))
-                sums = gl.zeros([RUN, size], gl.float32, _halves(size))
-                for run in range(begin, gl.minimum(begin + span, stop)):
-                    coming = _locate(table, run + _STAGES, length, BLOCK, HEIGHT)
-                    stage = runs_taken % _STAGES
-                    mbarrier.wait(keys[2].index(stage), runs_taken // _STAGES % 2)
-                    peak, masses, sums = _add_run(
-                        (peak, masses, sums), query, keys, stage, weights_room, position - run * RUN, SCALE
-                    )
-                    barrier()
-                    _fetch(cache, keys, stage, *coming, run + _STAGES < stop)
-                    runs_taken += 1
-                mass = gl.sum(masses, 1)
-
-                if segment >= 0:
-                    slot = (gl.load(partials + row) + segment) * HEADS + first_pair + pair
-                    gl.store(partial_scales + 2 * slot, peak, pair < pairs)
-                    gl.store(partial_scales + 2 * slot + 1, mass, pair < pairs)
-                    gl.store(partial_sums + _beside(slot, sums) * size + column, sums, _beside(pair, sums) < pairs)
-                else:
-                    peak, mass, old, new = fold_weights(folded, (peak, mass))
-                    folded = peak, mass
-                    stash = stashes + gl.program_id(0) * (RUN * size) + _stash_offsets(sums)
-                    earlier = gl.load(stash, begin > 0, other=0.0) * _beside(old, sums)
-                    sums = gl.fma(sums, _beside(new, sums), earlier)
-                    if begin + span < stop:
-                        gl.store(stash, sums)
-                    else:
-                        sums *= _beside(gl.div_rn(gl.full_like(mass, 1.0), mass), sums)
-                        query[0].store(sums.to(out.dtype))
-                        hopper.fence_async_shared()
-                        barrier()
-                        store_run(out, row * HEADS + first_pair, pairs, query_room[0].index(0))
-    if gl.program_id(0) == 0:  # other programs that found no item make room at once
-        await_inputs(CHAINED)
-    tma.store_wait(0)
+    gl.warp_specialize(
+        [
+            (_sum, (key_room, shrinks, folds, lists, out, partial_sums, stashes, SHAPE)),
+            (_score, (query_room, key_room, shrinks, folds, lists, partial_scales, SHAPE)),
+            (_fetch, (queries, cache, query_room, key_room, lists, SHAPE, CHAINED)),
+        ],
+        worker_num_warps=[4, 1],
+        worker_num_regs=[104, 24],
+    )
