@@ -77,6 +77,8 @@ _ROUTED |= {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.7}
 _LATENT = {"q_lora_rank": 40, "kv_lora_rank": 32, "qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 20}
 _LATENT |= {"num_key_value_heads": 4, **_ROUTED}
 _BOOSTED = {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.9}}
+_SPARSE = _LATENT | {"index_n_heads": 16, "index_head_dim": 32}
+_SHARING = {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}
 _SOON = {"llama_4_scaling_beta": 0.6, "original_max_position_embeddings": 16, "factor": 128.0}
 _GROWING = {"rope_parameters": _BOOSTED["rope_parameters"] | _SOON, "pad_token_id": 0}
 _FOUR_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -107,6 +109,8 @@ OTHERS = {
     "gpt-oss": ("GptOss", {"sliding_window": 21, "swiglu_limit": 1.5, "rope_parameters": _YARN, **_FOUR_EXPERTS}),
     "deepseek-v2": ("DeepseekV2", _LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"}),
     "deepseek-v3": ("DeepseekV3", _LATENT | _BOOSTED | {"attention_bias": True}),
+    "deepseek-v3.2": ("DeepseekV32", _SPARSE | _BOOSTED | {"index_topk": 18}),
+    "glm5": ("GlmMoeDsa", _SPARSE | _SHARING | {"index_topk": 8}),
     "glm4-moe": ("Glm4Moe", _ROUTED | {"head_dim": 64, "use_qk_norm": True, "attention_bias": True}),
     "glm4-moe-lite": ("Glm4MoeLite", _LATENT | {"rope_interleave": False}),
     "mistral4": ("Mistral4", _LATENT | _GROWING | {"qk_nope_head_dim": 16}),

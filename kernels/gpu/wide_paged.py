@@ -96,5 +96,3 @@ class WideAttention:
         # Products of different heights sum 8-bit codes in different orders.
         height = self.tile.rows if self._dimensions.kv_codes else min(self.tile.rows, max(16, next_power_of_2(group)))
         launch_fitted(replace(self.tile, rows=height), decode)
-
-

@@ -63,5 +63,8 @@ SHAPES = {
         "DeepseekV3ForCausalLM", (61, 7168, 128, 128, 18432, 129280), 163840, 1e4, rope_scaling=_V3_SCALING, **_V3
     ),
     "qwen3.5-9b": _shape("Qwen3_5ForCausalLM", (32, 4096, 16, 4, 12288, 248320), 262144, 1e7, head_dim=256),
+    "deepseek-v3.2": _shape(
+        "DeepseekV32ForCausalLM", (61, 7168, 128, 128, 18432, 129280), 163840, 1e4, rope_scaling=_V3_SCALING, **_V3
+    ),
     "toy": _shape("Qwen3ForCausalLM", (2, 128, 2, 1, 256, 1024), 4096, 1e6),  # for trying a cluster, not a model
 }

@@ -6,7 +6,6 @@ A short one is the end of an earlier run, and the rows that it lacks are read as
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from batonserve.kernels.gpu.hopper.renamed import tma_load
