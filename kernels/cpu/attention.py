@@ -93,9 +93,10 @@ def _share(
 
 @compiled
 def _last_seen(positions: np.ndarray, horizons: np.ndarray | None) -> np.ndarray:
+    """A step of padding alone may find the horizons of the step before."""
     if horizons is None:
         return positions
-    last_seen: np.ndarray = np.maximum(positions, horizons)
+    last_seen: np.ndarray = np.where(positions < 0, positions, np.maximum(positions, horizons))
     return last_seen
 
 

@@ -95,11 +95,12 @@ def _walk(
     WINDOW: tl.constexpr,
     CAP: tl.constexpr,
     CODES: tl.constexpr,
+    horizons: tl.tensor = None,
 ) -> tl.tuple:
     """Add runs `first` to `stop` to the running softmax of the program's KV head.
 
     With a `SPAN`, it is folded away at each multiple of that many runs. Without `positions`, every row must see all
-    the keys, and they may come through the copy engine.
+    the keys, and they may come through the copy engine. With `horizons`, rows see up to those instead.
     """
     size: tl.constexpr = query.shape[1]
     scale: tl.constexpr = 1.4426950408889634 / size**0.5
@@ -141,7 +142,8 @@ def _walk(
                 folded = fold(folded, (peak, mass, sums))
                 peak, mass, sums = new_softmax(query.shape[0], size)
         if positions is not None:
-            scores = tl.where(key_positions[None, :] <= positions[:, None], scores, float("-inf"))
+            last_seen = positions if horizons is None else horizons
+            scores = tl.where(key_positions[None, :] <= last_seen[:, None], scores, float("-inf"))
             if WINDOW:
                 scores = tl.where(key_positions[None, :] > positions[:, None] - WINDOW, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
@@ -165,6 +167,7 @@ def prefill(
     tables: tl.tensor,
     out: tl.tensor,
     sinks: tl.tensor,
+    horizons: tl.tensor,
     QKV_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -210,9 +213,14 @@ def prefill(
             query, done, running, cache, cache_tiles, table, inner, whole, None, length,
             KV_HEADS, BLOCK, KEYS, span, WINDOW, CAP, CODES,
         )  # fmt: skip
+        last_seen = None
+        if horizons is not None:  # no row sees further than the tile's last
+            last_seen = tl.maximum(at, tl.load(horizons + row))
+            length = tl.maximum(length, tl.load(horizons + first_row + count - 1) + 1)
+            runs = tl.cdiv(length, KEYS)
         done, running = _walk(
             query, done, running, cache, None, table, whole, runs, at, length,
-            KV_HEADS, BLOCK, KEYS, span, WINDOW, CAP, CODES,
+            KV_HEADS, BLOCK, KEYS, span, WINDOW, CAP, CODES, last_seen,
         )  # fmt: skip
         _, mass, sums = with_sinks(fold(done, running), sinks, head, HEADS)
         tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, finish(mass, sums), token[:, None] < count)
@@ -244,7 +252,10 @@ def decode(
     CODES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """One segment of one token, for the query heads that share one KV head. A token's only segment is finished here."""
+    """One segment of one token, for the query heads that share one KV head. A token's only segment is finished here.
+
+    A lone row is the last of its chunk, so it has no horizon.
+    """
     group: tl.constexpr = HEADS // KV_HEADS
     span: tl.constexpr = SEGMENT // KEYS
     kv_head = tl.program_id(0)

@@ -85,7 +85,7 @@ class PagedAttention:
             cache.view((cache.size // size, size // 2), "int16") if codes else cache.view((cache.size // size, size))
         )
 
-        def walk(kernel: Any, programs: int, more: tuple[Tensor, ...], tile: QueryTile) -> None:
+        def walk(kernel: Any, programs: int, more: tuple[Tensor | None, ...], tile: QueryTile) -> None:
             cache_tiles = tiled(cache, self.keys, cache.shape[1]) if tile.tma else None
             arguments = qkv, cache, cache_tiles, batch.words, batch.positions, batch.tables, out, sinks, *more
             shape = qkv.shape[1] // size, heads, kv_heads, size, block, self.keys, segment, tile.rows, *rule, codes
@@ -93,7 +93,7 @@ class PagedAttention:
 
         if batch.mixed:
             programs = cdiv(len(qkv), self.layout.tile_tokens) + 8
-            launch_fitted(self.prefill, partial(walk, attention.prefill, programs, ()))
+            launch_fitted(self.prefill, partial(walk, attention.prefill, programs, (batch.horizons,)))
         decodes, partials = min(len(qkv), dimensions.max_seqs), (batch.partials, *self._partials)
         tile = self.decode_few if decodes <= _FEW_SEQUENCES else self.decode_many
         resident = 3 if tile.stages > 2 and not codes else 4  # programs that a processor has memory for

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from rig import ALL_SETS, EXACT_SETS, HAS_GPU, Rig
@@ -8,7 +10,11 @@ from batonserve.kernels.gpu.paged import QueryTile
 class Paged:
     """Sequences whose keys lie in shuffled blocks, with NaN in every other slot."""
 
-    def __init__(self, rig, lengths, window=0, cap=0.0, sinks=False):
+    def __init__(self, rig, lengths, window=0, cap=0.0, sinks=False, images=()):
+        """In each sequence, the tokens in each of the ranges of `images` see each other."""
+        self.horizons = np.full(max(lengths), -1, np.int32) if images else None
+        for image in images:
+            self.horizons[image] = image[-1]
         self.window, self.cap = window, cap
         self.rig, d = rig, rig.dimensions
         self.sinks = 3 + rig.values(d.heads) if sinks else None
@@ -29,6 +35,9 @@ class Paged:
         qkv = rig.put(np.pad(rows.reshape(len(rows), -1), ((0, padding), (0, 0))))
         out = rig.poison(len(qkv), d.heads * d.head_size)
         batch = rig.batch([(start, count, self.tables[index]) for index, start, count in chunks], padding)
+        if self.horizons is not None:
+            horizons = np.concatenate([self.horizons[start : start + count] for _, start, count in chunks])
+            batch = replace(batch, horizons=rig.backend.upload(np.pad(horizons, (0, padding), constant_values=-1)))
         sinks = None if self.sinks is None else rig.backend.upload(self.sinks.astype(np.float32))
         rig.kernels.attention(qkv, rig.put(cache), batch, out, self.window, self.cap, sinks)
         return rig.get(out)[: len(rows)]
@@ -39,7 +48,10 @@ class Paged:
         k, v = (np.repeat(x, d.heads // d.kv_heads, axis=1) for x in (k, v))
         scores = np.einsum("qhd,khd->hqk", q, k) / np.sqrt(d.head_size)
         scores = self.cap * np.tanh(scores / self.cap) if self.cap else scores
-        weights = np.exp(scores) * (np.tri(len(q)) - np.tri(len(q), k=-(self.window or len(q))))
+        seen = np.tri(len(q), dtype=bool)
+        if self.horizons is not None:
+            seen |= np.arange(len(q)) <= self.horizons[: len(q), None]
+        weights = np.exp(scores) * (seen - np.tri(len(q), k=-(self.window or len(q))))
         mass = weights.sum(-1, keepdims=True) + (0 if self.sinks is None else np.exp(self.sinks)[:, None, None])
         out = np.einsum("hqk,khd->qhd", weights / mass, v)
         return out.reshape(len(q), -1)[start : start + count]
@@ -104,6 +116,29 @@ def test_a_small_cards_tiles_give_the_same_bits_prefilled_and_decoded(rule):
     rig.assert_close(whole, paged.formula(0, 0, 700))
     for start, count in (0, 1), (31, 1), (32, 1), (512, 1), (699, 1), (333, 200):
         assert np.array_equal(paged.attend([(0, start, count)]), whole[start : start + count])
+
+
+@pytest.mark.parametrize("kind", [ALL_SETS[0], *ALL_SETS[3:]])
+@pytest.mark.parametrize("window", [0, 9, 70])
+def test_an_images_tokens_see_each_other_within_the_window_behind(kind, window):
+    rig = Rig(kind, segment=32, heads=2, kv_heads=1)
+    paged = Paged(rig, [130, 50, 12], window, images=[range(3, 12), range(14, 45), range(60, 125)])
+    chunks = [(2, 11, 1), (1, 0, 50), (0, 67, 63)]
+    rig.assert_close(paged.attend(chunks, padding=2), np.concatenate([paged.formula(*chunk) for chunk in chunks]))
+
+
+@pytest.mark.parametrize("kind", EXACT_SETS)
+@pytest.mark.parametrize(("head_size", "window"), [(128, 0), (256, 0), (256, 300)])
+def test_an_images_tokens_have_the_same_bits_wherever_their_chunk_starts(kind, head_size, window):
+    block_size = 32 if kind == ("triton", "float32") else 64
+    rig = Rig(kind, heads=4, kv_heads=2, head_size=head_size, block_size=block_size, max_rows=1024, max_length=1024)
+    paged = Paged(rig, [800], window, images=[range(7, 263), range(400, 656)])
+    whole = paged.attend([(0, 0, 800)])
+    rig.assert_close(whole, paged.formula(0, 0, 800))
+    for start, stop in (0, 7), (7, 263), (64, 270), (262, 263), (390, 656), (512, 800), (654, 656), (655, 656):
+        assert np.array_equal(paged.attend([(0, start, stop - start)], padding=3), whole[start:stop])
+    paged.horizons = None
+    assert np.array_equal(paged.attend([(0, 263, 137)]), whole[263:400])
 
 
 def test_the_cpu_takes_head_sizes_that_are_not_whole_vectors():
