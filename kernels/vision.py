@@ -33,6 +33,13 @@ class VisionKernels(ABC):
         """`out = shades[channel, patches]`, where a row of bytes has its three channels one after another."""
 
     @abstractmethod
+    def add_rows(self, table: Tensor, indices: Tensor, weights: Tensor | None, out: Tensor) -> None:
+        """`out[i] += sum(weights[i] * table[indices[i]])`, where both are [rows, terms] and `weights` is float32.
+
+        A row whose indices are negative is left alone. A decoder calls this too, for DeepStack.
+        """
+
+    @abstractmethod
     def layer_norm(
         self, residual: Tensor, update: Tensor | None, gain: Tensor, bias: Tensor, epsilon: float, out: Tensor
     ) -> None:

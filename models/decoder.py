@@ -5,11 +5,12 @@ the rest, for the rows that sample.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from batonserve.kernels.batch import Batch, LayerCache
 from batonserve.kernels.interface import Kernels, Matrix
 from batonserve.kernels.tensor import Tensor
+from batonserve.kernels.vision_sets import vision_kernels
 from batonserve.models.adapters import AdapterSlots
 from batonserve.models.config import ModelConfig
 from batonserve.models.layers.context import Context, Workspace
@@ -52,9 +53,11 @@ class Decoder:
         self.config = config
         self.ranks = ranks or Ranks(kernels, Shard())
         self.adapters = adapters
-        self.row_metadata = (
-            RowMetadata(kernels, config.row_inputs, config.hidden) if adapters or config.vision else None
-        )
+        self.row_metadata = None
+        if adapters or config.vision:
+            self.row_metadata = RowMetadata(kernels, config.row_inputs, config.hidden, config.vision)
+        self._deepstack_layers = config.vision.levels - 1 if config.vision else 0
+        self._vision_kernels = vision_kernels(kernels) if self._deepstack_layers else None
         self._kernels = kernels
         self._routes = routes
         self._workspace = Workspace(
@@ -68,7 +71,9 @@ class Decoder:
             adapters={name: (each, adapters.groups) for name, each in adapters.products.items()} if adapters else {},
         )
         self.load(weights)
-        self._trunk_finishes = finishes or self._parameters.layers[-1].needs_all_rows
+        self._trunk_finishes = (
+            finishes or self._parameters.layers[-1].needs_all_rows or config.layers <= self._deepstack_layers
+        )
         self._all_rows = self._workspace.allocate(dimensions.max_rows)
         self._sampling_rows = self._workspace.allocate(dimensions.max_seqs)
         logits_rows = dimensions.max_seqs if self._parameters.unembedding else 0
@@ -149,6 +154,8 @@ class Decoder:
         caches: list[LayerCache],
         on_layer: Callable[[int], None],
     ) -> None:
+        if self.row_metadata and self.row_metadata.horizons is not None:
+            batch = replace(batch, horizons=self.row_metadata.horizons[: len(batch.tokens)])
         rows = self._all_rows.first(len(batch.tokens), batch, caches)
         alone = self.ranks.shard.size == 1
         self._embed(batch, results, rows.residual)
@@ -167,6 +174,8 @@ class Decoder:
                 on_layer(index + 1)
             if count < len(indices) or self._trunk_finishes:
                 layer.finish(rows)
+            if count <= self._deepstack_layers:
+                self._add_features(count, rows.residual)
             update = layer.output(rows)
         if self._routes:
             self.ranks.meet()
@@ -175,4 +184,11 @@ class Decoder:
         self._kernels.embed(batch, results, self._parameters.embedding, self.ranks.part(out))
         self.ranks.join(out)
         if self.row_metadata and self.config.vision:
-            self._kernels.overlay(self.row_metadata.features, self.row_metadata.feature_rows[: len(out)], out)
+            self._kernels.overlay(self.row_metadata.feature_level(0), self.row_metadata.feature_rows[: len(out)], out)
+
+    def _add_features(self, level: int, residual: Tensor) -> None:
+        """DeepStack: each of the first layers ends by adding a level of features to the rows of images."""
+        metadata = self.row_metadata
+        assert metadata and self._vision_kernels, "features have levels only in a model that sees"
+        indices = metadata.feature_rows.view((len(residual), 1))
+        self._vision_kernels.add_rows(metadata.feature_level(level), indices, None, residual)

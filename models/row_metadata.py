@@ -5,9 +5,11 @@ from enum import Flag, auto
 import numpy as np
 
 from batonserve.kernels.interface import Kernels
+from batonserve.kernels.tensor import Tensor
+from batonserve.models.vision.interface import Vision
 
-# The arrays, each with a word for every row. The first four hold -1 where they do not apply.
-SLOT, FEATURE_ROW, TEXT_ROW, IMAGE_ROW, PLACES = range(5)
+# The arrays, each with a word for every row. The first five hold -1 where they do not apply.
+SLOT, FEATURE_ROW, HORIZON, TEXT_ROW, IMAGE_ROW, PLACES = range(6)
 _AXES = 3
 
 
@@ -23,7 +25,7 @@ class RowInput(Flag):
 
 
 class RowMetadata:
-    def __init__(self, kernels: Kernels, inputs: RowInput, hidden: int) -> None:
+    def __init__(self, kernels: Kernels, inputs: RowInput, hidden: int, vision: Vision | None) -> None:
         backend = kernels.backend
         rows = -(-kernels.dimensions.max_rows // 4) * 4
         self.blank = np.zeros((_count_arrays(inputs), rows), np.int32)
@@ -31,10 +33,12 @@ class RowMetadata:
         self.words = backend.upload(self.blank.copy())
         self.slots = self.words[SLOT]
         """Of each row's adapter."""
-        if RowInput.IMAGE_FEATURES in inputs:
-            self.features = backend.zeros((rows, hidden), kernels.dimensions.dtype)
+        self.horizons = self.words[HORIZON] if vision and vision.bidirectional_tokens else None
+        """As `Batch.horizons`."""
+        if vision:
+            self.features = backend.zeros((rows, vision.levels, hidden), kernels.dimensions.dtype)
             self.feature_rows = self.words[FEATURE_ROW]
-            """The row of `features` that stands in for the token's embedding."""
+            """Where the token's features are in each `feature_level`."""
         if RowInput.MODALITY in inputs:
             self.text_rows = self.words[TEXT_ROW]
             self.image_rows = self.words[IMAGE_ROW]
@@ -42,8 +46,13 @@ class RowMetadata:
         if RowInput.COORDINATES in inputs:
             self.coordinates = self.words[PLACES:]
 
+    def feature_level(self, level: int) -> Tensor:
+        """A token's levels are consecutive rows, so one index serves for all."""
+        rows, levels, hidden = self.features.shape
+        return self.features.view((rows * levels, hidden))[level:]
+
 
 def _count_arrays(inputs: RowInput) -> int:
     if inputs & (RowInput.MODALITY | RowInput.COORDINATES):
         return PLACES + _AXES
-    return FEATURE_ROW + 1 if RowInput.IMAGE_FEATURES in inputs else SLOT + 1
+    return HORIZON + 1 if RowInput.IMAGE_FEATURES in inputs else SLOT + 1

@@ -11,7 +11,7 @@ from batonserve.bench.workloads.adapters import write_adapter
 from batonserve.router.text.conversation import Conversation
 from batonserve.router.text.preprocessor import Preprocessor
 
-KINDS = ["adapters", "smolvlm", "ernie-vl"]
+KINDS = ["adapters", *vision_models.kinds()]
 PICTURES = [vision_models.picture(seed, *size) for seed, size in enumerate([(90, 70), (90, 70), (120, 200)])]
 
 
@@ -20,12 +20,7 @@ class Case:
 
     def __init__(self, checkpoints, kind):
         root, self.settings = checkpoints.root, {"enable_lora": True, "max_loras": 2, "block_size": 16}
-        builders = {
-            "adapters": lambda _: checkpoints.get(),
-            "smolvlm": vision_models.smolvlm,
-            "ernie-vl": vision_models.ernie_vl,
-        }
-        self.folder = builders[kind](root)
+        self.folder = checkpoints.get() if kind == "adapters" else vision_models.MODELS[kind](root)
         self.engine_config = config_for(self.folder)
         config = self.engine_config.source.config
         self.adapters = [write_adapter(root / f"{kind}-{n}", config, n, n, strength=0.5) for n in (3, 8, 16)]

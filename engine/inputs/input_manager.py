@@ -19,7 +19,7 @@ from batonserve.kernels.backend import Backend
 from batonserve.kernels.tensor import Tensor
 from batonserve.messages import Adapter
 from batonserve.models.loading.peft import read_adapter
-from batonserve.models.row_metadata import FEATURE_ROW, IMAGE_ROW, PLACES, SLOT, TEXT_ROW, RowInput
+from batonserve.models.row_metadata import FEATURE_ROW, HORIZON, IMAGE_ROW, PLACES, SLOT, TEXT_ROW, RowInput
 
 Given = TypeVar("Given")
 
@@ -29,15 +29,18 @@ class InputManager:
 
     def __init__(self, engine_config: EngineConfig, rank: Rank, backend: Backend, wake: Callable[[], None]) -> None:
         """`wake` is called from any thread when a file has been read."""
-        model, vision, settings = rank.runner.model, engine_config.source.config.vision, engine_config.settings
+        model = rank.runner.model
+        vision = model.config.vision
+        settings = engine_config.settings
         assert model.row_metadata, "a model without row metadata has no further inputs"
         self._wake = wake
         self._failures: dict[Sequence, str] = {}
         self._engine_config, self._rank, self._blank = engine_config, rank, model.row_metadata.blank
-        self._row_inputs = engine_config.source.config.row_inputs
+        self._row_inputs = model.config.row_inputs
         self._threads = ThreadPoolExecutor(2, "inputs")
         self._pending: set[Future[np.ndarray]] = set()
         self._staging = [backend.pinned(self._blank.shape, "int32") for _ in "ab"]  # two steps can be in flight
+        self._device_is_blank = True
         self.adapters = self.features = None
         if model.adapters:
             self.adapters = AdapterCache(settings.max_loras, partial(self._submit, self.read), self._upload)
@@ -92,22 +95,40 @@ class InputManager:
             metadata[TEXT_ROW, :rows] = np.arange(rows)
             metadata[PLACES:, :rows] = np.arange(rows) + np.repeat(step.starts - firsts, step.counts)
         features: list[np.ndarray] = []
-        for sequence, start, count, first in zip(step.sequences, step.starts, step.counts, firsts, strict=True):
-            if not (self.features and sequence.images):
-                continue
-            ours = metadata[:, first : first + count]
-            for places, values in self.features.rows(sequence, start, start + count):
-                ours[FEATURE_ROW, places] = sum(map(len, features)) + np.arange(len(places))
-                features.append(values)
-            if RowInput.COORDINATES in self._row_inputs:
-                place(sequence.images, start, ours[PLACES:])
-            for image in sequence.images if RowInput.MODALITY in self._row_inputs else ():
-                if start <= image.stop:  # the markers on either side use the images' experts too
-                    span = slice(max(image.start - 1 - start, 0), image.stop + 1 - start)
-                    ours[IMAGE_ROW, span], ours[TEXT_ROW, span] = np.arange(first, first + count)[span], -1
+        for chunk, sequence in enumerate(step.sequences):
+            if sequence.images:
+                first = firsts[chunk]
+                ours = metadata[:, first : first + step.counts[chunk]]
+                self._describe_images(sequence, step.starts[chunk], first, ours, features)
         if count := sum(map(len, features)):
-            self._rank.share("features", count, Tensor.over(np.concatenate(features)))
-        self._rank.share("row_metadata", 0, self._staging[0])
+            joined = np.empty((count, *features[0].shape[1:]), features[0].dtype)
+            self._rank.share("features", count, Tensor.over(np.concatenate(features, out=joined)))
+        is_blank = np.array_equal(metadata, self._blank)
+        if not (is_blank and self._device_is_blank):
+            self._rank.share("row_metadata", 0, self._staging[0])
+        self._device_is_blank = is_blank
+
+    def _describe_images(
+        self, sequence: Sequence, start: int, first_row: int, metadata: np.ndarray, features: list[np.ndarray]
+    ) -> None:
+        """Fill in the `metadata` of a chunk that begins at position `start`, and add to the step's `features`."""
+        assert self.features, "an engine without an encoder takes no images"
+        count = metadata.shape[1]
+        for places, values in self.features.rows(sequence, start, start + count):
+            levels = values.shape[1]
+            metadata[FEATURE_ROW, places] = (sum(map(len, features)) + np.arange(len(places))) * levels
+            features.append(values)
+        if RowInput.COORDINATES in self._row_inputs:
+            place(sequence.images, start, metadata[PLACES:])
+        for image in sequence.images:
+            if image.bidirectional and image.start < start + count and start < image.stop:
+                assert image.stop <= start + count, "no chunk ends inside a bidirectional image"
+                metadata[HORIZON, max(image.start - start, 0) : image.stop - start] = image.stop - 1
+            if RowInput.MODALITY in self._row_inputs and start <= image.stop:
+                # The markers on either side use the images' experts too.
+                span = slice(max(image.start - 1 - start, 0), image.stop + 1 - start)
+                metadata[IMAGE_ROW, span] = np.arange(first_row, first_row + count)[span]
+                metadata[TEXT_ROW, span] = -1
 
     def _upload(self, slot: int, values: np.ndarray) -> None:
         self._rank.share("adapter", slot, Tensor.over(values))

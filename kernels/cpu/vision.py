@@ -32,6 +32,10 @@ class CpuVision(VisionKernels):
         by_channel = len(out), 3, -1
         out.array.reshape(by_channel)[...] = shades.array[np.arange(3)[:, None], patches.array.reshape(by_channel)]
 
+    def add_rows(self, table: Tensor, indices: Tensor, weights: Tensor | None, out: Tensor) -> None:
+        shares = np.ones(indices.shape, np.float32) if weights is None else weights.array
+        _add_rows(table.array, indices.array, shares, out.array)
+
     def layer_norm(
         self, residual: Tensor, update: Tensor | None, gain: Tensor, bias: Tensor, epsilon: float, out: Tensor
     ) -> None:
@@ -49,6 +53,17 @@ class CpuVision(VisionKernels):
 
     def attention(self, qkv: Tensor, first: int, heads: int, out: Tensor) -> None:
         _attention(qkv.array, first, heads, out.array, self._threads)
+
+
+@compiled
+def _add_rows(table: np.ndarray, indices: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    rows, width = out.shape
+    for row in range(rows):
+        for i in range(width if indices[row, 0] >= 0 else 0):
+            total = get(out, row * width + i)
+            for term in range(indices.shape[1]):
+                total += weights[row, term] * get(table, indices[row, term] * width + i)
+            put(out, row * width + i, total)
 
 
 @compiled

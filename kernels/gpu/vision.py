@@ -22,6 +22,11 @@ class TritonVision(VisionKernels):
     def shade(self, patches: Tensor, shades: Tensor, out: Tensor) -> None:
         self._launch(shade, (cdiv(out.size, 2048),), patches, shades, out, out.size, out.shape[1] // 3, TILE=2048)
 
+    def add_rows(self, table: Tensor, indices: Tensor, weights: Tensor | None, out: Tensor) -> None:
+        rows, width = out.shape
+        arguments = table, indices, weights, out, indices.shape[1], width
+        self._launch.for_rows(rows)(add_rows, (rows, cdiv(width, 1024)), *arguments, TILE=1024)
+
     def layer_norm(
         self, residual: Tensor, update: Tensor | None, gain: Tensor, bias: Tensor, epsilon: float, out: Tensor
     ) -> None:
@@ -58,6 +63,32 @@ def shade(
     await_inputs(CHAINED)
     byte = tl.load(patches + at, at < count, other=0).to(tl.int32)
     tl.store(out + at, tl.load(shades + at // AREA % 3 * 256 + byte), at < count)
+
+
+@triton.jit
+def add_rows(
+    table: tl.tensor,
+    indices: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    TERMS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = columns < WIDTH
+    await_inputs(CHAINED)
+    if tl.load(indices + row * TERMS) >= 0:
+        total = tl.load(out + row * WIDTH + columns, inside, other=0.0).to(tl.float32)
+        for term in tl.static_range(TERMS):
+            index = tl.load(indices + row * TERMS + term).to(tl.int64)
+            values = tl.load(table + index * WIDTH + columns, inside, other=0.0).to(tl.float32)
+            if weights is not None:
+                values *= tl.load(weights + row * TERMS + term)
+            total += values
+        tl.store(out + row * WIDTH + columns, total, inside)
 
 
 @triton.jit

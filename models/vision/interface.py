@@ -64,7 +64,7 @@ class Vision(ABC):
 
     @abstractmethod
     def layout(self, width: int, height: int, token: str) -> Layout:
-        """Of an upright image of this size. `token` is the image token's spelling."""
+        """Of an upright image of this size. `token` is the image token's spelling. May raise `PictureError`."""
 
     @abstractmethod
     def pixels(self, file: bytes) -> np.ndarray:

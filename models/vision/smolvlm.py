@@ -10,9 +10,9 @@ import numpy as np
 
 from batonserve.errors import BatonError
 from batonserve.models.vision.interface import Encoder, Layout
-from batonserve.models.vision.pictures import cut, decode, places
+from batonserve.models.vision.pictures import cut, decode
+from batonserve.models.vision.siglip import Siglip, read_siglip
 from batonserve.models.vision.tower import Section, Tower
-from batonserve.models.vision.transformer import Transformer
 
 if TYPE_CHECKING:
     from batonserve.kernels.interface import Kernels
@@ -57,7 +57,7 @@ class SmolVlm(Tower):
         return cut(tiles, self.patch, self.merge)
 
     def encoder(self, kernels: Kernels) -> Encoder:
-        return _Siglip(self, kernels)
+        return _Encoder(self, kernels)
 
     def _sizes(self, width: int, height: int) -> tuple[Size, Size]:
         """An image is resized twice: to the longest side, and then to whole tiles.
@@ -78,30 +78,19 @@ class SmolVlm(Tower):
         return first, (filled(across), filled(down)) if self.split else (self.tile, self.tile)
 
 
-class _Siglip(Transformer):
+class _Encoder(Siglip):
     def __init__(self, model: SmolVlm, kernels: Kernels) -> None:
         across = math.ceil((model.longest + model.longest % 2) / model.tile)
-        super().__init__(model, kernels, model.side**2, across**2 + 1 if model.split else 1)
-        self._model = model
+        super().__init__(model, kernels, model.side, across**2 + 1 if model.split else 1)
 
     def load(self, weights: Weights) -> None:
-        model, stem, hidden = self._model, "model.vision_model", self._model.hidden
-        shape, side = (hidden, 3, model.patch, model.patch), model.side * model.merge
-        self._embedding = self._read_linear(weights, [f"{stem}.embeddings.patch_embedding"], shape)
-        order = places(model.side, model.side, model.merge) @ (side, 1)
-        self._positions = weights.read({f"{stem}.embeddings.position_embedding.weight": (side**2, hidden)}, order)
-        qkv = [f"self_attn.{part}_proj" for part in "qkv"]
-        self._blocks = [
-            self._read_block(weights, f"{stem}.encoder.layers.{layer}", "layer_norm", qkv, "self_attn.out_proj")
-            for layer in range(model.layers)
-        ]
-        self._last_norm = self._read_norm(weights, f"{stem}.post_layernorm", hidden)
+        self._load_tower(weights, "model.vision_model")
         connector = "model.connector.modality_projection.proj"
-        self._connector = self._read_linear(weights, [connector], (model.outputs, self._merged), biased=False)
+        self._connector = self._read_linear(weights, [connector], (self._tower.outputs, self._merged), biased=False)
 
     @property
     def _projection_cost(self) -> int:
-        return self._merged * self._model.outputs
+        return self._merged * self._tower.outputs
 
     def _project(self, merged: Tensor, out: Tensor) -> None:
         self._kernels.linear(merged, self._connector, out)
@@ -117,17 +106,12 @@ def read_smolvlm(config: Section, processor: Section) -> SmolVlm:
         )
     return SmolVlm(
         token=config.whole("image_token_id", 128257, least=0),
-        layers=tower.whole("num_hidden_layers", 12),
-        hidden=tower.whole("hidden_size", 1152),
-        heads=tower.whole("num_attention_heads", 16),
-        intermediate=tower.whole("intermediate_size", 3072),
-        activation=tower.activation("gelu_pytorch_tanh"),
-        epsilon=tower.real("layer_norm_eps", 1e-6),
         patch=patch,
         merge=merge,
         outputs=config.section("text_config").whole("hidden_size", 4096),
         tile=tile,
         longest=processor.section("size").whole("longest_edge", 4 * tile, most=4096),
         split=processor.flag("do_image_splitting"),
+        **read_siglip(tower, usual_hidden=1152, usual_heads=16),
         **processor.colours(_LANCZOS, [0.5] * 3, [0.5] * 3),
     )

@@ -70,13 +70,19 @@ class Section:
     def section(self, key: str) -> Section:
         return Section(f"{key} of {self._name}", self._fields.get(key, {}))
 
-    def flag(self, key: str) -> bool:
-        return bool(self._fields.get(key, True))
+    def flag(self, key: str, default: bool = True) -> bool:
+        return bool(self._fields.get(key, default))
 
     def whole(self, key: str, default: int | None = None, least: int = 1, most: int = 2**30) -> int:
         if type(value := self._fields.get(key, default)) is not int or not least <= value <= most:
             raise self._wrong(key, f"a whole number from {least} to {most}")
         return value
+
+    def wholes(self, key: str, default: tuple[int, ...]) -> tuple[int, ...]:
+        values = self._fields.get(key, default)
+        if not isinstance(values, list | tuple) or not all(type(value) is int and value >= 0 for value in values):
+            raise self._wrong(key, "a list of whole numbers from 0")
+        return tuple(values)
 
     def real(self, key: str, default: float) -> float:
         if not _is_real(value := self._fields.get(key, default)) or value <= 0:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from batonserve.errors import BatonError
 from batonserve.kernels.tensor import Tensor, convert
 from batonserve.kernels.vision_sets import vision_kernels
 from batonserve.models.vision.interface import Encoder
@@ -41,6 +42,8 @@ class Transformer(Encoder):
     _positions: Tensor | None = None
     """Added to a tile's embedded patches."""
     _rotations: Tensor | None = None
+    _tapped_blocks: Sequence[int] = ()
+    """Those whose outputs give the features' levels after the first."""
 
     def __init__(self, tower: Tower, kernels: Kernels, tile_tokens: int, tiles: int) -> None:
         """An image has at most so many `tiles`, of at most so many tokens."""
@@ -54,7 +57,7 @@ class Transformer(Encoder):
         self._patches = zeros((patches, inputs), "uint8")
         self._residual, self._update = (zeros((patches, tower.hidden), self._dtype) for _ in range(2))
         self._qkv = zeros((patches, 3 * tower.hidden), self._dtype)
-        self._features = zeros((tiles * tile_tokens, tower.outputs), self._dtype)
+        self._features = zeros((tower.levels, tiles * tile_tokens, tower.outputs), self._dtype)
         self._widest = max(inputs, 3 * tower.hidden, tower.intermediate)
         self._widest_merged = max(2 * self._merged, tower.outputs)
         size = max(min(patches, self._vision.rows) * self._widest, self._widest_merged)
@@ -70,6 +73,15 @@ class Transformer(Encoder):
     def _project(self, merged: Tensor, out: Tensor) -> None:
         """Make tokens' features from their patches, which lie side by side."""
 
+    def _embed(self, rows: slice) -> None:
+        shaded = self._spare(0, rows.stop - rows.start, self._embedding.inputs)
+        self._vision.shade(self._patches[rows], self._shades, shaded)
+        self._kernels.linear(shaded, self._embedding, self._residual[rows])
+
+    def _tap(self, level: int, features: Tensor) -> Iterator[int]:
+        """Add a tapped block's update to the residual, and make a level of features from that. Yields as `_run`."""
+        raise NotImplementedError
+
     def warm_up(self) -> None:
         for _ in self.encode(np.zeros((1, 1, 1, self._tower.merge**2, self._patches.shape[1]), np.uint8)):
             pass
@@ -79,26 +91,28 @@ class Transformer(Encoder):
                 self._kernels.linear(self._spare(0, rows, inputs), matrix, self._spare(1, rows, outputs))
 
     def encode(self, pixels: np.ndarray) -> Generator[None, None, np.ndarray]:
-        tokens, self._spent = pixels.shape[1] * pixels.shape[2], 0
+        tokens = pixels.shape[1] * pixels.shape[2]
+        features = self._features.view((self._tower.levels, len(pixels) * tokens, self._tower.outputs))
+        self._spent = 0
         for index, tile in enumerate(pixels):
             patches = tile.reshape(-1, tile.shape[-1])
             self._backend.copy(self._patches[: len(patches)], Tensor.over(patches))
-            for cost in self._run(len(patches), self._features[index * tokens : (index + 1) * tokens]):
+            levels = [features[level][index * tokens : (index + 1) * tokens] for level in range(len(features))]
+            for cost in self._run(len(patches), levels):
                 if self._spent and self._spent + cost > self._vision.turn:
                     yield
                     self._spent = 0
                 self._spent += cost
-        return self._backend.download(self._features[: len(pixels) * tokens])
+        return self._backend.download(features).swapaxes(0, 1)
 
-    def _run(self, count: int, features: Tensor) -> Iterator[int]:
-        """Yields the cost of each piece before doing it."""
+    def _run(self, count: int, levels: list[Tensor]) -> Iterator[int]:
+        """Yields the cost of each piece before doing it. `pending` is what the next norm adds to the residual."""
         tower, vision, linear, hidden = self._tower, self._vision, self._kernels.linear, self._tower.hidden
         residual, update, qkv, pending = self._residual, self._update, self._qkv[:count], self._positions
-        for rows, size, cost in self._pieces(count, self._embedding.inputs * hidden, self._widest):
+        for rows, _, cost in self._pieces(count, self._embedding.inputs * hidden, self._widest):
             yield cost
-            vision.shade(self._patches[rows], self._shades, shaded := self._spare(0, size, self._embedding.inputs))
-            linear(shaded, self._embedding, residual[rows])
-        for block in self._blocks:
+            self._embed(rows)
+        for index, block in enumerate(self._blocks):
             for rows, size, cost in self._pieces(count, 3 * hidden**2, self._widest):
                 yield cost
                 added, x = None if pending is None else pending[rows], self._spare(0, size, hidden)
@@ -117,11 +131,16 @@ class Transformer(Encoder):
                 vision.activate(inner, tower.activation)
                 linear(inner, block.down, update[rows])
             pending = update
-        for rows, size, cost in self._pieces(len(features), self._projection_cost, self._widest_merged):
+            if index in self._tapped_blocks:
+                level = 1 + self._tapped_blocks.index(index)
+                yield from self._tap(level, levels[level])
+                pending = None
+        for rows, size, cost in self._pieces(len(levels[0]), self._projection_cost, self._widest_merged):
             yield cost
             patches = slice(rows.start * tower.merge**2, rows.stop * tower.merge**2)
-            vision.layer_norm(residual[patches], update[patches], *self._last_norm, tower.epsilon, update[patches])
-            self._project(update[patches].view((size, self._merged)), features[rows])
+            added = None if pending is None else pending[patches]
+            vision.layer_norm(residual[patches], added, *self._last_norm, tower.epsilon, update[patches])
+            self._project(update[patches].view((size, self._merged)), levels[0][rows])
 
     def _pieces(self, count: int, cost: int, width: int) -> Iterator[tuple[slice, int, int]]:
         """Cut rows of this `cost` each into pieces that fit a turn, and the scratch memory at this `width`."""
@@ -141,19 +160,37 @@ class Transformer(Encoder):
     def _read_linear(self, weights: Weights, names: list[str], shape: tuple[int, ...], biased: bool = True) -> Matrix:
         """Join matrices of one `shape`, which may be a convolution's."""
         weight = weights.read({f"{name}.weight": shape for name in names})
+        bias = weights.read({f"{name}.bias": shape[:1] for name in names}) if biased else None
+        return self._matrix(weight.view((len(weight), weight.size // len(weight))), bias)
+
+    def _matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         # With a bias, a product never goes to the vendor, whose trial of each new row count would allocate.
-        bias = weights.read({f"{name}.bias": shape[:1] for name in names}) if biased else self._no_bias[: len(weight)]
-        matrix = self._kernels.matrix(weight.view((len(weight), weight.size // len(weight))), bias)
+        matrix = self._kernels.matrix(weight, self._no_bias[: len(weight)] if bias is None else bias)
         self._products[matrix.outputs, matrix.inputs] = matrix
         return matrix
 
-    def _read_block(self, weights: Weights, stem: str, norm: str, qkv: list[str], output: str) -> Block:
+    def _read_block(
+        self, weights: Weights, stem: str, norm: str, qkv: list[str], output: str, mlp: str = "mlp.fc"
+    ) -> Block:
         hidden, inner = self._tower.hidden, self._tower.intermediate
         return Block(
             self._read_norm(weights, f"{stem}.{norm}1", hidden),
             self._read_linear(weights, [f"{stem}.{name}" for name in qkv], (3 * hidden // len(qkv), hidden)),
             self._read_linear(weights, [f"{stem}.{output}"], (hidden, hidden)),
             self._read_norm(weights, f"{stem}.{norm}2", hidden),
-            self._read_linear(weights, [f"{stem}.mlp.fc1"], (inner, hidden)),
-            self._read_linear(weights, [f"{stem}.mlp.fc2"], (hidden, inner)),
+            self._read_linear(weights, [f"{stem}.{mlp}1"], (inner, hidden)),
+            self._read_linear(weights, [f"{stem}.{mlp}2"], (hidden, inner)),
         )
+
+
+def find_stem(weights: Weights, stems: tuple[str, ...], vector: str, size: int) -> str:
+    """The one under which the checkpoint has this vector. Publishers and transformers' releases name modules apart."""
+    complaints = []
+    for stem in stems:
+        try:
+            weights.check({f"{stem}.{vector}": (size,)})
+            return stem
+        except BatonError as error:
+            weights.asked.pop(f"{stem}.{vector}", None)  # new weights must have whatever is listed there
+            complaints.append(str(error))
+    raise BatonError(" ".join([*complaints, "To serve text without the image encoder, add --language-model-only."]))

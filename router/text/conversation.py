@@ -60,7 +60,9 @@ def _part_kind(part: Any) -> str | None:
 
 Part = Annotated[
     Annotated[TextPart, Tag("TextPart")] | Annotated[ImagePart, Tag("ImagePart")],
-    Discriminator(_part_kind, "part_type", "A part's type should be 'text' or 'image_url'"),
+    Discriminator(
+        _part_kind, "part_type", "A part's type should be 'text' or 'image_url'. Video and audio are not supported"
+    ),
 ]
 
 

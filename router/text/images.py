@@ -10,7 +10,7 @@ import msgspec
 
 from batonserve.errors import BatonError, RequestError
 from batonserve.messages import Image
-from batonserve.models.vision.interface import Vision
+from batonserve.models.vision.interface import Layout, Vision
 from batonserve.models.vision.pictures import PictureError, decode
 from batonserve.router.text.conversation import Conversation, ImagePart
 from batonserve.router.text.image_downloads import download, refusal
@@ -32,11 +32,20 @@ class Images:
         self.token: str | None = tokenizer.core.id_to_token(vision.token) if vision else None
         """The image token's spelling."""
         if vision and self.token not in self._control.tokens:
-            raise BatonError(f"The tokenizer lacks the model's image token, {vision.token}, as a special token.")
-        self.aliases = vision.aliases if vision else ()
-        self.mark = self._control.seal(self.token) if self.token else None
-        """Stands for a whole image until the template has been rendered. It is sealed, so no text can spell it."""
+            self.token = None
+            if settings.max_images and settings.load_format != "dummy":
+                raise BatonError(f"{_lacks_token(vision)} To serve text alone, add --language-model-only.")
+        self.aliases = vision.aliases if vision and self.token else ()
+        self._mark = self._control.seal(self.token) if self.token else None
         self._in_parts = bool(vision) and tokenizer.takes_parts()
+
+    def mark(self, chat: Conversation) -> str | None:
+        """Stands for a whole image until the template has been rendered. It is sealed, so no text can spell it.
+
+        None if the chat is written as for a text model.
+        """
+        is_plain = self._vision and self._vision.plain_text_chats and not chat.images
+        return None if is_plain else self._mark
 
     async def fetch(self, chat: Conversation) -> None:
         """Download its remote images. A server awaits this before preprocessing, so a slow host holds no thread."""
@@ -56,12 +65,12 @@ class Images:
             count(number, len(files[-1]))
         return files
 
-    def for_template(self, message: Json) -> Json:
+    def for_template(self, message: Json, mark: str | None) -> Json:
         """Cut a message's text at the marks, into the parts that a processor's template expects."""
-        if not self._in_parts:
+        if not (mark and self._in_parts):
             return message
         parts: list[Json] = []
-        for index, text in enumerate(message["content"].split(self.mark)):
+        for index, text in enumerate(message["content"].split(mark)):
             parts += [{"type": "image"}] * bool(index) + [{"type": "text", "text": text}] * bool(text)
         return message | {"content": parts or [{"type": "text", "text": ""}]}
 
@@ -69,15 +78,15 @@ class Images:
         self, text: str, files: list[bytes], encode: Callable[[str], list[int]]
     ) -> tuple[list[int], tuple[Image, ...]]:
         """Tokenise a rendered chat, with each mark written out as its image's tokens."""
-        if not (self._vision and self.token and self.mark):
+        if not (self._vision and self.token and self._mark):
             return encode(text), ()
-        marks = text.count(self.mark)
+        marks = text.count(self._mark)
         if marks != len(files):
             raise RequestError(
                 f"The model's chat template shows {marks} images for the chat's {len(files)}.", "messages"
             )
-        layouts = [self._vision.layout(*self._size(number, file), self.token) for number, file in enumerate(files)]
-        first, *rest = text.split(self.mark)
+        layouts = [self._layout(number, file) for number, file in enumerate(files)]
+        first, *rest = text.split(self._mark)
         pieces = [first]
         for layout, piece in zip(layouts, rest, strict=True):
             pieces += [self._control.seal(layout.text), piece]
@@ -85,20 +94,24 @@ class Images:
         places = [place for place, token in enumerate(tokens) if token == self._vision.token]
         if len(places) != sum(layout.tokens for layout in layouts):
             raise RequestError(f"The tokenizer does not read {self.token} for images, and only for them.", "messages")
+        bidirectional = bool(self._vision.bidirectional_tokens)
         images, done = [], 0
         for file, layout in zip(files, layouts, strict=True):
             start, done = places[done], done + layout.tokens
-            images.append(Image(file, hashlib.sha256(file).digest(), start, places[done - 1] + 1, layout.grid))
+            stop = places[done - 1] + 1
+            images.append(Image(file, hashlib.sha256(file).digest(), start, stop, layout.grid, bidirectional))
         return tokens, tuple(images)
 
     def _admit(self, chat: Conversation) -> list[ImagePart]:
         """All that can be refused without a look at the files."""
         if not (parts := chat.images):
             return parts
-        if not (self._vision and self.mark):
+        if not self._vision:
             raise RequestError("This model takes no images.", "messages")
         if len(parts) > (most := self._settings.max_images):
             raise RequestError(f"The chat has {len(parts)} images, and --max-images is {most}.", "messages")
+        if not self.token:
+            raise RequestError(_lacks_token(self._vision), "messages")
         for field in ("prompt_token_ids", "disable_chat_template"):
             if getattr(chat, field):
                 raise RequestError(f"{field} cannot be used with images, which the chat template places.", field)
@@ -123,10 +136,11 @@ class Images:
 
         return count
 
-    def _size(self, number: int, file: bytes) -> tuple[int, int]:
+    def _layout(self, number: int, file: bytes) -> Layout:
         """The whole image is decoded, so that no worker meets a file that it cannot read."""
+        assert self._vision and self.token, "the chat was admitted"
         try:
-            return decode(file, self._settings.max_image_pixels).size
+            return self._vision.layout(*decode(file, self._settings.max_image_pixels).size, self.token)
         except PictureError as error:
             raise refusal(number, str(error)) from None
 
@@ -136,6 +150,10 @@ def cut_before(images: Sequence[Image], cut: int) -> tuple[int, tuple[Image, ...
     cut = max([cut, *(image.stop for image in images if image.start < cut)])
     kept = (image for image in images if image.start >= cut)
     return cut, tuple(msgspec.structs.replace(image, start=image.start - cut, stop=image.stop - cut) for image in kept)
+
+
+def _lacks_token(vision: Vision) -> str:
+    return f"The tokenizer lacks the model's image token, {vision.token}, as a special token."
 
 
 def _read_data_url(number: int, url: str) -> bytes:

@@ -95,6 +95,9 @@ class Preprocessor:
             raise RequestError(f"The images, once for each of {answers} answers, exceed {MAX_SENT_BYTES} bytes.", "n")
         field = "prompt_token_ids" if chat.prompt_token_ids else "messages"
         record = self._fill(blank, tokens, self._seed(params), field, images)
+        if params.prompt_logprobs is not None and any(image.bidirectional for image in record.images):
+            message = "prompt_logprobs cannot be used with this model's images, whose tokens see those that follow."
+            raise RequestError(message, "prompt_logprobs", code="unsupported_parameter")
         if self.formats.reasoning:
             record.thinking = initial_thinking(self.tokenizer, self.formats.reasoning, record.tokens, chat.begun_answer)
         return Job(record, self.formats.markup(chat, record))

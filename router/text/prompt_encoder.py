@@ -40,7 +40,8 @@ class PromptEncoder:
             raise RequestError("messages: Field required.", "messages")
         chat.check_unicode()
         chat.check_arguments()
-        messages = [message.for_template(self._images.mark) for message in chat.messages]
+        mark = self._images.mark(chat)
+        messages = [message.for_template(mark) for message in chat.messages]
         if chat.disable_chat_template:  # The client has applied the template, so this is a raw prompt.
             text = "".join(message["content"] for message in messages)
             return self.text(text, "messages", chat.add_special_tokens), ()
@@ -48,7 +49,8 @@ class PromptEncoder:
         messages, tools = self._history(chat).adapt(messages, [tool.for_template() for tool in chat.tools])
         if "enable_thinking" in variables and "enable_thinking" not in self._tokenizer.template:
             variables = {"thinking": variables["enable_thinking"]} | variables  # as DeepSeek, Kimi and Granite call it
-        text = self.template.render(list(map(self._images.for_template, messages)), tools, variables, chat.date)
+        messages = [self._images.for_template(message, mark) for message in messages]
+        text = self.template.render(messages, tools, variables, chat.date)
         self._check_characters(text, "messages")
         return self._images.place(text, files, lambda whole: self.rendered(whole, "messages", chat.add_special_tokens))
 
@@ -75,7 +77,7 @@ class PromptEncoder:
         writes_calls = (has_calls and rules.calls == "ignored") or (chat.tools and not rules.shows_tools)
         # Where the template writes them all, the format gives only their ids.
         form = formats.known_tools("messages") if writes_calls else formats.tools or HERMES
-        return History(rules, form, self._tokenizer.control.seal, self._images.mark)
+        return History(rules, form, self._tokenizer.control.seal, self._images.mark(chat))
 
     def _check_characters(self, text: str, field: str) -> None:
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self._max_length:

@@ -32,6 +32,18 @@ def test_each_channel_has_its_own_shades(rig):
     assert np.array_equal(rig.get(out), np.hstack([shades[channel][patches[:, channel]] for channel in range(3)]))
 
 
+@pytest.mark.parametrize("terms", [1, 4])
+def test_rows_of_a_table_are_added_by_weight(rig, terms):
+    table, before = rig.values(7, 1100), rig.values(3, 1100)
+    indices = rig.random.integers(7, size=(3, terms), dtype=np.int32)
+    indices[1] = -1
+    weights = rig.random.random((3, terms), np.float32) if terms > 1 else np.ones((3, 1))
+    out, upload = rig.put(before), rig.backend.upload
+    vision_kernels(rig.kernels).add_rows(rig.put(table), upload(indices), upload(weights) if terms > 1 else None, out)
+    rig.assert_close(rig.get(out)[::2], (before + np.einsum("rt,rtc->rc", weights, table[indices]))[::2])
+    assert np.array_equal(rig.get(out)[1], before[1])
+
+
 @pytest.mark.parametrize("updated", [False, True])
 def test_layer_norm(rig, updated):
     x, update, gain, bias = rig.values(3, 75), rig.values(3, 75), rig.values(75), rig.values(75)

@@ -13,6 +13,7 @@ from fastapi import FastAPI
 from in_process_cluster import follower_thread, until
 from input_cases import case_of
 from tiny import config_for, essence, generate
+from vision_models import MODELS, kinds
 
 from batonserve.cluster.distributed.rendezvous import gather
 from batonserve.cluster.distributed.tensor_parallel import TensorParallelGroup
@@ -21,8 +22,11 @@ from batonserve.errors import RequestError
 from batonserve.router.api.adapter_routes import LOAD_PATH, AdapterRoutes
 from batonserve.router.control.adapters import AdapterCatalog
 
+_QUICK_RANKS = [("adapters", 4, False), ("ernie-vl", 2, True)]
+_SLOW_RANKS = [pytest.param(kind, 2, "moe" in kind, marks=pytest.mark.slow) for kind in MODELS if kind != "ernie-vl"]
 
-@pytest.mark.parametrize(("kind", "size", "by_experts"), [("adapters", 4, False), ("ernie-vl", 2, True)])
+
+@pytest.mark.parametrize(("kind", "size", "by_experts"), _QUICK_RANKS + _SLOW_RANKS)
 def test_several_ranks_give_the_bits_of_one(checkpoints, kind, size, by_experts):
     case = case_of(checkpoints, kind)
     ranks = {"tensor_parallel_size": size, "enable_expert_parallel": by_experts}
@@ -61,8 +65,9 @@ def test_a_data_parallel_rank_lends_its_experts_while_it_encodes(run, checkpoint
     run(scenario, case.folder)
 
 
-def test_answers_keep_their_bits_through_a_migration_and_then_a_death(run, checkpoints):
-    case = case_of(checkpoints, "ernie-vl")
+@pytest.mark.parametrize("kind", kinds(quick=["ernie-vl"]))
+def test_answers_keep_their_bits_through_a_migration_and_then_a_death(run, checkpoints, kind):
+    case = case_of(checkpoints, kind)
 
     async def scenario(cluster):
         found, last = await cluster.interrupted(copy.deepcopy(case.records), (4, 10), **case.settings)

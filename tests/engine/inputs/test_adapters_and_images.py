@@ -155,8 +155,9 @@ def test_on_the_triton_kernels(checkpoints, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_model_that_sees_is_quantised_and_then_adapted(checkpoints, tmp_path):
-    case = case_of(checkpoints, "ernie-vl")
+@pytest.mark.parametrize("kind", ["ernie-vl", "qwen3-vl-moe", "gemma3"])
+def test_a_model_that_sees_is_quantised_and_then_adapted(checkpoints, tmp_path, kind):
+    case = case_of(checkpoints, kind)
     settings = make_settings(model=str(case.folder), quantization="wint8", device="cpu", backend=BACKEND)
     quantize_model(settings, None, 0, tmp_path / "small", lambda _: None)
     stored = generate(engine_for(tmp_path / "small", **case.settings), case.records)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import numpy as np
@@ -10,40 +11,117 @@ import torch
 import transformers
 import vision_models
 from input_cases import PICTURES, case_of
-from rig import BACKEND
+from rig import BACKEND, HAS_GPU
 from served import Served, eventually
-from tiny import alone, engine_for
+from tiny import alone, config_for, engine_for, generate, rewritten
 
-from batonserve import LLM
+from batonserve import LLM, BatonError
+from batonserve.engine.builder import build_engine
+from batonserve.kernels.backend import backend_class
+from batonserve.kernels.gpu.kernel_set import TritonKernels
+from batonserve.kernels.tensor import convert
+from batonserve.models.loading.checkpoint import open_checkpoint
 from batonserve.models.loading.source import find_model
 
 
 def their_inputs(folder, tokens, pictures):
     config, ids = transformers.AutoConfig.from_pretrained(folder), torch.tensor([tokens])
     inputs = vision_models.their_pixels(folder, pictures) | {"input_ids": ids}
+    is_image = (ids == config.image_token_id).int()
+    if config.model_type != "idefics3":
+        inputs["token_type_ids" if config.model_type == "gemma3" else "mm_token_type_ids"] = is_image
     if "ernie" in config.model_type:
         marked = torch.tensor([config.image_token_id, config.image_start_token_id, config.image_end_token_id])
-        inputs["mm_token_type_ids"] = (ids == config.image_token_id).int()
         inputs["moe_mm_token_type_ids"] = torch.isin(ids, marked).int()
-    return {name: value for name, value in inputs.items() if name not in ("rows", "cols")}
+    return inputs
 
 
 def oracle(folder):
     return transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
 
 
-@pytest.mark.parametrize("kind", ["smolvlm", "ernie-vl"])
-def test_logits_of_a_prompt_with_two_images_and_of_the_steps_after(checkpoints, kind):
-    case, pictures = case_of(checkpoints, kind), PICTURES[::-2]
-    request = case.chat(pictures, temperature=0, bad_words_token_ids=list(range(500, 515)))
-    engine = engine_for(case.folder, max_num_batched_tokens=13)
+def error_against_transformers(case, folder, engine, pictures, **options):
+    """The relative error of the logits of a prompt, and of the steps after it."""
+    request = case.chat(pictures, temperature=0, bad_words_token_ids=list(range(500, 515)), **options)
     sequence = engine.prepare("0", request)
     ours = [engine.kernels.backend.download(engine.runner.model.logits[0]) for _ in engine.run([sequence])]
     with torch.no_grad():
-        theirs = (
-            oracle(case.folder)(**their_inputs(case.folder, sequence.tokens[:-1], pictures)).logits[0, -16:].numpy()
-        )
-    assert np.linalg.norm(np.stack(ours) - theirs) < 1e-4 * np.linalg.norm(theirs)
+        theirs = oracle(folder)(**their_inputs(folder, sequence.tokens[:-1], pictures)).logits[0, -len(ours) :].numpy()
+    return np.linalg.norm(convert(np.stack(ours), "float32") - theirs) / np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize("kind", vision_models.kinds())
+def test_logits_of_a_prompt_with_two_images_and_of_the_steps_after(checkpoints, kind):
+    case = case_of(checkpoints, kind)
+    engine = engine_for(case.folder, max_num_batched_tokens=13)
+    assert error_against_transformers(case, case.folder, engine, PICTURES[::-2]) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [kind for kind in vision_models.MODELS if kind.startswith(("qwen", "gemma"))])
+def test_logits_on_the_triton_kernels(checkpoints, kind, monkeypatch):
+    monkeypatch.setattr("batonserve.models.vision.transformer.Transformer.warm_up", lambda _: None)
+    case, device = case_of(checkpoints, kind), "cuda" if HAS_GPU else "cpu"
+    engine_config = config_for(case.folder, device=device, dtype="float32")
+    kernels = TritonKernels(backend_class(BACKEND)(device), engine_config.dimensions)
+    engine = build_engine(engine_config, kernels, pipelined=False)
+    picture = vision_models.picture(0, 24, 16)
+    options = {"max_tokens": 1, "truncate_prompt_tokens": len(case.chat([picture]).tokens) - 24}
+    assert error_against_transformers(case, case.folder, engine, [picture], **options) < 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", vision_models.MODELS)
+def test_logits_on_a_gpu(checkpoints, kind):
+    case = case_of(checkpoints, kind)
+    engine = engine_for(case.folder, False, device="cuda", dtype="float32", max_num_batched_tokens=13)
+    assert error_against_transformers(case, case.folder, engine, PICTURES[::-2]) < 1e-3
+
+
+def test_gemmas_window_counts_back_from_each_token_of_an_image(checkpoints):
+    folder = vision_models.gemma3(checkpoints.root, window=7)
+    assert error_against_transformers(case_of(checkpoints, "gemma3"), folder, engine_for(folder), PICTURES[:1]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "tower", "others"),
+    [
+        ("gemma3", "vision_tower.vision_model.", {}),
+        ("gemma3", "model.vision_tower.vision_model.", {"multi_modal": "model.multi_modal"}),
+        ("gemma3", "model.vision_tower.", {"multi_modal": "model.multi_modal"}),
+        ("qwen3-vl", "visual.", {"model.language_model.": "model."}),
+    ],
+)
+def test_a_tower_loads_under_each_of_its_names(checkpoints, tmp_path, kind, tower, others):
+    case = case_of(checkpoints, kind)
+    arrays = open_checkpoint(case.folder)
+    for old, new in ({r"(model\.)?(visual|vision_tower)\.(vision_model\.)?": tower} | others).items():
+        arrays = {re.sub(f"^{old}", new, name): array for name, array in arrays.items()}
+    assert (
+        alone(engine_for(rewritten(case.folder, tmp_path / "renamed", arrays)), case.records[:1]) == case.expected[:1]
+    )
+
+
+def test_qwens_stacked_experts_load_either_way_round(checkpoints, tmp_path):
+    case = case_of(checkpoints, "qwen3-vl-moe")
+    usual = {name: tensor.numpy() for name, tensor in oracle(case.folder).state_dict().items()}
+    published = {name: array.swapaxes(1, 2) if ".experts." in name else array for name, array in usual.items()}
+    assert published["model.language_model.layers.0.mlp.experts.down_proj"].shape == (5, 48, 96)
+    for name, arrays in {"usual": usual, "published": published}.items():
+        assert alone(engine_for(rewritten(case.folder, tmp_path / name, arrays)), case.records[:1]) == case.expected[:1]
+
+
+@pytest.mark.parametrize("kind", vision_models.kinds(quick=["qwen3-vl", "gemma3"]))
+def test_language_model_only_needs_no_tower_and_changes_no_text(checkpoints, tmp_path, kind):
+    case = case_of(checkpoints, kind)
+    of_tower = re.compile("visual|vision_(model|tower)|multi_modal|connector|resampler")
+    arrays = {name: array for name, array in open_checkpoint(case.folder).items() if not of_tower.search(name)}
+    folder = rewritten(case.folder, tmp_path / "blind", arrays)
+    engine = engine_for(folder, max_images=0)
+    assert not case.records[3].images and generate(engine, case.records[3:4]) == case.expected[3:4]
+    assert engine.input_manager is None and engine.kernels.dimensions.max_rows == 256
+    with pytest.raises(BatonError, match="has no floating-point tensor"):
+        engine_for(folder)
 
 
 def test_ernie_under_transformers_own_names_is_the_same_model(checkpoints, tmp_path):

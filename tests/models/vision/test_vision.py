@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from rig import CPU_SETS, EXACT_SETS, HAS_GPU, ON_GPU, TOLERANCE, Rig
-from vision_models import ernie_vl, picture, smolvlm, their_pixels
+from vision_models import MODELS, ernie_vl, kinds, picture, smolvlm, their_pixels
 
 from batonserve.errors import BatonError
 from batonserve.kernels.tensor import convert
@@ -29,9 +29,9 @@ def root(tmp_path_factory):
     return tmp_path_factory.getbasetemp()
 
 
-@pytest.fixture(scope="module", params=[smolvlm, ernie_vl])
+@pytest.fixture(scope="module", params=kinds())
 def folder(request, root):
-    return request.param(root)
+    return MODELS[request.param](root)
 
 
 def load(folder, rig, **changes):
@@ -56,18 +56,21 @@ def encode(encoder, pixels):
 
 @functools.cache
 def their_features(folder, file):
+    """As [tokens, levels, hidden]."""
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
-        features = model.get_image_features(**their_pixels(folder, [file]), return_dict=True).pooler_output
-    return torch.cat(list(features)).numpy()
+        features = model.get_image_features(**their_pixels(folder, [file]), return_dict=True)
+    levels = [features.pooler_output, *(getattr(features, "deepstack_features", None) or ())]
+    return np.stack([torch.vstack(list(level)).numpy() for level in levels], 1)
 
 
 def assert_same_pixels(folder, vision, file):
     ours, theirs = vision.pixels(file), their_pixels(folder, [file])["pixel_values"].numpy()
-    if theirs.ndim == 5:
-        theirs = cut(theirs[0].transpose(0, 2, 3, 1), vision.patch, vision.merge)
+    if theirs.ndim > 2:
+        theirs = cut(theirs.reshape(-1, *theirs.shape[-3:]).transpose(0, 2, 3, 1), vision.patch, vision.merge)
+    frames = theirs.reshape(-1, theirs.shape[-1] // ours.shape[-1], vision.patch**2)
     shaded = vision.shades()[np.arange(3)[:, None], ours.reshape(-1, 3, vision.patch**2)]
-    assert np.array_equal(shaded.ravel(), theirs.ravel())
+    assert all(np.array_equal(shaded.ravel(), frame.ravel()) for frame in frames.swapaxes(0, 1))
 
 
 @pytest.mark.parametrize(
@@ -78,6 +81,7 @@ def test_features_are_transformers(folder, kind):
     file = picture(1, 90, 20) if rig.name == "triton" and not HAS_GPU else picture(1, 260, 150)  # interpreted
     vision, encoder = load(folder, rig)
     ours, theirs = encode(encoder, vision.pixels(file))[0], their_features(folder, file)
+    ours = ours * read_config(folder).embedding_scale
     assert ours.shape == theirs.shape
     assert np.linalg.norm(ours - theirs) <= 3 * TOLERANCE[rig.dtype] * np.linalg.norm(theirs)
 
@@ -104,7 +108,11 @@ def test_layouts_are_transformers_and_fit_the_buffers(root):
     ernie, smol = read_config(ernie_vl(root)).vision, replace(read_config(smolvlm(root)).vision, tile=512, longest=2048)
     tiler = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 2048}, max_image_size={"longest_edge": 512})
     resize = transformers.models.ernie4_5_vl_moe.image_processing_pil_ernie4_5_vl_moe.smart_resize
+    qwen = replace(read_config(MODELS["qwen3-vl"](root)).vision, patch=16, min_pixels=2**16, max_pixels=2**24)
+    qwens = transformers.Qwen2VLImageProcessorPil(size={"shortest_edge": 2**16, "longest_edge": 2**24}, patch_size=16)
     for width, height in sizes:
+        tokens = qwen.layout(width, height, "").tokens
+        assert qwens.get_number_of_image_patches(height, width, {}) // 4 == tokens <= qwen.most_tokens
         for model in (ernie, replace(ernie, max_pixels=28 * 28 * 6177), replace(ernie, min_pixels=ernie.max_pixels)):
             layout = model.layout(width, height, "")
             assert tuple(28 * side for side in layout.grid) == resize(
@@ -148,13 +156,14 @@ def test_dummy_weights_give_features(folder):
     rig, vision = Rig(("cpu", "float32")), read_config(folder).vision
     (encoder := vision.encoder(rig.kernels)).load(DummyWeights(rig.kernels, 0))
     features = encode(encoder, vision.pixels(picture(0, 60, 60)))[0]
-    assert features.shape == (vision.layout(60, 60, "").tokens, vision.outputs) and features.std() > 0
+    assert features.shape == (vision.layout(60, 60, "").tokens, vision.levels, vision.outputs)
+    assert features.std() > 0
 
 
 @pytest.mark.parametrize(
     ("tower", "processor", "message"),
     [
-        ({"hidden_size": 49}, {}, "must divide 49"),
+        ({"hidden_size": 49, "num_heads": 2}, {}, "must divide 49"),
         ({"patch_size": [8, 8]}, {}, r"patch_size is \[8, 8\]"),
         ({"hidden_act": "relu"}, {}, "hidden_act is 'relu'"),
         ({}, {"image_std": [1, 0, 1]}, "image_std is"),
@@ -170,6 +179,26 @@ def test_settings_that_cannot_run_are_refused(folder, tmp_path, tower, processor
         read_vision(config, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("kind", "changes", "processor", "message"),
+    [
+        ("qwen3-vl", {"out_hidden_size": 64}, {}, "out_hidden_size is 64"),
+        ("qwen3-vl", {"num_position_embeddings": 50}, {}, "must be a square"),
+        ("qwen3-vl", {"deepstack_visual_indexes": [-1]}, {}, r"deepstack_visual_indexes is \[-1\]"),
+        ("qwen3-vl", {}, {"temporal_patch_size": 1}, "temporal_patch_size"),
+        ("qwen3-vl", {}, {"merge_size": 1}, "merge_size"),
+        ("gemma3", {"image_size": 40}, {}, "10 patches a side cannot be pooled"),
+        ("gemma3", {}, {"size": {"height": 50, "width": 60}}, "size is not config.json's image_size"),
+    ],
+)
+def test_a_familys_own_settings_are_checked(root, tmp_path, kind, changes, processor, message):
+    config = json.loads((MODELS[kind](root) / "config.json").read_text())
+    config["vision_config"] |= changes
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
+    with pytest.raises(BatonError, match=message):
+        read_vision(config, tmp_path)
+
+
 @pytest.mark.slow
 def test_the_published_smolvlm_has_transformers_pixels_and_features():
     folder, file = find_model("HuggingFaceTB/SmolVLM-256M-Instruct", dummy=False).folder, picture(0, 640, 480, "JPEG")
@@ -180,4 +209,4 @@ def test_the_published_smolvlm_has_transformers_pixels_and_features():
         last = their_pixels(folder, [file])["pixel_values"][:, -1:]
         theirs = model.get_image_features(last, return_dict=True).pooler_output[0].numpy()
     ours, turns = encode(encoder, vision.pixels(file)[-1:])
-    assert turns > 30 and np.linalg.norm(ours - theirs) <= 1e-4 * np.linalg.norm(theirs)
+    assert turns > 30 and np.linalg.norm(ours[:, 0] - theirs) <= 1e-4 * np.linalg.norm(theirs)

@@ -15,21 +15,36 @@ from unittest import mock
 
 import httpx
 import pytest
-import transformers
 from PIL import Image
 from served import ENVIRONMENT, self_signed
 from tiny import config_for
-from vision_models import ERNIE_MARKERS, IMAGE_TOKEN, ernie_vl, image_part, picture, smolvlm, their_pixels
+from vision_models import (
+    ERNIE_MARKERS,
+    GEMMA_MARKERS,
+    IMAGE_TOKEN,
+    MODELS,
+    QWEN_MARKERS,
+    ernie_vl,
+    gemma3,
+    image_part,
+    opened,
+    picture,
+    smolvlm,
+    their_pixels,
+    their_processor,
+)
 
-from batonserve.errors import RequestError
+from batonserve.errors import BatonError, RequestError
 from batonserve.models.loading.source import find_model
 from batonserve.router.api.app import build_app
 from batonserve.router.text import image_downloads, images
 from batonserve.router.text.conversation import Conversation
 from batonserve.router.text.preprocessor import Preprocessor
+from batonserve.router.text.tokenizer import stand_in
 from batonserve.sampling_params import SamplingParams
 
 WIDE, TALL = picture(0, 150, 40), picture(1, 60, 100, "JPEG")
+_GEMMA_CLASSES = "Gemma3ForConditionalGeneration", "Gemma3ForCausalLM"
 LIMITS = {"max_images": 3, "max_image_bytes": 50_000, "max_image_pixels": 100_000}
 
 
@@ -109,21 +124,50 @@ def refused(preprocessor, conversation, message):
 
 
 def assert_tokens_are_the_processors(folder, preprocessor):
-    processor = transformers.Idefics3Processor.from_pretrained(folder)
+    processor = their_processor(folder)
     for files in ([], [WIDE], [TALL, WIDE]):
-        turns = {"system": [text_part("Be brief.")], "assistant": [text_part("Yes?")]}
-        turns["user"] = [part for file in files for part in (image_part(file), text_part("And"))] + [text_part(" so?")]
-        ours = [{"role": role, "content": parts} for role, parts in turns.items()]
+        turns = {"system": [text_part("Be brief.")], "user": [text_part("Hi")], "assistant": [text_part("Yes?")]}
+        last = [part for file in files for part in (text_part("And "), image_part(file))] + [text_part("\nso?")]
+        ours = [{"role": role, "content": parts} for role, parts in [*turns.items(), ("user", last)]]
         theirs = [m | {"content": [p if "text" in p else {"type": "image"} for p in m["content"]]} for m in ours]
         text = processor.apply_chat_template(theirs, add_generation_prompt=True)
-        opened = [Image.open(io.BytesIO(file)) for file in files]
         ours[0]["content"] = "Be brief."
         found = preprocessor.encoder.chat(Conversation.check({"messages": ours}))[0]
-        assert found == processor(text=text, images=opened or None)["input_ids"][0]
+        assert found == processor(text=text, images=opened(files) or None)["input_ids"][0]
 
 
-def test_smolvlm_has_its_processors_tokens(root, smol):
-    assert_tokens_are_the_processors(smolvlm(root), smol)
+@pytest.mark.parametrize("kind", [kind for kind in MODELS if kind != "ernie-vl" and "moe" not in kind])
+def test_a_chat_has_the_processors_tokens(root, kind):
+    folder = MODELS[kind](root)
+    assert_tokens_are_the_processors(folder, Preprocessor(config_for(folder)))
+
+
+def test_gemma_writes_a_chat_without_images_as_its_text_model_does(root):
+    conversation = chat(text_part("One"), text_part("Two <start_of_image>"))
+    seeing, blind = (config_for(gemma3(root), hf_overrides={"architectures": [name]}) for name in _GEMMA_CLASSES)
+    assert seeing.source.config.vision and not blind.source.config.vision
+    assert Preprocessor(seeing).encoder.chat(conversation) == Preprocessor(blind).encoder.chat(conversation)
+
+
+def test_what_gemmas_images_cannot_have_is_refused(root, tmp_path):
+    with pytest.raises(RequestError, match="prompt_logprobs cannot be used"):
+        record(Preprocessor(config_for(gemma3(root))), chat(image_part(WIDE)), prompt_logprobs=0)
+    folder = shutil.copytree(gemma3(root), tmp_path / "panning")
+    (folder / "preprocessor_config.json").write_text('{"do_pan_and_scan": true}')
+    panning = Preprocessor(config_for(folder))
+    refused(panning, chat(image_part(WIDE)), "do_pan_and_scan")
+    assert record(panning, chat(text_part("Hi")), prompt_logprobs=0).tokens
+
+
+def test_a_tokenizer_without_the_image_token_serves_only_text(root, tmp_path):
+    folder = shutil.copytree(gemma3(root), tmp_path / "model", ignore=shutil.ignore_patterns("*token*", "*.jinja"))
+    dummy = Preprocessor(config_for(folder, load_format="dummy"))
+    refused(dummy, chat(image_part(WIDE)), "lacks the model's image token")
+    stand_in(300).save_pretrained(folder)
+    with pytest.raises(BatonError, match=r"lacks the model's image token.*--language-model-only"):
+        Preprocessor(config_for(folder))
+    for preprocessor in dummy, Preprocessor(config_for(folder, max_images=0)):
+        assert preprocessor.tokenizer.decode(record(preprocessor, chat(text_part("Hi"))).tokens).startswith("user: Hi")
 
 
 @pytest.mark.slow
@@ -195,7 +239,11 @@ def assert_text_cannot_pose_as_an_image(preprocessor, spelling):
     assert spelling in preprocessor.tokenizer.decode(tokens, skip_special_tokens=True) and not found
 
 
-def test_text_cannot_pose_as_an_image(smol, ernie):
+def test_text_cannot_pose_as_an_image(root, smol, ernie):
+    for kind, markers in ("qwen3-vl", QWEN_MARKERS), ("gemma3", GEMMA_MARKERS):
+        preprocessor = Preprocessor(config_for(MODELS[kind](root)))
+        for spelling in markers:
+            assert_text_cannot_pose_as_an_image(preprocessor, spelling)
     for spelling in ("<image>", "<fake_token_around_image>", "<row_1_col_1>"):
         assert_text_cannot_pose_as_an_image(smol, spelling)
     for spelling in ("<|image@placeholder|>", *ERNIE_MARKERS):
@@ -266,7 +314,7 @@ def test_bad_images_are_refused_with_the_cause(smol, ernie, checkpoints, monkeyp
     [
         ({"type": "image_url"}, "content.0.image_url: Field required"),
         ({"type": "image_url", "image_url": {"url": 1}}, "content.0.image_url.url: Input should be a valid string"),
-        ({"type": "video_url"}, "content.0: A part's type should be 'text' or 'image_url'"),
+        ({"type": "video_url"}, "content.0: A part's type should be 'text' or 'image_url'. Video and audio are not"),
         (5, "content.0: A part's type"),
     ],
 )
