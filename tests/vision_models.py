@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from chats import TEMPLATES
 from tiny import VOCABULARY
 
 from batonserve.router.text.tokenizer import stand_in
@@ -86,7 +85,7 @@ def ernie_vl(root):
     return folder
 
 
-def qwen(root, name, text, tower, template):
+def qwen(name, text, tower, root):
     """A token is 8 pixels a side, and an image is scaled to between 4 and 48 of them. Heads have 72 values."""
     if not (folder := root / name).exists():
         rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [7, 5, 4], "mrope_interleaved": True}
@@ -99,7 +98,7 @@ def qwen(root, name, text, tower, template):
             vision_config=sizes | {"patch_size": 4, "num_position_embeddings": 49} | tower,
             **dict(zip(names, range(VOCABULARY - len(names), VOCABULARY), strict=True)),
         )
-        _save(folder, config, QWEN_MARKERS, TEMPLATES[template].read_text())
+        _save(folder, config, QWEN_MARKERS, _TEMPLATE.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>"))
         fields = {"size": {"shortest_edge": 4 * 8 * 8, "longest_edge": 48 * 8 * 8}, "patch_size": 4}
         fields |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "image_processor_type": "Qwen2VLImageProcessor"}
         (folder / "preprocessor_config.json").write_text(json.dumps(fields))
@@ -120,28 +119,34 @@ def gemma3(root, window=21):
             eoi_token_index=VOCABULARY - 2,
             image_token_index=IMAGE_TOKEN,
         )
-        _save(folder, config, GEMMA_MARKERS, TEMPLATES["gemma3"].read_text())
+        template = _TEMPLATE.replace("IMAGE", "<start_of_image>").replace(
+            ": ", ": {{ m.content if m.content is string }}"
+        )
+        _save(folder, config, GEMMA_MARKERS, template)
         fields = {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 50, "width": 50}}
         (folder / "preprocessor_config.json").write_text(json.dumps(fields | {"do_pan_and_scan": None}))
     return folder
 
 
-def _qwen(name, text, tower, template):
-    return functools.partial(qwen, name=name, text=text, tower=tower, template=template)
-
-
 _EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 """Gate and up together are square, so only the down stack tells which way round both are saved."""
+_HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32}
+_HYBRID |= {"linear_value_head_dim": 16, "head_dim": 64}
+_HYBRID |= {"rope_parameters": {"partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]}}
+_HYBRID_EXPERTS = _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 48}
 MODELS = {
     "smolvlm": smolvlm,
     "ernie-vl": ernie_vl,
-    "qwen3-vl": _qwen("Qwen3VL", {"num_hidden_layers": 3}, {"deepstack_visual_indexes": [0, 1]}, "qwen3_vl"),
+    "qwen3-vl": functools.partial(qwen, "Qwen3VL", {"num_hidden_layers": 3}, {"deepstack_visual_indexes": [0, 1]}),
     # DeepStack reaches the last block of its tower, and the last layer of its text model.
-    "qwen3-vl-moe": _qwen("Qwen3VLMoe", _EXPERTS, {"deepstack_visual_indexes": [2, 0]}, "qwen3_vl"),
+    "qwen3-vl-moe": functools.partial(qwen, "Qwen3VLMoe", _EXPERTS, {"deepstack_visual_indexes": [2, 0]}),
+    "qwen3.5": functools.partial(qwen, "Qwen3_5", _HYBRID, {"depth": 1}),
+    "qwen3.5-moe": functools.partial(qwen, "Qwen3_5Moe", _HYBRID_EXPERTS, {"depth": 1}),
     "gemma3": gemma3,
 }
 """Each writes its checkpoint under a folder, once."""
-_QUICK = ("smolvlm", "ernie-vl", "qwen3-vl", "gemma3")
+_QUICK = ("smolvlm", "ernie-vl", "qwen3-vl", "qwen3.5", "gemma3")
 
 
 def kinds(quick=_QUICK):
@@ -155,6 +160,8 @@ def _save(folder, config, markers, template):
         is_gain = name.endswith("weight") and weight.ndim == 1
         deviation = 1.2 * weight[0].numel() ** -0.5 if weight.ndim >= 4 else 1.2 * weight.shape[-1] ** -0.5
         weight.data.normal_(float(is_gain), deviation if weight.ndim > 1 else 0.3)
+        if name.endswith("A_log"):  # so that a state remembers an image
+            weight.data -= 3
     model.save_pretrained(folder)
     tokenizer = stand_in(VOCABULARY - len(markers))
     tokenizer.add_tokens(markers, special_tokens=True)

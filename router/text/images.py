@@ -67,7 +67,8 @@ class Images:
 
     def for_template(self, message: Json, mark: str | None) -> Json:
         """Cut a message's text at the marks, into the parts that a processor's template expects."""
-        if not (mark and self._in_parts):
+        only_calls = message.get("tool_calls") and not message["content"]  # a template would take any list for words
+        if only_calls or not (mark and self._in_parts):
             return message
         parts: list[Json] = []
         for index, text in enumerate(message["content"].split(mark)):

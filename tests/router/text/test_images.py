@@ -15,6 +15,7 @@ from unittest import mock
 
 import httpx
 import pytest
+from chats import TEMPLATES
 from PIL import Image
 from served import ENVIRONMENT, self_signed
 from tiny import config_for
@@ -136,10 +137,41 @@ def assert_tokens_are_the_processors(folder, preprocessor):
         assert found == processor(text=text, images=opened(files) or None)["input_ids"][0]
 
 
-@pytest.mark.parametrize("kind", [kind for kind in MODELS if kind != "ernie-vl" and "moe" not in kind])
-def test_a_chat_has_the_processors_tokens(root, kind):
-    folder = MODELS[kind](root)
+def with_template(root, kind, template, tmp_path):
+    """A published template, with its markup in the tokenizer already or left as text."""
+    folder = shutil.copytree(MODELS[kind](root), tmp_path / "model")
+    shutil.copy(TEMPLATES[template], folder / "chat_template.jinja")
+    return folder
+
+
+def test_smolvlm_has_its_processors_tokens(root, smol):
+    assert_tokens_are_the_processors(smolvlm(root), smol)
+
+
+@pytest.mark.parametrize(
+    ("kind", "template"),
+    [("qwen3-vl", "qwen3_vl"), ("qwen3.5", "qwen3_5_think"), ("qwen3.5", "qwen3_6"), ("gemma3", "gemma3")],
+)
+def test_a_published_template_gives_the_processors_tokens(root, tmp_path, kind, template):
+    folder = with_template(root, kind, template, tmp_path)
     assert_tokens_are_the_processors(folder, Preprocessor(config_for(folder)))
+
+
+@pytest.mark.parametrize("template", ["qwen3_vl", "qwen3_5_think", "qwen3_6"])
+def test_a_tower_changes_no_token_of_qwens_chats_with_tools(root, tmp_path, template):
+    folder = with_template(root, "qwen3.5", template, tmp_path)
+    call = {"id": "1", "function": {"name": "look", "arguments": '{"at": "it"}'}}
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Look"},
+        {"role": "assistant", "content": "", "reasoning_content": "Hm", "tool_calls": [call]},
+        {"role": "tool", "content": "A cat", "tool_call_id": "1"},
+        {"role": "assistant", "content": "A cat."},
+        {"role": "user", "content": ""},
+    ]
+    conversation = Conversation.check({"messages": messages, "tools": [{"function": {"name": "look"}}]})
+    blind = config_for(folder, hf_overrides={"architectures": ["Qwen3_5ForCausalLM"]})
+    assert Preprocessor(config_for(folder)).encoder.chat(conversation) == Preprocessor(blind).encoder.chat(conversation)
 
 
 def test_gemma_writes_a_chat_without_images_as_its_text_model_does(root):
