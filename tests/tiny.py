@@ -89,6 +89,16 @@ _GEMMA4_EXPERTS |= {"num_key_value_heads": 4}  # so that the full layers' one he
 _DBRX = {"attn_config": {"kv_n_heads": 2, "clip_qkv": 1.5, "rope_theta": 1e4}, "hidden_size": 64, "head_dim": None}
 _DBRX |= {"ffn_config": {"ffn_hidden_size": 44, "moe_num_experts": 4, "moe_top_k": 2}, "d_model": 64}
 _FALCON = {"hidden_size": 64, "head_dim": None, "num_key_value_heads": None}
+_DELTA = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+_DELTA |= {"linear_key_head_dim": 32, "linear_value_head_dim": 16}
+_DELTA_EXPERTS = _DELTA | {"num_experts": 6, "num_experts_per_tok": 5, "shared_expert_intermediate_size": 44, **_INNER}
+_NEMOTRON = {"num_hidden_layers": None, "mamba_num_heads": 8, "mamba_head_dim": 20, "n_groups": 4, "ssm_state_size": 16}
+_NEMOTRON |= {"chunk_size": 16}
+_NEMOTRON_EXPERTS = _NEMOTRON | {"hybrid_override_pattern": "ME*EM", "moe_shared_expert_intermediate_size": 72}
+_NEMOTRON_EXPERTS |= {"n_routed_experts": 6, "routed_scaling_factor": 2.5, **_INNER}
+_GRANITE4 = {"num_hidden_layers": 3, "layer_types": _DELTA["layer_types"], "shared_intermediate_size": 72, **_FACTORS}
+_GRANITE4 |= {"mamba_n_heads": 6, "mamba_d_state": 16, "mamba_chunk_size": 16}
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75}
 LONG_ROPE |= {"short_factor": np.linspace(1, 2, 9).tolist(), "long_factor": np.linspace(1.5, 30, 9).tolist()}
 
@@ -128,8 +138,19 @@ OTHERS = {
     "falcon": ("Falcon", _FALCON),
     "falcon-40b": ("Falcon", _FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True}),
     "dbrx": ("Dbrx", _DBRX),
+    "qwen3.5": ("Qwen3_5Text", _DELTA),
+    "qwen3.5-moe": ("Qwen3_5MoeText", _DELTA_EXPERTS | {"intermediate_size": None, "attention_bias": True}),
+    "qwen3-next": ("Qwen3Next", _DELTA_EXPERTS | {"mlp_only_layers": [1], "linear_num_value_heads": 4}),
+    "nemotron-h": ("NemotronH", _NEMOTRON | {"hybrid_override_pattern": "M*--M-", "use_bias": True, "mlp_bias": True}),
+    "nemotron3": ("NemotronH", _NEMOTRON_EXPERTS),
+    "nemotron3-latent": ("NemotronH", _NEMOTRON_EXPERTS | {"moe_latent_size": 40, "n_group": 2}),
+    "granite4": ("GraniteMoeHybrid", _GRANITE4 | {"num_local_experts": 0, "mamba_conv_bias": False}),
+    "granite4-moe": (
+        "GraniteMoeHybrid",
+        _GRANITE4 | {"num_local_experts": 5, "num_experts_per_tok": 4, "intermediate_size": 44},
+    ),
 }
-QUICK = ("gemma3", "olmo3", "gpt-oss", "deepseek-v3", "gemma4-moe", "phi3")
+QUICK = ("gemma3", "olmo3", "gpt-oss", "deepseek-v3", "gemma4-moe", "phi3", "qwen3.5")
 """Between them they have every kind of cache, so the costlier tests leave the other rows to the slow tier."""
 
 
@@ -190,6 +211,10 @@ class Checkpoints:
         for name, weight in model.named_parameters():
             deviation = 1.2 * weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.3
             weight.data.normal_(1.0 if _GAIN.search(name) else 0.0, deviation)
+            if family.startswith(("Qwen3_5", "Qwen3Next")) and re.search(r"(?<!attn\.)norm\.", name):
+                weight.data -= 1  # as these gains are stored
+            if name.endswith("A_log"):  # some heads forget at once, and some keep a wrong state for hundreds of tokens
+                weight.data.normal_(-3.0, 2.0)
         for name, buffer in model.named_buffers():
             if name.endswith(("correction_bias", "layer_scalar")):
                 buffer.normal_(name.endswith("scalar"), 0.2)
