@@ -2,13 +2,16 @@
 
 import numpy as np
 import pytest
-from rig import ALL_SETS, EXACT_SETS, ON_GPU, Rig
+from rig import ALL_SETS, Rig
 
 from batonserve import BatonError
 from batonserve.kernels.sparse_sets import sparse_kernels
 
 SETS = [ALL_SETS[0], *ALL_SETS[3:]]
 PUBLISHED = {"heads": 128, "latent": 512, "tail": 64, "index_heads": 64, "index_size": 128, "block_size": 64}
+GLM_ON_8_RANKS = {"heads": 8, "index_heads": 32, "block_size": 16}
+FP8 = {"kv_codes": "float8"}
+BFLOAT16 = "triton", "bfloat16"
 
 
 def turned(x, angles):
@@ -121,13 +124,13 @@ def step(sequences, chunks, padding=0):
 
 
 @pytest.mark.parametrize("kind", SETS)
-@pytest.mark.parametrize("codes", [None, "float8"])
+@pytest.mark.parametrize("codes", [None, pytest.param("float8", marks=pytest.mark.slow)])
 def test_chunks_and_decoded_tokens_match_the_formula(kind, codes):
     """The steps have few rows and many, one sequence and two, and lists of one run of keys and of two."""
-    sequences = Sparse(kind, 50, top_k=35, copies=2, kv_codes=codes)
-    sequences.store([(0, 0, 42), (1, 0, 49)])
+    sequences = Sparse(kind, 44, top_k=35, copies=2, kv_codes=codes, block_size=64 if codes else 16)
+    sequences.store([(0, 0, 39), (1, 0, 43)])
     sequences.kernels.spread_rows = 4
-    for chunks in [(0, 0, 1), (1, 49, 1)], [(1, 40, 1), (0, 42, 5)]:
+    for chunks in [(0, 0, 1), (1, 43, 1)], [(1, 40, 1), (0, 39, 5)]:
         positions = [start + offset for _, start, count in chunks for offset in range(count)]
         for row in zip(positions, *step(sequences, chunks, padding=1), strict=True):
             sequences.check(*row)
@@ -147,7 +150,9 @@ def with_few_scores(sequences, different):
     return scores[kinds]
 
 
-@pytest.mark.parametrize("kind", SETS)
+@pytest.mark.parametrize(
+    "kind", [SETS[0], pytest.param(*SETS[1].values, marks=pytest.mark.slow, id=SETS[1].id), SETS[2]]
+)
 @pytest.mark.parametrize("different", [1, 5])
 def test_ties_go_to_the_earliest_keys(kind, different):
     """The rows from 80 on are chosen by groups, and the scratch memory has room for two rows at a time."""
@@ -186,19 +191,29 @@ def test_keys_that_are_not_finite_spoil_no_earlier_row(kind):
     assert all(len(set(keys)) == 4 and max(keys) <= position for position, keys in enumerate(chosen, 5))
 
 
-@pytest.mark.parametrize("kind", [EXACT_SETS[0], EXACT_SETS[2], ON_GPU])
-@pytest.mark.parametrize("codes", [None, "float8"])
-def test_a_token_has_the_same_keys_and_bits_prefilled_and_decoded(kind, codes):
-    published = kind == ("triton", "bfloat16")
-    length, top_k = (2600, 2048) if published else (300, 12)
-    sizes = {"max_rows": length, "max_length": length} | (PUBLISHED if published else {})
-    sequences = Sparse(kind, length, top_k, kv_codes=codes, **sizes)
-    sequences.store([(0, 0, length - 290)])
-    keys, whole = step(sequences, [(0, length - 290, 290)])
-    sequences.check(length - 1, keys[-1], whole[-1])
-    for first, count, padding in (0, 1, 0), (289, 1, 0), (200, 1, 7), (201, 1, 63), (33, 3, 0), (99, 70, 2):
-        chosen, found = step(sequences, [(0, length - 290 + first, count)], padding)
-        assert all(map(np.array_equal, chosen, keys[first:])) and np.array_equal(found, whole[first : first + count])
+@pytest.mark.parametrize(
+    ("kind", "top_k", "sizes"),
+    [
+        pytest.param(("cpu", "float32"), 12, {}, id="cpu"),
+        pytest.param(("cpu", "float32"), 12, FP8, id="cpu-fp8", marks=pytest.mark.slow),
+        pytest.param(("triton", "float32"), 40, {}, id="float32", marks=pytest.mark.gpu),
+        pytest.param(BFLOAT16, 2048, PUBLISHED, id="deepseek", marks=pytest.mark.gpu),
+        pytest.param(BFLOAT16, 2048, PUBLISHED | FP8, id="deepseek-fp8", marks=pytest.mark.gpu),
+        pytest.param(BFLOAT16, 2048, PUBLISHED | GLM_ON_8_RANKS, id="glm", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_token_has_the_same_keys_and_bits_prefilled_and_decoded(kind, top_k, sizes):
+    length = top_k + 400
+    sequences = Sparse(kind, length, top_k, max_rows=length, max_length=length, **sizes)
+    keys, whole = step(sequences, [(0, 0, length)])
+    for position in 0, 64, length - 1:
+        sequences.check(position, keys[position], whole[position])
+    late = top_k + 200
+    steps = (0, 1, 0), (64, 1, 0), (length - 1, 1, 0), (late, 1, 7), (late, 1, 63), (late, 30, 0), (top_k - 9, 70, 2)
+    for start, count, padding in steps:
+        chosen, found = step(sequences, [(0, start, count)], padding)
+        assert all(map(np.array_equal, chosen, keys[start:]))
+        assert np.array_equal(found, whole[start : start + count])
 
 
 @pytest.mark.gpu
@@ -206,7 +221,7 @@ def test_a_token_has_the_same_keys_and_bits_prefilled_and_decoded(kind, codes):
 def test_the_longest_context_in_the_largest_step(different):
     length, rows = 163840, 8192
     sizes = PUBLISHED | {"heads": 16, "latent": 32, "max_rows": rows, "max_length": length}
-    sequences = Sparse(("triton", "bfloat16"), length, 2048, **sizes)
+    sequences = Sparse(BFLOAT16, length, 2048, **sizes)
     scores = with_few_scores(sequences, different) if different else None
     for start in range(0, length - rows, rows):
         sequences.store([(0, start, rows)])

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from batonserve.kernels.gpu.launch import await_inputs
-from batonserve.kernels.gpu.softmax import finish, new_softmax, row_sums
+from batonserve.kernels.gpu.softmax import NO_PEAK, finish, row_sums
 
 
 @triton.jit
@@ -57,6 +57,13 @@ def _score(query: tl.tuple, cache: tl.tensor, slot: tl.tensor, BLOCK: tl.constex
 
 
 @triton.jit
+def _new_softmax(ROWS: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
+    """Its mass stays apart for each place in a run until the end, so that no run waits for a sum across threads."""
+    peak = tl.full((ROWS,), NO_PEAK, tl.float32)
+    return peak, tl.zeros((ROWS, KEYS), tl.float32), tl.zeros((ROWS, SIZE), tl.float32)
+
+
+@triton.jit
 def _add_run(
     softmax: tl.tuple,
     scores: tl.tensor,
@@ -71,15 +78,15 @@ def _add_run(
 ) -> tl.tuple:
     """Add the first `present` of some keys to a running softmax."""
     scale: tl.constexpr = 1.4426950408889634 * SCALE
-    peak, mass, sums = softmax
+    peak, masses, sums = softmax
     scores = tl.where(tl.arange(0, scores.shape[1])[None, :] < present, scores, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
     weights = tl.exp2(tl.fma(scores, tl.full(scores.shape, scale, tl.float32), -new_peak[:, None]))
     shrink = tl.exp2(peak - new_peak)
-    mass = tl.fma(mass, shrink, row_sums(weights))
+    masses = tl.fma(masses, shrink[:, None], weights)
     if cache.dtype.element_ty.primitive_bitwidth == 8:
         weights *= _load_steps(cache, slot, 0, WIDTH, BLOCK, HEIGHT)
-    return new_peak, mass, tl.dot(weights.to(values.dtype), values, sums * shrink[:, None], input_precision="ieee")
+    return new_peak, masses, tl.dot(weights.to(values.dtype), values, sums * shrink[:, None], input_precision="ieee")
 
 
 @triton.jit
@@ -108,14 +115,14 @@ def attend_chosen(
     await_inputs(CHAINED)
     if count > 0:
         query = _load_query(queries + (row * HEADS + tl.minimum(head, HEADS - 1)) * (SIZE + TAIL), SIZE, TAIL)
-        softmax = new_softmax(ROWS, SIZE)
+        softmax = _new_softmax(ROWS, KEYS, SIZE)
         for run in range(tl.cdiv(count, KEYS)):
             slot = _load_slots(chosen + row * TOP_K, run, count, KEYS)
             scores, latents = _score(query, cache, slot, BLOCK, HEIGHT)
             present = count - run * KEYS
             softmax = _add_run(softmax, scores, latents, present, cache, slot, SCALE, SIZE + TAIL, BLOCK, HEIGHT)
         out_at = out + (row * HEADS + head)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
-        tl.store(out_at, finish(softmax[1], softmax[2]), head[:, None] < HEADS)
+        tl.store(out_at, finish(row_sums(softmax[1]), softmax[2]), head[:, None] < HEADS)
 
 
 @triton.jit
@@ -131,12 +138,12 @@ def score_chosen(
     BLOCK: tl.constexpr,
     HEIGHT: tl.constexpr,
     TOP_K: tl.constexpr,
+    LISTED: tl.constexpr,
     KEYS: tl.constexpr,
     ROWS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """The grid is (parts of the heads, shares of the runs, rows). `all_scores` is [rows, runs, heads, `KEYS`]."""
-    runs: tl.constexpr = (TOP_K + KEYS - 1) // KEYS
+    """The grid is (parts of the heads, shares of the keys, rows). `all_scores` is [rows, heads, `LISTED`]."""
     row = tl.program_id(2).to(tl.int64)
     head = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     count = tl.minimum(tl.load(positions + row) + 1, TOP_K)
@@ -145,7 +152,7 @@ def score_chosen(
         query = _load_query(queries + (row * HEADS + tl.minimum(head, HEADS - 1)) * (SIZE + TAIL), SIZE, TAIL)
         for run in range(tl.program_id(1), tl.cdiv(count, KEYS), tl.num_programs(1)):
             scores = _score(query, cache, _load_slots(chosen + row * TOP_K, run, count, KEYS), BLOCK, HEIGHT)[0]
-            scores_at = all_scores + ((row * runs + run) * HEADS + head)[:, None] * KEYS + tl.arange(0, KEYS)[None, :]
+            scores_at = all_scores + (row * HEADS + head)[:, None] * LISTED + run * KEYS + tl.arange(0, KEYS)[None, :]
             tl.store(scores_at, scores, head[:, None] < HEADS)
 
 
@@ -163,26 +170,26 @@ def weigh_chosen(
     BLOCK: tl.constexpr,
     HEIGHT: tl.constexpr,
     TOP_K: tl.constexpr,
+    LISTED: tl.constexpr,
     KEYS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """The grid is (parts of the heads, parts of the values, rows)."""
-    runs: tl.constexpr = (TOP_K + KEYS - 1) // KEYS
     row = tl.program_id(2).to(tl.int64)
     head = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    scores_at = all_scores + (row * runs * HEADS + tl.minimum(head, HEADS - 1))[:, None] * KEYS
+    scores_at = all_scores + (row * HEADS + tl.minimum(head, HEADS - 1))[:, None] * LISTED
     count = tl.minimum(tl.load(positions + row) + 1, TOP_K)
     await_inputs(CHAINED)
     if count > 0:
-        softmax = new_softmax(ROWS, COLUMNS)
+        softmax = _new_softmax(ROWS, KEYS, COLUMNS)
         for run in range(tl.cdiv(count, KEYS)):
             slot = _load_slots(chosen + row * TOP_K, run, count, KEYS)
-            scores = tl.load(scores_at + run * (HEADS * KEYS) + tl.arange(0, KEYS)[None, :])
+            scores = tl.load(scores_at + run * KEYS + tl.arange(0, KEYS)[None, :])
             values = tl.load(cache + slot.to(tl.int64)[:, None] * (SIZE + TAIL) + column).to(out.dtype.element_ty)
             present = count - run * KEYS
             softmax = _add_run(softmax, scores, values, present, cache, slot, SCALE, SIZE + TAIL, BLOCK, HEIGHT)
         out_at = out + (row * HEADS + head)[:, None] * SIZE + column
-        tl.store(out_at, finish(softmax[1], softmax[2]), head[:, None] < HEADS)
+        tl.store(out_at, finish(row_sums(softmax[1]), softmax[2]), head[:, None] < HEADS)

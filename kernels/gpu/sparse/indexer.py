@@ -91,6 +91,17 @@ def store_index(
         store_part(key_at, _scale_at(keys_at, offset, BLOCK), key.to(queries.dtype.element_ty))
 
 
+@triton.jit
+def _blocks_of(
+    table: tl.tensor, tile: tl.tensor, last: tl.tensor, KEYS: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """The one block of a tile of keys, or that of each key. Keys after the `last` get its block."""
+    if KEYS <= BLOCK:
+        return peek(table + tl.minimum(tile * KEYS, last) // BLOCK)
+    else:
+        return peek(table + tl.minimum(tile * KEYS + tl.arange(0, KEYS), last) // BLOCK)
+
+
 @triton.jit(do_not_specialize=["first_row", "stop_row"])
 def score_keys(
     queries: tl.tensor,
@@ -139,13 +150,14 @@ def score_keys(
             weights = tl.load(projected + pair_row * (SIZE + HEADS) + SIZE + pair % HEADS)
             for tile in range(start // KEYS, tl.minimum(start + share - 1, last) // KEYS + 1):
                 key = tile * KEYS + tl.arange(0, KEYS)
-                block = peek(words + table + tl.minimum(key, last) // BLOCK)
-                keys_at = cache + block.to(tl.int64) * SPAN + KEYS_AT
-                keys = tl.load((keys_at + key % BLOCK * SIZE)[:, None] + element).to(query.dtype)
+                blocks = _blocks_of(words + table, tile, last, KEYS, BLOCK)
+                keys_at = cache + blocks.to(tl.int64) * SPAN + KEYS_AT
+                offset = tile * KEYS % BLOCK + tl.arange(0, KEYS) % BLOCK
+                keys = tl.load((keys_at + offset * SIZE)[:, None] + element).to(query.dtype)
                 terms = tl.maximum(tl.dot(keys, query.T, input_precision="ieee"), 0.0) * weights[None, :]
                 sums = row_sums(terms.reshape(KEYS * TOKENS, HEADS)).reshape(KEYS, TOKENS)
                 if cache.dtype.element_ty.primitive_bitwidth == 8:
-                    sums *= tl.load(_scale_at(keys_at, key % BLOCK, BLOCK))[:, None]
+                    sums *= tl.load(_scale_at(keys_at, offset, BLOCK))[:, None]
                 found = tl.where(key[:, None] <= position[None, :], ordered(sums), NO_SCORE)
                 tl.store(scores + scratch_row * LENGTH + key[:, None], found, ours)
                 group = tile * (KEYS // GROUP) + tl.arange(0, KEYS // GROUP)

@@ -10,9 +10,11 @@ from triton import cdiv, next_power_of_2
 from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch
+from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.gpu.fitting import is_roomy, launch_fitted
+from batonserve.kernels.gpu.hopper.copies import RUN
 from batonserve.kernels.gpu.launch import Launcher, card_of
-from batonserve.kernels.gpu.sparse import attention, indexer, top_k
+from batonserve.kernels.gpu.sparse import attention, hopper, indexer, top_k
 from batonserve.kernels.interface import Dimensions
 from batonserve.kernels.sparse import SparseKernels
 from batonserve.kernels.tensor import Tensor, nbytes
@@ -21,7 +23,9 @@ _MOST_SCORE_BYTES = 2**29
 """A step whose scores would take more chooses for some of its rows at a time."""
 _GROUP = top_k.GROUP.value
 _MOST_SCORED_KEYS = 128
-"""In a tile."""
+_MOST_COUNTED_SCORES = 8192
+"""Like the one before, in a tile."""
+_MOST_SPREAD_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class SparseTile:
     rows: int
     """Heads, or for the indexer pairs of a token and a head."""
     columns: int
-    """Keys for the indexer, and else values."""
+    """Keys where it gives scores, and else the values of a latent."""
     warps: int
     stages: int
 
@@ -38,8 +42,9 @@ class SparseTile:
         return {"num_warps": self.warps, "num_stages": self.stages}
 
     def smaller(self, resource: str) -> "SparseTile | None":
+        """A gather takes two stages for each run of keys that is on its way."""
         if resource == "shared memory" and self.stages > 3:
-            return replace(self, stages=self.stages - 1)
+            return replace(self, stages=3)
         if self.rows > 16:
             return replace(self, rows=self.rows // 2, warps=min(self.warps, 4))
         return replace(self, stages=1) if self.stages > 1 else None
@@ -62,27 +67,38 @@ class TritonSparse(SparseKernels):
             dimensions.index_keys_at,
         )
 
-        # Without tensor cores, rows are summed alike only in tiles of one shape.
-        plain = dimensions.dtype == "float32"
-        self.keys = 16 if plain else 32
-        """Of a run of attention."""
-        self.spread_rows = 0 if plain else 32
+        self._on_hopper = _suits_hopper(card, dimensions)
+        self._run_keys = RUN.value if self._on_hopper else 32
+        self.spread_rows = _MOST_SPREAD_ROWS
         """The most rows whose attention is spread over two kernels."""
         some_heads = min(64 if is_roomy(card) else 32, max(16, next_power_of_2(dimensions.heads)))
-        self.attend_tile = SparseTile(16 if plain else some_heads, 0, 8 if some_heads > 16 else 4, 1 if plain else 5)
-        self.score_tile = SparseTile(some_heads, 0, 4, 3)
-        self.weigh_tile = SparseTile(some_heads, min(64, dimensions.latent), 4 if some_heads == 64 else 1, 5)
+        self.attend_tile = SparseTile(some_heads, dimensions.latent, 8 if some_heads > 16 else 4, 5)
+        self.score_tile = SparseTile(some_heads, 32, 4, 3)
+        self.weigh_tiles = [
+            SparseTile(some, min(columns, dimensions.latent), 4, 5)
+            for some, columns in ((16, 64), (16, 128), (16, 256), (some_heads, 128))
+        ]
+        """From the one that makes the most programs."""
         self.decode_index_tile = SparseTile(heads, 64, 4, 3)
-        self.prefill_index_tile = self.decode_index_tile if plain else SparseTile(128, 64, 4, 3)
-        self.choice_tile = min(4096, max(128, next_power_of_2(2 * self.top_k)))
-        """Of scores."""
+        self.prefill_index_tile = SparseTile(128, 64, 4, 3)
+        if dimensions.dtype == "float32":  # no tensor cores, so rows are summed alike only in tiles of one shape
+            self._run_keys = 16
+            self.spread_rows = 0
+            self.attend_tile = SparseTile(16, dimensions.latent, 4, 1)
+            self.decode_index_tile = self.prefill_index_tile = SparseTile(heads, 32, 4, 1)
+        self.counted_scores = min(4096, max(128, next_power_of_2(2 * self.top_k)))
+        """Those that the choice takes at a time."""
+        self.choice_warps = max(1, self.counted_scores // 256)
 
         self._length = _round_up(dimensions.max_length, _MOST_SCORED_KEYS)
-        self.rows_at_once = min(dimensions.max_rows, max(1, _MOST_SCORE_BYTES // nbytes((self._length,), "int32")))
         self._candidates = _round_up(_GROUP * self.top_k, 16)
-        widths = self._length, self._length // _GROUP, self.top_k, self._candidates
-        self._choice_scratch = [backend.zeros((self.rows_at_once * width + 8192,), "int32") for width in widths]
-        self._spread_scores = backend.empty((32, dimensions.heads, _round_up(self.top_k, 64)), "float32")
+        self.rows_at_once = min(dimensions.max_rows, max(1, _MOST_SCORE_BYTES // nbytes((self._length,), "int32")))
+        self._choice_scratch = [
+            backend.zeros((self.rows_at_once * width + _MOST_COUNTED_SCORES,), "int32")
+            for width in (self._length, self._length // _GROUP, self.top_k, self._candidates)
+        ]
+        spread = _MOST_SPREAD_ROWS, dimensions.heads, _round_up(self.top_k, _MOST_SCORED_KEYS)
+        self._spread_scores = backend.empty(spread, "float32")
 
     def store(
         self,
@@ -113,7 +129,7 @@ class TritonSparse(SparseKernels):
         def run(tile: SparseTile) -> None:
             tokens = max(1, tile.rows // queries.shape[1])
             runs = cdiv(len(rows), tokens)
-            shares = min(max(cdiv(4 * self._processors, runs), 8), cdiv(self._length, 4 * tile.columns))
+            shares = min(max(3 * self._processors // runs, 8), cdiv(self._length, 4 * tile.columns))
             launch(indexer.score_keys, (runs, shares), *tensors, *shape, tokens, tile.columns, **tile.options)
 
         launch_fitted(self.prefill_index_tile if batch.mixed else self.decode_index_tile, run)
@@ -121,35 +137,50 @@ class TritonSparse(SparseKernels):
     def choose_keys(self, rows: range, batch: Batch) -> None:
         launch = self._launch.for_rows(len(batch.positions))
         tensors = *self._choice_scratch, *_paging(batch), self.chosen
-        shape = self.top_k, self._length, self._candidates, self.dimensions.block_size, self._height, self.choice_tile
-        launch(top_k.choose_keys, (len(rows),), *tensors, rows.start, *shape, num_warps=max(1, self.choice_tile // 256))
+        widths = self.top_k, self._length, self._candidates
+        shape = *widths, self.dimensions.block_size, self._height, self.counted_scores
+        launch(top_k.choose_keys, (len(rows),), *tensors, rows.start, *shape, num_warps=self.choice_warps)
 
     def attention(self, queries: Tensor, cache: Tensor, batch: Batch, out: Tensor, scale: float) -> None:
         rows, heads, size = out.shape
         launch = self._launch.for_rows(rows)
         keys = cache, self.chosen, batch.positions
-        shape = heads, size, queries.shape[2] - size, self.dimensions.block_size, self._height, self.top_k, self.keys
+        sizes = heads, size, queries.shape[2] - size
+        shape = *sizes, self.dimensions.block_size, self._height, self.top_k
+        listed = self._spread_scores.shape[2]
 
         def attend(tile: SparseTile) -> None:
             grid = (rows * cdiv(heads, tile.rows),)
-            launch(attention.attend_chosen, grid, queries, *keys, out, scale, *shape, tile.rows, **tile.options)
+            arguments = queries, *keys, out, scale, *shape, self._run_keys, tile.rows
+            launch(attention.attend_chosen, grid, *arguments, **tile.options)
 
         def score(tile: SparseTile) -> None:
             parts = cdiv(heads, tile.rows)
-            shares = min(cdiv(self.top_k, self.keys), max(1, self._processors // (parts * rows)))
-            arguments = queries, *keys, self._spread_scores, *shape, tile.rows
+            shares = min(cdiv(self.top_k, tile.columns), max(1, self._processors // (parts * rows)))
+            arguments = queries, *keys, self._spread_scores, *shape, listed, tile.columns, tile.rows
             launch(attention.score_chosen, (parts, shares, rows), *arguments, **tile.options)
 
         def weigh(tile: SparseTile) -> None:
             grid = cdiv(heads, tile.rows), size // tile.columns, rows
-            arguments = self._spread_scores, *keys, out, scale, *shape, tile.rows, tile.columns
+            arguments = self._spread_scores, *keys, out, scale, *shape, listed, self._run_keys, tile.rows, tile.columns
             launch(attention.weigh_chosen, grid, *arguments, **tile.options)
 
-        if rows > self.spread_rows:
-            launch_fitted(self.attend_tile, attend)
-        else:
+        if rows <= self.spread_rows:
             launch_fitted(self.score_tile, score)
-            launch_fitted(self.weigh_tile, weigh)
+            launch_fitted(self._weigh_tile(rows), weigh)
+        elif self._on_hopper:
+            arguments = queries, *keys, out, scale, *sizes, self.top_k
+            launch(hopper.attend_chosen_on_hopper, (rows * cdiv(heads, RUN.value),), *arguments, num_warps=hopper.WARPS)
+        else:
+            launch_fitted(self.attend_tile, attend)
+
+    def _weigh_tile(self, rows: int) -> SparseTile:
+        """The smallest whose programs all run at once. Each repeats its heads' softmax."""
+        for tile in self.weigh_tiles:
+            programs = rows * cdiv(self.dimensions.heads, tile.rows) * (self.dimensions.latent // tile.columns)
+            if programs <= 2 * self._processors:
+                break
+        return tile
 
 
 def _paging(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
@@ -158,6 +189,11 @@ def _paging(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
 
 def _round_up(count: int, multiple: int) -> int:
     return cdiv(count, multiple) * multiple
+
+
+def _suits_hopper(card: Card, dimensions: Dimensions) -> bool:
+    sizes = dimensions.latent in (256, 512) and dimensions.head_size - dimensions.latent == 64
+    return card.capability[0] == 9 and dimensions.kv_dtype in ("bfloat16", "float16") and sizes
 
 
 def _check(heads: int, size: int) -> None:
