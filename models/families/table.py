@@ -34,6 +34,7 @@ from batonserve.models.families import (
     qwen2,
     qwen3,
     qwen3_5,
+    qwen3_vl,
     smollm3,
     smolvlm,
 )
@@ -86,6 +87,8 @@ FAMILIES: dict[str, Architecture | Family] = {
     "SmolVLMForConditionalGeneration": smolvlm.SMOLVLM,
     "Ernie4_5_VLMoeForConditionalGeneration": ernie_vl.ERNIE_VL,
     "Ernie4_5_VL_MoeForConditionalGeneration": ernie_vl.ERNIE_VL,
+    "Qwen3VLForConditionalGeneration": qwen3_vl.QWEN3_VL,
+    "Qwen3VLMoeForConditionalGeneration": qwen3_vl.QWEN3_VL_MOE,
 }
 
 TEXT_MODELS: dict[str, dict[str, Architecture | Family]] = {
@@ -100,7 +103,10 @@ TEXT_MODELS: dict[str, dict[str, Architecture | Family]] = {
     },
     "LlavaForConditionalGeneration": {"llama": llama.LLAMA, "mistral": mistral.MISTRAL, "qwen2": qwen2.QWEN2},
 }
-"""The multimodal models of which only the text model runs, by its `model_type`. The first is the default."""
+"""The multimodal models that wrap a text model, by its `model_type`. The first is the default.
+
+Only that runs, unless `vision/families.py` has the tower.
+"""
 _TEXT_MODEL_NAMES = {"model.language_model.": "model.", "language_model.": ""}
 
 

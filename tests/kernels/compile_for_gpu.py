@@ -143,12 +143,13 @@ class AbsentGpu:
 
 
 def attention(gpu):
-    def attend(case, whole=False, few=8, window=0, cap=0.0, sinks=None, **sizes):
+    def attend(case, whole=False, few=8, window=0, cap=0.0, sinks=None, horizons=None, **sizes):
         kernels = gpu.kernels(**sizes)
         dimensions = kernels.dimensions
         qkv, out = (tensor(256, heads * dimensions.head_size, dtype=dimensions.dtype) for heads in (48, 32))
         cache = tensor(16, *dimensions.block_shape, dtype=dimensions.kv_dtype)
         batch = kernels.layout.batch(words(kernels.layout.words), 256, True)
+        batch = dataclasses.replace(batch, horizons=horizons)
         gpu.begin(case, whole)
         kernels.rope_store(qkv, None, 0.0, floats(1, dimensions.head_size), batch, cache)
         kernels.attention(qkv, cache, batch, out, window, cap, sinks)
@@ -161,6 +162,7 @@ def attention(gpu):
     if gpu.capability == 90:  # slow to compile, and the same for all cards
         attend("one sequence", few=1)
     attend("Gemma 2", head_size=256, window=4096, cap=50.0)
+    attend("Gemma 3 with images", head_size=256, window=1024, horizons=words(256))
     attend("gpt-oss", head_size=64, window=128, sinks=floats(32))
     attend("the largest block", head_size=256, block_size=128, dtype="float16")
     attend("float32", head_size=256, block_size=128, dtype="float32")
@@ -309,6 +311,9 @@ def vision(gpu):
         kernels.activate(x, kind)
     kernels.rotate(qkv, floats(4, 80), 16)
     kernels.attention(qkv, 0, 16, x)
+    kernels.add_rows(x, words(4, 1), None, x)
+    kernels.add_rows(x, words(4, 4), floats(4, 4), x)
+    kernels.attention(tensor(4, 3456), 0, 16, tensor(4, 1152))  # heads of 72
     gpu.begin("vision in float32", whole=False)
     kernels.attention(floats(4, 3840), 0, 16, floats(4, 1280))
 
