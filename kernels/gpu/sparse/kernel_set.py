@@ -12,9 +12,9 @@ from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.gpu.fitting import is_roomy, launch_fitted
-from batonserve.kernels.gpu.hopper.copies import RUN
+from batonserve.kernels.gpu.hopper import has_hopper_kernels
 from batonserve.kernels.gpu.launch import Launcher, card_of
-from batonserve.kernels.gpu.sparse import attention, hopper, indexer, top_k
+from batonserve.kernels.gpu.sparse import attention, indexer, top_k
 from batonserve.kernels.interface import Dimensions
 from batonserve.kernels.sparse import SparseKernels
 from batonserve.kernels.tensor import Tensor, nbytes
@@ -26,6 +26,8 @@ _MOST_SCORED_KEYS = 128
 _MOST_COUNTED_SCORES = 8192
 """Like the one before, in a tile."""
 _MOST_SPREAD_ROWS = 32
+_HOPPERS_RUN = 64
+"""The heads and the keys that its own kernel takes at a time."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class TritonSparse(SparseKernels):
         )
 
         self._on_hopper = _suits_hopper(card, dimensions)
-        self._run_keys = RUN.value if self._on_hopper else 32
+        self._run_keys = _HOPPERS_RUN if self._on_hopper else 32
         self.spread_rows = _MOST_SPREAD_ROWS
         """The most rows whose attention is spread over two kernels."""
         some_heads = min(64 if is_roomy(card) else 32, max(16, next_power_of_2(dimensions.heads)))
@@ -169,8 +171,10 @@ class TritonSparse(SparseKernels):
             launch_fitted(self.score_tile, score)
             launch_fitted(self._weigh_tile(rows), weigh)
         elif self._on_hopper:
-            arguments = queries, *keys, out, scale, *sizes, self.top_k
-            launch(hopper.attend_chosen_on_hopper, (rows * cdiv(heads, RUN.value),), *arguments, num_warps=hopper.WARPS)
+            from batonserve.kernels.gpu.hopper.sparse_attention import WARPS, attend_chosen_on_hopper
+
+            grid = (rows * cdiv(heads, _HOPPERS_RUN),)
+            launch(attend_chosen_on_hopper, grid, queries, *keys, out, scale, *sizes, self.top_k, num_warps=WARPS)
         else:
             launch_fitted(self.attend_tile, attend)
 
@@ -193,7 +197,7 @@ def _round_up(count: int, multiple: int) -> int:
 
 def _suits_hopper(card: Card, dimensions: Dimensions) -> bool:
     sizes = dimensions.latent in (256, 512) and dimensions.head_size - dimensions.latent == 64
-    return card.capability[0] == 9 and dimensions.kv_dtype in ("bfloat16", "float16") and sizes
+    return has_hopper_kernels(card) and dimensions.kv_dtype in ("bfloat16", "float16") and sizes
 
 
 def _check(heads: int, size: int) -> None:

@@ -1,4 +1,4 @@
-"""`attention.attend_chosen` for Hopper and a 16-bit cache, in Gluon. It has the bits of that file's kernels.
+"""Attention over each row's chosen keys, in a 16-bit cache. It has the bits of the kernels in `sparse/attention.py`.
 
 Triton would let both warp groups compute all the scores, and has no room for runs of 64 keys. Here each group scores
 half of a run's keys, and sums half of the latent, while the next run is gathered.
@@ -9,7 +9,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from batonserve.kernels.gpu.hopper.copies import RUN, barrier
+from batonserve.kernels.gpu.hopper.copies import RUN
+from batonserve.kernels.gpu.hopper.renamed import async_load, meet
 from batonserve.kernels.gpu.launch import await_inputs
 from batonserve.kernels.gpu.softmax import NO_PEAK, row_sums
 
@@ -18,7 +19,6 @@ _STAGES = gl.constexpr(2)
 _COPIED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [WARPS, 1], [1, 0]))
 """A thread has pieces of only two rows, and so needs only two addresses."""
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # its name up to Triton 3.7
 
 
 @gluon.constexpr_function
@@ -38,8 +38,8 @@ def _gather(matrix: gl.tensor, rows: gl.tensor, latents: gl.tensor, tails: gl.te
     tail: gl.constexpr = tails.shape[1]
     at = (matrix + rows.to(gl.int64) * (size + tail))[:, None]
     if wanted:
-        _copy(latents, at + gl.arange(0, size, gl.SliceLayout(0, _COPIED))[None, :])
-        _copy(tails, at + gl.arange(size, size + tail, gl.SliceLayout(0, _COPIED))[None, :])
+        async_load(latents, at + gl.arange(0, size, gl.SliceLayout(0, _COPIED))[None, :])
+        async_load(tails, at + gl.arange(size, size + tail, gl.SliceLayout(0, _COPIED))[None, :])
     async_copy.commit_group()
 
 
@@ -65,7 +65,7 @@ def _add_run(
     shrink = gl.exp2(peak - new_peak)
     masses = gl.fma(masses, shrink[:, None], weights)
     sums *= _beside(shrink, sums)
-    barrier()
+    meet()
     return new_peak, masses, hopper.warpgroup_mma(weights_room, keys[0], sums)
 
 
@@ -110,18 +110,18 @@ def attend_chosen_on_hopper(
             keys = latents.index(run % _STAGES), tails.index(run % _STAGES)
             async_copy.wait_group(_STAGES - 1)
             hopper.fence_async_shared()
-            barrier()
+            meet()
             coming = _load_slots(chosen, run + _STAGES, count)  # after the fence, which would wait for it
             peak, masses, sums = _add_run(
                 (peak, masses, sums), (query_latents, query_tails), keys, weights_room, count - run * RUN, SCALE
             )
-            barrier()
+            meet()
             _gather(cache, coming, keys[0], keys[1], run + _STAGES < runs)
 
         mass = row_sums(masses)
         sums *= _beside(gl.div_rn(gl.full_like(mass, 1.0), mass), sums)
         query_latents.store(sums.to(kind))  # so that each thread writes whole sectors
-        barrier()
+        meet()
         column = gl.arange(0, SIZE, gl.SliceLayout(0, _COPIED))[None, :]
         out_at = out + (row.to(gl.int64) * HEADS + head)[:, None] * SIZE + column
         gl.store(out_at, query_latents.load(_COPIED), head[:, None] < HEADS)
