@@ -172,9 +172,9 @@ class ModelConfig(BaseConfig):
             mixer = {linear.name("").split(".")[-1]: (len(linear.rows), linear.inputs) for linear in linears}
         if any(attention.gated for attention in self.parts(Attention)):
             mixer["qkv"] = 2 * (queries + keys), self.hidden
-        for recurrent in self.parts(Recurrent)[:1]:
-            linears = zip(("in_proj", "out_proj"), recurrent.linears(self.hidden, Shard()), strict=True)
-            mixer |= {name: (len(linear.rows), linear.inputs) for name, linear in linears}
+        if recurrent := next((layer.mixer for layer in self.stack if isinstance(layer.mixer, Recurrent)), None):
+            for name, linear in zip(("in_proj", "out_proj"), recurrent.linears(self.hidden, Shard()), strict=True):
+                mixer[name] = len(linear.rows), linear.inputs
         return mixer | {
             "gate_up": (2 * self.intermediate, self.hidden),
             "down": (self.hidden, self.intermediate),

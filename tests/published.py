@@ -1,11 +1,14 @@
 """Quantised checkpoints as their producers write them, each beside a plain one with the weights that it stands for."""
 
 import json
+import re
 import shutil
 
 import torch
 from codes import E2M1
 from safetensors.torch import load_file, save_file
+
+_LINEAR = re.compile(r"(_proj(_[a-z]+)?|_mqa|shared_mlp\.\w+)\.weight$")
 
 
 def load_tensors(folder):
@@ -23,7 +26,7 @@ def linear_modules(tensors):
     """A module with a `Linear` for each matrix, under its name. transformers' own experts are not such modules."""
     model = torch.nn.Module()
     for name, weight in tensors.items():
-        if name.endswith(("_proj.weight", "_mqa.weight", ".gate.weight", "lm_head.weight")):
+        if _LINEAR.search(name) or name.endswith((".gate.weight", "lm_head.weight")):
             *path, last = name.split(".")[:-1]
             parent = model
             for step in path:
@@ -139,6 +142,21 @@ def as_modelopt(source, folder, algorithm, in_config=False):
         save_copy(source, folder / "packed", packed)
         (folder / "packed/hf_quant_config.json").write_text(json.dumps({"quantization": options}))
     return folder / "packed", save_copy(source, folder / "plain", plain)
+
+
+def as_modelopt_mixed(source, folder):
+    """The routed experts in NVFP4, and the other matrices in FP8."""
+    plain = load_tensors(source)
+    packed = dict(plain)
+    modules = {}
+    for name in filter(_LINEAR.search, list(plain)):
+        algorithm, pack = ("NVFP4", modelopt_nvfp4) if ".experts." in name else ("FP8", modelopt_fp8)
+        tensors, plain[name] = pack(packed.pop(name))
+        packed |= {name.removesuffix("weight") + kind: tensor for kind, tensor in tensors.items()}
+        modules[name.removesuffix(".weight")] = {"quant_algo": algorithm}
+    config = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": modules}
+    quantised = save_copy(source, folder / "packed", packed, quantization_config=config)
+    return quantised, save_copy(source, folder / "plain", plain)
 
 
 def as_gpt_oss(source, folder):

@@ -1,6 +1,5 @@
 """GLM-4.5 to 4.7 have DeepSeek V3's experts, and RoPE over half a head. 4.7-Flash has its latent attention too."""
 
-from batonserve.errors import BatonError
 from batonserve.models.architectures import Family
 from batonserve.models.config import BaseConfig, ModelConfig
 from batonserve.models.config_json import Json
@@ -24,11 +23,7 @@ def _describe(raw: Json, base: BaseConfig) -> ModelConfig:
 
 
 def _describe_lite(raw: Json, base: BaseConfig) -> ModelConfig:
-    sparse = list(deepseek.sparse_layers(raw))
-    if kinds := raw.get("mlp_layer_types"):
-        if len(kinds) != base.layers or set(kinds) - {"dense", "sparse"}:
-            raise BatonError("In the model's config.json, mlp_layer_types must be 'dense' or 'sparse' for each layer.")
-        sparse = [index for index, kind in enumerate(kinds) if kind == "sparse"]
+    sparse = deepseek.listed_sparse_layers(raw)
     return deepseek.latent_model(base, deepseek.latent_attention(raw, base), deepseek.sigmoid_experts(raw, sparse))
 
 

@@ -1,5 +1,8 @@
 """Nemotron-H and Nemotron 3. Each layer has one part: Mamba-2, attention without positions, an MLP, or experts."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 from batonserve.errors import BatonError
 from batonserve.kernels.recurrence import StateShape
 from batonserve.models.architectures import Family
@@ -17,6 +20,7 @@ from batonserve.models.config_json import (
 from batonserve.models.families.deepseek import sigmoid_experts
 from batonserve.models.layers.attention import Attention
 from batonserve.models.layers.blocks import layers_of_blocks
+from batonserve.models.layers.interface import FeedForward, Mixer
 from batonserve.models.layers.mamba2 import Mamba2, read_step_limits
 from batonserve.models.layers.mlp import SquaredReLUMLP
 from batonserve.models.layers.moe import ExpertsWithSharedMLP
@@ -54,7 +58,7 @@ def _describe(raw: Json, base: BaseConfig) -> ModelConfig:
     require_silu(raw, "mamba_hidden_act")
     refuse(raw, "attention_bias", "sliding_window", "residual_in_fp32")
     kinds = _kinds(raw)
-    describe_part = {
+    describe_part: dict[str, Callable[[], Mixer | FeedForward]] = {
         LINEAR_ATTENTION: lambda: _mamba(raw, base),
         FULL_ATTENTION: lambda: Attention(base.attention_heads, None),
         "mlp": lambda: SquaredReLUMLP(base.intermediate, bool(raw.get("mlp_bias"))),
@@ -86,7 +90,7 @@ def _mixture(raw: Json, blocks: list[int]) -> ExpertsWithSharedMLP:
     require(raw, n_shared_experts=1)
     routed = sigmoid_experts(raw | {"n_shared_experts": 0, "mlp_bias": False}, blocks)
     latent = count(raw, "moe_latent_size") if raw.get("moe_latent_size") else 0
-    experts = SquaredReLUExperts(**vars(routed) | {"wide_router": True}, latent=latent)
+    experts = SquaredReLUExperts(**vars(replace(routed, wide_router=True)), latent=latent)
     shared = SquaredReLUMLP(count(raw, "moe_shared_expert_intermediate_size"), bool(raw.get("mlp_bias")))
     return ExpertsWithSharedMLP(experts, shared)
 

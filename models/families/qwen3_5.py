@@ -90,7 +90,7 @@ _DEFAULTS: Json = {
     "linear_value_head_dim": 128,
     "linear_conv_kernel_dim": 4,
 }
-_NAMES = {"model.language_model.": "model."} | QWEN2_MOE.names
+_NAMES = {"model.language_model.": "model.", "language_model.": ""} | QWEN2_MOE.names
 """transformers saves even a text model alone under the names that it has beside the tower."""
 
 QWEN3_NEXT = Family(_describe_next, _DEFAULTS | {"norm_topk_prob": True}, _NAMES)

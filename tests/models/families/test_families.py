@@ -76,6 +76,22 @@ def test_a_config_can_be_sent_to_another_process(raw, name):
         ("phi3", "lm_head_bias", True),
         ("falcon", "alibi", True),
         ("falcon", "activation", "relu"),
+        ("qwen3.5", "attn_output_gate", False),
+        ("qwen3.5", "output_gate_type", "sigmoid"),
+        ("qwen3.5", "hidden_act", "gelu"),
+        ("qwen3.5", "layer_types", ["sliding_attention"] * 3),
+        ("qwen3.5", "linear_conv_kernel_dim", 0),
+        ("qwen3.5-moe", "norm_topk_prob", False),
+        ("qwen3.5-moe", "mlp_only_layers", [0]),
+        ("nemotron-h", "mlp_hidden_act", "silu"),
+        ("nemotron-h", "mamba_hidden_act", "relu"),
+        ("nemotron-h", "sliding_window", 64),
+        ("nemotron-h", "layers_block_type", ["mamba", "conv"]),
+        ("nemotron-h", "time_step_limit", [0.1, 0.01]),
+        ("nemotron3", "n_shared_experts", 2),
+        ("nemotron3", "mamba_proj_bias", True),
+        ("granite4", "position_embedding_type", "alibi"),
+        ("granite4", "mamba_d_head", 16),
     ],
 )
 def test_a_key_that_is_not_implemented_is_refused_by_name(raw, name, key, value):
@@ -94,6 +110,8 @@ def test_a_key_that_is_not_implemented_is_refused_by_name(raw, name, key, value)
         ("mixtral", {"num_experts_per_tok": 1}, "experts"),
         ("deepseek-v3", {"routed_scaling_factor": 2.0}, "experts"),
         ("gpt-oss", {"swiglu_limit": 7.0}, "experts"),
+        ("nemotron3", {"routed_scaling_factor": 2.0}, "feed_forwards"),
+        ("granite4", {"time_step_limit": [0.0, 1.0]}, "step_limits"),
         ("granite", {"residual_multiplier": 0.5}, "update_scale"),
     ],
 )
@@ -184,10 +202,11 @@ def test_the_shape_of_gemma_3_has_five_windows_to_each_full_layer():
 
 
 @pytest.mark.parametrize("published_names", [True, False])
-def test_a_multimodal_gemma_3_serves_text_and_refuses_images(checkpoints, tmp_path, published_names):
+def test_a_multimodal_gemma_3_answers_text_as_its_text_model_does(checkpoints, tmp_path, published_names):
     text = transformers.AutoModelForCausalLM.from_pretrained(source := checkpoints.mixture("gemma3"))
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.Gemma3Config(text_config=text.config.to_dict(), vision_config=tower, mm_tokens_per_image=4)
+    config.vision_config.image_size = 32
     model = transformers.Gemma3ForConditionalGeneration(config).to(torch.float32)
     model.model.language_model.load_state_dict(text.model.state_dict())
     model.save_pretrained(tmp_path, save_original_format=published_names)
@@ -197,8 +216,8 @@ def test_a_multimodal_gemma_3_serves_text_and_refuses_images(checkpoints, tmp_pa
     engine = engine_for(tmp_path)
     assert generate(engine, RECORDS) == generate(engine_for(source), RECORDS)
     chat = {"messages": [{"role": "user", "content": [vision_models.image_part(vision_models.picture(0, 30, 30))]}]}
-    with pytest.raises(RequestError, match="takes no images"):
-        Preprocessor(config_for(tmp_path)).chat(Conversation.check(chat), SamplingParams())
+    with pytest.raises(RequestError, match="--max-images is 0"):
+        Preprocessor(config_for(tmp_path, max_images=0)).chat(Conversation.check(chat), SamplingParams())
 
 
 def test_the_family_in_the_docs_runs(checkpoints, tmp_path, monkeypatch):

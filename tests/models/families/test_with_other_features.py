@@ -21,6 +21,11 @@ ADAPTED = {
     "phi3": ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"],
     "falcon-40b": ["query_key_value", "dense", "dense_h_to_4h"],
     "dbrx": ["Wqkv", "out_proj"],
+    "qwen3.5": "all-linear",
+    "qwen3-next": ["q_proj", "v_proj", "in_proj_qkvz", "in_proj_ba", "out_proj"],
+    "nemotron-h": ["in_proj", "q_proj", "o_proj", "up_proj", "down_proj"],
+    "nemotron3-latent": r".*\.(in_proj|k_proj|fc\d_latent_proj|shared_experts\.\w+_proj)",
+    "granite4-moe": r".*\.(in_proj|out_proj|shared_mlp\.\w+_linear)",
 }
 every_family = pytest.mark.parametrize("name", ADAPTED)
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from in_process_cluster import tensor_parallel_engine
-from published import as_gpt_oss, as_modelopt, by_compressed_tensors, load_tensors, save_copy
+from published import as_gpt_oss, as_modelopt, as_modelopt_mixed, by_compressed_tensors, load_tensors, save_copy
 from tiny import alone, config_for, engine_for, generate, prompt, record, rewritten
 from wire import Wire
 
@@ -23,11 +23,16 @@ from batonserve.models.loading.checkpoint import open_checkpoint
 from batonserve.models.loading.config_reader import read_config
 from batonserve.models.loading.layouts import standardise
 from batonserve.models.loading.quantized.formats import FORMATS
+from batonserve.models.loading.quantized.stored import read_stored
 
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "tie_word_embeddings": False}
 DENSE = "Qwen2", {}
 ERNIE = "ernie-moe", {"moe_intermediate_size": 64, "moe_num_experts": 3}
 DEEPSEEK = "deepseek-v3", {"moe_intermediate_size": 64, "n_routed_experts": 6}
+QWEN = {"num_hidden_layers": 3, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+NEMOTRON = {"num_hidden_layers": None, "moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 96}
+GRANITE = "granite4", {"num_hidden_layers": 3, "mamba_n_heads": 8, "shared_intermediate_size": 96}
+ALL_BUT_GATES = ["lm_head", r"re:.*gate$", r"re:.*in_proj_[ab]+$"]
 RECORDS = [record(prompt(length), 6, seed) for seed, length in enumerate((1, 40))]
 BY_32 = {"group_size": 32}
 BY_ROW = {"group_size": None, "strategy": "channel"}
@@ -75,6 +80,20 @@ CASES = {
     "ModelOpt FP8": Case(partial(as_modelopt, algorithm="FP8"), "modelopt", "block_wise_fp8", **ROUNDS_TO_FP8),
     "ModelOpt FP8 by block": Case(
         partial(as_modelopt, algorithm="fp8_pb_wo"), "modelopt", "block_wise_fp8", model=DENSE, **ROUNDS_TO_FP8
+    ),
+    "Qwen3.5 in FP8 but for its gates": library(
+        "FP8_BLOCK", "block_wise_fp8", ALL_BUT_GATES, model=("qwen3.5-moe", QWEN), **ROUNDS_TO_FP8
+    ),
+    "Qwen3-Next in W4A16 but for its gates": library(
+        ("W4A16", BY_32), "wint4", ALL_BUT_GATES, model=("qwen3-next", QWEN)
+    ),
+    "Granite 4 in W8A16": library(("W8A16", BY_32), "wint8", model=GRANITE),
+    "Nemotron 3 in NVFP4 and FP8": Case(
+        as_modelopt_mixed,
+        "modelopt",
+        "wint4",
+        model=("nemotron3-latent", NEMOTRON | {"moe_latent_size": 48}),
+        **ROUNDS_TO_FP8,
     ),
     "gpt-oss": Case(as_gpt_oss, "mxfp4", "mxfp4", model=("gpt-oss", {})),
 }
@@ -129,7 +148,7 @@ def test_the_same_bits_through_the_split_resumed_and_on_two_ranks(written, name)
     wire.settle()
     assert [wire.answers[str(index)] for index in range(4)] == expected + [answer[3:] for answer in expected]
     assert wire.clean() and not wire.decode.report().prefill_tokens
-    for by_experts in {False, CASES[name].model != DENSE}:
+    for by_experts in {False, bool(read_config(folder).experts)}:
         with tensor_parallel_engine(folder, enable_expert_parallel=by_experts) as parallel:
             assert generate(parallel, RECORDS) == expected
             assert parallel.fingerprint == engine.fingerprint
@@ -156,6 +175,11 @@ def test_the_config_may_be_inside_text_config(written, tmp_path):
     inner = {"quantization_config": json.loads((folder / "config.json").read_text())["quantization_config"]}
     moved = rewritten(folder, tmp_path / "model", quantization_config=None, text_config=inner)
     assert read_config(moved).quantized == read_config(folder).quantized is not None
+
+
+def test_gptq_may_leave_modules_out_by_dynamic_rules():
+    config = {"quant_method": "gptq", "bits": 4}
+    assert read_stored(config | {"dynamic": {"lm_head": {}, "-:.*attn.*": {}}}) == read_stored(config)
 
 
 def test_inputs_in_activation_order(checkpoints, tmp_path):
@@ -200,6 +224,9 @@ FP8 = {"type": "float", "num_bits": 8}
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo W4A8_AWQ is not supported"),
         ({"quant_algo": "NVFP4", "group_size": 32}, "group_size of 16, not 32"),
         ({"quant_method": "modelopt"}, "has no quant_algo"),
+        ({"quant_algo": "MIXED_PRECISION"}, "needs quantized_layers"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {DOWN: {"quant_algo": "MXFP8"}}}, "quant_algo MXFP8"),
+        ({"quant_method": "gptq", "dynamic": {"-:.*attn.*": {}, "+:.*mlp.*": {"bits": 8}}}, "only leave modules out"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "the fmt 'e5m2'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
