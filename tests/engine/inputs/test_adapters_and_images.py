@@ -167,10 +167,13 @@ def test_a_model_that_sees_is_quantised_and_then_adapted(checkpoints, tmp_path, 
     assert np.median(changes) < 0.1
 
 
-def test_other_weights_reach_the_encoder_and_its_cache(checkpoints, tmp_path):
-    case = case_of(checkpoints, "smolvlm")
+@pytest.mark.parametrize(
+    ("kind", "changed"), [("smolvlm", "connector"), ("qwen3-vl", "patch_embed"), ("gemma3", "mm_input_projection")]
+)
+def test_other_weights_reach_the_encoder_and_its_cache(checkpoints, tmp_path, kind, changed):
+    case = case_of(checkpoints, kind)
     other, arrays = shutil.copytree(case.folder, tmp_path / "other"), open_checkpoint(case.folder)
-    write_safetensors(other / "model.safetensors", {n: -x if "connector" in n else x for n, x in arrays.items()})
+    write_safetensors(other / "model.safetensors", {n: -x if changed in n else x for n, x in arrays.items()})
     generate(engine := case.engine(), case.records[:1])
     engine.rank.load(str(other))
     engine.adopt(engine.rank.fingerprint())

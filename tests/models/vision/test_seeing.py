@@ -19,7 +19,7 @@ from batonserve import LLM, BatonError
 from batonserve.engine.builder import build_engine
 from batonserve.kernels.backend import backend_class
 from batonserve.kernels.gpu.kernel_set import TritonKernels
-from batonserve.kernels.tensor import convert
+from batonserve.kernels.tensor import NUMPY_TYPES, convert
 from batonserve.models.loading.checkpoint import open_checkpoint
 from batonserve.models.loading.source import find_model
 
@@ -109,6 +109,27 @@ def test_qwens_stacked_experts_load_either_way_round(checkpoints, tmp_path):
     assert published["model.language_model.layers.0.mlp.experts.down_proj"].shape == (5, 48, 96)
     for name, arrays in {"usual": usual, "published": published}.items():
         assert alone(engine_for(rewritten(case.folder, tmp_path / name, arrays)), case.records[:1]) == case.expected[:1]
+
+
+def test_qwens_fp8_stacks_are_turned_with_their_scales_beside_a_plain_tower(checkpoints, tmp_path):
+    """With two bands of rows in gate and up, and one in down."""
+    experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    source = vision_models.qwen("Qwen3VLMoe", experts, {}, tmp_path)
+    arrays = {name: tensor.numpy() for name, tensor in oracle(source).state_dict().items()}
+    random, stacks = np.random.default_rng(0), {}
+    for name in [name for name in arrays if ".experts." in name]:
+        count, outputs, _ = arrays[name].shape
+        scales = 2.0 ** random.integers(-9, -6, (count, -(-outputs // 128), 1))
+        steps = scales.repeat(128, 1)[:, :outputs]
+        codes = torch.tensor(arrays[name] / steps).to(torch.float8_e4m3fn)
+        arrays[name] = (codes.float().numpy() * steps).astype(np.float32)
+        stacks[name] = codes.view(torch.uint8).numpy().view(NUMPY_TYPES["float8"]).swapaxes(1, 2)
+        stacks[f"{name}_scale_inv"] = scales.astype(np.float32).swapaxes(1, 2)
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    engine = engine_for(rewritten(source, tmp_path / "fp8", arrays | stacks, quantization_config=fp8))
+    plain = rewritten(source, tmp_path / "plain", arrays)
+    error = error_against_transformers(case_of(checkpoints, "qwen3-vl-moe"), plain, engine, PICTURES[:1])
+    assert error < 0.05  # activations are rounded to FP8 too
 
 
 @pytest.mark.parametrize("kind", vision_models.kinds(quick=["qwen3-vl", "gemma3"]))
