@@ -114,6 +114,17 @@ def experts(shape: Shape = "qwen3-30b-a3b", as_json: AsJson = False) -> None:
 
 
 @app.command()
+def sparse(shape: Shape = "deepseek-v3.2", as_json: AsJson = False) -> None:
+    """Time steps of a few layers with sparse attention, at 4,096 and 131,072 tokens of context."""
+    from batonserve.bench.kernels import inputs, sparse
+
+    engine_config = _engine_config(
+        shape, {"max_num_batched_tokens": sparse.CHUNK, "max_model_len": sparse.CONTEXTS[-1]}
+    )
+    show(sparse.run(engine_config, inputs.gpu_kernels(engine_config)), sparse.table, as_json)
+
+
+@app.command()
 @with_settings(["dtype", "backend", "quantization"])
 def tune(given: dict[str, Any], shape: Shape = "qwen3-8b") -> None:
     """Find the fastest tiles for a model's matrix products on this card, and store them for later starts."""

@@ -23,6 +23,7 @@ from batonserve.kernels.edits import Edits
 from batonserve.kernels.experts import Gating, GroupLimit, Groups, Routing
 from batonserve.kernels.gpu.blocks import BlockCopier
 from batonserve.kernels.gpu.kernel_set import TritonKernels
+from batonserve.kernels.gpu.sparse.kernel_set import TritonSparse
 from batonserve.kernels.gpu.vision import TritonVision
 from batonserve.kernels.interface import Dimensions, UpdateNorm
 from batonserve.kernels.low_rank import LowRank
@@ -189,6 +190,23 @@ def wide_attention(gpu):
     kernels.attention(tensor(256, 40 * 512), tensor(16, 2, 4, 64, 512), batch, tensor(256, 32 * 512), copies=2)
 
 
+def sparse_attention(gpu):
+    """In the shape of DeepSeek V3.2, for one row and for many."""
+    quantized = "float8" if gpu.capability >= 89 else "int8"
+    for codes in None, quantized:
+        gpu.begin(f"chosen keys in {codes or 'bfloat16'}", whole=not codes or gpu.capability == 90)
+        dimensions = Dimensions("bfloat16", 128, 1, 576, 129280, 64, 256, 256, 8192, codes, latent=512, index_size=128)
+        kernels = TritonSparse(gpu, dimensions, 64, 2048)
+        layout = TritonKernels(gpu, dimensions).layout
+        cache = tensor(16, *dimensions.block_shape, dtype=dimensions.kv_dtype)
+        for rows in 1, 256:
+            batch = layout.batch(words(layout.words), rows, rows > 1)
+            queries, projected = tensor(rows, 64, 128), floats(rows, 192)
+            kernels.store(queries, projected, tensor(128), tensor(128), 1e-6, floats(1, 64), batch, cache)
+            kernels.choose(queries, projected, batch, cache)
+            kernels.attention(tensor(rows, 128, 576), cache, batch, tensor(rows, 128, 512), 0.1)
+
+
 def packed(gpu):
     """Every format has its largest tile compiled. The commonest has the others too."""
     kernels = gpu.kernels()
@@ -320,7 +338,18 @@ def vision(gpu):
 
 GROUPS = {
     group.__name__: group
-    for group in (attention, wide_attention, packed, dense, tuned, adapters, rowwise, sampling, vision)
+    for group in (
+        attention,
+        wide_attention,
+        sparse_attention,
+        packed,
+        dense,
+        tuned,
+        adapters,
+        rowwise,
+        sampling,
+        vision,
+    )
 }
 
 if __name__ == "__main__":
