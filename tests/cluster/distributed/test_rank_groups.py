@@ -88,6 +88,8 @@ def test_kv_and_experts_move_between_parallel_groups_of_any_sizes(
         ("deepseek-v3", BY_EXPERTS | {"data_parallel_size": 2}),
         ("gemma4-moe", {"prefill_tensor_parallel_size": 1, "tensor_parallel_size": 2}),
         ("gemma4-moe", BY_EXPERTS | {"data_parallel_size": 2}),
+        ("nemotron3-latent", BY_EXPERTS | {"data_parallel_size": 2}),
+        ("qwen3.5-moe", {"prefill_tensor_parallel_size": 4, "tensor_parallel_size": 2}),
     ],
 )
 def test_latents_and_wide_heads_move_between_parallel_groups(run, checkpoints, model, parallel):
