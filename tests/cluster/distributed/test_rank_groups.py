@@ -86,6 +86,7 @@ def test_kv_and_experts_move_between_parallel_groups_of_any_sizes(
     [
         ("deepseek-v3", {"prefill_tensor_parallel_size": 2}),
         ("deepseek-v3", BY_EXPERTS | {"data_parallel_size": 2}),
+        ("glm5", BY_EXPERTS | {"data_parallel_size": 2}),
         ("gemma4-moe", {"prefill_tensor_parallel_size": 1, "tensor_parallel_size": 2}),
         ("gemma4-moe", BY_EXPERTS | {"data_parallel_size": 2}),
         ("nemotron3-latent", BY_EXPERTS | {"data_parallel_size": 2}),
