@@ -30,7 +30,8 @@ class Case(NamedTuple):
     """Of each sequence, at the end of its context."""
 
 
-LAYERS = 4
+LAYERS = 3
+"""In DeepSeek and GLM, these have no experts yet."""
 CONTEXTS = 4096, 131072
 CHUNK = 2048
 CASES = [

@@ -18,8 +18,12 @@ _PATTERN_LETTERS = {"F": "full", "S": "shared"}
 def _read_indexer(raw: Json) -> Indexer:
     if count(raw, "index_head_dim") < raw["qk_rope_head_dim"]:
         raise BatonError("In the model's config.json, index_head_dim must be at least qk_rope_head_dim.")
-    sizes = (count(raw, key) for key in ("index_n_heads", "index_head_dim", "index_topk"))
-    return Indexer(*sizes, indexer_rope_interleave=bool(raw["indexer_rope_interleave"]))
+    return Indexer(
+        index_n_heads=count(raw, "index_n_heads"),
+        index_head_dim=raw["index_head_dim"],
+        index_topk=count(raw, "index_topk"),
+        indexer_rope_interleave=bool(raw["indexer_rope_interleave"]),
+    )
 
 
 def _shared_choices(raw: Json, layers: int) -> list[bool]:
