@@ -11,7 +11,7 @@ One KV head's K, or its V, in one block is a *page*. The pages of a KV head, blo
 The Triton set lays it out so. The CPU set needs less, and only takes the number of blocks from here.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from batonserve.errors import BatonError
 from batonserve.kernels.batch import CHUNK
@@ -20,9 +20,16 @@ from batonserve.kernels.state_table import MOST_DRAFTED
 from batonserve.kernels.tensor import nbytes
 
 
-class StateLayout(NamedTuple):
+@dataclass(frozen=True)
+class StateLayout:
     """Sizes and places are in values of the model's type. A token's ring entry is its position modulo the depth."""
 
+    heads: int
+    """Of one slice, as are the key heads."""
+    key_heads: int
+    key_size: int
+    value_size: int
+    taps: int
     page: int
     """What is used of one. It is a power of two, so that no row of a matrix or a ring lies in two pages."""
     page_stride: int
@@ -43,7 +50,6 @@ class StateLayout(NamedTuple):
     def of(
         cls, dimensions: Dimensions, heads: int, key_heads: int, key_size: int, value_size: int, taps: int
     ) -> "StateLayout":
-        """The heads are those of one slice."""
         value_bytes = nbytes((1,), dimensions.dtype)
         page_stride = nbytes(dimensions.block_shape[2:], dimensions.kv_dtype) // value_bytes
         if dimensions.latent or not page_stride:
@@ -66,7 +72,8 @@ class StateLayout(NamedTuple):
         position_at = gates_at + 2 * heads * depth
         blocks = -(-(position_at + word) // (2 * page))
         places = keys_at, values_at, queries_at, gates_at, position_at
-        return cls(page, page_stride, depth, query_depth, piece, *places, blocks)
+        shape = heads, key_heads, key_size, value_size, taps
+        return cls(*shape, page, page_stride, depth, query_depth, piece, *places, blocks)
 
 
 def _power_of_two(least: int) -> int:
