@@ -69,22 +69,24 @@ def _write_outputs(
     new = present & (at + token >= start)[:, None]
     item = slot * heads + head
 
+    # The loads that need no barrier come first, so that all are under way together.
+    factors += item * (FACTORS * CHUNK) + token[None, :]
+    triangles += item * (2 * CHUNK * CHUNK) + token[:, None] * CHUNK + token[None, :]
+    reach = tl.load(factors + REACH)
+    if DELTA:
+        recall = tl.load(factors + RECALL)
+        solver = tl.load(triangles + CHUNK * CHUNK)
+    else:
+        z = tl.load(z + (at - start + token)[:, None] * WIDTH + columns, new, other=0.0)
+    scores = tl.load(triangles)
     convolved += slot * (2 * key_width + heads * L.value_size) * CHUNK
     key_tile = convolved + head // (L.heads // L.key_heads) * L.key_size * CHUNK
     key_tile += token[:, None] * L.key_size + tl.arange(0, L.key_size)[None, :]
     queries = tl.load(key_tile, new, other=0.0)
     keys = tl.load(key_tile + key_width * CHUNK, present, other=0.0)
-    piece = convolved + (2 * key_width + head * L.value_size + first // L.piece * L.piece) * CHUNK
-    values = tl.load(piece + token[:, None] * L.piece + first % L.piece + columns, present, other=0.0)
-    triangles += item * (2 * CHUNK * CHUNK) + token[:, None] * CHUNK + token[None, :]
-    scores = tl.load(triangles)
-    factors += item * (FACTORS * CHUNK) + token[None, :]
-    reach = tl.load(factors + REACH)
-    if DELTA:
-        solver = tl.load(triangles + CHUNK * CHUNK)
-        recall = tl.load(factors + RECALL)
-    else:
-        z = tl.load(z + (at - start + token)[:, None] * WIDTH + columns, new, other=0.0)
+    piece = first // L.piece * L.piece
+    value_tile = convolved + (2 * key_width + head * L.value_size + piece) * CHUNK + (first - piece)
+    values = tl.load(value_tile + token[:, None] * L.piece + columns, present, other=0.0)
 
     news = values.T.to(tl.float32)
     mixed = product(matrix, queries.T) * reach
