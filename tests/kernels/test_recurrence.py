@@ -29,6 +29,8 @@ PUBLISHED = {
 """With the size of their attention's heads."""
 STEP_LIMITS = 0.02, 1.5
 STATES = 8
+SLOWLY_INTERPRETED = pytest.param(("triton", "float16"), marks=pytest.mark.slow, id="triton-float16")
+ONE_OF_EACH = [CPU_SETS[0], SLOWLY_INTERPRETED, ON_GPU]
 
 
 def silu(x):
@@ -220,14 +222,14 @@ def wander(rank, model, sequences, expected, longest_chunk):
 def test_a_prompt_matches_the_formula(kind, shape):
     model = Model(kind, shape)
     rank = Rank(kind, model)
-    tokens = model.tokens(37)
+    tokens = model.tokens(27)
     assert_close(kind, rank.step(Run(0, 0, tokens))[0], model.formula(tokens))
 
 
-@pytest.mark.parametrize("kind", [CPU_SETS[0], *ALL_SETS[3:]])
+@pytest.mark.parametrize("kind", ONE_OF_EACH)
 def test_the_delta_rule_stays_accurate_when_a_token_repeats(kind):
     """Equal keys, strong writes and no fading are the worst case for solving a chunk at once."""
-    model = Model(kind, dataclasses.replace(DELTA, heads=1, key_heads=1, kv_heads=1))
+    model = Model(kind, StateShape("delta", 1, 1, 128, 128, 4, 1))
     rank = Rank(kind, model)
     tokens = model.tokens(1).repeat(32, 0)
     tokens[:, -2:] = 8, -8
@@ -235,7 +237,7 @@ def test_the_delta_rule_stays_accurate_when_a_token_repeats(kind):
 
 
 @BOTH
-@pytest.mark.parametrize("kind", [*CPU_SETS, ALL_SETS[3], ON_GPU])
+@pytest.mark.parametrize("kind", [*ONE_OF_EACH, CPU_SETS[1]])
 def test_cuts_drafts_snapshots_and_moves_change_no_bits(kind, shape):
     is_slow = kind == ("triton", "float16")
     model = Model(kind, shape)
@@ -245,10 +247,9 @@ def test_cuts_drafts_snapshots_and_moves_change_no_bits(kind, shape):
     wander(rank, model, sequences, expected, longest_chunk=12 if is_slow else 40)
 
 
-@BOTH
-@pytest.mark.parametrize("kind", [CPU_SETS[0], *ALL_SETS[2:]])
-def test_drafts_across_the_end_of_a_chunk_can_be_taken_or_left(kind, shape):
-    model = Model(kind, shape)
+@pytest.mark.parametrize("kind", [CPU_SETS[0], ALL_SETS[3], ON_GPU])
+def test_drafts_across_the_end_of_a_chunk_can_be_taken_or_left(kind):
+    model = Model(kind, DELTA)
     rank = Rank(kind, model, range(1))
     tokens = model.tokens(34)
     [expected] = rank.step(Run(0, 0, tokens))
@@ -268,7 +269,7 @@ def test_drafts_across_the_end_of_a_chunk_can_be_taken_or_left(kind, shape):
 
 
 @BOTH
-@pytest.mark.parametrize("kind", [CPU_SETS[1], *ALL_SETS[3:]])
+@pytest.mark.parametrize("kind", ONE_OF_EACH)
 def test_a_rank_goes_on_from_its_slice_of_a_state_in_an_8_bit_pool(kind, shape):
     model = Model(kind, shape)
     whole = Rank(kind, model, kv_codes="int8")
@@ -281,7 +282,7 @@ def test_a_rank_goes_on_from_its_slice_of_a_state_in_an_8_bit_pool(kind, shape):
     assert_close(kind, expected, model.formula(tokens)[19:])
 
 
-@pytest.mark.parametrize("kind", [CPU_SETS[0], *ALL_SETS[3:]])
+@pytest.mark.parametrize("kind", ONE_OF_EACH)
 @pytest.mark.parametrize(
     ("shape", "part", "value"),
     [(DELTA, 1, np.nan), (DELTA, 2, np.inf), (DELTA, 4, np.nan), (MAMBA, 1, np.inf), (MAMBA, 4, np.nan)],

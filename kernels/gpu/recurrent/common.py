@@ -63,13 +63,3 @@ def product(a: tl.tensor, b: tl.tensor, sums: tl.tensor = None) -> tl.tensor:
         a = a.to(tl.float32)
         b = b.to(tl.float32)
     return tl.dot(a, b, sums, input_precision="ieee")
-
-
-@triton.jit
-def pair_sums(values: tl.tensor) -> tl.tensor:
-    """Each row's sum, by neighbours. The order of one `tl.sum` would depend on how the tile lies in the warps."""
-    rows: tl.constexpr = values.shape[0]
-    for _ in tl.static_range(8):
-        if values.shape[1] > 2:
-            values = tl.sum(values.reshape(rows, values.shape[1] // 2, 2), 2)
-    return tl.sum(values, 1)

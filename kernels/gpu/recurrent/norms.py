@@ -4,8 +4,17 @@ import triton
 import triton.language as tl
 
 from batonserve.kernels.gpu.launch import await_inputs
-from batonserve.kernels.gpu.recurrent.common import pair_sums
 from batonserve.kernels.gpu.rowwise import gated, normalised
+
+
+@triton.jit
+def _pair_sums(values: tl.tensor) -> tl.tensor:
+    """Each row's sum, by neighbours. The order of one `tl.sum` would depend on how the tile lies in the warps."""
+    rows: tl.constexpr = values.shape[0]
+    for _ in tl.static_range(8):
+        if values.shape[1] > 2:
+            values = tl.sum(values.reshape(rows, values.shape[1] // 2, 2), 2)
+    return tl.sum(values, 1)
 
 
 @triton.jit
@@ -32,7 +41,7 @@ def norm_and_gate(
     out += (row * HEADS + head) * SIZE + columns
     x = tl.load(out, inside, other=0.0).to(tl.float32)
     z = tl.load(projected + row * WIDTH + Z_AT + head * SIZE + columns, inside, other=0.0)
-    tl.store(out, gated(z, x * tl.rsqrt(pair_sums(x * x) / SIZE + epsilon)[:, None] * gains), inside)
+    tl.store(out, gated(z, x * tl.rsqrt(_pair_sums(x * x) / SIZE + epsilon)[:, None] * gains), inside)
 
 
 @triton.jit

@@ -69,16 +69,15 @@ def _write_outputs(
     new = present & (at + token >= start)[:, None]
     item = slot * heads + head
 
-    # The loads that need no barrier come first, so that all are under way together.
     factors += item * (FACTORS * CHUNK) + token[None, :]
     triangles += item * (2 * CHUNK * CHUNK) + token[:, None] * CHUNK + token[None, :]
     reach = tl.load(factors + REACH)
     if DELTA:
         recall = tl.load(factors + RECALL)
-        solver = tl.load(triangles + CHUNK * CHUNK)
     else:
         z = tl.load(z + (at - start + token)[:, None] * WIDTH + columns, new, other=0.0)
     scores = tl.load(triangles)
+    solver = tl.load(triangles + CHUNK * CHUNK)
     convolved += slot * (2 * key_width + heads * L.value_size) * CHUNK
     key_tile = convolved + head // (L.heads // L.key_heads) * L.key_size * CHUNK
     key_tile += token[:, None] * L.key_size + tl.arange(0, L.key_size)[None, :]
@@ -88,10 +87,10 @@ def _write_outputs(
     value_tile = convolved + (2 * key_width + head * L.value_size + piece) * CHUNK + (first - piece)
     values = tl.load(value_tile + token[:, None] * L.piece + columns, present, other=0.0)
 
-    news = values.T.to(tl.float32)
+    news = product(values.T, solver.T)  # also for Mamba: Triton fetches ahead only what a product reads
     mixed = product(matrix, queries.T) * reach
     if DELTA:
-        news = product(rounded(news - product(matrix, keys.T) * recall, matrix.dtype), solver.T)
+        news = product(rounded(product(matrix, keys.T) * -recall, matrix.dtype), solver.T, news)
     mixed = product(rounded(news, matrix.dtype), scores.T, mixed).T
     if not DELTA:
         mixed = gated(z, mixed)

@@ -18,7 +18,6 @@ from batonserve.kernels.gpu.recurrent.common import (
     STOP,
     WEIGHT,
     listed_chunk,
-    pair_sums,
     product,
     rounded,
     slot_of,
@@ -27,6 +26,8 @@ from batonserve.kernels.gpu.recurrent.common import (
 from batonserve.kernels.gpu.recurrent.state import SOURCE, locate_inputs, open_state
 
 _LENGTH_EPSILON = tl.constexpr(recurrence.LENGTH_EPSILON)
+_WHOLE_DECAY = tl.constexpr(104.0)
+"""It leaves nothing of a state: e to the minus this is 0 in float32."""
 
 
 @triton.jit
@@ -35,6 +36,12 @@ def _softplus(x: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(x))
     total = 1.0 + small
     return tl.maximum(x, 0.0) + tl.where(total == 1.0, small, tl.log(total) * small / (total - 1.0))
+
+
+@triton.jit
+def _running_sums(decays: tl.tensor) -> tl.tensor:
+    """In fixed point, where the order of a sum does not matter."""
+    return tl.cumsum((tl.minimum(decays, _WHOLE_DECAY) * 2.0**40).to(tl.int64), 0).to(tl.float32) * 2.0**-40
 
 
 @triton.jit
@@ -114,7 +121,7 @@ def _solve_head(
         token < tl.min(tl.where(usable, first_spoiled, tl.minimum(token, first_spoiled))), 1.0, float("nan")
     )
 
-    decayed = pair_sums(tl.where(row >= column, decays[None, :], 0.0))
+    decayed = _running_sums(decays)
     fades = tl.where(row >= column, tl.exp(decayed[None, :] - decayed[:, None]), 0.0)
     reach = tl.exp(-decayed)
     weight = tl.exp(decayed - tl.sum(tl.where(token == CHUNK - 1, decayed, 0.0)))
@@ -122,14 +129,16 @@ def _solve_head(
     if skip is None:
         lower = overlaps * fades * (key_scales * strengths)[:, None] * key_scales[None, :]
         inverse = _invert(tl.where(row > column, lower, 0.0), "ieee" if kind == tl.float32 else "tf32")
-        tl.store(triangles + CHUNK * CHUNK, rounded(key_scales[:, None] * inverse * strengths[None, :], kind))
+        solver = key_scales[:, None] * inverse * strengths[None, :]
         tl.store(factors + RECALL, reach * key_scales)
         reach *= query_scales
         scores = matches * fades * query_scales[:, None]
     else:
+        solver = tl.where(row == column, 1.0, 0.0)
         weight *= strengths
         scores = matches * fades * strengths[None, :] + tl.where(row == column, skip, 0.0)
     tl.store(triangles, rounded(scores, kind))
+    tl.store(triangles + CHUNK * CHUNK, rounded(solver, kind))
     tl.store(factors + REACH, reach * spoilage)
     tl.store(factors + WEIGHT, weight)
 
