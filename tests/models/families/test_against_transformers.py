@@ -93,7 +93,10 @@ def test_triton_logits_across_short_segments(checkpoints, name):
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 2e-4), ("bfloat16", 0.05)])
 @pytest.mark.parametrize("name", ["llama3", "qwen2", "qwen3-yarn-128", "ernie", *OTHERS, *MIXTURES])
 def test_gpu_logits(checkpoints, name, dtype, bound):
-    folder = folder_of(checkpoints, name)
+    family, changes = MODELS[name]
+    if dtype == "bfloat16" and "index_topk" in changes:  # rounding would swap some of the few keys that are chosen
+        changes = changes | {"index_topk": 1024}
+    folder = checkpoints.get(family, **changes)
     engine_config = config_for(folder, device="cuda", dtype=dtype)
     assert error_against_transformers(folder, build_engine(engine_config, pipelined=False), 700) < bound
     wrong = build_engine(with_wrong_mixers(engine_config), pipelined=False)

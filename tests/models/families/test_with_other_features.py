@@ -18,6 +18,7 @@ ADAPTED = {
     "gpt-oss": ["q_proj", "k_proj", "v_proj", "o_proj"],
     "gemma4-moe": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj"],
     "deepseek-v3": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"],
+    "glm5": ["q_a_proj", "kv_a_proj_with_mqa", "wq_b"],
     "phi3": ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"],
     "falcon-40b": ["query_key_value", "dense", "dense_h_to_4h"],
     "dbrx": ["Wqkv", "out_proj"],
