@@ -37,6 +37,7 @@ def identity(raw):
     return config_identity(parse_config(raw, {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
