@@ -94,8 +94,8 @@ def test_triton_logits_across_short_segments(checkpoints, name):
 @pytest.mark.parametrize("name", ["llama3", "qwen2", "qwen3-yarn-128", "ernie", *OTHERS, *MIXTURES])
 def test_gpu_logits(checkpoints, name, dtype, bound):
     family, changes = MODELS[name]
-    if dtype == "bfloat16" and "index_topk" in changes:  # rounding would swap some of the few keys that are chosen
-        changes = changes | {"index_topk": 1024}
+    if dtype == "bfloat16" and "index_topk" in changes:  # rounding would swap some of the chosen keys and experts
+        changes = changes | {"index_topk": 1024, "first_k_dense_replace": 3}
     folder = checkpoints.get(family, **changes)
     engine_config = config_for(folder, device="cuda", dtype=dtype)
     assert error_against_transformers(folder, build_engine(engine_config, pipelined=False), 700) < bound
