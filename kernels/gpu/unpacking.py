@@ -4,6 +4,9 @@ A row is cut into runs of 32 words of 16 bits. Field `i` of a run's words holds 
 The words are in the order in which a tensor core wants them, so a thread reads its eight at once and swaps none.
 """
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import triton
 import triton.language as tl
@@ -14,6 +17,7 @@ from batonserve.kernels.small_floats import to_e8m0, to_float8
 
 RUN = tl.constexpr(32)
 SCALES_A_WORD = tl.constexpr(4)
+_RUNS_A_TASK = 2**14
 _MXFP4_GROUP = tl.constexpr(packing.MXFP4.group)
 _QUAD_MASK, _QUAD_ZERO = tl.constexpr(packing.QUAD_MASK), tl.constexpr(packing.QUAD_ZERO)
 
@@ -21,10 +25,19 @@ _QUAD_MASK, _QUAD_ZERO = tl.constexpr(packing.QUAD_MASK), tl.constexpr(packing.Q
 def in_runs(codes: np.ndarray, bits: int) -> np.ndarray:
     """From a byte for each code to the bytes of the runs."""
     places = np.arange(RUN.value).reshape(4, 4, 2).swapaxes(0, 1).ravel()
-    fields: np.ndarray = codes.view(np.uint8).reshape(-1, 16 // bits, RUN.value)
-    if bits == 4:
-        fields = fields[:, ::2] | fields[:, 1::2] << 4
-    return fields.reshape(-1, 2 * RUN.value).take((places[:, None] + [0, RUN.value]).ravel(), 1).reshape(len(codes), -1)
+    sources = (places[:, None] + [0, RUN.value]).ravel()
+    all_fields = codes.view(np.uint8).reshape(-1, 16 // bits, RUN.value)
+    runs = np.empty((len(all_fields), 2 * RUN.value), np.uint8)
+
+    def lay_out(first: int) -> None:
+        fields: np.ndarray = all_fields[first : first + _RUNS_A_TASK]
+        if bits == 4:
+            fields = fields[:, ::2] | fields[:, 1::2] << 4
+        runs[first : first + _RUNS_A_TASK] = fields.reshape(-1, 2 * RUN.value).take(sources, 1)
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(lay_out, range(0, len(runs), _RUNS_A_TASK)))
+    return runs.reshape(len(codes), -1)
 
 
 def in_words(weight: packing.Packed) -> np.ndarray:
@@ -72,7 +85,7 @@ def shortfall(codes: tl.dtype | None, dtype: tl.dtype) -> float:
 @triton.jit
 def in_units(values: tl.tensor) -> tl.tensor:
     """Triton keeps only six decimal places of a bfloat16 constant, so this one is made from a float32."""
-    return values * tl.full((1, 1), unit(values.dtype), tl.float32).to(values.dtype)
+    return values * tl.cast(unit(values.dtype), tl.float32).to(values.dtype)
 
 
 @triton.jit
@@ -107,7 +120,8 @@ def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 def byte(words: tl.tensor, INDEX: tl.constexpr, CODES: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
     """Each word's low or high byte, which is an int8 or a float8, in `unit`s but for its `shortfall`."""
     if tl.bfloat16 == TYPE and tl.int8 == CODES:
-        factor, offset = tl.full((1, 1), 2.0**133 * unit(TYPE), TYPE), in_units(tl.full((1, 1), -128, TYPE))
+        factor = tl.cast(2.0**133 * unit(TYPE), tl.float32).to(TYPE)
+        offset = in_units(tl.cast(-128.0, TYPE))
         return _fma(_bits(words, 8 * INDEX, 255, 128, TYPE), factor, offset)
     elif tl.bfloat16 == TYPE:  # the sign is spread over the high byte, so that one shift moves it and the rest
         return tl.inline_asm_elementwise(

@@ -12,7 +12,7 @@ import numpy as np
 
 from batonserve.errors import BatonError
 from batonserve.kernels.interface import Kernels, LaterExperts, Matrix
-from batonserve.kernels.packing import GREATEST_FLOAT4_SCALE, Packed
+from batonserve.kernels.packing import GREATEST_FLOAT4_SCALE, SPAN, Packed
 from batonserve.kernels.tensor import DType, Tensor, convert
 from batonserve.models.loading.finite import check_finite
 from batonserve.models.loading.quantized.formats import UNEMBEDDING, Format
@@ -20,6 +20,8 @@ from batonserve.models.loading.quantized.rounding import quantize
 
 Parts = dict[str, tuple[int, ...]]
 """Tensors by name, each with the shape that it must have."""
+_STOCK_ROWS = 1024
+"""Rounding is slow, so a larger dummy matrix that is quantised repeats this many rows."""
 
 
 class Weights(ABC):
@@ -198,10 +200,20 @@ class DummyWeights(Weights):
         if not scheme:
             return None
         self.asked |= parts
-        whole = self._draw(name, (sum(part[0] for part in parts.values()), first[1]), None)
-        pieces = np.split(self._kernels.backend.download(whole), np.cumsum([part[0] for part in parts.values()])[:-1])
+        lengths = [part[0] for part in parts.values()]
+        if sum(lengths) > _STOCK_ROWS and name != UNEMBEDDING:  # there, equal rows would make ties among the logits
+            stock = self._kernels.backend.download(self._draw(name, (_STOCK_ROWS, first[1]), None))
+            return quantize(stock, scheme)[self._stock_rows(name, lengths)[rows]]
+        whole = self._draw(name, (sum(lengths), first[1]), None)
+        pieces = np.split(self._kernels.backend.download(whole), np.cumsum(lengths)[:-1])
         # A part at a time, as a checkpoint's are, since one may later be read into this memory.
         return Packed.join([quantize(piece, scheme) for piece in pieces])[rows]
+
+    def _stock_rows(self, name: str, lengths: list[int]) -> np.ndarray:
+        """One for each row of parts so long. A band of a part may share scales, so it takes its rows from one band."""
+        random = np.random.default_rng(self._key(name))
+        bands = [random.integers(_STOCK_ROWS // SPAN, size=length)[np.arange(length) // SPAN] for length in lengths]
+        return np.concatenate(bands) * SPAN + random.integers(SPAN, size=sum(lengths))
 
     def _values(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         self.asked[name] = shape
