@@ -83,8 +83,12 @@ class Transformer(Encoder):
         raise NotImplementedError
 
     def warm_up(self) -> None:
-        for _ in self.encode(np.zeros((1, 1, 1, self._tower.merge**2, self._patches.shape[1]), np.uint8)):
-            pass
+        """The kernels that a decoder shares are compiled apart for few rows and for many."""
+        merged = self._tower.merge**2
+        many = min(max(self._vision.row_counts, default=1), len(self._patches) // merged)
+        for tokens in {1, many}:
+            for _ in self.encode(np.zeros((1, 1, tokens, merged, self._patches.shape[1]), np.uint8)):
+                pass
         for (outputs, inputs), matrix in self._products.items():
             most = len(self._scratch[0]) // max(outputs, inputs)
             for rows in {min(rows, most) for rows in self._vision.row_counts}:
