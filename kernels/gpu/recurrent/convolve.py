@@ -36,6 +36,7 @@ def _convolve_piece(
     CHANNELS: tl.constexpr,
     L: tl.constexpr,
     WARPS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """A product with zero would spread a value that is not finite to earlier rows. So it becomes 0, and is reported.
 
@@ -49,16 +50,17 @@ def _convolve_piece(
     columns = tl.arange(0, PIECE)[None, :].broadcast_to(stretches, PIECE)
     oldest = tl.maximum(first_wanted + 1 - L.taps, 0)
 
+    weights = ()  # type: tuple[tl.tensor, ...]
+    for tap in tl.static_range(L.taps):
+        weights += (tl.load(convolution + tap * CHANNELS + channel + columns),)
+    biases = tl.zeros(columns.shape, tl.float32) if bias is None else tl.load(bias + channel + columns).to(tl.float32)
+    await_inputs(CHAINED)
     inputs = ()  # type: tuple[tl.tensor, ...]
     for offset in tl.static_range(1 - L.taps, length):
         positions = at + token + offset
         rows = locate_inputs(projected + channel, state, ring, positions, start, WIDTH, DEPTH, PIECE, L)
         present = (positions >= oldest) & (positions < stop)
         inputs += (tl.load(rows[:, None] + columns, present[:, None], other=0.0),)
-    weights = ()  # type: tuple[tl.tensor, ...]
-    for tap in tl.static_range(L.taps):
-        weights += (tl.load(convolution + tap * CHANNELS + channel + columns),)
-    biases = tl.zeros(columns.shape, tl.float32) if bias is None else tl.load(bias + channel + columns).to(tl.float32)
 
     out += channel * CHUNK + token[:, None] * PIECE + columns
     first_spoiled = tl.full(columns.shape, CHUNK, tl.int32)
@@ -121,8 +123,6 @@ def convolve(
             first = tl.load(position_of(state, L))
         slot = slot_of(run, number, first)
         rows = projected + tl.load(run + FIRST_ROW).to(tl.int64) * WIDTH
-        await_inputs(CHAINED)
-        tl.store(checkpoints + number, first, is_first & (piece == 0))
 
         for at in tl.range(first, last + 1, CHUNK, num_stages=1, disable_licm=True):
             tensors = rows, convolution, convolved + slot * CHUNK * channels
@@ -132,16 +132,31 @@ def convolve(
                 ring = L.queries_at + piece % L.key_heads * L.query_depth * L.key_size
                 place = start, piece * L.key_size, ring
                 _convolve_piece(
-                    tensors, bias, None, state, span, *place, L.query_depth, L.key_size, WIDTH, channels, L, WARPS
+                    tensors,
+                    bias,
+                    None,
+                    state,
+                    span,
+                    *place,
+                    L.query_depth,
+                    L.key_size,
+                    WIDTH,
+                    channels,
+                    L,
+                    WARPS,
+                    CHAINED,
                 )
             elif value_piece < 0:
                 ring = L.keys_at + piece % L.key_heads * L.depth * L.key_size
                 place = at, piece * L.key_size, ring
                 _convolve_piece(
-                    tensors, bias, flag, state, span, *place, L.depth, L.key_size, WIDTH, channels, L, WARPS
+                    tensors, bias, flag, state, span, *place, L.depth, L.key_size, WIDTH, channels, L, WARPS, CHAINED
                 )
             else:
                 ring = L.values_at + value_piece % value_pieces * L.depth * L.piece
                 place = at, values_at + value_piece * L.piece, ring
-                _convolve_piece(tensors, bias, flag, state, span, *place, L.depth, L.piece, WIDTH, channels, L, WARPS)
+                _convolve_piece(
+                    tensors, bias, flag, state, span, *place, L.depth, L.piece, WIDTH, channels, L, WARPS, CHAINED
+                )
             slot += 1
+        tl.store(checkpoints + number, first, is_first & (piece == 0))

@@ -35,6 +35,7 @@ from batonserve.kernels.gpu.recurrent.state import (
     load_rounded,
     open_state,
     position_of,
+    prefetch_rounded,
     rounded_matrix,
     store_inputs,
     store_matrix,
@@ -183,6 +184,8 @@ def scan(
     snapshot = open_state(pool, table, SNAPSHOT, kv_head, SLICES, L)
     is_fresh = (start == 0) | (tl.load(own[2]) != tl.load(source[2]))
     projected += first_row * WIDTH
+    if CHAINED and (part >= 0) & (start >= CHUNK):
+        prefetch_rounded(source, head % L.heads, first, TILE, L)
     await_inputs(CHAINED)
 
     if part < 0:

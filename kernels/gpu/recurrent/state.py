@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from batonserve.kernels import state_table
+from batonserve.kernels.gpu.launch import prefetch_rows
 from batonserve.kernels.gpu.recurrent.common import rounded
 
 _OWN_AT = tl.constexpr(state_table.OWN_AT)
@@ -48,14 +49,25 @@ def position_of(state: tl.tuple, L: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _matrix_lines(
+    state: tl.tuple, head: tl.tensor, first: tl.tensor, HALF: tl.constexpr, TILE: tl.constexpr, L: tl.constexpr
+) -> tl.tensor:
+    """Matrices are kept transposed, with a line for each of V's columns. These are `TILE` from the `first`."""
+    halves: tl.constexpr = 1 if state[0].dtype.element_ty == tl.float32 else 2
+    at = ((head * halves + HALF) * L.value_size + first) * L.key_size
+    return locate_within(state, at, tl.arange(0, TILE) * L.key_size, TILE * L.key_size, L)
+
+
+@triton.jit
 def _matrix_part(
     state: tl.tuple, head: tl.tensor, first: tl.tensor, HALF: tl.constexpr, TILE: tl.constexpr, L: tl.constexpr
 ) -> tl.tensor:
-    """[TILE, key_size]: matrices are kept transposed, with a line for each of V's columns from the `first`."""
-    halves: tl.constexpr = 1 if state[0].dtype.element_ty == tl.float32 else 2
-    at = ((head * halves + HALF) * L.value_size + first) * L.key_size
-    lines = locate_within(state, at, tl.arange(0, TILE) * L.key_size, TILE * L.key_size, L)
-    return lines[:, None] + tl.arange(0, L.key_size)[None, :]
+    return _matrix_lines(state, head, first, HALF, TILE, L)[:, None] + tl.arange(0, L.key_size)[None, :]
+
+
+@triton.jit
+def prefetch_rounded(state: tl.tuple, head: tl.tensor, first: tl.tensor, TILE: tl.constexpr, L: tl.constexpr) -> None:
+    prefetch_rows(_matrix_lines(state, head, first, 0, TILE, L), L.key_size, max(L.key_size, 64))
 
 
 @triton.jit
