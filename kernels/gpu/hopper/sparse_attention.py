@@ -1,7 +1,7 @@
 """Attention over each row's chosen keys, in a 16-bit cache. It has the bits of the kernels in `sparse/attention.py`.
 
-Triton would let both warp groups compute all the scores, and has no room for runs of 64 keys. Here each group scores
-half of a run's keys, and sums half of the latent, while the next run is gathered.
+A program has 64 heads of one row, and takes a run of 64 keys at a time. Four of its warps score the keys. Meanwhile
+eight sum the latents of the run before, and then gather a later run into its place: the copy engine cannot gather.
 """
 
 from triton.experimental import gluon
@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from batonserve.kernels.gpu.hopper.copies import RUN
 from batonserve.kernels.gpu.hopper.renamed import async_load, meet
+from batonserve.kernels.gpu.hopper.ring import await_filled, new_barriers, signal, stage_of
 from batonserve.kernels.gpu.launch import await_inputs
 from batonserve.kernels.gpu.softmax import NO_PEAK, row_sums
 
@@ -18,29 +19,27 @@ WARPS = 8
 _STAGES = gl.constexpr(2)
 _COPIED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [WARPS, 1], [1, 0]))
 """A thread has pieces of only two rows, and so needs only two addresses."""
+_SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, RUN.value, 16]))
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-
-
-@gluon.constexpr_function
-def _halves(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 2], [16, columns // 2, 16])
+_PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
-def _beside(of_rows: gl.tensor, sums: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(of_rows, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
+def _new_room(KIND: gl.constexpr, STAGES: gl.constexpr, SIZE: gl.constexpr, TAIL: gl.constexpr) -> gl.tuple:
+    return (
+        gl.allocate_shared_memory(KIND, [STAGES, RUN, SIZE], _SWIZZLED),
+        gl.allocate_shared_memory(KIND, [STAGES, RUN, TAIL], _SWIZZLED),
+    )
 
 
 @gluon.jit
-def _gather(matrix: gl.tensor, rows: gl.tensor, latents: gl.tensor, tails: gl.tensor, wanted: gl.tensor) -> None:
-    """Start these rows on their way into shared memory."""
-    size: gl.constexpr = latents.shape[1]
-    tail: gl.constexpr = tails.shape[1]
+def _gather(matrix: gl.tensor, rows: gl.tensor, room: gl.tuple, turn: gl.tensor) -> None:
+    """Start these rows on their way into a stage of shared memory."""
+    size: gl.constexpr = room[0].shape[2]
+    tail: gl.constexpr = room[1].shape[2]
     at = (matrix + rows.to(gl.int64) * (size + tail))[:, None]
-    if wanted:
-        async_load(latents, at + gl.arange(0, size, gl.SliceLayout(0, _COPIED))[None, :])
-        async_load(tails, at + gl.arange(size, size + tail, gl.SliceLayout(0, _COPIED))[None, :])
-    async_copy.commit_group()
+    async_load(stage_of(room[0], turn), at + gl.arange(0, size, gl.SliceLayout(0, _COPIED))[None, :])
+    async_load(stage_of(room[1], turn), at + gl.arange(size, size + tail, gl.SliceLayout(0, _COPIED))[None, :])
 
 
 @gluon.jit
@@ -49,24 +48,96 @@ def _load_slots(chosen: gl.tensor, run: gl.tensor, count: gl.tensor) -> gl.tenso
 
 
 @gluon.jit
-def _add_run(
-    softmax: gl.tuple, query: gl.tuple, keys: gl.tuple, weights_room: gl.tensor, present: gl.tensor, SCALE: gl.constexpr
-) -> gl.tuple:
+def _fetch(cache: gl.tensor, slots: gl.tensor, key_room: gl.tuple, filled: gl.tensor, run: gl.tensor) -> None:
+    """The stage counts as filled once all that these warps have started has arrived."""
+    _gather(cache, slots, key_room, run)
+    async_copy.mbarrier_arrive(stage_of(filled, run))
+    signal(filled, run)
+
+
+@gluon.jit
+def _score(
+    query_room: gl.tuple,
+    key_room: gl.tuple,
+    filled: gl.tensor,
+    shrinks: gl.tuple,
+    shares: gl.tuple,
+    count: gl.tensor,
+    SCALE: gl.constexpr,
+) -> None:
+    """A run's weights take the place of its keys' tails. After the last run come the `shares`: 1 over each mass."""
     scale: gl.constexpr = 1.4426950408889634 * SCALE
-    peak, masses, sums = softmax
-    scores = hopper.warpgroup_mma(query[0], keys[0].permute((1, 0)), gl.zeros_like(masses), is_async=True)
-    scores = hopper.warpgroup_mma(query[1], keys[1].permute((1, 0)), scores, is_async=True)
-    scores = hopper.warpgroup_mma_wait(0, deps=[scores])
-    scores = gl.where(gl.arange(0, RUN, gl.SliceLayout(0, _halves(RUN)))[None, :] < present, scores, float("-inf"))
-    new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
-    weights = gl.exp2(gl.fma(scores, gl.full_like(scores, scale), -new_peak[:, None]))
-    weights_room.store(weights.to(weights_room.dtype))
-    hopper.fence_async_shared()
-    shrink = gl.exp2(peak - new_peak)
-    masses = gl.fma(masses, shrink[:, None], weights)
-    sums *= _beside(shrink, sums)
-    meet()
-    return new_peak, masses, hopper.warpgroup_mma(weights_room, keys[0], sums)
+    key = gl.arange(0, RUN, gl.SliceLayout(0, _SCORES))[None, :]
+    peak = gl.full([RUN], NO_PEAK, gl.float32, gl.SliceLayout(1, _SCORES))
+    masses = gl.zeros([RUN, RUN], gl.float32, _SCORES)
+    for run in range(gl.cdiv(count, RUN)):
+        latents = stage_of(key_room[0], run)
+        tails = stage_of(key_room[1], run)
+        await_filled(filled, run)
+        hopper.fence_async_shared()
+        scores = gl.zeros_like(masses)
+        scores = hopper.warpgroup_mma(query_room[0].index(0), latents.permute((1, 0)), scores, is_async=True)
+        scores = hopper.warpgroup_mma(query_room[1].index(0), tails.permute((1, 0)), scores, is_async=True)
+        scores = hopper.warpgroup_mma_wait(0, deps=[scores])
+        meet()
+        if (run + 1) * RUN > count:
+            scores = gl.where(key < count - run * RUN, scores, float("-inf"))
+        new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
+        weights = gl.exp2(gl.fma(scores, gl.full_like(scores, scale), -new_peak[:, None]))
+        shrink = gl.exp2(peak - new_peak)
+        tails.store(weights.to(tails.dtype))
+        stage_of(shrinks[0], run).store(shrink)
+        hopper.fence_async_shared()
+        signal(shrinks[1], run)
+        masses = gl.fma(masses, shrink[:, None], weights)
+        peak = new_peak
+    mass = gl.convert_layout(row_sums(masses), peak.type.layout)
+    shares[0].store(gl.div_rn(gl.full_like(mass, 1.0), mass))
+    signal(shares[1], 0)
+
+
+@gluon.jit
+def _sum(
+    query_room: gl.tuple,
+    key_room: gl.tuple,
+    filled: gl.tensor,
+    shrinks: gl.tuple,
+    shares: gl.tuple,
+    count: gl.tensor,
+    tensors: gl.tuple,
+    first_head: gl.tensor,
+    heads: gl.tensor,
+) -> None:
+    """Each of two warp groups has half of the latent's values. `first_head` counts the heads of all rows."""
+    queries, cache, chosen, out = tensors
+    size: gl.constexpr = key_room[0].shape[2]
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 2], [16, size // 2, 16])
+    by_head: gl.constexpr = gl.SliceLayout(1, layout)
+    head = gl.arange(0, RUN, gl.SliceLayout(1, _COPIED))
+    runs = gl.cdiv(count, RUN)
+    if count > 0:
+        leading = _load_slots(chosen, 0, count), _load_slots(chosen, 1, count)
+        _gather(queries, first_head + gl.minimum(head, heads - 1), query_room, 0)
+        for first in gl.static_range(_STAGES):
+            if first < runs:
+                _fetch(cache, leading[first], key_room, filled, first)
+        sums = gl.zeros([RUN, size], gl.float32, layout)
+        for run in range(runs):
+            coming = _load_slots(chosen, run + _STAGES, count)
+            await_filled(shrinks[1], run)
+            sums *= stage_of(shrinks[0], run).load(by_head)[:, None]
+            sums = hopper.warpgroup_mma(stage_of(key_room[1], run), stage_of(key_room[0], run), sums)
+            if run + _STAGES < runs:
+                meet()
+                _fetch(cache, coming, key_room, filled, run + _STAGES)
+
+        await_filled(shares[1], 0)
+        result = query_room[0].index(0)  # through which each thread gets whole sectors to write
+        result.store((sums * shares[0].load(by_head)[:, None]).to(result.dtype))
+        meet()
+        column = gl.arange(0, size, gl.SliceLayout(0, _COPIED))[None, :]
+        out_at = out + (first_head + head).to(gl.int64)[:, None] * size + column
+        gl.store(out_at, result.load(_COPIED), head[:, None] < heads)
 
 
 @gluon.jit
@@ -83,45 +154,24 @@ def attend_chosen_on_hopper(
     TOP_K: gl.constexpr,
     CHAINED: gl.constexpr,
 ) -> None:
-    """Each program has `RUN` heads of one row."""
-    kind: gl.constexpr = out.dtype.element_ty
+    """The programs of one row are neighbours, so that they find its keys in L2."""
     parts: gl.constexpr = (HEADS + RUN - 1) // RUN
     row = gl.program_id(0) // parts
-    head = gl.program_id(0) % parts * RUN + gl.arange(0, RUN, gl.SliceLayout(1, _COPIED))
+    first_head = gl.program_id(0) % parts * RUN
     count = gl.minimum(gl.load(positions + row) + 1, TOP_K)
-    runs = gl.cdiv(count, RUN)
-    chosen += row.to(gl.int64) * TOP_K
+    query_room = _new_room(out.dtype.element_ty, 1, SIZE, TAIL)
+    key_room = _new_room(out.dtype.element_ty, _STAGES, SIZE, TAIL)
+    filled = new_barriers(_STAGES)
+    shrinks = gl.allocate_shared_memory(gl.float32, [_STAGES, RUN], _PLAIN), new_barriers(_STAGES)
+    shares = gl.allocate_shared_memory(gl.float32, [RUN], _PLAIN), new_barriers(1)
+    tensors = queries, cache, chosen + row.to(gl.int64) * TOP_K, out
+    own_heads = row * HEADS + first_head, HEADS - first_head
     await_inputs(CHAINED)
-    if count > 0:
-        query_latents = gl.allocate_shared_memory(kind, [RUN, SIZE], _SWIZZLED)
-        query_tails = gl.allocate_shared_memory(kind, [RUN, TAIL], _SWIZZLED)
-        latents = gl.allocate_shared_memory(kind, [_STAGES, RUN, SIZE], _SWIZZLED)
-        tails = gl.allocate_shared_memory(kind, [_STAGES, RUN, TAIL], _SWIZZLED)
-        weights_room = gl.allocate_shared_memory(kind, [RUN, RUN], _SWIZZLED)
-        leading = _load_slots(chosen, 0, count), _load_slots(chosen, 1, count)
-        _gather(queries, row * HEADS + gl.minimum(head, HEADS - 1), query_latents, query_tails, True)
-        for first in gl.static_range(_STAGES):
-            _gather(cache, leading[first], latents.index(first), tails.index(first), first < runs)
-
-        peak = gl.full([RUN], NO_PEAK, gl.float32, gl.SliceLayout(1, _halves(RUN)))
-        masses = gl.zeros([RUN, RUN], gl.float32, _halves(RUN))
-        sums = gl.zeros([RUN, SIZE], gl.float32, _halves(SIZE))
-        for run in range(runs):
-            keys = latents.index(run % _STAGES), tails.index(run % _STAGES)
-            async_copy.wait_group(_STAGES - 1)
-            hopper.fence_async_shared()
-            meet()
-            coming = _load_slots(chosen, run + _STAGES, count)  # after the fence, which would wait for it
-            peak, masses, sums = _add_run(
-                (peak, masses, sums), (query_latents, query_tails), keys, weights_room, count - run * RUN, SCALE
-            )
-            meet()
-            _gather(cache, coming, keys[0], keys[1], run + _STAGES < runs)
-
-        mass = row_sums(masses)
-        sums *= _beside(gl.div_rn(gl.full_like(mass, 1.0), mass), sums)
-        query_latents.store(sums.to(kind))  # so that each thread writes whole sectors
-        meet()
-        column = gl.arange(0, SIZE, gl.SliceLayout(0, _COPIED))[None, :]
-        out_at = out + (row.to(gl.int64) * HEADS + head)[:, None] * SIZE + column
-        gl.store(out_at, query_latents.load(_COPIED), head[:, None] < HEADS)
+    gl.warp_specialize(
+        [
+            (_sum, (query_room, key_room, filled, shrinks, shares, count, tensors, own_heads[0], own_heads[1])),
+            (_score, (query_room, key_room, filled, shrinks, shares, count, SCALE)),
+        ],
+        worker_num_warps=[4],
+        worker_num_regs=[136],
+    )
