@@ -1,5 +1,7 @@
 """Sparse attention: the indexer's choice of keys, and latent attention over those alone."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from rig import ALL_SETS, Rig
@@ -155,12 +157,12 @@ def with_few_scores(sequences, different):
 )
 @pytest.mark.parametrize("different", [1, 5])
 def test_ties_go_to_the_earliest_keys(kind, different):
-    """The rows from 80 on are chosen by groups, and the scratch memory has room for two rows at a time."""
+    """The rows from 60 on are chosen by groups, and the scratch memory has room for two rows at a time."""
     sequences = Sparse(kind, 140, top_k=5)
     sequences.kernels.rows_at_once = 2
     scores = with_few_scores(sequences, different)
     sequences.store([(0, 0, 140)])
-    for position, chosen in zip((139, 79, 80), sequences.choose([(0, 139, 1), (0, 79, 2)]), strict=True):
+    for position, chosen in zip((139, 59, 60), sequences.choose([(0, 139, 1), (0, 59, 2)]), strict=True):
         assert np.array_equal(chosen, best(scores[: position + 1], 5))
 
 
@@ -214,6 +216,12 @@ def test_a_token_has_the_same_keys_and_bits_prefilled_and_decoded(kind, top_k, s
         chosen, found = step(sequences, [(0, start, count)], padding)
         assert all(map(np.array_equal, chosen, keys[start:]))
         assert np.array_equal(found, whole[start : start + count])
+    if kind == BFLOAT16:  # with the tiles of a rank that has few heads
+        kernels = sequences.kernels
+        kernels.score_tile = replace(kernels.score_tile, rows=16)
+        kernels.attend_tile = replace(kernels.attend_tile, rows=16, warps=4)
+        for count in 8, 40:
+            assert np.array_equal(step(sequences, [(0, late, count)])[1], whole[late : late + count])
 
 
 @pytest.mark.gpu
@@ -237,3 +245,23 @@ def test_the_longest_context_in_the_largest_step(different):
 def test_triton_names_a_size_that_it_cannot_take():
     with pytest.raises(BatonError, match="index_n_heads of 16, 32, 64 or 128, not 24"):
         Sparse(("triton", "float16"), 1, 4, index_heads=24)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", SETS[1:])
+@pytest.mark.parametrize("length", [20, 250, 1100])
+def test_the_choice_is_exact_whatever_the_scores(kind, length):
+    """With the scores written in the scratch memory, they can be of any size, of one sign, or a bit apart."""
+    sequences = Sparse(kind, length, top_k=19, max_length=length)
+    kernels, rig = sequences.kernels, sequences.rig
+    batch = rig.batch([(length - 1, 1, sequences.tables[0])])
+    infinite = 0x7F800000
+    for low, high in (-infinite, infinite), (-infinite, 9 - infinite), (infinite - 3, infinite + 1), (-40, 40):
+        scores = rig.random.integers(low, high, length, np.int32, endpoint=True)
+        groups = np.pad(scores, (0, -length % 8), constant_values=-(2**31)).reshape(-1, 8)
+        for scratch, values in zip(kernels._choice_scratch, (groups.ravel(), groups.max(1)), strict=False):
+            rig.backend.copy(scratch[0][: len(values)], rig.ints(values))
+        kernels.choose_keys(range(1), batch)
+        blocks, offsets = np.divmod(best(scores, 19), 16)
+        expected = sequences.tables[0, blocks] * sequences.cache.shape[3] + offsets
+        assert np.array_equal(rig.backend.download(kernels.chosen[0]), expected)

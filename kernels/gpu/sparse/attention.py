@@ -9,7 +9,7 @@ A list's last run is filled with its last key again, whose weight is then 0. So 
 import triton
 import triton.language as tl
 
-from batonserve.kernels.gpu.launch import await_inputs
+from batonserve.kernels.gpu.launch import COMPILED, await_inputs
 from batonserve.kernels.gpu.softmax import NO_PEAK, finish, row_sums
 
 
@@ -21,6 +21,17 @@ def _load_query(at: tl.tensor, SIZE: tl.constexpr, TAIL: tl.constexpr) -> tl.tup
 @triton.jit
 def _load_slots(chosen: tl.tensor, run: tl.tensor, count: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
     return tl.load(chosen + tl.minimum(run * KEYS + tl.arange(0, KEYS), count - 1))
+
+
+@triton.jit
+def _load_widened(at: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """The copy hides that these were 8-bit codes. If it knew, the compiler would take K in another order
+    in its one-warp products than in its four-warp ones.
+    """
+    values = tl.load(at).to(KIND)
+    if COMPILED and at.dtype.element_ty.primitive_bitwidth == 8 and KIND.primitive_bitwidth == 16:
+        values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, is_pure=False, pack=2)
+    return values
 
 
 @triton.jit
@@ -44,8 +55,8 @@ def _score(query: tl.tuple, cache: tl.tensor, slot: tl.tensor, BLOCK: tl.constex
     size: tl.constexpr = query[0].shape[1]
     tail: tl.constexpr = query[1].shape[1]
     keys_at = cache + slot.to(tl.int64)[:, None] * (size + tail)
-    latents = tl.load(keys_at + tl.arange(0, size)[None, :]).to(query[0].dtype)
-    tails = tl.load(keys_at + size + tl.arange(0, tail)[None, :]).to(query[0].dtype)
+    latents = _load_widened(keys_at + tl.arange(0, size)[None, :], query[0].dtype)
+    tails = _load_widened(keys_at + size + tl.arange(0, tail)[None, :], query[0].dtype)
     scores = tl.dot(query[0], latents.T, input_precision="ieee")
     if cache.dtype.element_ty.primitive_bitwidth == 8:
         scores *= _load_steps(cache, slot, 0, size + tail, BLOCK, HEIGHT)
@@ -188,7 +199,7 @@ def weigh_chosen(
         for run in range(tl.cdiv(count, KEYS)):
             slot = _load_slots(chosen + row * TOP_K, run, count, KEYS)
             scores = tl.load(scores_at + run * KEYS + tl.arange(0, KEYS)[None, :])
-            values = tl.load(cache + slot.to(tl.int64)[:, None] * (SIZE + TAIL) + column).to(out.dtype.element_ty)
+            values = _load_widened(cache + slot.to(tl.int64)[:, None] * (SIZE + TAIL) + column, out.dtype.element_ty)
             present = count - run * KEYS
             softmax = _add_run(softmax, scores, values, present, cache, slot, SCALE, SIZE + TAIL, BLOCK, HEIGHT)
         out_at = out + (row * HEADS + head)[:, None] * SIZE + column

@@ -120,12 +120,13 @@ def score_keys(
     SPAN: tl.constexpr,
     KEYS_AT: tl.constexpr,
     TOP_K: tl.constexpr,
-    LENGTH: tl.constexpr,
+    SCORES: tl.constexpr,
+    MAXIMA: tl.constexpr,
     TOKENS: tl.constexpr,
     KEYS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Gives each row from `first_row` on that must choose its `LENGTH` scores, and the greatest of each group of them.
+    """Gives each row from `first_row` on that must choose its keys' scores, and the greatest of each group of them.
 
     The grid is (runs of `TOKENS` rows, shares of their keys). A run that has several sequences takes them in turn.
     A score is one product for each head, and their sum in fixed pairs, so no tile changes its bits.
@@ -159,8 +160,8 @@ def score_keys(
                 if cache.dtype.element_ty.primitive_bitwidth == 8:
                     sums *= tl.load(_scale_at(keys_at, offset, BLOCK))[:, None]
                 found = tl.where(key[:, None] <= position[None, :], ordered(sums), NO_SCORE)
-                tl.store(scores + scratch_row * LENGTH + key[:, None], found, ours)
+                tl.store(scores + scratch_row * SCORES + key[:, None], found, ours)
                 group = tile * (KEYS // GROUP) + tl.arange(0, KEYS // GROUP)
                 greatest = tl.max(found.reshape(KEYS // GROUP, GROUP, TOKENS), 1)
-                tl.store(maxima + scratch_row * (LENGTH // GROUP) + group[:, None], greatest, ours)
+                tl.store(maxima + scratch_row * MAXIMA + group[:, None], greatest, ours)
         table = tl.max(tl.where(row_tables < table, row_tables, -1))

@@ -23,9 +23,9 @@ _MOST_SCORE_BYTES = 2**29
 """A step whose scores would take more chooses for some of its rows at a time."""
 _GROUP = top_k.GROUP.value
 _MOST_SCORED_KEYS = 128
-_MOST_COUNTED_SCORES = 8192
-"""Like the one before, in a tile."""
+"""In a tile."""
 _MOST_SPREAD_ROWS = 32
+_MANY_ROWS = 8192
 _HOPPERS_RUN = 64
 """The heads and the keys that its own kernel takes at a time."""
 
@@ -71,14 +71,16 @@ class TritonSparse(SparseKernels):
 
         self._on_hopper = _suits_hopper(card, dimensions)
         self._run_keys = _HOPPERS_RUN if self._on_hopper else 32
-        self.spread_rows = _MOST_SPREAD_ROWS
+        self.spread_rows = min(_MOST_SPREAD_ROWS, 1024 // dimensions.heads) if self._on_hopper else _MOST_SPREAD_ROWS
         """The most rows whose attention is spread over two kernels."""
         some_heads = min(64 if is_roomy(card) else 32, max(16, next_power_of_2(dimensions.heads)))
         self.attend_tile = SparseTile(some_heads, dimensions.latent, 8 if some_heads > 16 else 4, 5)
+        self.score_launch = self._launch.for_rows(_MANY_ROWS)
+        """Not an eager one: the next kernel's programs would crowd onto the few processors that this leaves idle."""
         self.score_tile = SparseTile(some_heads, 32, 4, 3)
         self.weigh_tiles = [
-            SparseTile(some, min(columns, dimensions.latent), 4, 5)
-            for some, columns in ((16, 64), (16, 128), (16, 256), (some_heads, 128))
+            SparseTile(some, min(columns, dimensions.latent), 4, stages)
+            for some, columns, stages in ((16, 64, 9), (16, 128, 9), (some_heads, 128, 5))
         ]
         """From the one that makes the most programs."""
         self.decode_index_tile = SparseTile(heads, 64, 4, 3)
@@ -88,17 +90,16 @@ class TritonSparse(SparseKernels):
             self.spread_rows = 0
             self.attend_tile = SparseTile(16, dimensions.latent, 4, 1)
             self.decode_index_tile = self.prefill_index_tile = SparseTile(heads, 32, 4, 1)
-        self.counted_scores = min(4096, max(128, next_power_of_2(2 * self.top_k)))
-        """Those that the choice takes at a time."""
-        self.choice_warps = max(1, self.counted_scores // 256)
 
-        self._length = _round_up(dimensions.max_length, _MOST_SCORED_KEYS)
-        self._candidates = _round_up(_GROUP * self.top_k, 16)
-        self.rows_at_once = min(dimensions.max_rows, max(1, _MOST_SCORE_BYTES // nbytes((self._length,), "int32")))
-        self._choice_scratch = [
-            backend.zeros((self.rows_at_once * width + _MOST_COUNTED_SCORES,), "int32")
-            for width in (self._length, self._length // _GROUP, self.top_k, self._candidates)
-        ]
+        self._counted = min(4096, max(_MOST_SCORED_KEYS, next_power_of_2(2 * self.top_k)))
+        """The scores that the choice takes at a time."""
+        self.choice_warps = max(1, self._counted // 512)
+        groups = self.top_k + self.top_k // 4
+        lists = dimensions.max_length, cdiv(dimensions.max_length, _GROUP), groups * _GROUP
+        scores, maxima, candidates = (_round_up(length, self._counted) for length in lists)
+        self._widths = scores, maxima, groups, candidates
+        self.rows_at_once = min(dimensions.max_rows, max(1, _MOST_SCORE_BYTES // nbytes((scores,), "int32")))
+        self._choice_scratch = [backend.zeros((self.rows_at_once, width), "int32") for width in self._widths]
         spread = _MOST_SPREAD_ROWS, dimensions.heads, _round_up(self.top_k, _MOST_SCORED_KEYS)
         self._spread_scores = backend.empty(spread, "float32")
 
@@ -126,12 +127,12 @@ class TritonSparse(SparseKernels):
     def score_keys(self, rows: range, queries: Tensor, projected: Tensor, batch: Batch, cache: Tensor) -> None:
         launch = self._launch.for_rows(len(queries))
         tensors = queries, projected, *_paging(batch), cache, *self._choice_scratch[:2]
-        shape = rows.start, rows.stop, *self._index_shape, self.top_k, self._length
+        shape = rows.start, rows.stop, *self._index_shape, self.top_k, *self._widths[:2]
 
         def run(tile: SparseTile) -> None:
             tokens = max(1, tile.rows // queries.shape[1])
             runs = cdiv(len(rows), tokens)
-            shares = min(max(3 * self._processors // runs, 8), cdiv(self._length, 4 * tile.columns))
+            shares = min(max(3 * self._processors // runs, 8), cdiv(self._widths[0], 4 * tile.columns))
             launch(indexer.score_keys, (runs, shares), *tensors, *shape, tokens, tile.columns, **tile.options)
 
         launch_fitted(self.prefill_index_tile if batch.mixed else self.decode_index_tile, run)
@@ -139,8 +140,7 @@ class TritonSparse(SparseKernels):
     def choose_keys(self, rows: range, batch: Batch) -> None:
         launch = self._launch.for_rows(len(batch.positions))
         tensors = *self._choice_scratch, *_paging(batch), self.chosen
-        widths = self.top_k, self._length, self._candidates
-        shape = *widths, self.dimensions.block_size, self._height, self.counted_scores
+        shape = self.top_k, *self._widths, self.dimensions.block_size, self._height, self._counted
         launch(top_k.choose_keys, (len(rows),), *tensors, rows.start, *shape, num_warps=self.choice_warps)
 
     def attention(self, queries: Tensor, cache: Tensor, batch: Batch, out: Tensor, scale: float) -> None:
@@ -160,7 +160,7 @@ class TritonSparse(SparseKernels):
             parts = cdiv(heads, tile.rows)
             shares = min(cdiv(self.top_k, tile.columns), max(1, self._processors // (parts * rows)))
             arguments = queries, *keys, self._spread_scores, *shape, listed, tile.columns, tile.rows
-            launch(attention.score_chosen, (parts, shares, rows), *arguments, **tile.options)
+            self.score_launch(attention.score_chosen, (parts, shares, rows), *arguments, **tile.options)
 
         def weigh(tile: SparseTile) -> None:
             grid = cdiv(heads, tile.rows), size // tile.columns, rows
