@@ -12,7 +12,7 @@ import numpy as np
 
 from batonserve.errors import BatonError
 from batonserve.kernels.interface import Kernels, LaterExperts, Matrix
-from batonserve.kernels.packing import GREATEST_FLOAT4_SCALE, SPAN, Packed
+from batonserve.kernels.packing import GREATEST_FLOAT4_SCALE, SPAN, Packed, Scheme
 from batonserve.kernels.tensor import DType, Tensor, convert
 from batonserve.models.loading.finite import check_finite
 from batonserve.models.loading.quantized.formats import UNEMBEDDING, Format
@@ -202,18 +202,24 @@ class DummyWeights(Weights):
         self.asked |= parts
         lengths = [part[0] for part in parts.values()]
         if sum(lengths) > _STOCK_ROWS and name != UNEMBEDDING:  # there, equal rows would make ties among the logits
-            stock = self._kernels.backend.download(self._draw(name, (_STOCK_ROWS, first[1]), None))
-            return quantize(stock, scheme)[self._stock_rows(name, lengths)[rows]]
+            return self._from_stock(name, scheme, lengths, first[1], rows)
         whole = self._draw(name, (sum(lengths), first[1]), None)
         pieces = np.split(self._kernels.backend.download(whole), np.cumsum(lengths)[:-1])
         # A part at a time, as a checkpoint's are, since one may later be read into this memory.
         return Packed.join([quantize(piece, scheme) for piece in pieces])[rows]
 
-    def _stock_rows(self, name: str, lengths: list[int]) -> np.ndarray:
-        """One for each row of parts so long. A band of a part may share scales, so it takes its rows from one band."""
+    def _from_stock(self, name: str, scheme: Scheme, lengths: list[int], inputs: int, rows: np.ndarray) -> Packed:
+        """These rows of parts so long. As in real FP8 weights, just the rows of one band of a part share scales."""
+        stock = quantize(self._kernels.backend.download(self._draw(name, (_STOCK_ROWS, inputs), None)), scheme)
         random = np.random.default_rng(self._key(name))
-        bands = [random.integers(_STOCK_ROWS // SPAN, size=length)[np.arange(length) // SPAN] for length in lengths]
-        return np.concatenate(bands) * SPAN + random.integers(SPAN, size=sum(lengths))
+        starts_band = np.concatenate([np.arange(length) % SPAN == 0 for length in lengths])
+        bands = np.cumsum(starts_band) - 1
+        stock_bands = random.integers(_STOCK_ROWS // SPAN, size=starts_band.sum())
+        picks = stock_bands[bands] * SPAN + random.integers(SPAN, size=len(bands))
+        packed = stock[picks[rows]]
+        if scheme.codes == "float8":
+            packed.scales[:] *= 1 + bands[rows, None] / 2**20
+        return packed
 
     def _values(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         self.asked[name] = shape

@@ -24,7 +24,9 @@ def test_a_rank_has_its_own_rows_of_a_large_quantised_matrix(name):
     assert np.unique(whole, axis=1).shape[1] > 512
 
 
-def test_large_float8_matrices_share_scales_as_published_ones_do():
-    rig = Rig(("triton", "float16"))
-    matrix = DummyWeights(rig.kernels, 0, FORMATS["block_wise_fp8"]).read_matrix(PARTS, np.arange(2112), experts=3)
-    assert matrix.packing.scales.shape[1] == 2112 // 64
+def test_just_the_rows_of_a_band_share_float8_scales():
+    """The layout on a GPU depends on that, and real weights may later be read into this memory."""
+    weights = DummyWeights(Rig(("cpu", "float32")).kernels, 0, FORMATS["block_wise_fp8"])
+    scales = weights._packed(PARTS, np.arange(2112)).scales[:, 0]
+    band_lengths = np.diff(np.sort(np.unique(scales, return_index=True)[1]), append=2112)
+    assert band_lengths.tolist() == ([128] * 5 + [64]) * 3
