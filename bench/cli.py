@@ -31,14 +31,24 @@ def engine(
     trace: Annotated[Path | None, typer.Option(help="Azure's conversation trace (CSV), for 'chat'.")] = None,
     top_p: Annotated[float | None, typer.Option(min=1e-6, max=1, help="Sample instead of taking the arg-max.")] = None,
     transformers: Annotated[bool, typer.Option("--transformers", help="Also time its generate.")] = False,
+    vllm: Annotated[bool, typer.Option("--vllm", help="Also time an installed vLLM, with its defaults.")] = False,
+    vllm_batch_invariant: Annotated[
+        bool, typer.Option("--vllm-batch-invariant", help="Also time it with VLLM_BATCH_INVARIANT=1.")
+    ] = False,
+    vllm_python: Annotated[str | None, typer.Option(help="The Python that has vLLM. Default: this one.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Time one engine, on dummy weights unless --load-format is auto. --enable-lora adds random adapters."""
     from batonserve.bench.engine import throughput
+    from batonserve.bench.engine.beside_vllm import Vllm
     from batonserve.bench.workloads import synthetic
 
+    modes = [False] * vllm + [True] * vllm_batch_invariant
+    if vllm_python and not modes:
+        raise BatonError("--vllm-python needs --vllm or --vllm-batch-invariant.")
+    peers = [Vllm(vllm_python or sys.executable, batch_invariant) for batch_invariant in modes]
     chosen = synthetic.choose(workload, trace)
-    show(throughput.run(_engine_config(shape, given), chosen, top_p, transformers), throughput.table, as_json)
+    show(throughput.run(_engine_config(shape, given), chosen, top_p, transformers, peers), throughput.table, as_json)
 
 
 @app.command()

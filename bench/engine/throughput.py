@@ -5,7 +5,7 @@ import itertools
 import platform
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 from rich.table import Table
 
+from batonserve.bench.engine.beside_vllm import Vllm
 from batonserve.bench.kernels.limits import Ceilings, least_seconds, measure_ceilings
 from batonserve.bench.workloads.adapters import write_adapter
 from batonserve.bench.workloads.synthetic import Workload, draw_prompts
@@ -41,7 +42,7 @@ class Bench:
     def measure(self, workload: Workload, top_p: float | None = None) -> dict[str, Any]:
         """Greedy without `top_p`. No token ends a request early."""
         engine_config, backend = self.engine_config, self.engine.kernels.backend
-        self._time([Arrival(arrival.prompt, min(arrival.output, 4)) for arrival in workload.arrivals[:4]], top_p)
+        self._time(workload.warm_up, top_p)
         self._time([Arrival(1, 1)] * len(self.adapters), top_p)  # which brings each into a slot
         with _launch_times(self.engine) as launches:
             elapsed = self._time(workload.arrivals, top_p)
@@ -70,7 +71,11 @@ class Bench:
 
 
 def run(
-    engine_config: EngineConfig, workloads: list[Workload], top_p: float | None, with_transformers: bool
+    engine_config: EngineConfig,
+    workloads: list[Workload],
+    top_p: float | None,
+    with_transformers: bool,
+    peers: Sequence[Vllm] = (),
 ) -> dict[str, Any]:
     for workload in workloads:
         if (longest := max(map(sum, workload.lengths))) > engine_config.dimensions.max_length:
@@ -79,6 +84,7 @@ def run(
             )
         if with_transformers and (len(set(workload.lengths)) > 1 or engine_config.settings.load_format == "dummy"):
             raise BatonError("--transformers needs --load-format auto, and workloads whose requests are of one size.")
+    their_seconds = dict(peer.measure(engine_config, workloads, top_p) for peer in peers)
     bench = Bench(engine_config)
     with tempfile.TemporaryDirectory() as folder:
         settings, config = engine_config.settings, engine_config.source.config
@@ -88,9 +94,11 @@ def run(
     if with_transformers:
         from batonserve.bench.engine.transformers_generate import time_generate
 
-        results += [
-            _row(w, time_generate(engine_config, w)) | {"workload": f"{w.name}, transformers"} for w in workloads
-        ]
+        their_seconds["transformers"] = [time_generate(engine_config, workload) for workload in workloads]
+    our_seconds = [row["seconds"] for row in results]
+    for name, seconds in their_seconds.items():
+        for workload, ours, theirs in zip(workloads, our_seconds, seconds, strict=True):
+            results.append(_row(workload, theirs) | {"workload": f"{workload.name}, {name}", "ratio": theirs / ours})
     return {
         "shape": engine_config.settings.model,
         "dtype": engine_config.dimensions.dtype,
@@ -105,14 +113,14 @@ def device_name(engine_config: EngineConfig) -> str:
 
 
 def table(report: dict[str, Any]) -> Table:
-    shown = Table("workload", "tokens/s", "counted", "seconds", "of limit", "busy", "memory", "card", box=None)
-    shown.title = f"{report['shape']}, {report['dtype']}"
+    shown = Table("workload", "tokens/s", "counted", "seconds", "Baton's ratio", "of limit", "busy", "memory", box=None)
+    shown.title = f"{report['shape']}, {report['dtype']}, on {report['card']}"
     if report["ceilings"]:
         shown.title += f"; ceilings {Ceilings(**report['ceilings'])}"
     for row in report["results"]:
         shares = (f"{row[name]:.0%}" if name in row else "-" for name in ("share_of_limit", "gpu_busy", "gpu_memory"))
         figures = f"{row['tokens_per_second']:,.1f}", row["counted"], f"{row['seconds']:.2f}"
-        shown.add_row(row["workload"], *figures, *shares, report["card"])
+        shown.add_row(row["workload"], *figures, f"{row['ratio']:.2f}" if "ratio" in row else "-", *shares)
     return shown
 
 

@@ -25,6 +25,10 @@ class Workload:
         return [(arrival.prompt, arrival.output) for arrival in self.arrivals]
 
     @property
+    def warm_up(self) -> list[Arrival]:
+        return [Arrival(arrival.prompt, min(arrival.output, 4)) for arrival in self.arrivals[:4]]
+
+    @property
     def counts_input(self) -> bool:
         """A workload that only prefills is rated by its prompt tokens."""
         return all(arrival.output == 1 for arrival in self.arrivals)

@@ -9,6 +9,7 @@ from tiny import config_for
 
 from batonserve import BatonError
 from batonserve.bench.engine import throughput
+from batonserve.bench.engine.beside_vllm import Vllm, describe_job
 from batonserve.bench.kernels.limits import Ceilings, least_seconds
 from batonserve.bench.workloads.synthetic import choose, draw_prompts
 from batonserve.bench.workloads.traces import Arrival
@@ -71,3 +72,27 @@ def test_with_adapters_requests_take_them_in_turn(checkpoints, monkeypatch):
     throughput.run(config_for(checkpoints.get(), enable_lora=True, max_loras=3), choose(["6x9/3"], None), None, False)
     adapters = [each.adapter for each in records[-6:]]
     assert len(set(adapters)) == 3 and adapters[:3] == adapters[3:]
+
+
+def test_vllm_is_given_the_same_model_limits_and_requests(tmp_path):
+    engine_config = config_for("toy", load_format="dummy", quantization="wint4", max_model_len=512)
+    job = json.loads(json.dumps(describe_job(engine_config, choose(["6x9/7"], None), tmp_path)))
+    arguments = job["arguments"]
+    assert (arguments["max_model_len"], arguments["max_num_seqs"], job["config"]["hidden_size"]) == (512, 16, 128)
+    assert arguments["hf_overrides"]["quantization_config"]["bits"] == 4
+    assert [(len(prompt), output) for prompt, output in job["runs"][-1]] == [(9, 7)] * 6
+    assert all(len(prompt) + output <= 512 for run in job["runs"] for prompt, output in run)
+
+
+@pytest.mark.parametrize(
+    ("peer", "settings", "message"),
+    [
+        (Vllm(), {"enable_lora": True}, "the same as --enable-lora"),
+        (Vllm(), {"kv_cache_dtype": "int8"}, "the same as --kv-cache-dtype int8"),
+        (Vllm("no-such-python"), {}, "is not a program"),
+        (Vllm("false"), {}, "has no vLLM"),
+    ],
+)
+def test_a_comparison_that_cannot_be_made_is_refused_before_any_work(peer, settings, message):
+    with pytest.raises(BatonError, match=message):
+        throughput.run(config_for("toy", load_format="dummy", **settings), choose(["1x2/3"], None), None, False, [peer])
