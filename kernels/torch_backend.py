@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -117,7 +118,9 @@ def _whole_sums() -> Iterator[None]:
     names = ("allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction")
     before = {name: (getattr(flags, name), getattr(flags, f"{name}_split_k")) for name in names}
     library = torch.backends.cuda.preferred_blas_library()
-    torch.backends.cuda.preferred_blas_library("cublaslt")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.backends.cuda.preferred_blas_library is an experimental feature")
+        torch.backends.cuda.preferred_blas_library("cublaslt")
     for name in names:
         setattr(flags, name, (False, False))
     try:

@@ -1,6 +1,7 @@
 """What `baton bench transfer` times: Baton's transports, and other libraries on the same memory and blocks."""
 
 import contextlib
+import ctypes
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -35,6 +36,9 @@ class Nixl:
     """Over UCX, which picks its own way between two processes."""
 
     def __init__(self, pool: Pool, *_: object) -> None:
+        # NIXL's wheel has a copy of this library, which crashes at exit if an RDMA driver loads the system's after it.
+        with contextlib.suppress(OSError):
+            ctypes.CDLL("libnl-route-3.so.200")
         with _installed("nixl"):
             from nixl._api import nixl_agent
         self._pool, self._memory = pool, "DRAM" if pool.on_host else "VRAM"
