@@ -17,6 +17,8 @@ from batonserve.models.layers.attention import Attention
 from batonserve.models.layers.interface import Part
 from batonserve.models.layers.latent_attention import LatentAttention
 from batonserve.models.layers.moe import MixtureOfExperts
+from batonserve.models.layers.recurrent import Recurrent
+from batonserve.models.layers.sparse_attention import SparseAttention
 from batonserve.models.shard import Shard
 
 _COPY_TRIES = 30
@@ -81,9 +83,14 @@ class KeyCost(NamedTuple):
 
 
 def key_costs(config: ModelConfig) -> list[KeyCost]:
-    """Of each layer. Latent attention is counted in the absorbed form, which exactness asks for."""
+    """Of each layer that attends. Latent attention is counted in the absorbed form, which exactness asks for.
+
+    Sparse attention sees as many keys as a window of its `index_topk` does. Its indexer is not counted.
+    """
     if config.latent:
-        return [KeyCost(0, 2 * config.heads * (config.head_size + config.latent), config.head_size)] * config.layers
+        chosen = max((each.indexer.index_topk for each in config.parts(SparseAttention) if each.indexer), default=0)
+        operations = 2 * config.heads * (config.head_size + config.latent)
+        return [KeyCost(chosen, operations, config.head_size)] * config.layers
     return [
         KeyCost(each.window, 4 * each.heads.query * each.heads.size, 2 * each.heads.kv * each.heads.size)
         for each in config.parts(Attention)
@@ -104,7 +111,7 @@ def least_seconds(
     config: ModelConfig, dimensions: Dimensions, lengths: list[tuple[int, int]], ceilings: Ceilings
 ) -> float:
     """The products take the longer of their arithmetic and one read of the weights a step. Attention is added to that:
-    its arithmetic for prompts, and one read of the KV cache for each generated token.
+    its arithmetic for prompts, and one read of the KV cache and the recurrent states for each generated token.
     """
     (body, head), item = sizes_but_experts(config), nbytes((1,), dimensions.dtype)
     if experts := config.experts:  # a step reads at least one row's, and more in a batch
@@ -124,4 +131,6 @@ def least_seconds(
     decode = 2 * (body + head) * outputs / ceilings.operations_per_second
     weights = (body + head) * item * max(slots) / ceilings.bytes_per_second
     cache *= nbytes(dimensions.block_shape[2:3], dimensions.kv_dtype) / dimensions.block_size
+    states = sum(each.value_width * each.shape.key_size for each in config.parts(Recurrent))
+    cache += nbytes((outputs - len(lengths), states), "float32")
     return max(prefill / ceilings.operations_per_second + decode, weights) + cache / ceilings.bytes_per_second

@@ -14,6 +14,7 @@ from torch.nn.attention.bias import causal_lower_right
 
 from batonserve.bench.kernels.inputs import COLD_BYTES, gpu_kernels, scattered_batch
 from batonserve.bench.kernels.limits import Ceilings, graph_seconds, measure_ceilings
+from batonserve.bench.kernels.recurrence import time_recurrence
 from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError
 from batonserve.kernels import draws
@@ -258,6 +259,8 @@ def run(engine_config: EngineConfig) -> dict[str, Any]:
         rates = {"operations_per_second": case.operations / ours, "bytes_per_second": case.bytes / ours}
         results.append({"kernel": case.kernel, "size": case.size, "seconds": ours, "torch_seconds": theirs} | rates)
         results[-1]["share_of_limit"] = least / ours
+    for shape in {spec.state for spec in engine_config.source.config.cache_specs if spec.state}:
+        results += time_recurrence(cases.kernels, shape, ceilings)
     return {
         "shape": engine_config.settings.model,
         "card": backend.card().name,

@@ -28,6 +28,8 @@ from batonserve.kernels.gpu.vision import TritonVision
 from batonserve.kernels.interface import Dimensions, UpdateNorm
 from batonserve.kernels.low_rank import LowRank
 from batonserve.kernels.packing import NVFP4, Scheme
+from batonserve.kernels.recurrence import RecurrenceWeights, StateShape
+from batonserve.kernels.recurrence_sets import recurrence_kernels
 from batonserve.kernels.tensor import Tensor, dtype_of
 from batonserve.models.loading.quantized.formats import FORMATS
 from batonserve.models.loading.quantized.rounding import quantize
@@ -173,7 +175,7 @@ def wide_attention(gpu):
     """In the shapes of DeepSeek V3 and of Gemma 4's full layers."""
     quantized = "float8" if gpu.capability >= 89 else "int8"
     for codes in None, quantized:
-        gpu.begin(f"latents in {codes or 'bfloat16'}", whole=not codes)
+        gpu.begin(f"latents in {codes or 'bfloat16'}", whole=not codes or gpu.capability == 90)
         dimensions = Dimensions("bfloat16", 128, 1, 576, 129280, 64, 2048, 256, 8192, codes, latent=512)
         kernels = TritonKernels(gpu, dimensions)
         batch = kernels.layout.batch(words(kernels.layout.words), 256, True)
@@ -236,7 +238,7 @@ def dense(gpu):
     for dtype, counts in ("bfloat16", (16, 32, 64, 128, 2048)), ("float32", (2048,)):
         kernels = gpu.kernels(dtype)
         for rows in counts:
-            gpu.begin(f"{dtype}, {rows} rows", whole=rows == 16)
+            gpu.begin(f"{dtype}, {rows} rows", whole=rows == 16 or (rows == 128 and gpu.capability == 90))
             x = tensor(rows, WIDTH, dtype=dtype)
             for outputs, gated in (1024, False), (16384, False), (8192, True):
                 weight = kernels.matrix(tensor(outputs * (1 + gated), WIDTH, dtype=dtype))
@@ -264,6 +266,32 @@ def tuned(gpu):
         styles.add(tile.style)
         weight = kernels.matrix(tensor(12288 * (1 + gated), WIDTH))
         kernels.products.run_fitted(tensor(rows, WIDTH), weight, tensor(rows, 12288), tile)
+
+
+def recurrence(gpu):
+    def mix(case, shape, dtype="bfloat16", whole=False):
+        gpu.begin(case, whole)
+        kernels = gpu.kernels(dtype)
+        recurrence = recurrence_kernels(kernels, shape)
+        channels = shape.channels(shape.kv_heads)
+        out = tensor(256, shape.heads * shape.value_size, dtype=dtype)
+        projected = tensor(256, channels + out.shape[1] + shape.gates * shape.heads, dtype=dtype)
+        convolution = tensor(shape.taps, channels, dtype=dtype)
+        each = floats(shape.heads)
+        if shape.rule == "delta":
+            weights = RecurrenceWeights(convolution, None, each, each, gain=floats(shape.value_size))
+        else:
+            weights = RecurrenceWeights(convolution, convolution[0], each, each, skip=each)
+        batch = kernels.layout.batch(words(kernels.layout.words), 256, True)
+        cache = tensor(16, *kernels.dimensions.block_shape, dtype=dtype)
+        recurrence.mix(projected, projected, weights, batch, cache, out)
+        recurrence.norm_groups(out, floats(8, out.shape[1] // 8), 1e-6)
+
+    qwen = StateShape("delta", 32, 16, 128, 128, 4, 8)
+    mix("the delta rule", qwen, whole=True)
+    mix("the delta rule in float32", qwen, "float32")
+    mix("Mamba-2 with the largest state", StateShape("mamba", 256, 8, 256, 64, 4, 8), "float16")
+    mix("Mamba-2 with heads of 80", StateShape("mamba", 128, 8, 128, 80, 4, 8))
 
 
 def adapters(gpu):
@@ -300,6 +328,7 @@ def rowwise(gpu):
     kernels.route(floats(16, 61), floats(60), words(16), Routing(60, 4, 1e-12, 4, True), words(16, 8), floats(16, 8))
     rule = Routing(256, 8, 1e-20, 1, sigmoid=True, limit=GroupLimit(8, 4, 2))
     kernels.route(floats(16, 256), floats(256), words(16), rule, words(16, 9), floats(16, 9), floats(256))
+    kernels.route(floats(1, 256), None, None, rule, words(1, 9), floats(1, 9), None, groups_of(257))
     biased = kernels.matrix(tensor(8, 2048, WIDTH), tensor(8 * 2048))
     kernels.grouped_linear(x, biased, groups_of(8), tensor(16, 2, 1024), Gating(limit=7.0, alpha=1.702))
     kernels.group(words(512, 8), groups_of(64))
@@ -345,6 +374,7 @@ GROUPS = {
         packed,
         dense,
         tuned,
+        recurrence,
         adapters,
         rowwise,
         sampling,

@@ -15,12 +15,11 @@ GPU_TRITON = Path(sys.prefix) / "gpu-triton"
 """Where scripts/test installs the Triton of torch's CUDA build. Beside its CPU build, pip picks the newest."""
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_COLUMNS = {100: 512}
-HOPPERS_OWN = {"linear_tma", "float8_linear"}
 
 
-def every_kernel():
-    sources = "".join(path.read_text() for path in (ROOT / "kernels" / "gpu").glob("*.py"))
-    return set(re.findall(r"^def ([a-z]\w*)\([^)]*\bCHAINED: tl.constexpr,?\s*\)", sources, re.MULTILINE))
+def kernels_in(folder):
+    sources = "".join(path.read_text() for path in (ROOT / folder).rglob("*.py"))
+    return set(re.findall(r"^def ([a-z]\w*)\([^)]*\bCHAINED: [tg]l.constexpr,?\s*\)", sources, re.MULTILINE))
 
 
 @pytest.mark.slow
@@ -40,7 +39,8 @@ def test_every_kernel_compiles_and_fits(capability, tmp_path):
 
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     launched = [kernel for kernel in kernels if kernel["launched"]]
-    expected = every_kernel() - (set() if capability == 90 else HOPPERS_OWN)
+    hoppers_own = {"linear_tma", "float8_linear"} | kernels_in("kernels/gpu/hopper")
+    expected = kernels_in("kernels/gpu") - (set() if capability == 90 else hoppers_own)
     assert {kernel["kernel"] for kernel in launched if kernel["whole"]} == expected
     assert [kernel for kernel in launched if kernel["shared"] > shared_bytes] == []
     assert [kernel for kernel in launched if kernel["tensor"] > TENSOR_COLUMNS.get(capability, 0)] == []
