@@ -237,12 +237,13 @@ class Kernels(ABC):
         choices: Tensor,
         weights: Tensor,
         scales: Tensor | None = None,
+        groups: Groups | None = None,
     ) -> None:
         """Fill each row's slots with the experts whose probability plus `bias` is greatest, the lowest first in a tie.
 
         A row of `logits` may have several terms for each expert, which are added. Padding rows get empty slots.
         If the `rule` is gated, it has one term each, and then the gate's. Last, a chosen expert's weight is
-        multiplied by its entry in `scales`.
+        multiplied by its entry in `scales`. With `groups`, `group` follows.
         """
 
     @abstractmethod
@@ -253,7 +254,8 @@ class Kernels(ABC):
     def grouped_linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor, gating: Gating = SWIGLU) -> None:
         """For each slot that is listed, `linear` with its expert's matrix. Others in `out` are left as they are.
 
-        `out` is [rows, slots, outputs], and gated if half as wide as the product. `x` is like it, or [rows, inputs].
+        `out` is [rows, slots, outputs], and gated if half as wide as the product. `x` is [rows, inputs], or like
+        `out` if another such product has run since the slots were listed.
         """
 
     @abstractmethod

@@ -89,17 +89,19 @@ def time_steps(
             scattered_batch(kernels, sequences, context, 1),
             backend.upload(np.arange(sequences, dtype=np.int32)),
         )
-        group, used = kernels.group, []
+        route = kernels.route
+        used = []
 
         def step() -> None:
             model.trunk(batch, batch.words, cache)
             model.head(picked)
 
-        def counting(choices: Tensor, groups: Groups) -> None:
-            group(choices, groups)
+        def counting(*arguments: Any) -> None:
+            route(*arguments)
+            groups: Groups = arguments[-1]
             used.append(int(np.count_nonzero(backend.download(groups.counts))))
 
-        with mock.patch.object(kernels, "group", counting):
+        with mock.patch.object(kernels, "route", counting):
             step()
         values = sum(sizes_but_experts(config)) + sum(used) * expert_size(config)
         values += sequences * sum(

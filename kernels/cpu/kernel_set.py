@@ -139,12 +139,15 @@ class CpuKernels(Kernels):
         choices: Tensor,
         weights: Tensor,
         scales: Tensor | None = None,
+        groups: Groups | None = None,
     ) -> None:
         by_expert = (self._no_scales if each is None else each.array for each in (bias, scales))
         places = np.empty(0, np.int32) if positions is None else positions.array
         floor = -1.0 if rule.floor is None else rule.floor
         options = rule.experts, rule.top_k, floor, rule.gated, rule.sigmoid, tuple(rule.limit)
         experts.route(logits.array, *by_expert, places, *options, choices.array, weights.array)
+        if groups:
+            self.group(choices, groups)
 
     def group(self, choices: Tensor, groups: Groups) -> None:
         experts.group(choices.array.ravel(), groups.first, groups.stride, groups.counts.array, groups.order.array)

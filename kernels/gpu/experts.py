@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from batonserve.kernels import experts
-from batonserve.kernels.gpu.launch import await_inputs
+from batonserve.kernels.gpu.launch import await_inputs, prefetch_rows
 from batonserve.kernels.gpu.rowwise import gated_sums
 
 _EMPTY = tl.constexpr(experts.EMPTY)
@@ -34,6 +34,12 @@ def route(
     positions: tl.tensor,
     choices: tl.tensor,
     weights: tl.tensor,
+    counts: tl.tensor,
+    order: tl.tensor,
+    FIRST: tl.constexpr,
+    STRIDE: tl.constexpr,
+    OURS: tl.constexpr,
+    MOST: tl.constexpr,
     EXPERTS: tl.constexpr,
     TERMS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -48,6 +54,7 @@ def route(
     SLOT_TILE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    """With `counts`, there is one row, and it is grouped as by `group`."""
     row, expert, slot = tl.program_id(0).to(tl.int64), tl.arange(0, EXPERT_TILE), tl.arange(0, SLOT_TILE)
     real = expert < EXPERTS
     logits += row * (TERMS * EXPERTS + GATED)
@@ -66,11 +73,16 @@ def route(
     if GROUPS > 1:
         scores = tl.where(_in_best_groups(scores, EXPERTS, GROUPS, KEPT, JUDGED_BY), scores, -float("inf"))
     chosen, chosen_shares, mass = EXPERTS + slot - TOP_K, tl.full((SLOT_TILE,), 1.0, tl.float32), 0.0
+    # A warp reduces integers in one instruction, and floats in five rounds. These have the order of the scores.
+    ranks = (scores + 0.0).to(tl.int32, bitcast=True)
+    ranks ^= ranks >> 31 & 0x7FFFFFFF
     for index in tl.static_range(TOP_K):
-        best = tl.argmax(scores, 0, tie_break_left=True)
-        share = tl.sum(tl.where(expert == best, shares, 0.0))
-        chosen, chosen_shares = tl.where(slot == index, best, chosen), tl.where(slot == index, share, chosen_shares)
-        scores, mass = tl.where(expert == best, -float("inf"), scores), mass + share
+        best = tl.min(tl.where(ranks == tl.max(ranks), expert, EXPERT_TILE))
+        share = tl.sum(tl.where(expert == best, shares.to(tl.int32, bitcast=True), 0)).to(tl.float32, bitcast=True)
+        chosen = tl.where(slot == index, best, chosen)
+        chosen_shares = tl.where(slot == index, share, chosen_shares)
+        ranks = tl.where(expert == best, -(2**31), ranks)
+        mass += share
     if FLOOR is not None:
         chosen_shares = tl.where(slot < TOP_K, chosen_shares / tl.maximum(mass, FLOOR), 1.0)
     if scales is not None:
@@ -81,6 +93,12 @@ def route(
         chosen = tl.where(tl.load(positions + row) < 0, _EMPTY, chosen)
     tl.store(choices + row * SLOTS + slot, chosen, slot < SLOTS)
     tl.store(weights + row * SLOTS + slot, chosen_shares, slot < SLOTS)
+    if counts is not None:
+        ours = tl.arange(0, triton.next_power_of_2(OURS))
+        takes = (chosen[None, :] == FIRST + ours[:, None] * STRIDE) & (slot[None, :] < SLOTS)
+        place = tl.max(tl.where(takes, slot[None, :], -1), 1)
+        tl.store(counts + ours, (place >= 0).to(tl.int32), ours < OURS)
+        tl.store(order + ours * MOST, place, (place >= 0) & (ours < OURS))
 
 
 @triton.jit(do_not_specialize=["slots"])
@@ -117,13 +135,13 @@ def find_members(
 ) -> tl.tuple:
     """A tile's expert, its slots, and which of them there are. A spare tile has none."""
     each = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    sizes = tl.load(counts + each, each < EXPERTS, other=0)
+    sizes = tl.load(counts + each, each < EXPERTS, other=0, cache_modifier=".cg")
     tiles = tl.cdiv(sizes, TILE_M)
     before = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(before.to(tl.int32))
     member = (tile - tl.sum(tl.where(before, tiles, 0))) * TILE_M + tl.arange(0, TILE_M)
     present = member < tl.sum(tl.where(each == expert, sizes, 0))
-    return expert, tl.load(order + expert * MOST + member, present, other=0), present
+    return expert, tl.load(order + expert * MOST + member, present, other=0, cache_modifier=".cg"), present
 
 
 @triton.jit
@@ -146,17 +164,26 @@ def grouped_linear(
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
+    AHEAD: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Like `matmul.linear`, it walks K upward into one float32 sum. Experts that have no rows are not read."""
+    """Like `matmul.linear`, it walks K upward into one float32 sum. Experts that have no rows are not read.
+
+    With `AHEAD`, the kernel before has only read the lists, so the weights can start on their way while it ends.
+    """
     across: tl.constexpr = (OUTPUTS + TILE_N - 1) // TILE_N
     tile, column = tl.program_id(0) // across, tl.program_id(0) % across * TILE_N + tl.arange(0, TILE_N)
-    await_inputs(CHAINED)
+    if not AHEAD:
+        await_inputs(CHAINED)
     expert, listed, present = find_members(counts, order, tile, EXPERTS, MOST, TILE_M)
+    weight_rows = expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + tl.minimum(column, OUTPUTS - 1)
+    if AHEAD:
+        if expert < EXPERTS:
+            prefetch_rows(weight + weight_rows * INPUTS, INPUTS, AHEAD)
+        await_inputs(CHAINED)
     if expert < EXPERTS:
         slot, depth = listed.to(tl.int64), tl.arange(0, TILE_K)
         x_at = x + (slot // SLOTS_A_ROW)[:, None] * INPUTS + depth[None, :]
-        weight_rows = expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + tl.minimum(column, OUTPUTS - 1)
         weight_at = weight + weight_rows[None, :] * INPUTS + depth[:, None]
         sums, up_sums = tl.zeros((TILE_M, TILE_N), tl.float32), tl.zeros((TILE_M, TILE_N), tl.float32)
         for k in range(0, INPUTS, TILE_K):

@@ -163,8 +163,9 @@ class TritonKernels(Kernels):
         choices: Tensor,
         weights: Tensor,
         scales: Tensor | None = None,
+        groups: Groups | None = None,
     ) -> None:
-        self.mixture.route(logits, bias, scales, positions, rule, choices, weights)
+        self.mixture.route(logits, bias, scales, positions, rule, choices, weights, groups)
 
     def group(self, choices: Tensor, groups: Groups) -> None:
         self.mixture.group(choices, groups)

@@ -28,18 +28,27 @@ class Mixture:
         scales: Tensor | None,
         positions: Tensor | None,
         rule: Routing,
-        *outputs: Tensor,
+        choices: Tensor,
+        weights: Tensor,
+        groups: Groups | None,
     ) -> None:
+        """One row's program lists its slots itself, which saves a kernel."""
         rows, width = logits.shape
+        lists = None, None, 0, 0, 0, 0
+        if groups and rows == 1:
+            lists = groups.counts, groups.order, groups.first, groups.stride, *groups.order.shape
         shape = rule.experts, (width - rule.gated) // rule.experts, rule.top_k, rule.slots, rule.floor, int(rule.gated)
         tiles = next_power_of_2(rule.experts), next_power_of_2(rule.slots)
-        arguments = logits, bias, scales, positions, *outputs, *shape, rule.sigmoid, *rule.limit, *tiles
+        arguments = logits, bias, scales, positions, choices, weights, *lists, *shape, rule.sigmoid, *rule.limit, *tiles
         self._launch.for_rows(rows)(experts.route, (rows,), *arguments, num_warps=1)
+        if groups and rows > 1:
+            self.group(choices, groups)
 
     def group(self, choices: Tensor, groups: Groups) -> None:
-        (count, most), tile = groups.order.shape, 128 if choices.size <= 128 else 2048
+        count, most = groups.order.shape
+        tile = next((size for size in (128, 2048) if choices.size <= size), 8192)
         arguments = choices, groups.counts, groups.order, choices.size, groups.first, groups.stride, most, tile
-        self._launch.for_rows(len(choices))(experts.group, (count,), *arguments, num_warps=max(tile // 256, 1))
+        self._launch.for_rows(len(choices))(experts.group, (count,), *arguments, num_warps=min(max(tile // 256, 1), 8))
 
     def linear(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor, gating: Gating = SWIGLU) -> None:
         outputs = out.shape[-1]
@@ -49,12 +58,14 @@ class Mixture:
 
     def run(self, x: Tensor, weight: Matrix, groups: Groups, out: Tensor, tile: Tile, gating: Gating = SWIGLU) -> None:
         (count, most), (rows, slots_a_row, outputs) = groups.order.shape, out.shape
+        launch = self._launch.for_rows(rows)
         slots, gated = rows * slots_a_row, outputs != weight.outputs
         programs = groups.most_tiles(slots, tile.m) * cdiv(outputs, tile.n)
         shape = count, most, slots_a_row if len(x.shape) == 2 else 1, outputs, weight.inputs, gated
         arguments = x, weight.data, weight.bias, groups.counts, groups.order, out, *shape, *gating
         options = {"num_warps": tile.warps, "num_stages": tile.stages}
-        self._launch.for_rows(rows)(experts.grouped_linear, (programs,), *arguments, tile.m, tile.n, tile.k, **options)
+        ahead = tile.ahead if launch.eager and len(x.shape) == 3 else 0
+        launch(experts.grouped_linear, (programs,), *arguments, tile.m, tile.n, tile.k, ahead, **options)
 
     def combine(self, parts: Tensor, choices: Tensor, weights: Tensor, out: Tensor) -> None:
         owners, rows, slots, width = parts.shape
@@ -82,11 +93,14 @@ class Mixture:
     def plain(self, weight: Matrix, groups: Groups, out: Tensor) -> Tile:
         """With few slots, tiles are narrow so that every processor reads."""
         slots, halves = out.size // out.shape[-1], weight.outputs // out.shape[-1]
-        stages, rows_an_expert = 4 if self._roomy else 3, slots / groups.everyone
+        stages = 4 if self._roomy else 3
+        rows_an_expert = slots / groups.everyone
         if out.dtype == "float32":
             return Tile(16, 64, 32, 4, 2)
+        if slots <= 32:
+            return Tile(16, 32, 128, 4, stages) if halves == 2 else Tile(16, 64, 256, 4, stages - 1, ahead=256)
         if rows_an_expert <= 12:
-            return Tile(16, 32, 256 // halves, 4, stages) if slots <= 32 else Tile(16, 64, 128 // halves, 4, stages)
+            return Tile(16, 32, 256, 4, stages - 1) if halves == 2 else Tile(16, 64, 128, 4, stages)
         if rows_an_expert <= 96:
-            return Tile(64, 128 // halves, 64, 4, stages)
+            return Tile(64, 128 // halves, 64, 4, 3)
         return Tile(128, (256 if self._roomy else 128) // halves, 64, 8, stages)

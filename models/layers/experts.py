@@ -103,8 +103,7 @@ class Mixture:
         gated = self._gated[:rows]
         results = self._results[:rows]
         kernels.linear(x if router_input is None else router_input, layer.router, logits)
-        kernels.route(logits, layer.bias, positions, self._rule, choices, weights, layer.scales)
-        kernels.group(choices, self._groups)
+        kernels.route(logits, layer.bias, positions, self._rule, choices, weights, layer.scales, self._groups)
         if self._owners > 1:
             self._first_product(layer, x, gated)
             kernels.grouped_linear(gated, layer.down, self._groups, results)

@@ -28,6 +28,7 @@ def through_experts(rig, x, matrices, choices, first=0, stride=1, gated=False, b
     groups = Groups(rig.ints(np.full(count, 9)), rig.ints(np.zeros((count, len(choices) + 3))), first, stride)
     out = rig.poison(*choices.shape, matrix.outputs // (1 + gated))
     rig.kernels.group(rig.ints(choices), groups)
+    rig.backend.record().synchronize()
     rig.kernels.grouped_linear(rig.put(x), matrix, groups, out, gating)
     return rig.get(out)
 
@@ -104,12 +105,29 @@ def test_grouped_products_skip_empty_slots_and_others_experts(kind, rows, first,
 
 
 @pytest.mark.parametrize("kind", EXACT_SETS)
-def test_a_slot_has_the_same_bits_among_any_rows(kind):
+@pytest.mark.parametrize("gated", [True, False])
+def test_a_slot_has_the_same_bits_among_any_rows(kind, gated):
     rig = Rig(kind)
-    x, matrices, choices = rig.values(1024, 512), rig.values(8, 256, 512, scale=0.05), choose(rig, 1024, 8, 2)
-    whole = through_experts(rig, x, matrices, choices, gated=True)
+    x = rig.values(1024, *[] if gated else [2], 512)
+    matrices = rig.values(8, 384, 512, scale=0.05)
+    choices = choose(rig, 1024, 7, 2)
+    options = {"gated": gated, "bias": rig.values(8, 384)}
+    whole = through_experts(rig, x, matrices, choices, **options)
     for rows in (1, 2, 7, 17, 64, 300):
-        assert np.array_equal(through_experts(rig, x[-rows:], matrices, choices[-rows:], gated=True), whole[-rows:])
+        assert np.array_equal(through_experts(rig, x[-rows:], matrices, choices[-rows:], **options), whole[-rows:])
+
+
+@every_set
+@pytest.mark.parametrize("rows", [1, 3])
+def test_routing_lists_the_slots_of_a_ranks_experts(kind, rows):
+    rig = Rig(kind)
+    rule = Routing(11, 4, None, shared=2)
+    groups = Groups(rig.ints(np.full(6, 9)), rig.ints(np.zeros((6, 4))), first=1, stride=2)
+    choices, weights = (rig.backend.zeros((rows, rule.slots), dtype) for dtype in ("int32", "float32"))
+    rig.kernels.route(floats(rig, rig.values(rows, 11)), None, None, rule, choices, weights, None, groups)
+    choices, counts, order = map(rig.backend.download, (choices, groups.counts, groups.order))
+    for index in range(6):
+        assert order[index, : counts[index]].tolist() == np.flatnonzero(choices == 1 + 2 * index).tolist()
 
 
 @every_set

@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-from rig import ALL_SETS, EXACT_SETS, Rig
+from rig import ALL_SETS, EXACT_SETS, ON_GPU, Rig
 
 SETS = [ALL_SETS[0], *ALL_SETS[3:]]
 
 
 def softmax_of(queries, keys, values, scale):
-    weights = np.exp(np.einsum("qhd,khd->hqk", queries, keys) * scale) * np.tri(len(keys))
-    return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values)
+    weights = np.exp(queries.swapaxes(0, 1) @ keys.transpose(1, 2, 0) * scale) * np.tri(len(keys))
+    return (weights / weights.sum(-1, keepdims=True) @ values.swapaxes(0, 1)).swapaxes(0, 1)
 
 
 def turned(x, angles):
@@ -136,3 +136,15 @@ def test_a_token_has_the_same_bits_prefilled_and_decoded(kind, codes, layer):
     if kind[0] == "triton":
         sequences.rig.kernels.wide(512).capacity = 1
         assert np.array_equal(sequences.attend([(0, 599, 1)]), whole[599:])
+
+
+@pytest.mark.parametrize("kind", [ON_GPU])
+@pytest.mark.parametrize(("heads", "latent", "block_size"), [(3, 512, 64), (72, 256, 128)])
+def test_prompts_beside_decoding_rows_at_published_sizes(kind, heads, latent, block_size):
+    sizes = {"max_rows": 2048, "max_length": 2048, "block_size": block_size}
+    sequences = Latent(kind, 1100, copies=3, heads=heads, latent=latent, tail=64, **sizes)
+    whole = sequences.attend([(0, 0, 1100)])
+    sequences.rig.assert_close(whole, sequences.formula())
+    sequences.attend([(1, 0, 70), (2, 0, 500)])
+    found = sequences.attend([(0, 1099, 1), (1, 70, 1), (2, 500, 555)], padding=3)
+    assert np.array_equal(found, whole[[1099, 70, *range(500, 1055)]])
