@@ -16,7 +16,8 @@ from batonserve.kernels.experts import Groups
 from batonserve.kernels.gpu.fitting import launch_fitted
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.gpu.launch import INTERPRETED
-from batonserve.kernels.gpu.packed_products import in_pieces, name_of, needs_four_warps
+from batonserve.kernels.gpu.packed_operands import pieces_of
+from batonserve.kernels.gpu.packed_products import name_of, needs_four_warps
 from batonserve.kernels.gpu.tiles import Choice, Tile, product_name
 from batonserve.kernels.interface import Matrix
 from batonserve.kernels.packing import SPAN, Scheme
@@ -26,6 +27,7 @@ from batonserve.models.traits import Experts
 
 ROWS = (2, 8, 16, 32, 64, 128, 256, 512, 2048, 8192)
 _MOST_CALLS = 64
+_MOST_PERSISTENT = 3
 
 
 def usable(tiles: Iterable[Tile], launch: Callable[[Tile], None]) -> list[Tile]:
@@ -128,8 +130,12 @@ class Product:
             plain = kernels.packed.plain(weight, groups, out)
         plain = launch_fitted(plain, lambda tile: self._run(x, weight, groups, expected, tile))
         style = "tma" if kernels.packed.takes_tma(weight, groups, out) else None
-        style = "pieces" if weight.packing and in_pieces(weight, groups) else style
-        tried = tried or candidates(rows * slots / self._count, bool(weight.packing), self._gated, style)
+        style = "pieces" if weight.packing and pieces_of(weight, groups) > 1 else style
+        persistent = kernels.packed.persistent(weight, groups, out)[:_MOST_PERSISTENT] if weight.packing else []
+        tried = tried or [
+            *persistent,
+            *candidates(rows * slots / self._count, bool(weight.packing), self._gated, style),
+        ]
         tried = (tile for tile in tried if tile.warps >= 4 or not needs_four_warps(weight))
         fitting = usable([plain, *tried], lambda tile: self._run(x, weight, groups, out, tile))
         return {tile: seconds(tile) for tile in fitting if agrees(tile)}

@@ -1,4 +1,4 @@
-"""The FP8 product for many rows on Hopper, with the bits of `packed.packed_linear`.
+"""The FP8 product for many rows where `hopper/` cannot serve, with the bits of `packed.packed_linear`.
 
 Each span's product is scaled and added in float32. Where a band of the weight's rows shares a scale, that costs one
 instruction for each sum, which another program's products can hide.
@@ -16,7 +16,7 @@ _BAND, _SPAN = tl.constexpr(BAND), tl.constexpr(packing.SPAN)
 
 
 @triton.jit
-def _fma_now(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+def fma_now(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     """The compiler would put a plain one off until after the next product, and spill registers."""
     if COMPILED:
         return tl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [a, b, c], tl.float32, False, 1)
@@ -58,7 +58,7 @@ def float8_linear(
             row = top + piece * height
             tokens = tl.load(x_scales + span * rows + tl.minimum(row + tl.arange(0, height), rows - 1))[:, None]
             product = tl.dot(x_tiles.load([row, span * _SPAN]), weights.T)
-            updated += (_fma_now(product, tl.where(in_first, left * tokens, right * tokens), sums[piece]),)
+            updated += (fma_now(product, tl.where(in_first, left * tokens, right * tokens), sums[piece]),)
         sums = updated
     for piece in tl.static_range(PIECES):
         store_product(out_tiles, sums[piece], bias, top + piece * height, column, OUTPUTS, GATED)

@@ -86,7 +86,7 @@ def _add_runs(
         if BITS == 4:
             weights = nibble(part, offset // RUN % fields, scale, zero, ZEROS == WHOLE)
         else:
-            weights = byte(part, offset // RUN % fields, tl.int8, kind)
+            weights = byte(part, offset // RUN % fields, tl.uint8, kind)
             if GROUP:
                 weights = (weights - in_units(zero) if ZEROS else weights) * scale
         sums = tl.dot(weights, _inputs(x_at, present, k, depth, WIDTH), sums, input_precision="ieee")
@@ -106,16 +106,17 @@ def _add_float4(
     GROUP: tl.constexpr,
 ) -> tl.tensor:
     """Add a span of MXFP4 or NVFP4 weights, which is one run. A 16-bit float holds a code times its scale exactly."""
+    kind: tl.constexpr = x_at.dtype.element_ty
     words = load_run(codes_at + tl.multiple_of(start // 2, 2 * RUN))
     for field in tl.static_range(_SPAN // RUN):
         k = start + field * RUN
         if field * RUN // GROUP % SCALES_A_WORD == 0:
             scales = tl.load(steps_at + k // (GROUP * SCALES_A_WORD) * STRIDE)[:, None]
-        scale = float4_scale(scales, field * RUN // GROUP % SCALES_A_WORD, GROUP)
+        scale = float4_scale(scales, field * RUN // GROUP % SCALES_A_WORD, GROUP, kind)
         if GROUP < RUN:
-            second = float4_scale(scales, field * RUN // GROUP % SCALES_A_WORD + 1, GROUP)
+            second = float4_scale(scales, field * RUN // GROUP % SCALES_A_WORD + 1, GROUP, kind)
             scale = tl.where(tl.arange(0, RUN)[None, :] < GROUP, scale, second)
-        weights = small_float(words, field, 4, scale, x_at.dtype.element_ty)
+        weights = small_float(words, field, 4, scale, kind)
         sums = tl.dot(weights, _inputs(x_at, present, k, RUN, WIDTH), sums, input_precision="ieee")
     return sums
 

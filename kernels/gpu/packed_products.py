@@ -13,13 +13,17 @@ from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.experts import SWIGLU, Gating, Groups
 from batonserve.kernels.gpu import float8, packed, rounding
 from batonserve.kernels.gpu.fitting import is_roomy, launch_fitted
+from batonserve.kernels.gpu.hopper import has_hopper_kernels, packed_tiles
 from batonserve.kernels.gpu.launch import INTERPRETED, Launcher
+from batonserve.kernels.gpu.packed_operands import Operands, in_bands, pieces_of, zeros_of
 from batonserve.kernels.gpu.products import tiled_operands
 from batonserve.kernels.gpu.tiles import Tile, Tiles, product_name
 from batonserve.kernels.gpu.unpacking import in_runs, in_words
 from batonserve.kernels.interface import Matrix, Upload
 from batonserve.kernels.packing import SPAN, Packed, Packing, padded
 from batonserve.kernels.tensor import DType, Tensor, convert, nbytes
+
+_FEW_ROWS = 16
 
 
 def has_float8(card: Card) -> bool:
@@ -36,17 +40,6 @@ def name_of(weight: Matrix, gated: bool, groups: Groups | None) -> str:
     scheme, name = weight.packing.scheme, product_name(weight.outputs // (1 + gated), weight.inputs, gated, groups)
     name += f", {scheme.codes} by {scheme.group or 'row'}{' in bands' if in_bands(weight) else ''}"
     return name + (f" with {scheme.activations}" if scheme.activations else "")
-
-
-def in_bands(weight: Matrix) -> bool:
-    return weight.packing is not None and weight.packing.scales.shape[1] != len(weight.data)
-
-
-def in_pieces(weight: Matrix, groups: Groups | None) -> bool:
-    """Whether K is cut. That changes the bits, so it depends on nothing that a batch or a rank can change."""
-    assert weight.packing
-    scheme = weight.packing.scheme
-    return not (groups or scheme.activations or weight.inputs % (packed.PIECES.value * max(scheme.group, SPAN)))
 
 
 def needs_four_warps(weight: Matrix) -> bool:
@@ -67,6 +60,39 @@ class RowTile:
         return RowTile(self.spans // 2) if self.spans > 1 else None
 
 
+def _run_plain(launch: Launcher, operands: Operands, tile: Tile) -> None:
+    x, weight, groups, out = operands.x, operands.weight, operands.groups, operands.out
+    packing = weight.packing
+    assert packing
+    scheme = packing.scheme
+    outputs = out.shape[-1]
+    matrix = weight.data, packing.scales, packing.lines, packing.global_scales, weight.bias
+    lists = (groups.counts, groups.order, *groups.order.shape) if groups else (None, None, 1, 0)
+    band = float8.BAND if in_bands(weight) else 1
+    widened = scheme.is_float and not scheme.activations
+    shape = x.shape[1], outputs, scheme.bits, scheme.group, band, zeros_of(weight), widened, operands.halves == 2
+    pieces = pieces_of(weight, groups)
+    cut = (packed.SIDE_BY_SIDE if tile.style == "pieces" else packed.IN_TURN).value if pieces > 1 else 0
+    breadth = tile.n // operands.halves
+    depth = math.gcd(tile.k, padded(weight.inputs) // pieces)
+    tiling = cut, tile.m, breadth, depth, tile.stages, tile.ahead if launch.eager and not groups else 0
+    arguments = x, operands.x_scales, len(x), *matrix, out, *lists, operands.slots // len(x)
+    grid = (operands.most_tiles(tile.m) * cdiv(outputs, breadth),)
+    launch(packed.packed_linear, grid, *arguments, *shape, *operands.gating, *tiling, num_warps=tile.warps)
+
+
+def _run_float8(launch: Launcher, operands: Operands, tile: Tile) -> None:
+    x, weight, out = operands.x, operands.weight, operands.out
+    assert weight.packing
+    rows, outputs = out.shape
+    height = 16 * tile.warps
+    breadth = tile.n // operands.halves
+    tiles = tiled_operands(x, weight, out, height, breadth, SPAN)
+    shape = rows, outputs, x.shape[1] // SPAN, operands.halves == 2, tile.m // height, tile.stages
+    arguments = *tiles, operands.x_scales, weight.packing.scales, weight.bias, *shape
+    launch(float8.float8_linear, (cdiv(rows, tile.m) * cdiv(outputs, breadth),), *arguments, num_warps=tile.warps)
+
+
 class PackedProducts:
     def __init__(self, backend: Backend, launch: Launcher, card: Card, dtype: DType, tiles: Tiles) -> None:
         self._backend, self._launch, self._card, self._dtype, self._tiles = backend, launch, card, dtype, tiles
@@ -78,7 +104,7 @@ class PackedProducts:
             weight = replace(weight, scheme=replace(weight.scheme, activations=None))
         scheme = weight.scheme
         is_dense = scheme.activations or scheme.bits == 2
-        codes = upload(weight.dense_codes() if is_dense else in_runs(weight.codes, scheme.bits))
+        codes = upload(weight.dense_codes() if is_dense else in_runs(weight.codes, scheme))
         if scheme.activations == "float8":
             codes = codes.view(codes.shape, "float8")
         line_rows = None if weight.lines is None else weight.lines.T
@@ -93,7 +119,7 @@ class PackedProducts:
         if scheme.codes == "float4":
             return in_words(weight)
         steps = np.stack([array.T for array in (weight.scales, weight.zeros) if array is not None], -1)
-        if scheme.activations == "float8" and experts == 1:
+        if scheme.activations == "float8":
             banded = steps[:, :: float8.BAND]
             if np.array_equal(banded.repeat(float8.BAND, 1), steps):
                 steps = banded
@@ -102,60 +128,42 @@ class PackedProducts:
 
     def linear(self, x: Tensor, weight: Matrix, groups: Groups | None, out: Tensor, gating: Gating = SWIGLU) -> None:
         tuned = self._tiles.find(name_of(weight, out.shape[-1] != weight.outputs, groups), len(out))
-        tile = tuned.tile if tuned else self.plain(weight, groups, out)
-        launch_fitted(tile, partial(self._multiply, *self._prepare(x, weight, len(out)), weight, groups, out, gating))
+        is_usable = tuned and (tuned.tile.style != "persistent" or has_hopper_kernels(self._card))
+        tile = tuned.tile if tuned and is_usable else self.choose(weight, groups, out)
+        operands = Operands(*self._prepare(x, weight, len(out)), weight, groups, out, gating)
+        launch_fitted(tile, partial(self._multiply, operands))
 
-    def run(self, x: Tensor, weight: Matrix, groups: Groups | None, out: Tensor, tile: Tile) -> None:
-        self._multiply(*self._prepare(x, weight, len(out)), weight, groups, out, SWIGLU, tile)
-
-    def _multiply(
-        self,
-        x: Tensor,
-        x_scales: Tensor | None,
-        weight: Matrix,
-        groups: Groups | None,
-        out: Tensor,
-        gating: Gating,
-        tile: Tile,
+    def run(
+        self, x: Tensor, weight: Matrix, groups: Groups | None, out: Tensor, tile: Tile, gating: Gating = SWIGLU
     ) -> None:
-        """Gated if `out` is half as wide as the product. A tile's `n` counts the rows of both halves.
+        """Gated if `out` is half as wide as the product. A tile's `n` counts the rows of both halves."""
+        self._multiply(Operands(*self._prepare(x, weight, len(out)), weight, groups, out, gating), tile)
 
-        Only experts have another `gating` than SwiGLU.
-        """
-        packing, outputs, launch = weight.packing, out.shape[-1], self._launch.for_rows(len(out))
-        assert packing
-        scheme, slots, gated = packing.scheme, out.size // outputs, outputs != weight.outputs
-        if tile.style == "tma":
-            self._run_float8(launch, x, x_scales, weight, out, tile)
-            return
-        count, most = groups.order.shape if groups else (1, 0)
-        breadth = tile.n // 2 if gated else tile.n
-        down = groups.most_tiles(slots, tile.m) if groups else cdiv(slots, tile.m)
-        matrix = weight.data, packing.scales, packing.lines, packing.global_scales, weight.bias
-        lists = (groups.counts, groups.order) if groups else (None, None)
-        grouping = *lists, count, most, slots // len(x)
-        zeros = 0 if packing.scales.shape[2] == 1 else (packed.FRACTIONAL if scheme.fractional else packed.WHOLE).value
-        band = float8.BAND if in_bands(weight) else 1
-        widened = scheme.is_float and not scheme.activations
-        shape = x.shape[1], outputs, scheme.bits, scheme.group, band, zeros, widened
-        cut = (packed.SIDE_BY_SIDE if tile.style == "pieces" else packed.IN_TURN).value * in_pieces(weight, groups)
-        depth = math.gcd(tile.k, weight.inputs // packed.PIECES.value if cut else padded(weight.inputs))
-        tiling = (
-            gated,
-            *gating,
-            cut,
-            tile.m,
-            breadth,
-            depth,
-            tile.stages,
-            tile.ahead if launch.eager and not groups else 0,
-        )
-        launch(
-            packed.packed_linear,
-            (down * cdiv(outputs, breadth),),
-            *(x, x_scales, len(x), *matrix, out, *grouping, *shape, *tiling),
-            num_warps=tile.warps,
-        )
+    def _multiply(self, operands: Operands, tile: Tile) -> None:
+        launch = self._launch.for_rows(len(operands.out))
+        if tile.style == "persistent":
+            from batonserve.kernels.gpu.hopper.packed_launch import multiply
+
+            multiply(launch, self._card, operands, tile)
+        elif tile.style == "tma":
+            _run_float8(launch, operands, tile)
+        else:
+            _run_plain(launch, operands, tile)
+
+    def choose(self, weight: Matrix, groups: Groups | None, out: Tensor) -> Tile:
+        """Where none was tuned. With few rows, a narrow matrix is unpacked sooner by many small programs."""
+        assert weight.packing
+        is_narrow = weight.outputs < 128 * self._card.processors and not weight.packing.scheme.activations
+        if not groups and len(out) <= (_FEW_ROWS if is_narrow else _FEW_ROWS // 2):
+            return self.plain(weight, groups, out)
+        persistent = self.persistent(weight, groups, out)
+        return persistent[0] if persistent else self.plain(weight, groups, out)
+
+    def persistent(self, weight: Matrix, groups: Groups | None, out: Tensor) -> list[Tile]:
+        """The tiles of Hopper's own kernels, if they can serve. The likely fastest comes first."""
+        if has_hopper_kernels(self._card) and packed_tiles.suits(weight, out):
+            return packed_tiles.ranked(self._card, weight, groups, out)
+        return []
 
     def plain(self, weight: Matrix, groups: Groups | None, out: Tensor) -> Tile:
         """A tile that suits any shape, once it is fitted to the card."""
@@ -164,14 +172,16 @@ class PackedProducts:
         rows, experts = (slots / groups.everyone, min(slots, len(groups.counts))) if groups else (slots, 1)
         if self._dtype == "float32" and not scheme.activations:
             return Tile(16, 64, SPAN, 4, 1)
-        if rows <= 16 and in_pieces(weight, groups):
+        if rows <= _FEW_ROWS and pieces_of(weight, groups) > 1:
             height, alone = max(2, next_power_of_2(slots)), roomy and weight.outputs <= 32 * self._card.processors
             if height <= 4:  # a program that is alone on its processor must have more on the way
                 return Tile(height, 32 if alone else 16, 2 * SPAN, 4, 3, "pieces")
             return Tile(height, 32, SPAN, 4, 5 if alone else 3, "pieces")
-        if rows <= 16:
+        if rows <= _FEW_ROWS:
             narrow = not needs_four_warps(weight) and experts * weight.outputs < 64 * self._card.processors
             return Tile(16, 32 if narrow else 64, 2 * SPAN, 2 if narrow else 4, 5 if roomy else 3, ahead=512)
+        if rows <= 128 and groups and scheme.codes == "float4":
+            return Tile(64, 128, SPAN, 4, 3)
         if rows <= 128:
             return Tile(64, 64, SPAN, 4, 4 if roomy else 3)
         if self.takes_tma(weight, groups, out):
@@ -181,18 +191,6 @@ class PackedProducts:
     def takes_tma(self, weight: Matrix, groups: Groups | None, out: Tensor) -> bool:
         suits = in_bands(weight) and not groups and out.shape[-1] % float8.BAND == 0
         return suits and self._card.capability[0] == 9 and self._dtype != "float32"
-
-    def _run_float8(
-        self, launch: Launcher, x: Tensor, x_scales: Tensor | None, weight: Matrix, out: Tensor, tile: Tile
-    ) -> None:
-        assert weight.packing
-        (rows, outputs), inputs, height = out.shape, x.shape[1], 16 * tile.warps
-        gated = outputs != weight.outputs
-        breadth = tile.n // 2 if gated else tile.n
-        tiles = tiled_operands(x, weight, out, height, breadth, SPAN)
-        shape = rows, outputs, inputs // SPAN, gated, tile.m // height, tile.stages
-        arguments = *tiles, x_scales, weight.packing.scales, weight.bias, *shape
-        launch(float8.float8_linear, (cdiv(rows, tile.m) * cdiv(outputs, breadth),), *arguments, num_warps=tile.warps)
 
     def _prepare(self, x: Tensor, weight: Matrix, tokens: int) -> tuple[Tensor, Tensor | None]:
         """The scratch memory grows during the warm-up, before any graph holds its address."""

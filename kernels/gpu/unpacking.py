@@ -2,8 +2,10 @@
 
 A row is cut into runs of 32 words of 16 bits. Field `i` of a run's words holds its inputs `32 * i` to `32 * i + 31`.
 The words are in the order in which a tensor core wants them, so a thread reads its eight at once and swaps none.
+An int8 code is stored with 128 added, and the bits of float4 codes are spread over their word.
 """
 
+import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,22 +20,37 @@ from batonserve.kernels.small_floats import to_e8m0, to_float8
 RUN = tl.constexpr(32)
 SCALES_A_WORD = tl.constexpr(4)
 _RUNS_A_TASK = 2**14
+_FLOAT4_PLACES = (6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 14, 10, 11)
+"""Of each field's bits. The first's are where a bfloat16 wants them, and one shift takes the next two's there."""
+_FLOAT4_MASK = tl.constexpr(0x81C0)
 _MXFP4_GROUP = tl.constexpr(packing.MXFP4.group)
 _QUAD_MASK, _QUAD_ZERO = tl.constexpr(packing.QUAD_MASK), tl.constexpr(packing.QUAD_ZERO)
 
 
-def in_runs(codes: np.ndarray, bits: int) -> np.ndarray:
+@functools.cache
+def _spread_words() -> np.ndarray:
+    """For each word of four float4 codes, the word that is stored."""
+    places = np.ravel(_FLOAT4_PLACES)
+    return ((np.arange(2**16)[:, None] >> np.arange(16) & 1) << places).sum(1).astype(np.uint16)
+
+
+def in_runs(codes: np.ndarray, scheme: packing.Scheme) -> np.ndarray:
     """From a byte for each code to the bytes of the runs."""
     places = np.arange(RUN.value).reshape(4, 4, 2).swapaxes(0, 1).ravel()
     sources = (places[:, None] + [0, RUN.value]).ravel()
-    all_fields = codes.view(np.uint8).reshape(-1, 16 // bits, RUN.value)
+    all_fields = codes.view(np.uint8).reshape(-1, 16 // scheme.bits, RUN.value)
     runs = np.empty((len(all_fields), 2 * RUN.value), np.uint8)
 
     def lay_out(first: int) -> None:
         fields: np.ndarray = all_fields[first : first + _RUNS_A_TASK]
-        if bits == 4:
+        if scheme.bits == 4:
             fields = fields[:, ::2] | fields[:, 1::2] << 4
-        runs[first : first + _RUNS_A_TASK] = fields.reshape(-1, 2 * RUN.value).take(sources, 1)
+        octets = fields.reshape(-1, 2 * RUN.value).take(sources, 1)
+        if scheme.codes == "int8":
+            octets ^= 128
+        elif scheme.codes == "float4":
+            octets = _spread_words().take(octets.view(np.uint16)).view(np.uint8)
+        runs[first : first + _RUNS_A_TASK] = octets
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(lay_out, range(0, len(runs), _RUNS_A_TASK)))
@@ -93,7 +110,12 @@ def _bits(
     words: tl.tensor, SHIFT: tl.constexpr, MASK: tl.constexpr, FLIPPED: tl.constexpr, TYPE: tl.constexpr
 ) -> tl.tensor:
     """Some of each word's bits, as those of a 16-bit float. The conversion unit would be several times too slow."""
-    if COMPILED:  # two words an instruction, which the compiler does not find by itself
+    if COMPILED and SHIFT == 8 and MASK == 255 and FLIPPED % 256 == 0:
+        return tl.inline_asm_elementwise(
+            f"prmt.b32 $0, $1, {FLIPPED}, 0x5351;",
+            "=r,r", [words], tl.bfloat16 if tl.bfloat16 == TYPE else tl.float16, is_pure=True, pack=2,
+        )  # fmt: skip
+    elif COMPILED:  # two words an instruction, which the compiler does not find by itself
         return tl.inline_asm_elementwise(
             f"shr.u32 $0, $1, {SHIFT}; lop3.b32 $0, $0, {MASK * 0x10001}, {FLIPPED * 0x10001}, 0x6a;",
             "=r,r", [words], tl.bfloat16 if tl.bfloat16 == TYPE else tl.float16, is_pure=True, pack=2,
@@ -118,18 +140,24 @@ def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def byte(words: tl.tensor, INDEX: tl.constexpr, CODES: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
-    """Each word's low or high byte, which is an int8 or a float8, in `unit`s but for its `shortfall`."""
-    if tl.bfloat16 == TYPE and tl.int8 == CODES:
+    """Each word's low or high byte, which is an int8 or a float8, in `unit`s but for its `shortfall`.
+
+    A uint8 stands for 128 less than itself.
+    """
+    flipped: tl.constexpr = 128 if tl.int8 == CODES else 0
+    if tl.bfloat16 == TYPE and tl.float8e4nv != CODES:
         factor = tl.cast(2.0**133 * unit(TYPE), tl.float32).to(TYPE)
         offset = in_units(tl.cast(-128.0, TYPE))
-        return _fma(_bits(words, 8 * INDEX, 255, 128, TYPE), factor, offset)
+        return _fma(_bits(words, 8 * INDEX, 255, flipped, TYPE), factor, offset)
     elif tl.bfloat16 == TYPE:  # the sign is spread over the high byte, so that one shift moves it and the rest
         return tl.inline_asm_elementwise(
             f"prmt.b32 $0, $1, 0, {0xA280 + 0x1111 * INDEX}; shl.b32 $0, $0, 4; and.b32 $0, $0, 0x87f087f0;",
             "=r,r", [words], tl.bfloat16, is_pure=True, pack=2,
         )  # fmt: skip
-    elif tl.float16 == TYPE and tl.int8 == CODES:
-        return _bits(words, 8 * INDEX, 255, 0x6480, TYPE) - (excess(TYPE) + 128)
+    elif tl.float16 == TYPE and tl.float8e4nv != CODES:
+        return _bits(words, 8 * INDEX, 255, 0x6400 + flipped, TYPE) - (excess(TYPE) + 128)
+    elif tl.uint8 == CODES:
+        return (words >> 8 * INDEX & 255).to(TYPE) - 128
     else:
         return (words >> 8 * INDEX).to(tl.uint8).to(CODES, bitcast=True).to(TYPE)
 
@@ -159,28 +187,41 @@ def _float_fields(bits: int, dtype: tl.dtype) -> tuple[int, int, float]:
 
 
 @triton.jit
+def _float4_bits(words: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    """As a bfloat16 has them. The last field's are moved by a product, which adds three copies that do not overlap."""
+    if COMPILED:  # two words an instruction
+        moved: tl.constexpr = (
+            f"shl.b32 $0, $1, {3 * INDEX};"
+            if INDEX < 3
+            else "shr.u32 $0, $1, 7; and.b32 $0, $0, 0xd800d8; mul.lo.u32 $0, $0, 0x821;"
+        )
+        return tl.inline_asm_elementwise(
+            f"{moved} and.b32 $0, $0, {_FLOAT4_MASK * 0x10001};", "=r,r", [words], tl.uint16, is_pure=True, pack=2
+        )
+    else:
+        return (words << 3 * INDEX if INDEX < 3 else (words >> 7 & 0xD8) * 0x821) & _FLOAT4_MASK
+
+
+@triton.jit
 def float_bits(words: tl.tensor, INDEX: tl.constexpr, BITS: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
     """One of each word's float codes, moved to where a 16-bit float has its sign, exponent and mantissa."""
     shift: tl.constexpr = _float_fields(BITS, TYPE)[0]
     mask: tl.constexpr = _float_fields(BITS, TYPE)[1]
-    if COMPILED and BITS == 4 and tl.bfloat16 == TYPE:
-        # Two words an instruction. The product has two copies of a code: one for its sign, and one for the rest.
-        low: tl.constexpr = INDEX % 2 * 4
-        return tl.inline_asm_elementwise(
-            f"shr.u32 $0, $1, {INDEX // 2 * 8}; and.b32 $0, $0, {0xF000F << low}; "
-            f"mul.lo.u32 $0, $0, {(2**12 + 2**6) >> low}; and.b32 $0, $0, {mask * 0x10001};",
-            "=r,r", [words], tl.uint16, is_pure=True, pack=2,
-        )  # fmt: skip
-    else:
-        at_top = (words << (16 - BITS * (INDEX + 1))).to(tl.int16, bitcast=True)
+    if BITS == 8:
+        at_top = (words << (8 - 8 * INDEX)).to(tl.int16, bitcast=True)
         return (at_top >> shift).to(tl.uint16, bitcast=True) & mask  # the shift is signed, so the sign stays
+    elif tl.bfloat16 == TYPE:
+        return _float4_bits(words, INDEX)
+    else:
+        bits = _float4_bits(words, INDEX)
+        return (bits | bits << 3) & mask
 
 
 @triton.jit
 def small_float(
     words: tl.tensor, INDEX: tl.constexpr, BITS: tl.constexpr, scale: tl.tensor, TYPE: tl.constexpr
 ) -> tl.tensor:
-    """`code * scale` for one of each word's float codes, in `unit`s. `scale` is float32, and nothing is rounded."""
+    """`code * scale` for one of each word's float codes, in `unit`s. Nothing is rounded."""
     bits = float_bits(words, INDEX, BITS, TYPE)
     lacking: tl.constexpr = _float_fields(BITS, TYPE)[2]
     if tl.bfloat16 == TYPE:
@@ -190,10 +231,13 @@ def small_float(
 
 
 @triton.jit
-def float4_scale(word: tl.tensor, INDEX: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
-    """One of a word's four scales, as float32. MXFP4's are E8M0, and NVFP4's are E4M3 without a sign."""
+def float4_scale(word: tl.tensor, INDEX: tl.constexpr, GROUP: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    """One of a word's four scales, for `small_float`. MXFP4's are E8M0, and NVFP4's are E4M3 without a sign."""
     code = word >> 8 * INDEX & 255
-    if GROUP == _MXFP4_GROUP:
+    if GROUP == _MXFP4_GROUP and tl.bfloat16 == TYPE:  # two scales are made at once
+        both = (word >> 1 if INDEX % 2 else word << 7) & 0x7F807F80
+        return (both >> INDEX // 2 * 16).to(tl.int16).to(TYPE, bitcast=True)
+    elif GROUP == _MXFP4_GROUP:
         return (code << 23).to(tl.float32, bitcast=True)
     else:
         return (code << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0

@@ -7,8 +7,9 @@ from codes import E2M1, HADAMARD, from_float8, product, rounded, untied, values_
 from rig import ALL_SETS, EXACT_SETS, HAS_GPU, TOLERANCE, Rig
 
 from batonserve.kernels.cpu.packed import round_run
-from batonserve.kernels.experts import EMPTY, Groups
+from batonserve.kernels.experts import EMPTY, Gating, Groups
 from batonserve.kernels.gpu import packed_products
+from batonserve.kernels.gpu.hopper import has_hopper_kernels
 from batonserve.kernels.gpu.tiles import Tile
 from batonserve.kernels.interface import LaterExperts
 from batonserve.kernels.packing import NVFP4, Packed, Scheme, padded
@@ -181,6 +182,91 @@ def test_float8_through_the_copy_engine_has_the_bits_of_small_tiles(height, warp
     rig.kernels.packed.run(x, matrix, None, found[:140], Tile(height, 128, 128, warps, 3, "tma"))
     rig.kernels.packed.run(x, matrix, None, expected, Tile(64, 64, 128, 4, 3))
     assert np.array_equal(rig.get(found)[:140], rig.get(expected)) and np.isnan(rig.get(found)[140]).all()
+
+
+def hopper_rig(dtype):
+    rig = Rig(("triton", dtype))
+    if not has_hopper_kernels(rig.backend.card()):
+        pytest.skip("needs Hopper")
+    return rig
+
+
+def varied_matrix(rig, name, outputs, inputs, experts=1):
+    """In FP8, each row has scales of its own, or each band has, and each row a global scale."""
+    if not name.startswith("fp8"):
+        return matrix_of(rig, name, outputs, inputs, experts)[1]
+    packed = matrix_of(rig, "block_wise_fp8", outputs, inputs, experts)[0]
+    sharing = 64 if name == "fp8 in bands" else 1
+    packed.scales[:] *= rig.random.uniform(0.5, 2, packed.scales[::sharing].shape).repeat(sharing, 0)
+    if sharing > 1:
+        packed = replace(packed, global_scales=rig.random.uniform(0.5, 2, len(packed)).astype(np.float32))
+    return rig.kernels.packed_matrix(packed, experts, rig.backend.upload)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "dtype", "inputs", "halves", "tokens", "breadth"),
+    [
+        ("wint4", "bfloat16", 1024, 2, 128, 128),
+        ("wint4", "float16", 200, 1, 32, 192),
+        ("wint8", "bfloat16", 512, 1, 64, 192),
+        ("gptq4", "bfloat16", 1024, 1, 16, 128),
+        ("gptq8", "float16", 1024, 2, 64, 64),
+        ("gguf4", "bfloat16", 640, 2, 128, 64),
+        ("gguf8", "bfloat16", 1024, 2, 32, 128),
+        ("mxfp4", "float16", 1024, 1, 128, 128),
+        ("nvfp4", "bfloat16", 1024, 2, 64, 128),
+        ("fp8 in bands", "bfloat16", 1024, 2, 128, 256),
+        ("fp8 in bands", "float16", 200, 1, 64, 64),
+        ("fp8 by row", "bfloat16", 640, 1, 128, 128),
+    ],
+)
+def test_hoppers_dense_tiles_have_the_bits_of_small_ones(name, dtype, inputs, halves, tokens, breadth):
+    """Some tiles reach past each edge, and there are enough of them that a program takes several."""
+    rig = hopper_rig(dtype)
+    rows = 4100
+    outputs = 1088 if name == "fp8 in bands" else 1096
+    matrix = varied_matrix(rig, name, halves * outputs, inputs)
+    x = rig.put(rig.values(rows, inputs))
+    found = rig.poison(rows + 1, outputs)
+    expected = rig.poison(rows, outputs)
+    rig.kernels.packed.run(x, matrix, None, found[:rows], Tile(tokens, breadth, 128, 4, 3, "persistent"))
+    rig.kernels.packed.run(x, matrix, None, expected, Tile(16, 64, 128, 4, 3))
+    assert np.array_equal(rig.get(found)[:rows], rig.get(expected))
+    assert np.isnan(rig.get(found)[rows]).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "inputs", "halves", "tokens", "breadth"),
+    [
+        ("mxfp4", 320, 2, 128, 192),
+        ("mxfp4", 320, 1, 64, 192),
+        ("wint4", 512, 2, 32, 128),
+        ("wint8", 256, 1, 128, 128),
+        ("fp8 in bands", 512, 1, 128, 256),
+        ("fp8 by row", 320, 2, 64, 128),
+    ],
+)
+def test_hoppers_grouped_tiles_have_the_bits_of_small_ones(name, inputs, halves, tokens, breadth):
+    """Experts have from no rows to many tiles of them, and some slots are empty."""
+    rig = hopper_rig("bfloat16")
+    rows = 2000
+    outputs = 1088
+    matrix = varied_matrix(rig, name, halves * outputs, inputs, experts=7)
+    firsts = rig.random.choice([0, 2, 3], rows, p=[0.9, 0.098, 0.002])
+    seconds = rig.random.choice([4, 5, EMPTY], rows, p=[0.03, 0.57, 0.4])
+    choices = np.stack([firsts, seconds], 1)
+    groups = Groups(rig.ints(np.zeros(7)), rig.ints(np.zeros((7, rows))))
+    rig.kernels.group(rig.ints(choices), groups)
+    x = rig.put(rig.values(rows, inputs) if halves == 2 else rig.values(rows, 2, inputs))
+    results = []
+    for tile in Tile(tokens, breadth, 128, 4, 3, "persistent"), Tile(16, 64, 128, 4, 3):
+        out = rig.poison(rows, 2, outputs)
+        rig.kernels.packed.run(x, matrix, groups, out, tile, Gating(limit=7.0, alpha=1.702))
+        results.append(rig.get(out))
+    assert np.array_equal(*results, equal_nan=True)
+    assert np.array_equal(np.isnan(results[0]).any(2), choices == EMPTY)
 
 
 @pytest.mark.parametrize("by_row", [False, True])
