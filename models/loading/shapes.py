@@ -49,6 +49,7 @@ SHAPES = {
         rope_scaling=_LLAMA3_SCALING,
         rms_norm_eps=1e-5,
     ),
+    "qwen2.5-7b": _shape("Qwen2ForCausalLM", (28, 3584, 28, 4, 18944, 152064), 32768, 1e6),
     "ernie-4.5-0.3b": _shape("Ernie4_5ForCausalLM", (18, 1024, 16, 2, 3072, 103424), 131072, 5e5),
     "qwen3-30b-a3b": _shape("Qwen3MoeForCausalLM", (48, 2048, 32, 4, 6144, 151936), 40960, 1e6, **_QWEN3_EXPERTS),
     "ernie-4.5-21b-a3b": _shape(
