@@ -157,12 +157,12 @@ def with_few_scores(sequences, different):
 )
 @pytest.mark.parametrize("different", [1, 5])
 def test_ties_go_to_the_earliest_keys(kind, different):
-    """The rows from 60 on are chosen by groups, and the scratch memory has room for two rows at a time."""
+    """The rows from 96 on are chosen by groups, and the scratch memory has room for two rows at a time."""
     sequences = Sparse(kind, 140, top_k=5)
     sequences.kernels.rows_at_once = 2
     scores = with_few_scores(sequences, different)
     sequences.store([(0, 0, 140)])
-    for position, chosen in zip((139, 59, 60), sequences.choose([(0, 139, 1), (0, 59, 2)]), strict=True):
+    for position, chosen in zip((139, 95, 96), sequences.choose([(0, 139, 1), (0, 95, 2)]), strict=True):
         assert np.array_equal(chosen, best(scores[: position + 1], 5))
 
 
@@ -252,7 +252,7 @@ def test_triton_names_a_size_that_it_cannot_take():
 @pytest.mark.parametrize("length", [20, 250, 1100])
 def test_the_choice_is_exact_whatever_the_scores(kind, length):
     """With the scores written in the scratch memory, they can be of any size, of one sign, or a bit apart."""
-    sequences = Sparse(kind, length, top_k=19, max_length=length)
+    sequences = Sparse(kind, length, top_k=19, max_length=2048)
     kernels, rig = sequences.kernels, sequences.rig
     batch = rig.batch([(length - 1, 1, sequences.tables[0])])
     infinite = 0x7F800000

@@ -25,6 +25,8 @@ _GROUP = top_k.GROUP.value
 _MOST_SCORED_KEYS = 128
 """In a tile."""
 _MOST_SPREAD_ROWS = 32
+_MOST_SPREAD_HEADS = 2048
+"""Of all rows together. On an H100, the single kernel is faster from there on."""
 _MANY_ROWS = 8192
 _HOPPERS_RUN = 64
 """The heads and the keys that its own kernel takes at a time."""
@@ -71,29 +73,29 @@ class TritonSparse(SparseKernels):
 
         self._on_hopper = _suits_hopper(card, dimensions)
         self._run_keys = _HOPPERS_RUN if self._on_hopper else 32
-        self.spread_rows = min(_MOST_SPREAD_ROWS, 1024 // dimensions.heads) if self._on_hopper else _MOST_SPREAD_ROWS
+        self.spread_rows = min(_MOST_SPREAD_ROWS, _MOST_SPREAD_HEADS // dimensions.heads)
         """The most rows whose attention is spread over two kernels."""
         some_heads = min(64 if is_roomy(card) else 32, max(16, next_power_of_2(dimensions.heads)))
         self.attend_tile = SparseTile(some_heads, dimensions.latent, 8 if some_heads > 16 else 4, 5)
-        self.score_launch = self._launch.for_rows(_MANY_ROWS)
+        self._score_launch = self._launch.for_rows(_MANY_ROWS)
         """Not an eager one: the next kernel's programs would crowd onto the few processors that this leaves idle."""
-        self.score_tile = SparseTile(some_heads, 32, 4, 3)
-        self.weigh_tiles = [
+        self.score_tile = SparseTile(some_heads, 32, 4, 5)
+        self._weigh_tiles = [
             SparseTile(some, min(columns, dimensions.latent), 4, stages)
             for some, columns, stages in ((16, 64, 9), (16, 128, 9), (some_heads, 128, 5))
         ]
         """From the one that makes the most programs."""
-        self.decode_index_tile = SparseTile(heads, 64, 4, 3)
-        self.prefill_index_tile = SparseTile(128, 64, 4, 3)
+        self._decode_index_tile = SparseTile(heads, 64, 4, 3)
+        self._prefill_index_tile = SparseTile(128, 64, 4, 3)
         if dimensions.dtype == "float32":  # no tensor cores, so rows are summed alike only in tiles of one shape
             self._run_keys = 16
             self.spread_rows = 0
             self.attend_tile = SparseTile(16, dimensions.latent, 4, 1)
-            self.decode_index_tile = self.prefill_index_tile = SparseTile(heads, 32, 4, 1)
+            self._decode_index_tile = self._prefill_index_tile = SparseTile(heads, 32, 4, 1)
 
         self._counted = min(4096, max(_MOST_SCORED_KEYS, next_power_of_2(2 * self.top_k)))
         """The scores that the choice takes at a time."""
-        self.choice_warps = max(1, self._counted // 512)
+        self._choice_warps = max(1, self._counted // 256)
         groups = self.top_k + self.top_k // 4
         lists = dimensions.max_length, cdiv(dimensions.max_length, _GROUP), groups * _GROUP
         scores, maxima, candidates = (_round_up(length, self._counted) for length in lists)
@@ -121,10 +123,10 @@ class TritonSparse(SparseKernels):
     def choose(self, queries: Tensor, projected: Tensor, batch: Batch, cache: Tensor) -> None:
         for first in range(0, len(queries), self.rows_at_once):
             rows = range(first, min(first + self.rows_at_once, len(queries)))
-            self.score_keys(rows, queries, projected, batch, cache)
+            self._score_keys(rows, queries, projected, batch, cache)
             self.choose_keys(rows, batch)
 
-    def score_keys(self, rows: range, queries: Tensor, projected: Tensor, batch: Batch, cache: Tensor) -> None:
+    def _score_keys(self, rows: range, queries: Tensor, projected: Tensor, batch: Batch, cache: Tensor) -> None:
         launch = self._launch.for_rows(len(queries))
         tensors = queries, projected, *_paging(batch), cache, *self._choice_scratch[:2]
         shape = rows.start, rows.stop, *self._index_shape, self.top_k, *self._widths[:2]
@@ -135,13 +137,13 @@ class TritonSparse(SparseKernels):
             shares = min(max(3 * self._processors // runs, 8), cdiv(self._widths[0], 4 * tile.columns))
             launch(indexer.score_keys, (runs, shares), *tensors, *shape, tokens, tile.columns, **tile.options)
 
-        launch_fitted(self.prefill_index_tile if batch.mixed else self.decode_index_tile, run)
+        launch_fitted(self._prefill_index_tile if batch.mixed else self._decode_index_tile, run)
 
     def choose_keys(self, rows: range, batch: Batch) -> None:
         launch = self._launch.for_rows(len(batch.positions))
         tensors = *self._choice_scratch, *_paging(batch), self.chosen
         shape = self.top_k, *self._widths, self.dimensions.block_size, self._height, self._counted
-        launch(top_k.choose_keys, (len(rows),), *tensors, rows.start, *shape, num_warps=self.choice_warps)
+        launch(top_k.choose_keys, (len(rows),), *tensors, rows.start, *shape, num_warps=self._choice_warps)
 
     def attention(self, queries: Tensor, cache: Tensor, batch: Batch, out: Tensor, scale: float) -> None:
         rows, heads, size = out.shape
@@ -160,7 +162,7 @@ class TritonSparse(SparseKernels):
             parts = cdiv(heads, tile.rows)
             shares = min(cdiv(self.top_k, tile.columns), max(1, self._processors // (parts * rows)))
             arguments = queries, *keys, self._spread_scores, *shape, listed, tile.columns, tile.rows
-            self.score_launch(attention.score_chosen, (parts, shares, rows), *arguments, **tile.options)
+            self._score_launch(attention.score_chosen, (parts, shares, rows), *arguments, **tile.options)
 
         def weigh(tile: SparseTile) -> None:
             grid = cdiv(heads, tile.rows), size // tile.columns, rows
@@ -180,7 +182,7 @@ class TritonSparse(SparseKernels):
 
     def _weigh_tile(self, rows: int) -> SparseTile:
         """The smallest whose programs all run at once. Each repeats its heads' softmax."""
-        for tile in self.weigh_tiles:
+        for tile in self._weigh_tiles:
             programs = rows * cdiv(self.dimensions.heads, tile.rows) * (self.dimensions.latent // tile.columns)
             if programs <= 2 * self._processors:
                 break

@@ -154,7 +154,7 @@ def choose_keys(
     chosen += row * TOP_K
     length = tl.load(positions + row) + 1
     table = words + tl.load(tables + row)
-    by_groups = length > (GROUP + 2) * GROUPS
+    by_groups = length > 2 * GROUP * GROUPS
     await_inputs(CHAINED)
     if by_groups:
         taken = _list_best(maxima, tl.cdiv(length, GROUP), groups, TOP_K, GROUPS, TILE)
