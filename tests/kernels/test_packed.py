@@ -7,9 +7,10 @@ from codes import E2M1, HADAMARD, from_float8, product, rounded, untied, values_
 from rig import ALL_SETS, EXACT_SETS, HAS_GPU, TOLERANCE, Rig
 
 from batonserve.kernels.cpu.packed import round_run
+from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.experts import EMPTY, Gating, Groups
 from batonserve.kernels.gpu import packed_products
-from batonserve.kernels.gpu.hopper import has_hopper_kernels
+from batonserve.kernels.gpu.hopper import has_hopper_kernels, packed_tiles
 from batonserve.kernels.gpu.tiles import Tile
 from batonserve.kernels.interface import LaterExperts
 from batonserve.kernels.packing import NVFP4, Packed, Scheme, padded
@@ -182,6 +183,20 @@ def test_float8_through_the_copy_engine_has_the_bits_of_small_tiles(height, warp
     rig.kernels.packed.run(x, matrix, None, found[:140], Tile(height, 128, 128, warps, 3, "tma"))
     rig.kernels.packed.run(x, matrix, None, expected, Tile(64, 64, 128, 4, 3))
     assert np.array_equal(rig.get(found)[:140], rig.get(expected)) and np.isnan(rig.get(found)[140]).all()
+
+
+@pytest.mark.parametrize("name", ["wint4", "block_wise_fp8"])
+@pytest.mark.parametrize("processors", [66, 132])
+def test_hoppers_tiles_keep_most_processors_busy_and_grow_with_the_step(name, processors):
+    rig = Rig(("triton", "float16"))
+    matrix = matrix_of(rig, name, 4096, 512)[1]
+    card = Card("Hopper", (9, 0), processors, 0)
+    areas = []
+    for rows in 128, 256, 512, 2048:
+        tile = packed_tiles.ranked(card, matrix, None, rig.backend.empty((rows, 4096), "float16"))[0]
+        areas.append(tile.m * tile.n)
+        assert rows * 4096 / areas[-1] > 0.9 * processors
+    assert areas == sorted(areas) and areas[0] < areas[-1]
 
 
 def hopper_rig(dtype):
