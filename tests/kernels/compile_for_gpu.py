@@ -227,6 +227,11 @@ def packed(gpu):
     multiply("mxfp4", 16, inputs=2880, outputs=8 * 256, experts=8, gated=True, whole=True)  # as gpt-oss's experts
     if gpu.capability == 90:  # it differs from mxfp4 only in its scales
         multiply("NVFP4", 4, whole=True)
+        multiply("wint8", 2048, outputs=4096, gated=True, whole=True)  # these fill the card with its largest tiles
+        multiply("mxfp4", 2048, outputs=2 * 6144, experts=2, gated=True)
+        multiply("block_wise_fp8", 2048, outputs=2 * 4096, experts=2, whole=True)
+        with mock.patch.object(kernels.packed, "persistent", return_value=[]):  # as under a later Triton
+            multiply("block_wise_fp8", 2048, gated=True, whole=True)
     multiply("w4a8", 16, inputs=18944, whole=True)  # as Qwen2.5-7B's MLP
     multiply("wint4", 4, whole=True)
     multiply("wint4", 128)
