@@ -67,7 +67,7 @@ class Packed:
     smoothing: np.ndarray | None = None
     """[2, inputs]: what is subtracted from each input, and what it is then multiplied by."""
     global_scales: np.ndarray | None = None
-    """With NVFP4, a further factor. Each row has its own, since a product may join several matrices."""
+    """With NVFP4, and FP8 by row, a further factor. Each row has its own, since a product may join several matrices."""
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -78,13 +78,18 @@ class Packed:
     def can_join(self, other: "Packed") -> bool:
         """Whether one product can serve both."""
         inputs = zip((self.order, self.smoothing), (other.order, other.smoothing), strict=True)
-        alike = (self.scheme, self._by_row().keys()) == (other.scheme, other._by_row().keys())
+        alike = self.scheme == other.scheme and self._by_row().keys() ^ other._by_row().keys() <= {"global_scales"}
         return alike and all(np.array_equal(np.asarray(ours), np.asarray(theirs)) for ours, theirs in inputs)
 
     @staticmethod
     def join(parts: Sequence["Packed"]) -> "Packed":
+        if any(part.global_scales is not None for part in parts):
+            parts = [part._with_global_scales() for part in parts]
         arrays: dict = {name: np.concatenate([vars(part)[name] for part in parts]) for name in parts[0]._by_row()}
         return replace(parts[0], **arrays)
+
+    def _with_global_scales(self) -> "Packed":
+        return replace(self, global_scales=np.ones(len(self), np.float32)) if self.global_scales is None else self
 
     def _by_row(self) -> dict:
         names = "codes", "scales", "zeros", "lines", "bias", "global_scales"

@@ -20,7 +20,9 @@ def values_of(packed):
     """[outputs, padded inputs]"""
     codes = from_float8(packed.codes) if packed.scheme.codes == "float8" else packed.codes.astype(np.float64)
     if packed.scheme.codes == "float4":
-        codes = E2M1[packed.codes] * (1 if packed.global_scales is None else packed.global_scales[:, None])
+        codes = E2M1[packed.codes]
+    if packed.global_scales is not None:
+        codes = codes * packed.global_scales[:, None]
     if packed.scheme.codes == "int2":
         words = np.floor(codes * packed.lines[:, :1] + packed.lines[:, 1:] + 0.5).astype(int)
         codes = np.stack([(words >> shift & 63) - 32 for shift in (9, 6, 3, 0)], -1).reshape(len(words), -1)

@@ -1,5 +1,9 @@
 """FP8 checkpoints, as DeepSeek, Qwen, AutoFP8 and FBGEMM write them. Other producers have the same tensors."""
 
+from dataclasses import replace
+
+import numpy as np
+
 from batonserve.errors import BatonError
 from batonserve.kernels.packing import SPAN, Packed, padded
 from batonserve.models.config_json import Json
@@ -28,8 +32,11 @@ def read_matrix(tensors: MatrixTensors, _: Stored) -> Packed:
     bands = padded(tensors.outputs) // SPAN
     spans = padded(tensors.inputs) // SPAN
     shape = tensors.shape(kind)
-    if shape in ((), (1,), (1, 1), (tensors.outputs,), (tensors.outputs, 1)):
+    if shape in ((), (1,), (1, 1)):
         return pad_packed(BLOCK_FP8, codes, tensors.row_scales(kind).repeat(spans, 1), None)
+    if shape in ((tensors.outputs,), (tensors.outputs, 1)):  # a GPU applies global scales once, and others to each span
+        unscaled = pad_packed(BLOCK_FP8, codes, np.ones((len(codes), spans), np.float32), None)
+        return replace(unscaled, global_scales=tensors.row_scales(kind)[:, 0])
     if shape != (bands, 1, spans, 1):  # as ModelOpt has them
         shape = bands, spans
     blocks = tensors.stored(kind, None, *shape).reshape(bands, spans)
