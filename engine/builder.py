@@ -93,9 +93,8 @@ def build_engine(
     swap = SwapSpace(cache, rank.swap, wake) if rank.memory.swap_slots else None
     model = rank.runner.model
     input_manager = InputManager(engine_config, rank, kernels.backend, wake) if model.row_metadata else None
-    scheduler = Scheduler(
-        cache, engine_config.step_budget, dimensions.max_seqs, input_manager.reach if input_manager else whole_reach
-    )
+    reach = input_manager.reach if input_manager else whole_reach
+    scheduler = Scheduler(cache, engine_config.step_budget, dimensions.max_seqs, reach, engine_config.prompt_budget)
     speculator = _speculator(engine_config, scheduler, rank, draft_rank, kernels)
     return Engine(
         scheduler,

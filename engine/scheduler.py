@@ -42,7 +42,10 @@ class _Budget:
 
 
 class Scheduler:
-    def __init__(self, cache: KVCacheManager, max_rows: int, max_seqs: int, reach: Reach = whole_reach) -> None:
+    def __init__(
+        self, cache: KVCacheManager, max_rows: int, max_seqs: int, reach: Reach = whole_reach, prompt_rows: int = 0
+    ) -> None:
+        """A step in which nothing decodes may have `prompt_rows`, if those are more."""
         assert max_seqs <= max_rows, "every running sequence must be able to decode in every step"
         self.cache = cache
         self.waiting = WaitingQueue()
@@ -60,6 +63,7 @@ class Scheduler:
         self.accepted_tokens = 0
         self._reach = reach
         self._max_rows = max_rows
+        self._further_rows = max(prompt_rows - max_rows, 0)
         self._max_seqs = max_seqs
         # Fixed here, because a simulation lowers both limits for each sequence that it parks.
         self._half_seats = max_seqs // 2
@@ -159,7 +163,8 @@ class Scheduler:
         if starved is None:
             return None
         singles, behind = self._sort_running(starved | self.paused)
-        budget = _Budget(self._step_rows() - len(singles), self._max_seqs - len(singles))
+        rows = self._step_rows() - len(singles) if singles else self._step_rows() + self._further_rows
+        budget = _Budget(rows, self._max_seqs - len(singles))
         chunks = []
         for sequence in self._prompts(behind, budget, now, admitting=not starved):
             count = self._spend(sequence, budget)

@@ -71,7 +71,7 @@ def measure(engine_config: EngineConfig) -> Profile:
     from batonserve.bench.engine.throughput import Bench
 
     bench, dimensions = Bench(engine_config), engine_config.dimensions
-    rows, crowd = min(dimensions.max_rows, dimensions.max_length // 2), 64 if engine_config.gpus else 16
+    rows, crowd = min(engine_config.step_budget, dimensions.max_length // 2), 64 if engine_config.gpus else 16
     if rows < 64:
         raise BatonError("A profile needs steps of at least 64 tokens, and a context of 128.")
     names = [
@@ -91,7 +91,7 @@ def measure(engine_config: EngineConfig) -> Profile:
         blocks=engine.cache.pool.total // len(layout.groups),
         token_bytes=engine.rank.memory.pool.nbytes // engine_config.tokens_in(engine.cache.pool.total),
         state_blocks=layout.blocks_a_state // len(layout.groups),
-        max_rows=dimensions.max_rows,
+        max_rows=engine_config.step_budget,
         early_rows=rows // 8,
         max_seqs=dimensions.max_seqs,
         max_length=dimensions.max_length,

@@ -16,10 +16,12 @@ from batonserve.engine.cache.keys import extend_keys, root_key
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.engine.cache.manager import KVCacheManager
 from batonserve.engine.cache.swap import SwapSpace
+from batonserve.engine.config import make_engine_config
 from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import KVSequence, State
 from batonserve.engine.waiting_queue import MOST_OVERTAKES
 from batonserve.kernels.state_table import OWN_AT, SNAPSHOT_POSITION
+from batonserve.settings import make_settings
 
 EOS = 0
 
@@ -314,3 +316,25 @@ def test_block_keys_depend_on_the_model_and_the_prefix():
     for (model, start), keys in chains.items():
         extend_keys(keys, root_key(model), [*start, 1, 2, 3], 5, 2)
     assert len({key for keys in chains.values() for key in keys}) == 8
+
+
+def test_a_step_is_longer_only_while_nothing_decodes():
+    scheduler = Scheduler(KVCacheManager(CacheLayout(16), 64), 8, 2, prompt_rows=32)
+    scheduler.add(generating("short", [1] * 20, 25))
+    scheduler.add(generating("long", [2] * 100, 105))
+    assert [scheduler.schedule().counts for _ in range(2)] == [[20, 12], [1, 7]]
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "budgets"),
+    [
+        ("qwen3-8b", {}, (2048, 2048)),
+        ("gpt-oss-20b", {}, (2048, 4096)),
+        ("deepseek-v3", {}, (2048, 8192)),
+        ("deepseek-v3", {"data_parallel_size": 8, "enable_expert_parallel": True}, (2048, 2048)),
+        ("deepseek-v3", {"max_num_batched_tokens": 512}, (512, 512)),
+    ],
+)
+def test_prompts_have_a_budget_that_fills_the_experts(shape, settings, budgets):
+    engine_config = make_engine_config(make_settings(model=shape, load_format="dummy", **settings), gpus=8)
+    assert (engine_config.step_budget, engine_config.prompt_budget) == budgets
