@@ -15,7 +15,7 @@ from batonserve.kernels.tensor import Tensor
 
 STEPS = (4, 2048), (1, 2048), (1, 1), (16, 1), (64, 1), (256, 1)
 """Sequences, and the tokens of each that the step has."""
-_CYCLE = 2 * CHUNK
+_CYCLE = 4 * CHUNK
 """A decoding row's cost depends on its place in its chunk. Sequences go through so many positions, and start again."""
 _MOST_LAYERS = 24
 
@@ -87,7 +87,7 @@ class RecurrenceCase:
 
 def time_recurrence(kernels: Kernels, shape: StateShape, ceilings: Ceilings) -> list[dict[str, Any]]:
     """Rows of the suite's report. torch has no such kernel to stand beside them."""
-    results = []
+    results: list[dict[str, Any]] = []
     for sequences, count in STEPS:
         case = RecurrenceCase(kernels, shape, sequences, count)
         seconds = graph_seconds(kernels.backend, case.run) / case.calls

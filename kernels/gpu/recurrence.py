@@ -1,6 +1,6 @@
 """Binds the recurrences' Triton kernels to their interface: grids, tiles and scratch memory."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 
 import triton.language as tl
 from triton import cdiv, next_power_of_2
@@ -15,43 +15,32 @@ from batonserve.kernels.recurrence import RecurrenceKernels, RecurrenceWeights, 
 from batonserve.kernels.state_layout import StateLayout
 from batonserve.kernels.tensor import DType, Tensor
 
+_Shared = tuple[Tensor, ...]
+"""The batch, the pool and the scratch memory that all three of the main kernels take."""
 _SPARE_CHUNKS = 64
 """Programs of a mixed step beyond those that its prompts need."""
-
-
-@dataclass(frozen=True)
-class RecurrenceTile:
-    """None of these changes any bits."""
-
-    convolve_warps: int
-    together: int
-    """Heads of one key head that a program solves."""
-    columns: int
-    """Of a head's V, that one program takes through the chunks."""
-    scan_warps: int
-    stages: int
-    registers: int | None = None
-    solve_registers: int | None = 128
-    convolve_registers: int | None = None
+_CONVOLVE_WARPS = 2
+_NORM_HEADS = 16
+# These limits let a processor hold more programs. That gains a large decode step more than a few spills cost.
+_CONVOLVE_REGISTERS = 96
+_SOLVE_REGISTERS = 128
+_SCAN_REGISTERS = 168
 
 
 class TritonRecurrence(RecurrenceKernels):
+    """A graph fixes its grids before the work is known, so programs may find several items in a list, or none."""
+
     def __init__(self, backend: Backend, dimensions: Dimensions, shape: StateShape) -> None:
         super().__init__(dimensions, shape)
-        layout = shape.layout(dimensions)
-        _check(layout)
-        self._constants = StateLayout(*map(tl.constexpr, astuple(layout)))  # a kernel's shapes cannot be plain ints
+        self._layout = layout = shape.layout(dimensions)
         self._launch = Launcher(backend, card_of(backend))
-        self._heads = dimensions.kv_heads * layout.heads
-
-        self._key_heads = dimensions.kv_heads * layout.key_heads
-        self._channels = shape.channels(dimensions.kv_heads)
-        self._pieces = 2 * self._key_heads + self._heads * layout.value_size // layout.piece
-
-        together = 1 if layout.heads // layout.key_heads % 2 else 2
-        columns = min(layout.piece, 64)
-        stages = 1 if dimensions.dtype == "float32" else 3
-        self.tile = RecurrenceTile(2, together, columns, columns // 16, stages, 168)
+        slices = dimensions.kv_heads
+        self._heads = slices * layout.heads
+        self._channels = shape.channels(slices)
+        self._pieces = 2 * slices * layout.key_heads + self._heads * layout.value_size // layout.piece
+        _check(layout, dimensions.max_rows, self._channels + self._heads * (layout.value_size + shape.gates))
+        # Triton takes no plain int for a tile's size.
+        self._constants = {"SLICES": slices, "L": StateLayout(*map(tl.constexpr, astuple(layout)))}
 
         slots = most_chunks(dimensions.max_rows, dimensions.max_seqs) + dimensions.max_seqs
         operands: DType = "float32" if dimensions.dtype == "float32" else "bfloat16"
@@ -64,61 +53,19 @@ class TritonRecurrence(RecurrenceKernels):
     def mix(
         self, projected: Tensor, gates: Tensor, weights: RecurrenceWeights, batch: Batch, cache: Tensor, out: Tensor
     ) -> None:
-        """A graph fixes its grids before the work is known, so programs may find several items in a list, or none."""
         rows, width = projected.shape
         launch = self._launch.for_rows(rows)
-        tile = self.tile
-        slices = self.dimensions.kv_heads
-        is_delta = self.shape.rule == "delta"
         runs = min(rows, self.dimensions.max_seqs)
         chunks = rows // CHUNK + min(runs, _SPARE_CHUNKS) if batch.mixed else runs
         pool = cache.view((1,), self.dimensions.dtype)
         shared = batch.words, batch.tables, pool, self._checkpoints, self._convolved
-        solved = self._triangles, self._factors
-        sizes = slices, self._constants
-
-        inputs = projected, weights.convolution, weights.convolution_bias
-        grid = self._pieces, chunks
-        warps = tile.convolve_warps
-        launch(
-            convolve.convolve,
-            grid,
-            *inputs,
-            *shared,
-            self._spoiled,
-            width,
-            *sizes,
-            warps,
-            num_warps=warps,
-            maxnreg=tile.convolve_registers,
-        )
-
-        steps = gates, weights.rates, weights.step_bias, *map(float, weights.step_limits), weights.skip
-        grid = self._heads // tile.together, chunks
-        launch(
-            solve.solve,
-            grid,
-            *steps,
-            *shared,
-            self._spoiled,
-            *solved,
-            gates.shape[1],
-            *sizes,
-            tile.together,
-            num_warps=1,
-            maxnreg=tile.solve_registers,
-        )
-
-        arguments = projected, gates, *shared, *solved, out, width, gates.shape[1], is_delta, *sizes
-        grid = slices + out.shape[1] // tile.columns, runs
-        launch(
-            scan.scan, grid, *arguments, tile.columns, tile.stages, num_warps=tile.scan_warps, maxnreg=tile.registers
-        )
-
-        if is_delta:
-            norm = projected, batch.positions, weights.gain, weights.epsilon, out
-            columns = width, self._channels, self._heads, self.shape.value_size
-            launch(norms.norm_and_gate, (rows, cdiv(self._heads, 16)), *norm, *columns, TILE=16)
+        self._convolve(launch, chunks, projected, weights, shared)
+        self._solve(launch, chunks, gates, weights, shared)
+        self._scan(launch, runs, projected, gates, shared, out)
+        if self.shape.rule == "delta":
+            arguments = projected, batch.positions, weights.gain, weights.epsilon, out
+            sizes = width, self._channels, self._heads, self.shape.value_size, _NORM_HEADS
+            launch(norms.norm_and_gate, (rows, cdiv(self._heads, _NORM_HEADS)), *arguments, *sizes)
 
     def norm_groups(self, x: Tensor, gains: Tensor, epsilon: float) -> None:
         groups, width = gains.shape
@@ -127,8 +74,45 @@ class TritonRecurrence(RecurrenceKernels):
         warps = min(16, max(1, tile // 512))
         launch(norms.norm_groups, (len(x) * groups,), x, gains, epsilon, groups, width, tile, num_warps=warps)
 
+    def _convolve(
+        self, launch: Launcher, chunks: int, projected: Tensor, weights: RecurrenceWeights, shared: _Shared
+    ) -> None:
+        arguments = projected, weights.convolution, weights.convolution_bias, *shared, self._spoiled, projected.shape[1]
+        options = {"WARPS": _CONVOLVE_WARPS, "num_warps": _CONVOLVE_WARPS, "maxnreg": _CONVOLVE_REGISTERS}
+        launch(convolve.convolve, (self._pieces, chunks), *arguments, **self._constants, **options)
 
-def _check(layout: StateLayout) -> None:
+    def _solve(self, launch: Launcher, chunks: int, gates: Tensor, weights: RecurrenceWeights, shared: _Shared) -> None:
+        """Two heads together share their products, which saves a large step work and makes a small one wait longer."""
+        together = 1 if launch.eager or self._layout.heads // self._layout.key_heads % 2 else 2
+        steps = weights.rates, weights.step_bias, *map(float, weights.step_limits), weights.skip
+        arguments = gates, *steps, *shared, self._spoiled, self._triangles, self._factors, gates.shape[1]
+        options = {"TOGETHER": together, "num_warps": 1, "maxnreg": _SOLVE_REGISTERS}
+        launch(solve.solve, (self._heads // together, chunks), *arguments, **self._constants, **options)
+
+    def _scan(
+        self, launch: Launcher, runs: int, projected: Tensor, gates: Tensor, shared: _Shared, out: Tensor
+    ) -> None:
+        """A warp has 16 of V's columns. Fetching the state early pays only while the kernel before still runs."""
+        columns = min(self._layout.piece, 64)
+        is_wide = self.dimensions.dtype == "float32" or self._layout.key_size > 128
+        arguments = projected, gates, *shared, self._triangles, self._factors, out, projected.shape[1], gates.shape[1]
+        launch(
+            scan.scan,
+            (self.dimensions.kv_heads + out.shape[1] // columns, runs),
+            *arguments,
+            **self._constants,
+            DELTA=self.shape.rule == "delta",
+            TILE=columns,
+            STAGES=1 if self.dimensions.dtype == "float32" else 3,
+            PREFETCH=launch.eager,
+            num_warps=columns // 16,
+            maxnreg=None if is_wide else _SCAN_REGISTERS,
+        )
+
+
+def _check(layout: StateLayout, rows: int, width: int) -> None:
+    if rows * width >= 2**31:
+        raise BatonError(f"This model's recurrent layers take a --max-num-batched-tokens below {2**31 // width}.")
     if layout.key_size not in (16, 32, 64, 128, 256):
         raise BatonError(f"The Triton kernels take recurrent keys of 16, 32, 64, 128 or 256, not {layout.key_size}.")
     if layout.value_size % 16 or layout.value_size > 512:

@@ -330,6 +330,20 @@ def test_a_state_takes_as_many_blocks_on_any_number_of_ranks():
     assert [shape.blocks(dimensions) for dimensions in ranks] == [10, 10]
 
 
+@pytest.mark.parametrize(
+    ("sizes", "cause"),
+    [
+        ({"key_size": 48}, "keys of 16, 32, 64, 128 or 256, not 48"),
+        ({"value_size": 24}, "values of 16, 32, 48 up to 512, not 24"),
+        ({"value_size": 512}, "larger --block-size"),
+    ],
+)
+def test_sizes_that_the_triton_set_cannot_take_are_refused(sizes, cause):
+    rig = Rig(("triton", "float16"), head_size=16)
+    with pytest.raises(BatonError, match=cause):
+        recurrence_kernels(rig.kernels, dataclasses.replace(DELTA, **sizes))
+
+
 def test_heads_that_do_not_divide_among_the_kv_heads_are_refused():
     with pytest.raises(BatonError, match="6 recurrent heads with 3 key heads cannot be divided evenly"):
         dataclasses.replace(DELTA, heads=6, key_heads=3)

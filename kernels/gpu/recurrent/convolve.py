@@ -21,15 +21,11 @@ from batonserve.kernels.gpu.rowwise import gated
 
 
 @triton.jit
-def _convolve_piece(
-    tensors: tl.tuple,
+def _convolve(
+    chunk: tl.tuple,
+    place: tl.tuple,
     bias: tl.tensor,
     spoiled: tl.tensor,
-    state: tl.tuple,
-    span: tl.tuple,
-    first_wanted: tl.tensor,
-    channel: tl.tensor,
-    ring: tl.tensor,
     DEPTH: tl.constexpr,
     PIECE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -42,8 +38,8 @@ def _convolve_piece(
 
     A thread has eight channels of a stretch of neighbouring tokens, and so reads each of their inputs once.
     """
-    projected, convolution, out = tensors
-    at, start, stop = span
+    projected, state, convolution, out, at, start, stop = chunk
+    channel, ring, first_wanted = place
     stretches: tl.constexpr = min(max(WARPS * 32 * 8 // PIECE, 1), CHUNK)
     length: tl.constexpr = CHUNK // stretches
     token = tl.arange(0, stretches) * length
@@ -108,55 +104,35 @@ def convolve(
     piece = tl.program_id(0)
     value_piece = piece - 2 * key_heads
     kv_head = tl.where(value_piece < 0, piece % key_heads // L.key_heads, value_piece // value_pieces)
-    if tl.program_id(1) >= tl.load(words + CHUNK_COUNT):
+    count = tl.load(words + CHUNK_COUNT)
+    if tl.program_id(1) >= count:
         await_inputs(CHAINED)
 
-    for index in tl.range(
-        tl.program_id(1), tl.load(words + CHUNK_COUNT), tl.num_programs(1), num_stages=1, disable_licm=True
-    ):
-        number, run, last, is_first = listed_chunk(words, index)
+    for index in tl.range(tl.program_id(1), count, tl.num_programs(1), num_stages=1, disable_licm=True):
+        number, run, at, is_first = listed_chunk(words, index)
         start = tl.load(run + START)
         stop = tl.load(run + STOP)
-        state = open_state(pool, table_of(words, tables, run), SOURCE, kv_head, SLICES, L)
-        first = last
-        if is_first & (start > 0):
-            first = tl.load(position_of(state, L))
-        slot = slot_of(run, number, first)
         rows = projected + tl.load(run + FIRST_ROW).to(tl.int64) * WIDTH
-
-        for at in tl.range(first, last + 1, CHUNK, num_stages=1, disable_licm=True):
-            tensors = rows, convolution, convolved + slot * CHUNK * channels
+        state = open_state(pool, table_of(words, tables, run), SOURCE, kv_head, SLICES, L)
+        # An earlier step wrote it. The listed chunk comes first, so that its loads need not wait for this one.
+        first = tl.load(position_of(state, L), is_first & (start >= CHUNK), other=at)
+        unfinished = True
+        while unfinished:
+            slot = slot_of(run, number, at)
             flag = spoiled + slot * tl.num_programs(0) + piece
-            span = at, start, stop
+            chunk = rows, state, convolution, convolved + slot * CHUNK * channels, at, start, stop
             if piece < key_heads:
                 ring = L.queries_at + piece % L.key_heads * L.query_depth * L.key_size
-                place = start, piece * L.key_size, ring
-                _convolve_piece(
-                    tensors,
-                    bias,
-                    None,
-                    state,
-                    span,
-                    *place,
-                    L.query_depth,
-                    L.key_size,
-                    WIDTH,
-                    channels,
-                    L,
-                    WARPS,
-                    CHAINED,
-                )
+                place = piece * L.key_size, ring, start
+                _convolve(chunk, place, bias, None, L.query_depth, L.key_size, WIDTH, channels, L, WARPS, CHAINED)
             elif value_piece < 0:
                 ring = L.keys_at + piece % L.key_heads * L.depth * L.key_size
-                place = at, piece * L.key_size, ring
-                _convolve_piece(
-                    tensors, bias, flag, state, span, *place, L.depth, L.key_size, WIDTH, channels, L, WARPS, CHAINED
-                )
+                place = piece * L.key_size, ring, at
+                _convolve(chunk, place, bias, flag, L.depth, L.key_size, WIDTH, channels, L, WARPS, CHAINED)
             else:
                 ring = L.values_at + value_piece % value_pieces * L.depth * L.piece
-                place = at, values_at + value_piece * L.piece, ring
-                _convolve_piece(
-                    tensors, bias, flag, state, span, *place, L.depth, L.piece, WIDTH, channels, L, WARPS, CHAINED
-                )
-            slot += 1
+                place = values_at + value_piece * L.piece, ring, at
+                _convolve(chunk, place, bias, flag, L.depth, L.piece, WIDTH, channels, L, WARPS, CHAINED)
+            unfinished = at > first
+            at -= CHUNK
         tl.store(checkpoints + number, first, is_first & (piece == 0))

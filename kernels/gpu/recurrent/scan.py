@@ -46,6 +46,21 @@ _SNAPSHOT_POSITION = tl.constexpr(state_table.SNAPSHOT_POSITION)
 
 
 @triton.jit
+def _locate_chunk(
+    scratch: tl.tuple, slot: tl.tensor, head: tl.tensor, first: tl.tensor, SLICES: tl.constexpr, L: tl.constexpr
+) -> tl.tuple:
+    """A head's Q, its V from the `first` column, its triangles and its factors."""
+    convolved, triangles, factors = scratch
+    values_at: tl.constexpr = 2 * SLICES * L.key_heads * L.key_size
+    convolved += slot * (values_at + SLICES * L.heads * L.value_size) * CHUNK
+    queries = convolved + head // (L.heads // L.key_heads) * L.key_size * CHUNK
+    piece = first // L.piece * L.piece
+    values = convolved + (values_at + head * L.value_size + piece) * CHUNK + (first - piece)
+    item = slot * SLICES * L.heads + head
+    return queries, values, triangles + item * (2 * CHUNK * CHUNK), factors + item * (FACTORS * CHUNK)
+
+
+@triton.jit
 def _write_outputs(
     matrix: tl.tensor,
     scratch: tl.tuple,
@@ -60,18 +75,16 @@ def _write_outputs(
     L: tl.constexpr,
 ) -> tl.tuple:
     """Of the chunk `at` that position, from the rounded `matrix` before it. Gives the chunk's news and its keys."""
-    convolved, triangles, factors = scratch
+    query_tile, value_tile, triangles, factors = _locate_chunk(scratch, slot, head, first, SLICES, L)
     z, out, start, stop = rows
     heads: tl.constexpr = SLICES * L.heads
-    key_width: tl.constexpr = SLICES * L.key_heads * L.key_size
     token = tl.arange(0, CHUNK)
     columns = tl.arange(0, matrix.shape[0])[None, :]
     present = (at + token < stop)[:, None]
     new = present & (at + token >= start)[:, None]
-    item = slot * heads + head
 
-    factors += item * (FACTORS * CHUNK) + token[None, :]
-    triangles += item * (2 * CHUNK * CHUNK) + token[:, None] * CHUNK + token[None, :]
+    factors += token[None, :]
+    triangles += token[:, None] * CHUNK + token[None, :]
     reach = tl.load(factors + REACH)
     if DELTA:
         recall = tl.load(factors + RECALL)
@@ -79,13 +92,9 @@ def _write_outputs(
         z = tl.load(z + (at - start + token)[:, None] * WIDTH + columns, new, other=0.0)
     scores = tl.load(triangles)
     solver = tl.load(triangles + CHUNK * CHUNK)
-    convolved += slot * (2 * key_width + heads * L.value_size) * CHUNK
-    key_tile = convolved + head // (L.heads // L.key_heads) * L.key_size * CHUNK
-    key_tile += token[:, None] * L.key_size + tl.arange(0, L.key_size)[None, :]
-    queries = tl.load(key_tile, new, other=0.0)
-    keys = tl.load(key_tile + key_width * CHUNK, present, other=0.0)
-    piece = first // L.piece * L.piece
-    value_tile = convolved + (2 * key_width + head * L.value_size + piece) * CHUNK + (first - piece)
+    query_tile += token[:, None] * L.key_size + tl.arange(0, L.key_size)[None, :]
+    queries = tl.load(query_tile, new, other=0.0)
+    keys = tl.load(query_tile + SLICES * L.key_heads * L.key_size * CHUNK, present, other=0.0)
     values = tl.load(value_tile + token[:, None] * L.piece + columns, present, other=0.0)
 
     news = product(values.T, solver.T)  # also for Mamba: Triton fetches ahead only what a product reads
@@ -126,7 +135,7 @@ def _scan_run(
         stop = tl.where(leg == 0, snapshot_position, tl.where(leg == 1, kept, rows[3]))
         count = tl.cdiv(tl.maximum(stop - at, 0), CHUNK)
         for index in tl.range(count, num_stages=STAGES):
-            factors = scratch[2] + ((slot + index) * SLICES * L.heads + head) * (FACTORS * CHUNK)
+            factors = _locate_chunk(scratch, slot + index, head, first, SLICES, L)[3]
             weight = tl.load(factors + WEIGHT + tl.arange(0, CHUNK)[None, :])
             fade = tl.load(factors + FADE + CHUNK - 1)
             place = slot + index, at + index * CHUNK, head, first
@@ -158,9 +167,13 @@ def scan(
     L: tl.constexpr,
     TILE: tl.constexpr,
     STAGES: tl.constexpr,
+    PREFETCH: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """A program has `TILE` of one head's V columns. Before those comes one for each slice, which fills its rings."""
+    """A program has `TILE` of one head's V columns. Before those comes one for each slice, which fills its rings.
+
+    A run that stays within the checkpoint's chunk, as most decoding rows do, only reads the rounded matrix.
+    """
     tiles: tl.constexpr = L.value_size // TILE
     z_at: tl.constexpr = SLICES * (2 * L.key_heads * L.key_size + L.heads * L.value_size)
     part = tl.program_id(0) - SLICES
@@ -184,7 +197,7 @@ def scan(
     snapshot = open_state(pool, table, SNAPSHOT, kv_head, SLICES, L)
     is_fresh = (start == 0) | (tl.load(own[2]) != tl.load(source[2]))
     projected += first_row * WIDTH
-    if CHAINED and (part >= 0) & (start >= CHUNK):
+    if PREFETCH and part >= 0:
         prefetch_rounded(source, head % L.heads, first, TILE, L)
     await_inputs(CHAINED)
 

@@ -26,14 +26,15 @@ from batonserve.kernels.gpu.recurrent.common import (
 from batonserve.kernels.gpu.recurrent.state import SOURCE, locate_inputs, open_state
 
 _LENGTH_EPSILON = tl.constexpr(recurrence.LENGTH_EPSILON)
-_WHOLE_DECAY = tl.constexpr(104.0)
-"""It leaves nothing of a state: e to the minus this is 0 in float32."""
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_WHOLE_DECAY = tl.constexpr(150.0)
+"""It leaves nothing of a state: 2 to the minus this is 0 in float32."""
 
 
 @triton.jit
 def _softplus(x: tl.tensor) -> tl.tensor:
     """The quotient makes up for what the sum rounds away."""
-    small = tl.exp(-tl.abs(x))
+    small = tl.exp2(tl.abs(x) * -_LOG2_E)
     total = 1.0 + small
     return tl.maximum(x, 0.0) + tl.where(total == 1.0, small, tl.log(total) * small / (total - 1.0))
 
@@ -81,17 +82,18 @@ def _gate(
 
 
 @triton.jit
-def _invert(lower: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+def _invert(lower: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     """The inverse of `1 + lower`, which is zero from its diagonal up, from those of ever larger blocks.
 
-    The series of powers would be shorter, but its terms grow a thousandfold where keys repeat.
+    The series of powers would be shorter, but its terms grow a thousandfold where keys repeat. Here all stays small
+    enough for float16.
     """
     token = tl.arange(0, CHUNK)
     apart = token[:, None] ^ token[None, :]
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
     for level in tl.static_range(1, 4):
-        corners = tl.dot(inverse, tl.where(apart >> level == 1, -lower, 0.0), input_precision=PRECISION)
-        inverse = tl.dot(corners, inverse, inverse, input_precision=PRECISION)
+        corners = product(inverse.to(TYPE), tl.where(apart >> level == 1, -lower, 0.0).to(TYPE))
+        inverse = product(corners.to(TYPE), inverse.to(TYPE), inverse)
     return inverse
 
 
@@ -114,21 +116,20 @@ def _solve_head(
     factors += token
 
     usable = decays + strengths < GREATEST
-    decays = tl.where(usable, decays, 0.0)
-    strengths = tl.where(usable, strengths, 0.0)
+    decays = tl.where(usable, decays * _LOG2_E, 0.0)
+    strengths = tl.where(strengths < GREATEST, strengths, 0.0)
     # NaN comes back as a factor, which reaches only later rows.
-    spoilage = tl.where(
-        token < tl.min(tl.where(usable, first_spoiled, tl.minimum(token, first_spoiled))), 1.0, float("nan")
-    )
+    first_spoiled = tl.minimum(first_spoiled, tl.min(tl.where(usable, CHUNK, token)))
+    spoilage = tl.where(token < first_spoiled, 1.0, float("nan"))
 
     decayed = _running_sums(decays)
-    fades = tl.where(row >= column, tl.exp(decayed[None, :] - decayed[:, None]), 0.0)
-    reach = tl.exp(-decayed)
-    weight = tl.exp(decayed - tl.sum(tl.where(token == CHUNK - 1, decayed, 0.0)))
+    fades = tl.where(row >= column, tl.exp2(decayed[None, :] - decayed[:, None]), 0.0)
+    reach = tl.exp2(-decayed)
+    weight = tl.exp2(decayed - tl.sum(tl.where(token == CHUNK - 1, decayed, 0.0)))
     tl.store(factors + FADE, reach * spoilage)  # of which the last token's is the chunk's
     if skip is None:
         lower = overlaps * fades * (key_scales * strengths)[:, None] * key_scales[None, :]
-        inverse = _invert(tl.where(row > column, lower, 0.0), "ieee" if kind == tl.float32 else "tf32")
+        inverse = _invert(tl.where(row > column, lower, 0.0), kind if kind == tl.float32 else tl.float16)
         solver = key_scales[:, None] * inverse * strengths[None, :]
         tl.store(factors + RECALL, reach * key_scales)
         reach *= query_scales
@@ -214,7 +215,7 @@ def solve(
                 item = slot * heads + first_head + offset
                 out = triangles + item * (2 * CHUNK * CHUNK), factors + item * (FACTORS * CHUNK)
                 if skip is None:
-                    _solve_head(products, steps * rate, tl.sigmoid(b), first_spoiled, None, *out)
+                    _solve_head(products, steps * rate, 1.0 / (1.0 + tl.exp2(b * -_LOG2_E)), first_spoiled, None, *out)
                 else:
                     _solve_head(products, steps * rate, steps, first_spoiled, tl.load(skip + first_head + offset), *out)
             unfinished = at > first
