@@ -113,6 +113,7 @@ class Imports:
             images=tuple(replace(image, file=b"") for image in sequence.images),
             adapter=sequence.adapter,
             shared=sequence.shared,
+            next_token=sequence.tokens[min(sequence.reusable, len(sequence.tokens) - 1)],
         )
 
     def _saving(self, cached: int, donor: Donor, now: float) -> float:

@@ -1,7 +1,7 @@
 """Builds an engine from its config."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from batonserve.engine.cache.keys import root_key
 from batonserve.engine.cache.manager import KVCacheManager
@@ -9,7 +9,7 @@ from batonserve.engine.cache.swap import SwapSpace
 from batonserve.engine.config import EngineConfig
 from batonserve.engine.core import Engine, fingerprint_digest
 from batonserve.engine.inputs.input_manager import InputManager
-from batonserve.engine.open_weights import OpenWeights, open_first_weights
+from batonserve.engine.open_weights import OpenHead, OpenWeights, open_first_weights, open_head
 from batonserve.engine.pooling.pooler import Pooler
 from batonserve.engine.rank import Rank
 from batonserve.engine.rank_group import RankGroup
@@ -17,7 +17,7 @@ from batonserve.engine.sampling.grammars import Grammars
 from batonserve.engine.scheduler import Scheduler, whole_reach
 from batonserve.engine.speculation.draft_model import DraftModel
 from batonserve.engine.speculation.drafter import Drafter, Ngrams
-from batonserve.engine.speculation.mtp import PredictingHead
+from batonserve.engine.speculation.head_speculator import HeadSpeculator
 from batonserve.engine.speculation.pacing import Fixed, Pacing
 from batonserve.engine.speculation.speculator import Speculator
 from batonserve.kernels.backend import Backend, backend_class
@@ -44,7 +44,8 @@ class OpenModel:
 
     kernels: Kernels
     weights: OpenWeights
-    draft: "OpenModel | None"
+    draft: "OpenModel | None" = None
+    head: OpenHead | None = None
 
 
 def open_model(engine_config: EngineConfig, kernels: Kernels | None = None) -> OpenModel:
@@ -54,7 +55,12 @@ def open_model(engine_config: EngineConfig, kernels: Kernels | None = None) -> O
         return OpenModel(
             kernels, weights, open_model(engine_config.draft, load_kernels(engine_config.draft, kernels.backend))
         )
-    return OpenModel(kernels, weights, None)
+    if engine_config.eagle3:
+        heads = engine_config.shard.width(engine_config.eagle3.config.body.heads)
+        own = replace(engine_config, dimensions=replace(engine_config.dimensions, heads=heads))
+        head_kernels = kernels if heads == kernels.dimensions.heads else load_kernels(own, kernels.backend)
+        return OpenModel(kernels, weights, head=open_head(engine_config, head_kernels))
+    return OpenModel(kernels, weights)
 
 
 def build_engine(
@@ -83,8 +89,9 @@ def build_engine(
         draft_rank = Rank(
             engine_config.draft, draft.kernels, RankGroup(), None, card_share, pipelined, report, draft.weights
         )
+    rank_group = rank_group or RankGroup()
     rank = Rank(
-        engine_config, kernels, rank_group or RankGroup(), allocate, card_share, pipelined, report, opened.weights
+        engine_config, kernels, rank_group, allocate, card_share, pipelined, report, opened.weights, opened.head
     )
 
     fingerprint = rank.fingerprint()
@@ -95,7 +102,7 @@ def build_engine(
     input_manager = InputManager(engine_config, rank, kernels.backend, wake) if model.row_metadata else None
     reach = input_manager.reach if input_manager else whole_reach
     scheduler = Scheduler(cache, engine_config.step_budget, dimensions.max_seqs, reach, engine_config.prompt_budget)
-    speculator = _speculator(engine_config, scheduler, rank, draft_rank, kernels)
+    speculator = _speculator(engine_config, scheduler, rank, draft_rank)
     return Engine(
         scheduler,
         rank,
@@ -111,17 +118,19 @@ def build_engine(
 
 
 def _speculator(
-    engine_config: EngineConfig, scheduler: Scheduler, rank: Rank, draft_rank: Rank | None, kernels: Kernels
+    engine_config: EngineConfig, scheduler: Scheduler, rank: Rank, draft_rank: Rank | None
 ) -> Speculator | None:
     config = engine_config.settings.speculative_config
     if not config:
         return None
     most = config.num_speculative_tokens
+    pacing = Pacing(most) if config.adaptive else Fixed(most)
+    forced = (config.synthetic_acceptance_length or 1) - 1
+    if rank.head_runner:
+        return HeadSpeculator(scheduler, rank.head_runner, pacing, forced)
     drafter: Drafter
     if engine_config.draft and draft_rank:
         drafter = DraftModel(draft_rank, engine_config.draft.dimensions, engine_config.dimensions.vocabulary, most)
-    elif engine_config.predicts:
-        drafter = PredictingHead(rank, kernels)
     else:
         drafter = Ngrams(config.prompt_lookup_min, config.prompt_lookup_max)
-    return Speculator(scheduler, drafter, Pacing(most) if config.adaptive else Fixed(most))
+    return Speculator(scheduler, drafter, pacing, forced=forced)

@@ -17,6 +17,10 @@ from batonserve.kernels.tensor import DType, nbytes
 from batonserve.messages import ROLES, Adapter, Grain, Reload, Role
 from batonserve.models.cache_spec import FULL
 from batonserve.models.config import ModelConfig
+from batonserve.models.heads.eagle3_config import read_eagle3, usual_eagle3
+from batonserve.models.heads.eagle3_source import Eagle3Source, find_eagle3
+from batonserve.models.heads.mtp_config import MTPConfig
+from batonserve.models.layers.moe import MixtureOfExperts
 from batonserve.models.loading.overrides import Overrides
 from batonserve.models.loading.peft import identify
 from batonserve.models.loading.quantized.formats import FORMATS, STORED_AS, Format
@@ -26,7 +30,7 @@ from batonserve.models.routes import RouteLayout
 from batonserve.models.row_metadata import RowInput
 from batonserve.models.shard import Shard
 from batonserve.models.vision.interface import Vision
-from batonserve.settings import ANY_MODEL, Settings, make_settings
+from batonserve.settings import ANY_MODEL, Settings, Speculative, make_settings
 
 _KV_CODES: dict[str, DType] = {"fp8": "float8", "int8": "int8"}
 _ROWS_AN_EXPERT = 512
@@ -48,6 +52,7 @@ class EngineConfig:
     ranks: int = 1
     draft: "EngineConfig | None" = None
     """Of the draft model, which a parallel group's first rank has whole."""
+    eagle3: Eagle3Source | None = None
     adapters: dict[str, Adapter] = field(default_factory=dict)
     """Those that the settings name."""
     start_digest: str | None = None
@@ -120,13 +125,19 @@ class EngineConfig:
         return FORMATS[name] if name else None
 
     @property
-    def predicts(self) -> bool:
-        return bool(self.settings.speculative_config and self.settings.speculative_config.method == "mtp")
+    def mtp(self) -> MTPConfig | None:
+        """The model's own head, if it is used."""
+        speculative = self.settings.speculative_config
+        return self.source.config.mtp if speculative and speculative.method == "mtp" else None
+
+    @property
+    def has_head(self) -> bool:
+        return bool(self.mtp or self.eagle3)
 
     @property
     def cache_layout(self) -> CacheLayout:
-        """The model's layers, then the multi-token head's, then those that hold the routed experts."""
-        extra = self.predicts + (self.routes.layers if self.routes else 0)
+        """The model's layers, then that of a head that drafts, then those that hold the routed experts."""
+        extra = self.has_head + (self.routes.layers if self.routes else 0)
         specs = self.source.config.cache_specs + [FULL] * extra
         dimensions = self.dimensions
         lookahead = 2 * dimensions.max_rows
@@ -207,6 +218,7 @@ def make_engine_config(settings: Settings, gpus: int | None = None, weights: boo
     )
     dimensions = replace(dimensions, state_blocks=_state_blocks(config, dimensions))
     engine_config = EngineConfig(settings, source, gpus, dimensions, adapters=_find_adapters(settings, config))
+    engine_config = replace(engine_config, eagle3=_find_eagle3(settings, config))
     if weights:
         engine_config.check_host()
     for ranks in {settings.ranks("prefill"), settings.ranks("decode")}:
@@ -220,10 +232,13 @@ def make_engine_config(settings: Settings, gpus: int | None = None, weights: boo
         engine_config.check_pool(engine_config.blocks_override, "--num-gpu-blocks-override")
     _check_quantization(engine_config)
     _check_speculation(engine_config)
-    if draft := settings.speculative_config and settings.speculative_config.model:
-        engine_config = replace(engine_config, draft=_draft_config(engine_config, draft, weights))
+    speculative = settings.speculative_config
+    if speculative and speculative.method == "draft":
+        engine_config = replace(engine_config, draft=_draft_config(engine_config, speculative, weights))
     if weights and settings.load_format != "dummy":
         source.download_weights()  # last, so that no mistake in the settings costs a large download
+        if engine_config.eagle3:
+            engine_config.eagle3.fetch_weights()
     return engine_config
 
 
@@ -346,24 +361,54 @@ def check_experts(format: str, config: ModelConfig) -> None:
 
 def _check_speculation(engine_config: EngineConfig) -> None:
     settings = engine_config.settings
-    if settings.speculative_config and engine_config.source.config.pooling:
+    speculative = settings.speculative_config
+    if not speculative:
+        return
+    if engine_config.source.config.pooling:
         raise BatonError("A pooling model generates nothing, so leave --speculative-config out.")
-    if settings.speculative_config and engine_config.dimensions.max_seqs < 2:
+    if engine_config.dimensions.max_seqs < 2:
         raise BatonError("A drafted token takes a sequence's seat, so speculation needs --max-num-seqs of 2 or more.")
-    if engine_config.predicts and not engine_config.source.config.predicts:
-        raise BatonError("The method mtp needs an ERNIE-4.5 model whose config.json has num_nextn_predict_layers.")
-    if engine_config.predicts and max(settings.ranks("prefill"), settings.ranks("decode")) > 1:
-        raise BatonError("The method mtp does not run on several ranks. ngram and draft do.")
+    if speculative.synthetic_acceptance_length and settings.load_format != "dummy":
+        raise BatonError("synthetic_acceptance_length changes the answers, so it needs --load-format dummy.")
+    if speculative.method != "mtp":
+        return
+    mtp = engine_config.mtp
+    if not mtp:
+        raise BatonError(
+            "The method mtp needs a model with a head of its own: DeepSeek V3, GLM, ERNIE-4.5, Qwen3-Next or Qwen3.5, "
+            "with num_nextn_predict_layers or mtp_num_hidden_layers in its config.json."
+        )
+    if speculative.model not in (None, settings.model, engine_config.source.origin):
+        raise BatonError('The method mtp uses the head in the model\'s own checkpoint, so leave "model" out.')
+    if settings.data_parallel_size > 1 and isinstance(mtp.layer.feed_forward, MixtureOfExperts):
+        raise BatonError("The method mtp does not run with --data-parallel-size if the head has experts.")
 
 
-def _draft_config(engine_config: EngineConfig, model: str, weights: bool) -> EngineConfig:
+def _find_eagle3(settings: Settings, config: ModelConfig) -> Eagle3Source | None:
+    speculative = settings.speculative_config
+    if not speculative or speculative.method != "eagle3":
+        return None
+    if speculative.model:
+        return find_eagle3(*_name_and_revision(speculative), settings.download_dir, config)
+    if settings.load_format != "dummy":
+        raise BatonError('The method "eagle3" needs a "model": the head\'s folder, or its name on the hub.')
+    return Eagle3Source(read_eagle3(usual_eagle3(config), config))
+
+
+def _name_and_revision(speculative: Speculative) -> tuple[str, str | None]:
+    model = speculative.model or ""
+    if model.startswith(("/", ".", "~")) or Path(model).exists():
+        return model, speculative.revision
+    name, _, revision = model.partition("@")
+    return name, revision or speculative.revision
+
+
+def _draft_config(engine_config: EngineConfig, speculative: Speculative, weights: bool) -> EngineConfig:
     """Its steps are small, so that catching up on a prompt holds no stream up for long."""
     settings, dimensions = engine_config.settings, engine_config.dimensions
-    revision = ""
-    if not (model.startswith(("/", ".", "~")) or Path(model).exists()):
-        model, _, revision = model.partition("@")
+    model, revision = _name_and_revision(speculative)
     dummy = settings.load_format == "dummy"
-    source = find_model(model, dummy, False, revision or None, Overrides(runner="generate"), settings.download_dir)
+    source = find_model(model, dummy, False, revision, Overrides(runner="generate"), settings.download_dir)
     if token := differing_token(engine_config.source, source):
         raise BatonError(f"The draft model {model} has another tokenizer: {token!r} is not the same token in both.")
     length = min(dimensions.max_length, source.config.max_length)
@@ -393,6 +438,11 @@ def _check_parallelism(engine_config: EngineConfig, ranks: int) -> None:
         raise BatonError(
             f"{size} ranks cannot share {config.heads} heads, {config.kv_heads} KV heads and a hidden size of "
             f"{config.hidden} evenly. Choose another tensor-parallel size."
+        )
+    head = engine_config.eagle3 and engine_config.eagle3.config.body
+    if head and (head.heads % size or head.hidden % size):
+        raise BatonError(
+            f"{size} ranks cannot share the EAGLE-3 head's {head.heads} heads and hidden size of {head.hidden} evenly."
         )
     if config.fewest_kv_heads < config.kv_heads and config.fewest_kv_heads % size:
         raise BatonError(

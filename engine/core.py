@@ -118,7 +118,8 @@ class Engine:
         most = dimensions.max_length + 1 if self.pooler else dimensions.max_length  # no token follows a pooled prompt
         if not 0 < len(tokens) < limit <= most:
             return f"{len(tokens)} tokens cannot grow to {limit} in a context of {dimensions.max_length}"
-        if not 0 <= min(tokens) <= max(tokens) < dimensions.vocabulary:
+        read = [*tokens, asked.next_token] if isinstance(asked, Prefill) else tokens
+        if not 0 <= min(read) <= max(read) < dimensions.vocabulary:
             return f"a token id is outside the vocabulary of {dimensions.vocabulary}"
         if asked.adapter and not (self.input_manager and self.input_manager.adapters):
             return "the worker was started without --enable-lora"
@@ -132,13 +133,18 @@ class Engine:
         self._advance_swap()
         outputs, drafts = self._draft(context)
         step = self.scheduler.schedule(drafts, context.now, context.await_room)
+        if step and self.speculator:
+            self.speculator.force_acceptance(step)
         restored = self._advance_swap()
         launched = self._launch(step, context) if step else None
         inputs_ready = self.input_manager.advance() if self.input_manager else False
 
         outputs += self._land(context)
+        collected = self.speculator.collect(step) if self.speculator else False
         if launched:
             self.runner.process_logits(launched)  # masks are computed while the device runs the step's layers
+            if self.speculator:
+                self.speculator.follow(launched)
             self._flight = launched
             if launched.step.guesses or not self._overlap:
                 outputs += self._land(context)
@@ -146,7 +152,7 @@ class Engine:
         if launched or self.steps > steps_before:
             self.activity = Activity.STEPPING
         else:
-            self.activity = Activity.PREPARING if restored or inputs_ready else Activity.STALLED
+            self.activity = Activity.PREPARING if restored or inputs_ready or collected else Activity.STALLED
         return outputs
 
     def take_failures(self) -> dict[Sequence, str]:
@@ -169,7 +175,7 @@ class Engine:
                 self.scheduler.remove(sequence)
 
     def _draft(self, context: StepContext) -> tuple[list[Output], Drafts]:
-        """Drafting needs the last token, so the step in flight is read first. Gives its outputs too."""
+        """Drafts go on from the last token, so the step in flight is read first. Gives its outputs too."""
         if not self.speculator:
             return [], {}
         wanted = self.speculator.draft_lengths(rested=self.activity is Activity.STALLED)
@@ -181,8 +187,7 @@ class Engine:
     def _launch(self, step: Step, context: StepContext) -> Flight:
         if self.input_manager:
             self.input_manager.write_row_metadata(step)
-        after_draws = self.speculator.drafter.follow if self.speculator else None
-        return self.runner.launch(step, None if self._overlap else context.on_stored, after_draws)
+        return self.runner.launch(step, None if self._overlap else context.on_stored)
 
     def _land(self, context: StepContext) -> list[Output]:
         """Wait for the step in flight, if there is one, and take it in."""

@@ -23,8 +23,6 @@ from batonserve.models.decoder import Decoder
 
 PROGRESS_REPORTS = 4
 """For each large step whose KV is read as it comes."""
-AfterDraws = Callable[[Step, Batch, Tensor], None]
-"""May queue work that belongs to a step. It is given the draws' results."""
 _NO_ROWS = np.empty(0, np.int64)
 
 
@@ -60,7 +58,6 @@ class Flight:
     """A row for each draw, then one for each score, then padding."""
     processed: list[tuple[int, GeneratingSequence]] = field(default_factory=list)
     """By their places among the drawing."""
-    after_draws: AfterDraws | None = None
     progress: list[tuple[int, Event]] = field(default_factory=list)
     """Once an event has passed, this many of the pool's levels have their KV."""
     done: Event | None = None
@@ -85,7 +82,9 @@ def padded_sizes(least: int, most: int) -> list[int]:
 class ModelRunner:
     """It is warmed up before there is a cache, since the cache takes the memory that is left then."""
 
-    def __init__(self, model: Decoder, kernels: Kernels, padded: bool, rank_group: RankGroup | None = None) -> None:
+    def __init__(
+        self, model: Decoder, kernels: Kernels, padded: bool, rank_group: RankGroup | None = None, draft_rows: int = 0
+    ) -> None:
         self.model = model
         self._rank_group = rank_group or RankGroup()
         self._kernels = kernels
@@ -94,11 +93,13 @@ class ModelRunner:
         self._decode_sizes = padded_sizes(1, layout.max_seqs) if padded else []
         self._mixed_sizes = padded_sizes(16, layout.max_rows) if padded else []
         self._words = backend.zeros((layout.words,), "int32")
-        self._results = backend.zeros((2 * layout.max_seqs, RESULT_WORDS), "int32")  # the editor's rows come second
-        self._editor = LogitsEditor(kernels, self._results[layout.max_seqs :])
+        self.first_draft_row = 2 * layout.max_seqs
+        self.results = backend.zeros((self.first_draft_row + draft_rows, RESULT_WORDS), "int32")
+        """The rows of a step's draws, then the logits editor's, then those of a head's drafts."""
+        self._editor = LogitsEditor(kernels, self.results[layout.max_seqs : self.first_draft_row])
         # Two steps can be in flight, and each has host buffers of its own.
         self._staging = [
-            _Staging(backend.pinned(self._words.shape, "int32"), backend.pinned(self._results.shape, "int32"))
+            _Staging(backend.pinned(self._words.shape, "int32"), backend.pinned(self.results.shape, "int32"))
             for _ in range(2)
         ]
         self._followed: deque[Event] = deque()
@@ -116,10 +117,10 @@ class ModelRunner:
         """Run every padded size once on rows of padding, so that nothing compiles later."""
         dimensions = self._kernels.dimensions
         block = self._backend.zeros((1, *dimensions.block_shape), dimensions.kv_dtype)
-        for size in self._trunk_sizes():
+        for size in self.trunk_sizes():
             self._pack_padding(size)
             self._backend.copy(self._words, self._staging[0].words)
-            self.model.rehearse(self._batch(size), self._results, LayerCache(block))
+            self.model.rehearse(self.batch(size), self.results, LayerCache(block))
             self._backend.record().synchronize()
         self._warm_up_sampling()
         self._backend.record().synchronize()
@@ -129,12 +130,10 @@ class ModelRunner:
         self._reported_levels = _reported_levels(layout)
         if capture:
             record = self._backend.capture
-            self._trunks = {size: record(functools.partial(self._trunk, size)) for size in self._trunk_sizes()}
+            self._trunks = {size: record(functools.partial(self._trunk, size)) for size in self.trunk_sizes()}
             self._capture_sampling()
 
-    def launch(
-        self, step: Step, on_stored: Callable[[Step, int], None] | None = None, after_draws: AfterDraws | None = None
-    ) -> Flight:
+    def launch(self, step: Step, on_stored: Callable[[Step, int], None] | None = None) -> Flight:
         """If the device has no queue, `on_stored` hears at once what the flight's `progress` would tell later."""
         self._staging.reverse()
         words, results = self._staging[0]
@@ -144,7 +143,7 @@ class ModelRunner:
         ]
         processed.sort(key=lambda pair: not pair[1].sampling.filters)  # as the logits editor wants them
         used, draws = self._pack(words.array, step, size, processed)
-        flight = Flight(step, size, results[:draws], processed, after_draws)
+        flight = Flight(step, size, results[:draws], processed)
 
         self._rank_group.announce(words.array[:used], size.rows, size.mixed, draws)
         reporting = functools.partial(self._report, flight, on_stored) if self._is_read_by_layers(step) else None
@@ -161,7 +160,7 @@ class ModelRunner:
         if any(sequence.sampling.mirostat for _, sequence in flight.processed):
             rows = slice(self._layout.max_seqs, self._layout.max_seqs + len(flight.processed))
             flight.processed_results = self._staging[0].results[rows]
-            self._backend.copy(flight.processed_results, self._results[rows])
+            self._backend.copy(flight.processed_results, self.results[rows])
         self._finish(flight)
 
     def follow(self, words: np.ndarray, size: StepSize, draws: int) -> None:
@@ -181,6 +180,13 @@ class ModelRunner:
         self._run(self._staging[0].words[:used], size, draws=0)
         self._backend.record().synchronize()
 
+    def trunk_sizes(self) -> list[StepSize]:
+        decoding = [StepSize(rows, mixed=False) for rows in self._decode_sizes]
+        return decoding + [StepSize(rows, mixed=True) for rows in self._mixed_sizes]
+
+    def batch(self, size: StepSize) -> Batch:
+        return self._layout.batch(self._words, size.rows, size.mixed)
+
     def _warm_up_sampling(self) -> None:
         for count in self._decode_sizes:
             self._head(count)
@@ -195,7 +201,7 @@ class ModelRunner:
 
     def _size(self, rows: int, mixed: bool) -> StepSize:
         rows, mixed = self._rank_group.agree(rows, mixed)
-        return StepSize(_pad(rows, self._mixed_sizes if mixed else self._decode_sizes), mixed)
+        return StepSize(pad(rows, self._mixed_sizes if mixed else self._decode_sizes), mixed)
 
     def _pack(
         self, words: np.ndarray, step: Step, size: StepSize, processed: list[tuple[int, GeneratingSequence]]
@@ -209,6 +215,11 @@ class ModelRunner:
             return used, 0
 
         options = [row.sequence.sampling.draw for row in step.drawing]
+        for place in step.forced:
+            guess = step.guesses[place + 1]
+            options[place] = pack_given(
+                guess if guess < 0 else 1 + guess, step.drawing[place].sequence.sampling.logprobs
+            )
         for index, (place, sequence) in enumerate(processed):  # the logits editor draws, and this row scores its token
             options[place] = pack_given(-1 - self._layout.max_seqs - index, sequence.sampling.logprobs)
         for sequence, _, position in step.scoring:
@@ -216,7 +227,7 @@ class ModelRunner:
         positions = np.array([row.position for row in wanted])
         first_rows = np.cumsum(counts) - counts
         rows = (first_rows - starts)[[row.chunk for row in wanted]] + positions
-        draws = _pad(len(wanted), self._decode_sizes)
+        draws = pad(len(wanted), self._decode_sizes)
         self._layout.pack_draws(words, draws, options, rows, positions + 1)
         return used, draws
 
@@ -232,7 +243,7 @@ class ModelRunner:
     def _run(self, words: Tensor, size: StepSize, draws: int, on_layer: Callable[[int], None] | None = None) -> None:
         self._backend.copy(self._words[: len(words)], words)
         if self._decode_sizes and self._rank_group.group and self.model.ranks.shard.size > 1:
-            self._rank_group.group.broadcast(self._results[: self._layout.max_seqs], 0)  # only the first rank draws
+            self._rank_group.group.broadcast(self.results[: self._layout.max_seqs], 0)  # only the first rank draws
         if on_layer:
             self._trunk(size, on_layer)
         elif self._trunks:
@@ -251,9 +262,7 @@ class ModelRunner:
                 self._samplers[draws]()
             else:
                 self._sample(draws)
-            self._backend.copy(flight.results, self._results[:draws])
-        if flight.after_draws:
-            flight.after_draws(flight.step, self._batch(flight.size), self._results)
+            self._backend.copy(flight.results, self.results[:draws])
         flight.done = self._backend.record()
 
     def _report(self, flight: Flight, on_stored: Callable[[Step, int], None] | None, layers: int) -> None:
@@ -263,24 +272,17 @@ class ModelRunner:
         elif levels:
             flight.progress.append((levels, self._backend.record()))
 
-    def _trunk_sizes(self) -> list[StepSize]:
-        decoding = [StepSize(rows, mixed=False) for rows in self._decode_sizes]
-        return decoding + [StepSize(rows, mixed=True) for rows in self._mixed_sizes]
-
-    def _batch(self, size: StepSize) -> Batch:
-        return self._layout.batch(self._words, size.rows, size.mixed)
-
     def _trunk(self, size: StepSize, on_layer: Callable[[int], None] = lambda _: None) -> None:
-        self.model.trunk(self._batch(size), self._results, self._caches, on_layer)
+        self.model.trunk(self.batch(size), self.results, self._caches, on_layer)
 
     def _head(self, count: int) -> None:
         self.model.head(self._layout.draws(self._words, count).rows)
 
     def _sample(self, count: int) -> None:
-        self._kernels.sample(self.model.logits[:count], self._layout.draws(self._words, count), self._results)
+        self._kernels.sample(self.model.logits[:count], self._layout.draws(self._words, count), self.results)
 
 
-def _pad(rows: int, sizes: list[int]) -> int:
+def pad(rows: int, sizes: list[int]) -> int:
     return sizes[bisect.bisect_left(sizes, rows)] if sizes else rows
 
 

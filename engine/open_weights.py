@@ -11,6 +11,7 @@ from batonserve.errors import BatonError
 from batonserve.kernels.interface import Kernels
 from batonserve.messages import differing_fields
 from batonserve.models.config_json import read_json
+from batonserve.models.heads.eagle3 import Eagle3Weights
 from batonserve.models.identity import config_identity
 from batonserve.models.loading.checkpoint_weights import CheckpointWeights
 from batonserve.models.loading.config_reader import read_config
@@ -37,6 +38,22 @@ class OpenWeights:
         """The files are mapped, so after a write to one, what was read need not be what was hashed."""
         if changed := [file for file, stamp in self.stamps.items() if _stamp(file) != stamp]:
             raise BatonError(f"{changed[0]} changed while it was being loaded. Load it again once it is whole.")
+
+
+@dataclass(frozen=True)
+class OpenHead:
+    """An EAGLE-3 head's weights, and the kernels for its number of query heads."""
+
+    kernels: Kernels
+    weights: Weights
+
+
+def open_head(engine_config: EngineConfig, kernels: Kernels) -> OpenHead:
+    head = engine_config.eagle3
+    assert head, "only such a head has weights of its own"
+    if engine_config.settings.load_format == "dummy":
+        return OpenHead(kernels, DummyWeights(kernels, engine_config.settings.seed + 1))
+    return OpenHead(kernels, Eagle3Weights(kernels, head.fetch_weights(), head.config))
 
 
 def open_first_weights(engine_config: EngineConfig, kernels: Kernels) -> OpenWeights:

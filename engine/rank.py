@@ -11,9 +11,10 @@ import numpy as np
 from batonserve.engine.cache.memory import CacheMemory, count_blocks
 from batonserve.engine.config import EngineConfig
 from batonserve.engine.model_runner import ModelRunner
-from batonserve.engine.open_weights import OpenWeights, open_first_weights, open_weights
+from batonserve.engine.open_weights import OpenHead, OpenWeights, open_first_weights, open_head, open_weights
 from batonserve.engine.pooling.runner import PoolingRunner
 from batonserve.engine.rank_group import Input, RankGroup
+from batonserve.engine.speculation.head_runner import HeadRunner
 from batonserve.errors import BatonError
 from batonserve.kernels.blocks import Pairs
 from batonserve.kernels.interface import Kernels
@@ -21,8 +22,11 @@ from batonserve.kernels.tensor import Tensor
 from batonserve.messages import PoolLayout
 from batonserve.models.adapters import AdapterSlots
 from batonserve.models.decoder import Decoder
+from batonserve.models.heads.eagle3 import Eagle3Head
+from batonserve.models.heads.head import Head
+from batonserve.models.heads.mtp import MTPHead
+from batonserve.models.heads.target import TargetModel
 from batonserve.models.identity import config_identity
-from batonserve.models.mtp_head import MTPHead
 from batonserve.models.pooling_model import PoolingModel
 from batonserve.models.routes import RouteReader
 from batonserve.models.shard import Ranks
@@ -41,6 +45,7 @@ class Rank:
         pipelined: bool,
         report: Callable[[str], None],
         opened: OpenWeights | None = None,
+        opened_head: OpenHead | None = None,
     ) -> None:
         """All of a worker's ranks are made at the same time. Each opens its weights, unless they are `opened`."""
         self._engine_config = engine_config
@@ -54,28 +59,34 @@ class Rank:
         opened = opened or open_first_weights(engine_config, kernels)
         self._weights = opened.weights
         self._checked: OpenWeights | None = None
+        self._opened_head = opened_head or (open_head(engine_config, kernels) if engine_config.eagle3 else None)
         self._compare_with_other_ranks()
         ranks = Ranks(kernels, engine_config.shard, engine_config.owners, rank_group.group)
         room = settings.max_loras, settings.max_lora_rank
         adapters = AdapterSlots(config, kernels, engine_config.shard, *room) if settings.adapts else None
         model: Decoder
         self.runner: ModelRunner
+        self.head_runner: HeadRunner | None = None
         with self._refusing_together(), self._weights.loading(shown=not engine_config.rank):
             if config.pooling:
                 model = PoolingModel(config, kernels, self._weights, ranks, routes, adapters)
                 self.runner = PoolingRunner(model, kernels, pipelined, rank_group)
+            elif settings.speculative_config and engine_config.has_head:
+                most = settings.speculative_config.num_speculative_tokens
+                taps = engine_config.eagle3.config.taps if engine_config.eagle3 else ()
+                model = TargetModel(config, kernels, self._weights, ranks, routes, adapters, taps)
+                head = self._load_head(model)
+                self.runner = ModelRunner(model, kernels, pipelined, rank_group, head.max_drafting * most)
+                self.head_runner = HeadRunner(head, self.runner, most, pipelined, rank_group)
             else:
-                model = Decoder(config, kernels, self._weights, ranks, routes, engine_config.predicts, adapters)
+                model = Decoder(config, kernels, self._weights, ranks, routes, adapters=adapters)
                 self.runner = ModelRunner(model, kernels, pipelined, rank_group)
-            self.mtp_head = (
-                ModelRunner(MTPHead(model, self._weights), kernels, pipelined) if engine_config.predicts else None
-            )
             self.encoder = config.vision.encoder(kernels) if config.vision and not engine_config.shard.rank else None
             if self.encoder:
                 self.encoder.load(self._weights)
         opened.check_unchanged()
         report("compiling kernels")
-        for part in (self.runner, self.mtp_head, self.encoder):
+        for part in (self.runner, self.head_runner, self.encoder):
             if part:
                 part.warm_up()
 
@@ -90,8 +101,12 @@ class Rank:
         if capture:
             report("capturing graphs")
         self.runner.attach(memory.layers, self.cache_layout, capture)
-        if self.mtp_head:
-            self.mtp_head.attach(memory.layers[config.layers :], self.cache_layout, capture)
+        if self.head_runner:
+            self.head_runner.attach(memory.layers[config.layers], capture)
+
+    @property
+    def graphs(self) -> int:
+        return self.runner.graphs + (self.head_runner.graphs if self.head_runner else 0)
 
     def fingerprint(self) -> dict[str, str]:
         """All that must match for another engine's KV to be of use. The number of ranks is not among it."""
@@ -101,7 +116,9 @@ class Rank:
             "block_size": str(engine_config.dimensions.block_size),
             "routes": str(bool(engine_config.routes)),
         }
-        storage |= {"kv_cache_dtype": engine_config.dimensions.kv_dtype, "mtp": str(engine_config.predicts)}
+        storage |= {"kv_cache_dtype": engine_config.dimensions.kv_dtype, "mtp": str(bool(engine_config.mtp))}
+        if self._opened_head:
+            storage["eagle3"] = self._opened_head.weights.fingerprint
         storage["quantization"] = str(engine_config.format and engine_config.settings.quantization)
         identity = config_identity(engine_config.source.config, engine_config.dimensions.max_length)
         return identity | storage | {"weights": self._weights.fingerprint}
@@ -148,13 +165,21 @@ class Rank:
             weights = opened.weights
             weights.overwrite(self._weights)
             with weights.loading(shown=not self._engine_config.rank):
-                for runner in filter(None, (self.runner, self.mtp_head)):
-                    runner.model.load(weights)
+                self.runner.model.load(weights)
+                if self.head_runner:
+                    self.head_runner.head.reload(weights)
                 if self.encoder:
                     self.encoder.load(weights)
             self._kernels.backend.record().synchronize()
             self._weights = weights
             opened.check_unchanged()
+
+    def _load_head(self, target: TargetModel) -> Head:
+        engine_config = self._engine_config
+        if engine_config.eagle3 and self._opened_head:
+            return Eagle3Head(engine_config.eagle3.config, target, self._opened_head.kernels, self._opened_head.weights)
+        assert engine_config.mtp, "a head is of one of the two kinds"
+        return MTPHead(engine_config.mtp, target, self._weights)
 
     def _open(self, folder: str | None, digest: str | None) -> OpenWeights:
         opened = open_weights(self._engine_config, self._kernels, folder, digest)

@@ -29,6 +29,9 @@ class RankGroup:
     def announce(self, words: np.ndarray, rows: int, mixed: bool, count: int) -> None:
         """Have the others run the step that is about to be launched here."""
 
+    def announce_round(self, words: np.ndarray, rows: int, mixed: bool, drafting: int, depth: int) -> None:
+        """The same for a head's work behind that step."""
+
     def announce_input(self, kind: Input, number: int) -> None:
         """Have the others take part in `Rank.share`, in its turn among the steps."""
 

@@ -7,7 +7,7 @@ A drafted token is verified as if its step had been launched early: it is one mo
 same step as the row that draws its position. It counts if that row draws the same token.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from batonserve.engine.cache.manager import KVCacheManager
@@ -150,6 +150,24 @@ class Scheduler:
         if known + drafted > sequence.allocation.capacity:
             self.cache.try_extend(sequence, known + drafted, len(self.running) * len(self.cache.layout.groups))
         return max(min(drafted, sequence.allocation.capacity - known), 0)
+
+    def try_house(self, sequence: Sequence, beyond: int, longest: int) -> bool:
+        """Whether it has blocks for so many tokens beyond those computed, after taking any that nobody is short of."""
+        length = sequence.computed + beyond
+        if sequence.allocation.capacity < length <= longest:
+            self.cache.try_extend(sequence, length, len(self.running) * len(self.cache.layout.groups))
+        return length <= min(sequence.allocation.capacity, longest)
+
+    def hold(self, sequences: Iterable[Sequence]) -> None:
+        """A head's drafts write to their blocks after their step has ended. Until `release`, that counts as a step."""
+        self._steps_in_flight += 1
+        for sequence in sequences:
+            sequence.writers += 1
+
+    def release(self, sequences: Iterable[Sequence]) -> None:
+        self._steps_in_flight -= 1
+        for sequence in sequences:
+            self._end_write(sequence)
 
     def schedule(
         self, drafts: Drafts | None = None, now: float = 0.0, await_room: Callable[[], bool] = lambda: False

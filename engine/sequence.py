@@ -87,6 +87,8 @@ class KVSequence(Sequence):
 
     by_layers: bool = False
     """Whether its reader wants to hear of each group of layers."""
+    next_token: int = 0
+    """As in `Prefill`."""
 
     @classmethod
     def of(cls, asked: Prefill) -> KVSequence:
@@ -100,6 +102,7 @@ class KVSequence(Sequence):
             adapter=asked.adapter,
             shared=asked.shared,
             by_layers=asked.by_layers,
+            next_token=asked.next_token,
         )
 
 

@@ -30,7 +30,12 @@ class Step:
     scoring: list[LogitsRow] = field(default_factory=list)
     """The rows that score the known token after them."""
     guesses: dict[int, int] = field(default_factory=dict)
-    """The drafted tokens, by their places among the drawing. Each follows the row of its sequence's token before."""
+    """The drafted tokens, by their places among the drawing. Each follows the row of its sequence's token before.
+
+    A head's are references, as in `Batch.tokens`, until the step has been launched.
+    """
+    forced: list[int] = field(default_factory=list)
+    """The places that draw the guess after them, whatever their logits. Only for timing with dummy weights."""
     states: dict[Sequence, StateStep] = field(default_factory=dict)
     """For the sequences whose recurrent state it does more with than update it."""
 

@@ -203,13 +203,13 @@ class BatchLayout:
         return _append(words, _append(words, at, runs), np.repeat(np.arange(len(runs)), spans))
 
     def _draw_offsets(self) -> tuple[int, int, int, int]:
-        seqs = _aligned(self.max_seqs)
+        seqs = aligned(self.max_seqs)
         rows_at = _HEADER_WORDS + seqs * DRAW_WORDS
         return _HEADER_WORDS, rows_at, rows_at + seqs, rows_at + 2 * seqs
 
     def _row_offsets(self, rows: int) -> list[int]:
         first = self._draw_offsets()[-1]
-        return [first + index * _aligned(rows) for index in range(4 + self.groups)]
+        return [first + index * aligned(rows) for index in range(4 + self.groups)]
 
 
 def most_chunks(rows: int, sequences: int) -> int:
@@ -217,7 +217,7 @@ def most_chunks(rows: int, sequences: int) -> int:
     return min(rows, rows // CHUNK + 2 * sequences)
 
 
-def _aligned(words: int) -> int:
+def aligned(words: int) -> int:
     """Round up to 16 bytes: Triton compiles a kernel anew for a pointer that is not."""
     return -(-words // 4) * 4
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from batonserve.errors import BatonError
 from batonserve.models.config import BaseConfig, ModelConfig
 from batonserve.models.config_json import Json
+from batonserve.models.heads.mtp_config import MTPConfig
 from batonserve.models.layers.attention import Attention
 from batonserve.models.layers.interface import FeedForward
 from batonserve.models.layers.layer import Layer, ParallelLayer
@@ -81,6 +82,8 @@ class Features:
     image_experts: Experts | None = None
     """Those that an image's tokens use instead."""
     scales: Scales = field(default_factory=Scales)
+    mtp: Callable[[Layer], MTPConfig] | None = None
+    """From a layer without experts, its head for multi-token prediction."""
 
     def describe(self, base: BaseConfig) -> ModelConfig:
         self._check(base)
@@ -92,6 +95,7 @@ class Features:
             update_scale=self.scales.update,
             logits_scale=self.scales.logits,
             logits_cap=self.logits_cap,
+            mtp=self.mtp(replace(self, experts=None)._layer(base, 0)) if self.mtp else None,
         )
 
     def _layer(self, base: BaseConfig, index: int) -> Layer:

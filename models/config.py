@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from batonserve.errors import BatonError
 from batonserve.models.cache_spec import CacheSpec
 from batonserve.models.config_json import Json
+from batonserve.models.heads.mtp_config import MTPConfig
 from batonserve.models.layers.attention import Attention
 from batonserve.models.layers.interface import Part
 from batonserve.models.layers.latent_attention import LatentAttention
@@ -54,8 +55,6 @@ class BaseConfig:
     """What generation_config.json holds."""
     vision: Vision | None = None
     quantized: Stored | None = None
-    predicts: bool = field(default=False, compare=False)
-    """Whether it comes with ERNIE's head for the token after next."""
     unstack: "Callable[[Arrays, ModelConfig], Arrays] | None" = field(default=None, compare=False)
     """For a family that stacks its experts in a way of its own: gives each expert's tensors, under the usual names."""
 
@@ -75,6 +74,8 @@ class ModelConfig(BaseConfig):
     logits_scale: float = 1.0
     logits_cap: float = 0.0
     """The limit of soft-capping, or 0 for none."""
+    mtp: MTPConfig | None = field(default=None, compare=False)
+    """Its head for multi-token prediction, if it comes with one."""
     pooling: Pooling | None = None
     """With it, the model gives embeddings or scores, and generates nothing."""
 

@@ -26,7 +26,7 @@ def test_imports_run_downward(folder):
     assert (ROOT / "src/batonserve" / folder).resolve() == ROOT / folder
     for path, (top, second, *_) in ((path, [*name, None]) for path, name in imports(folder)):
         assert top not in LEVELS, path
-        assert top != "pickle" or path.name == "pdparams.py", path
+        assert top != "pickle" or path.name in ("pdparams.py", "pytorch_bin.py"), path
         assert top != "ray" or folder == "cluster", path
         assert top not in ("torch", "paddle") or path.name == f"{top}_backend.py", path
         if top == "batonserve":

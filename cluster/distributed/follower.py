@@ -46,7 +46,17 @@ def run_follower(
         rank_group = RankGroup(rendezvous.group, rendezvous.graphs)
         shared = allocate if engine_config.settings.cluster_secret else None
         pipelined = bool(engine_config.gpus) if pipelined is None else pipelined
-        rank = Rank(engine_config, kernels, rank_group, shared, card_share, pipelined, lambda _: None, opened.weights)
+        rank = Rank(
+            engine_config,
+            kernels,
+            rank_group,
+            shared,
+            card_share,
+            pipelined,
+            lambda _: None,
+            opened.weights,
+            opened.head,
+        )
         follow(rank, next(iter(endpoints), None), rendezvous.wires[0])
     finally:
         rendezvous.wires[0].close()

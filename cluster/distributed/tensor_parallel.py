@@ -15,6 +15,7 @@ from batonserve.cluster.distributed.rendezvous import Rendezvous, Wire
 from batonserve.engine.model_runner import StepSize
 from batonserve.engine.rank import Rank
 from batonserve.engine.rank_group import Input, RankGroup
+from batonserve.engine.speculation.head_runner import Round
 from batonserve.errors import BatonError
 from batonserve.kernels.blocks import Pairs
 from batonserve.kvtransfer import Endpoint, PoolDescriptor, Receipt, TransferError
@@ -29,6 +30,14 @@ class _Step(Note):
     rows: int
     mixed: bool
     count: int
+
+
+class _Round(Note):
+    words: bytes
+    rows: int
+    mixed: bool
+    drafting: int
+    depth: int
 
 
 class _Input(Note):
@@ -87,6 +96,9 @@ class TensorParallelGroup(RankGroup):
     def announce(self, words: np.ndarray, rows: int, mixed: bool, count: int) -> None:
         self._tell(_Step(words.tobytes(), rows, mixed, count))
 
+    def announce_round(self, words: np.ndarray, rows: int, mixed: bool, drafting: int, depth: int) -> None:
+        self._tell(_Round(words.tobytes(), rows, mixed, drafting, depth))
+
     def announce_input(self, kind: Input, number: int) -> None:
         self._tell(_Input(kind, number))
 
@@ -106,7 +118,7 @@ class TensorParallelGroup(RankGroup):
         for wire in self._wires:
             wire.close()
 
-    def _tell(self, note: _Step | _Input) -> None:
+    def _tell(self, note: _Step | _Round | _Input) -> None:
         self.check()
         for wire in self._wires:
             wire.send(note)
@@ -158,7 +170,7 @@ class TensorParallelGroup(RankGroup):
 
 def follow(rank: Rank, endpoint: Endpoint | None, wire: Wire) -> None:
     """A later rank's life, until the first has gone. Copies and loads run beside the steps."""
-    steps: queue.SimpleQueue[_Step | _Input | None] = queue.SimpleQueue()
+    steps: queue.SimpleQueue[_Step | _Round | _Input | None] = queue.SimpleQueue()
 
     def answer(ticket: int, work: Future[Receipt] | Future[None]) -> None:
         error = work.exception()
@@ -171,10 +183,10 @@ def follow(rank: Rank, endpoint: Endpoint | None, wire: Wire) -> None:
         else:
             rank.load(note.folder)
 
-    def hear(note: _Step | _Input | _Read | _Swap | _Load) -> None:
+    def hear(note: _Step | _Round | _Input | _Read | _Swap | _Load) -> None:
         work: Future[Receipt] | Future[None]
         match note:
-            case _Step() | _Input():
+            case _Step() | _Round() | _Input():
                 return steps.put(note)
             case _Read():
                 assert endpoint, "only a rank that has told of a pool is asked to read"
@@ -186,14 +198,19 @@ def follow(rank: Rank, endpoint: Endpoint | None, wire: Wire) -> None:
         work.add_done_callback(partial(answer, note.ticket))
 
     with ThreadPoolExecutor(3, "rank") as threads:
-        wire.listen(_Step | _Input | _Read | _Swap | _Load, hear, lambda _: steps.put(None))
+        wire.listen(_Step | _Round | _Input | _Read | _Swap | _Load, hear, lambda _: steps.put(None))
         wire.send(_Ready(endpoint.descriptor if endpoint else None))
         try:
             while step := steps.get():
                 if isinstance(step, _Input):
                     rank.share(step.what, step.number)
+                    continue
+                words = np.frombuffer(step.words, np.int32)
+                size = StepSize(step.rows, step.mixed)
+                if isinstance(step, _Round):
+                    assert rank.head_runner, "every rank has the head"
+                    rank.head_runner.follow(words, Round(size, step.drafting, step.depth))
                 else:
-                    size = StepSize(step.rows, step.mixed)
-                    rank.runner.follow(np.frombuffer(step.words, np.int32), size, step.count)
+                    rank.runner.follow(words, size, step.count)
         finally:
             wire.close()

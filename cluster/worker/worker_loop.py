@@ -89,7 +89,7 @@ class WorkerLoop:
         self._thread.start()
         self._publisher = asyncio.create_task(self._publish())
         tokens = self._engine_config.tokens_in(self._report.blocks_total)
-        graphs = self._worker.engine.runner.graphs
+        graphs = self._worker.engine.rank.graphs
         kernels = self._worker.engine.kernels.name
         _log.info("%s: ready, %s kernels, %d graphs, KV cache of %d tokens", self._report.id, kernels, graphs, tokens)
 

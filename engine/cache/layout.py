@@ -14,6 +14,8 @@ from batonserve.models.cache_spec import FULL, CacheSpec
 
 _USUAL_MOST_GROUPS = 8
 """Of attention layers. Each costs the host some time in every step, so a rare kind of layer is padded instead."""
+_DEEP = 8
+"""Layers in a group, from which one empty level is a small loss."""
 
 
 class Place(NamedTuple):
@@ -44,6 +46,8 @@ class CacheLayout:
         counts = Counter(specs)
         attention_layers = sum(not spec.state for spec in specs)
         depth = max(min(counts.values()), -(-attention_layers // _USUAL_MOST_GROUPS))
+        if depth >= _DEEP and depth + 1 in counts.values():  # as with a head's layer, which would halve a group
+            depth += 1
         groups: list[CacheSpec] = []
         places: dict[int, Place] = {}
         for spec in sorted(counts, key=lambda spec: (bool(spec.state), spec.oldest_needed(max_length))):

@@ -3,9 +3,6 @@
 from abc import ABC, abstractmethod
 
 from batonserve.engine.sequence import GeneratingSequence
-from batonserve.engine.step import Step
-from batonserve.kernels.batch import Batch
-from batonserve.kernels.tensor import Tensor
 
 Lengths = dict[GeneratingSequence, int]
 Drafts = dict[GeneratingSequence, list[int]]
@@ -19,10 +16,6 @@ class Drafter(ABC):
     def prepare(self, sequences: list[GeneratingSequence], adopting: bool) -> bool:
         """Work towards being ready for these, but begin on one only if `adopting`. True if there was work."""
         return False
-
-    def follow(self, step: Step, batch: Batch, results: Tensor) -> None:
-        """Queue work of its own behind each of the model's steps. `results` are the step's draws, on the device."""
-        return None
 
     @abstractmethod
     def propose(self, wanted: Lengths) -> Drafts:

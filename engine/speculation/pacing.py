@@ -28,6 +28,7 @@ class Pacing:
         self._added: dict[int, dict[int, float]] = {}  # load: depth: seconds that drafts add to it
         self._rounds = 0  # since a plain step
         self._probes, self._probing, self._paying = 0, False, False
+        self._in_flight = False
         self._probe_budget, self._savings = 0.0, _MOST_SAVED_SECONDS
 
     @property
@@ -39,8 +40,11 @@ class Pacing:
         if _load(decoding) not in self._plain or self._rounds >= _ROUNDS_BETWEEN_PLAIN:
             return [0] * len(sequences)
         best = self._best_lengths(sequences, decoding)
-        self._paying, self._probing = any(best), self._probing or self._probe_budget > 0
-        return [1 + self._probes % self.most] * len(sequences) if self._probing else best
+        self._paying = any(best)
+        if self._probing and self._in_flight:  # that step is the probe
+            return best
+        self._probing = self._probing or self._probe_budget > 0
+        return [1 + self._probes % self.most] * len(best) if self._probing else best
 
     def _best_lengths(self, sequences: list[GeneratingSequence], decoding: int) -> list[int]:
         """A depth that has not been tried is taken to cost what the one before it does. The first is tried first."""
@@ -55,6 +59,10 @@ class Pacing:
         tokens = np.cumsum([decoding, *(chances * likely).sum(1)])
         lengths: list[int] = likely[: np.argmax(tokens / np.add(added, self._plain[load]))].sum(0).tolist()
         return lengths
+
+    def verifying(self, in_flight: bool) -> None:
+        """For a drafter that asks for lengths a step ahead: whether a verification has yet to be timed."""
+        self._in_flight = in_flight
 
     def judge(self, sequence: GeneratingSequence, drafted: int, accepted: int) -> None:
         """Tokens after the first wrong one were not put to the test."""

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TypeGuard
 
+from batonserve.engine.model_runner import Flight
 from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import GeneratingSequence, Sequence, State
 from batonserve.engine.speculation.drafter import Drafter, Drafts, Lengths
@@ -15,8 +16,15 @@ from batonserve.messages import Output
 
 class Speculator:
     def __init__(
-        self, scheduler: Scheduler, drafter: Drafter, pacing: Pacing, clock: Callable[[], float] = time.perf_counter
+        self,
+        scheduler: Scheduler,
+        drafter: Drafter,
+        pacing: Pacing,
+        clock: Callable[[], float] = time.perf_counter,
+        forced: int = 0,
     ) -> None:
+        """So many tokens of each draft are `forced` on the model, which makes its answers meaningless."""
+        self.forced = forced
         self.drafter = drafter
         self.pacing = pacing
         self._scheduler = scheduler
@@ -47,7 +55,7 @@ class Speculator:
         wanted = {}
         share = max(seats // len(sequences), 1)
         for sequence, best in zip(sequences, self.pacing.lengths(sequences, len(self._scheduler.running)), strict=True):
-            length = min(best, share, seats, sequence.limit - len(sequence.tokens) - sequence.awaited - 1)
+            length = min(best, share, seats, sequence.limit - len(sequence.tokens) - min(sequence.awaited, 1) - 1)
             if length > 0:
                 wanted[sequence] = length
                 seats -= length
@@ -65,6 +73,19 @@ class Speculator:
         room = ((s, self._scheduler.make_room(s, length)) for s, length in wanted.items() if s.state is State.RUNNING)
         drafts = self.drafter.propose({sequence: length for sequence, length in room if length})
         return {sequence: tokens for sequence, tokens in drafts.items() if tokens}
+
+    def force_acceptance(self, step: Step) -> None:
+        for place in step.guesses if self.forced else ():
+            row = step.drawing[place]
+            if row.position - len(row.sequence.tokens) < self.forced:
+                step.forced.append(place - 1)
+
+    def collect(self, step: Step | None) -> bool:
+        """Wait for drafts that the device is making, and tell the `step` that verifies them. False without any."""
+        return False
+
+    def follow(self, flight: Flight) -> None:
+        """Queue work behind a step's draws. The step before it has been read."""
 
     def landed(self, step: Step, outputs: list[Output | None]) -> None:
         now = self._clock()

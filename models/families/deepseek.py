@@ -9,7 +9,8 @@ from batonserve.models.architectures import Family
 from batonserve.models.config import BaseConfig, ModelConfig
 from batonserve.models.config_json import Json, count, expert_sizes, positive, refuse, require
 from batonserve.models.families.pre_norm import pre_norm_model
-from batonserve.models.layers.interface import FeedForward
+from batonserve.models.heads.mtp_config import MTPConfig
+from batonserve.models.layers.interface import FeedForward, Mixer
 from batonserve.models.layers.latent_attention import LatentAttention
 from batonserve.models.layers.mlp import GatedMLP
 from batonserve.models.layers.moe import MixtureOfExperts
@@ -103,6 +104,23 @@ def latent_model(base: BaseConfig, attention: LatentAttention, experts: Experts)
     return pre_norm_model(base, [(attention, part) for part in feed_forwards(base, experts)], attention.rope)
 
 
+def with_mtp(raw: Json, config: ModelConfig, mixer: Mixer | None = None) -> ModelConfig:
+    """The head is stored as one more layer, like the last. If there are several, the first drafts every token."""
+    if not raw.get("num_nextn_predict_layers"):
+        return config
+    last = config.stack[-1]
+    block = f"model.layers.{config.layers}"
+    mtp = MTPConfig(
+        layer=replace(last, mixer=mixer or last.mixer),
+        block=block,
+        embedding_norm=f"{block}.enorm",
+        state_norm=f"{block}.hnorm",
+        projection=f"{block}.eh_proj",
+        final_norm=f"{block}.shared_head.norm",
+    )
+    return replace(config, mtp=mtp)
+
+
 def _describe_v2(raw: Json, base: BaseConfig) -> ModelConfig:
     """With `norm_topk_prob`, DeepSeek's code, vLLM and transformers give three different answers."""
     refuse(raw, "norm_topk_prob")
@@ -114,7 +132,7 @@ def _describe_v2(raw: Json, base: BaseConfig) -> ModelConfig:
 
 
 def _describe_v3(raw: Json, base: BaseConfig) -> ModelConfig:
-    return latent_model(base, latent_attention(raw, base), sigmoid_experts(raw, sparse_layers(raw)))
+    return with_mtp(raw, latent_model(base, latent_attention(raw, base), sigmoid_experts(raw, sparse_layers(raw))))
 
 
 _V2_DEFAULTS: Json = {

@@ -55,7 +55,8 @@ def _describe(raw: Json, base: BaseConfig) -> ModelConfig:
         SparseAttention(**latent, indexer=indexer, shares_choice=shares) for shares in _shared_choices(raw, base.layers)
     ]
     experts = deepseek.sigmoid_experts(raw, deepseek.listed_sparse_layers(raw))
-    return pre_norm_model(base, list(zip(mixers, deepseek.feed_forwards(base, experts), strict=True)), dense.rope)
+    config = pre_norm_model(base, list(zip(mixers, deepseek.feed_forwards(base, experts), strict=True)), dense.rope)
+    return deepseek.with_mtp(raw, config, mixers[0])  # the head has an indexer of its own
 
 
 _DEFAULTS: Json = deepseek.LATENT_DEFAULTS | deepseek.V3_DEFAULTS

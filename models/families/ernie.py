@@ -3,6 +3,8 @@
 from batonserve.errors import BatonError
 from batonserve.models.architectures import Architecture
 from batonserve.models.config_json import Json, count, expert_sizes
+from batonserve.models.heads.mtp_config import MTPConfig
+from batonserve.models.layers.layer import Layer
 from batonserve.models.traits import Experts
 
 _DEFAULTS: Json = {"tie_word_embeddings": True, "rope_theta": 5e5, "rms_norm_eps": 1e-5}
@@ -16,8 +18,19 @@ MOE_DEFAULTS: Json = _DEFAULTS | {
 
 
 def _dense(raw: Json) -> Json:
+    def mtp(layer: Layer) -> MTPConfig:
+        return MTPConfig(
+            layer=layer,
+            block="model.mtp_block.0",
+            embedding_norm="model.mtp_emb_norm.0",
+            state_norm="model.mtp_hidden_norm.0",
+            projection="model.mtp_linear_proj.0",
+            final_norm="model.norm",
+            projection_bias=bool(raw.get("use_bias")),
+        )
+
     biases = dict.fromkeys(("qkv_bias", "output_bias", "mlp_bias"), bool(raw.get("use_bias")))
-    return biases | {"interleaved_rope": True, "predicts": bool(raw.get("num_nextn_predict_layers"))}
+    return biases | {"interleaved_rope": True, "mtp": mtp if raw.get("num_nextn_predict_layers") else None}
 
 
 def ernie_experts(raw: Json) -> Experts:

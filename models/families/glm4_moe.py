@@ -19,12 +19,13 @@ def _describe(raw: Json, base: BaseConfig) -> ModelConfig:
         qkv_bias=bool(raw.get("attention_bias")),
     )
     experts = deepseek.sigmoid_experts(raw, deepseek.sparse_layers(raw))
-    return pre_norm_model(base, [(attention, part) for part in deepseek.feed_forwards(base, experts)], rope)
+    parts = [(attention, part) for part in deepseek.feed_forwards(base, experts)]
+    return deepseek.with_mtp(raw, pre_norm_model(base, parts, rope))
 
 
 def _describe_lite(raw: Json, base: BaseConfig) -> ModelConfig:
-    sparse = deepseek.listed_sparse_layers(raw)
-    return deepseek.latent_model(base, deepseek.latent_attention(raw, base), deepseek.sigmoid_experts(raw, sparse))
+    experts = deepseek.sigmoid_experts(raw, deepseek.listed_sparse_layers(raw))
+    return deepseek.with_mtp(raw, deepseek.latent_model(base, deepseek.latent_attention(raw, base), experts))
 
 
 _DEFAULTS: Json = {"rms_norm_eps": 1e-5, "first_k_dense_replace": 1, "n_shared_experts": 1, "norm_topk_prob": True}

@@ -17,6 +17,7 @@ from batonserve.models.config_json import (
 )
 from batonserve.models.families.pre_norm import pre_norm_model
 from batonserve.models.families.qwen2 import QWEN2_MOE, experts_with_gated_shared
+from batonserve.models.heads.mtp_config import MTPConfig
 from batonserve.models.layers.attention import Attention, Projections
 from batonserve.models.layers.gated_delta_net import GatedDeltaNet
 from batonserve.models.layers.mlp import GatedMLP
@@ -52,7 +53,18 @@ def _hybrid(raw: Json, base: BaseConfig, experts: Experts | None, is_next: bool 
         )
         for index, kind in enumerate(kinds)
     ]
-    return pre_norm_model(base, parts, rope, offset=True)
+    config = pre_norm_model(base, parts, rope, offset=True)
+    if not raw.get("mtp_num_hidden_layers", is_next):  # Qwen3-Next has a head, and its config does not say so
+        return config
+    mtp = MTPConfig(
+        layer=replace(config.stack[0], mixer=attention),
+        block="mtp.layers.0",
+        embedding_norm="mtp.pre_fc_norm_embedding",
+        state_norm="mtp.pre_fc_norm_hidden",
+        projection="mtp.fc",
+        final_norm="mtp.norm",
+    )
+    return replace(config, mtp=mtp)
 
 
 def _delta_net(raw: Json, base: BaseConfig, by_key_head: bool) -> GatedDeltaNet:

@@ -22,7 +22,7 @@ from batonserve.models.loading.digest import remembered_digest
 from batonserve.models.loading.finite import check_finite
 from batonserve.models.loading.gguf.blocks import QuantizedTensors
 from batonserve.models.loading.layouts import standardise
-from batonserve.models.loading.mapped import release
+from batonserve.models.loading.mapped import Arrays, release
 from batonserve.models.loading.progress import Advance, show_progress, unseen
 from batonserve.models.loading.quantized.formats import EMBEDDING, FORMATS, UNEMBEDDING, Format, Stored
 from batonserve.models.loading.quantized.rounding import bands_around, dequantize, quantize
@@ -40,10 +40,17 @@ class CheckpointWeights(Weights):
     """The files are mapped. Only the rows that are asked for are read and checked, and their pages are given back."""
 
     def __init__(
-        self, kernels: Kernels, folder: Path, config: ModelConfig, layout: str, format: Format | None = None
+        self,
+        kernels: Kernels,
+        folder: Path,
+        config: ModelConfig,
+        layout: str,
+        format: Format | None = None,
+        arrays: Arrays | None = None,
     ) -> None:
+        """`arrays` are the folder's, if they are open already."""
         super().__init__(kernels, format)
-        in_files = open_checkpoint(folder)
+        in_files = arrays or open_checkpoint(folder)
         self._arrays = standardise(in_files, config, layout)
         for array in in_files.values():  # some were compared or copied
             release(array)

@@ -348,6 +348,8 @@ class Prefill(_Message):
     adapter: Adapter | None = None
     shared: int = 0
     """As in `Resume`."""
+    next_token: int = 0
+    """The one after `tokens`. The KV of a head that drafts depends on it."""
 
 
 class Offer(_Message):

@@ -65,27 +65,44 @@ class EarlyStop(BaseModel):
 class Speculative(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
-    method: Literal["ngram", "draft", "mtp"]
+    method: Literal["ngram", "draft", "mtp", "eagle3"]
     num_speculative_tokens: int = Field(default=4, ge=1, le=32)
     model: str | None = Field(default=None, min_length=1)
+    revision: str | None = Field(default=None, min_length=1)
+    draft_tensor_parallel_size: int | None = Field(default=None, ge=1)
+    """As vLLM's commands have it. It changes nothing: a head is cut as the model is, and a draft model is whole."""
     prompt_lookup_min: int = Field(default=2, ge=1, le=32)
     prompt_lookup_max: int = Field(default=8, ge=1, le=32)
     adaptive: bool = True
+    rejection_sample_method: Literal["standard", "synthetic"] = "standard"
+    synthetic_acceptance_length: int | None = Field(default=None, ge=1)
 
     @model_validator(mode="before")
     @classmethod
-    def _draft_by_default(cls, fields: object) -> object:
-        return {"method": "draft"} | fields if isinstance(fields, dict) and fields.get("model") else fields
+    def _method_by_model(cls, fields: object) -> object:
+        if not (isinstance(fields, dict) and fields.get("model")):
+            return fields
+        name = str(fields["model"]).rstrip("/").rpartition("/")[2]
+        return {"method": "eagle3" if "eagle3" in name.lower() else "draft"} | fields
 
     @field_validator("method", mode="before")
     @classmethod
     def _any_spelling(cls, value: object) -> object:
-        return value.strip().lower().removesuffix("_model").removeprefix("ernie_") if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        method = value.strip().lower().removesuffix("_model")
+        return "mtp" if method.endswith("_mtp") else method
 
     @model_validator(mode="after")
     def _sound(self) -> "Speculative":
-        if (self.method == "draft") != bool(self.model):
-            raise ValueError('The method "draft" needs a "model", and no other takes one')
+        if self.method in ("draft", "ngram") and (self.method == "draft") != bool(self.model):
+            raise ValueError('The method "draft" needs a "model", and "ngram" takes none')
+        if self.revision and not self.model:
+            raise ValueError('A "revision" needs a "model"')
+        if (self.rejection_sample_method == "synthetic") != bool(self.synthetic_acceptance_length):
+            raise ValueError('The rejection_sample_method "synthetic" and synthetic_acceptance_length go together')
+        if (self.synthetic_acceptance_length or 0) > self.num_speculative_tokens + 1:
+            raise ValueError("synthetic_acceptance_length is more than num_speculative_tokens + 1")
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise ValueError("prompt_lookup_min is more than prompt_lookup_max")
         return self
@@ -152,7 +169,7 @@ class EngineSettings(BaseModel):
     enable_return_routed_experts: bool = Field(False, description="Keep each token's experts, for requests that ask.")
     cpu_threads: int | None = Field(None, ge=1, description="A CPU worker's threads. Default: every core.")
     speculative_config: Speculative | None = Field(
-        None, description='JSON, such as {"method": "ngram", "num_speculative_tokens": 4}. Methods: ngram, draft, mtp.'
+        None, description='JSON, such as {"method": "ngram", "num_speculative_tokens": 4}. Or draft, mtp, eagle3.'
     )
     enable_lora: bool = Field(False, description="Make room for LoRA adapters. --lora-modules implies it.")
     lora_modules: dict[AdapterName, str] | None = Field(

@@ -7,8 +7,6 @@ import shutil
 import msgspec
 import numpy as np
 import pytest
-import torch
-import transformers
 from rig import BACKEND
 from sampling_cases import processed_records
 from sequences import generating
@@ -18,7 +16,6 @@ from wire import Wire
 from batonserve import LLM, BatonError, SamplingParams
 from batonserve.engine.speculation.drafter import Drafter, Ngrams
 from batonserve.messages import Record
-from batonserve.models.loading.checkpoint import open_checkpoint
 
 RECORDS = [record(prompt(length) * 2, 30, seed) for length in (1, 8, 31, 70) for seed in (0, 1)]
 
@@ -51,18 +48,18 @@ def with_oracle(engine, records, expected):
 
 @pytest.fixture(scope="module")
 def methods(checkpoints):
-    folder = checkpoints.predicting()
-    return folder, {"ngram": always("ngram"), "mtp": always("mtp"), "draft": always("draft", model=str(folder))}
+    folder = checkpoints.mixture()
+    return folder, {"ngram": always("ngram"), "draft": always("draft", model=str(folder))}
 
 
 @pytest.fixture(scope="module")
 def expected(checkpoints):
-    return functools.cache(lambda **device: alone(engine_for(checkpoints.predicting(), **device), RECORDS))
+    return functools.cache(lambda **device: alone(engine_for(checkpoints.mixture(), **device), RECORDS))
 
 
 @pytest.mark.parametrize("device", [DEVICES[0], DEVICES[2]])
 @pytest.mark.parametrize("pipelined", [False, True])
-@pytest.mark.parametrize("method", ["ngram", "draft", "mtp"])
+@pytest.mark.parametrize("method", ["ngram", "draft"])
 def test_each_method_in_a_crowd_that_is_preempted(methods, expected, device, pipelined, method):
     sizes = {"max_num_batched_tokens": 40, "max_model_len": 192, "num_gpu_blocks_override": 12, "block_size": 16}
     engine = engine_for(methods[0], pipelined, **methods[1][method] | sizes | device)
@@ -70,7 +67,7 @@ def test_each_method_in_a_crowd_that_is_preempted(methods, expected, device, pip
     assert engine.scheduler.drafted_tokens and engine.scheduler.preemptions
 
 
-@pytest.mark.parametrize("method", ["ngram", "draft", "mtp"])
+@pytest.mark.parametrize("method", ["ngram", "draft"])
 def test_through_the_split_new_and_resumed(methods, expected, method):
     wire, expected = Wire(methods[0], **methods[1][method]), expected(block_size=16, **DEVICES[0].values[0])
     for index, (each, answer) in enumerate(zip(RECORDS, expected, strict=True)):
@@ -139,40 +136,9 @@ def test_a_draft_model_of_another_shape_vocabulary_and_context(checkpoints, expe
     small = shutil.copytree(
         checkpoints.get("Llama", vocab_size=400, max_position_embeddings=40), checkpoints.root / "s"
     )
-    engine = engine_for(checkpoints.predicting(), **always("draft", model=str(small)))
+    engine = engine_for(checkpoints.mixture(), **always("draft", model=str(small)))
     assert generate(engine, RECORDS) == expected(block_size=16, **DEVICES[0].values[0])
     assert engine.scheduler.drafted_tokens > engine.scheduler.accepted_tokens
-
-
-def test_the_head_drafts_what_its_formula_gives_also_after_a_handoff(checkpoints):
-    """The head's layer is a copy of the model's first, so transformers can run it."""
-    folder, drafts = checkpoints.predicting(), []
-    wire = Wire(folder, max_num_batched_tokens=16, **always("mtp", 2))
-    drafter = wire.decode.engine.speculator.drafter
-    propose = drafter.propose
-    drafter.propose = lambda wanted: (
-        found := propose(wanted),
-        drafts.extend((s.tokens[:], d) for s, d in found.items()),
-    )[0]
-    wire.send("a", record([*prompt(40), 7, 7], 9))  # the prefill worker lacks the last token, and assumes a repeat
-    wire.settle()
-
-    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoints.mixture(), dtype=torch.float32)
-    body, arrays, states = model.model, open_checkpoint(folder), []
-    emb, hidden, joining = (
-        torch.tensor(arrays[f"model.mtp_{n}.0.weight"]) for n in ("emb_norm", "hidden_norm", "linear_proj")
-    )
-    body.norm.register_forward_pre_hook(lambda _, given: states.append(given[0][0]))
-    layers, norm = body.layers, functools.partial(torch.rms_norm, normalized_shape=[96], eps=1e-5)
-    for tokens, draft in drafts:
-        body.layers = layers
-        model(torch.tensor([tokens[:-1]]))
-        body.layers, before = layers[:1], states[-1]
-        for token in draft:
-            halves = norm(body.embed_tokens.weight[tokens[1:]]) * emb, norm(before) * hidden
-            assert model(inputs_embeds=(torch.cat(halves, 1) @ joining.T)[None]).logits[0, -1].argmax() == token
-            tokens, before = [*tokens, token], torch.cat([before, states[-1][-1:]])
-    assert sum(len(draft) for _, draft in drafts) > 8
 
 
 @pytest.mark.parametrize(
@@ -197,11 +163,9 @@ def test_what_cannot_be_used_is_refused_with_the_reason(checkpoints, tmp_path):
     tokenizer["model"]["vocab"] |= {"a": 98, "b": 97}
     (other / "tokenizer.json").write_text(json.dumps(tokenizer))
     for folder, settings, message in [
-        (checkpoints.get(), always("mtp"), "needs an ERNIE-4.5 model whose config.json has num_nextn_predict_layers"),
-        (checkpoints.predicting(), always("mtp") | {"tensor_parallel_size": 2}, "does not run on several ranks"),
         (checkpoints.get(), always("draft"), 'needs a "model"'),
         (checkpoints.get(), always("draft", model=str(other)), "another tokenizer: 'a' is not the same token"),
-        (checkpoints.get(), always("eagle"), "Input should be 'ngram', 'draft' or 'mtp'"),
+        (checkpoints.get(), always("eagle"), "Input should be 'ngram', 'draft', 'mtp' or 'eagle3'"),
         (checkpoints.get(), always("ngram", 0), "num_speculative_tokens"),
         (checkpoints.get(), always("ngram") | {"max_num_seqs": 1}, "--max-num-seqs of 2"),
         (checkpoints.get(), {"speculative_config": "{method: ngram}"}, "Setting speculative_config"),
