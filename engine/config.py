@@ -378,7 +378,7 @@ def _check_speculation(engine_config: EngineConfig) -> None:
             "The method mtp needs a model with a head of its own: DeepSeek V3, GLM, ERNIE-4.5, Qwen3-Next or Qwen3.5, "
             "with num_nextn_predict_layers or mtp_num_hidden_layers in its config.json."
         )
-    if speculative.model not in (None, settings.model, engine_config.source.origin):
+    if len({Path(name).expanduser().resolve() for name in (settings.model, speculative.model) if name}) > 1:
         raise BatonError('The method mtp uses the head in the model\'s own checkpoint, so leave "model" out.')
     if settings.data_parallel_size > 1 and isinstance(mtp.layer.feed_forward, MixtureOfExperts):
         raise BatonError("The method mtp does not run with --data-parallel-size if the head has experts.")

@@ -127,6 +127,8 @@ class Eagle3Model:
         layer |= dict.fromkeys(["self_attn.q_norm", "self_attn.k_norm"] * ("model_type" in keys), (size,))
         shapes = {f"midlayer.{name}": shape for name, shape in layer.items()}
         shapes |= {"fc": (hidden, taps * HIDDEN), "norm": (hidden,), "lm_head": (keys["draft_vocab_size"], hidden)}
+        if keys["draft_vocab_size"] == VOCABULARY:
+            del shapes["lm_head"]
         shapes |= {"embed_tokens": (VOCABULARY, hidden)} if with_embedding else {}
         shapes |= {"input_norm": (taps * HIDDEN,)} if "norm_before_fc" in keys else {}
         shapes |= {f"fc_norm.{part}": (HIDDEN,) for part in range(taps) if "fc_norm" in keys}
@@ -167,6 +169,7 @@ class Eagle3Model:
         """As `MTPModel.reference`."""
         model, keys = _load(self.folder), self._keys
         w = {name.removesuffix(".weight").removeprefix("midlayer."): x for name, x in self._tensors.items()}
+        w.setdefault("lm_head", model.lm_head.weight)
         size = keys["head_dim"]
 
         def norm(x, name):

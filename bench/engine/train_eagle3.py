@@ -93,7 +93,7 @@ def write_corpus(model: Any, tokenizer: Any, batch: int, length: int, seconds: f
         cache = transformers.DynamicCache()
         tapped, final = [], []
         while tokens.shape[1] <= length:
-            states = model.model(new, past_key_values=cache, output_hidden_states=True).hidden_states
+            states = model.model(new, None, None, cache, output_hidden_states=True).hidden_states
             tapped.append(torch.cat([states[index] for index in (2, layers // 2, layers - 3)], -1))
             final.append(states[-1])
             new = torch.multinomial((model.lm_head(states[-1][:, -1]).float() / 0.7).softmax(-1), 1)

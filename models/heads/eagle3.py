@@ -32,7 +32,8 @@ class Eagle3Weights(CheckpointWeights):
         if not any(name.endswith("hidden_norm.weight") for name in arrays):
             raise BatonError(f"{folder} is not an EAGLE-3 head: its layer has no hidden_norm.")
         super().__init__(kernels, folder, config.body, "torch", arrays=arrays)
-        self.has_embedding = EMBEDDING in self._arrays
+        self.tables = {EMBEDDING, UNEMBEDDING} & self._arrays.keys()
+        """Those that it has. For the others it uses the model's."""
         self.tokens = np.arange(config.draft_vocab_size)
         """The model's id for each of the head's."""
         offsets = arrays.get("d2t")
@@ -64,6 +65,10 @@ class Eagle3Head(Head):
     def _embedding(self) -> Matrix:
         return self._own_embedding or super()._embedding
 
+    @property
+    def _unembedding(self) -> Matrix:
+        return self._own_unembedding or super()._unembedding
+
     def _load(self, weights: Weights) -> None:
         config = self._config
         body = config.body
@@ -73,8 +78,10 @@ class Eagle3Head(Head):
         def load_norm(name: str) -> LoadedNorm:
             return replace(body.final_norm, name=name).load(context)
 
-        self._own_embedding = None
-        if (isinstance(weights, Eagle3Weights) and weights.has_embedding) or body.hidden != self._target.config.hidden:
+        tables = weights.tables if isinstance(weights, Eagle3Weights) else {UNEMBEDDING}
+        has_other_width = body.hidden != self._target.config.hidden
+        self._own_embedding = self._own_unembedding = None
+        if EMBEDDING in tables or has_other_width:
             table = weights.read_columns(EMBEDDING, (body.vocabulary, body.hidden), shard.rank, shard.size)
             self._own_embedding = self.kernels.matrix(table)
         if config.taps:
@@ -83,8 +90,9 @@ class Eagle3Head(Head):
         self._state_norm = load_norm("hidden_norm")
         self._layer = config.layer.load(context)
         self._final_norm = body.final_norm.load(Context(self._workspace, weights, "model"))
-        shape = config.draft_vocab_size, body.hidden
-        self._unembedding = self.kernels.matrix(weights.read({UNEMBEDDING: shape}, shard.rows(shape[0])))
+        if UNEMBEDDING in tables or has_other_width or config.draft_vocab_size != body.vocabulary:
+            shape = config.draft_vocab_size, body.hidden
+            self._own_unembedding = self.kernels.matrix(weights.read({UNEMBEDDING: shape}, shard.rows(shape[0])))
 
     def _load_fc(self, weights: Weights) -> None:
         config = self._config

@@ -119,7 +119,7 @@ def _layer(body: ModelConfig, target: ModelConfig) -> Layer:
             f"the model's cache, which has {target.kv_heads} of size {target.head_size}."
         )
     padded_size = target.head_size if body.head_size < target.head_size else 0
-    mixer = TwoInputAttention(**vars(attention) | {"padded_size": padded_size})
+    mixer = replace(TwoInputAttention(**vars(attention)), padded_size=padded_size)
     return replace(layer, before_mixer=None, mixer=mixer)
 
 

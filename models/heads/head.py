@@ -74,6 +74,11 @@ class Head(ABC):
     def _embedding(self) -> Matrix:
         return self._target.parameters.embedding
 
+    @property
+    def _unembedding(self) -> Matrix:
+        assert self._target.parameters.unembedding, "a model that pools has no head"
+        return self._target.parameters.unembedding
+
     @abstractmethod
     def _load(self, weights: Weights) -> None: ...
 

@@ -48,7 +48,5 @@ class MTPHead(Head):
         self._layer.store(rows, None, batch, cache)
 
     def _predict(self, rows: Rows, states: Tensor, logits: Tensor) -> None:
-        unembedding = self._target.parameters.unembedding
-        assert unembedding, "a model that pools has no head"
         self._final_norm.of_residual(rows, self._layer.output(rows), states)
-        self._multiply(states, unembedding, logits)
+        self._multiply(states, self._unembedding, logits)

@@ -1,5 +1,6 @@
 """Heads draft what their formulas give, and change no bit."""
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -10,12 +11,15 @@ from tiny import DEVICES, alone, config_for, engine_for, generate, prompt, recor
 from wire import Wire
 
 from batonserve import BatonError
+from batonserve.bench.workloads.adapters import write_adapter
 from batonserve.cluster.distributed.rendezvous import gather
 from batonserve.cluster.distributed.tensor_parallel import TensorParallelGroup
 from batonserve.engine.builder import build_engine, load_kernels
+from batonserve.engine.cache.layout import CacheLayout
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.tensor import convert
 from batonserve.messages import Record
+from batonserve.models.cache_spec import FULL, CacheSpec
 from batonserve.models.loading.checkpoint import open_checkpoint
 from batonserve.settings import Speculative
 
@@ -150,11 +154,12 @@ def test_through_the_split_new_and_resumed(checkpoints, name):
     assert is_often_right(wire.decode.engine.scheduler) and not wire.decode.report().prefill_tokens and wire.clean()
 
 
-@pytest.mark.parametrize("name", heads(["safeailab", "deepseek-v3", "qwen3.5-moe"], quick=["safeailab"]))
+@pytest.mark.parametrize("name", heads(["safeailab", "deepseek-v3", "qwen3.5-moe", "ernie-moe"], quick=["safeailab"]))
 def test_two_ranks_draft_what_one_does(checkpoints, name):
     model = headed(checkpoints, name)
     records = [*RECORDS[5:8], record(prompt(9), 20, 1, repetition_penalty=1.3, prompt_logprobs=1, **HOT)]
-    engine_config = config_for(model.folder, backend="torch", tensor_parallel_size=2, **drafting(model))
+    parallel = {"tensor_parallel_size": 2, "enable_expert_parallel": name == "qwen3.5-moe"}
+    engine_config = config_for(model.folder, backend="torch", **parallel | drafting(model))
     first = engine_config.for_rank("decode", 0)
     kernels = load_kernels(first)
 
@@ -178,6 +183,26 @@ def test_penalties_grammars_budgets_and_scores(checkpoints, tmp_path, device):
     engine = engine_for(folder, True, max_num_seqs=64, speculative_config=config | {"adaptive": False}, **device)
     assert generate(engine, records) == alone(engine_for(folder, **device), records)
     assert engine.scheduler.accepted_tokens
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["glm4-moe", "deepseek-v3"])
+def test_beside_quantisation_adapters_routed_experts_and_the_swap_space(checkpoints, tmp_path, name):
+    model = headed(checkpoints, name)
+    settings = {"quantization": "wint8", "kv_cache_dtype": "int8", "enable_return_routed_experts": True}
+    settings |= {"enable_lora": True, "swap_space": 0.01} | _SMALL_POOL
+    plain = engine_for(model.folder, **settings)
+    adapter = write_adapter(tmp_path / "adapter", plain.runner.model.config, 4, 0)
+    records = [record(prompt(50, seed), 20, seed, return_routed_experts=True, **HOT) for seed in range(6)]
+    records[::2] = [msgspec.structs.replace(each, adapter=adapter) for each in records[::2]]
+    engine = engine_for(model.folder, True, **settings | drafting(model))
+    assert generate(engine, records) == generate(engine, records) == alone(plain, records)
+    assert is_often_right(engine.scheduler)
+
+
+def test_a_heads_layer_does_not_halve_the_cache_of_a_model_with_windows():
+    layers = [CacheSpec.for_window(128), FULL] * 12
+    assert len(CacheLayout.of([*layers, FULL], 64, 4096, 0).groups) == 2
 
 
 def test_blocks_stay_held_while_a_head_writes_to_them(checkpoints):
