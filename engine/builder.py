@@ -56,9 +56,8 @@ def open_model(engine_config: EngineConfig, kernels: Kernels | None = None) -> O
             kernels, weights, open_model(engine_config.draft, load_kernels(engine_config.draft, kernels.backend))
         )
     if engine_config.eagle3:
-        heads = engine_config.shard.width(engine_config.eagle3.config.body.heads)
-        own = replace(engine_config, dimensions=replace(engine_config.dimensions, heads=heads))
-        head_kernels = kernels if heads == kernels.dimensions.heads else load_kernels(own, kernels.backend)
+        own = replace(engine_config, dimensions=engine_config.head_dimensions)
+        head_kernels = kernels if own.dimensions == engine_config.dimensions else load_kernels(own, kernels.backend)
         return OpenModel(kernels, weights, head=open_head(engine_config, head_kernels))
     return OpenModel(kernels, weights)
 

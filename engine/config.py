@@ -135,6 +135,14 @@ class EngineConfig:
         return bool(self.mtp or self.eagle3)
 
     @property
+    def head_dimensions(self) -> Dimensions:
+        """Of an EAGLE-3 head, on this rank."""
+        assert self.eagle3, "a model's own head has the model's"
+        cached = self.eagle3.config.cached_heads
+        heads, kv_heads = (len(self.shard.heads(count)) for count in (cached.query, cached.kv))
+        return replace(self.dimensions, heads=heads, kv_heads=kv_heads, head_size=cached.size)
+
+    @property
     def cache_layout(self) -> CacheLayout:
         """The model's layers, then that of a head that drafts, then those that hold the routed experts."""
         extra = self.has_head + (self.routes.layers if self.routes else 0)
@@ -443,6 +451,11 @@ def _check_parallelism(engine_config: EngineConfig, ranks: int) -> None:
     if head and (head.heads % size or head.hidden % size):
         raise BatonError(
             f"{size} ranks cannot share the EAGLE-3 head's {head.heads} heads and hidden size of {head.hidden} evenly."
+        )
+    if head and head.kv_heads > config.kv_heads and (size > config.kv_heads or engine_config.dimensions.kv_codes):
+        raise BatonError(
+            f"The EAGLE-3 head has more KV heads than the model's {config.kv_heads}. It then takes no more ranks than "
+            "that, and no quantised --kv-cache-dtype."
         )
     if config.fewest_kv_heads < config.kv_heads and config.fewest_kv_heads % size:
         raise BatonError(

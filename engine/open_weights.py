@@ -42,7 +42,7 @@ class OpenWeights:
 
 @dataclass(frozen=True)
 class OpenHead:
-    """An EAGLE-3 head's weights, and the kernels for its number of query heads."""
+    """An EAGLE-3 head's weights, and the kernels for its attention's sizes."""
 
     kernels: Kernels
     weights: Weights

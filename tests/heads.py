@@ -99,7 +99,7 @@ EAGLE3 = {
     "speculators-qwen3": (_FIVE_LAYERS, "speculators", {"model_type": "qwen3", "fc_norm": True, "norm_output": True}),
     "last-states": (_FIVE_LAYERS, "safetensors", {"use_aux_hidden_state": False, "draft_vocab_size": VOCABULARY}),
     "on-gemma3": ("gemma3", "safetensors", {_LAYER_IDS: [0, 1, 2]}),
-    "on-qwen3.5": ("qwen3.5", "safetensors", {_LAYER_IDS: [0, 1, 2]}),
+    "on-qwen3.5": ("qwen3.5", "safetensors", {_LAYER_IDS: [0, 1, 2], "num_key_value_heads": 4, "head_dim": 32}),
 }
 
 
@@ -121,7 +121,9 @@ class Eagle3Model:
         hidden, inner, size = keys["hidden_size"], keys["intermediate_size"], keys["head_dim"]
         queries, taps = keys["num_attention_heads"] * size, len(keys.get(_LAYER_IDS, "abc"))
         layer = {"self_attn.q_proj": (queries, 2 * hidden), "self_attn.o_proj": (hidden, queries)}
-        layer |= dict.fromkeys(["self_attn.k_proj", "self_attn.v_proj"], (2 * size, 2 * hidden))
+        layer |= dict.fromkeys(
+            ["self_attn.k_proj", "self_attn.v_proj"], (keys["num_key_value_heads"] * size, 2 * hidden)
+        )
         layer |= {"mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden), "mlp.down_proj": (hidden, inner)}
         layer |= dict.fromkeys(["input_layernorm", "hidden_norm", "post_attention_layernorm"], (hidden,))
         layer |= dict.fromkeys(["self_attn.q_norm", "self_attn.k_norm"] * ("model_type" in keys), (size,))

@@ -82,7 +82,8 @@ class HeadRunner:
             self._backend.record().synchronize()
 
     def attach(self, cache: LayerCache, capture: bool) -> None:
-        self._cache = cache
+        shape = len(cache.blocks), *self.head.kernels.dimensions.block_shape  # a head may cut the same bytes otherwise
+        self._cache = replace(cache, blocks=cache.blocks.view(shape))
         if capture:
             record = self._backend.capture
             self._extensions = {

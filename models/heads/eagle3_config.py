@@ -10,6 +10,7 @@ from batonserve.models.layers.layer import Layer
 from batonserve.models.layers.linear import Linear
 from batonserve.models.loading.config_reader import parse_config
 from batonserve.models.shard import Shard
+from batonserve.models.traits import Heads
 
 _USUAL_DRAFT_VOCABULARY = 32000
 
@@ -39,6 +40,11 @@ class Eagle3Config:
     """Each of its parts is."""
     norm_output: bool
     """The next draft's state is taken after the final norm."""
+
+    @property
+    def cached_heads(self) -> Heads:
+        assert isinstance(self.layer.mixer, Attention)
+        return self.layer.mixer.cached_heads
 
 
 def read_eagle3(raw: Json, target: ModelConfig) -> Eagle3Config:
@@ -108,17 +114,19 @@ def _flatten(raw: Json) -> Json:
 
 
 def _layer(body: ModelConfig, target: ModelConfig) -> Layer:
-    """Its KV lies in the model's blocks, so smaller heads are padded to the model's size."""
+    """Its KV lies in the model's blocks, so its KV heads must be as many and no larger, or parts of the model's."""
     (layer,) = body.stack
     (attention,) = body.parts(Attention)
     if target.latent:
         raise BatonError("The model has latent attention, and its cache has no room for the head's K and V.")
-    if body.kv_heads != target.kv_heads or body.head_size > target.head_size:
+    parts, rest = divmod(body.kv_heads, target.kv_heads)
+    if rest or parts * body.head_size > target.head_size or target.head_size % parts:
         raise BatonError(
             f"Its {body.kv_heads} KV heads of size {body.head_size} do not fit "
             f"the model's cache, which has {target.kv_heads} of size {target.head_size}."
         )
-    padded_size = target.head_size if body.head_size < target.head_size else 0
+    size = target.head_size // parts
+    padded_size = size if body.head_size < size else 0
     mixer = replace(TwoInputAttention(**vars(attention)), padded_size=padded_size)
     return replace(layer, before_mixer=None, mixer=mixer)
 

@@ -1,11 +1,14 @@
 """Heads draft what their formulas give, and change no bit."""
 
+import huggingface_hub
 import msgspec
 import numpy as np
 import pytest
 import torch
 from heads import EAGLE3, MTP, headed
+from hub import running_hub
 from in_process_cluster import follower_thread
+from input_cases import PICTURES, case_of
 from sampling_cases import processed_records
 from tiny import DEVICES, alone, config_for, engine_for, generate, prompt, record, rewritten
 from wire import Wire
@@ -154,7 +157,7 @@ def test_through_the_split_new_and_resumed(checkpoints, name):
     assert is_often_right(wire.decode.engine.scheduler) and not wire.decode.report().prefill_tokens and wire.clean()
 
 
-@pytest.mark.parametrize("name", heads(["safeailab", "deepseek-v3", "qwen3.5-moe", "ernie-moe"], quick=["safeailab"]))
+@pytest.mark.parametrize("name", heads(["safeailab", "deepseek-v3", "qwen3.5-moe", "on-qwen3.5"], ["safeailab"]))
 def test_two_ranks_draft_what_one_does(checkpoints, name):
     model = headed(checkpoints, name)
     records = [*RECORDS[5:8], record(prompt(9), 20, 1, repetition_penalty=1.3, prompt_logprobs=1, **HOT)]
@@ -198,6 +201,35 @@ def test_beside_quantisation_adapters_routed_experts_and_the_swap_space(checkpoi
     engine = engine_for(model.folder, True, **settings | drafting(model))
     assert generate(engine, records) == generate(engine, records) == alone(plain, records)
     assert is_often_right(engine.scheduler)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["qwen3-vl", "qwen3.5"])
+def test_on_a_model_that_sees(checkpoints, tmp_path, kind):
+    case = case_of(checkpoints, kind)
+    sizes = case.engine_config.source.config
+    layer = {"num_key_value_heads": sizes.kv_heads, "head_dim": sizes.head_size, "num_attention_heads": sizes.heads}
+    config = headed(checkpoints, "specforge").changed(
+        tmp_path / "head", eagle_aux_hidden_state_layer_ids=[0, 1, 1], **layer
+    )
+    records = [case.chat(PICTURES[:count], count, **HOT) for count in range(3)]
+    engine = case.engine(load_format="dummy", speculative_config=config | {"adaptive": False})
+    assert generate(engine, records) == alone(case.engine(load_format="dummy"), records)
+    assert engine.scheduler.accepted_tokens
+
+
+@pytest.mark.parametrize("name", ["specforge", "safeailab"])
+def test_a_head_comes_from_the_hub(checkpoints, tmp_path, monkeypatch, name):
+    model = headed(checkpoints, name)
+    with running_hub() as hub:
+        hub.push(model.head, "trained")
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        constants = {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+        for key, value in (constants | {"HF_HUB_CACHE": str(tmp_path)}).items():
+            monkeypatch.setattr(huggingface_hub.constants, key, value)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+        engine = engine_for(model.folder, speculative_config={"model": "team/Mine-EAGLE3", "revision": "trained"})
+    assert engine.fingerprint == engine_for(model.folder, **drafting(model)).fingerprint
 
 
 def test_a_heads_layer_does_not_halve_the_cache_of_a_model_with_windows():
@@ -296,6 +328,7 @@ def test_what_cannot_be_used_is_refused_with_the_reason(checkpoints, tmp_path):
         (model.folder, changed(num_hidden_layers=2), "2 layers"),
         (model.folder, changed(vocab_size=600), "hidden size of 96 and 600 tokens"),
         (model.folder, changed(num_key_value_heads=4), "4 KV heads of size 64 do not fit"),
+        (model.folder, changed(num_key_value_heads=4, head_dim=32) | {"kv_cache_dtype": "int8"}, "more KV heads"),
         (model.folder, changed(speculators_model_type="dflash"), "speculators_model_type is 'dflash'"),
         (model.folder, changed(eagle_config=7), "wrong kind"),
         (model.folder, changed(intermediate_size=80), "config.json implies"),
