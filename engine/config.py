@@ -223,6 +223,7 @@ def make_engine_config(settings: Settings, gpus: int | None = None, weights: boo
         kv_codes=_KV_CODES.get(settings.kv_cache_dtype),
         latent=config.latent,
         index_size=config.index_size,
+        shares_keys=bool(settings.speculative_config) and config.fewest_kv_heads == config.kv_heads,
     )
     dimensions = replace(dimensions, state_blocks=_state_blocks(config, dimensions))
     engine_config = EngineConfig(settings, source, gpus, dimensions, adapters=_find_adapters(settings, config))

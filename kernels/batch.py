@@ -23,6 +23,9 @@ from batonserve.kernels.tensor import Tensor
 TILE_COUNT, TILES_AT, SEGMENT_COUNT, SEGMENTS_AT, DECODE_COUNT, RUN_COUNT, RUNS_AT, CHUNK_COUNT = range(8)
 _HEADER_WORDS = 8
 
+SEGMENT_BITS = 24
+"""An item of the key segments is a row and a segment. The bits above these count the next rows that share it."""
+
 # The words of a run. Its rows have the positions from START to before STOP, and those from SETTLED on are drafted.
 RUN_WORDS = 5
 FIRST_ROW, START, SETTLED, STOP, FIRST_CHUNK = range(RUN_WORDS)
@@ -99,6 +102,8 @@ class BatchLayout:
     groups: int = 1
     state_blocks: int = 0
     """That a recurrent layer's state takes, if the model has such layers."""
+    decode_tokens: int = 1
+    """Rows of one sequence, a token and those drafted after it, that decode attention takes together."""
 
     @property
     def max_segments(self) -> int:
@@ -157,8 +162,14 @@ class BatchLayout:
         decodes = int(np.count_nonzero(counts == 1))
         spans = starts[:decodes] // self.segment + 1
         words[partials_at : partials_at + decodes] = np.cumsum(spans) - spans
+        sharing = None
+        if self.decode_tokens > 1:
+            sharing = self._sharing_rows(starts[:decodes], counts[:decodes], tables)
+            spans[sharing < 0] = 0
         row, segment = np.repeat(np.arange(decodes), spans), _count_up(spans)
         order = np.argsort(-np.minimum(starts[row] + 1 - segment * self.segment, self.segment), kind="stable")
+        if sharing is not None:
+            segment |= sharing[row] << SEGMENT_BITS
         words[[DECODE_COUNT, SEGMENT_COUNT, SEGMENTS_AT]] = decodes, len(order), end
         end = _append(words, end, np.stack([row, segment], 1)[order])
 
@@ -182,13 +193,7 @@ class BatchLayout:
         self, words: np.ndarray, at: int, starts: np.ndarray, counts: np.ndarray, tables: Sequence[bytes]
     ) -> int:
         """The last sequence comes first, so that the GPU starts on the prompts."""
-        groups = self.groups
-        drafted = np.zeros(len(counts), bool)
-        drafted[1:] = (counts[1:] == 1) & (starts[1:] == starts[:-1] + 1)
-        for index in np.flatnonzero(drafted).tolist():
-            own = index * groups
-            drafted[index] = tables[own : own + groups] == tables[own - groups : own]
-        firsts = np.flatnonzero(~drafted)
+        firsts = np.flatnonzero(~self._are_drafted(starts, counts, tables))
         first_rows = (np.cumsum(counts) - counts)[firsts]
 
         runs = np.empty((len(firsts), RUN_WORDS), np.int32)
@@ -201,6 +206,24 @@ class BatchLayout:
         runs[:, FIRST_CHUNK] = np.cumsum(spans) - spans
         words[[RUN_COUNT, RUNS_AT, CHUNK_COUNT]] = len(runs), at, spans.sum()
         return _append(words, _append(words, at, runs), np.repeat(np.arange(len(runs)), spans))
+
+    def _are_drafted(self, starts: np.ndarray, counts: np.ndarray, tables: Sequence[bytes]) -> np.ndarray:
+        """Whether each is one row that follows the one before it, in the same blocks."""
+        groups = self.groups
+        drafted = np.zeros(len(counts), bool)
+        drafted[1:] = (counts[1:] == 1) & (starts[1:] == starts[:-1] + 1)
+        for index in np.flatnonzero(drafted).tolist():
+            own = index * groups
+            drafted[index] = tables[own : own + groups] == tables[own - groups : own]
+        return drafted
+
+    def _sharing_rows(self, starts: np.ndarray, counts: np.ndarray, tables: Sequence[bytes]) -> np.ndarray:
+        """For each decoding row, how many after it share its items, or -1 if it shares another's."""
+        joins = self._are_drafted(starts, counts, tables) & (starts % self.segment > 0)
+        lengths = np.diff(np.flatnonzero(~joins), append=len(starts))
+        before = _count_up(lengths)
+        after = np.repeat(lengths, lengths) - before - 1
+        return np.where(before % self.decode_tokens, -1, np.minimum(after, self.decode_tokens - 1))
 
     def _draw_offsets(self) -> tuple[int, int, int, int]:
         seqs = aligned(self.max_seqs)

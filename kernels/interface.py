@@ -83,6 +83,8 @@ class Dimensions:
     """With sparse attention, a token has a second key of this size, by which the indexer chooses."""
     state_blocks: int = 0
     """The most that a recurrent layer's state takes, if the model has such layers."""
+    shares_keys: bool = False
+    """Whether attention may read a sequence's keys once for several drafted rows. All heads must have one size."""
 
     @property
     def kv_dtype(self) -> DType:

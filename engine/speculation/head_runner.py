@@ -47,7 +47,7 @@ class HeadRunner:
         self._rank_group = rank_group
         self._backend = backend = head.kernels.backend
         self._kernels = drafting_kernels(head.kernels)
-        self._layout = layout = replace(head.kernels.layout, groups=1, state_blocks=0)
+        self._layout = layout = replace(head.kernels.layout, groups=1, state_blocks=0, decode_tokens=1)
         self._counts = padded_sizes(1, head.max_drafting) if padded else []
         self._guesses_at = aligned(layout.max_rows)
         self._plans_at = self._guesses_at + aligned(layout.max_seqs + 1)

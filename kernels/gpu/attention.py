@@ -21,6 +21,7 @@ from batonserve.kernels.gpu.unpacking import byte, halves, shortfall, unit
 
 _TILE_COUNT, _TILES_AT = tl.constexpr(batch.TILE_COUNT), tl.constexpr(batch.TILES_AT)
 _SEGMENT_COUNT, _SEGMENTS_AT = tl.constexpr(batch.SEGMENT_COUNT), tl.constexpr(batch.SEGMENTS_AT)
+_SEGMENT_BITS = tl.constexpr(batch.SEGMENT_BITS)
 
 
 @triton.jit
@@ -239,6 +240,7 @@ def decode(
     partials: tl.tensor,
     partial_sums: tl.tensor,
     partial_scales: tl.tensor,
+    TOKENS: tl.constexpr,
     QKV_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -254,38 +256,48 @@ def decode(
 ) -> None:
     """One segment of one token, for the query heads that share one KV head. A token's only segment is finished here.
 
-    A lone row is the last of its chunk, so it has no horizon.
+    A lone row is the last of its chunk, so it has no horizon. An item may have up to `TOKENS` consecutive tokens.
     """
     group: tl.constexpr = HEADS // KV_HEADS
     span: tl.constexpr = SEGMENT // KEYS
     kv_head = tl.program_id(0)
     head, real = kv_head * group + tl.arange(0, ROWS), tl.arange(0, ROWS) < group
+    if TOKENS > 1:
+        head = kv_head * group + tl.arange(0, ROWS) % group
     element = _elements(SIZE, CODES)
     items, item_count = words + tl.load(words + _SEGMENTS_AT), tl.load(words + _SEGMENT_COUNT)
     for item in range(tl.program_id(1), item_count, tl.num_programs(1)):
         row, segment = tl.load(items + 2 * item), tl.load(items + 2 * item + 1)
         position, table = tl.load(positions + row), words + tl.load(tables + row)
+        last, at = position, tl.full((ROWS,), position, tl.int32)
+        rows, live = row, real
+        if TOKENS > 1:
+            further = segment >> _SEGMENT_BITS
+            segment -= further << _SEGMENT_BITS
+            token = tl.minimum(tl.arange(0, ROWS) // group, further)
+            last, at = position + further, position + token
+            rows, live = row + token, tl.arange(0, ROWS) // group <= further
         oldest = tl.maximum(position + 1 - WINDOW, 0) if WINDOW else 0
         if not WINDOW or oldest < (segment + 1) * SEGMENT:  # and else the segment has left the window
-            slot = (tl.load(partials + row) + segment).to(tl.int64) * HEADS + head
+            slot = (tl.load(partials + rows) + segment).to(tl.int64) * HEADS + head
             await_inputs(CHAINED)  # this late, so that the loads above overlap the kernel before
-            query = tl.load(qkv + (row * QKV_HEADS + head)[:, None] * SIZE + element, real[:, None], other=0.0)
+            query = tl.load(qkv + (rows * QKV_HEADS + head)[:, None] * SIZE + element, live[:, None], other=0.0)
             query *= shortfall(CODES, query.dtype)
             first = segment * span
-            stop, at = tl.minimum(first + span, position // KEYS + 1), tl.full((ROWS,), position, tl.int32)
+            stop = tl.minimum(first + span, last // KEYS + 1)
             now = new_softmax(ROWS, SIZE)
-            end = position + 1
+            end = last + 1
             if WINDOW:
                 first = tl.maximum(first, oldest // KEYS)
             if cache_tiles is not None:
                 if WINDOW:  # a run that the window's start cuts
-                    inner = tl.minimum(stop, tl.maximum(first, tl.cdiv(oldest, KEYS)))
+                    inner = tl.minimum(stop, tl.maximum(first, tl.cdiv(tl.maximum(end - WINDOW, 0), KEYS)))
                     now = _walk(
                         query, now, now, cache, cache_tiles, table, first, inner, at, end,
                         KV_HEADS, BLOCK, KEYS, 0, WINDOW, CAP, CODES,
                     )[1]  # fmt: skip
                     first = inner
-                edge = tl.maximum(first, tl.minimum(stop, end // KEYS))
+                edge = tl.maximum(first, tl.minimum(stop, (position + 1) // KEYS))
                 now = _walk(
                     query, now, now, cache, cache_tiles, table, first, edge, None, 0,
                     KV_HEADS, BLOCK, KEYS, 0, WINDOW, CAP, CODES,
@@ -297,10 +309,10 @@ def decode(
             )[1]  # fmt: skip
             if position < SEGMENT:
                 _, m, s = with_sinks(fold(new_softmax(ROWS, SIZE), (p, m, s)), sinks, head, HEADS)
-                tl.store(out + (row * HEADS + head)[:, None] * SIZE + element, finish(m, s), real[:, None])
+                tl.store(out + (rows * HEADS + head)[:, None] * SIZE + element, finish(m, s), live[:, None])
             else:
-                tl.store(partial_scales + 2 * slot, p, real)
-                tl.store(partial_scales + 2 * slot + 1, m, real)
-                tl.store(partial_sums + slot[:, None] * SIZE + element, s, real[:, None])
+                tl.store(partial_scales + 2 * slot, p, live)
+                tl.store(partial_scales + 2 * slot + 1, m, live)
+                tl.store(partial_sums + slot[:, None] * SIZE + element, s, live[:, None])
     if tl.program_id(1) == 0:  # other programs that found no item make room at once
         await_inputs(CHAINED)

@@ -67,7 +67,8 @@ class PagedAttention:
         if dimensions.dtype == "float32":  # no tensor cores, so rows are summed alike only in tiles of one shape
             self.prefill = self.decode_few = self.decode_many = QueryTile(max(narrow, 16), 4, 1)
         self.keys = keys_per_tile(card, dimensions, self.prefill.rows)
-        self.layout = dimensions.layout(self.prefill.rows // group, segment)
+        decode_tokens = self.decode_few.rows // group if dimensions.shares_keys else 1  # in place of padding
+        self.layout = replace(dimensions.layout(self.prefill.rows // group, segment), decode_tokens=decode_tokens)
         partials = self.layout.max_segments * dimensions.heads
         self._partials = [backend.empty((partials, width), "float32") for width in (dimensions.head_size, 2)]
 
@@ -85,7 +86,7 @@ class PagedAttention:
             cache.view((cache.size // size, size // 2), "int16") if codes else cache.view((cache.size // size, size))
         )
 
-        def walk(kernel: Any, programs: int, more: tuple[Tensor | None, ...], tile: QueryTile) -> None:
+        def walk(kernel: Any, programs: int, more: tuple[object, ...], tile: QueryTile) -> None:
             cache_tiles = tiled(cache, self.keys, cache.shape[1]) if tile.tma else None
             arguments = qkv, cache, cache_tiles, batch.words, batch.positions, batch.tables, out, sinks, *more
             shape = qkv.shape[1] // size, heads, kv_heads, size, block, self.keys, segment, tile.rows, *rule, codes
@@ -98,7 +99,7 @@ class PagedAttention:
         tile = self.decode_few if decodes <= _FEW_SEQUENCES else self.decode_many
         resident = 3 if tile.stages > 2 and not codes else 4  # programs that a processor has memory for
         programs = max(4 * decodes, cdiv(resident * self._processors, kv_heads))
-        launch_fitted(tile, partial(walk, attention.decode, programs, partials))
+        launch_fitted(tile, partial(walk, attention.decode, programs, (*partials, self.layout.decode_tokens)))
         rows, stride = (1, 32) if decodes <= 4 else (4 if decodes <= 128 else 16, 4)
         arguments = batch.words, batch.positions, *partials, out, sinks, heads, size, segment, rule[0], 0, rows, stride
         launch(softmax.fold_segments, (decodes, cdiv(heads, rows)), *arguments)
