@@ -120,6 +120,10 @@ class BatchLayout:
         tiles = self.max_rows // self.tile_tokens + self.max_seqs
         return self._row_offsets(self.max_rows)[-1] + tables + runs + 2 * (tiles + self.max_segments)
 
+    def tokens_an_item(self, rows: int) -> int:
+        """In a step of so many rows. A full batch has no drafts, so it pays nothing for them."""
+        return self.decode_tokens if rows < self.max_seqs else 1
+
     def batch(self, words: Tensor, rows: int, mixed: bool) -> Batch:
         tokens, positions, partials, *tables = (words[at : at + rows] for at in self._row_offsets(rows)[:-1])
         return Batch(words, tokens, positions, tables[0], partials, mixed, tuple(tables))
@@ -163,7 +167,7 @@ class BatchLayout:
         spans = starts[:decodes] // self.segment + 1
         words[partials_at : partials_at + decodes] = np.cumsum(spans) - spans
         sharing = None
-        if self.decode_tokens > 1:
+        if self.tokens_an_item(rows) > 1:
             sharing = self._sharing_rows(starts[:decodes], counts[:decodes], tables)
             spans[sharing < 0] = 0
         row, segment = np.repeat(np.arange(decodes), spans), _count_up(spans)

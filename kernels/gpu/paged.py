@@ -99,7 +99,8 @@ class PagedAttention:
         tile = self.decode_few if decodes <= _FEW_SEQUENCES else self.decode_many
         resident = 3 if tile.stages > 2 and not codes else 4  # programs that a processor has memory for
         programs = max(4 * decodes, cdiv(resident * self._processors, kv_heads))
-        launch_fitted(tile, partial(walk, attention.decode, programs, (*partials, self.layout.decode_tokens)))
+        tokens = self.layout.tokens_an_item(len(qkv))
+        launch_fitted(tile, partial(walk, attention.decode, programs, (*partials, tokens)))
         rows, stride = (1, 32) if decodes <= 4 else (4 if decodes <= 128 else 16, 4)
         arguments = batch.words, batch.positions, *partials, out, sinks, heads, size, segment, rule[0], 0, rows, stride
         launch(softmax.fold_segments, (decodes, cdiv(heads, rows)), *arguments)
