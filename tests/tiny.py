@@ -81,6 +81,8 @@ _SPARSE = _LATENT | {"index_n_heads": 16, "index_head_dim": 32}
 _SHARING = {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}
 _SOON = {"llama_4_scaling_beta": 0.6, "original_max_position_embeddings": 16, "factor": 128.0}
 _GROWING = {"rope_parameters": _BOOSTED["rope_parameters"] | _SOON, "pad_token_id": 0}
+# transformers 5.17 overlooks `rotary_dim`, which is how the published config says this.
+_QUARTER_TURNED = {"rotary_dim": 16, "rope_parameters": {"rope_theta": 5e6, "partial_rotary_factor": 0.25}}
 _FOUR_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _GEMMA4 = {"num_hidden_layers": 3, "sliding_window": 21, "head_dim": 32, "global_head_dim": 64}
 _GEMMA4 |= {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 2.0}
@@ -124,7 +126,7 @@ OTHERS = {
     "glm4-moe": ("Glm4Moe", _ROUTED | {"head_dim": 64, "use_qk_norm": True, "attention_bias": True}),
     "glm4-moe-lite": ("Glm4MoeLite", _LATENT | {"rope_interleave": False}),
     "mistral4": ("Mistral4", _LATENT | _GROWING | {"qk_nope_head_dim": 16}),
-    "minimax-m2": ("MiniMaxM2", {"rotary_dim": 16, **_FOUR_EXPERTS}),
+    "minimax-m2": ("MiniMaxM2", _QUARTER_TURNED | _FOUR_EXPERTS),
     "ministral3": ("Ministral3", _GROWING),
     "phi3": (
         "Phi3",
@@ -238,8 +240,8 @@ def rewritten(source, folder, arrays=None, **config):
     return folder
 
 
-def error_against_transformers(folder, engine, length, steps=3):
-    """The relative error of the logits of a chunked prefill, and of the decoding steps after it."""
+def error_against_transformers(folder, engine, length, steps=3, median=False):
+    """The relative error of the logits of a chunked prefill, and of the decoding steps after it, or its `median`."""
     sequence, ours = engine.prepare("0", record(prompt(length), steps)), []
     for _ in engine.run([sequence]):
         ours.append(convert(engine.kernels.backend.download(engine.runner.model.logits[0]), "float32"))
@@ -247,7 +249,8 @@ def error_against_transformers(folder, engine, length, steps=3):
     oracle = model_class(config).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     with torch.no_grad():
         theirs = oracle(torch.tensor([sequence.tokens[:-1]])).logits[0, -steps:].numpy()
-    return np.linalg.norm(np.stack(ours) - theirs) / np.linalg.norm(theirs)
+    axis = 1 if median else None
+    return np.median(np.linalg.norm(np.stack(ours) - theirs, axis=axis) / np.linalg.norm(theirs, axis=axis))
 
 
 def config_for(folder, **settings):

@@ -10,7 +10,6 @@ import torch
 from rich.table import Table
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.bias import causal_lower_right
 
 from batonserve.bench.kernels.inputs import COLD_BYTES, gpu_kernels, scattered_batch
 from batonserve.bench.kernels.limits import Ceilings, graph_seconds, measure_ceilings
@@ -132,8 +131,15 @@ class Cases:
         if count > 1:
             sizes = (count, attention.qk_head_dim), (length, attention.qk_head_dim), (length, attention.v_head_dim)
             query, keys, values = (as_torch(self._normal(sequences, config.heads, *size)) for size in sizes)
-            mask = causal_lower_right(count, length)
-            theirs["expanded"] = lambda _: functional.scaled_dot_product_attention(query, keys, values, attn_mask=mask)
+
+            def expanded(_: int) -> None:
+                """In two calls, as engines do it: torch has no fast kernel for a prompt that has a history."""
+                attend = functools.partial(functional.scaled_dot_product_attention, query)
+                attend(keys[:, :, -count:], values[:, :, -count:], is_causal=True)
+                if count < length:
+                    attend(keys[:, :, :-count], values[:, :, :-count])
+
+            theirs["expanded"] = expanded
         return Case(
             "latent prefill attention" if count > 1 else "latent decode attention",
             f"{sequences} × {length}",
