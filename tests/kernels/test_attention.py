@@ -7,10 +7,16 @@ from rig import ALL_SETS, EXACT_SETS, HAS_GPU, Rig
 from batonserve.kernels.gpu.paged import QueryTile
 
 
+@pytest.fixture
+def plain_kernels(monkeypatch):
+    """As on a card without kernels of its own."""
+    monkeypatch.setattr("batonserve.kernels.gpu.paged.has_hopper_kernels", lambda _: False)
+
+
 class Paged:
     """Sequences whose keys lie in shuffled blocks, with NaN in every other slot."""
 
-    def __init__(self, rig, lengths, window=0, cap=0.0, sinks=False, images=()):
+    def __init__(self, rig, lengths, window=0, cap=0.0, sinks=False, images=(), scale=1.0):
         """In each sequence, the tokens in each of the ranges of `images` see each other."""
         self.horizons = np.full(max(lengths), -1, np.int32) if images else None
         for image in images:
@@ -18,7 +24,7 @@ class Paged:
         self.window, self.cap = window, cap
         self.rig, d = rig, rig.dimensions
         self.sinks = 3 + rig.values(d.heads) if sinks else None
-        self.heads = [rig.values(length, d.heads + 2 * d.kv_heads, d.head_size) for length in lengths]
+        self.heads = [rig.values(length, d.heads + 2 * d.kv_heads, d.head_size, scale=scale) for length in lengths]
         counts = [-(-length // d.block_size) for length in lengths]
         self.blocks = sum(counts) + 1
         self.tables = np.split(rig.random.permutation(self.blocks), np.cumsum(counts))
@@ -106,6 +112,7 @@ def test_a_small_card_takes_a_block_in_parts(kind, rule):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rule", [(), (300, 2.0)])
+@pytest.mark.usefixtures("plain_kernels")
 def test_a_small_cards_tiles_give_the_same_bits_prefilled_and_decoded(rule):
     rig = Rig(("triton", "bfloat16"), heads=2, kv_heads=1, head_size=256, block_size=64, max_rows=1024, max_length=1024)
     rig.kernels.paged.keys = 32
@@ -153,6 +160,7 @@ def test_the_cpu_takes_head_sizes_that_are_not_whole_vectors():
         (9, 3, 64, 64, ()),
         (9, 3, 64, 16, ()),
         (8, 2, 128, 64, ()),
+        (7, 1, 128, 64, ()),
         (2, 1, 32, 64, ()),
         (8, 1, 32, 128, ()),
         (12, 1, 64, 32, ()),
@@ -174,3 +182,36 @@ def test_a_token_has_the_same_bits_prefilled_resumed_and_decoded(kind, heads, kv
         assert np.array_equal(paged.attend([(0, position, 1), (1, 5, 85)], padding=2)[0], whole[position])
         for padding in (0, 99, 198):
             assert np.array_equal(paged.attend([(0, position, 1)], padding)[0], whole[position])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "head_size", "rule"),
+    [
+        ("bfloat16", 32, 8, 128, {}),
+        ("float16", 28, 4, 128, {"window": 700, "cap": 2.0}),
+        ("bfloat16", 16, 4, 256, {}),
+        ("bfloat16", 16, 8, 256, {"window": 1024, "images": [range(7, 263), range(1400, 1656)]}),
+        ("bfloat16", 64, 8, 64, {"window": 128, "sinks": True}),
+        ("bfloat16", 9, 3, 64, {}),
+    ],
+    ids=["qwen3", "odd-group", "qwen3.5", "gemma3", "gpt-oss", "smollm2"],
+)
+def test_hoppers_prefill_has_the_bits_of_the_plain_kernels(request, dtype, heads, kv_heads, head_size, rule):
+    """The step has several items for each processor, and tiles that start and end on both sides of a segment's edge."""
+    sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "block_size": 64}
+    chunks = [(0, 600, 1), (1, 0, 2), (2, 511, 2), (3, 1021, 70), (4, 300, 2101)]
+
+    def new_paged():
+        rig = Rig(("triton", dtype), max_rows=4096, max_length=4096, **sizes)
+        return Paged(rig, [start + count for _, start, count in chunks], **rule, scale=2.0)
+
+    hoppers = new_paged()
+    if not hoppers.rig.kernels.paged.hopper_prefill:
+        pytest.skip("needs Hopper")
+    found = hoppers.attend(chunks, padding=5)
+    assert np.isfinite(found).all()
+    for position in 300, 512, 1023, 2400:
+        assert np.array_equal(hoppers.attend([(4, position, 1)])[0], found[position - 2401])
+    request.getfixturevalue("plain_kernels")
+    assert np.array_equal(found, new_paged().attend(chunks, padding=5))
