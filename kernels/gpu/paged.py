@@ -14,6 +14,7 @@ from batonserve.kernels.batch import Batch
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.gpu import attention, softmax
 from batonserve.kernels.gpu.fitting import launch_fitted, shared_memory
+from batonserve.kernels.gpu.hopper import has_hopper_kernels
 from batonserve.kernels.gpu.launch import Launcher, tiled, triton_type
 from batonserve.kernels.interface import Dimensions
 from batonserve.kernels.tensor import Tensor, nbytes
@@ -67,8 +68,15 @@ class PagedAttention:
         if dimensions.dtype == "float32":  # no tensor cores, so rows are summed alike only in tiles of one shape
             self.prefill = self.decode_few = self.decode_many = QueryTile(max(narrow, 16), 4, 1)
         self.keys = keys_per_tile(card, dimensions, self.prefill.rows)
+        self.hopper_prefill = None
+        if has_hopper_kernels(card):
+            from batonserve.kernels.gpu.hopper.prefill_paged import HopperPrefill
+
+            if HopperPrefill.suits(dimensions, self.keys, segment):
+                self.hopper_prefill = HopperPrefill(backend, card, dimensions, segment)
+        tile_tokens = (self.hopper_prefill or self.prefill).rows // group
         decode_tokens = self.decode_few.rows // group if dimensions.shares_keys else 1  # in place of padding
-        self.layout = replace(dimensions.layout(self.prefill.rows // group, segment), decode_tokens=decode_tokens)
+        self.layout = replace(dimensions.layout(tile_tokens, segment), decode_tokens=decode_tokens)
         partials = self.layout.max_segments * dimensions.heads
         self._partials = [backend.empty((partials, width), "float32") for width in (dimensions.head_size, 2)]
 
@@ -92,7 +100,9 @@ class PagedAttention:
             shape = qkv.shape[1] // size, heads, kv_heads, size, block, self.keys, segment, tile.rows, *rule, codes
             launch(kernel, (kv_heads, programs), *arguments, *shape, num_warps=tile.warps, num_stages=tile.stages)
 
-        if batch.mixed:
+        if batch.mixed and self.hopper_prefill:
+            self.hopper_prefill(launch, qkv, cache, batch, out, rule, sinks)
+        elif batch.mixed:
             programs = cdiv(len(qkv), self.layout.tile_tokens) + 8
             launch_fitted(self.prefill, partial(walk, attention.prefill, programs, (batch.horizons,)))
         decodes, partials = min(len(qkv), dimensions.max_seqs), (batch.partials, *self._partials)
