@@ -174,20 +174,6 @@ class Checkpoints:
         family, own = (MIXTURES | OTHERS)[name]
         return self.get(family, **own | changes)
 
-    def predicting(self):
-        """ERNIE's mixture with a head for the token after next, under the names of its published checkpoints."""
-        folder, source = self.root / "predicting", self.mixture()
-        if not folder.exists():
-            shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*"))
-            arrays, random = open_checkpoint(source), np.random.default_rng(0)
-            arrays |= {n.replace("layers.0.", "mtp_block.0."): a for n, a in arrays.items() if "layers.0." in n}
-            for name, shape in {"emb_norm": (96,), "hidden_norm": (96,), "linear_proj": (96, 192)}.items():
-                arrays[f"model.mtp_{name}.0.weight"] = random.normal(len(shape) == 1, 0.1, shape).astype(np.float32)
-            write_safetensors(folder / "model.safetensors", arrays)
-            config = json.loads((folder / "config.json").read_text()) | {"num_nextn_predict_layers": 1}
-            (folder / "config.json").write_text(json.dumps(config))
-        return folder
-
     def chatty(self):
         """With the marker tokens, chat template and generation defaults of a model that reasons and calls tools."""
         folder = self.root / "chatty"

@@ -99,8 +99,10 @@ def run(
     for name, seconds in their_seconds.items():
         for workload, ours, theirs in zip(workloads, our_seconds, seconds, strict=True):
             results.append(_row(workload, theirs) | {"workload": f"{workload.name}, {name}", "ratio": theirs / ours})
+    speculative = engine_config.settings.speculative_config
     return {
         "shape": engine_config.settings.model,
+        "forced_tokens_a_step": speculative and speculative.synthetic_acceptance_length,
         "dtype": engine_config.dimensions.dtype,
         "card": device_name(engine_config),
         "ceilings": bench.ceilings and vars(bench.ceilings),
@@ -115,6 +117,8 @@ def device_name(engine_config: EngineConfig) -> str:
 def table(report: dict[str, Any]) -> Table:
     shown = Table("workload", "tokens/s", "counted", "seconds", "Baton's ratio", "of limit", "busy", "memory", box=None)
     shown.title = f"{report['shape']}, {report['dtype']}, on {report['card']}"
+    if forced := report["forced_tokens_a_step"]:
+        shown.caption = f"Acceptance is forced to {forced} tokens a step, so the answers are not the model's."
     if report["ceilings"]:
         shown.title += f"; ceilings {Ceilings(**report['ceilings'])}"
     for row in report["results"]:

@@ -19,9 +19,11 @@ from triton.backends.nvidia.compiler import get_ptx_version_from_options
 
 from batonserve.kernels.batch import Turns
 from batonserve.kernels.cuda_driver import Card
+from batonserve.kernels.drafting import PLAN_WORDS, Pass
 from batonserve.kernels.edits import Edits
 from batonserve.kernels.experts import Gating, GroupLimit, Groups, Routing
 from batonserve.kernels.gpu.blocks import BlockCopier
+from batonserve.kernels.gpu.drafting import TritonDrafting
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.gpu.sparse.kernel_set import TritonSparse
 from batonserve.kernels.gpu.vision import TritonVision
@@ -352,6 +354,19 @@ def sampling(gpu):
     kernels.edit(logits, Edits(words(16, 8), words(16), words(16), floats(1, 16)), floats(*logits.shape))
 
 
+def drafting(gpu):
+    gpu.begin("a head's drafts", whole=True)
+    kernels = TritonKernels(gpu, dataclasses.replace(gpu.kernels().dimensions, shares_keys=True))
+    layout = kernels.layout
+    batch = layout.batch(words(layout.words), 16, False)
+    this = Pass(words(16, PLAN_WORDS), batch, layout.draws(batch.words, 16))
+    own = TritonDrafting(gpu, layout.segment)
+    own.accept(words(16), words(16), this)
+    own.advance(words(16), words(16), this)
+    own.spread(tensor(16, 32000), words(151936), tensor(16, 151936))
+    kernels.attention(tensor(16, 48 * 128), tensor(16, *kernels.dimensions.block_shape), batch, tensor(16, WIDTH))
+
+
 def vision(gpu):
     """In ERNIE's shape."""
     gpu.begin("vision", whole=True)
@@ -383,6 +398,7 @@ GROUPS = {
         adapters,
         rowwise,
         sampling,
+        drafting,
         vision,
     )
 }
