@@ -17,7 +17,6 @@ from batonserve.models.layers.attention import Attention
 from batonserve.models.layers.interface import Part
 from batonserve.models.layers.latent_attention import LatentAttention
 from batonserve.models.layers.moe import MixtureOfExperts
-from batonserve.models.layers.recurrent import Recurrent
 from batonserve.models.layers.sparse_attention import SparseAttention
 from batonserve.models.shard import Shard
 
@@ -131,6 +130,7 @@ def least_seconds(
     decode = 2 * (body + head) * outputs / ceilings.operations_per_second
     weights = (body + head) * item * max(slots) / ceilings.bytes_per_second
     cache *= nbytes(dimensions.block_shape[2:3], dimensions.kv_dtype) / dimensions.block_size
-    states = sum(each.value_width * each.shape.key_size for each in config.parts(Recurrent))
+    shapes = [spec.state for spec in config.cache_specs if spec.state]
+    states = sum(shape.heads * shape.key_size * shape.value_size for shape in shapes)
     cache += nbytes((outputs - len(lengths), states), "float32")
     return max(prefill / ceilings.operations_per_second + decode, weights) + cache / ceilings.bytes_per_second

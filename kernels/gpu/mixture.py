@@ -34,7 +34,7 @@ class Mixture:
     ) -> None:
         """One row's program lists its slots itself, which saves a kernel."""
         rows, width = logits.shape
-        lists = None, None, 0, 0, 0, 0
+        lists: tuple[object, ...] = None, None, 0, 0, 0, 0
         if groups and rows == 1:
             lists = groups.counts, groups.order, groups.first, groups.stride, *groups.order.shape
         shape = rule.experts, (width - rule.gated) // rule.experts, rule.top_k, rule.slots, rule.floor, int(rule.gated)
