@@ -1,6 +1,7 @@
 """Reads what `torch.save` wrote, without torch. That is a zip with a pickle, which may name nothing but tensors."""
 
 import collections
+import math
 import pickle
 import struct
 import zipfile
@@ -27,7 +28,11 @@ _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
 def _view(storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: object) -> np.ndarray:
-    """numpy refuses one that reaches outside the storage."""
+    """numpy's own check of the bounds passes any view of an empty storage."""
+    count = math.prod(shape)
+    last = offset + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    if min((offset, *shape, *strides)) < 0 or (count and max(count, last + 1) > len(storage)):
+        raise pickle.UnpicklingError(f"a tensor of the shape {shape} does not fit its {len(storage)} values")
     size = storage.itemsize
     return np.ndarray(shape, storage.dtype, storage, offset * size, [stride * size for stride in strides])
 
@@ -37,6 +42,9 @@ class _TensorsOnly(pickle.Unpickler):
         self._archive = archive
         self._memory = memory
         self._root = archive.namelist()[0].partition("/")[0]
+        order = f"{self._root}/byteorder"
+        if order in archive.namelist() and archive.read(order) != b"little":
+            raise pickle.UnpicklingError("its byteorder is not little-endian")
         super().__init__(archive.open(f"{self._root}/data.pkl"))
 
     def find_class(self, module: str, name: str) -> Any:
@@ -62,7 +70,9 @@ def read_pytorch_bin(path: Path) -> Arrays:
     """The arrays are views of the file, which is mapped into memory."""
     try:
         with zipfile.ZipFile(path) as archive:
-            entries = _TensorsOnly(archive, map_file(path)).load().items()
+            saved = _TensorsOnly(archive, map_file(path)).load()
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise BatonError(f"{path} is not a whole PyTorch weights file: {error}") from error
-    return {name: array for name, array in entries if isinstance(array, np.ndarray)}
+    if not isinstance(saved, dict) or not all(isinstance(name, str) for name in saved):
+        raise BatonError(f"{path} is not a state dict, which has each tensor under its name.")
+    return {name: array for name, array in saved.items() if isinstance(array, np.ndarray)}

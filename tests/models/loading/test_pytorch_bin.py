@@ -1,6 +1,7 @@
 """What `torch.save` wrote is read without torch, and without running anything that it names."""
 
 import fractions
+import zipfile
 
 import numpy as np
 import pytest
@@ -19,6 +20,26 @@ def test_views_and_each_type(tmp_path):
     assert arrays.pop("long").tolist() == whole.tolist() and arrays.keys() == tensors.keys()
     for name, tensor in tensors.items():
         np.testing.assert_array_equal(convert(arrays[name], "float32"), tensor.float())
+
+
+@pytest.mark.parametrize(
+    ("saved", "replaced", "message"),
+    [
+        ({"a": torch.ones(9)}, {"data/0": b""}, r"shape \(9,\) does not fit its 0 values"),
+        ({"a": torch.ones(9)[4:]}, {"data/0": bytes(32)}, "does not fit its 8 values"),
+        ({"a": torch.ones(1).expand(2**20, 2**20)}, {}, "does not fit its 1 values"),
+        ({"a": torch.ones(9)}, {"byteorder": b"big"}, "not little-endian"),
+        ({3: torch.ones(9)}, {}, "is not a state dict"),
+        ([torch.ones(9)], {}, "is not a state dict"),
+    ],
+)
+def test_odd_files_are_refused(tmp_path, saved, replaced, message):
+    torch.save(saved, tmp_path / "sound")
+    with zipfile.ZipFile(tmp_path / "sound") as sound, zipfile.ZipFile(tmp_path / "odd", "w") as odd:
+        for name in sound.namelist():
+            odd.writestr(name, replaced.get(name.partition("/")[2], sound.read(name)))
+    with pytest.raises(BatonError, match=message):
+        read_pytorch_bin(tmp_path / "odd")
 
 
 def test_other_objects_and_cut_files_are_refused(tmp_path):
