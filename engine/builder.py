@@ -47,6 +47,12 @@ class OpenModel:
     draft: "OpenModel | None" = None
     head: OpenHead | None = None
 
+    @property
+    def drafter_digest(self) -> str | None:
+        """The hash of a draft model's weights, or of an EAGLE-3 head's."""
+        drafter = self.draft or self.head
+        return drafter.weights.digest if drafter else None
+
 
 def open_model(engine_config: EngineConfig, kernels: Kernels | None = None) -> OpenModel:
     kernels = kernels or load_kernels(engine_config)

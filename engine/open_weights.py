@@ -16,6 +16,7 @@ from batonserve.models.identity import config_identity
 from batonserve.models.loading.checkpoint_weights import CheckpointWeights
 from batonserve.models.loading.config_reader import read_config
 from batonserve.models.loading.gguf.folder import INDEX
+from batonserve.models.loading.pytorch_bin import PYTORCH_BIN
 from batonserve.models.loading.weights import DummyWeights, Weights
 
 Stamps = dict[Path, tuple[int, ...]]
@@ -45,15 +46,19 @@ class OpenHead:
     """An EAGLE-3 head's weights, and the kernels for its attention's sizes."""
 
     kernels: Kernels
-    weights: Weights
+    weights: OpenWeights
 
 
 def open_head(engine_config: EngineConfig, kernels: Kernels) -> OpenHead:
     head = engine_config.eagle3
     assert head, "only such a head has weights of its own"
     if engine_config.settings.load_format == "dummy":
-        return OpenHead(kernels, DummyWeights(kernels, engine_config.settings.seed + 1))
-    return OpenHead(kernels, Eagle3Weights(kernels, head.fetch_weights(), head.config))
+        return OpenHead(kernels, OpenWeights(DummyWeights(kernels, engine_config.settings.seed + 1), None, {}))
+    path = head.fetch_weights()
+    stamps = {file: _stamp(file) for file in [*_weight_files(path), path / PYTORCH_BIN]}
+    opened = OpenWeights(Eagle3Weights(kernels, path, head.config), None, stamps)
+    _check_digest(opened, head.origin, head.digest)
+    return OpenHead(kernels, opened)
 
 
 def open_first_weights(engine_config: EngineConfig, kernels: Kernels) -> OpenWeights:
@@ -70,6 +75,11 @@ def open_weights(engine_config: EngineConfig, kernels: Kernels, folder: str | No
         return OpenWeights(DummyWeights(kernels, settings.seed, engine_config.format), None, {})
     if folder and source.config.quantized:
         raise BatonError("A quantised checkpoint's weights cannot be replaced in place. Start new workers.")
+    if settings.speculative_config and settings.speculative_config.synthetic_acceptance_length:
+        raise BatonError(
+            "synthetic_acceptance_length changes the answers, so these workers take no real weights. "
+            "Start new ones without it."
+        )
 
     path = Path(folder) if folder else source.fetch_weights()
     config = read_config(path, source.overrides)
@@ -79,15 +89,21 @@ def open_weights(engine_config: EngineConfig, kernels: Kernels, folder: str | No
     stamps = {file: _stamp(file) for file in _weight_files(path)}
     layout = settings.checkpoint_layout
     weights = CheckpointWeights(kernels, path, config if folder else source.config, layout, engine_config.format)
-    found = weights.fingerprint
+    opened = OpenWeights(weights, folder, stamps)
+    _check_digest(opened, place, digest)
+    return opened
+
+
+def _check_digest(opened: OpenWeights, place: str, digest: str | None) -> None:
+    found = opened.digest  # even without a `digest`, so that `check_unchanged` covers the hashing
     if digest and found != digest:
-        meant = "were checked when the folder was chosen" if folder else "the cluster started with"
-        other_cure = "choose others with `baton weights`" if folder else "start the cluster again on the new ones"
+        chosen = opened.folder
+        meant = "were checked when the folder was chosen" if chosen else "the cluster started with"
+        other_cure = "choose others with `baton weights`" if chosen else "start the cluster again on the new ones"
         raise BatonError(
             f"The weights in {place} are not those that {meant} (their hash is {found:.12}, not {digest:.12}). "
             f"Put those back, or {other_cure}."
         )
-    return OpenWeights(weights, folder, stamps)
 
 
 def _weight_files(folder: Path) -> list[Path]:

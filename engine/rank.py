@@ -11,7 +11,7 @@ import numpy as np
 from batonserve.engine.cache.memory import CacheMemory, count_blocks
 from batonserve.engine.config import EngineConfig
 from batonserve.engine.model_runner import ModelRunner
-from batonserve.engine.open_weights import OpenHead, OpenWeights, open_first_weights, open_head, open_weights
+from batonserve.engine.open_weights import OpenHead, OpenWeights, open_weights
 from batonserve.engine.pooling.runner import PoolingRunner
 from batonserve.engine.rank_group import Input, RankGroup
 from batonserve.engine.speculation.head_runner import HeadRunner
@@ -44,10 +44,10 @@ class Rank:
         card_share: float,
         pipelined: bool,
         report: Callable[[str], None],
-        opened: OpenWeights | None = None,
+        opened: OpenWeights,
         opened_head: OpenHead | None = None,
     ) -> None:
-        """All of a worker's ranks are made at the same time. Each opens its weights, unless they are `opened`."""
+        """All of a worker's ranks are made at the same time."""
         self._engine_config = engine_config
         self._kernels = kernels
         self.rank_group = rank_group
@@ -56,10 +56,9 @@ class Rank:
         backend = kernels.backend
         routes = engine_config.routes
         report("loading weights")
-        opened = opened or open_first_weights(engine_config, kernels)
         self._weights = opened.weights
         self._checked: OpenWeights | None = None
-        self._opened_head = opened_head or (open_head(engine_config, kernels) if engine_config.eagle3 else None)
+        self._opened_head = opened_head
         self._compare_with_other_ranks()
         ranks = Ranks(kernels, engine_config.shard, engine_config.owners, rank_group.group)
         room = settings.max_loras, settings.max_lora_rank
@@ -85,6 +84,8 @@ class Rank:
             if self.encoder:
                 self.encoder.load(self._weights)
         opened.check_unchanged()
+        if opened_head:
+            opened_head.weights.check_unchanged()
         report("compiling kernels")
         for part in (self.runner, self.head_runner, self.encoder):
             if part:
@@ -118,7 +119,7 @@ class Rank:
         }
         storage |= {"kv_cache_dtype": engine_config.dimensions.kv_dtype, "mtp": str(bool(engine_config.mtp))}
         if self._opened_head:
-            storage["eagle3"] = self._opened_head.weights.fingerprint
+            storage["eagle3"] = self._opened_head.weights.digest
         storage["quantization"] = str(engine_config.format and engine_config.settings.quantization)
         identity = config_identity(engine_config.source.config, engine_config.dimensions.max_length)
         return identity | storage | {"weights": self._weights.fingerprint}
@@ -176,8 +177,9 @@ class Rank:
 
     def _load_head(self, target: TargetModel) -> Head:
         engine_config = self._engine_config
-        if engine_config.eagle3 and self._opened_head:
-            return Eagle3Head(engine_config.eagle3.config, target, self._opened_head.kernels, self._opened_head.weights)
+        opened = self._opened_head
+        if engine_config.eagle3 and opened:
+            return Eagle3Head(engine_config.eagle3.config, target, opened.kernels, opened.weights.weights)
         assert engine_config.mtp, "a head is of one of the two kinds"
         return MTPHead(engine_config.mtp, target, self._weights)
 

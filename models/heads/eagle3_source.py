@@ -18,11 +18,13 @@ class Eagle3Source:
     commit: str | None = None
     """Of a head on the hub."""
     download_dir: str | None = None
+    digest: str | None = None
+    """The hash that its weights must have, once a worker of the cluster has loaded them."""
 
     def fetch_weights(self) -> Path:
         """The folder that has them. Of a repository with both formats, only the safetensors are downloaded."""
         if not self.commit:
-            return Path(self.origin)
+            return find_small_files(self.origin, None, self.download_dir)
         folder = download(self.origin, ["*.json", "*.safetensors"], self.commit, self.download_dir)
         if any(folder.glob("*.safetensors")):
             return folder

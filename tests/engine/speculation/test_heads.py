@@ -1,10 +1,14 @@
 """Heads draft what their formulas give, and change no bit."""
 
+import shutil
+from dataclasses import replace
+
 import huggingface_hub
 import msgspec
 import numpy as np
 import pytest
 import torch
+from codes import publish
 from heads import EAGLE3, MTP, headed
 from hub import running_hub
 from in_process_cluster import follower_thread
@@ -17,7 +21,7 @@ from batonserve import BatonError
 from batonserve.bench.workloads.adapters import write_adapter
 from batonserve.cluster.distributed.rendezvous import gather
 from batonserve.cluster.distributed.tensor_parallel import TensorParallelGroup
-from batonserve.engine.builder import build_engine, load_kernels
+from batonserve.engine.builder import build_engine, load_kernels, open_model
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.tensor import convert
@@ -204,6 +208,27 @@ def test_beside_quantisation_adapters_routed_experts_and_the_swap_space(checkpoi
 
 
 @pytest.mark.slow
+def test_a_head_that_is_stored_in_float8(checkpoints, tmp_path):
+    model = headed(checkpoints, "deepseek-v3")
+    packed, _ = publish(model.folder, tmp_path, {"quant_method": "fp8", "weight_block_size": [128, 128]})
+    engine = engine_for(packed, True, **drafting(model))
+    assert generate(engine, RECORDS[6:8]) == alone(engine_for(packed), RECORDS[6:8])
+    assert is_often_right(engine.scheduler)
+
+
+@pytest.mark.slow
+def test_a_head_that_overflows_changes_no_answer(checkpoints, tmp_path):
+    """With windows, the level of a block that held the head's values next holds those of one of the model's layers."""
+    model = headed(checkpoints, "on-gemma3")
+    name = "midlayer.self_attn.v_proj.weight"
+    config = model.changed(tmp_path / "head", lambda tensors: tensors | {name: tensors[name].sign() * 3e38})
+    engine = engine_for(model.folder, True, speculative_config=config | {"adaptive": False}, **_SMALL_POOL)
+    passes = watch_passes(engine)
+    assert generate(engine, RECORDS[4:]) == alone(engine_for(model.folder, block_size=16), RECORDS[4:])
+    assert engine.scheduler.drafted_tokens and np.isnan(passes[0][2]).any()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["qwen3-vl", "qwen3.5"])
 def test_on_a_model_that_sees(checkpoints, tmp_path, kind):
     case = case_of(checkpoints, kind)
@@ -279,6 +304,23 @@ def test_workers_with_other_heads_share_no_kv(checkpoints, tmp_path):
     assert len({str(engine_for(model.folder, speculative_config=config).fingerprint) for config in configs}) == 3
 
 
+def test_a_head_whose_files_have_changed_is_refused(checkpoints, tmp_path):
+    model = headed(checkpoints, "specforge")
+    engine_config = config_for(model.folder, speculative_config=model.changed(tmp_path / "head"))
+    opened = open_model(engine_config)
+    pinned = replace(engine_config, eagle3=replace(engine_config.eagle3, digest=opened.drafter_digest))
+    assert open_model(pinned).drafter_digest == opened.drafter_digest
+    model.changed(tmp_path / "other", lambda tensors: tensors | {"fc.weight": tensors["fc.weight"] * 2})
+    shutil.copytree(tmp_path / "other", tmp_path / "head", dirs_exist_ok=True)
+    with pytest.raises(BatonError, match="changed while it was being loaded"):
+        build_engine(engine_config, opened=opened)
+    with pytest.raises(BatonError, match="head are not those that the cluster started with"):
+        open_model(pinned)
+    shutil.rmtree(tmp_path / "head")
+    with pytest.raises(BatonError, match="head is not a folder"):
+        open_model(pinned)
+
+
 @pytest.mark.parametrize(("method", "plain_steps"), [("eagle3", 1), ("ngram", 2)])
 def test_synthetic_acceptance_gives_so_many_tokens_a_step(checkpoints, method, plain_steps):
     config = {"method": method, "num_speculative_tokens": 3, "adaptive": False, "prompt_lookup_min": 1}
@@ -287,6 +329,8 @@ def test_synthetic_acceptance_gives_so_many_tokens_a_step(checkpoints, method, p
     engine = engine_for(folder, True, load_format="dummy", max_num_batched_tokens=1024, speculative_config=config)
     generate(engine, [record(list(range(515)), 31, 1)])
     assert engine.steps == plain_steps + 10
+    with pytest.raises(BatonError, match="take no real weights"):
+        engine.rank.load(str(folder))
 
 
 @pytest.mark.parametrize(
