@@ -42,6 +42,10 @@ class BlockPool:
     def find(self, key: bytes) -> int | None:
         return self._by_key.get(key)
 
+    def branches(self, key: bytes) -> bool:
+        """Whether several cached blocks follow this one."""
+        return self._children.get(key, 0) > 1
+
     def evictions(self, block: int) -> int:
         """While this stays the same, a cached block keeps its contents."""
         return self._evictions[block]
@@ -117,8 +121,11 @@ class BlockPool:
     def is_provisional(self, key: bytes) -> bool:
         return self._by_key.get(key) in self._provisional
 
-    def demote(self, blocks: Sequence[int]) -> None:
-        """Make a prefix the next to go, from its end back to where it is held or another branches off."""
+    def demote(self, blocks: Sequence[int]) -> list[bytes]:
+        """Make a prefix the next to go, from its end back to where it is held or another branches off.
+
+        Gives the keys of that part.
+        """
         tail: list[int] = []
         for block in reversed(blocks):
             if block not in self._warm or self._children.get(self._keys[block], 0) > bool(tail):
@@ -126,6 +133,7 @@ class BlockPool:
             tail.append(block)
         for block in reversed(tail):
             self._warm.move_to_end(block, last=False)
+        return [self._keys[block] for block in tail]
 
     def cool(self, reserve: int, most: int) -> list[tuple[int, bytes]]:
         """The cached blocks that have newly come among the next `reserve` to be taken, with their keys.

@@ -70,6 +70,8 @@ class KVCacheManager:
             self._new_table(sequence, first, run, end) for first, run, end in zip(firsts, found, ends, strict=True)
         ]
         self._measure(sequence, start)
+        if self.states and not sequence.is_under_way:  # or the hit may be in its own answer
+            self.states.demote_passed(self._keys(sequence, hit))
         return hit
 
     def lacking(self, sequence: Sequence, tokens: int) -> int:
@@ -176,9 +178,11 @@ class KVCacheManager:
         allocation.capacity = 0
 
     def demote(self, tables: list[list[int]]) -> None:
-        """Make these blocks, which have been freed, the next to be evicted."""
+        """Make these blocks, which have been freed, the next to be evicted, with the snapshots that need them."""
         for blocks in tables:
-            self.pool.demote(blocks)
+            keys = self.pool.demote(blocks)
+            if self.states:
+                self.states.demote(keys)
 
     def _is_cached(self, key: bytes) -> bool:
         return self.pool.has(key) or self.swap_pool.has(key)
@@ -267,13 +271,18 @@ class KVCacheManager:
                 self.states.keep(allocation.state, start, keys[-1])
 
     def _trade_duplicates(self, sequence: Sequence) -> None:
-        """For want of a snapshot it may have computed blocks that were cached. Those are the ones to count as used."""
+        """For want of a snapshot it may have computed blocks that were cached. Those are the ones to count as used.
+
+        Where one has been evicted since, its own fills the gap.
+        """
         keys = sequence.allocation.keys
         for group, table in enumerate(sequence.allocation.tables):
             for index in range(max(table.cached, table.first), min(table.published, len(keys))):
                 own = table.blocks[index]
                 cached = self.pool.find(group_key(keys[index], group))
-                if cached is not None and cached != own:
+                if cached is None:
+                    self._publish_block(own, keys, index, group)
+                elif cached != own:
                     self.pool.share([cached])
                     self.pool.release([own])
                     table.blocks[index] = cached
@@ -299,9 +308,12 @@ class KVCacheManager:
         keys = self._keys(sequence, max(ends) * self._block_size)
         for group, (table, end) in enumerate(zip(sequence.allocation.tables, ends, strict=True)):
             for index in range(table.published, min(end, len(keys))):
-                parent = group_key(keys[index - 1], group) if index else b""
-                self.pool.publish(table.blocks[index], group_key(keys[index], group), parent)
+                self._publish_block(table.blocks[index], keys, index, group)
             table.published = end
+
+    def _publish_block(self, block: int, keys: list[bytes], index: int, group: int) -> None:
+        parent = group_key(keys[index - 1], group) if index else b""
+        self.pool.publish(block, group_key(keys[index], group), parent)
 
     def _keys(self, sequence: Sequence, length: int) -> list[bytes]:
         """Of the full blocks among its first tokens."""

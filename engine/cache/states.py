@@ -4,6 +4,7 @@ A state, through all the state groups, is one bundle of the pool's blocks. A seq
 snapshots are shared. A step writes them along the way, and the first step after a hit reads from one.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -33,6 +34,22 @@ class StateCache:
     def latest(self, keys: list[bytes], most: int, has: Callable[[bytes], bool]) -> int:
         """The longest prefix, of up to `most` blocks, that ends at a snapshot."""
         return next((blocks for blocks in range(most, 0, -1) if has(snapshot_key(keys[blocks - 1]))), 0)
+
+    def demote(self, keys: list[bytes]) -> None:
+        """Make the snapshots after these blocks the next to be evicted."""
+        bundles = (self._pool.find(snapshot_key(key)) for key in keys)
+        for bundle in bundles:
+            if bundle is not None:
+                self._pool.demote([bundle])
+
+    def demote_passed(self, keys: list[bytes]) -> None:
+        """After a hit on all of these blocks. The snapshots on the way to it are mostly those of earlier turns.
+
+        The first may be a system prompt's, and one after which another prompt parts from this one still serves that.
+        """
+        depths = [depth for depth, key in enumerate(keys) if self._pool.has(snapshot_key(key))]
+        spans = itertools.pairwise(depths[1:])
+        self.demote([keys[start] for start, end in spans if not any(map(self._pool.branches, keys[start:end]))])
 
     # A sequence's own state
 

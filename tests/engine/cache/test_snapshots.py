@@ -46,6 +46,12 @@ def snapshots(engine, sequence):
     return [4 * blocks for blocks, key in keys if engine.cache.pool.has(snapshot_key(key))]
 
 
+def crowd_out(engine, blocks):
+    """Evict so many of the cached blocks."""
+    pool = engine.cache.pool
+    pool.release(pool.take(len(pool._free) + blocks))
+
+
 @pytest.mark.parametrize(("recurrent", "attention", "groups"), [(24, 8, 3), (23, 6, 4), (36, 4, 9), (27, 4, 7)])
 def test_few_attention_layers_fill_the_pools_depth(recurrent, attention, groups):
     layout = CacheLayout.of([RECURRENT] * recurrent + [FULL] * attention, 64, 4096, 4096, state_blocks=10)
@@ -94,6 +100,53 @@ def test_blocks_that_were_computed_twice_count_as_used():
         taken += pool.take(1)
     pool.release(taken)
     assert hit(engine, text(41) + text(30, 4)) == 40
+
+
+def test_a_block_that_was_computed_twice_replaces_one_that_is_evicted_meanwhile():
+    engine = engine_of()
+    ask(engine, text(41) + text(30, 1))
+    launch = engine.runner.launch
+
+    def launch_and_evict(step, *rest):
+        if step.starts == [75]:
+            pool = engine.cache.pool
+            pool.release([pool.seize(step.sequences[0].allocation.keys[5])])
+        return launch(step, *rest)
+
+    engine.runner.launch = launch_and_evict
+    (second,) = ask(engine, text(41) + text(30, 2), tokens=12)
+    assert hit(engine, second.tokens + text(9, 3)) == 80
+
+
+def test_a_turn_makes_the_snapshots_before_its_hit_the_next_to_go():
+    engine = engine_of()
+    (other,) = ask(engine, text(41) + text(30, 1))
+    (first,) = ask(engine, text(41) + text(30, 2), tokens=20)
+    assert snapshots(engine, first) == [40, 60, 80, 88]
+    (second,) = ask(engine, first.tokens + text(20, 3))
+    crowd_out(engine, 2 * LAYOUT.blocks_a_state)
+    assert snapshots(engine, second) == [40, 88, 100]  # the system prompt's, one for an edit of this turn, and its own
+    assert snapshots(engine, other) == [40, 60]
+
+
+def test_a_snapshot_at_which_prompts_part_is_not_superseded():
+    engine = engine_of()
+    ask(engine, text(20))
+    for seed in (1, 2):
+        (first,) = ask(engine, text(41) + text(30, seed), tokens=20)
+    (second,) = ask(engine, first.tokens + text(20, 3))
+    crowd_out(engine, 3 * LAYOUT.blocks_a_state)
+    assert snapshots(engine, second) == [12, 40, 88, 100]
+
+
+def test_a_lender_evicts_the_snapshots_with_the_blocks_that_it_lent():
+    engine = engine_of()
+    (other,) = ask(engine, text(30, 1))
+    (lent,) = ask(engine, text(30), tokens=20)
+    cache = engine.cache
+    cache.demote([[cache.pool.find(key) for key in lent.allocation.keys]])
+    crowd_out(engine, len(lent.allocation.keys) + 2 * LAYOUT.blocks_a_state)
+    assert (snapshots(engine, lent), snapshots(engine, other)) == ([], [20])
 
 
 def test_a_pool_for_one_sequence_queues_and_takes_no_snapshot():
