@@ -12,7 +12,8 @@ from batonserve.models.layers.attention import Attention
 from batonserve.models.layers.interface import Part
 from batonserve.models.layers.latent_attention import LatentAttention
 from batonserve.models.layers.layer import Layer
-from batonserve.models.layers.moe import MixtureOfExperts
+from batonserve.models.layers.mlp import PlainMLP
+from batonserve.models.layers.moe import ExpertsWithSharedMLP, MixtureOfExperts
 from batonserve.models.layers.norm import RMSNorm
 from batonserve.models.layers.recurrent import Recurrent
 from batonserve.models.loading.mapped import Arrays
@@ -176,8 +177,13 @@ class ModelConfig(BaseConfig):
         if recurrent := next((layer.mixer for layer in self.stack if isinstance(layer.mixer, Recurrent)), None):
             for name, linear in zip(("in_proj", "out_proj"), recurrent.linears(self.hidden, Shard()), strict=True):
                 mixer[name] = len(linear.rows), linear.inputs
-        return mixer | {
-            "gate_up": (2 * self.intermediate, self.hidden),
-            "down": (self.hidden, self.intermediate),
-            "logits": (self.vocabulary, self.hidden),
-        }
+        mlp = {"gate_up": (2 * self.intermediate, self.hidden), "down": (self.hidden, self.intermediate)}
+        if plain := self._plain_mlp:
+            mlp = {"up": (plain.intermediate, self.hidden), "down": (self.hidden, plain.intermediate)}
+        return mixer | mlp | {"logits": (self.vocabulary, self.hidden)}
+
+    @property
+    def _plain_mlp(self) -> PlainMLP | None:
+        """One without a gate, on its own or beside experts."""
+        mlps = [*self.parts(PlainMLP), *(mixture.mlp for mixture in self.parts(ExpertsWithSharedMLP))]
+        return next((mlp for mlp in mlps if isinstance(mlp, PlainMLP)), None)

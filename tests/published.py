@@ -144,13 +144,16 @@ def as_modelopt(source, folder, algorithm, in_config=False):
     return folder / "packed", save_copy(source, folder / "plain", plain)
 
 
-def as_modelopt_mixed(source, folder):
-    """The routed experts in NVFP4, and the other matrices in FP8."""
+def as_modelopt_mixed(source, folder, float4="NVFP4", in_float4=(".experts.",)):
+    """The modules with one of these in their names in NVFP4, and the layers' other matrices in FP8."""
     plain = load_tensors(source)
     packed = dict(plain)
     modules = {}
-    for name in filter(_LINEAR.search, list(plain)):
-        algorithm, pack = ("NVFP4", modelopt_nvfp4) if ".experts." in name else ("FP8", modelopt_fp8)
+    for name in list(plain):
+        is_float4 = any(part in name for part in in_float4)
+        if not (is_float4 or _LINEAR.search(name)):
+            continue
+        algorithm, pack = (float4, modelopt_nvfp4) if is_float4 else ("FP8", modelopt_fp8)
         tensors, plain[name] = pack(packed.pop(name))
         packed |= {name.removesuffix("weight") + kind: tensor for kind, tensor in tensors.items()}
         modules[name.removesuffix(".weight")] = {"quant_algo": algorithm}

@@ -56,7 +56,7 @@ def _kinds(raw: Json) -> list[str]:
 def _describe(raw: Json, base: BaseConfig) -> ModelConfig:
     require(raw, mlp_hidden_act="relu2")
     require_silu(raw, "mamba_hidden_act")
-    refuse(raw, "attention_bias", "sliding_window", "residual_in_fp32")
+    refuse(raw, "attention_bias", "sliding_window", "residual_in_fp32", "block_configs")
     kinds = _kinds(raw)
     describe_part: dict[str, Callable[[], Mixer | FeedForward]] = {
         LINEAR_ATTENTION: lambda: _mamba(raw, base),

@@ -32,7 +32,7 @@ _MROPE_SECTION = 11, 11, 10
 def _hybrid(raw: Json, base: BaseConfig, experts: Experts | None, is_next: bool = False) -> ModelConfig:
     require(raw, attn_output_gate=True)
     require_silu(raw, "hidden_act", "output_gate_type")
-    refuse(raw, "use_sliding_window")
+    refuse(raw, "use_sliding_window", "layer_scale", "qkv_bias")
     rope = read_rope(raw, partial=True)
     attention = Attention(
         base.attention_heads,

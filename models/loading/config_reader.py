@@ -65,7 +65,7 @@ def _quantization_beside(folder: Path) -> Json | None:
 def parse_config(raw: Json, generation: Json, folder: Path | None = None) -> ModelConfig:
     try:
         config = _parse(raw, generation)
-        if "vision_config" not in raw:
+        if raw.get("vision_config") is None:
             return config
         return replace(config, vision=read_vision(raw, folder))
     except KeyError as error:
@@ -77,6 +77,7 @@ def parse_config(raw: Json, generation: Json, folder: Path | None = None) -> Mod
 def _parse(raw: Json, generation: Json) -> ModelConfig:
     name = (raw.get("architectures") or [None])[0]
     family = find_text_family(name, raw) or find_family(name)
+    outer_eos_tokens = _eos_tokens(raw)  # Gemma 3 ends a turn with one that its `text_config` lacks
     outer = {key: raw[key] for key in _OUTER_KEYS if key in raw}
     raw = _DEFAULTS | family.defaults | raw | (raw.get("text_config") or {}) | outer
     if isinstance(family, Family) and family.usual_keys:
@@ -102,7 +103,7 @@ def _parse(raw: Json, generation: Json) -> ModelConfig:
         epsilon=float(raw["rms_norm_eps"]),
         tied=bool(raw.get("tie_word_embeddings")),
         stored_dtype=raw.get("dtype") or raw.get("torch_dtype"),
-        eos_tokens=tuple(sorted(_eos_tokens(raw) | _eos_tokens(generation))),
+        eos_tokens=tuple(sorted(outer_eos_tokens | _eos_tokens(raw) | _eos_tokens(generation))),
         generation=generation,
         quantized=read_stored(raw.get("quantization_config")),
     )

@@ -10,7 +10,7 @@ import numpy as np
 
 from batonserve.errors import BatonError
 from batonserve.models.vision.interface import Encoder, Layout
-from batonserve.models.vision.pictures import PictureError, cut, decode
+from batonserve.models.vision.pictures import cut, decode
 from batonserve.models.vision.siglip import Siglip, read_siglip
 from batonserve.models.vision.tower import Section, Tower
 from batonserve.models.vision.transformer import find_stem
@@ -30,8 +30,6 @@ _PROJECTORS = ("multi_modal_projector", "model.multi_modal_projector")
 class Gemma3Vision(Tower):
     square: int
     """Pixels a side."""
-    pan_and_scan: bool
-    """Whether the processor is set to add crops of an image. That is not supported, and bars no text."""
     aliases = (_START,)
     plain_text_chats = True
 
@@ -45,10 +43,6 @@ class Gemma3Vision(Tower):
         return self.side**2
 
     def layout(self, width: int, height: int, token: str) -> Layout:
-        if self.pan_and_scan:
-            raise PictureError(
-                "cannot be used: the model's image processor has do_pan_and_scan, which is not supported"
-            )
         return Layout(f"\n\n{_START}{token * self.side**2}{_END}\n\n", self.side**2)
 
     def pixels(self, file: bytes) -> np.ndarray:
@@ -102,13 +96,14 @@ def read_gemma3(config: Section, processor: Section) -> Gemma3Vision:
     size = processor.section("size")
     if (size.whole("height", square), size.whole("width", square)) != (square, square):
         raise BatonError(f"The image processor's size is not config.json's image_size, which is {square}.")
+    adds_crops = processor.flag("do_pan_and_scan", default=False)
     return Gemma3Vision(
         token=config.whole("image_token_id", config.whole("image_token_index", 262144, least=0), least=0),
         patch=patch,
         merge=square // patch // side,
         outputs=config.section("text_config").whole("hidden_size", 2304),
         square=square,
-        pan_and_scan=processor.flag("do_pan_and_scan", default=False),
+        obstacle="its image processor has do_pan_and_scan, which is not supported" if adds_crops else None,
         **read_siglip(tower, usual_hidden=768, usual_heads=12),
         **processor.colours(_BILINEAR, [0.5] * 3, [0.5] * 3),
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -47,6 +47,8 @@ class Vision(ABC):
 
     token: int
     """The token whose embedding an image's features replace."""
+    obstacle: str | None = field(default=None, compare=False)
+    """Why images cannot be prepared as the model expects them, if so. That bars no text."""
     aliases: ClassVar[tuple[str, ...]] = ()
     """What a chat template may write for an image, other than that token."""
     plain_text_chats: ClassVar[bool] = False

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 _TOWERS = ("model.visual", "visual")
 _CORNERS = 4
+_NO_PROCESSOR = "it has no preprocessor_config.json. Copy that from the model that it was made from"
+"""The processor's defaults are Qwen2-VL's, whose colours and sizes are not those of any Qwen3."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,6 +163,7 @@ def _read(config: Section, processor: Section, usual_token: int, deepstack: tupl
         raise BatonError(f"In the model's config.json, num_position_embeddings must be a square, not {positions}.")
     return Qwen3Vision(
         token=config.whole("image_token_id", usual_token, least=0),
+        obstacle=None if processor else _NO_PROCESSOR,
         layers=tower.whole("depth", 27),
         hidden=tower.whole("hidden_size", 1152),
         intermediate=tower.whole("intermediate_size", 4304),

@@ -67,6 +67,9 @@ class Section:
     def __contains__(self, key: str) -> bool:
         return key in self._fields
 
+    def __len__(self) -> int:
+        return len(self._fields)
+
     def section(self, key: str) -> Section:
         return Section(f"{key} of {self._name}", self._fields.get(key, {}))
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from batonserve.errors import BatonError
-from batonserve.kernels.tensor import Tensor, convert
+from batonserve.kernels.tensor import NUMPY_TYPES, Tensor, convert
 from batonserve.kernels.vision_sets import vision_kernels
 from batonserve.models.vision.interface import Encoder
 from batonserve.models.vision.tower import Tower
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Norm = tuple[Tensor, Tensor]
 """A gain and a bias."""
+DOWNLOAD_BYTES = 2**25
+"""Of features, in one turn. A large image has hundreds of megabytes."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,19 @@ class Transformer(Encoder):
                     yield
                     self._spent = 0
                 self._spent += cost
-        return self._backend.download(features).swapaxes(0, 1)
+        return (yield from self._download(features)).swapaxes(0, 1)
+
+    def _download(self, features: Tensor) -> Generator[None, None, np.ndarray]:
+        on_host = np.empty(features.shape, NUMPY_TYPES[features.dtype])
+        source = features.view((features.size,))
+        target = Tensor.over(on_host).view(source.shape, features.dtype)
+        step = DOWNLOAD_BYTES // on_host.itemsize
+        for first in range(0, features.size, step):
+            if first:
+                yield
+            piece = slice(first, min(first + step, features.size))
+            self._backend.copy(target[piece], source[piece])
+        return on_host
 
     def _run(self, count: int, levels: list[Tensor]) -> Iterator[int]:
         """Yields the cost of each piece before doing it. `pending` is what the next norm adds to the residual."""

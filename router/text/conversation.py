@@ -115,8 +115,8 @@ class ChatMessage(Body):
         self.reasoning_content = max(given, key=len, default=None)
         return self
 
-    def for_template(self, image: str | None = None) -> Json:
-        """A model that sees has a mark for an `image`, and its processor puts nothing between parts."""
+    def for_template(self, image: str | None = None, boundary: str = "") -> Json:
+        """A model that sees has a mark for an `image`, and a `boundary` between parts in the place of a line break."""
         message: Json = self.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
         calls = self.tool_calls
         if self.function_call and all(call.function != self.function_call for call in calls):
@@ -127,7 +127,7 @@ class ChatMessage(Body):
             content = self.content
         else:
             texts = [part.text if isinstance(part, TextPart) else image or "" for part in self.content]
-            content = ("" if image else "\n").join(texts)
+            content = boundary.join(filter(None, texts)) if image else "\n".join(texts)
         if self.refusal:
             content = f"{content}\n{self.refusal}" if content else self.refusal
         return {"role": "system" if self.role == "developer" else self.role, "content": content, **message}

@@ -12,7 +12,7 @@ from batonserve.errors import BatonError, RequestError
 from batonserve.messages import Image
 from batonserve.models.vision.interface import Layout, Vision
 from batonserve.models.vision.pictures import PictureError, decode
-from batonserve.router.text.conversation import Conversation, ImagePart
+from batonserve.router.text.conversation import ChatMessage, Conversation, ImagePart
 from batonserve.router.text.image_downloads import download, refusal
 from batonserve.router.text.request_body import Json
 from batonserve.router.text.tokenizer import Tokenizer
@@ -22,6 +22,8 @@ MAX_TOTAL_BYTES = 2**25
 """Of one request's files, since its record travels in one message."""
 MAX_SENT_BYTES = 2**27
 """Of those files times its answers, each of which has a record."""
+_PART_BOUNDARY = "\udfff"
+"""A lone surrogate, which no client's text has. Seals are taken from the other end of their range."""
 
 
 class Images:
@@ -65,14 +67,25 @@ class Images:
             count(number, len(files[-1]))
         return files
 
+    def flatten(self, message: ChatMessage, mark: str | None) -> Json:
+        """With its parts as one text, which `for_template` cuts apart again.
+
+        Some stay joined. Gemma 3's template reads only a system message's first part, and the text beside a call may
+        be moved to the message's reasoning.
+        """
+        stays_joined = message.role in ("system", "developer") or message.tool_calls or message.function_call
+        return message.for_template(mark, _PART_BOUNDARY if self._in_parts and not stays_joined else "")
+
     def for_template(self, message: Json, mark: str | None) -> Json:
-        """Cut a message's text at the marks, into the parts that a processor's template expects."""
+        """Cut a message's text at the marks and boundaries, into the parts that a processor's template expects."""
         only_calls = message.get("tool_calls") and not message["content"]  # a template would take any list for words
         if only_calls or not (mark and self._in_parts):
             return message
         parts: list[Json] = []
-        for index, text in enumerate(message["content"].split(mark)):
-            parts += [{"type": "image"}] * bool(index) + [{"type": "text", "text": text}] * bool(text)
+        for index, between_images in enumerate(message["content"].split(mark)):
+            if index:
+                parts.append({"type": "image"})
+            parts += [{"type": "text", "text": text} for text in between_images.split(_PART_BOUNDARY) if text]
         return message | {"content": parts or [{"type": "text", "text": ""}]}
 
     def place(
@@ -111,6 +124,8 @@ class Images:
             raise RequestError("This model takes no images.", "messages")
         if len(parts) > (most := self._settings.max_images):
             raise RequestError(f"The chat has {len(parts)} images, and --max-images is {most}.", "messages")
+        if self._vision.obstacle:
+            raise RequestError(f"This model serves only text, since {self._vision.obstacle}.", "messages")
         if not self.token:
             raise RequestError(_lacks_token(self._vision), "messages")
         for field in ("prompt_token_ids", "disable_chat_template"):

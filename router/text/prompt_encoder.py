@@ -41,11 +41,10 @@ class PromptEncoder:
         chat.check_unicode()
         chat.check_arguments()
         mark = self._images.mark(chat)
-        messages = [message.for_template(mark) for message in chat.messages]
         if chat.disable_chat_template:  # The client has applied the template, so this is a raw prompt.
-            text = "".join(message["content"] for message in messages)
+            text = "".join(message.for_template(mark)["content"] for message in chat.messages)
             return self.text(text, "messages", chat.add_special_tokens), ()
-        messages = list(map(self.template.prepare, messages))
+        messages = [self.template.prepare(self._images.flatten(message, mark)) for message in chat.messages]
         messages, tools = self._history(chat).adapt(messages, [tool.for_template() for tool in chat.tools])
         if "enable_thinking" in variables and "enable_thinking" not in self._tokenizer.template:
             variables = {"thinking": variables["enable_thinking"]} | variables  # as DeepSeek, Kimi and Granite call it

@@ -74,6 +74,9 @@ def test_the_spelling_of_the_published_configs(raw):
         ("nemotron-h", {"layers_block_type": None, "hybrid_override_pattern": "-M*"}, "first layer is an MLP"),
         ("nemotron-h", {"layers_block_type": None, "hybrid_override_pattern": "M+"}, r"pattern has '\+'"),
         ("nemotron-h", {"num_hidden_layers": 2}, "6 entries for 2 layers"),
+        ("nemotron-h", {"block_configs": [{"top_k": 1}]}, "sets block_configs"),
+        ("qwen3.5", {"layer_scale": True}, "sets layer_scale"),
+        ("qwen3.5", {"qkv_bias": True}, "sets qkv_bias"),
         ("qwen3.5", {"linear_num_key_heads": 3}, "cannot be divided evenly among the model's 2 KV heads"),
     ],
 )
@@ -96,6 +99,15 @@ def test_the_text_model_beside_its_tower(checkpoints, tmp_path, name, kind, publ
     model.save_pretrained(tmp_path, save_original_format=published_names)
     transformers.AutoTokenizer.from_pretrained(source).save_pretrained(tmp_path)
     assert generate(engine_for(tmp_path), RECORDS) == generate(engine_for(source), RECORDS)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("nemotron-h", "intermediate_size"), ("nemotron3", "moe_shared_expert_intermediate_size")]
+)
+def test_nemotrons_products_have_no_gate(raw, name, size):
+    config = parse_config(raw(name), {})
+    assert "gate_up" not in config.products
+    assert config.products["up"] == config.products["down"][::-1] == (raw(name)[size], config.hidden)
 
 
 def test_nemotron_with_its_experts_stacked(checkpoints, tmp_path):

@@ -95,6 +95,13 @@ CASES = {
         model=("nemotron3-latent", NEMOTRON | {"moe_latent_size": 48}),
         **ROUNDS_TO_FP8,
     ),
+    "Qwen3.5 in W4A16_NVFP4 and FP8, with its head": Case(
+        partial(as_modelopt_mixed, float4="W4A16_NVFP4", in_float4=(".experts.", ".shared_expert.", "lm_head")),
+        "modelopt",
+        "wint4",
+        model=("qwen3.5-moe", QWEN),
+        **ROUNDS_TO_FP8,
+    ),
     "gpt-oss": Case(as_gpt_oss, "mxfp4", "mxfp4", model=("gpt-oss", {})),
 }
 IN_THE_FIRST_TIER = "W4A16 as Kimi K2.5", "ModelOpt NVFP4"
@@ -175,6 +182,10 @@ def test_the_config_may_be_inside_text_config(written, tmp_path):
     inner = {"quantization_config": json.loads((folder / "config.json").read_text())["quantization_config"]}
     moved = rewritten(folder, tmp_path / "model", quantization_config=None, text_config=inner)
     assert read_config(moved).quantized == read_config(folder).quantized is not None
+
+
+def test_modelopts_weight_only_nvfp4_is_read_as_nvfp4():
+    assert read_stored({"quantization": {"quant_algo": "W4A16_NVFP4"}}) == read_stored({"quant_algo": "NVFP4"})
 
 
 def test_gptq_may_leave_modules_out_by_dynamic_rules():

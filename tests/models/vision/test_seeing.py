@@ -21,6 +21,7 @@ from batonserve.kernels.backend import backend_class
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.tensor import NUMPY_TYPES, convert
 from batonserve.models.loading.checkpoint import open_checkpoint
+from batonserve.models.loading.config_reader import parse_config, read_raw_config
 from batonserve.models.loading.source import find_model
 
 
@@ -109,6 +110,13 @@ def test_qwens_stacked_experts_load_either_way_round(checkpoints, tmp_path):
     assert published["model.language_model.layers.0.mlp.experts.down_proj"].shape == (5, 48, 96)
     for name, arrays in {"usual": usual, "published": published}.items():
         assert alone(engine_for(rewritten(case.folder, tmp_path / name, arrays)), case.records[:1]) == case.expected[:1]
+
+
+def test_gemma_has_the_end_tokens_of_both_its_configs(tmp_path_factory):
+    raw = read_raw_config(vision_models.gemma3(tmp_path_factory.getbasetemp()))
+    raw |= {"eos_token_id": [1, 106], "text_config": raw["text_config"] | {"eos_token_id": 2}}
+    assert parse_config(raw, {}).eos_tokens == (1, 2, 106)
+    assert parse_config(raw | {"vision_config": None}, {}).vision is None
 
 
 def test_qwens_fp8_stacks_are_turned_with_their_scales_beside_a_plain_tower(checkpoints, tmp_path):

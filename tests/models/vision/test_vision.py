@@ -129,6 +129,9 @@ def test_features_depend_on_neither_the_turns_nor_the_image_before(folder, kind,
     pixels = vision.pixels(picture(2, 200, 230))
     whole, turns = encode(encoder, pixels)
     assert turns == 0
+    monkeypatch.setattr("batonserve.models.vision.transformer.DOWNLOAD_BYTES", whole.size - 4)
+    downloaded, turns = encode(encoder, pixels)
+    assert turns >= 2 and np.array_equal(downloaded, whole)
     monkeypatch.setattr(type(vision_kernels(rig.kernels)), "turn", 10**5)
     encoder.warm_up()
     abandoned = encoder.encode(vision.pixels(picture(3, 300, 100)))

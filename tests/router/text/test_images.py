@@ -128,7 +128,8 @@ def assert_tokens_are_the_processors(folder, preprocessor):
     processor = their_processor(folder)
     for files in ([], [WIDE], [TALL, WIDE]):
         turns = {"system": [text_part("Be brief.")], "user": [text_part("Hi")], "assistant": [text_part("Yes?")]}
-        last = [part for file in files for part in (text_part("And "), image_part(file))] + [text_part("\nso?")]
+        last = [part for file in files for part in (text_part("And "), text_part(" now"), image_part(file))]
+        last.append(text_part("\nso?"))
         ours = [{"role": role, "content": parts} for role, parts in [*turns.items(), ("user", last)]]
         theirs = [m | {"content": [p if "text" in p else {"type": "image"} for p in m["content"]]} for m in ours]
         text = processor.apply_chat_template(theirs, add_generation_prompt=True)
@@ -179,6 +180,22 @@ def test_gemma_writes_a_chat_without_images_as_its_text_model_does(root):
     seeing, blind = (config_for(gemma3(root), hf_overrides={"architectures": [name]}) for name in _GEMMA_CLASSES)
     assert seeing.source.config.vision and not blind.source.config.vision
     assert Preprocessor(seeing).encoder.chat(conversation) == Preprocessor(blind).encoder.chat(conversation)
+
+
+def test_gemmas_template_drops_no_part_of_a_system_message(root, tmp_path):
+    """It reads only the first."""
+    preprocessor = Preprocessor(config_for(with_template(root, "gemma3", "gemma3", tmp_path)))
+    system = {"role": "system", "content": [text_part("One "), text_part("two")]}
+    conversation = Conversation.check({"messages": [system, {"role": "user", "content": [image_part(WIDE)]}]})
+    assert "One two" in preprocessor.tokenizer.decode(record(preprocessor, conversation).tokens)
+
+
+def test_qwen_without_its_processors_settings_serves_only_text(root, tmp_path):
+    folder = shutil.copytree(MODELS["qwen3-vl"](root), tmp_path / "model", ignore=shutil.ignore_patterns("*processor*"))
+    preprocessor = Preprocessor(config_for(folder))
+    refused(preprocessor, chat(image_part(WIDE)), "no preprocessor_config.json")
+    raw = chat(text_part("One "), text_part("two"), disable_chat_template=True)
+    assert preprocessor.tokenizer.decode(record(preprocessor, raw).tokens) == "One two"
 
 
 def test_what_gemmas_images_cannot_have_is_refused(root, tmp_path):
