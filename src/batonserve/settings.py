@@ -151,7 +151,10 @@ class EngineSettings(BaseModel):
     backend: Literal["torch", "paddle"] = Field("torch", description="The tensor framework.")
     max_num_seqs: int = Field(256, ge=1, le=4096, description="Sequences that a worker runs at once.")
     max_num_batched_tokens: int | None = Field(
-        None, ge=1, le=65536, description="Tokens in one step. Default: 256 on the CPU. On a GPU 2048, or up to 8192 for experts' prompts."
+        None,
+        ge=1,
+        le=65536,
+        description="Tokens in one step. Default: 256 on the CPU. On a GPU 2048, or up to 8192 for experts' prompts.",
     )
     block_size: int | None = Field(
         None, ge=1, le=1024, description="Tokens in a KV block. Default: 64 on a GPU, 16 on the CPU."

@@ -24,7 +24,7 @@ Socket = TypeVar("Socket", bound=zmq.Socket)
 
 
 def configure(context: zmq.Context[Any], timeout: float) -> None:
-    """A connection ends within `timeout` seconds of its peer's last word, even while neither side has anything to say."""
+    """A connection ends within `timeout` seconds of its peer's last word, even while both sides are idle."""
     context.set(zmq.MAX_SOCKETS, 2**14)
     options = {
         zmq.LINGER: 0,
