@@ -91,6 +91,8 @@ def _read(raw: Json, target: ModelConfig) -> Eagle3Config:
         fc_norm=bool(raw.get("fc_norm")),
         norm_output=bool(raw.get("norm_output")),
     )
+    if config.draft_vocab_size > body.vocabulary:
+        raise BatonError(f"Its draft_vocab_size is more than its vocab_size of {body.vocabulary}.")
     trained_on = count(raw, "target_hidden_size", body.hidden) if config.taps else body.hidden
     if (trained_on, body.vocabulary) != (target.hidden, target.vocabulary):
         raise BatonError(

@@ -370,6 +370,7 @@ def test_what_cannot_be_used_is_refused_with_the_reason(checkpoints, tmp_path):
         (model.folder, {"speculative_config": {"method": "eagle3"}}, 'needs a "model"'),
         (checkpoints.get(), drafting(model), r"reads the layers \[2, 1, -1\]"),
         (model.folder, changed(num_hidden_layers=2), "2 layers"),
+        (model.folder, changed(draft_vocab_size=600), "draft_vocab_size is more than"),
         (model.folder, changed(vocab_size=600), "hidden size of 96 and 600 tokens"),
         (model.folder, changed(num_key_value_heads=4), "4 KV heads of size 64 do not fit"),
         (model.folder, changed(num_key_value_heads=4, head_dim=32) | {"kv_cache_dtype": "int8"}, "more KV heads"),
