@@ -9,7 +9,8 @@ from sim_device import Device, engine_over, right_answer
 from batonserve.engine.cache.block_pool import BlockPool
 from batonserve.engine.cache.keys import is_snapshot_key, snapshot_key
 from batonserve.engine.cache.layout import CacheLayout, Place
-from batonserve.messages import Record
+from batonserve.engine.sequence import KVSequence
+from batonserve.messages import Adapter, Image, Record
 from batonserve.models.cache_spec import FULL
 from batonserve.sampling_params import SamplingParams
 
@@ -73,6 +74,20 @@ def test_the_next_turn_goes_on_from_the_last_block_of_the_answer(overlap):
 def test_a_shared_system_prompt_hits_from_its_third_use():
     engine = engine_of()
     assert [hit(engine, text(41) + text(30, seed)) for seed in range(1, 5)] == [0, 0, 40, 40]
+
+
+def test_a_snapshot_is_of_one_model_adapter_salt_and_image():
+    def cached(**inputs):
+        return engine.cache.cached_tokens(KVSequence("", text(30), 31, **inputs))
+
+    engine = engine_of()
+    ask(engine, text(30))
+    adapter = Adapter("", "digest")
+    early, late = ((Image(b"", b"digest", start, start + 2),) for start in (18, 22))
+    assert (cached(), cached(images=late)) == (20, 20)
+    assert (cached(adapter=adapter), cached(cache_salt="salt"), cached(images=early)) == (0, 0, 0)
+    engine.adopt({"weights": "other"})
+    assert cached() == 0 and len(set(engine.cache.pool.take(400))) == 400
 
 
 def test_a_snapshot_takes_no_step_of_its_own():

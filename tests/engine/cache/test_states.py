@@ -2,13 +2,14 @@
 
 import msgspec
 import pytest
+from heads import headed
 from tiny import DEVICES, alone, config_for, engine_for, generate, prompt, record
 from wire import Wire
 
 from batonserve.engine.probe import probe
 from batonserve.errors import BatonError
 from batonserve.kernels.state_table import MOST_DRAFTED
-from batonserve.messages import Donor, Offer, PoolingTask, Record
+from batonserve.messages import Donor, Offer, Pause, Paused, PoolingTask, Record
 from batonserve.sampling_params import SamplingParams
 
 RECORDS = [record(prompt(300)[:100] + prompt(length), 70, seed) for seed, length in enumerate((1, 30, 77, 50))]
@@ -114,6 +115,33 @@ def test_a_handoff_moves_the_last_state_and_a_loan_a_snapshot(hybrid, pipelined)
     wire.settle()
     assert (wire.prefill.report().prefill_tokens, wire.decode.report().prefill_tokens) == (149 + 219 - 176, 0)
     assert [wire.answers["next"]] == alone(plain, [turn]) and wire.clean()
+
+
+@pytest.mark.slow
+def test_a_state_migrates_with_a_heads_drafts_in_flight(checkpoints):
+    model = headed(checkpoints, "qwen3.5")
+    request = record(prompt(20), 40, 3, temperature=6.0, top_k=0, top_p=1.0, min_p=0.0)
+    (expected,) = alone(engine_for(model.folder, **UNCACHED), [request])
+    wire = Wire(model.folder, **SMALL_STEPS | UNCACHED | drafting("mtp", num_speculative_tokens=3))
+    paused = []
+    wire.lose = lambda message: isinstance(message, Paused) and not paused.append(message.attempt)
+
+    def migrate(attempt, after):
+        wire.send(attempt, request, prefill=None)
+        wire.until(lambda: len(wire.answers[attempt]) >= after)
+        wire.post("ingress", "decode", Pause(attempt))
+        wire.until(lambda: attempt in paused)
+        wire.turn()
+        tokens = request.tokens + [step[0] for step in wire.answers[attempt]]
+        donor = Donor("decode", len(tokens) - 1, attempt)
+        wire.send(f"{attempt} heir", msgspec.structs.replace(request, tokens=tokens), "prefill", None, donor)
+        wire.settle()
+        return wire.answers[attempt] + wire.answers[f"{attempt} heir"]
+
+    assert [migrate(str(after), after) for after in (1, 9, 12, 25)] == [expected] * 4
+    heir = wire.prefill.report()
+    assert (heir.migrated_requests, heir.prefill_tokens) == (4, 0) and wire.clean()
+    assert 0 < wire.decode.report().accepted_tokens < wire.decode.report().drafted_tokens
 
 
 def test_an_offer_without_its_state_is_recomputed(hybrid):
