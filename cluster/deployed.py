@@ -38,4 +38,9 @@ def _for_any_node(engine_config: EngineConfig) -> EngineConfig:
     source = engine_config.source
     if not source.commit:
         source = replace(source, origin=engine_config.settings.model)
-    return replace(engine_config, source=source, draft=engine_config.draft and _for_any_node(engine_config.draft))
+    draft = engine_config.draft and _for_any_node(engine_config.draft)
+    head = engine_config.eagle3
+    speculative = engine_config.settings.speculative_config
+    if head and not head.commit and speculative and speculative.model:
+        head = replace(head, origin=speculative.model)
+    return replace(engine_config, source=source, draft=draft, eagle3=head)

@@ -45,17 +45,19 @@ class ModelSnapshot:
         if self.tokenizer_files:
             source = replace(source, other_tokenizer=_unpack(self.tokenizer_files))
         draft = self.engine_config.draft and replace(self.engine_config.draft, start_digest=self._get("draft"))
-        return replace(self.engine_config, source=source, draft=draft, start_digest=self._get("weights"))
+        eagle3 = self.engine_config.eagle3 and replace(self.engine_config.eagle3, digest=self._get("draft"))
+        return replace(self.engine_config, source=source, draft=draft, eagle3=eagle3, start_digest=self._get("weights"))
 
     def hold_digests(self, weights: str, draft: str | None) -> None:
         """Record what a worker has loaded. Raises if another, that started at the same time, has recorded others."""
-        loaded = ("weights", self.engine_config, weights), ("draft", self.engine_config.draft, draft)
-        for name, engine_config, digest in loaded:
-            if engine_config and digest:
+        config = self.engine_config
+        drafter = config.draft.source if config.draft else config.eagle3
+        for name, source, digest in ("weights", config.source, weights), ("draft", drafter, draft):
+            if source and digest:
                 self._put(name, digest)
                 if self._get(name) != digest:
                     raise BatonError(
-                        f"The weights in {engine_config.source.origin} are not those that the cluster's "
+                        f"The weights in {source.origin} are not those that the cluster's "
                         "first worker loaded. Give every node the same files."
                     )
 

@@ -125,5 +125,4 @@ def _open(engine_config: EngineConfig) -> "OpenModel":
 
 def _hold_digests(snapshot: ModelSnapshot, engine_config: EngineConfig, model: "OpenModel") -> None:
     """Only once they have loaded, so that a broken checkpoint can still be mended."""
-    draft = model.draft.weights.digest if model.draft else None
-    snapshot.hold_digests(engine_config.start_digest or model.weights.digest, draft)
+    snapshot.hold_digests(engine_config.start_digest or model.weights.digest, model.drafter_digest)
