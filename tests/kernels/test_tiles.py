@@ -56,9 +56,18 @@ def test_a_users_tiles_override_the_shipped_ones_product_by_product():
     tiles.write_tiles(tiles.user_file(HOPPER), HOPPER, {"4096x4096": mine})
     merged = Tiles(HOPPER, "bfloat16")
     assert [merged.choose(rows, 4096, 4096, False) for rows in (1, 16, 17, 64)] == [mine[0], mine[0], mine[1], mine[1]]
-    assert merged.choose(65, 4096, 4096, False).tile == merged.plain(65, 4096, False)
+    assert merged.choose(65, 4096, 4096, False) == shipped.choose(65, 4096, 4104, False)  # by the rule
     assert merged.choose(1, 6144, 4096, False) == shipped.tuned["6144x4096"][0]
-    assert merged.choose(1, 80, 80, False).tile == merged.plain(1, 80, False)
+
+
+@pytest.mark.parametrize(("outputs", "gated"), [(2560, False), (3584, False), (4608, False), (2816, True)])
+def test_a_shape_without_tuned_tiles_takes_one_wave_of_the_card(outputs, gated):
+    chooser = Tiles(HOPPER, "bfloat16")
+    for rows in 1, 16, 32, 64, 128, 256:
+        tile = chooser.choose(rows, outputs, 1000, gated).tile
+        assert tile.style in ("tma", "swapped")
+        assert -(-rows // tile.m) * -(-outputs // tile.n) <= HOPPER.processors
+    assert chooser.choose(1, outputs, 1001, gated).tile.style == "pointers"  # the copy engine needs aligned rows
 
 
 def test_a_cards_own_shipped_tiles_override_those_of_its_family():

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import gc
 import logging
 from collections import Counter
 
@@ -173,6 +174,12 @@ SEEDS = [
     pytest.param(range(1000, 2000), False, id="attention at length", marks=pytest.mark.slow),
     pytest.param(range(2000, 2200), True, id="recurrent at length", marks=pytest.mark.slow),
 ]
+
+
+@pytest.fixture(autouse=True)
+def collect_earlier_tests_garbage():
+    """A connection that is collected reports its errors to whichever loop runs, and any error ends a simulation."""
+    gc.collect()
 
 
 @pytest.mark.parametrize(("seeds", "recurrent"), SEEDS)

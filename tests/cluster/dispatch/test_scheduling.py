@@ -66,6 +66,7 @@ def test_deferred_requests_go_to_a_worker_that_joins(run, undivided):
 def test_each_turn_finds_the_last_also_after_redis_lost_everything(run, undivided):
     async def scenario(cluster):
         source, *readers = [await cluster.start(role) for role in ("prefill", "decode", "decode")]
+        readers[1].probe = readers[0].probe  # or a busy host could make one seem so slow that the other recomputes
         tokens = []
         for turn in range(3):
             request = record(tokens + prompt(33, turn), 47, seed=turn)
