@@ -132,12 +132,12 @@ class Cases:
             sizes = (count, attention.qk_head_dim), (length, attention.qk_head_dim), (length, attention.v_head_dim)
             query, keys, values = (as_torch(self._normal(sequences, config.heads, *size)) for size in sizes)
 
-            def expanded(_: int) -> None:
+            def expanded(_: int) -> torch.Tensor:
                 """In two calls, as engines do it: torch has no fast kernel for a prompt that has a history."""
                 attend = functools.partial(functional.scaled_dot_product_attention, query)
-                attend(keys[:, :, -count:], values[:, :, -count:], is_causal=True)
                 if count < length:
                     attend(keys[:, :, :-count], values[:, :, :-count])
+                return attend(keys[:, :, -count:], values[:, :, -count:], is_causal=True)
 
             theirs["expanded"] = expanded
         return Case(

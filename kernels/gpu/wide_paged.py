@@ -92,7 +92,8 @@ class WideAttention:
             launch(wide_attention.wide_decode, grid, *tensors, *self._partials, *constants, tile.rows, **tile.options)
 
         if batch.mixed or decodes * cdiv(layout.max_length, layout.segment) > self.capacity:
-            launch_fitted(self.tile, prefill)
+            stages = self.tile.stages if self._dimensions.latent else min(self.tile.stages, 2)  # for K and V apart
+            launch_fitted(replace(self.tile, stages=stages), prefill)
         # Products of different heights sum 8-bit codes in different orders.
         height = self.tile.rows if self._dimensions.kv_codes else min(self.tile.rows, max(16, next_power_of_2(group)))
         launch_fitted(replace(self.tile, rows=height), decode)

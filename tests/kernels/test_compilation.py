@@ -15,11 +15,15 @@ GPU_TRITON = Path(sys.prefix) / "gpu-triton"
 """Where scripts/test installs the Triton of torch's CUDA build. Beside its CPU build, pip picks the newest."""
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_COLUMNS = {100: 512}
+NOT_KERNELS = {"list_work", "share_out"}
+"""Parts of kernels, which await the inputs for them."""
 
 
 def kernels_in(folder):
     sources = "".join(path.read_text() for path in (ROOT / folder).rglob("*.py"))
-    return set(re.findall(r"^def ([a-z]\w*)\([^)]*\bCHAINED: [tg]l.constexpr,?\s*\)", sources, re.MULTILINE))
+    return (
+        set(re.findall(r"^def ([a-z]\w*)\([^)]*\bCHAINED: [tg]l.constexpr,?\s*\)", sources, re.MULTILINE)) - NOT_KERNELS
+    )
 
 
 @pytest.mark.slow

@@ -87,6 +87,10 @@ class TritonSparse(SparseKernels):
         """From the one that makes the most programs."""
         self._decode_index_tile = SparseTile(heads, 64, 4, 3)
         self._prefill_index_tile = SparseTile(128, 64, 4, 3)
+        if dimensions.kv_codes and card.capability[0] in (10, 11):  # there, a pipeline cannot hold `_load_widened`
+            self.attend_tile = replace(self.attend_tile, stages=1)
+            self.score_tile = replace(self.score_tile, stages=1)
+            self._weigh_tiles = [replace(tile, stages=1) for tile in self._weigh_tiles]
         if dimensions.dtype == "float32":  # no tensor cores, so rows are summed alike only in tiles of one shape
             self._run_keys = 16
             self.spread_rows = 0
