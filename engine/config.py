@@ -10,6 +10,7 @@ import psutil
 
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.engine.model_files import find_served_model
+from batonserve.engine.step_budget import choose_prompt_budget, choose_step_budget
 from batonserve.errors import BatonError
 from batonserve.kernels.backend import count_gpus
 from batonserve.kernels.interface import Dimensions
@@ -33,9 +34,6 @@ from batonserve.models.vision.interface import Vision
 from batonserve.settings import ANY_MODEL, Settings, Speculative, make_settings
 
 _KV_CODES: dict[str, DType] = {"fp8": "float8", "int8": "int8"}
-_ROWS_AN_EXPERT = 512
-"""With so many, an expert's arithmetic takes an H100 twice as long as reading it does."""
-_MOST_PROMPT_BUDGET = 8192
 _DRAFT_TOKENS = 2**15
 """What a draft model's cache holds, unless one context is more."""
 _log = logging.getLogger(__name__)
@@ -97,7 +95,7 @@ class EngineConfig:
     @property
     def step_budget(self) -> int:
         """The tokens that the scheduler gives a step in which some sequence decodes."""
-        return _step_budget(self.settings, self.gpus)
+        return choose_step_budget(self.settings, self.gpus)
 
     @property
     def prompt_budget(self) -> int:
@@ -209,7 +207,7 @@ def make_engine_config(settings: Settings, gpus: int | None = None, weights: boo
         )
     dtype = _choose_dtype(settings, config, gpus)
     settings = settings.model_copy(update={"dtype": dtype}) if settings.dtype == "half" else settings
-    step_budget = _step_budget(settings, gpus)
+    step_budget = choose_step_budget(settings, gpus)
     dimensions = Dimensions(
         dtype=dtype,
         heads=config.heads,
@@ -217,7 +215,7 @@ def make_engine_config(settings: Settings, gpus: int | None = None, weights: boo
         head_size=config.head_size,
         vocabulary=config.vocabulary,
         block_size=settings.block_size or (64 if gpus else 16),
-        max_rows=_prompt_budget(settings, config, gpus) + _image_overrun(_served_vision(settings, config)),
+        max_rows=choose_prompt_budget(settings, config, gpus) + _image_overrun(_served_vision(settings, config)),
         max_seqs=min(settings.max_num_seqs, step_budget),
         max_length=asked_length or config.default_length,
         kv_codes=_KV_CODES.get(settings.kv_cache_dtype),
@@ -253,21 +251,6 @@ def make_engine_config(settings: Settings, gpus: int | None = None, weights: boo
 
 def _served_vision(settings: Settings, config: ModelConfig) -> Vision | None:
     return config.vision if settings.max_images and not config.pooling else None
-
-
-def _step_budget(settings: Settings, gpus: int) -> int:
-    return settings.max_num_batched_tokens or (2048 if gpus else 256)
-
-
-def _prompt_budget(settings: Settings, config: ModelConfig, gpus: int) -> int:
-    """A step reads every expert, however few rows each has. So one that delays no stream may be longer."""
-    budget = _step_budget(settings, gpus)
-    experts = config.experts
-    if gpus and experts and not settings.max_num_batched_tokens:
-        ranks = settings.data_parallel_size if settings.enable_expert_parallel else 1
-        while budget < _MOST_PROMPT_BUDGET and ranks * budget * experts.top_k < _ROWS_AN_EXPERT * experts.count:
-            budget *= 2
-    return budget
 
 
 def _image_overrun(vision: Vision | None) -> int:
