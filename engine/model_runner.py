@@ -5,7 +5,7 @@ import functools
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from batonserve.models.decoder import Decoder
 PROGRESS_REPORTS = 4
 """For each large step whose KV is read as it comes."""
 _NO_ROWS = np.empty(0, np.int64)
+
+Size = TypeVar("Size")
 
 
 class StepSize(NamedTuple):
@@ -246,22 +248,15 @@ class ModelRunner:
             self._rank_group.group.broadcast(self.results[: self._layout.max_seqs], 0)  # only the first rank draws
         if on_layer:
             self._trunk(size, on_layer)
-        elif self._trunks:
-            self._trunks[size]()
         else:
-            self._trunk(size)
-        if draws and self._heads:
-            self._heads[draws]()
-        elif draws:
-            self._head(draws)
+            replay_or_run(self._trunks, self._trunk, size)
+        if draws:
+            replay_or_run(self._heads, self._head, draws)
 
     def _finish(self, flight: Flight) -> None:
         draws = len(flight.results)
         if draws:
-            if self._samplers:
-                self._samplers[draws]()
-            else:
-                self._sample(draws)
+            replay_or_run(self._samplers, self._sample, draws)
             self._backend.copy(flight.results, self.results[:draws])
         flight.done = self._backend.record()
 
@@ -284,6 +279,14 @@ class ModelRunner:
 
 def pad(rows: int, sizes: list[int]) -> int:
     return sizes[bisect.bisect_left(sizes, rows)] if sizes else rows
+
+
+def replay_or_run(graphs: dict[Size, Callable[[], None]], eager: Callable[[Size], None], size: Size) -> None:
+    """Where no graphs were captured, the work runs eagerly."""
+    if graphs:
+        graphs[size]()
+    else:
+        eager(size)
 
 
 def _reported_levels(layout: CacheLayout) -> dict[int, int]:

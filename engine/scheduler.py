@@ -148,15 +148,20 @@ class Scheduler:
         if self.cache.states:
             drafted = min(drafted, self.cache.states.most_drafted(sequence))
         if known + drafted > sequence.allocation.capacity:
-            self.cache.try_extend(sequence, known + drafted, len(self.running) * len(self.cache.layout.groups))
+            self._take_spare_blocks(sequence, known + drafted)
         return max(min(drafted, sequence.allocation.capacity - known), 0)
 
     def try_house(self, sequence: Sequence, beyond: int, longest: int) -> bool:
         """Whether it has blocks for so many tokens beyond those computed, after taking any that nobody is short of."""
         length = sequence.computed + beyond
         if sequence.allocation.capacity < length <= longest:
-            self.cache.try_extend(sequence, length, len(self.running) * len(self.cache.layout.groups))
+            self._take_spare_blocks(sequence, length)
         return length <= min(sequence.allocation.capacity, longest)
+
+    def _take_spare_blocks(self, sequence: Sequence, length: int) -> None:
+        """Extend it to `length`, unless that leaves the running sequences without their next blocks."""
+        next_blocks = len(self.running) * len(self.cache.layout.groups)
+        self.cache.try_extend(sequence, length, next_blocks)
 
     def hold(self, sequences: Iterable[Sequence]) -> None:
         """A head's drafts write to their blocks after their step has ended. Until `release`, that counts as a step."""

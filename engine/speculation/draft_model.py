@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
     tokens: list[int]
 
 
-def shadow_of(sequence: GeneratingSequence) -> GeneratingSequence:
+def _shadow_of(sequence: GeneratingSequence) -> GeneratingSequence:
     """The sequence as a drafter runs it: with its noise, and without edits or logprobs."""
     return GeneratingSequence("", [], 0, prompt_length=0, sampling=Sampling(sequence.sampling.draw))
 
@@ -84,7 +84,7 @@ class DraftModel(Drafter):
                 owners[shadow] = sequence
                 rows -= lag
         lengths = {shadow: wanted[sequence] for shadow, sequence in owners.items()}
-        drafts = draw_ahead(self._runner, _singles_first(chunks), lengths, self._forks)
+        drafts = _draw_ahead(self._runner, _singles_first(chunks), lengths, self._forks)
         for shadow, tokens in drafts.items():
             if shadow not in self._forks:
                 shadow.tokens += tokens[:-1]
@@ -94,7 +94,7 @@ class DraftModel(Drafter):
         cache = self._cache
         if cache.pool.available < 2 * cache.layout.blocks_a_state:
             return None
-        shadow = self._shadows[sequence] = shadow_of(sequence)
+        shadow = self._shadows[sequence] = _shadow_of(sequence)
         cache.allocate(shadow)  # it has no tokens yet, so it gets empty tables and no state
         if cache.states:
             shadow.allocation.state = cache.states.open(hit=None, computes=True, others=0)
@@ -133,8 +133,8 @@ class DraftModel(Drafter):
         return [min(token, self._last_token) for token in tokens]
 
 
-def draw_ahead(
-    runner: ModelRunner, chunks: list[Chunk], lengths: Lengths, forks: Mapping[GeneratingSequence, Fork] | None = None
+def _draw_ahead(
+    runner: ModelRunner, chunks: list[Chunk], lengths: Lengths, forks: Mapping[GeneratingSequence, Fork]
 ) -> Drafts:
     """Run the chunks, and go on from what each draws. Tokens stay on the device, so the steps overlap."""
     drafts: Drafts = {shadow: [] for shadow in lengths}

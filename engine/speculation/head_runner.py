@@ -10,11 +10,11 @@ one step and launches the next while the head drafts. A step's inputs for all th
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-from batonserve.engine.model_runner import ModelRunner, StepSize, pad, padded_sizes
+from batonserve.engine.model_runner import ModelRunner, StepSize, pad, padded_sizes, replay_or_run
 from batonserve.engine.rank_group import RankGroup
 from batonserve.engine.sequence import KVSequence
 from batonserve.engine.step import Step
@@ -25,8 +25,6 @@ from batonserve.kernels.drafting import NO_GUESS, PLAN_WORDS, Pass
 from batonserve.kernels.drafting_sets import drafting_kernels
 from batonserve.kernels.draws import LOGPROBS, RESULT_WORDS, TOKEN
 from batonserve.models.heads.head import Head
-
-Key = TypeVar("Key")
 
 
 class Round(NamedTuple):
@@ -161,12 +159,12 @@ class HeadRunner:
         self._backend.copy(self._words[:used], self._host_words[:used])
         if self._rank_group.group and self.head.ranks.shard.size > 1:
             self._rank_group.group.broadcast(self._runner.results[: self._layout.max_seqs], 0)  # the first rank drew
-        _replay(self._extensions, self._extend_step, work.size)
+        replay_or_run(self._extensions, self._extend_step, work.size)
         self._queued = stored = self._backend.record()
         if work.drafting:
-            _replay(self._acceptances, self._accept, work.drafting)
+            replay_or_run(self._acceptances, self._accept, work.drafting)
             for _ in range(work.depth):
-                _replay(self._passes, self._draft, work.drafting)
+                replay_or_run(self._passes, self._draft, work.drafting)
             rows = work.drafting * self._most
             self._backend.copy(self._host_drafts[:rows], self._drafts[:rows])
             self._queued = self._backend.record()
@@ -209,10 +207,3 @@ def _pack_next_tokens(out: np.ndarray, step: Step, first_rows: np.ndarray) -> No
             out[last_rows[chunk]] = sequence.next_token
         else:
             out[last_rows[chunk]] = sequence.tokens[end]
-
-
-def _replay(graphs: dict[Key, Callable[[], None]], work: Callable[[Key], None], key: Key) -> None:
-    if graphs:
-        graphs[key]()
-    else:
-        work(key)

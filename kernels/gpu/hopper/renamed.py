@@ -7,5 +7,4 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 meet = getattr(gl, "barrier", None) or gl.thread_barrier
 """The warps that have one job wait for each other."""
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
