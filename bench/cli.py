@@ -19,6 +19,10 @@ Shape = Annotated[str, typer.Option(help="A built-in shape, or a model whose con
 _WORKLOADS = "single, batch16, decode, prefill, chat, a multiple such as 10xchat, or REQUESTSxIN/OUT."
 _FAULTS = "kill-, freeze- or drain- with prefill or decode; restart-redis; freeze-redis. Default: all."
 _CHAOS_SETTINGS = "prefill", "decode", "kv_transport", "kv_max_rate", "worker_timeout_seconds"
+_TIERS_SETTINGS = (
+    *("load_format", "hf_overrides", "dtype", "quantization", "kv_cache_dtype", "device", "backend", "cpu_threads"),
+    *("block_size", "max_num_batched_tokens", "enforce_eager", "tensor_parallel_size"),
+)
 _TRANSPORTS = "cuda-ipc, shm, rdma or tcp; nixl or mooncake, if installed. Default: the device's own, and tcp."
 
 
@@ -100,6 +104,26 @@ def speculation(
     params = SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=0)
     engine_config = _engine_config(model, {"load_format": "auto"} | given)
     show(speculation.run(engine_config, prompt or [], params, copies, rounds), speculation.table, as_json)
+
+
+@app.command()
+@with_settings(_TIERS_SETTINGS)
+def tiers(
+    given: dict[str, Any],
+    shape: Shape = "qwen3-8b",
+    tokens: Annotated[int, typer.Option(min=1, help="Of the prefix, in whole blocks.")] = 32768,
+    disk_cache_dir: Annotated[
+        Path | None, typer.Option(help="A folder on the disk to time. Default: the temporary one.")
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, max=100, help="The median of so many is shown.")] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Time the first token after a prefix from the pool, the swap space and the disk, and fail if a bit changes."""
+    from batonserve.bench.engine import tiers
+
+    report = tiers.run({"load_format": "dummy"} | given | {"model": shape}, tokens, rounds, disk_cache_dir)
+    show(report, tiers.table, as_json)
+    raise typer.Exit(not tiers.passed(report))
 
 
 @app.command()

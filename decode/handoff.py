@@ -4,7 +4,8 @@
 
 Each offer tells of more KV, which is read while the source computes the rest. Only live blocks are offered: of a
 sliding window, those that the next token needs. A recurrent state changes with every token, so only the last offer has
-it. Every way out but the last leaves the sequence to compute its own KV, which gives the same bits.
+it. Every way out but the last leaves the sequence to compute its own KV, which gives the same bits. A spill's sequence
+computes nothing, and ends with its handoff.
 """
 
 import enum
@@ -13,9 +14,13 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 
+from batonserve.decode.background_read import BackgroundRead
+from batonserve.engine.cache.copies import can_move, keep_as_snapshot, shared_blocks
+from batonserve.engine.cache.spill_policy import has_room
 from batonserve.engine.scheduler import Scheduler
-from batonserve.engine.sequence import Sequence, State
+from batonserve.engine.sequence import KVSequence, Sequence, State
 from batonserve.kvtransfer import Endpoint, Receipt
 from batonserve.kvtransfer.sharded import ShardedEndpoint
 from batonserve.messages import Message, Offer, Release, Released, Spent
@@ -35,6 +40,8 @@ class Link:
     """Called from any thread when a read ends."""
     patience: float
     """Seconds to wait for each answer of the source."""
+    address: str
+    """This worker's."""
 
 
 class Phase(enum.Enum):
@@ -52,19 +59,33 @@ class Kind(enum.Enum):
     LOAN = enum.auto()
     """The source only lends what it has cached."""
     MIGRATION = enum.auto()
+    SPILL = enum.auto()
+    """A loan for the cache alone, which no request waits for."""
 
 
 class Handoff:
     _offer: Offer
 
     def __init__(
-        self, link: Link, sequence: Sequence, kind: Kind, source: str, now: float, patience: float, hoped: int = 0
+        self,
+        link: Link,
+        sequence: Sequence,
+        kind: Kind,
+        source: str,
+        now: float,
+        patience: float,
+        hoped: int = 0,
+        takes_over: bool = True,
     ) -> None:
-        """`hoped` is the tokens that the source is thought to have already."""
+        """`hoped` is the tokens that the source is thought to have already.
+
+        If it `takes_over` the prefix, the source's copy becomes spare.
+        """
         self.sequence = sequence
         self.kind = kind
         self.source = source
         self.hoped = hoped
+        self.takes_over = takes_over and can_move(link.scheduler.cache.layout, sequence.reusable)
         self.phase = Phase.ASKED
         self.deadline: float | None = now + patience
         self.receipts: list[Receipt] = []
@@ -74,6 +95,7 @@ class Handoff:
         self._link = link
         self._layout = link.scheduler.cache.layout
         self._patience = patience
+        self._background: list[BackgroundRead] = []
         self._reads: list[Future[Receipt]] = []
         self._requested: list[int] = []  # for each level of the pool, how far the tables' blocks have been asked for
         self._complete_at: float | None = None
@@ -97,8 +119,17 @@ class Handoff:
         stats = self.sequence.stats
         stats.cached_tokens = max(stats.cached_tokens or 0, self._offer.cached_tokens)
         stats.spent = Spent(self._offer.queued, 0.0, self.waited, self._offer.pool.name)
-        self._link.scheduler.filled(self.sequence, valid=True)
+        scheduler = self._link.scheduler
+        scheduler.filled(self.sequence, valid=True)
+        if self.kind is Kind.SPILL:
+            keep_as_snapshot(scheduler.cache, self.sequence)
+            scheduler.remove(self.sequence)
         self.phase = Phase.ENDED
+
+    def expire(self, heard_until: float) -> None:
+        """All that the source had said by that time has been taken in."""
+        if self.deadline is not None and self.deadline <= heard_until:
+            self.give_up(f"it did not answer within {self._patience:.3g} s")
 
     def advance(self, now: float) -> None:
         state = self.sequence.state
@@ -106,12 +137,10 @@ class Handoff:
             self.phase = Phase.READING
             self._requested = [0] * self._layout.depth
             self._read_more(now)
-        if self.deadline is not None and self.deadline <= now:
-            self.give_up(f"it did not answer within {self._patience:g} s")
         if state is State.DONE:
             self._abandon()
         elif self.phase is Phase.QUEUED and state not in (State.WAITING, State.RESTORING):
-            self._abandon()  # the local cache has come to hold all that was offered
+            self._abandon(has_it=True)  # the local cache has come to hold all that was offered
         if self.phase is Phase.READING and self._reads_have_ended():
             self._after_reads(now)
         if self.phase is Phase.ABANDONED and self._reads_have_ended():
@@ -119,7 +148,8 @@ class Handoff:
 
     def give_up(self, reason: str) -> None:
         if self.phase not in (Phase.ABANDONED, Phase.ENDED):
-            _log.warning("Computing KV here instead of taking it from %s: %s", self.source, reason)
+            if self.kind is not Kind.SPILL:
+                _log.warning("Computing KV here instead of taking it from %s: %s", self.source, reason)
             self._abandon()
 
     def _take_first(self, offer: Offer) -> None:
@@ -130,7 +160,20 @@ class Handoff:
         self.sequence.offered = offer.length
         self.phase = Phase.QUEUED
         self.deadline = None
-        self._link.scheduler.add(self.sequence)
+        if self.kind is Kind.SPILL:
+            self._start_spill(offer.length)
+        else:
+            self._link.scheduler.add(self.sequence)
+
+    def _start_spill(self, length: int) -> None:
+        assert isinstance(self.sequence, KVSequence)
+        scheduler = self._link.scheduler
+        del self.sequence.tokens[length:]
+        is_whole = length > 0 and length % self._layout.block_size == 0
+        if is_whole and has_room(scheduler, self._layout.decoding_blocks(length)):
+            scheduler.start_at_once(self.sequence)
+        else:
+            self._abandon()
 
     def _take_later(self, offer: Offer, now: float) -> None:
         last = self._offer
@@ -174,10 +217,17 @@ class Handoff:
             self._read(list(zip(ours, offer.state, strict=True)), range(self._layout.depth))
 
     def _read(self, pairs: list[tuple[int, int]], levels: range) -> None:
-        if pairs:
-            read = self._link.endpoint.read(self._offer.pool, pairs, levels)
-            read.add_done_callback(lambda _: self._link.wake())
-            self._reads.append(read)
+        if not pairs:
+            return
+        endpoint = self._link.endpoint
+        start = partial(endpoint.read, self._offer.pool, layers=levels)
+        if self.kind is Kind.SPILL:
+            self._background.append(BackgroundRead(start, pairs, len(levels) * endpoint.layout.block_bytes))
+            read = self._background[-1].whole
+        else:
+            read = start(pairs)
+        read.add_done_callback(lambda _: self._link.wake())
+        self._reads.append(read)
 
     def _readable(self, level: int) -> int:
         """How far along the tables. A block that is partly filled is read only when no more will be written to it."""
@@ -201,19 +251,25 @@ class Handoff:
         if errors:
             self.give_up(str(errors[0]))
         elif self._complete_at is not None:
-            self._release()
+            self._release(has_it=True)
             self.phase = Phase.CONFIRMING
             self.deadline = now + self._link.patience
 
-    def _release(self) -> None:
-        self._link.post(self.source, Release(self.sequence.id, self._lease, self._ticket))
+    def _release(self, has_it: bool) -> None:
+        keys = self.sequence.allocation.keys  # there are none without a prefix cache
+        spare_from = shared_blocks(self._link.scheduler.cache, keys) if has_it and self.takes_over and keys else None
+        self._link.post(self.source, Release(self.sequence.id, self._lease, self._ticket, spare_from))
 
-    def _abandon(self) -> None:
+    def _abandon(self, has_it: bool = False) -> None:
         """The source can stop at once."""
         if self.phase in (Phase.ABANDONED, Phase.ENDED):
             return
         if self.phase is not Phase.CONFIRMING:
-            self._release()
+            self._release(has_it)
+        for read in self._background:
+            read.stop()
+        if self.kind is Kind.SPILL:
+            self._link.scheduler.remove(self.sequence)
         if self.phase is Phase.ASKED and self.sequence.state is not State.DONE:
             self._link.scheduler.add(self.sequence)
         self.phase = Phase.ABANDONED

@@ -9,6 +9,7 @@ from functools import partial
 from batonserve.decode.handoff import Kind, Link, Phase
 from batonserve.decode.imports import Imports
 from batonserve.decode.shedding import Shedding
+from batonserve.decode.spills import Spills
 from batonserve.engine.core import Engine
 from batonserve.engine.sequence import Sequence, State
 from batonserve.errors import BatonError
@@ -16,11 +17,12 @@ from batonserve.messages import Ahead, Output, Outputs, Paused, PromptReport, Re
 
 
 class DecodeRole:
-    def __init__(self, engine: Engine, link: Link, imports: Imports, lease_seconds: float) -> None:
+    def __init__(self, engine: Engine, link: Link, imports: Imports, spills: Spills, lease_seconds: float) -> None:
         """A request is dropped once its ingress has not spoken for it for `lease_seconds`."""
         self._engine = engine
         self._link = link
         self._imports = imports
+        self._spills = spills
         self._requests: dict[str, tuple[str, Sequence]] = {}  # attempt: (ingress, sequence)
         self._compiling: dict[str, tuple[str, Resume, Future[Sequence]]] = {}  # attempt: (ingress, message, result)
         self._compilers = ThreadPoolExecutor(4, thread_name_prefix="grammar")
@@ -117,8 +119,9 @@ class DecodeRole:
                 by_ingress[ingress].append(output)
             if output.finish:
                 self.surrender(output.attempt)
+                self._spills.finished(sequence, now)
         for ingress, batch in by_ingress.items():
-            self._link.post(ingress, Outputs(batch))
+            self._link.post(ingress, Outputs(batch, now))
 
     def _report_paused(self) -> None:
         for attempt in sorted(self._pausing):
@@ -143,5 +146,6 @@ class DecodeRole:
             self._link.post(ingress, Refused(message.attempt, str(error)))
             return
         sequence.shared = message.shared
+        sequence.aim_for(message.objectives, now)
         self._requests[message.attempt] = ingress, sequence
         self._imports.admit(sequence, now, message.donor, message.prefill)

@@ -1,4 +1,4 @@
-"""Under memory pressure, asks that a request be moved to another worker, before the scheduler preempts one."""
+"""Asks that a request be moved to another worker, before the scheduler preempts one or all miss the gap objective."""
 
 from collections.abc import Callable, Mapping
 
@@ -26,6 +26,10 @@ class Shedding:
         self._asked: str | None = None
         self._now = self._resting_until = 0.0
 
+    @property
+    def may_ask(self) -> bool:
+        return not self._asked and self._now >= self._resting_until
+
     def refused(self, attempt: str) -> None:
         if attempt == self._asked:
             self.deadline = self._now
@@ -44,10 +48,14 @@ class Shedding:
 
     def await_room(self) -> bool:
         """For the scheduler, before it preempts. True while a move has been asked for."""
-        if not self._asked and self._now >= self._resting_until:
+        self.shed()
+        return bool(self._asked)
+
+    def shed(self) -> None:
+        """Ask for the move of the last in the scheduler's order, unless one is under way or has just failed."""
+        if self.may_ask:
             ours = (sequence for sequence in self._scheduler.running if isinstance(sequence, GeneratingSequence))
             if last := max(ours, key=by_order, default=None):
                 self._asked = last.id
                 self.deadline = self._now + SHED_SECONDS
                 self._post(self._requests[last.id][0], Shed(last.id))
-        return bool(self._asked)

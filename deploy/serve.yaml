@@ -17,3 +17,4 @@ applications:
           prefill: {min_replicas: 1, max_replicas: 1, first_token_ms: 500}
           decode: {min_replicas: 1, max_replicas: 1, inter_token_ms: 50, kv_pressure: 0.85}
           ingress: {min_replicas: 2, max_replicas: 8, streams: 512}
+          strict_pools: false  # true keeps each worker to its role

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from batonserve.engine.cache.disk.tier import DiskTier
 from batonserve.engine.cache.keys import root_key
 from batonserve.engine.cache.manager import KVCacheManager
 from batonserve.engine.cache.swap import SwapSpace
@@ -11,6 +12,7 @@ from batonserve.engine.core import Engine, fingerprint_digest
 from batonserve.engine.inputs.input_manager import InputManager
 from batonserve.engine.open_weights import OpenHead, OpenWeights, open_first_weights, open_head
 from batonserve.engine.pooling.pooler import Pooler
+from batonserve.engine.probe import probe
 from batonserve.engine.rank import Rank
 from batonserve.engine.rank_group import RankGroup
 from batonserve.engine.sampling.grammars import Grammars
@@ -119,7 +121,16 @@ def build_engine(
         speculator,
         input_manager,
         Pooler(scheduler, model) if isinstance(model, PoolingModel) else None,
+        DiskTier(scheduler, rank.disk, rank.use_disk, wake) if rank.disk else None,
     )
+
+
+def open_disk_cache(engine: Engine) -> None:
+    """For an engine outside a worker, at its start and after it has taken other weights."""
+    if engine.disk:
+        found = probe(engine)
+        fingerprint = engine.fingerprint | {"numerics": found.numerics}
+        engine.disk.open(fingerprint, lambda start, end: (end - start) * found.token_ms / 1e3)
 
 
 def _speculator(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from batonserve.engine.cache.disk.folder import check_folder
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.engine.model_files import find_served_model
 from batonserve.engine.step_budget import choose_prompt_budget, choose_step_budget
@@ -176,6 +177,8 @@ class EngineConfig:
         memory = psutil.virtual_memory().total
         if swap_space * 2**30 > memory:
             raise BatonError(f"--swap-space is {swap_space:g} GiB, and this host has {memory / 2**30:.0f}.")
+        if self.settings.disk_cache_dir:
+            check_folder(self.settings.disk_cache_dir)
 
     def check_pool(self, blocks: int, remedy: str) -> None:
         """A pool that holds one full context can finish any request, so no answer is cut short by a pool's size."""

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass
 
+from batonserve.engine.cache.disk.tier import DiskTier
 from batonserve.engine.cache.keys import root_key
 from batonserve.engine.cache.swap import SwapSpace
 from batonserve.engine.inputs.input_manager import InputManager
@@ -20,6 +21,7 @@ from batonserve.engine.scheduler import Drafts, Scheduler
 from batonserve.engine.sequence import GeneratingSequence, PoolingSequence, Sequence
 from batonserve.engine.speculation.speculator import Speculator
 from batonserve.engine.step import Step
+from batonserve.engine.step_planner import StepPlanner
 from batonserve.errors import RequestError
 from batonserve.kernels.interface import Kernels
 from batonserve.messages import Output, Prefill, Record
@@ -46,9 +48,11 @@ class StepContext:
 
     now: float = 0.0
     await_room: Callable[[], bool] = lambda: False
+    planner: StepPlanner | None = None
     """As for `Scheduler.schedule`."""
     on_stored: Callable[[Step, int], None] = lambda step, levels: None
     """Told that a step has written so many of the pool's levels: when it ends, and sooner if `by_layers` asks."""
+    on_ended: Callable[[Step], None] = lambda step: None
 
 
 _ALONE = StepContext()
@@ -67,6 +71,7 @@ class Engine:
         speculator: Speculator | None = None,
         input_manager: InputManager | None = None,
         pooler: Pooler | None = None,
+        disk: DiskTier | None = None,
     ) -> None:
         """`fingerprint` is the model's: its config, its weights and their types. With a `pooler`, it only pools."""
         self.scheduler = scheduler
@@ -77,6 +82,7 @@ class Engine:
         self.fingerprint = fingerprint
         self.grammars = grammars
         self.swap = swap
+        self.disk = disk
         self.speculator = speculator
         self.input_manager = input_manager
         self.pooler = pooler
@@ -111,6 +117,14 @@ class Engine:
         if self.input_manager and self.input_manager.features:
             self.input_manager.features.forget()
         self.cache.forget(root_key(fingerprint_digest(fingerprint)))
+        if self.disk:
+            self.disk.close()  # until the new numerics are known
+
+    def close(self) -> None:
+        """Give the disk cache a little time for its last writes, and end the other ranks."""
+        if self.disk:
+            self.disk.flush()
+        self.rank.rank_group.close()
 
     def objection(self, tokens: list[int], limit: int, asked: Record | Prefill) -> str | None:
         """Why this engine cannot take a sequence, if it cannot."""
@@ -130,12 +144,12 @@ class Engine:
     def step(self, context: StepContext = _ALONE) -> list[Output]:
         """One turn of the loop. Gives the tokens of the steps that have ended."""
         steps_before = self.steps
-        self._advance_swap()
+        self._advance_tiers()
         outputs, drafts = self._draft(context)
-        step = self.scheduler.schedule(drafts, context.now, context.await_room)
+        step = self.scheduler.schedule(drafts, context.now, context.await_room, context.planner)
         if step and self.speculator:
             self.speculator.force_acceptance(step)
-        restored = self._advance_swap()
+        restored = self._advance_tiers()
         launched = self._launch(step, context) if step else None
         inputs_ready = self.input_manager.advance() if self.input_manager else False
 
@@ -148,6 +162,8 @@ class Engine:
             self._flight = launched
             if launched.step.guesses or not self._overlap:
                 outputs += self._land(context)
+        if self.disk:
+            self.disk.save()
 
         if launched or self.steps > steps_before:
             self.activity = Activity.STEPPING
@@ -199,6 +215,7 @@ class Engine:
             event.synchronize()
             context.on_stored(flight.step, levels)
         results = flight.wait()
+        context.on_ended(flight.step)
         self.steps += 1
         outputs = self._outputs.take(flight, results)
         context.on_stored(flight.step, self.cache.layout.depth)
@@ -206,8 +223,12 @@ class Engine:
             self.speculator.landed(flight.step, outputs.drawn)
         return self.pooler.take(flight.hidden_states) if self.pooler else outputs.delivered
 
-    def _advance_swap(self) -> bool:
+    def _advance_tiers(self) -> bool:
         """True if a sequence can go on."""
+        from_disk = self.disk.advance() if self.disk else False
+        return self._advance_swap() or from_disk
+
+    def _advance_swap(self) -> bool:
         if not self.swap:
             return False
         restored = self.swap.take_restored()
@@ -218,4 +239,4 @@ class Engine:
 
     def _await_thread(self) -> bool:
         """Wait for a copy or a file. False if none is awaited."""
-        return any(part.wait() for part in (self.swap, self.input_manager) if part)
+        return any(part.wait() for part in (self.swap, self.disk, self.input_manager) if part)

@@ -93,7 +93,7 @@ class ModelRunner:
         self._backend = backend = kernels.backend
         self._layout = layout = kernels.layout
         self._decode_sizes = padded_sizes(1, layout.max_seqs) if padded else []
-        self._mixed_sizes = padded_sizes(16, layout.max_rows) if padded else []
+        self.mixed_sizes = padded_sizes(16, layout.max_rows) if padded else []
         self._words = backend.zeros((layout.words,), "int32")
         self.first_draft_row = 2 * layout.max_seqs
         self.results = backend.zeros((self.first_draft_row + draft_rows, RESULT_WORDS), "int32")
@@ -184,7 +184,7 @@ class ModelRunner:
 
     def trunk_sizes(self) -> list[StepSize]:
         decoding = [StepSize(rows, mixed=False) for rows in self._decode_sizes]
-        return decoding + [StepSize(rows, mixed=True) for rows in self._mixed_sizes]
+        return decoding + [StepSize(rows, mixed=True) for rows in self.mixed_sizes]
 
     def batch(self, size: StepSize) -> Batch:
         return self._layout.batch(self._words, size.rows, size.mixed)
@@ -203,7 +203,7 @@ class ModelRunner:
 
     def _size(self, rows: int, mixed: bool) -> StepSize:
         rows, mixed = self._rank_group.agree(rows, mixed)
-        return StepSize(pad(rows, self._mixed_sizes if mixed else self._decode_sizes), mixed)
+        return StepSize(pad(rows, self.mixed_sizes if mixed else self._decode_sizes), mixed)
 
     def _pack(
         self, words: np.ndarray, step: Step, size: StepSize, processed: list[tuple[int, GeneratingSequence]]

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 
 from batonserve.engine.core import Activity, Engine
+from batonserve.engine.step_predictor import timed_rows
 from batonserve.errors import BatonError
 from batonserve.messages import Output, PoolingTask, Record, encode
 from batonserve.sampling_params import SamplingParams
@@ -17,20 +18,41 @@ class Probe:
     exact: bool
     """Whether a token had the same logprobs, or the same hidden state, decoded as prefilled."""
     token_ms: float
+    step_seconds: dict[int, float]
+    """Of a few steps, by their rows."""
 
 
 def probe(engine: Engine) -> Probe:
     dimensions, scheduler = engine.kernels.dimensions, engine.scheduler
     counted = scheduler.prefill_tokens, scheduler.generated_tokens
     # On a GPU, long enough to cross a segment of keys and to be limited by arithmetic.
-    length = min(600 if engine.kernels.backend.device == "cuda" else 24, dimensions.max_length - 2)
-    prompt = [(7919 * position + 13) % dimensions.vocabulary for position in range(length + 1)]
+    on_gpu = engine.kernels.backend.device == "cuda"
+    prompt = _prompt(engine, min(600 if on_gpu else 24, dimensions.max_length - 2) + 1)
     found = _probe_pooling(engine, prompt) if engine.pooler else _probe_generation(engine, prompt)
+    sizes = timed_rows(min(scheduler.max_rows, dimensions.max_length - 1), on_gpu)
+    step_seconds = {rows: min(_time_step(engine, rows), _time_step(engine, rows)) for rows in sizes}
     scheduler.prefill_tokens, scheduler.generated_tokens = counted
-    return found
+    return Probe(*found, step_seconds)
 
 
-def _probe_generation(engine: Engine, prompt: list[int]) -> Probe:
+def _prompt(engine: Engine, length: int) -> list[int]:
+    return [(7919 * position + 13) % engine.kernels.dimensions.vocabulary for position in range(length)]
+
+
+def _time_step(engine: Engine, rows: int) -> float:
+    task = PoolingTask(rows - 1) if engine.pooler else None
+    record = Record(_prompt(engine, rows), rows, SamplingParams(seed=0, max_tokens=1), pooling=task)
+    sequence = engine.prepare_pooling("probe", record) if task else engine.prepare("probe", record)
+    started = time.perf_counter()
+    engine.scheduler.add(sequence)
+    _step_until_stalled(engine)
+    seconds = time.perf_counter() - started
+    engine.cache.forget()
+    return seconds
+
+
+def _probe_generation(engine: Engine, prompt: list[int]) -> tuple[str, bool, float]:
+    """The first three fields of a `Probe`."""
     length = len(prompt) - 1
 
     def run(tokens: list[int], count: int) -> list[tuple[int, object, object]]:
@@ -45,10 +67,10 @@ def _probe_generation(engine: Engine, prompt: list[int]) -> Probe:
     started = time.perf_counter()
     prefilled = run(whole, 1)
     token_ms = (time.perf_counter() - started) * 1e3 / len(whole)
-    return Probe(hashlib.sha256(encode(prefilled)).hexdigest()[:16], decoded[1:] in ([], prefilled), token_ms)
+    return hashlib.sha256(encode(prefilled)).hexdigest()[:16], decoded[1:] in ([], prefilled), token_ms
 
 
-def _probe_pooling(engine: Engine, prompt: list[int]) -> Probe:
+def _probe_pooling(engine: Engine, prompt: list[int]) -> tuple[str, bool, float]:
     """A chunk of one token runs as a decoding row, so the prompt is pooled once with its last token held back."""
 
     def run(known: int) -> bytes:
@@ -68,7 +90,7 @@ def _probe_pooling(engine: Engine, prompt: list[int]) -> Probe:
     started = time.perf_counter()
     prefilled = run(len(prompt))
     token_ms = (time.perf_counter() - started) * 1e3 / len(prompt)
-    return Probe(hashlib.sha256(prefilled).hexdigest()[:16], decoded == prefilled, token_ms)
+    return hashlib.sha256(prefilled).hexdigest()[:16], decoded == prefilled, token_ms
 
 
 def _step_until_stalled(engine: Engine) -> list[Output]:

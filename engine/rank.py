@@ -3,11 +3,14 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 
+from batonserve.engine.cache.disk.orders import Order, Outcome
+from batonserve.engine.cache.disk.store import DiskStore
 from batonserve.engine.cache.memory import CacheMemory, count_blocks
 from batonserve.engine.config import EngineConfig
 from batonserve.engine.model_runner import ModelRunner
@@ -16,6 +19,7 @@ from batonserve.engine.pooling.runner import PoolingRunner
 from batonserve.engine.rank_group import Input, RankGroup
 from batonserve.engine.speculation.head_runner import HeadRunner
 from batonserve.errors import BatonError
+from batonserve.kernels.backend import Event
 from batonserve.kernels.blocks import Pairs
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor
@@ -95,6 +99,7 @@ class Rank:
         self.memory = memory = CacheMemory(
             engine_config, backend, self._least(count_blocks(engine_config, backend, card_share)), allocate
         )
+        self.disk = DiskStore(engine_config, backend, memory.pool) if settings.disk_cache_dir else None
         self.routes = None
         if routes:
             self.routes = RouteReader(routes, kernels, memory.pool, self.cache_layout.places[-routes.layers :])
@@ -128,6 +133,20 @@ class Rank:
         """Copy blocks to the second tier or back, and wait."""
         with self.rank_group.swapping(saving, pairs):
             self.memory.swap(saving, pairs)
+
+    def record(self) -> Event:
+        """Mark the steps queued so far."""
+        return self._kernels.backend.record()
+
+    def use_disk(self, order: Order) -> Outcome:
+        """On every rank, and wait. A key has failed if it has on any."""
+        assert self.disk, "only an engine with a disk cache gives orders for it"
+        others = self.rank_group.order_disk(order)
+        try:
+            own = self.disk.carry_out(order)
+        finally:
+            wait(others)
+        return sum((other.result() for other in others), own)
 
     def share(self, kind: Input, number: int, values: Tensor | None = None) -> None:
         """Put the first rank's `values` where every rank's steps read them. `number` counts features, or is a slot."""
@@ -171,7 +190,7 @@ class Rank:
                     self.head_runner.head.reload(weights)
                 if self.encoder:
                     self.encoder.load(weights)
-            self._kernels.backend.record().synchronize()
+            self.record().synchronize()
             self._weights = weights
             opened.check_unchanged()
 

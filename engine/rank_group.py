@@ -1,11 +1,13 @@
 """What an engine asks of the other ranks of its parallel group. The plain class is for a rank that has none to tell."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Literal
 
 import numpy as np
 
+from batonserve.engine.cache.disk.orders import Order, Outcome
 from batonserve.kernels.backend import Group
 from batonserve.kernels.blocks import Pairs
 
@@ -44,6 +46,10 @@ class RankGroup:
     def loading(self, folder: str | None, digest: str, only_checking: bool) -> Iterator[None]:
         """The same for new weights, which must have this `digest` on every rank."""
         yield
+
+    def order_disk(self, order: Order) -> list[Future[Outcome]]:
+        """Have the others carry out an order for the disk cache."""
+        return []
 
     def consent(self, digest: str | None) -> bool:
         """Whether this rank may load the weights that it has checked. None says that it has none.

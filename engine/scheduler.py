@@ -7,14 +7,24 @@ A drafted token is verified as if its step had been launched early: it is one mo
 same step as the row that draws its position. It counts if that row draws the same token.
 """
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from batonserve.engine.cache.manager import KVCacheManager
+from batonserve.engine.fair_share import FairShare, Holdings
 from batonserve.engine.sequence import GeneratingSequence, KVSequence, Sequence, State
 from batonserve.engine.step import LogitsRow, Step
+from batonserve.engine.step_planner import StepPlan, StepPlanner
 from batonserve.engine.waiting_queue import WaitingQueue, by_order
 from batonserve.messages import Output
+from batonserve.step_costs import Work
+
+_MOST_PLANNED = 24
+"""Of each API key's waiting sequences, those whose deadlines a step looks at, so that a long queue costs no more."""
+_MOST_CLAIMS = 4
+"""Of each API key's waiting sequences, those that may take another's place."""
 
 Drafts = Mapping[GeneratingSequence, list[int]]
 Reach = Callable[[Sequence], int]
@@ -39,6 +49,8 @@ class _Budget:
 
     rows: int
     logits: int
+    plan: StepPlan | None
+    seats: Callable[[], Holdings]
 
 
 class Scheduler:
@@ -49,6 +61,8 @@ class Scheduler:
         assert max_seqs <= max_rows, "every running sequence must be able to decode in every step"
         self.cache = cache
         self.waiting = WaitingQueue()
+        self._fair_share = FairShare(self.waiting)
+        self._lacks_room = False  # whether the last step could not admit the first that waits
         # The sequences in each other state, oldest first.
         self.restoring: dict[Sequence, None] = {}
         self.filling: dict[Sequence, None] = {}
@@ -62,8 +76,9 @@ class Scheduler:
         self.drafted_tokens = 0
         self.accepted_tokens = 0
         self._reach = reach
-        self._max_rows = max_rows
-        self._further_rows = max(prompt_rows - max_rows, 0)
+        self.max_rows = max_rows
+        self.prompt_rows = max(prompt_rows, max_rows)
+        self._further_rows = self.prompt_rows - max_rows
         self._max_seqs = max_seqs
         # Fixed here, because a simulation lowers both limits for each sequence that it parks.
         self._half_seats = max_seqs // 2
@@ -79,6 +94,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         fits = self.cache.layout.most_blocks(sequence.limit - 1) <= self.cache.pool.total
         assert fits, "a sequence must fit the pool alone"
+        self._fair_share.add(sequence)
         self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -98,6 +114,11 @@ class Scheduler:
             del sequence.tokens[self.cache.resident_tokens(sequence) :]
             self._start(sequence)
 
+    def start_at_once(self, sequence: KVSequence) -> None:
+        """Give blocks to a sequence that only reads what is offered, ahead of the queue. Without room, it ends."""
+        if not self._start(sequence):
+            self.remove(sequence)
+
     def bequeath(self, sequence: Sequence, heir: KVSequence) -> None:
         """End a sequence, and lend `heir` its KV, up to a last block that is partly filled."""
         length = min(sequence.settled, len(heir.tokens)) if sequence.state is State.RUNNING else 0
@@ -111,14 +132,14 @@ class Scheduler:
         self.remove(sequence)
 
     def restored(self, sequence: Sequence) -> None:
-        """Its blocks from the swap space have been copied."""
+        """Its blocks from the swap space and the disk have been copied."""
         del self.restoring[sequence]
         self.cache.restored(sequence)
         if not self._end_write(sequence):
             return
         if sequence.allocation.start == max(sequence.computed, sequence.offered):
             self._go_on(sequence)
-        else:  # its blocks were chosen for an offer that has been withdrawn
+        else:  # its blocks were chosen for an offer that has been withdrawn, or for files that were not read
             self._put_back(sequence)
 
     def withdraw_offer(self, sequence: Sequence) -> None:
@@ -132,6 +153,7 @@ class Scheduler:
         sequence.offered = 0
         if not self._end_write(sequence):
             return
+        self.waiting.reorder(sequence)
         if valid:
             sequence.computed = length
             self.cache.filled(sequence, length)
@@ -175,19 +197,32 @@ class Scheduler:
             self._end_write(sequence)
 
     def schedule(
-        self, drafts: Drafts | None = None, now: float = 0.0, await_room: Callable[[], bool] = lambda: False
+        self,
+        drafts: Drafts | None = None,
+        now: float = 0.0,
+        await_room: Callable[[], bool] = lambda: False,
+        planner: StepPlanner | None = None,
     ) -> Step | None:
         """The next step, or None if there is nothing to do before a step, a read or a lease ends.
 
         `drafts` get the rows that are left. No step may be in flight then, and their step must end before the next.
         `await_room` is asked before a preemption. While it is true, those that lack a block wait, and the rest go on.
+        Without a `planner`, prompts get all the rows that are left.
         """
+        self._fair_share.pass_turns(now)
+        if self.waiting and (self._lacks_room or not self._has_seat()) and not self._make_way():
+            return None
+        self._lacks_room = False
         starved = self._grow(await_room)
         if starved is None:
             return None
-        singles, behind = self._sort_running(starved | self.paused)
-        rows = self._step_rows() - len(singles) if singles else self._step_rows() + self._further_rows
-        budget = _Budget(rows, self._max_seqs - len(singles))
+        singles, ready, behind = self._sort_running(starved | self.paused)
+        if not planner:
+            singles += ((sequence, 1) for sequence in ready)
+        budget = self._budget(singles, now, planner if ready or behind or self.waiting else None)
+        if budget.plan:
+            self._defer_late(ready + behind, budget, budget.plan)
+            singles += self._seat(ready, budget, budget.plan)
         chunks = []
         for sequence in self._prompts(behind, budget, now, admitting=not starved):
             count = self._spend(sequence, budget)
@@ -197,7 +232,11 @@ class Scheduler:
                 chunks.append((sequence, count))
         if drafts:
             singles = self._with_drafts(singles, drafts, min(budget.rows, budget.logits))
-        return self._launch(singles + chunks, drafts or {}) if singles or chunks else None
+        if not (singles or chunks):
+            return None
+        step = self._launch(singles + chunks, drafts or {}, now)
+        self._fair_share.charge(step, behind)
+        return step
 
     def complete(self, step: Step, drawn: list[int]) -> list[Output | None]:
         """Take in the oldest step in flight. For each of `drawn`, give an output, or None if it does not count."""
@@ -237,14 +276,43 @@ class Scheduler:
             elif self.pinned:
                 self.remove(next(iter(self.pinned)))
             else:
-                needs.pop(self._preempt_last(), None)
+                last = max(self.running, key=by_order)
+                self._preempt(last)
+                needs.pop(last, None)
         for sequence in needs:
             self.cache.extend(sequence, ends[sequence])
         return starved
 
-    def _sort_running(self, resting: set[Sequence]) -> tuple[list[Chunk], list[Sequence]]:
-        """Those that have one token to compute, and those that are further behind."""
+    def _make_way(self) -> bool:
+        """For one that waits, if another has far more than its share. False if that must wait for a step in flight."""
+        holders = [sequence for sequence in itertools.chain(self.running, self.pinned) if sequence not in self.paused]
+        claimants = [sequence for sequence in self.waiting.heads(_MOST_CLAIMS) if sequence.has_turn]
+        if len({(sequence.owner.key, sequence.owner.request) for sequence in holders + claimants}) < 2:
+            return True
+        if self._has_seat():
+            holdings = Holdings(holders, lambda sequence: len(sequence.tokens))
+        else:
+            holdings = Holdings((sequence for sequence in holders if sequence in self.running), lambda _: 1)
+        for claimant in sorted(claimants, key=self.waiting.place):
+            victim = holdings.victim_for(claimant)
+            if not victim:
+                continue
+            if not claimant.is_promoted:  # it may fit as things are, and only have been behind one that does not
+                self.waiting.promote(claimant)
+            elif victim.state is State.PINNED:
+                self.remove(victim)
+            elif self._steps_in_flight:
+                return False
+            else:
+                self.waiting.demote(victim)  # or it would take its place back
+                self._preempt(victim)
+            break
+        return True
+
+    def _sort_running(self, resting: set[Sequence]) -> tuple[list[Chunk], list[Sequence], list[Sequence]]:
+        """Those that have one token to compute, those with which that begins a stream, and those further behind."""
         singles: list[Chunk] = []
+        ready = []
         behind = []
         for sequence in self.running:
             known = len(sequence.tokens) + sequence.awaited
@@ -252,31 +320,86 @@ class Scheduler:
                 continue
             if known - sequence.computed > 1:
                 behind.append(sequence)
-            elif not (sequence.adapter or sequence.images) or self._reach(sequence) > sequence.computed:
+            elif (sequence.adapter or sequence.images) and self._reach(sequence) <= sequence.computed:
+                continue
+            elif not sequence.awaited and sequence.is_future_stream:
+                ready.append(sequence)
+            else:
                 singles.append((sequence, 1))
-        return singles, behind
+        return singles, ready, behind
+
+    def _seat(self, ready: list[Sequence], budget: _Budget, plan: StepPlan) -> list[Chunk]:
+        seated = []
+        for sequence in sorted(ready, key=self.waiting.place):
+            if self._may_begin(sequence, budget, plan):
+                plan.add_row(sequence)
+                seated.append((sequence, 1))
+        budget.rows -= len(seated)
+        budget.logits -= len(seated)
+        return seated
+
+    def _may_begin(self, sequence: Sequence, budget: _Budget, plan: StepPlan) -> bool:
+        """Streams that fill the gap objective do not hold back one whose owner has far fewer."""
+        return plan.try_seat(sequence) or budget.seats().victim_for(sequence) is not None
+
+    def _budget(self, singles: list[Chunk], now: float, planner: StepPlanner | None) -> _Budget:
+        streams = self._decoding(singles) if planner else Work(len(singles))
+        rows = self._step_rows() - len(singles) if streams.rows else self._step_rows() + self._further_rows
+        plan = planner.plan(now, streams, int(streams.rows) + rows, self._steps_in_flight > 0) if planner else None
+        seats = functools.cache(lambda: Holdings(self.running, lambda _: 1))
+        return _Budget(rows, self._max_seqs - len(singles), plan, seats)
+
+    def _decoding(self, singles: list[Chunk]) -> Work:
+        return Work(len(singles), sum([sequence.computed for sequence, _ in singles]))
+
+    def _defer_late(self, behind: list[Sequence], budget: _Budget, plan: StepPlan) -> None:
+        waiting = [sequence for sequence in self.waiting.heads(_MOST_PLANNED) if not sequence.offered]
+        prompts = sorted((sequence for sequence in behind + waiting if sequence.may_be_deferred), key=by_order)
+        if self._fair_share.has_turns:  # it does not give way to the request whose streams make it late
+            prompts = [sequence for sequence in prompts if not budget.seats().victim_for(sequence)]
+        for sequence in plan.defer_late((sequence, self._expected_start(sequence)) for sequence in prompts):
+            self.waiting.reorder(sequence)
+
+    def _expected_start(self, sequence: Sequence) -> int:
+        if sequence.state is State.RUNNING:
+            return sequence.computed
+        if sequence.expected_hit is None:
+            sequence.expected_hit = self.cache.cached_tokens(sequence)
+        return sequence.expected_hit
 
     def _step_rows(self) -> int:
         """While the queue waits for seats, faster prompts would not shorten it. Steps of half the size then spread
         them over steps that would otherwise only decode, and be bound by the weights' bandwidth.
         """
         crowded = self.free_seats <= self._half_seats and len(self.waiting) > self.free_seats
-        return self._max_rows - self._spare_rows if crowded else self._max_rows
+        return self.max_rows - self._spare_rows if crowded else self.max_rows
 
     def _prompts(self, behind: list[Sequence], budget: _Budget, now: float, admitting: bool) -> Iterator[Sequence]:
-        """Those that are running and then new ones, while the budget lasts."""
-        running = iter(behind)
+        """Those that are running and new ones, in their order, while the budget lasts."""
+        place = self.waiting.place
+        running = sorted(behind, key=place, reverse=True)
         while budget.rows > 0 and budget.logits:
-            sequence = next(running, None)
-            if sequence is None and admitting:
-                sequence = self._admit(now)
-            if sequence is None:
+            first = self.waiting.first if admitting and self.waiting else None
+            if first and not (running and place(running[-1]) < place(first)):
+                admitting = self._admit_first(now, budget.plan.growth_blocks(self.cache.layout) if budget.plan else 0)
+                self._lacks_room = not admitting
+                if first.state is State.RUNNING:
+                    yield first
+            elif running:
+                yield running.pop()
+            else:
                 return
-            yield sequence
 
     def _spend(self, sequence: Sequence, budget: _Budget) -> int:
         """How many of its tokens the step takes. To finish a bidirectional image, it goes beyond the budget."""
         end = min(len(sequence.tokens), sequence.allocation.capacity, sequence.computed + budget.rows)
+        if budget.plan and end > sequence.computed + 1:
+            in_time = budget.plan.take(sequence, end - sequence.computed)
+            if sequence.computed + in_time < end:
+                end = sequence.computed + in_time
+                budget.rows = in_time
+        if budget.plan and end == len(sequence.tokens) and sequence.is_future_stream:
+            end = end if self._may_begin(sequence, budget, budget.plan) else end - 1
         if self.cache.states:
             end = self.cache.states.chunk_end(sequence, end)
         if sequence.adapter or sequence.images:
@@ -303,8 +426,8 @@ class Scheduler:
             spare_rows -= drafted
         return rows
 
-    def _launch(self, chunks: list[Chunk], drafts: Drafts) -> Step:
-        step = Step()
+    def _launch(self, chunks: list[Chunk], drafts: Drafts, now: float) -> Step:
+        step = Step(scheduled_at=now)
         for sequence, count in chunks:
             if isinstance(sequence, GeneratingSequence):
                 self._add_generating(step, sequence, count, drafts)
@@ -367,22 +490,24 @@ class Scheduler:
 
     # Changes of state
 
-    def _admit(self, now: float) -> Sequence | None:
-        """Start waiting sequences in order, until one has work to run."""
-        while self.waiting and len(self.running) + len(self.filling) + len(self.restoring) < self._max_seqs:
-            stats = self.waiting.first.stats
-            first_start = stats.cached_tokens is None
-            if not self._start(self.waiting.first):
-                break
-            if first_start:
-                stats.spent.queue = max(now - stats.arrived, 0)
-            sequence = self.waiting.pop()
-            if sequence.state is State.RUNNING:
-                return sequence
-        return None
+    def _has_seat(self) -> bool:
+        return len(self.running) + len(self.filling) + len(self.restoring) < self._max_seqs
 
-    def _start(self, sequence: Sequence) -> bool:
-        cached = self.cache.allocate(sequence)
+    def _admit_first(self, now: float, spare_blocks: int) -> bool:
+        """False if there is no seat for the first that waits, or no room beside the `spare_blocks`."""
+        if not self._has_seat():
+            return False
+        stats = self.waiting.first.stats
+        first_start = stats.cached_tokens is None
+        if not self._start(self.waiting.first, spare_blocks):
+            return False
+        if first_start:
+            stats.spent.queue = max(now - stats.arrived, 0)
+        self.waiting.pop()
+        return True
+
+    def _start(self, sequence: Sequence, spare_blocks: int = 0) -> bool:
+        cached = self.cache.allocate(sequence, spare_blocks)
         if cached is None:
             return False
         sequence.computed = cached
@@ -414,13 +539,12 @@ class Scheduler:
         sequence.state = State.PINNED
         self.pinned[sequence] = None
 
-    def _preempt_last(self) -> Sequence:
-        sequence = max(self.running, key=by_order)
+    def _preempt(self, sequence: Sequence) -> None:
         del self.running[sequence]
+        self._fair_share.preempted(sequence)
         self._put_back(sequence)
         sequence.preemptions += 1
         self.preemptions += 1
-        return sequence
 
     def _put_back(self, sequence: Sequence) -> None:
         """Its tokens stay, so it resumes like a new request, from whatever the cache still has."""

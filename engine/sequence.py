@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import enum
+import math
 from dataclasses import dataclass, field
 
 from batonserve.engine.cache.allocation import Allocation
 from batonserve.engine.pooling.accumulator import Accumulator
 from batonserve.engine.sampling.sampler_state import Sampling
-from batonserve.messages import Adapter, Image, Prefill, Record, Spent
+from batonserve.messages import Adapter, Image, Objectives, Owner, Prefill, Record, Spent
+
+Order = tuple[float, bool, float, int]
+"""Priority, whether it is out of turn, when it is due, and arrival."""
+_NOBODY = Owner()
 
 
 class State(enum.Enum):
@@ -46,9 +51,20 @@ class Sequence:
     cache_salt: str | None = None
     images: tuple[Image, ...] = ()
     adapter: Adapter | None = None
+    owner: Owner = _NOBODY
 
     state: State = State.WAITING
-    order: tuple[float, int] = (0, 0)
+    objectives: Objectives | None = None
+    deadline: float = math.inf
+    """For its first token here, on the worker's clock."""
+    deferred: bool = False
+    due: float = math.inf
+    """Its deadline, or a later time once it is deferred."""
+    expected_hit: int | None = None
+    """Its tokens that were cached when its time was first predicted."""
+    has_turn: bool = True
+    """Among its request's answers."""
+    order: Order = (0, False, 0, 0)
     """The lowest starts first, and is preempted last."""
     preemptions: int = 0
     offered: int = 0
@@ -76,6 +92,42 @@ class Sequence:
         """Whether a client has had some of its answer."""
         return False
 
+    @property
+    def is_future_stream(self) -> bool:
+        """Whether it will come to decode step after step, and has not begun to."""
+        return False
+
+    @property
+    def is_promoted(self) -> bool:
+        return self.order[0] == -math.inf
+
+    @property
+    def may_be_deferred(self) -> bool:
+        """Only once, and only for its first token."""
+        return bool(self.objectives) and not (self.deferred or self.is_under_way) and self.priority >= 0
+
+    def aim_for(self, objectives: Objectives | None, now: float) -> None:
+        """Before it is scheduled."""
+        if objectives:
+            self.objectives = objectives
+            self.due = self.deadline = now + objectives.first_token - objectives.used
+
+    def defer(self, seconds_needed: float) -> None:
+        """It is next due in time to be done when it has given way for as long as it may."""
+        assert self.objectives, "only a sequence with objectives has a deadline to miss"
+        self.deferred = True
+        self.due = self.deadline + max(self.objectives.defer - seconds_needed, 0)
+
+    def lose_turn(self) -> None:
+        """That defers it, in another way."""
+        self.has_turn = False
+        self.deferred = True
+
+    def take_turn(self, now: float) -> None:
+        self.has_turn = True
+        if self.objectives:
+            self.due = now + self.objectives.first_token
+
     def image_cut_at(self, end: int) -> Image | None:
         """The bidirectional image that forbids a chunk to end here, if there is one."""
         return next((image for image in self.images if image.bidirectional and image.start < end < image.stop), None)
@@ -100,6 +152,7 @@ class KVSequence(Sequence):
             cache_salt=asked.cache_salt,
             images=asked.images,
             adapter=asked.adapter,
+            owner=asked.owner,
             shared=asked.shared,
             by_layers=asked.by_layers,
             next_token=asked.next_token,
@@ -121,6 +174,7 @@ class PoolingSequence(Sequence):
             priority=record.params.priority,
             cache_salt=record.params.cache_salt,
             adapter=record.adapter,
+            owner=record.owner,
             accumulator=accumulator,
         )
 
@@ -177,6 +231,7 @@ class GeneratingSequence(Sequence):
             cache_salt=params.cache_salt,
             images=record.images,
             adapter=record.adapter,
+            owner=record.owner,
             prompt_length=record.prompt_length,
             sampling=sampling,
             scores=scores,
@@ -194,3 +249,7 @@ class GeneratingSequence(Sequence):
     @property
     def is_under_way(self) -> bool:
         return len(self.tokens) > self.prompt_length
+
+    @property
+    def is_future_stream(self) -> bool:
+        return len(self.tokens) + self.awaited == self.prompt_length < self.limit - 1

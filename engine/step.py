@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from batonserve.engine.cache.allocation import StateStep
 from batonserve.engine.sequence import GeneratingSequence, Sequence
+from batonserve.step_costs import Work
 
 
 class LogitsRow(NamedTuple):
@@ -38,6 +39,14 @@ class Step:
     """The places that draw the guess after them, whatever their logits. Only for timing with dummy weights."""
     states: dict[Sequence, StateStep] = field(default_factory=dict)
     """For the sequences whose recurrent state it does more with than update it."""
+    scheduled_at: float = 0.0
+
+    def work(self) -> Work:
+        singles = self.counts.count(1)
+        work = Work(singles, sum(self.starts[:singles]))
+        for start, count in zip(self.starts[singles:], self.counts[singles:], strict=True):
+            work = work.with_chunk(start, count)
+        return work
 
     def tables(self) -> list[bytes]:
         """Each chunk's in turn, one for each cache group."""

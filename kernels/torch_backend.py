@@ -1,8 +1,9 @@
 """The tensor seam on torch."""
 
 import contextlib
+import functools
+import os
 import socket
-import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -118,9 +119,8 @@ def _whole_sums() -> Iterator[None]:
     names = ("allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction")
     before = {name: (getattr(flags, name), getattr(flags, f"{name}_split_k")) for name in names}
     library = torch.backends.cuda.preferred_blas_library()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.backends.cuda.preferred_blas_library is an experimental feature")
-        torch.backends.cuda.preferred_blas_library("cublaslt")
+    _spend_warning()
+    torch.backends.cuda.preferred_blas_library("cublaslt")
     for name in names:
         setattr(flags, name, (False, False))
     try:
@@ -129,6 +129,19 @@ def _whole_sums() -> Iterator[None]:
         torch.backends.cuda.preferred_blas_library(library)
         for name, value in before.items():
             setattr(flags, name, value)
+
+
+@functools.cache
+def _spend_warning() -> None:
+    """torch calls its first choice of a BLAS library experimental. It writes that from C++, past Python's filters."""
+    stderr = os.dup(2)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        torch.backends.cuda.preferred_blas_library("cublaslt")
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
 
 
 def _bytes(tensor: Tensor) -> torch.Tensor:

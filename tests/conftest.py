@@ -1,9 +1,14 @@
+import atexit
+import gc
 import os
 from pathlib import Path
 
 import pytest
 
-from batonserve.kernels.backend import backend_class
+# Idle threads of OpenMP and OpenBLAS spin, which makes a product twenty times slower when other processes have the
+# cores. Each library reads its variable as it loads, so nothing above may import numpy or a framework.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 CLUSTER_TESTS = Path(__file__).with_name("cluster")
 
@@ -13,28 +18,26 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    from batonserve.kernels.backend import backend_class
+
     backend = os.environ["BATON_TEST_BACKEND"] = config.getoption("--backend")
     if not backend_class(backend).gpu_count():
         os.environ["TRITON_INTERPRET"] = "1"
-        patch_tritons_language_once_a_launch()
+        import triton_interpreter  # only now, since Triton reads that variable as it is imported
+
+        triton_interpreter.speed_up()
 
 
-def patch_tritons_language_once_a_launch():
-    """The interpreter replaces all of `triton.language` anew at each call of a helper, which is a third of its time."""
-    from triton.runtime import interpreter
-
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            return patch(function)
-
-    def launch_anew(*arguments, **options):
-        patched.clear()
-        return launch(*arguments, **options)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_anew
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries' objects never become garbage, and a full collection takes most of a second to walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton's bindings report a leak
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups

@@ -88,7 +88,7 @@ class Hosts:
             f"root::0:0::{self.folder}/home:/bin/bash\nsshd:x:100:65534::/run/sshd:/bin/false\n"
         )
         if not (home / ".bashrc").exists():
-            (home / ".bashrc").write_text(f"export PATH={_PATH} {_BORROWING} NUMBA_CACHE_DIR={self.folder}/numba\n")
+            (home / ".bashrc").write_text(f"export PATH={_PATH} {_BORROWING}\n")
         private = (
             "mount --bind passwd /etc/passwd; mkdir -p /tmp/ray; mount --bind ray /tmp/ray; mount -t tmpfs run /run"
         )

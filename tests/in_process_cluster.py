@@ -7,6 +7,7 @@ import dataclasses
 import threading
 from concurrent.futures import Future
 
+from sequences import fix_costs
 from served import SECRET
 from tiny import config_for, record
 
@@ -22,6 +23,10 @@ from batonserve.router.dispatch.dispatcher import Dispatcher
 from batonserve.router.dispatch.fleet import Fleet
 from batonserve.router.dispatch.placement import Policy
 from batonserve.router.registry.redis_registry import RedisRegistry
+from batonserve.scaling import Scaling
+from batonserve.step_costs import StepCosts
+
+QUICK = StepCosts((1, 1001), (0.001, 0.011), 0, 0)
 
 
 def in_thread(work, *arguments):
@@ -66,6 +71,7 @@ class Cluster:
         fleet = Fleet(RedisRegistry(self.url, "topic", 600), Policy(CacheLayout(16), 16, 0))
         tasks = BackgroundTasks()
         dispatcher = Dispatcher(fleet, ZeroMqDialer(SECRET.encode(), 60, tasks), tasks=tasks)
+        dispatcher.state.scaling = Scaling(strict_pools=True)
         self.ending.callback(dispatcher.close)
         return dispatcher
 
@@ -94,9 +100,11 @@ class Cluster:
         return await self._enter(first)
 
     async def _enter(self, worker_loop):
+        fix_costs(worker_loop._worker._planner, QUICK)  # so that a busy host changes no placement and no step
+        worker_loop._report = worker_loop._worker.report()
         await worker_loop.start(RedisRegistry(self.url, "topic", 600))
         self.ending.push_async_callback(worker_loop.stop)
-        worker_loop._worker._imports._token_seconds = 10.0  # so that borrowing beats computing on any machine
+        worker_loop._worker._imports._prompt_seconds = lambda start, end: 1e3  # so that borrowing pays on any machine
         self.worker_loops[worker_loop._worker] = worker_loop
         return worker_loop._worker
 

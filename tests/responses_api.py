@@ -20,7 +20,7 @@ def checked(response):
 def read_events(body):
     events = []
     for block in body.removesuffix("\n\n").split("\n\n"):
-        name, data = block.split("\n")
+        _id, name, data = block.split("\n")
         events.append(json.loads(data.removeprefix("data: ")))
         assert name == f"event: {events[-1]['type']}"
         _EVENT.validate_python(events[-1], strict=True)

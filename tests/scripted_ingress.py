@@ -29,7 +29,7 @@ class ScriptedIngress:
         controller = Controller(self.dispatcher, None, Capacity(), settings)
         controller.latency.tokens = lambda *_: None  # which needs a worker's attempt
         app = build_app(settings, preprocessor, controller)
-        key = settings.api_key.get_secret_value() if settings.api_key else "none"
+        key = settings.api_key[0].get_secret_value() if settings.api_key else "none"
         self.http = httpx2.AsyncClient(
             transport=httpx2.ASGITransport(app), base_url="http://localhost", headers={"authorization": f"Bearer {key}"}
         )

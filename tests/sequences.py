@@ -5,6 +5,8 @@ from batonserve.engine.cache.manager import KVCacheManager
 from batonserve.engine.sampling.sampler_state import Sampling
 from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import GeneratingSequence, KVSequence
+from batonserve.engine.step_planner import StepPlanner
+from batonserve.engine.step_predictor import StepPredictor
 from batonserve.kernels.recurrence import StateShape
 from batonserve.models.cache_spec import FULL, CacheSpec
 
@@ -22,6 +24,19 @@ def kv_only(id, tokens):
 
 def scheduler_of(blocks, block_size, rows, seats, root=None):
     return Scheduler(KVCacheManager(CacheLayout(block_size), blocks, root), rows, seats)
+
+
+def planner_of(costs, gap, padded_sizes=()):
+    """It knows these costs, and learns nothing."""
+    planner = StepPlanner(StepPredictor(2, {1: 1.0}), list(padded_sizes))
+    planner.gap = gap
+    fix_costs(planner, costs)
+    return planner
+
+
+def fix_costs(planner, costs):
+    planner.predictor.costs = costs
+    planner.predictor.observe = lambda work, seconds: None
 
 
 def random_layers(pick, context, recurrent=False):

@@ -1,6 +1,7 @@
 """A real `baton serve` in a process of its own."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -17,7 +18,9 @@ from rig import BACKEND
 
 from batonserve.cluster.local.processes import free_port
 
-ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1] / "src"), *sys.path[1:]])}
+_ROOT = Path(__file__).parents[1]
+_PATHS = [str(_ROOT / "src"), str(_ROOT / "tests/quick_start"), *sys.path[1:]]
+ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(_PATHS)}
 _STATE = tempfile.TemporaryDirectory()
 ENVIRONMENT["XDG_STATE_HOME"] = _STATE.name
 SECRET = "the secret of the tests' clusters"
@@ -38,15 +41,38 @@ def baton(*arguments, **options):
     return subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=500, **options)
 
 
+def _with_strict_pools(flags):
+    if "--scaling" not in flags:
+        flags += "--scaling", "{}"
+    place = flags.index("--scaling") + 1
+    flags[place] = json.dumps({"strict_pools": True} | json.loads(flags[place]))
+    return flags
+
+
 class Served:
-    def __init__(self, model, *flags, command=BATON, environment=ENVIRONMENT, host="127.0.0.1", key="none"):
+    def __init__(
+        self, model, *flags, command=BATON, environment=ENVIRONMENT, host="127.0.0.1", key="none", strict=True
+    ):
+        """Unless the pools are `strict`, a cluster with so little load would hand nothing over."""
+        flags = _with_strict_pools(list(flags)) if strict else flags
         self.model, self.port = str(model), free_port()
         self.url = f"http://{host}:{self.port}"
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
+        logs = "--log-dir", f"{self._folder.name}/logs"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*command, "serve", self.model, "--port", str(self.port), "--backend", BACKEND, *map(str, flags)],
+                [
+                    *command,
+                    "serve",
+                    self.model,
+                    "--port",
+                    str(self.port),
+                    "--backend",
+                    BACKEND,
+                    *logs,
+                    *map(str, flags),
+                ],
                 env=environment,
                 cwd=self._folder.name,
                 stdout=log,
@@ -75,6 +101,9 @@ class Served:
     @property
     def log(self):
         return self._log.read_text()
+
+    def log_files(self, process="*"):
+        return sorted(Path(self._folder.name).glob(f"logs/*-{process}-*"))
 
     def interrupt(self):
         """Ctrl-C signals the whole foreground group."""

@@ -61,6 +61,7 @@ class Device:
     def __init__(self, weights, specs, layout, blocks):
         self.weights, self.specs, self.layout, self.size, self.drawn = weights, specs, layout, layout.block_size, []
         self.memory = [[[0] * self.size for _ in range(blocks)] for _ in range(layout.depth)]
+        self.on_step = lambda step: None
 
     def launch(self, step, *_):
         tables = [[list(table.blocks) for table in sequence.allocation.tables] for sequence in step.sequences]
@@ -97,11 +98,14 @@ class Device:
             return next_token(row.sequence.sampling, self.specs, row.position + 1, read)
 
         def finish():
+            self.on_step(step)
             store(range(half, len(self.specs)))
             self.drawn = results.array[:, draws.TOKEN] = list(map(draw, step.drawing))
 
         progress = [(self.layout.levels_stored(half), SimpleNamespace(synchronize=lambda: store(range(half))))]
         return Flight(step, None, results, progress=progress, done=SimpleNamespace(synchronize=finish))
+
+    mixed_sizes = ()
 
     def process_logits(self, _flight):
         pass
@@ -124,11 +128,11 @@ class Device:
         return states[-1]
 
 
-def engine_over(device, rows, seats, caching, overlap):
+def engine_over(device, rows, seats, caching, overlap, context=CONTEXT):
     fingerprint = {"weights": str(device.weights)}
     root = root_key(fingerprint_digest(fingerprint)) if caching else None
     scheduler = Scheduler(KVCacheManager(device.layout, len(device.memory[0]), root), rows, seats)
-    kernels = SimpleNamespace(dimensions=SimpleNamespace(max_length=CONTEXT, vocabulary=VOCABULARY))
+    kernels = SimpleNamespace(dimensions=SimpleNamespace(max_length=context, vocabulary=VOCABULARY))
     return Engine(scheduler, SimpleNamespace(runner=device, routes=None), kernels, fingerprint, None, overlap)
 
 
@@ -151,7 +155,9 @@ class Reads:
             for layer in layers:
                 for ours, theirs in pairs:
                     self.device.memory[layer][ours][:] = [-1] * source.size if failed else source.memory[layer][theirs]
-            future.set_exception(TransferError()) if failed else future.set_result(Receipt(len(pairs), 1e-6, "shm"))
+            nbytes = len(pairs) * len(layers) * source.size
+            receipt = Receipt(nbytes, nbytes * world.seconds_a_byte, "shm")
+            future.set_exception(TransferError()) if failed else future.set_result(receipt)
 
         world.loop.call_later(world.delay(), land)
         return future

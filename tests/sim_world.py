@@ -19,6 +19,7 @@ from batonserve.router.dispatch.placement import Policy
 from batonserve.router.registry.interface import HEARTBEAT_SECONDS, RegistryError
 from batonserve.router.registry.memory_registry import MemoryRegistry
 from batonserve.router.registry.prefix_index import PrefixFeed
+from batonserve.scaling import Scaling
 from batonserve.settings import Settings
 
 TIMEOUT = 2.0
@@ -74,24 +75,30 @@ class Connection:
             self.node.lose(self.name)
 
 
+PROBE = Probe("n", True, 1.0, {1: 0.001})
+
+
 class Node:
     """What a worker loop does for its worker."""
 
-    def __init__(self, world, role, weights, roomy=False):
-        """A `roomy` one has a large pool, and caches prefixes."""
+    def __init__(self, world, role, weights, roomy=False, blocks=None):
+        """A `roomy` one has a large pool, and caches prefixes. So does one of so many `blocks`, with ample steps."""
         pick, self.world = world.random, world
         self.name, self.role = f"{role}-{next(world.serials)}", role
-        rows, seats = pick.choice([4, 16, 64]), pick.choice([2, 4])
+        rows, seats = (world.context, 16) if blocks else (pick.choice([4, 16, 64]), pick.choice([2, 4]))
         layout = world.layout(2 * rows)
         contexts = 20 if roomy else pick.choice([1, 1, 2, 4])
-        self.device = Device(weights, world.layers, layout, contexts * layout.most_blocks(CONTEXT))
-        engine = engine_over(self.device, rows, seats, roomy or world.chance(0.8), world.chance(0.7))
+        self.device = Device(weights, world.layers, layout, blocks or contexts * layout.most_blocks(world.context))
+        caching = roomy or blocks or world.chance(0.8)
+        engine = engine_over(self.device, rows, seats, caching, world.chance(0.7), world.context)
         engine_config = SimpleNamespace(settings=SETTINGS, dimensions=SimpleNamespace(max_rows=rows, max_seqs=seats))
         engine_config.min_remote_tokens, engine_config.ranks, engine_config.rank = 4, 1, 0
         engine_config.chosen_weights = messages.Reload()
         engine_config.start_digest = str(weights)
         reads = Reads(world, self.name, self.device)
-        self.worker = Worker(engine_config, role, engine, Probe("n", True, 1.0), reads, self.name, self.post, self.wake)
+        self.step_seconds, self.outbox = 0.0, []
+        self.device.on_step = self._stepped
+        self.worker = Worker(engine_config, role, engine, PROBE, reads, self.name, self.post, self.wake)
         self.inbound, self.outbound, self.mail, self.departed, self.feed = {}, {}, [], [], PrefixFeed()
         self.dead = self.stopping = False
         self.frozen_until, self.skew, self._timer, self._published = 0.0, pick.choice([0, 3600]), None, -1.0
@@ -99,10 +106,16 @@ class Node:
         self.wake()
 
     def clock(self):
-        return self.world.loop.time() + self.skew
+        return self.world.loop.time() + self.step_seconds + self.skew
+
+    def _stepped(self, step):
+        """The step is computed at once, but its time passes before anybody hears of it."""
+        self.step_seconds += self.world.step_seconds(step)
 
     def post(self, peer, message):
-        if peer in self.world.nodes:
+        if self.step_seconds:
+            self.outbox.append((peer, message))
+        elif peer in self.world.nodes:
             if peer not in self.outbound:
                 hear, lose = lambda reply: self.hear(peer, reply), lambda: self.lose(peer)
                 self.outbound[peer] = Connection(self.world, peer, hear, lose, self)
@@ -137,6 +150,11 @@ class Node:
         world, worker, self._timer = self.world, self.worker, None
         if self.dead or world.loop.time() < self.frozen_until - 1e-6:
             return self.wake()
+        outbox, self.outbox = self.outbox, []
+        for peer, message in outbox:
+            self.post(peer, message)
+        if world.loop.time() - self._published > 0.05:
+            self._publish()
         mail, self.mail = self.mail, []
         for peer, message in mail:
             worker.receive(peer, message, self.clock())
@@ -146,12 +164,13 @@ class Node:
         while self.departed:
             worker.abandon(self.departed.pop())
             busy = True
-        if not busy or world.loop.time() - self._published > 0.05:
+        seconds, self.step_seconds = self.step_seconds, 0.0
+        if not busy:
             self._publish()
         if world.poisoned(worker) or (self.stopping and worker.state == "drained"):
             return world.replace(self)
-        if busy:  # a step takes time, and nothing is heard during it
-            self.frozen_until = world.loop.time() + world.random.uniform(0.005, 0.03)
+        if busy:  # nothing is heard during a step
+            self.frozen_until = world.loop.time() + max(seconds, 1e-4)
         self.wake(0 if busy else min(max((worker.deadline or 1e9) - self.clock(), 1e-3), HEARTBEAT_SECONDS))
 
     def _publish(self):
@@ -191,10 +210,11 @@ class Redis:
 
 
 class World:
-    def __init__(self, seed, recurrent=False):
+    def __init__(self, seed, recurrent=False, context=CONTEXT):
+        self.context, self.seconds_a_byte = context, 0.0
         self.random, self.loop = (pick := random.Random(seed)), VirtualLoop()
         self.block_size = pick.choice([2, 4, 8])
-        self.layers = random_layers(random.Random(f"layers {seed}"), CONTEXT, recurrent)
+        self.layers = random_layers(random.Random(f"layers {seed}"), context, recurrent)
         self.state_blocks = pick.randint(1, 3) if recurrent else 0
         self.loss, self.lateness, self.repetition = (pick.choice([0, 0.02, 0.15]) for _ in range(3))
         self.serials, self.nodes, self.connections, self.registry = itertools.count(), {}, {}, Redis(self)
@@ -216,7 +236,10 @@ class World:
             self.loop.close()
 
     def layout(self, lookahead):
-        return CacheLayout.of(self.layers, self.block_size, CONTEXT, lookahead, self.state_blocks)
+        return CacheLayout.of(self.layers, self.block_size, self.context, lookahead, self.state_blocks)
+
+    def step_seconds(self, _step):
+        return self.random.uniform(0.005, 0.03)
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -237,6 +260,7 @@ class World:
             return Connection(self, address, hear, lose, dispatcher)
 
         dispatcher = Dispatcher(Fleet(self.registry, Policy(self.layout(0), 4, 20)), dial, **options)
+        dispatcher.state.scaling = Scaling(strict_pools=True)
         return dispatcher
 
     def living(self):

@@ -65,8 +65,8 @@ class Wire:
         if not self.lose(message):
             self._mail.append((sender, receiver, messages.encode(message)))
 
-    def send(self, attempt, record, to="decode", prefill="prefill", donor=None):
-        self.post("ingress", to, messages.Resume(attempt, record, prefill, donor))
+    def send(self, attempt, record, to="decode", prefill="prefill", donor=None, objectives=None):
+        self.post("ingress", to, messages.Resume(attempt, record, prefill, donor, objectives=objectives))
 
     def cancel(self, attempt):
         self.post("ingress", "decode", messages.Cancel(attempt))
@@ -92,6 +92,7 @@ class Wire:
                     self.answers[output.attempt].append(essence(output))
         busy = [worker.step(lambda: self.now) for worker in self.workers.values()]
         busy += [worker.engine.swap and worker.engine.swap.wait() for worker in self.workers.values()]
+        busy += [worker.engine.disk and worker.engine.disk.wait() for worker in self.workers.values()]
         busy += [worker.engine.input_manager and worker.engine.input_manager.wait() for worker in self.workers.values()]
         return any(busy) or bool(self._mail) or bool(self.decode._decode._compiling)
 

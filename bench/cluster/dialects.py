@@ -18,7 +18,7 @@ _STREAMS = 8
 _USER = [{"role": "user", "content": "Hello"}]
 _LETTERS = {str(token): 100 for token in range(ord("a"), ord("z") + 1)}
 """So that every token is text by itself."""
-_SHARED = {"model": "default", "stream": True, "max_streaming_response_tokens": 1, "logit_bias": _LETTERS}
+_SHARED = {"model": "default", "stream": True, "logit_bias": _LETTERS}
 _CHAT = "/v1/chat/completions"
 _BODIES: dict[str, Callable[[int], Json]] = {
     _CHAT: lambda tokens: {"messages": _USER, "max_tokens": tokens},

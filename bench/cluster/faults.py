@@ -125,8 +125,11 @@ def victim(settings: Settings) -> Iterator[Victim]:
     with tempfile.TemporaryDirectory() as folder:
         config, log = Path(folder, "baton.yaml"), Path(folder, "log")
         # The settings may come from a real cluster's file, whose address, keys and Redis are not ours to use.
-        given = settings.model_dump(exclude_unset=True, exclude={"host", "api_key", "cluster_secret", "redis"})
+        given = settings.model_dump(
+            exclude_unset=True, exclude={"host", "api_key", "api_keys_file", "cluster_secret", "redis"}
+        )
         given["prefill"] = settings.replicas["prefill"]  # the faults need it, even if it must share a card
+        given["scaling"] = {"strict_pools": True} | (settings.scaling or {})  # or so light a load has no handoffs
         config.write_text(json.dumps(given | {"port": port, "admin_key": key}))
         with log.open("w") as output:
             options = {"stdout": output, "stderr": output, "start_new_session": True}

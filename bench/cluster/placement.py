@@ -26,8 +26,12 @@ from batonserve.router.registry.interface import RegistryError
 from batonserve.router.registry.prefix_index import PrefixFeed
 from batonserve.router.registry.redis_registry import RedisRegistry
 from batonserve.sampling_params import SamplingParams
+from batonserve.step_costs import StepCosts
 
-_BLOCK, _SHARED, _REQUESTS = 64, 256, 2000
+_BLOCK = 64
+_SHARED = 256
+_REQUESTS = 2000
+_COSTS = StepCosts((1, 256, 2048), (0.0055, 0.0075, 0.045), 5e-8, 1e-9)
 
 
 @dataclasses.dataclass
@@ -102,4 +106,8 @@ def _report(index: int, load: float) -> WorkerReport:
     counts = {field.name: 0 for field in msgspec.structs.fields(WorkerReport) if field.required}
     fields = {"id": f"{role}-{index:08x}", "role": role, "host": "host", "address": f"tcp://{index}"}
     kinds = {"model_fingerprint": "model", "numerics_fingerprint": "numerics", "exact": True}
-    return msgspec.convert({**counts, **fields, **kinds, "token_ms": 0.025, "load_score": load}, WorkerReport)
+    sizes = {"step_rows": 2048, "prompt_rows": 2048, "seats": 256, "blocks_total": 6000}
+    speed = {"costs": _COSTS, "token_ms": 0.025}
+    work = {"load_score": load, "queued_seconds": load / 1e3, "streams": int(load), "stream_tokens": int(1000 * load)}
+    values: dict[str, Any] = {**counts, **fields, **kinds, **sizes, **speed, **work}
+    return WorkerReport(**values)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import re
 import resource
 from collections import Counter
@@ -58,6 +59,7 @@ def run(
     drawn = draw_prompts(arrivals, vocabulary or len(_WORDS), np.random.default_rng())
     prompts = drawn if vocabulary else ["".join(_WORDS[index] for index in prompt) for prompt in drawn]
     before = _cpu_seconds(server)
+    gc.freeze()  # a full collection would show as a gap in every answer
     timings = asyncio.run(send_load(target, arrivals, list(prompts), concurrency))
     if all(timing.error for timing in timings):
         raise BatonError(f"Every request failed. The first: {timings[0].error}")

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -14,10 +14,32 @@ from batonserve.bench.simulator.simulation import Conditions, Simulation
 from batonserve.bench.workloads.traces import Arrival
 from batonserve.errors import BatonError
 from batonserve.scaling import Counts, Scaling, flatten
+from batonserve.step_costs import Work
 
 Row = dict[str, Any]
-Fleet = tuple[int, int, int]
-"""Prefill workers, decode workers, and the tokens in a step."""
+_SPEED_STEP = 1.03
+"""The highest speed is found to within this factor."""
+_MOST_SPEED_STEPS = 300
+_OF_FIXED_FLEETS = "_ms", "defer_s"
+
+
+class Fleet(NamedTuple):
+    prefill: int
+    decode: int
+    strict: bool
+    step_rows: int | None = None
+    """Its `--max-num-batched-tokens`, if that is not the profile's."""
+
+    @property
+    def kind(self) -> str:
+        if not self.strict:
+            return "flexible"
+        return "strict pools" if self.prefill else "undivided"
+
+    @property
+    def name(self) -> str:
+        size = f"{self.prefill} prefill + {self.decode} decode" if self.prefill else str(self.decode)
+        return f"{self.kind}, {size}" + (f", steps of {self.step_rows}" if self.step_rows else "")
 
 
 class Study:
@@ -28,9 +50,12 @@ class Study:
         longest = conditions.profile.max_length
         self.cut = sum(arrival.prompt + arrival.output > longest for arrival in arrivals)
         self._arrivals = [_within(arrival, longest) for arrival in arrivals]
-        self._conditions, self._changes, self._most, self._say = conditions, flatten(changes), most, say
+        self._conditions = conditions
+        self._changes = flatten(changes)
+        self._most = most
+        self._say = say
         self._rows: dict[Fleet, Row] = {}
-        self._scaling({"prefill": 1, "decode": 1, "ingress": 1}, most)
+        self.strict_pools = self._scaling({"prefill": 1, "decode": 1, "ingress": 1}, most).strict_pools
 
     def fixed(self, fleet: Fleet, give_up: bool = False) -> Row:
         if fleet not in self._rows or not (give_up or self._rows[fleet]["whole"]):
@@ -40,12 +65,44 @@ class Study:
     def autoscaled(self, start: Fleet) -> Row:
         return self._run(start, self._most, False)
 
-    def cheapest_split(self) -> Fleet | None:
+    def at_highest_speed(self, fleet: Fleet) -> Row:
+        """A faster replay is taken never to help. Speeds are powers of `_SPEED_STEP`."""
+        rows: dict[int, Row] = {}
+        guess = (fleet.prefill + fleet.decode) / sum(self._loads())
+        power = round(math.log(guess, _SPEED_STEP))
+        stride = 4
+        passing = failing = None
+        while passing is None or failing is None or failing - passing > 1:
+            if abs(power) > _MOST_SPEED_STEPS:
+                raise BatonError(
+                    f"The fleet {fleet.name} {'passes at any' if failing is None else 'passes at no'} speed."
+                )
+            rows[power] = self._run(fleet, None, give_up=True, speed=_SPEED_STEP**power)
+            if rows[power]["passed"]:
+                passing = power
+            else:
+                failing = power
+            if passing is None or failing is None:
+                power += stride if failing is None else -stride
+                stride *= 2
+            else:
+                power = (passing + failing) // 2
+        return rows[passing]
+
+    def cheapest(self) -> list[Fleet]:
+        """Of each kind that has one."""
+        fleets = [self._cheapest_alike(strict=False), self._cheapest_pools(), self._cheapest_alike(strict=True)]
+        return [fleet for fleet in fleets if fleet]
+
+    @property
+    def tried(self) -> list[Row]:
+        return list(self._rows.values())
+
+    def _cheapest_pools(self) -> Fleet | None:
         """More workers are taken never to hurt. So it walks along the edge of the fleets that pass."""
-        rows = self._conditions.profile.max_rows
 
         def passes(prefill: int, decode: int) -> bool:
-            return bool(self.fixed((prefill, decode, rows), give_up=True)["passed"])
+            return bool(self.fixed(Fleet(prefill, decode, strict=True), give_up=True)["passed"])
 
         prefill, decode = (min(math.ceil(1.4 * load), max(self._most // 2, 1)) for load in self._loads())
         while not passes(prefill, decode):
@@ -56,58 +113,57 @@ class Study:
         while True:
             fewer = [(prefill - 1, decode), (prefill, decode - 1), (prefill + 1, decode - 2), (prefill - 2, decode + 1)]
             if not (found := next((fleet for fleet in fewer if min(fleet) > 0 and passes(*fleet)), None)):
-                return prefill, decode, rows
+                return Fleet(prefill, decode, strict=True)
             prefill, decode = found
 
-    def cheapest_undivided(self) -> Fleet | None:
-        """Here a step's prompts hold up its answers, so smaller steps are tried too."""
-        profile, best = self._conditions.profile, None
-        for rows in sorted({max(profile.max_rows >> shift, profile.max_seqs) for shift in range(3)}):
-            failing, passing = max(math.ceil(self._loads()[0]) - 1, 0), best[1] if best else self._most + 1
-            count = passing - 1 if best else min(2 * math.ceil(sum(self._loads())), self._most)
-            while failing < count < passing:
-                if self.fixed((0, count, rows), give_up=True)["passed"]:
-                    best, passing = (0, count, rows), count
-                else:
-                    failing = count
-                count = (failing + passing) // 2 if best else min(2 * count, self._most)
-        return best
-
-    @property
-    def tried(self) -> list[Row]:
-        return list(self._rows.values())
+    def _cheapest_alike(self, strict: bool) -> Fleet | None:
+        """With no prefill pool."""
+        failing = max(math.ceil(self._loads()[0]) - 1, 0)
+        passing = self._most + 1
+        count = min(math.ceil(1.25 * sum(self._loads())), self._most)
+        while failing < count < passing:
+            if self.fixed(Fleet(0, count, strict), give_up=True)["passed"]:
+                passing = count
+            else:
+                failing = count
+            count = (failing + passing) // 2 if passing <= self._most else min(2 * count, self._most)
+        return Fleet(0, passing, strict) if passing <= self._most else None
 
     def _loads(self) -> tuple[float, float]:
         """A first guess: the workers that the busiest window's prompts and answers would keep busy."""
-        profile, seconds = self._conditions.profile, self._conditions.window_seconds
+        profile = self._conditions.profile
+        seconds = self._conditions.window_seconds
+        row_seconds = profile.costs.of(Work(profile.max_seqs)) / profile.max_seqs
         windows = [int(arrival.seconds // seconds) for arrival in self._arrivals]
         prompts = [profile.prefill_seconds(arrival.prompt) for arrival in self._arrivals]
-        answers = [a.output * (profile.costs.early_row + profile.costs.key * a.prompt) for a in self._arrivals]
+        answers = [a.output * (row_seconds + profile.costs.key * a.prompt) for a in self._arrivals]
         span = max(min(self._arrivals[-1].seconds, seconds), 1)
         _, places = np.unique(windows, return_inverse=True)
         prefill, decode = (max(np.bincount(places, work).max() / span, 1e-3) for work in (prompts, answers))
         return prefill, decode
 
     def _scaling(self, start: Counts, most: int | None) -> Scaling:
+        """It autoscales up to `most`, or else is fixed."""
         if most is None:
-            objectives = {key: value for key, value in self._changes.items() if key.endswith(("_ms", "defer_s"))}
+            objectives = {key: value for key, value in self._changes.items() if key.endswith(_OF_FIXED_FLEETS)}
             return Scaling.around(start, objectives)
         bounds = {"prefill.min_replicas": min(start["prefill"], 1), "decode.min_replicas": 1, "gpu_budget": most}
         bounds |= {"prefill.max_replicas": most, "decode.max_replicas": most}
-        undivided = {} if start["prefill"] else {"prefill.min_replicas": 0, "prefill.max_replicas": 0}
-        return Scaling.around(start, bounds | self._changes | undivided)
+        no_prefill_pool = {"prefill.min_replicas": 0, "prefill.max_replicas": 0, "prefill.schedule": None}
+        return Scaling.around(start, bounds | self._changes | ({} if start["prefill"] else no_prefill_pool))
 
-    def _run(self, fleet: Fleet, most: int | None, give_up: bool) -> Row:
-        start: Counts = {"prefill": fleet[0], "decode": fleet[1], "ingress": 1}
-        profile, scaling = (
-            msgspec.structs.replace(self._conditions.profile, max_rows=fleet[2]),
-            self._scaling(start, most),
-        )
+    def _run(self, fleet: Fleet, most: int | None, give_up: bool, speed: float = 1.0) -> Row:
+        start: Counts = {"prefill": fleet.prefill, "decode": fleet.decode, "ingress": 1}
+        scaling = self._scaling(start, most).edited({"strict_pools": fleet.strict})
+        profile = self._conditions.profile
+        if fleet.step_rows:
+            profile = msgspec.structs.replace(profile, max_rows=fleet.step_rows, prompt_rows=fleet.step_rows)
         simulation = Simulation(dataclasses.replace(self._conditions, profile=profile), scaling, scaling.within(start))
-        outcome = simulation.run(self._arrivals, give_up)
-        name = f"{fleet[0]} prefill + {fleet[1]} decode" if fleet[0] else f"{fleet[1]} undivided, steps of {fleet[2]}"
-        row = {"fleet": f"autoscaled from {name}" if most else name, "prefill": fleet[0], "decode": fleet[1]}
-        self._say(f"{row['fleet']}: {'passes' if outcome.passed else 'fails'}")
+        outcome = simulation.run(sped_up(self._arrivals, speed), give_up)
+        name = f"autoscaled from {fleet.name}" if most else fleet.name
+        name += f", {speed:.3g} times as fast" if speed != 1 else ""
+        self._say(f"{name}: {'passes' if outcome.passed else 'fails'}")
+        row = {"fleet": name, "kind": fleet.kind, "prefill": fleet.prefill, "decode": fleet.decode, "speed": speed}
         if not outcome.whole:
             return row | {"passed": False, "whole": False}
         return row | {
@@ -115,6 +171,7 @@ class Study:
             "whole": True,
             "gpu_seconds": outcome.gpu_seconds,
             "shares_meeting_objectives": outcome.shares,
+            "share_split": outcome.splits / len(self._arrivals),
             "output_tokens_per_second": outcome.output_tokens / outcome.seconds,
             "first_token_ms": {f"p{p}": 1e3 * float(np.percentile(outcome.first_tokens, p)) for p in (50, 99)},
             "gap_ms": {f"p{p}": 1e3 * outcome.gap(p) for p in (50, 99)},
@@ -122,11 +179,21 @@ class Study:
         }
 
 
-def run(study: Study, conditions: Conditions, fleets: list[Fleet], autoscale: bool) -> dict[str, Any]:
+def sped_up(arrivals: list[Arrival], speed: float) -> list[Arrival]:
+    return [dataclasses.replace(arrival, seconds=arrival.seconds / speed) for arrival in arrivals]
+
+
+def run(
+    study: Study, conditions: Conditions, fleets: list[Fleet], autoscale: bool, highest_speed: bool
+) -> dict[str, Any]:
     """Without `fleets`, it finds the cheapest of each kind."""
-    if not (fleets := fleets or [fleet for fleet in (study.cheapest_split(), study.cheapest_undivided()) if fleet]):
+    fleets = fleets or study.cheapest()
+    if not fleets:
         raise BatonError("No fleet within --max-gpus meets the objectives. Raise that, or loosen them with --set.")
-    rows = [study.fixed(fleet) for fleet in fleets] + [study.autoscaled(fleet) for fleet in fleets if autoscale]
+    if highest_speed:
+        rows = [study.at_highest_speed(fleet) for fleet in fleets]
+    else:
+        rows = [study.fixed(fleet) for fleet in fleets] + [study.autoscaled(fleet) for fleet in fleets if autoscale]
     best = min((row for row in rows if row["passed"]), key=lambda row: row["gpu_seconds"], default=None)
     return {
         "simulated": True,
@@ -142,14 +209,13 @@ def run(study: Study, conditions: Conditions, fleets: list[Fleet], autoscale: bo
 
 
 def table(report: dict[str, Any]) -> Table:
-    columns = "fleet", "GPU-seconds", "worst window", "tokens/s", "first token, ms", "99th", "gap, ms", "99th"
+    columns = "fleet", "GPU-seconds", "worst window", "split", "tokens/s", "first token, ms", "99th", "gap, ms", "99th"
     shown = Table(*columns, title=f"Simulated: {report['model']} on {report['device']}", box=None)
     for row in report["fleets"]:
         times = (f"{ms:,.1f}" for name in ("first_token_ms", "gap_ms") for ms in row[name].values())
         worst = f"{min(row['shares_meeting_objectives']):.1%}, {'passes' if row['passed'] else 'fails'}"
-        shown.add_row(
-            row["fleet"], f"{row['gpu_seconds']:,.0f}", worst, f"{row['output_tokens_per_second']:,.1f}", *times
-        )
+        figures = f"{row['share_split']:.0%}", f"{row['output_tokens_per_second']:,.1f}"
+        shown.add_row(row["fleet"], f"{row['gpu_seconds']:,.0f}", worst, *figures, *times)
     rule = f"{report['share']:.0%} of the requests meet the objectives in every {report['window_seconds']:g} s"
     lines = [f"Cheapest for which {rule}: {report['cheapest'] or 'none of these'}."]
     if cut := report["requests_cut_to_the_context"]:

@@ -11,12 +11,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from batonserve.bench.simulator.fast_forward import FastForwardScheduler
+from batonserve.bench.simulator.fast_forward import FastForwardScheduler, simulated_layout
 from batonserve.bench.simulator.profile import Profile
+from batonserve.cluster.worker.load import Load
+from batonserve.decode.shedding import Shedding
+from batonserve.engine.cache.manager import KVCacheManager
+from batonserve.engine.model_runner import padded_sizes
 from batonserve.engine.sequence import Sequence, State
-from batonserve.messages import Role, WorkerReport
-from batonserve.router.dispatch.placement import HORIZON, load_score
+from batonserve.engine.step_planner import StepPlanner
+from batonserve.engine.step_predictor import StepPredictor, timed_rows
+from batonserve.messages import Donor, Message, Role, Shed, WorkerReport
+from batonserve.router.dispatch.forecast import HORIZON
 from batonserve.router.registry.interface import Member
+from batonserve.step_costs import Work
 
 GRAIN = 4
 """Real blocks in a simulated one. It cuts the pools' bookkeeping, which is most of a simulation's work."""
@@ -59,8 +66,16 @@ class Surroundings:
     clock: Clock
     profile: Profile
     gap_seconds: float
+    start_seconds: float
+    link_rate: float
+    on_shed: Callable[[SimulatedWorker, Sequence], None]
     gaps: Counter[float] = field(default_factory=Counter)
     """How many tokens came after each step time."""
+
+    def read_seconds(self, tokens: float) -> float:
+        """For the KV of so many tokens, with a recurrent state."""
+        profile = self.profile
+        return (tokens + profile.state_blocks * profile.block_size) * profile.token_bytes / self.link_rate
 
 
 class SimulatedWorker:
@@ -71,38 +86,63 @@ class SimulatedWorker:
         block_size = profile.block_size * GRAIN
         state_blocks = math.ceil(profile.state_blocks / GRAIN)
         blocks = max(blocks, math.ceil((profile.max_length - 1) / block_size) + state_blocks)
-        self.scheduler = FastForwardScheduler(
-            blocks, block_size, profile.max_rows, profile.max_seqs, state_blocks=state_blocks
-        )
+        cache = KVCacheManager(simulated_layout(block_size, state_blocks), blocks, b"")
+        self.scheduler = FastForwardScheduler(cache, profile.max_rows, profile.max_seqs, profile.prompt_rows)
+        probed = timed_rows(profile.prompt_rows, profile.pipelined)
+        timed = {rows: profile.costs.of(Work().with_chunk(0, rows)) for rows in probed}
+        sizes = padded_sizes(1, profile.prompt_rows) if profile.pipelined else []
+        self.planner = StepPlanner(StepPredictor(profile.prompt_rows, timed), sizes)
+        self.planner.gap = around.gap_seconds
         self.parts: dict[Sequence, Part] = {}
+        self._requests: dict[str, tuple[str, Sequence]] = {}
+        self.shedding = Shedding(self.scheduler, self._requests, self._post)
         self.slow_step = -1
         """The last that took longer than the objective."""
-        self.link_free_at = 0.0
-        self.pending_tokens = 0
-        """To generate, for requests that are still with a prefill worker."""
-        self.pending = self.pending_blocks = 0
-        probed = min(600 if profile.pipelined else 24, profile.max_length)
+        self._link_free_at = 0.0
+        self.pending: dict[Sequence, None] = {}
+        """Those that are still with a prefill worker."""
         names = dict.fromkeys(("host", "model_fingerprint", "numerics_fingerprint"), "")
-        counters = "pid load_score running waiting blocks_held prefill_tokens generated_tokens kv_bytes_received"
+        counters = "pid running waiting prefill_tokens generated_tokens kv_bytes_received"
         fields: dict[str, Any] = names | dict.fromkeys(counters.split(), 0) | {"id": name, "address": name}
-        fields |= {"token_ms": 1e3 * profile.prefill_seconds(probed) / probed, "seats": profile.max_seqs}
-        self.report = WorkerReport(role=role, home=role, exact=True, blocks_total=blocks, **fields)
+        fields |= self._load().fields() | {"seats": profile.max_seqs, "start_seconds": around.start_seconds}
+        self.report = WorkerReport(role=role, home=role, exact=True, **fields)
         self.member = Member(self.report)
         self._reported_at = 0.0
         self._last_steps: list[int] = []  # of those that decode, in order
-        self._unbegun: dict[Sequence, None] = {}
+        self._unseen: dict[Sequence, None] = {}  # by the scheduler, until the next step
+        self._work = Work()
         self._inbox: deque[tuple[float, Callable[..., None], tuple[Any, ...]]] = deque()
         self._answers: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
         self._count, self._began, self._seconds, self._turn = 0, 0.0, 0.0, 0
 
     def add(self, sequence: Sequence, part: Part) -> None:
-        self.parts[sequence], self._unbegun[sequence] = part, None
+        self.parts[sequence] = part
+        self._requests[sequence.id] = "", sequence
+        self._unseen[sequence] = None
         self.tell(self._admit, sequence)
+
+    def borrow(self, sequence: Sequence, part: Part, donor: Donor | None) -> None:
+        """Add it, with a loan if that is faster than computing."""
+
+        def read() -> None:
+            ended = self.read(sequence.offered - sequence.computed)
+            self._clock.at(ended, self.tell, self.scheduler.filled, sequence, True)
+
+        if donor and (donor.attempt or self._around.read_seconds(donor.tokens) < self._prompt_seconds(donor.tokens)):
+            sequence.offered = donor.tokens
+            part.on_blocks = read
+        self.add(sequence, part)
+
+    def read(self, tokens: int) -> float:
+        """Gives when it ends."""
+        self._link_free_at = max(self._link_free_at, self._clock.now) + self._around.read_seconds(tokens)
+        return self._link_free_at
 
     def remove(self, sequence: Sequence) -> None:
         if (part := self.parts.pop(sequence, None)) and part.last_step is not None:
             del self._last_steps[bisect.bisect_left(self._last_steps, part.last_step)]
-        self._unbegun.pop(sequence, None)
+        self._unseen.pop(sequence, None)
+        self._requests.pop(sequence.id, None)
         self.scheduler.remove(sequence)
 
     def tell(self, event: Callable[..., None], *arguments: Any) -> None:
@@ -119,26 +159,45 @@ class SimulatedWorker:
         """As often as a real worker reports. Until then, claims count."""
         if self._clock.now - self._reported_at < REPORT_SECONDS:
             return self.member
-        scheduler, report, ends = self.scheduler, self.report, self._last_steps
-        queued, ahead = 0, self.pending_tokens
-        for sequence in self._unbegun:
-            queued += max(len(sequence.tokens) - max(sequence.computed, sequence.offered) - 1, 0)
-            ahead += min(sequence.limit - len(sequence.tokens), HORIZON)
-        near = bisect.bisect_left(ends, scheduler.steps + HORIZON)
-        ahead += max(sum(ends[:near]) - near * scheduler.steps, 0) + HORIZON * (len(ends) - near)
-        report.blocks_held, report.queued_tokens = scheduler.cache.pool.held, queued
-        report.blocks_wanted = self.pending_blocks + sum(
-            scheduler.cache.layout.most_blocks(len(s.tokens)) for s in scheduler.waiting
-        )
+        scheduler = self.scheduler
+        report = self.report
+        load = self._load()
+        unparked = itertools.chain(scheduler.running, scheduler.waiting, scheduler.filling, self._unseen)
+        load.add((sequence, max(sequence.computed, sequence.offered)) for sequence in unparked)
+        load.add((sequence, sequence.reusable) for sequence in self.pending)
+        load.streams += len(scheduler.parked)
+        load.stream_tokens += scheduler.parked_tokens
+        load.tokens_ahead += self._parked_tokens_ahead()
+        for name, value in load.fields().items():
+            setattr(report, name, value)
         report.running = len(scheduler.running) + len(scheduler.parked)
-        report.waiting = len(self.parts) + self.pending - report.running
-        report.load_score = load_score(queued + ahead, report.token_ms, report.blocks_held / report.blocks_total)
-        report.prefill_tokens, report.generated_tokens = scheduler.prefill_tokens, scheduler.generated_tokens
-        self.member.claimed_ms, self._reported_at = 0.0, self._clock.now
+        report.waiting = len(self.parts) + len(self.pending) - report.running
+        report.prefill_tokens = scheduler.prefill_tokens
+        report.generated_tokens = scheduler.generated_tokens
+        self.member.forget_claims()
+        self._reported_at = self._clock.now
         return self.member
+
+    def _post(self, _ingress: str, message: Message) -> None:
+        assert isinstance(message, Shed)
+        self._clock.at(self._clock.now, self._around.on_shed, self, self._requests[message.attempt][1])
+
+    def _prompt_seconds(self, tokens: int) -> float:
+        return self.planner.predictor.costs.prompt_seconds(0, tokens, self._around.profile.prompt_rows)
+
+    def _load(self) -> Load:
+        profile = self._around.profile
+        return Load(self.planner, self.scheduler.cache, profile.max_rows, profile.prompt_rows, self._clock.now)
+
+    def _parked_tokens_ahead(self) -> int:
+        steps = self.scheduler.steps
+        ends = self._last_steps
+        near = bisect.bisect_left(ends, steps + HORIZON)
+        return max(sum(ends[:near]) - near * steps, 0) + HORIZON * (len(ends) - near)
 
     def _admit(self, sequence: Sequence) -> None:
         if sequence.state is not State.DONE:
+            del self._unseen[sequence]
             self.scheduler.add(sequence)
 
     def _interrupt(self, more: int) -> None:
@@ -159,7 +218,8 @@ class SimulatedWorker:
             while self._answers or (self._inbox and self._inbox[0][0] <= before):
                 event, arguments = self._answers.pop() if self._answers else self._inbox.popleft()[1:]
                 event(*arguments)
-            stretch = scheduler.next_stretch()
+            self.shedding.advance(now)
+            stretch = scheduler.next_stretch(now, self.planner, self.shedding.await_room)
             for sequence in scheduler.filling:
                 if (part := self.parts.get(sequence)) and (on_blocks := part.on_blocks):
                     part.on_blocks = None
@@ -170,13 +230,17 @@ class SimulatedWorker:
         self._count, self._began, self._turn = 0, now, self._turn + 1
         if stretch:
             self._count = 1 if self._inbox or self._answers else stretch[0]
-            self._seconds = self._around.profile.seconds(stretch[1])
+            self._work = stretch[1]
+            self._seconds = self._around.profile.costs.of(self._work)
             self._clock.at(now + self._count * self._seconds, self._end, self._turn)
         elif self._inbox or self._answers:
             self._clock.at(now, self._end, self._turn)
+        elif self.shedding.deadline is not None:
+            self._clock.at(self.shedding.deadline, self._end, self._turn)
 
     def _land(self, count: int) -> None:
         scheduler, around, step = self.scheduler, self._around, self.scheduler.step
+        self.planner.observe(self._work, self._seconds, count)
         self.report.steps += count
         self.report.busy_seconds += count * self._seconds
         around.gaps[round(self._seconds, 4)] += count * len(self._last_steps)
@@ -190,10 +254,12 @@ class SimulatedWorker:
                     scheduler.steps + sequence.limit - len(sequence.tokens),
                 )
                 bisect.insort(self._last_steps, part.last_step)
-                del self._unbegun[sequence]
             if part.on_token and (fresh or sequence.state is State.DONE):
                 part.on_token()
         self._offer(step.sequences if step else ())
+        if self.planner.streams_at_risk and self.shedding.may_ask:
+            scheduler.wake_all()
+            self.shedding.shed()
 
     def _offer(self, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:

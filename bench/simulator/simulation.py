@@ -1,35 +1,37 @@
 """A cluster in simulated time: the real placement, autoscaler and schedulers, with no tensor and no socket.
 
-Left out are failures, the swap space, and moves of requests for the sake of load or memory.
+Left out are failures, the swap space and the disk.
 """
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import itertools
 import math
-from collections import Counter, deque
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from batonserve.bench.simulator.profile import Profile
-from batonserve.bench.simulator.simulated_worker import Clock, Part, SimulatedWorker, Surroundings
+from batonserve.bench.simulator.simulated_request import SimulatedRequest
+from batonserve.bench.simulator.simulated_worker import Clock, SimulatedWorker, Surroundings
 from batonserve.bench.workloads.traces import Arrival
-from batonserve.engine.sequence import Sequence, State
+from batonserve.engine.sequence import Sequence
 from batonserve.messages import ROLES, Donor, Role
 from batonserve.router.control.autoscaler import Autoscaler
 from batonserve.router.control.role_assignment import relabel, size_deployments
-from batonserve.router.dispatch.admission import POLL_SECONDS, has_slack, in_time
-from batonserve.router.dispatch.placement import HORIZON, Needs, Placement, Policy, place
+from batonserve.router.dispatch.fleet import SHORTLISTED
+from batonserve.router.dispatch.placement import Needs, Placement, Policy, choose_moves, place
+from batonserve.router.dispatch.request_state import MAX_MOVES
 from batonserve.router.registry.ingress_report import IngressReport
+from batonserve.router.registry.interface import HEARTBEAT_SECONDS, Member
 from batonserve.router.registry.prefix_index import PREFIX_TOKENS
 from batonserve.scaling import Counts, Scaling
+from batonserve.settings import Settings
 
-_HOP_SECONDS = 0.002
-"""Of a request's way through the network and the channels."""
-_SPLIT, _UNDIVIDED = Needs(), Needs(undivided=True)
+_MIN_LOAD_SCORE = Settings.model_fields["scheduler_min_load_score"].default
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Conditions:
     """Of the requests that arrive in each window, which must meet the objectives."""
     request_seconds: float = 0.0034
     """Of an ingress's processor, for each request. There are taken to be enough ingresses for the streams."""
+    begins: float = 0.0
+    """The Unix time of the first arrival, for a schedule."""
 
 
 @dataclass
@@ -52,6 +56,8 @@ class Outcome:
     missed: Counter[int] = field(default_factory=Counter)
     """By window."""
     arrived: Counter[int] = field(default_factory=Counter)
+    splits: int = 0
+    """The requests whose prompt and answer were given to different workers."""
     output_tokens: int = 0
     seconds: float = 0.0
     gpu_seconds: float = 0.0
@@ -71,129 +77,49 @@ class Outcome:
         return times[int(np.searchsorted(ranks, ranks[-1] * percentile / 100))]
 
 
-class _Request:
-    """Its way through the workers. `known` and `keys` are all that a resume needs."""
-
-    decoder: SimulatedWorker
-    sequence: Sequence
-
-    def __init__(self, cluster: Simulation, arrival: Arrival, keys: list[Any]) -> None:
-        self.cluster, self.arrival, self.keys = cluster, arrival, keys
-        self.known, self.limit = arrival.prompt, arrival.prompt + arrival.output
-        self.first: float | None = None
-        self.moved_at: float | None = None
-        self.late = self.deferred = False
-
-    def start(self, decoder: SimulatedWorker, source: SimulatedWorker | None, donor: Donor | None) -> None:
-        self.decoder = decoder
-        self.sequence = decoder.scheduler.sequence(self.known, self.limit, self.keys, self.known - self.arrival.prompt)
-        if source:
-            _Handoff(self, source, donor)
-        else:
-            self.cluster.borrow(decoder, self.sequence, Part(self.token, owner=self), donor)
-
-    def token(self) -> None:
-        cluster, decoder, now = self.cluster, self.decoder, self.cluster.clock.now
-        if self.first is None:
-            self.first = now - self.arrival.seconds + _HOP_SECONDS
-            cluster.began(self)
-        elif self.moved_at is not None and now - self.moved_at > cluster.around.gap_seconds:
-            self.miss()
-        self.moved_at = None
-        if self.sequence.state is State.DONE:
-            self.leave()
-            cluster.ended(self)
-        elif decoder.report.state != "ready":  # it began after the others had left
-            decoder.ask(cluster.evacuate, decoder)
-
-    def leave(self) -> None:
-        part = self.decoder.parts[self.sequence]
-        if part.last_step is not None and (self.decoder.slow_step > part.first_step or self.sequence.preemptions):
-            self.miss()
-        self.known = len(self.sequence.tokens)
-        self.decoder.remove(self.sequence)
-
-    def miss(self) -> None:
-        if not self.late:
-            self.late = True
-            self.cluster.missed(self)
-
-
-class _Handoff:
-    """The reader reserves blocks at the first offer, and reads beside the prefill. Then the source confirms.
-
-    A worker acts only between its steps, so a busy reader spends one on each of these.
-    """
-
-    def __init__(self, request: _Request, source: SimulatedWorker, donor: Donor | None) -> None:
-        self._request, self._source, self._decoder = request, source, request.decoder
-        self._job = source.scheduler.sequence(request.known - 1, None, request.keys)
-        self._offered = self._computed = False
-        self._read_at: float | None = None
-        self._hold(1)
-        self._decoder.ask(request.cluster.borrow, source, self._job, Part(on_step=self._offer), donor)
-
-    def _hold(self, sign: int) -> None:
-        self._decoder.pending += sign
-        self._decoder.pending_blocks += sign * self._decoder.scheduler.cache.layout.most_blocks(self._request.known)
-        self._decoder.pending_tokens += sign * min(self._request.arrival.output, HORIZON)
-
-    def _offer(self) -> None:
-        request = self._request
-        if not self._offered:
-            self._offered, request.sequence.offered = True, request.known - 1
-            self._hold(-1)
-            reserved = functools.partial(self._decoder.ask, self._reserved)
-            self._decoder.add(request.sequence, Part(self._token, on_blocks=reserved, owner=request))
-        if self._job.state is State.PINNED:
-            self._computed = True
-            self._finish()
-
-    def _reserved(self) -> None:
-        sequence = self._request.sequence
-        self._read_at = self._request.cluster.read(self._decoder, sequence.offered - sequence.computed)
-        self._finish()
-
-    def _finish(self) -> None:
-        if self._computed and self._read_at is not None:
-            cluster = self._request.cluster
-            piece = min(self._request.known, cluster.conditions.profile.max_rows) / 4  # the last group of layers
-            ended = max(self._read_at, cluster.clock.now + piece * cluster.token_seconds + cluster.state_seconds)
-            cluster.clock.at(ended, self._decoder.ask, self._source.ask, self._release)
-
-    def _release(self) -> None:
-        held = self._job.state is State.PINNED
-        self._source.remove(self._job)
-        self._decoder.tell(self._decoder.scheduler.filled, self._request.sequence, held)
-
-    def _token(self) -> None:
-        if self._read_at is None:  # the reader's own cache came to have it all
-            self._source.ask(self._source.remove, self._job)
-        self._decoder.parts[self._request.sequence].on_token = self._request.token
-        self._request.token()
+def _shortlist(members: list[Member]) -> list[Member]:
+    """As Redis gives it: the least loaded of each kind, and one with the most of the prompt."""
+    if len(members) <= SHORTLISTED:
+        return members
+    most_cached = max(members, key=lambda member: member.cached_blocks)
+    listed = []
+    counts = Counter[tuple[object, ...]]()
+    for member in sorted(members, key=lambda member: (member.load, member.claims_made)):
+        kind = member.report.role, member.report.state, member.report.streams > 0
+        counts[kind] += 1
+        if counts[kind] <= SHORTLISTED or member is most_cached:
+            listed.append(member)
+    return listed
 
 
 class Simulation:
     def __init__(self, conditions: Conditions, scaling: Scaling, start: Counts) -> None:
         profile = conditions.profile
         self.conditions, self.clock, self.outcome = conditions, Clock(), Outcome()
-        self.around = Surroundings(self.clock, profile, scaling.decode.inter_token_ms / 1e3, self.outcome.gaps)
-        self.token_seconds = profile.token_bytes / conditions.link_rate
+        self.around = Surroundings(
+            self.clock,
+            profile,
+            scaling.decode.inter_token_ms / 1e3,
+            conditions.start_seconds,
+            conditions.link_rate,
+            self._shed,
+            self.outcome.gaps,
+        )
         self._scaling, self._wanted, self._replicas = scaling, start, start
         self._autoscaler = Autoscaler()
         self._ingress = IngressReport("")
         self._names, self._fresh_keys = itertools.count(), 0
         self._workers: dict[str, SimulatedWorker] = {}
         self._starting: list[tuple[float, Role]] = []
-        self._deferred: deque[_Request] = deque()
+        self._needs = Needs(scaling=scaling)
+        self._unanswered: dict[SimulatedRequest, None] = {}
         self._allowed: dict[int, float] = {}
         for role in ROLES:
             for _ in range(start[role]):
                 self._join(role)
         self._layout = next(iter(self._workers.values())).scheduler.cache.layout
         self._size = self._layout.block_size
-        self._policy = Policy(self._layout, profile.block_size, 0)
-        self.state_seconds = profile.state_blocks * profile.block_size * self.token_seconds
+        self._policy = Policy(self._layout, profile.block_size, _MIN_LOAD_SCORE)
 
     def run(self, arrivals: list[Arrival], give_up: bool = False) -> Outcome:
         """`arrivals` are in order, and fit the context. With `give_up`, it ends as soon as it cannot pass."""
@@ -206,49 +132,37 @@ class Simulation:
         for arrival in arrivals:
             while second < arrival.seconds:
                 self.clock.run(second)
+                self._rebalance()
                 self._autoscale(min(arrivals[-1].seconds - second, 1))
                 second += 1
             self.clock.run(arrival.seconds)
             self._ingress.streams += 1
             ingresses = max(self._wanted["ingress"], math.ceil(self._ingress.streams / self._scaling.ingress.streams))
             read_at = max(read_at, arrival.seconds) + self.conditions.request_seconds / ingresses
-            self.clock.at(read_at, self._arrive, _Request(self, arrival, self._keys(arrival)))
+            self.clock.at(read_at, self._arrive, SimulatedRequest(self, arrival, self._keys(arrival)))
             if give_up and not outcome.passed:
                 outcome.whole = False
                 return outcome
         while self._ingress.streams:
             self.clock.run(self.clock.now + 1)
+            self._rebalance()
         return outcome
 
-    def borrow(self, worker: SimulatedWorker, sequence: Sequence, part: Part, donor: Donor | None) -> None:
-        def read() -> None:
-            ended = self.read(worker, sequence.offered - sequence.computed)
-            self.clock.at(ended, worker.tell, worker.scheduler.filled, sequence, True)
-
-        if donor and (donor.attempt or self.token_seconds < worker.report.token_ms / 1e3):
-            sequence.offered, part.on_blocks = donor.tokens, read
-        worker.add(sequence, part)
-
-    def read(self, worker: SimulatedWorker, tokens: int) -> float:
-        """Gives when it ends."""
-        seconds = tokens * self.token_seconds + self.state_seconds
-        worker.link_free_at = max(worker.link_free_at, self.clock.now) + seconds
-        return worker.link_free_at
-
-    def began(self, request: _Request) -> None:
+    def began(self, request: SimulatedRequest) -> None:
         assert request.first is not None
         limit = self._scaling.first_token_limit(self.conditions.profile.prefill_seconds(request.arrival.prompt))
+        del self._unanswered[request]
         self.outcome.first_tokens.append(request.first)
         self._ingress.first_tokens += 1
         if request.first > limit:
-            self._ingress.found_late += not request.deferred
+            self._ingress.late_first_tokens += 1
             request.miss()
 
-    def missed(self, request: _Request) -> None:
+    def missed(self, request: SimulatedRequest) -> None:
         self.outcome.missed[window := self._window(request.arrival)] += 1
         self.outcome.passed &= self.outcome.missed[window] <= self._allowed[window]
 
-    def ended(self, request: _Request) -> None:
+    def ended(self, request: SimulatedRequest) -> None:
         self._ingress.streams -= 1
         self.outcome.output_tokens += request.arrival.output
         self.outcome.seconds = self.clock.now
@@ -258,31 +172,55 @@ class Simulation:
         if any(other.report.state == "ready" and other.report.role == "decode" for other in self._workers.values()):
             worker.scheduler.wake_all()
             for part in [part for part in worker.parts.values() if part.last_step is not None]:
-                part.owner.leave()
-                part.owner.moved_at = self.clock.now
-                self._start(part.owner, self._place(part.owner, _UNDIVIDED), Donor("", part.owner.known - 1, "moved"))
+                self._migrate(worker, part.owner, room=False)
 
-    def _arrive(self, request: _Request) -> None:
-        placement, blocks = self._place(request, _SPLIT), self._layout.decoding_blocks(request.known + 1)
-        if not self._scaling.defer_s or in_time(placement, blocks, self._scaling, bool(self._deferred)):
-            return self._start(request, placement)
-        if not self._deferred:
-            self.clock.at(self.clock.now + POLL_SECONDS, self._release)
-        self._deferred.append(request)
-        request.deferred = True
-        self._ingress.found_late += 1
-        self._ingress.deferred_tokens += request.known
+    def _shed(self, worker: SimulatedWorker, sequence: Sequence) -> None:
+        def move() -> None:
+            part = worker.parts.get(sequence)
+            request = part.owner if part and part.last_step is not None else None
+            worker.scheduler.wake_all()
+            if request and request.moves < MAX_MOVES and self._migrate(worker, request, room=True):
+                request.moves += 1
+            else:
+                worker.shedding.refused(sequence.id)
 
-    def _release(self) -> None:
-        while self._deferred:
-            placement = self._place(request := self._deferred[0], _SPLIT)
-            overdue = self.clock.now >= request.arrival.seconds + self._scaling.defer_s
-            if not (overdue or has_slack(placement, self._layout.decoding_blocks(request.known + 1), self._scaling)):
-                return self.clock.at(self.clock.now + POLL_SECONDS, self._release)
-            self._ingress.deferred_tokens -= self._deferred.popleft().known
-            self._start(request, placement)
+        worker.ask(move)
 
-    def _place(self, request: _Request, needs: Needs) -> Placement:
+    def _migrate(self, worker: SimulatedWorker, request: SimulatedRequest, room: bool) -> bool:
+        """False if there is nowhere to go."""
+        request.known = len(request.sequence.tokens)
+        needs = dataclasses.replace(self._needs, avoid=[worker.report.id], undivided=True, room=room, migrating=True)
+        placement = self._place(request, needs)
+        if placement:
+            request.leave()
+            request.moved_at = self.clock.now
+            self._start(request, placement, Donor("", request.known - 1, "moved"))
+        return bool(placement)
+
+    def _arrive(self, request: SimulatedRequest) -> None:
+        placement = self._place(request, self._needs)
+        assert placement, "some worker is always ready"
+        self.outcome.splits += placement.prefill is not None
+        self._unanswered[request] = None
+        self._start(request, placement)
+
+    def _rebalance(self) -> None:
+        """Once a second, queued requests move to workers that have no queue."""
+        long_ago = self.clock.now - HEARTBEAT_SECONDS
+        stalled = [each for each in reversed(self._unanswered) if each.placed_at < long_ago and each.moves < MAX_MOVES]
+        if not stalled:
+            return
+        members = [worker.refresh() for worker in self._workers.values()]
+        placements = [(str(index), request.placement) for index, request in enumerate(stalled)]
+        for index, queue in choose_moves(members, placements, self._policy, self._scaling.strict_pools):
+            request = stalled[int(index)]
+            needs = dataclasses.replace(self._needs, avoid=[request.placement.worker_for(queue)])
+            placement = self._place(request, needs)
+            if placement and request.recall(queue):
+                request.moves += 1
+                self._start(request, placement)
+
+    def _place(self, request: SimulatedRequest, needs: Needs) -> Placement | None:
         members = [worker.refresh() for worker in self._workers.values()]
         shared = request.keys[: (request.known - 1) // self._size] if request.arrival.prefixes else []
         for worker in self._workers.values():
@@ -291,16 +229,13 @@ class Simulation:
             worker.member.cached_blocks = (
                 cache.states.latest(shared, blocks, cache.pool.has) if cache.states else blocks
             )
-        placement = place(members, request.known, request.limit - request.known, self._policy, needs)
-        assert placement, "some worker is always ready"
-        return placement
+        return place(_shortlist(members), request.known, request.limit - request.known, self._policy, needs)
 
-    def _start(self, request: _Request, placement: Placement, giver: Donor | None = None) -> None:
+    def _start(self, request: SimulatedRequest, placement: Placement, giver: Donor | None = None) -> None:
         for share in placement.shares:
-            share.member.claimed_ms += share.cost_ms
-            share.member.claims_made += 1
+            share.member.add_claim(share.cost_ms, share.stream_tokens)
         decoder, *source = (self._workers[share.member.report.id] for share in placement.shares)
-        request.start(decoder, source[0] if source else None, giver or placement.donor)
+        request.start(placement, decoder, source[0] if source else None, giver or placement.donor)
 
     def _keys(self, arrival: Arrival) -> list[Any]:
         """A block of a shared prefix is named by the trace's id for its last token. Others are below 0."""
@@ -326,12 +261,18 @@ class Simulation:
         for name in [name for name, w in workers.items() if w.report.state != "ready" and not (w.parts or w.pending)]:
             del workers[name]
         reports = [worker.refresh().report for worker in workers.values()]
-        if change := self._autoscaler.decide(now, self._scaling, self._wanted, reports, [self._ingress]):
+        if change := self._autoscaler.decide(
+            self.conditions.begins + now, self._scaling, self._wanted, reports, [self._ingress]
+        ):
             self._wanted = change[0]
             self.outcome.decisions.append((now, *change))
         for name, role in relabel(reports, self._wanted, {}).items():
             worker, workers[name].report.role = workers[name], role
-            if role == "prefill" and any(part.last_step is not None for part in worker.parts.values()):
+            if (
+                role == "prefill"
+                and self._scaling.strict_pools
+                and any(part.last_step is not None for part in worker.parts.values())
+            ):
                 worker.ask(self.evacuate, worker)
         before, self._replicas = self._replicas, size_deployments(self._replicas, reports, self._wanted, {})
         for home in ROLES:

@@ -51,7 +51,12 @@ class _MooncakeRow(msgspec.Struct):
 
 
 def read_trace(path: Path, limit: int | None, timed: bool = False) -> list[Arrival]:
-    """The first `limit` requests, with their times only if `timed`. Lines above the header or the data are skipped."""
+    """The first `limit` requests, with their times only if `timed`."""
+    return read_dated_trace(path, limit, timed)[1]
+
+
+def read_dated_trace(path: Path, limit: int | None, timed: bool = True) -> tuple[float, list[Arrival]]:
+    """The first request's Unix time, and the requests. Lines above the header or the data are skipped."""
     try:
         text = _CODE_FENCE.sub("", path.read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeDecodeError) as error:
@@ -66,7 +71,9 @@ def read_trace(path: Path, limit: int | None, timed: bool = False) -> list[Arriv
     if timed:  # a log is in the order in which requests ended
         arrivals.sort(key=lambda arrival: arrival.seconds)
     first = arrivals[0].seconds
-    return [Arrival(a.prompt, a.output, round(a.seconds - first, 6) if timed else 0.0, a.prefixes) for a in arrivals]
+    return first, [
+        Arrival(a.prompt, a.output, round(a.seconds - first, 6) if timed else 0.0, a.prefixes) for a in arrivals
+    ]
 
 
 def _mooncake(path: Path, text: str, start: int) -> Iterator[Arrival]:
@@ -116,7 +123,7 @@ def _azure(path: Path, lines: list[str], timed: bool) -> Iterator[Arrival]:
             )
         row = dict(zip(names, cells, strict=False))
         prompt, output = (_count(row.get(name.lower(), ""), separator, f"{where}: {name}") for name in _COLUMNS)
-        yield Arrival(prompt, output, _time(row.get("timestamp", ""), where) if timed else 0.0)
+        yield Arrival(prompt, output, read_time(row.get("timestamp", ""), f"{where}: TIMESTAMP") if timed else 0.0)
 
 
 def _count(cell: str, separator: str, where: str) -> int:
@@ -135,7 +142,8 @@ def _count(cell: str, separator: str, where: str) -> int:
     raise BatonError(f"{where} is {cell!r:.40}, and must be a whole number from 1 to {_MOST_TOKENS}.")
 
 
-def _time(cell: str, where: str) -> float:
+def read_time(cell: str, where: str) -> float:
+    """As Unix time. One that names no zone is in UTC."""
     try:
         moment = datetime.fromisoformat(cell.upper().replace("/", "-"))
     except ValueError:
@@ -150,7 +158,7 @@ def _spreadsheet_time(cell: str, where: str) -> datetime:
             readings.add(datetime.strptime(_BEYOND_MICROSECONDS.sub("", cell), f"{date} {clock}").replace(tzinfo=UTC))
     if len(readings) != 1:
         doubt = "could have the day or the month first" if readings else "is not a time"
-        raise BatonError(f"{where}: TIMESTAMP {cell!r:.40} {doubt}. Write it like 2024-01-31 13:45:00.5.")
+        raise BatonError(f"{where} {cell!r:.40} {doubt}. Write it like 2024-01-31 13:45:00.5.")
     return readings.pop()
 
 

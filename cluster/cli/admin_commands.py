@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import time
 from typing import Annotated, Any
 
@@ -16,10 +17,10 @@ from batonserve.cluster.cli.admin_key import find_key
 from batonserve.cluster.cli.client import Client, Refusal
 from batonserve.cluster.cli.flags import AsJson
 from batonserve.errors import BatonError
-from batonserve.scaling import flatten
+from batonserve.scaling import Scaling, flatten
 
 app = typer.Typer()
-config = typer.Typer(no_args_is_help=True, help="Show or change the live settings: bounds, objectives and delays.")
+config = typer.Typer(no_args_is_help=True, help="Show or change the live settings: bounds, schedules and objectives.")
 app.add_typer(config, name="config")
 lora = typer.Typer(no_args_is_help=True, help="Load and unload LoRA adapters. /v1/models lists them.")
 app.add_typer(lora, name="lora")
@@ -144,7 +145,8 @@ def get_config(
     as_json: AsJson = False,
 ) -> None:
     """Show the live settings."""
-    answer, name = _report(url, api_key, Client.config), next(iter(flatten({key or "": None})))
+    answer = _report(url, api_key, Client.config)
+    name = _key(key or "")
     if not (chosen := {k: v for k, v in answer["settings"].items() if name in ("", k, k.partition(".")[0])}):
         raise BatonError(f"There is no live setting {name!r}.")
     _console.print(json.dumps(chosen, indent=2) if as_json else _lines(chosen))
@@ -159,13 +161,29 @@ def set_config(
     admin_key: AdminKey = None,
 ) -> None:
     """Change live settings: all of them, or none if one is bad. No worker restarts."""
-    words = re.split(r"\s*=\s*|\s+", " ".join(changes).strip())
-    if len(words) % 2:
-        raise BatonError("Give each change as KEY=VALUE.")
-    values = [None if word.lower() in ("none", "null") else word for word in words[1::2]]
-    given = flatten(dict(zip(words[::2], values, strict=True)))
+    given = read_changes(changes)
     settings = _admin(url, admin_key).config(given)["settings"]
     _console.print(_lines({key: settings[key] for key in given}))
+
+
+def read_changes(arguments: list[str]) -> dict[str, Any]:
+    """A space will do for the `=`. A schedule has spaces of its own, and goes on until the next key."""
+    words = re.split(r"\s*=\s*|\s+", " ".join(arguments).strip())
+    known = Scaling().flat()
+    changes: dict[str, Any] = {}
+    while words:
+        if len(words) == 1:
+            raise BatonError("Give each change as KEY=VALUE.")
+        key = _key(words.pop(0))
+        value = words.pop(0)
+        while key.endswith("schedule") and words and _key(words[0]) not in known:
+            value += f" {words.pop(0)}"
+        changes[key] = value
+    return changes
+
+
+def _key(word: str) -> str:
+    return next(iter(flatten({word: None})))
 
 
 def _admin(url: str, key: str | None) -> Client:
@@ -184,7 +202,14 @@ def _report(url: str, key: str | None, call: Any) -> Any:
 
 
 def _lines(settings: dict[str, Any]) -> str:
-    return "\n".join(f"{key}={'none' if value is None else f'{value:.12g}'}" for key, value in settings.items())
+    return "\n".join(f"{key}={_spelled(value)}" for key, value in settings.items())
+
+
+def _spelled(value: object) -> str:
+    """As `baton config set` takes it."""
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return shlex.quote(value) if isinstance(value, str) else f"{value:.12g}"
 
 
 def _picture(cluster: dict[str, Any]) -> Group:

@@ -10,11 +10,15 @@ from urllib.parse import quote, urlsplit
 from batonserve.errors import BatonError
 
 
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "baton")
+
+
 def key_file(url: str) -> Path:
     """It is named for the cluster's address, so that no key is sent to another."""
-    parts, state = urlsplit(url), os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
+    parts = urlsplit(url)
     host = "127.0.0.1" if parts.hostname == "localhost" else parts.hostname or ""
-    return Path(state, "baton", f"admin-{quote(host, safe='')}-{parts.port or 80}.key")
+    return state_folder() / f"admin-{quote(host, safe='')}-{parts.port or 80}.key"
 
 
 def find_key(url: str) -> str | None:

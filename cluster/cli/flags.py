@@ -87,7 +87,7 @@ def _placeholder(name: str, field: FieldInfo) -> str:
         return "|".join(typing.get_args(kind))
     if kind in (int, float):
         return "N"
-    return "TEXT..." if name in LISTS and name != "api_key" else "TEXT"
+    return "TEXT..." if name in LISTS else "TEXT"
 
 
 def _help(field: FieldInfo) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import logging
 import secrets
 import shlex
 import signal
@@ -17,13 +18,18 @@ from batonserve import __version__
 from batonserve.bench import cli as bench
 from batonserve.bench.simulator import cli as bench_plan
 from batonserve.cluster.cli import admin_commands
-from batonserve.cluster.cli.admin_key import stored_key
+from batonserve.cluster.cli.admin_key import state_folder, stored_key
 from batonserve.cluster.cli.client import Client
 from batonserve.cluster.cli.flags import ServeCommand, with_settings
 from batonserve.cluster.cli.serve_arguments import read_arguments
 from batonserve.cluster.local.processes import cluster_folder, stop_signals
+from batonserve.cluster.log_files import LogFile
 from batonserve.errors import BatonError
 from batonserve.settings import Settings, check_settings, from_environment, make_settings
+
+_transcript = logging.Logger("transcript")
+"""What `baton serve` says, for its log file alone."""
+_transcript.addHandler(logging.NullHandler())
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -53,6 +59,7 @@ def serve(context: typer.Context) -> None:
     given = from_environment() | arguments.given
     drawn = {name: secrets.token_urlsafe(32) for name in ("admin_key", "cluster_secret") if name not in given}
     settings = check_settings(drawn | given, arguments.problems)
+    settings = _keep_log(settings)
     from batonserve.cluster.local.launcher import check_before_download
     from batonserve.cluster.local.supervisor import Supervisor
 
@@ -63,6 +70,8 @@ def serve(context: typer.Context) -> None:
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as running:
         check_before_download(settings)
         _say(f"Model: {settings.model}")
+        if settings.log_dir:
+            _say(f"Logs: in {settings.log_dir}")
         if "seed" in settings.model_fields_set and settings.load_format != "dummy":
             _say("--seed is for dummy weights. An answer can be repeated with the `seed` of its own request.")
         folder = running.enter_context(cluster_folder())
@@ -103,6 +112,7 @@ def main() -> None:
     try:
         app(prog_name="baton")
     except BatonError as error:
+        _transcript.error("%s", error)
         sys.exit(f"baton: {error}")
 
 
@@ -125,8 +135,22 @@ def _drive(settings: Settings, folder: Path, url: str, report: Callable[[str], N
 
 def _say(line: str) -> None:
     """The signal that starts a drain may also have ended the terminal, or the reader of a pipe."""
+    _transcript.info("%s", line.strip())
     with contextlib.suppress(OSError):
         print(line, flush=True)
+
+
+def _keep_log(settings: Settings) -> Settings:
+    """Gives the settings with the folder for the logs. The default one is left out where nothing can be written."""
+    folder = settings.log_dir or str(state_folder().absolute() / "logs")
+    try:
+        _transcript.addHandler(LogFile(folder, "serve"))
+    except OSError as error:
+        if settings.log_dir:
+            raise BatonError(f"Cannot write to --log-dir: {error}") from None
+        _say(f"No log files are kept: {error}. Name a folder with --log-dir.")
+        return settings
+    return settings.model_copy(update={"log_dir": folder})
 
 
 def _interrupt_once(*_: object) -> None:
@@ -139,6 +163,6 @@ def _interrupt_once(*_: object) -> None:
 def _example(url: str, settings: Settings) -> str:
     messages = [{"role": "user", "content": "Why is the sky blue?"}]
     body = json.dumps({"model": settings.model_names[0], "messages": messages, "max_tokens": 64})
-    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key else ""
+    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key or settings.api_keys_file else ""
     target = shlex.quote(f"{url}/v1/chat/completions")
     return f"curl {target} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}"

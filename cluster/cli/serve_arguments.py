@@ -74,6 +74,8 @@ def _split(words: Sequence[str]) -> tuple[dict[str, Any], list[_Positional], lis
             key = key.removesuffix("+")
             earlier = flags[key] if isinstance(flags.get(key), list) else []
             value = [*earlier, *value.split(",")]
+        if key == "api_key":  # each time adds keys
+            value = [*flags.get(key, ()), *value]
         flags = overlay(flags, {key: value})
     return flags, positional, problems
 

@@ -12,7 +12,7 @@ from batonserve.children import start_module
 from batonserve.cluster.distributed.rendezvous import Invitation, attend, gather
 from batonserve.cluster.distributed.tensor_parallel import TensorParallelGroup, follow
 from batonserve.cluster.worker.kv_pool import open_endpoint
-from batonserve.engine.builder import OpenModel, build_engine, open_model
+from batonserve.engine.builder import OpenModel, build_engine, open_disk_cache, open_model
 from batonserve.engine.config import EngineConfig, make_engine_config
 from batonserve.engine.core import Engine
 from batonserve.engine.rank import Rank
@@ -66,6 +66,12 @@ def run_follower(
 
 def start_engine(engine_config: EngineConfig, kernels: Kernels) -> Engine:
     """Outside a cluster. Later ranks are child processes, which end with this one, or when their group is closed."""
+    engine = _build_with_children(engine_config, kernels)
+    open_disk_cache(engine)
+    return engine
+
+
+def _build_with_children(engine_config: EngineConfig, kernels: Kernels) -> Engine:
     if engine_config.ranks == 1:
         return build_engine(engine_config, kernels)
     if engine_config.settings.data_parallel_size > 1:

@@ -12,17 +12,18 @@ from typing import Any
 import numpy as np
 
 from batonserve.cluster.distributed.rendezvous import Rendezvous, Wire
+from batonserve.engine.cache.disk.orders import Order, Outcome
+from batonserve.engine.cache.disk.threads import DaemonThreads
 from batonserve.engine.model_runner import StepSize
 from batonserve.engine.rank import Rank
 from batonserve.engine.rank_group import Input, RankGroup
 from batonserve.engine.speculation.head_runner import Round
 from batonserve.errors import BatonError
+from batonserve.kernels.backend import Event
 from batonserve.kernels.blocks import Pairs
 from batonserve.kvtransfer import Endpoint, PoolDescriptor, Receipt, TransferError
 from batonserve.kvtransfer.connection import Note
 from batonserve.kvtransfer.sharded import Read
-
-_NO_RECEIPT = Receipt(0, 0.0, "")
 
 
 class _Step(Note):
@@ -66,10 +67,15 @@ class _Load(_Call):
     only_checking: bool
 
 
+class _Disk(_Call):
+    order: Order
+
+
 class _Done(Note):
     ticket: int
-    error: str | None
-    receipt: Receipt
+    error: str | None = None
+    receipt: Receipt | None = None
+    outcome: Outcome | None = None
 
 
 class _Ready(Note):
@@ -81,7 +87,7 @@ class TensorParallelGroup(RankGroup):
         super().__init__(rendezvous.group, rendezvous.graphs, wake)
         self._wires = rendezvous.wires
         self._pools: list[Future[PoolDescriptor | None]] = [Future() for _ in self._wires]
-        self._calls: dict[int, Future[Receipt]] = {}
+        self._calls: dict[int, Future[Any]] = {}
         self._tickets = itertools.count()
         self._loss: str | None = None
         self._losing = threading.Lock()
@@ -110,6 +116,9 @@ class TensorParallelGroup(RankGroup):
     def loading(self, folder: str | None, digest: str, only_checking: bool) -> Iterator[None]:
         yield from self._beside(lambda ticket: _Load(ticket, folder, digest, only_checking))
 
+    def order_disk(self, order: Order) -> list[Future[Outcome]]:
+        return [self._call(wire, lambda ticket: _Disk(ticket, order)) for wire in self._wires]
+
     def check(self) -> None:
         if self._loss:
             raise BatonError(self._loss)
@@ -135,8 +144,8 @@ class TensorParallelGroup(RankGroup):
     def _read(self, wire: Wire, peer: PoolDescriptor, pairs: np.ndarray, layers: range) -> Future[Receipt]:
         return self._call(wire, lambda ticket: _Read(ticket, peer, pairs.tobytes(), (layers.start, layers.stop)))
 
-    def _call(self, wire: Wire, make: Callable[[int], _Call]) -> Future[Receipt]:
-        call: Future[Receipt] = Future()
+    def _call(self, wire: Wire, make: Callable[[int], _Call]) -> Future[Any]:
+        call: Future[Any] = Future()
         with self._losing:
             if self._loss:
                 call.set_exception(TransferError(self._loss))
@@ -154,7 +163,7 @@ class TensorParallelGroup(RankGroup):
         if call and note.error:
             call.set_exception(TransferError(f"Rank {rank}: {note.error}"))
         elif call:
-            call.set_result(note.receipt)
+            call.set_result(note.receipt or note.outcome)
 
     def _lose(self, rank: int, cause: str) -> None:
         with self._losing:
@@ -170,12 +179,23 @@ class TensorParallelGroup(RankGroup):
 
 def follow(rank: Rank, endpoint: Endpoint | None, wire: Wire) -> None:
     """A later rank's life, until the first has gone. Copies and loads run beside the steps."""
-    steps: queue.SimpleQueue[_Step | _Round | _Input | None] = queue.SimpleQueue()
+    steps: queue.SimpleQueue[_Step | _Round | _Input | _Disk | None] = queue.SimpleQueue()
+    disk_threads = DaemonThreads(rank.disk.writers + 1 if rank.disk else 0, "rank-disk")  # as many as give orders
 
-    def answer(ticket: int, work: Future[Receipt] | Future[None]) -> None:
-        error = work.exception()
+    def answer(ticket: int, work: Future[Any]) -> None:
+        if error := work.exception():
+            done = _Done(ticket, str(error) or type(error).__name__)
+        elif isinstance(work.result(), Outcome):
+            done = _Done(ticket, outcome=work.result())
+        else:
+            done = _Done(ticket, receipt=work.result())
         with suppress(OSError):
-            wire.send(_Done(ticket, str(error) if error else None, (not error and work.result()) or _NO_RECEIPT))
+            wire.send(done)
+
+    def use_disk(order: Order, earlier_steps: Event) -> Outcome:
+        """The first rank has seen the end of its own part of the steps that wrote these blocks, but not of ours."""
+        earlier_steps.synchronize()
+        return rank.use_disk(order)
 
     def load(note: _Load) -> None:
         if note.only_checking:
@@ -183,10 +203,10 @@ def follow(rank: Rank, endpoint: Endpoint | None, wire: Wire) -> None:
         else:
             rank.load(note.folder)
 
-    def hear(note: _Step | _Round | _Input | _Read | _Swap | _Load) -> None:
+    def hear(note: _Step | _Round | _Input | _Read | _Swap | _Load | _Disk) -> None:
         work: Future[Receipt] | Future[None]
         match note:
-            case _Step() | _Round() | _Input():
+            case _Step() | _Round() | _Input() | _Disk():
                 return steps.put(note)
             case _Read():
                 assert endpoint, "only a rank that has told of a pool is asked to read"
@@ -198,12 +218,16 @@ def follow(rank: Rank, endpoint: Endpoint | None, wire: Wire) -> None:
         work.add_done_callback(partial(answer, note.ticket))
 
     with ThreadPoolExecutor(3, "rank") as threads:
-        wire.listen(_Step | _Round | _Input | _Read | _Swap | _Load, hear, lambda _: steps.put(None))
+        wire.listen(_Step | _Round | _Input | _Read | _Swap | _Load | _Disk, hear, lambda _: steps.put(None))
         wire.send(_Ready(endpoint.descriptor if endpoint else None))
         try:
             while step := steps.get():
                 if isinstance(step, _Input):
                     rank.share(step.what, step.number)
+                    continue
+                if isinstance(step, _Disk):
+                    work = disk_threads.submit(use_disk, step.order, rank.record())
+                    work.add_done_callback(partial(answer, step.ticket))
                     continue
                 words = np.frombuffer(step.words, np.int32)
                 size = StepSize(step.rows, step.mixed)

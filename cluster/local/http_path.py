@@ -42,6 +42,9 @@ def _configure_haproxy(folder: Path, open_files: int) -> None:
         os.environ[f"RAY_SERVE_HAPROXY_{variable}"] = str(folder / name)
     # A connection takes two sockets and part of a pipe. By default, all beyond 4,096 would wait unanswered.
     os.environ.setdefault("RAY_SERVE_HAPROXY_MAXCONN", str(min(open_files // 3, 2**17)))
+    # Each change of the ingresses starts another HAProxy, and by default the last one cuts its streams after 120 s.
+    os.environ.setdefault("RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S", "86400")
+    os.environ.setdefault("RAY_SERVE_PORT_QUARANTINE_S", "150")  # which would else follow that
     _shield_haproxy(folder)
 
 

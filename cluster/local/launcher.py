@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from batonserve.api_keys import parse_keys, read_keys_file
 from batonserve.cluster.local.http_path import choose_http_path
 from batonserve.cluster.local.open_files import raise_open_files_limit
 from batonserve.cluster.local.processes import cluster_folder, describe_exit, start_redis
@@ -75,6 +76,8 @@ def start_cluster(
     settings = fit_to_cards(engine_config.settings, engine_config.gpus)
     engine_config = replace(engine_config, settings=settings)
     transport = transport_on_one_host(engine_config)
+    if settings.api_keys_file:  # an ingress would tell of a mistake in it only after Ray's start
+        parse_keys(read_keys_file(settings.api_keys_file), settings)
     url = settings.redis
     private = None
     if url:
@@ -87,6 +90,8 @@ def start_cluster(
     place = f"{engine_config.gpus} GPU{'s' * (engine_config.gpus > 1)}" if engine_config.gpus else "the CPU"
     workers = f"{settings.replicas['prefill']} prefill and {settings.replicas['decode']} decode"
     say(f"Workers: {workers} on {place}, {engine_config.dimensions.dtype}, KV by {transport}")
+    if settings.replicas["prefill"] and not settings.live().strict_pools:
+        say("Any worker may prefill and decode. The live setting strict_pools=true keeps each to its role.")
 
     # Ray reads its environment when it is imported.
     http_port = choose_http_path(settings, folder, raise_open_files_limit(settings))

@@ -12,7 +12,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from batonserve.cluster.serve.stop_order import StopOrder, ingress_lock, read_stop_order
 from batonserve.errors import RequestError
 from batonserve.router.api.auth import ABORT_PATH
-from batonserve.router.api.http import error_event, error_response
+from batonserve.router.api.event_stream import EventStream
+from batonserve.router.api.http import error_response
 
 _POLL_SECONDS = 0.05
 _LINGER_SECONDS = 0.3
@@ -93,11 +94,11 @@ class _Reply:
 
     async def end_with(self, error: RequestError, scope: Scope, receive: Receive) -> None:
         """Half of a JSON body or event cannot take an error. It is left unfinished, so its client sees a failure."""
+        stream = EventStream.of(scope)
         if not self._started:
             await error_response(error, scope["path"])(scope, receive, self.send)
-        elif not self.ended and self._last_body.endswith(b"\n\n"):  # a stream, between two events
-            event = error_event(error, scope["path"], scope.get("error_fields"))
-            await self.send({"type": "http.response.body", "body": event})
+        elif stream and not self.ended and self._last_body.endswith(b"\n\n"):  # between two events
+            await self.send({"type": "http.response.body", "body": stream.error_event(error)})
 
 
 def _refusal(order: StopOrder) -> RequestError:

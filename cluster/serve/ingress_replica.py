@@ -1,6 +1,7 @@
 """An ingress as a replica of Ray Serve."""
 
 import asyncio
+import gc
 import os
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from batonserve.router.background_tasks import BackgroundTasks
 class IngressReplica:
     async def __init__(self, replica_spec: ReplicaSpec, *_workers: Any) -> None:  # type: ignore[misc]
         """Binding the worker deployments as arguments is what makes them part of the application."""
-        prepare_replica(replica_spec.environment)
+        prepare_replica(replica_spec, "ingress")
         from batonserve.router.api.app import build_app
         from batonserve.router.control.controller import Controller
         from batonserve.router.dispatch.connections import ZeroMqDialer
@@ -37,6 +38,8 @@ class IngressReplica:
         replicas = ServeReplicas(registry.topic)
         self._controller = Controller(dispatcher, replicas, replica_spec.capacity, settings, timeline_sinks(settings))
         self._app = build_app(fit_concurrency(settings), preprocessor, self._controller)
+        gc.collect()
+        gc.freeze()  # a full collection that walked the libraries' objects would stall every stream
 
     async def reconfigure(self, user_config: object) -> None:
         """Serve calls this before the first request, and after each edit."""

@@ -21,7 +21,7 @@ class SnapshotIngress(IngressReplica):
     async def __init__(  # type: ignore[misc]
         self, replica_spec: ReplicaSpec, snapshot: ModelSnapshot, awaited: bool, *workers: Any
     ) -> None:
-        prepare_process(replica_spec.environment)
+        prepare_process(replica_spec, "ingress")
         sys.setswitchinterval(_GIL_TURN_SECONDS)
         startup = Startup("ingress", snapshot, replica_spec.registry.connect(), awaited)
         engine_config = await startup.retry(lambda: asyncio.to_thread(snapshot.config_here))

@@ -37,7 +37,7 @@ class _RankStart:
 
 class WorkerReplica:
     async def __init__(self, replica_spec: ReplicaSpec, role: Role, snapshot: ModelSnapshot, awaited: bool) -> None:  # type: ignore[misc]
-        host = prepare_replica(replica_spec.environment)
+        host = prepare_replica(replica_spec, role)
         from batonserve.cluster.worker.worker_loop import WorkerLoop
 
         slot = await asyncio.to_thread(replica_spec.claim_cards, role)
@@ -84,7 +84,7 @@ class LaterRank:
     """It ends with the parallel group's first rank, which is the replica. So Serve replaces a group whole."""
 
     async def live(self, start: _RankStart, invitation: Any) -> None:
-        host = prepare_process(start.replica_spec.environment)
+        host = prepare_process(start.replica_spec, "rank")
         card_share = use_card(start.slot, invitation.rank)
         from batonserve.cluster.distributed.follower import run_follower
         from batonserve.cluster.worker.worker_loop import WorkerLoop

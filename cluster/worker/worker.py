@@ -3,21 +3,24 @@
 Any worker can do either job. Its role is a label that placement reads.
 """
 
-import dataclasses
 import itertools
 import math
 import os
 import socket
 from collections.abc import Callable
 
+from batonserve.cluster.worker.load import Load
 from batonserve.cluster.worker.weight_reloader import WeightReloader
 from batonserve.decode.handoff import Link
 from batonserve.decode.imports import Imports
 from batonserve.decode.role import DecodeRole
+from batonserve.decode.spills import Spills
 from batonserve.engine.config import EngineConfig
 from batonserve.engine.core import Activity, Engine, StepContext, fingerprint_digest
 from batonserve.engine.probe import Probe, probe
-from batonserve.engine.sequence import GeneratingSequence, KVSequence, Sequence, State
+from batonserve.engine.sequence import KVSequence, State
+from batonserve.engine.step_planner import StepPlanner
+from batonserve.engine.step_predictor import StepPredictor
 from batonserve.kvtransfer import Endpoint
 from batonserve.kvtransfer.sharded import ShardedEndpoint
 from batonserve.messages import (
@@ -39,12 +42,12 @@ from batonserve.messages import (
     Reload,
     Resume,
     Role,
+    Spill,
     Stay,
     WorkerReport,
     WorkerState,
 )
 from batonserve.prefill.role import PrefillRole
-from batonserve.router.dispatch.placement import load_score, tokens_ahead
 
 _SLOWEST_STEP = 20
 """A full step is allowed this many times what the probe suggests, for long contexts and shared processors."""
@@ -61,6 +64,7 @@ class Worker:
         address: str,
         post: Callable[[str, Message], None],
         wake: Callable[[], None],
+        start_seconds: float = 0.0,
     ) -> None:
         self.id = endpoint.descriptor.name
         self.role = self._home = role
@@ -76,13 +80,18 @@ class Worker:
         self._drain_seconds = settings.drain_timeout_seconds
         self._drain_deadline: float | None = None
         self._leaving = False
+        self._now = 0.0  # at its last step
         self._busy_seconds = 0.0
-        link = Link(engine.scheduler, endpoint, post, wake, settings.handoff_timeout_seconds)
+        self._start_seconds = start_seconds
+        predictor = StepPredictor(engine.scheduler.prompt_rows, found.step_seconds)
+        self._planner = StepPlanner(predictor, engine.runner.mixed_sizes)
+        link = Link(engine.scheduler, endpoint, post, wake, settings.handoff_timeout_seconds, address)
         self._endpoint = endpoint
         self._imports = imports = Imports(
-            link, self._kv_fingerprint, engine_config.min_remote_tokens, self.probe.token_ms
+            link, self._kv_fingerprint, engine_config.min_remote_tokens, self._prompt_seconds
         )
-        self._decode = decode = DecodeRole(engine, link, imports, 2 * settings.worker_timeout_seconds)
+        self._spills = spills = Spills(link, imports)
+        self._decode = decode = DecodeRole(engine, link, imports, spills, 2 * settings.worker_timeout_seconds)
         self._prefill = PrefillRole(
             engine,
             self._kv_fingerprint,
@@ -90,6 +99,7 @@ class Worker:
             post,
             imports.admit,
             decode.surrender,
+            spills.hand_on_snapshot,
             settings.kv_lease_seconds,
             link.patience,
         )
@@ -100,6 +110,7 @@ class Worker:
         self._host = socket.gethostname()
         self._pid = os.getpid()
         self._model_fingerprint = fingerprint_digest(engine.fingerprint)
+        self._open_disk_cache()
 
     @property
     def deadline(self) -> float | None:
@@ -142,6 +153,8 @@ class Worker:
                 self._announce()
             case Resume():
                 self._arrivals.append(message.attempt)
+                if message.objectives:
+                    self._planner.gap = message.objectives.gap
                 self._decode.resume(sender, message, now)
             case Cancel():
                 self._decode.cancel(message.attempt)
@@ -153,6 +166,8 @@ class Worker:
                 self._decode.shedding.refused(message.attempt)
             case Ping():
                 self._ingresses[sender] = None
+                if message.attempts:
+                    self._planner.delivery_jitter = message.jitter
                 self._pong(sender, self._decode.renew(message.attempts, now))
             case Drain(draining=True):
                 self.drain(now)
@@ -166,6 +181,8 @@ class Worker:
             case Prefill():
                 self._arrivals.append(message.attempt)
                 self._prefill.start(sender, message, now)
+            case Spill() if self.state == "ready":
+                self._spills.proposed(message, now)
             case Release():
                 self._prefill.release(sender, message)
 
@@ -178,25 +195,33 @@ class Worker:
 
     def step(self, clock: Callable[[], float]) -> bool:
         """Run one engine step. False if nothing more can happen before a message, a read's end or the deadline."""
-        now = clock()
+        self._now = now = clock()
         self._decode.expire(now)  # only here, when the pings that came during the last step have been read
         if self._drain_deadline is not None and self._drain_deadline <= now:
             self._decode.expire(math.inf)
             self._prefill.evict("it is being drained")
         self._advance(now)
-        outputs = self.engine.step(StepContext(now, self._decode.shedding.await_room, self._prefill.stored))
+        planner = self._planner
+        shedding = self._decode.shedding
+        context = StepContext(
+            now, shedding.await_room, planner, self._prefill.stored, lambda step: planner.step_ended(step, clock())
+        )
+        outputs = self.engine.step(context)
         later = clock()
         self._decode.deliver(outputs, later)
         for sequence, cause in self.engine.take_failures().items():
             role = self._prefill if isinstance(sequence, KVSequence) else self._decode
             role.refuse(sequence.id, cause)
+        if planner.streams_at_risk:
+            shedding.shed()
         worked = self.engine.activity is not Activity.STALLED
         if worked:
             self._busy_seconds += later - now
         busy = self._advance(later) or worked
         if self._reloader.advance(later, idle=not (busy or self._occupied or self.engine.cache.swap_pool.held)):
-            self.probe = dataclasses.replace(probe(self.engine), token_ms=self.probe.token_ms)
+            self.probe = probe(self.engine)
             self._model_fingerprint = fingerprint_digest(self.engine.fingerprint)
+            self._open_disk_cache()
             self._announce()
         return busy
 
@@ -209,12 +234,13 @@ class Worker:
         scheduler = self.engine.scheduler
         cache = self.engine.cache
         swap = self.engine.swap
-        scheduled = itertools.chain(scheduler.running, scheduler.waiting, scheduler.filling, scheduler.restoring)
-        work = [_work(s, max(s.computed, s.offered)) for s in scheduled if s.state is not State.DONE]
+        disk = self.engine.disk
+        waiting = [*scheduler.waiting, *disk.searching] if disk else scheduler.waiting
+        scheduled = itertools.chain(scheduler.running, waiting, scheduler.filling, scheduler.restoring)
         unscheduled = self._imports.unscheduled()
-        work += (_work(h.sequence, h.hoped or h.sequence.reusable) for h in unscheduled)
-        tokens = sum(itertools.starmap(tokens_ahead, work))
-        unhoused = itertools.chain(scheduler.waiting, (handoff.sequence for handoff in unscheduled))
+        load = Load(self._planner, cache, scheduler.max_rows, scheduler.prompt_rows, self._now)
+        load.add((s, max(s.computed, s.offered)) for s in scheduled if s.state is not State.DONE)
+        load.add((h.sequence, h.hoped or h.sequence.reusable) for h in unscheduled)
         return WorkerReport(
             id=self.id,
             role=self.role,
@@ -225,12 +251,8 @@ class Worker:
             model_fingerprint=self._model_fingerprint,
             numerics_fingerprint=self.probe.numerics,
             exact=self.probe.exact,
-            token_ms=self.probe.token_ms,
-            load_score=load_score(tokens, self.probe.token_ms, cache.pool.held / cache.pool.total),
             running=len(scheduler.running),
             waiting=self._decode.requests + self._prefill.requests - len(scheduler.running),
-            blocks_total=cache.pool.total,
-            blocks_held=cache.pool.held,
             prefill_tokens=scheduler.prefill_tokens,
             generated_tokens=scheduler.generated_tokens,
             kv_bytes_received=self._imports.bytes_received,
@@ -238,6 +260,10 @@ class Worker:
             kv_transports=self._endpoint.routes,
             swap_blocks=cache.swap_pool.total,
             swap_restored_tokens=swap.restored_tokens if swap else 0,
+            disk_restored_tokens=disk.restored_tokens if disk else 0,
+            disk_bytes_read=disk.bytes_read if disk else 0,
+            disk_bytes_written=disk.writer.bytes_written if disk else 0,
+            disk_failures=disk.failures if disk else 0,
             patience_seconds=self.patience,
             migrated_requests=self._imports.migrated,
             preemptions=scheduler.preemptions,
@@ -245,8 +271,7 @@ class Worker:
             accepted_tokens=scheduler.accepted_tokens,
             home=self._home,
             seats=self._engine_config.dimensions.max_seqs,
-            queued_tokens=sum(to_prefill for to_prefill, _ in work if to_prefill > 1),
-            blocks_wanted=sum(cache.layout.most_blocks(len(sequence.tokens)) for sequence in unhoused),
+            start_seconds=self._start_seconds,
             steps=self.engine.steps,
             busy_seconds=self._busy_seconds,
             weights_serial=self._reloader.serial,
@@ -256,11 +281,19 @@ class Worker:
             ranks=self._engine_config.ranks,
             rank=self._engine_config.rank,
             data_parallel=self._engine_config.settings.data_parallel_size > 1,
+            **load.fields(),
         )
 
     def _kv_fingerprint(self) -> dict[str, str]:
         """What a peer must match to share KV. With other arithmetic, its KV would change this worker's answers."""
         return self.engine.fingerprint | {"numerics": self.probe.numerics}
+
+    def _open_disk_cache(self) -> None:
+        if self.engine.disk:
+            self.engine.disk.open(self._kv_fingerprint(), self._prompt_seconds)
+
+    def _prompt_seconds(self, start: int, end: int) -> float:
+        return self._planner.predictor.costs.prompt_seconds(start, end, self.engine.scheduler.prompt_rows)
 
     def _announce(self) -> None:
         for ingress in self._ingresses:
@@ -271,10 +304,5 @@ class Worker:
 
     def _advance(self, now: float) -> bool:
         """True if a lease or a handoff ended, which may give the engine work."""
+        self._spills.advance(now)
         return self._decode.advance(now) | self._imports.advance(now) | self._prefill.advance(now)
-
-
-def _work(sequence: Sequence, have: int) -> tuple[int, int]:
-    """Tokens to prefill, and to generate."""
-    known = len(sequence.tokens)
-    return max(known - have, 0), sequence.limit - known if isinstance(sequence, GeneratingSequence) else 0

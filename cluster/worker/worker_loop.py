@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import psutil
+
 from batonserve.cluster.distributed.data_parallel import DataParallelGroup
 from batonserve.cluster.distributed.rendezvous import Invitation, Spawn, attend, gather
 from batonserve.cluster.distributed.tensor_parallel import TensorParallelGroup
@@ -65,8 +67,17 @@ class WorkerLoop:
             engine.grammars.load()
         found = probe(engine)
         self._channel = channel = Channel(host, secret, engine_config.settings.worker_timeout_seconds, port, bell)
+        start_seconds = time.time() - psutil.Process().create_time()
         self._worker = Worker(
-            engine_config, role, engine, found, self._endpoint, channel.address, channel.post, channel.wake
+            engine_config,
+            role,
+            engine,
+            found,
+            self._endpoint,
+            channel.address,
+            channel.post,
+            channel.wake,
+            start_seconds,
         )
         if not found.exact:
             _log.warning("Prefill and decode give different bits on this device, so answers are not exact.")
@@ -133,7 +144,7 @@ class WorkerLoop:
             self._failure = error
         finally:
             self._channel.close()  # which tells the ingresses at once
-            self._rank_group.close()
+            self._worker.engine.close()
 
     def _may_leave(self) -> bool:
         if not (self._stopping and self._worker.state == "drained"):

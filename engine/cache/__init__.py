@@ -1,1 +1,1 @@
-"""The paged KV cache: its groups, its pool of blocks, the prefix cache and the swap space."""
+"""The paged KV cache: its groups, its pool of blocks, the prefix cache, the swap space and the disk cache."""

@@ -1,4 +1,4 @@
-"""One sequence's part of the cache. Only the `KVCacheManager` and its `StateCache` change it."""
+"""One sequence's part of the cache. Only this package changes it."""
 
 from __future__ import annotations
 
@@ -71,9 +71,26 @@ class Allocation:
     """The length at which its next block is full."""
     restores: list[tuple[int, int]] = field(default_factory=list)
     """Its blocks that are yet to be copied from the swap space, each with its slot there."""
+    on_disk: frozenset[bytes] | None = None
+    """While it waits, those of its keys that the disk is thought to have. None until they have been looked for."""
+    loads: dict[bytes, list[int]] = field(default_factory=dict)
+    """By key, its blocks that are yet to be read from the disk."""
+    start_without_disk: int = 0
+    """From where it would compute, if they were not."""
+    used_ns: int = 0
+    """The time with which its files are marked as used."""
     keys: list[bytes] = field(default_factory=list)
     """Of its full blocks, as far as they have been needed. They outlast a preemption."""
 
     @property
     def awaits_restore(self) -> bool:
-        return bool(self.restores or (self.state and self.state.slot is not None))
+        return bool(self.restores or self.loads or (self.state and self.state.slot is not None))
+
+
+class Use(NamedTuple):
+    """A sequence has put a block or a snapshot in the prefix cache, or found it there."""
+
+    allocation: Allocation
+    key: bytes
+    depth: int
+    """The blocks before it in its prefix."""

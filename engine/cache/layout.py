@@ -85,6 +85,12 @@ class CacheLayout:
         """Those of `length` tokens that later ones need."""
         return range(self.first_block(group, length), self.blocks_for(length))
 
+    def blocks_between(self, start: int, end: int) -> int:
+        """That a sequence with the KV of `start` tokens must be given, to go on from `end`."""
+        lacking = self.blocks_for(max(end - start, 0))
+        in_tables = sum(min(len(self.live_blocks(group, end)), lacking) for group in range(len(self.groups)))
+        return in_tables + self.blocks_a_state
+
     def table_end(self, group: int, first: int, tokens: int) -> int:
         """How far a table that holds blocks from `first` is filled for a sequence of so many tokens.
 

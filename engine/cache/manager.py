@@ -3,11 +3,12 @@
 It has no tensors. Whoever calls it sees to it that no block is given up while a step or a copy still writes to it.
 """
 
-from collections.abc import Callable
+from collections.abc import Collection
 
-from batonserve.engine.cache.allocation import NO_BLOCK, BlockTable
+from batonserve.engine.cache.allocation import NO_BLOCK, Allocation, BlockTable, Use
 from batonserve.engine.cache.block_pool import BlockPool
-from batonserve.engine.cache.keys import KEY_BYTES, extend_keys, group_key, is_snapshot_key, salted_key
+from batonserve.engine.cache.hits import Has, attention_hit, longest_hit
+from batonserve.engine.cache.keys import KEY_BYTES, extend_keys, group_key, is_snapshot_key, salted_key, snapshot_key
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.engine.cache.snapshot_schedule import SnapshotSchedule
 from batonserve.engine.cache.states import StateCache
@@ -23,19 +24,35 @@ class KVCacheManager:
         self.swap_pool = BlockPool(swap_slots)
         """The books of the prefix cache's second tier, in host memory."""
         self.states = StateCache(layout, self.pool, self.swap_pool) if layout.state_groups else None
+        self.has_disk = False
+        """While the disk cache is open."""
         self._root = root
         self._block_size = layout.block_size
         self._groups = range(len(layout.groups))
+        self._uses: list[Use] = []
 
     # How much is cached?
 
     def cached_tokens(self, sequence: Sequence) -> int:
-        """Its longest prefix from which it could go on, out of either tier."""
-        return self._longest_hit(sequence, self._is_cached)
+        """Its longest prefix from which it could go on, out of any tier. Of the disk, what has been found counts."""
+        return longest_hit(self.layout, self.reusable_keys(sequence), self._within_reach(sequence))
 
     def resident_tokens(self, sequence: Sequence) -> int:
-        """The same, without the swap space."""
-        return self._longest_hit(sequence, self.pool.has)
+        """The same, in the pool alone."""
+        return longest_hit(self.layout, self.reusable_keys(sequence), self.pool.has)
+
+    def is_cached(self, key: bytes) -> bool:
+        """In the pool or the swap space."""
+        return self.pool.has(key) or self.swap_pool.has(key)
+
+    def reusable_keys(self, sequence: Sequence) -> list[bytes]:
+        return self._keys(sequence, sequence.reusable)
+
+    def awaits_search(self, sequence: Sequence, start: int) -> bool:
+        """Whether the disk could take it beyond `start`, and has not been asked yet."""
+        if not self.has_disk or sequence.allocation.on_disk is not None:
+            return False
+        return start < sequence.reusable - sequence.reusable % self._block_size
 
     def forget(self, root: bytes | None = None) -> None:
         """Drop the prefix cache. With a `root`, keys start from that from now on."""
@@ -47,29 +64,49 @@ class KVCacheManager:
     def take_changes(self) -> dict[bytes, bool]:
         """For the first group's keys and the snapshots' that have come or gone, whether a tier has them now."""
         changed = self.pool.take_changes() | self.swap_pool.take_changes()
-        return {key: self._is_cached(key) for key in changed if len(key) == KEY_BYTES or is_snapshot_key(key)}
+        listed = (key for key in changed if len(key) == KEY_BYTES or is_snapshot_key(key))
+        return {key: self.pool.keeps(key) or self.swap_pool.keeps(key) for key in listed}
+
+    def take_uses(self) -> list[Use]:
+        """Since the last call, for the disk cache to write."""
+        uses = self._uses
+        self._uses = []
+        return uses
 
     # Is there room?
 
-    def allocate(self, sequence: Sequence) -> int | None:
+    def allocate(self, sequence: Sequence, spare: int = 0) -> int | None:
         """Give it blocks, cached ones where there are any. Gives the tokens that are cached, or None without room.
 
-        If more is offered from elsewhere, it gets the blocks that it needs to go on from there.
+        If more is offered from elsewhere, it gets the blocks that it needs to go on from there. It gets none while
+        it awaits a search of the disk, or unless `spare` blocks are left.
         """
-        hit = self.cached_tokens(sequence)
-        start = max(hit, sequence.offered)
+        allocation = sequence.allocation
+        hit = longest_hit(self.layout, self.reusable_keys(sequence), self.is_cached)
+        start = start_without_disk = max(hit, sequence.offered)
+        if self.awaits_search(sequence, start):
+            return None
+        has: Has = self.is_cached
+        if allocation.on_disk and (with_disk := self.cached_tokens(sequence)) > start:
+            hit = start = with_disk
+            has = self._within_reach(sequence)
         keys = self._keys(sequence, start)
         firsts = [self.layout.first_block(group, start) for group in self._groups]
-        found = [self._cached_run(group, keys[first:]) for group, first in enumerate(firsts)]
+        found = [self._cached_run(group, keys[first:], has) for group, first in enumerate(firsts)]
         ends = [self.layout.table_end(group, first, len(sequence.tokens)) for group, first in enumerate(firsts)]
         shared = [block for run in found for block in map(self.pool.find, run) if block is not None]
         fresh = sum(ends) - sum(firsts) - len(shared)
-        if not self._try_hold(sequence, shared, fresh, start, keys[-1] if keys and start == hit else None):
+        if not self._try_hold(sequence, shared, fresh + spare, start, keys[-1] if keys and start == hit else None):
             return None
-        sequence.allocation.tables = [
+        allocation.tables = [
             self._new_table(sequence, first, run, end) for first, run, end in zip(firsts, found, ends, strict=True)
         ]
         self._measure(sequence, start)
+        allocation.on_disk = None
+        allocation.start_without_disk = start_without_disk
+        allocation.used_ns = 0
+        for group, table in enumerate(allocation.tables):
+            self._note_blocks(allocation, group, range(table.first, table.published))
         if self.states and not sequence.is_under_way:  # or the hit may be in its own answer
             self.states.demote_passed(self._keys(sequence, hit))
         return hit
@@ -119,6 +156,8 @@ class KVCacheManager:
             assert self.states and sequence.allocation.state
             keys = [] if sequence.state is State.DONE else self._keys(sequence, ended.position)
             self.states.end_step(sequence.allocation.state, ended, keys[-1] if keys else None)
+            if keys and not ended.in_answer:  # most of an answer's are soon superseded
+                self._note_snapshot(sequence.allocation, snapshot_key(keys[-1]), ended.position)
 
     def restore_pairs(self, sequence: Sequence) -> list[tuple[int, int]]:
         """Each block that it awaits from the swap space, with its slot there."""
@@ -126,8 +165,21 @@ class KVCacheManager:
         of_state = self.states.restore_pairs(allocation.state) if self.states and allocation.state else []
         return allocation.restores + of_state
 
+    def loaded(self, sequence: Sequence, unread: Collection[bytes]) -> None:
+        """The disk has filled its blocks, but for those of the `unread` keys. With any such, it must start again."""
+        allocation = sequence.allocation
+        if any(is_snapshot_key(key) and key not in unread for key in allocation.loads):
+            self._keep_state(sequence)
+        empty = {allocation.loads[key][0] for key in unread}
+        allocation.loads = {}
+        if empty:
+            allocation.on_disk = frozenset()
+            for table in allocation.tables:
+                holes = (index for index in range(table.first, table.cached) if table.blocks[index] in empty)
+                table.cached = next(holes, table.cached)
+
     def restored(self, sequence: Sequence) -> None:
-        """Its blocks from the swap space have been copied."""
+        """Its blocks from the swap space and the disk have been copied."""
         allocation = sequence.allocation
         self.swap_pool.release([slot for _, slot in allocation.restores])
         allocation.restores = []
@@ -169,6 +221,8 @@ class KVCacheManager:
     def free(self, sequence: Sequence) -> None:
         allocation = sequence.allocation
         if self.states and allocation.state:
+            for position, key in allocation.state.snapshots.items():
+                self._note_snapshot(allocation, key, position)
             self.states.close(allocation.state)
             allocation.state = None
             self._trade_duplicates(sequence)
@@ -184,41 +238,16 @@ class KVCacheManager:
             if self.states:
                 self.states.demote(keys)
 
-    def _is_cached(self, key: bytes) -> bool:
-        return self.pool.has(key) or self.swap_pool.has(key)
+    def _within_reach(self, sequence: Sequence) -> Has:
+        on_disk = sequence.allocation.on_disk
+        return (lambda key: key in on_disk or self.is_cached(key)) if on_disk else self.is_cached
 
-    def _longest_hit(self, sequence: Sequence, has: Callable[[bytes], bool]) -> int:
-        keys = self._keys(sequence, sequence.reusable)
-        blocks = self._attention_hit(keys, len(keys), has)
-        while self.states and (at_snapshot := self.states.latest(keys, blocks, has)) < blocks:
-            blocks = self._attention_hit(keys, at_snapshot, has)
-        return blocks * self._block_size
-
-    def _attention_hit(self, keys: list[bytes], blocks: int, has: Callable[[bytes], bool]) -> int:
-        """Of up to so many blocks. A group that shortens it moves the others' windows, so all are asked again."""
-        agreeing = 0
-        group = 0
-        while agreeing < len(self._groups):
-            usable = self._usable_blocks(group, keys, blocks, has)
-            agreeing = agreeing + 1 if usable == blocks else 1
-            blocks = usable
-            group = (group + 1) % len(self._groups)
-        return blocks
-
-    def _usable_blocks(self, group: int, keys: list[bytes], most: int, has: Callable[[bytes], bool]) -> int:
-        """The longest prefix, of up to `most` blocks, whose live blocks this group has all cached."""
-        end = checked = most  # those from `checked` to `end` are cached
-        while (first := self.layout.first_block(group, end * self._block_size)) < checked:
-            end = next((index for index in range(first, checked) if not has(group_key(keys[index], group))), end)
-            checked = first
-        return end
-
-    def _cached_run(self, group: int, keys: list[bytes]) -> list[bytes]:
+    def _cached_run(self, group: int, keys: list[bytes], has: Has) -> list[bytes]:
         """The group's own keys for the leading ones that are cached."""
         run = []
         for key in keys:
             own = group_key(key, group)
-            if not self._is_cached(own):
+            if not has(own):
                 break
             run.append(own)
         return run
@@ -232,10 +261,19 @@ class KVCacheManager:
             return False
         self.pool.share(shared)
         if states:
-            schedule = self._snapshot_schedule(sequence, start)
-            sequence.allocation.state = states.open(hit, computes, fresh)
-            sequence.allocation.state.schedule = schedule
+            self._open_state(states, sequence, start, hit, fresh)
         return True
+
+    def _open_state(self, states: StateCache, sequence: Sequence, start: int, hit: bytes | None, fresh: int) -> None:
+        allocation = sequence.allocation
+        schedule = self._snapshot_schedule(sequence, start)
+        in_memory = hit and self.is_cached(snapshot_key(hit))
+        allocation.state = states.open(hit, start < len(sequence.tokens), fresh)
+        allocation.state.schedule = schedule
+        if hit and in_memory:
+            self._note_snapshot(allocation, snapshot_key(hit), start)
+        elif hit:
+            allocation.loads[snapshot_key(hit)] = self.pool.members(allocation.state.own)
 
     def _new_table(self, sequence: Sequence, first: int, cached: list[bytes], end: int) -> BlockTable:
         """The pool's blocks among the `cached` must be held already."""
@@ -244,7 +282,10 @@ class KVCacheManager:
             block = self.pool.find(key)
             if block is None:
                 (block,) = self.pool.take(1)
-                sequence.allocation.restores.append((block, self.swap_pool.hold(key)))
+                if self.swap_pool.has(key):
+                    sequence.allocation.restores.append((block, self.swap_pool.hold(key)))
+                else:
+                    sequence.allocation.loads[key] = [block]
             elif table.published == len(table.blocks):
                 table.published += 1
             table.blocks.append(block)
@@ -255,8 +296,8 @@ class KVCacheManager:
     def _snapshot_schedule(self, sequence: Sequence, start: int) -> SnapshotSchedule:
         if self._root is None:
             return SnapshotSchedule(self._block_size)
-        keys = self._keys(sequence, sequence.reusable)
-        seen_here = self._attention_hit(keys, len(keys), self._is_cached) * self._block_size
+        keys = self.reusable_keys(sequence)
+        seen_here = attention_hit(self.layout, keys, len(keys), self._within_reach(sequence)) * self._block_size
         shared = max(seen_here, min(sequence.shared, sequence.reusable))
         generates = isinstance(sequence, GeneratingSequence)
         return SnapshotSchedule.of(self._block_size, start, shared, len(sequence.tokens), generates)
@@ -307,13 +348,23 @@ class KVCacheManager:
     def _publish(self, sequence: Sequence, ends: list[int]) -> None:
         keys = self._keys(sequence, max(ends) * self._block_size)
         for group, (table, end) in enumerate(zip(sequence.allocation.tables, ends, strict=True)):
-            for index in range(table.published, min(end, len(keys))):
+            fresh = range(table.published, min(end, len(keys)))
+            for index in fresh:
                 self._publish_block(table.blocks[index], keys, index, group)
+            self._note_blocks(sequence.allocation, group, fresh)
             table.published = end
 
     def _publish_block(self, block: int, keys: list[bytes], index: int, group: int) -> None:
         parent = group_key(keys[index - 1], group) if index else b""
         self.pool.publish(block, group_key(keys[index], group), parent)
+
+    def _note_blocks(self, allocation: Allocation, group: int, indices: range) -> None:
+        if self.has_disk:
+            self._uses += (Use(allocation, group_key(allocation.keys[index], group), index) for index in indices)
+
+    def _note_snapshot(self, allocation: Allocation, key: bytes, position: int) -> None:
+        if self.has_disk:
+            self._uses.append(Use(allocation, key, position // self._block_size))
 
     def _keys(self, sequence: Sequence, length: int) -> list[bytes]:
         """Of the full blocks among its first tokens."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from batonserve.engine.cache.allocation import StateStep, StateTable
 from batonserve.engine.cache.block_pool import BlockPool
+from batonserve.engine.cache.hits import snapshot_hit
 from batonserve.engine.cache.keys import snapshot_key
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.engine.cache.snapshot_schedule import SnapshotSchedule
@@ -33,7 +34,7 @@ class StateCache:
 
     def latest(self, keys: list[bytes], most: int, has: Callable[[bytes], bool]) -> int:
         """The longest prefix, of up to `most` blocks, that ends at a snapshot."""
-        return next((blocks for blocks in range(most, 0, -1) if has(snapshot_key(keys[blocks - 1]))), 0)
+        return snapshot_hit(keys, most, has)
 
     def demote(self, keys: list[bytes]) -> None:
         """Make the snapshots after these blocks the next to be evicted."""
@@ -71,7 +72,7 @@ class StateCache:
         snapshot = pool.find(key)
         if snapshot is None:
             table = self._table(pool.take_bundle(self._size))
-            table.slot = self._swap_pool.hold(key) if hit else None
+            table.slot = self._swap_pool.hold(key) if self._swap_pool.has(key) else None
             return table
         if not computes:
             return self._table(pool.hold(key))

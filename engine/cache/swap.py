@@ -54,7 +54,7 @@ class SwapSpace:
 
     def start_copies(self, restoring: Iterable[Sequence]) -> None:
         for sequence in restoring:
-            if sequence not in self._restores:
+            if sequence not in self._restores and not sequence.allocation.loads:  # the disk's part comes first
                 self._restores[sequence] = self._copy(False, self._cache.restore_pairs(sequence))
         while cooled := self._pool.cool(self._ahead, min(_BLOCKS_A_SAVE, self._slots.available)):
             self._save(cooled)

@@ -1,6 +1,7 @@
 """The routes through which operators see and change a cluster."""
 
 import asyncio
+from collections import Counter, defaultdict
 from importlib import resources
 from typing import Annotated, Any
 
@@ -13,25 +14,29 @@ from batonserve.messages import Role, WorkerReport
 from batonserve.router import observability
 from batonserve.router.api.http import json_response, read_admin_body
 from batonserve.router.api.openai.replies import Json
+from batonserve.router.call import current_call
 from batonserve.router.control.controller import Controller
 from batonserve.router.dispatch.placement import is_exact
-from batonserve.router.observability.metrics import Scrape
+from batonserve.router.observability.metrics import KeyUsage, Scrape
 from batonserve.router.registry.ingress_report import BOUNDS
 
+_SCRIPTS = ("page", "calls", "charts", "chat", "dom", "events", "sizes", "workers")
 PAGE = {
     "/": ("index.html", "text/html"),
-    "/page.js": ("page.js", "text/javascript"),
     "/page.css": ("page.css", "text/css"),
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS},
 }
 _PAGE_HEADERS = {
     "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'",
     "x-content-type-options": "nosniff",
 }
+_INGRESS_FIELDS = ("id", "streams", "prompt_tokens", "cached_tokens")
 _WORKER_FIELDS = (
     *("id", "role", "home", "state", "host", "pid", "load_score", "running", "waiting", "queued_tokens"),
     *("blocks_total", "blocks_held", "prefill_tokens", "generated_tokens", "kv_bytes_received", "kv_wait_seconds"),
     *("kv_transports", "swap_blocks", "swap_restored_tokens", "migrated_requests", "preemptions", "ranks", "rank"),
     *("drafted_tokens", "accepted_tokens"),
+    *("disk_restored_tokens", "disk_bytes_read", "disk_bytes_written", "disk_failures"),
 )
 
 
@@ -68,6 +73,7 @@ class AdminRoutes:
     async def cluster(self) -> Response:
         await self._fleet.catch_up(self._fleet.refresh)
         controller = self._controller
+        tenant = current_call().tenant
         latency = {
             name: list(map(sum, zip(*(report.times[name].counts for report in controller.ingresses), strict=True)))
             for name in ("first_token", "inter_token")
@@ -76,10 +82,12 @@ class AdminRoutes:
             "model": self._model,
             "exact": is_exact(self._fleet.members),
             "weights": controller.weights_folder,
-            "problems": [{"replica": name, "cause": cause} for name, cause in sorted(self._fleet.problems.items())],
+            "problems": [{"replica": name, "cause": cause} for name, cause in sorted(controller.problems.items())],
             "registry": self._fleet.registry.kind,
             "workers": list(map(_describe, controller.workers)),
-            "ingresses": [{"id": report.id, "streams": report.streams} for report in controller.ingresses],
+            "ingresses": [{name: getattr(each, name) for name in _INGRESS_FIELDS} for each in controller.ingresses],
+            "caller": {"is_admin": tenant is controller.tenants.admin, "api_key": tenant.name or None},
+            "api_keys": _total_usage(self._usage()),
             "wanted": controller.targets.wanted,
             "decisions": controller.targets.decisions,
             "latency": {"bounds": BOUNDS} | latency,
@@ -125,8 +133,25 @@ class AdminRoutes:
         return json_response({"status": "ok"})
 
     async def metrics(self) -> Response:
-        scrape = Scrape(self._controller.workers, self._controller.ingresses, self._controller.targets.wanted)
+        controller = self._controller
+        scrape = Scrape(
+            self._model,
+            controller.workers,
+            controller.ingresses,
+            controller.targets.wanted,
+            self._usage(),
+            is_exact(self._fleet.members),
+            len(controller.problems),
+        )
         return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    def _usage(self) -> list[KeyUsage]:
+        """An API key is shown only its own."""
+        own = current_call().tenant.name
+        every = (
+            (name, report.id, usage) for report in self._controller.ingresses for name, usage in report.usage.items()
+        )
+        return [each for each in every if own in ("", each[0])]
 
     def _settings(self) -> Response:
         desired = self._controller.desired
@@ -138,6 +163,13 @@ class AdminRoutes:
 async def _page(http: Request) -> Response:
     name, kind = PAGE[http.scope["route"].path]
     return Response((resources.files(observability) / "page" / name).read_bytes(), 200, _PAGE_HEADERS, kind)
+
+
+def _total_usage(usage: list[KeyUsage]) -> list[Json]:
+    totals = defaultdict[str, Counter[str]](Counter)
+    for name, _, counts in usage:
+        totals[name].update(msgspec.structs.asdict(counts))
+    return [{"name": name, **counts} for name, counts in sorted(totals.items())]
 
 
 def _describe(report: WorkerReport) -> Json:

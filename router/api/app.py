@@ -13,10 +13,12 @@ from batonserve import __version__
 from batonserve.errors import RequestError
 from batonserve.messages import ROLES
 from batonserve.router.api import openapi
+from batonserve.router.api.access_log import AccessLog
 from batonserve.router.api.adapter_routes import AdapterRoutes
 from batonserve.router.api.admin_routes import AdminRoutes
 from batonserve.router.api.anthropic.routes import AnthropicRoutes
 from batonserve.router.api.auth import AuthMiddleware
+from batonserve.router.api.call_middleware import CallMiddleware
 from batonserve.router.api.generation import Generation
 from batonserve.router.api.http import error_response, json_response
 from batonserve.router.api.kobold.routes import KoboldRoutes
@@ -60,9 +62,12 @@ def build_app(settings: Settings, preprocessor: Preprocessor, controller: Contro
     app.get("/openapi.json")(lambda: json_response(page))
     for kind in (RequestError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refuse)
-    app.add_middleware(AuthMiddleware, settings)
+    app.add_middleware(CallMiddleware)
+    app.add_middleware(AuthMiddleware, settings, controller.tenants)
     if origins := settings.allowed_origins:
         app.add_middleware(CORSMiddleware, origins, _METHODS, ["*"], expose_headers=["retry-after", "request-id"])
+    if not settings.disable_uvicorn_access_log:
+        app.add_middleware(AccessLog)
     return app
 
 

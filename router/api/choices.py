@@ -10,7 +10,7 @@ from batonserve.router.dispatch.weights_binding import WeightsBinding
 from batonserve.router.text.postprocessor import Answer, Delta
 
 _MOST_TOKENS = 64
-"""In one delta, so that a backlog does not hold up the event loop."""
+"""In one turn, so that a backlog does not hold up the event loop."""
 Deltas = AsyncGenerator[tuple[int, Delta], None]
 
 
@@ -18,11 +18,11 @@ def generate_all(
     controller: Controller,
     answers: list[Answer],
     binding: WeightsBinding,
-    most_tokens: int | None,
+    one_by_one: bool,
     parent: dict[str, str],
 ) -> Deltas:
     """Yields (index in `answers`, delta). Closing it cancels whatever is unfinished."""
-    most = min(most_tokens or _MOST_TOKENS, _MOST_TOKENS)
+    most = 1 if one_by_one else _MOST_TOKENS
     streams = [_generate(controller, answer, binding, index, most, parent) for index, answer in enumerate(answers)]
     return streams[0] if len(streams) == 1 else _merge(streams, answers)
 
@@ -34,15 +34,21 @@ async def _generate(
         batches = controller.dispatcher.generate(
             answer.record, functools.partial(controller.latency.attempt, timeline), binding
         )
+        unreported = 0
         async with contextlib.aclosing(batches):
             async for outputs in batches:
                 if not answer.length:
                     answer.system_fingerprint = controller.dispatcher.fleet.fingerprint(binding.worker)
                 for start in range(0, len(outputs), most):
-                    if start:
+                    if start and not start % _MOST_TOKENS:
                         await asyncio.sleep(0)
                     delta = answer.extend(outputs[start : start + most])
-                    controller.latency.tokens(timeline, len(delta.tokens))
+                    end = start + most
+                    delta.is_followed = end < len(outputs) and bool(end % _MOST_TOKENS) and not delta.finish
+                    unreported += len(delta.tokens)
+                    if not delta.is_followed:
+                        controller.latency.tokens(timeline, unreported)
+                        unreported = 0
                     timeline.outcome = delta.finish or timeline.outcome
                     yield index, delta
                     if delta.finish:

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import contextvars
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -10,14 +12,18 @@ import msgspec
 from starlette.requests import Request
 
 from batonserve.errors import RequestError
-from batonserve.messages import Adapter
+from batonserve.messages import Adapter, encode
 from batonserve.router.api.choices import Deltas, generate_all
+from batonserve.router.api.event_ids import EventId, Progress
+from batonserve.router.api.event_stream import EventStream
 from batonserve.router.api.http import read_body
 from batonserve.router.api.openai.requests import ChatRequest, TokenizeRequest
 from batonserve.router.api.reply_limits import check_prompts
+from batonserve.router.call import current_call
 from batonserve.router.control.adapters import AdapterCatalog
 from batonserve.router.control.controller import Controller
 from batonserve.router.dispatch.aborts import Halt
+from batonserve.router.dispatch.weights_binding import WeightsBinding
 from batonserve.router.text.postprocessor import Answer
 from batonserve.router.text.preprocessor import Job, Preprocessor
 from batonserve.router.text.sampling_defaults import max_tokens_limit
@@ -38,6 +44,7 @@ class Generation:
         self._controller = controller
         self._max_tokens = max_tokens_limit(preprocessor.engine_config)
         self._patience = settings.max_waiting_time
+        self._event_ids = settings.event_ids
         # Bodies are read off the event loop, and large ones queue only behind each other.
         self._readers = ThreadPoolExecutor(32, "preprocessor"), ThreadPoolExecutor(2, "large-preprocessor")
 
@@ -64,7 +71,8 @@ class Generation:
 
     async def on_thread(self, size: int, work: Callable[[], Result]) -> Result:
         """`size` is that of the body on which it works."""
-        return await asyncio.get_running_loop().run_in_executor(self._readers[size > _LARGE_BODY], work)
+        readers = self._readers[size > _LARGE_BODY]
+        return await asyncio.get_running_loop().run_in_executor(readers, contextvars.copy_context().run, work)
 
     def check_model(self, name: str | None) -> Adapter | None:
         """Gives the adapter, if it names one."""
@@ -81,6 +89,7 @@ class Generation:
         for job in jobs:
             job.record.adapter = adapter
             job.record.params = self._within_limit(job.record.params)
+            current_call().records.update(encode(msgspec.structs.replace(job.record, grammar=None)))
         tokenizer, early_stop = self.preprocessor.tokenizer, self.preprocessor.early_stop
         return [Answer(tokenizer, record, job.markup, early_stop) for job in jobs for record in job.choices()]
 
@@ -90,15 +99,43 @@ class Generation:
             return params
         return msgspec.structs.replace(params, max_tokens=most, min_tokens=min(params.min_tokens, most))
 
-    async def deltas(
-        self, answers: list[Answer], http: Request, most_tokens: int | None = None, halt: Halt | None = None
+    def deltas(
+        self, answers: list[Answer], http: Request, one_by_one: bool = False, halt: Halt | None = None
     ) -> Deltas:
         """Once `halt` is called they just end, and leave their answers without a finish."""
         parent = {name: http.headers[name] for name in ("traceparent", "tracestate") if name in http.headers}
+        binding = WeightsBinding()
+        stream = EventStream.of(http.scope)
+        if not stream:
+            return self._deltas(answers, parent, binding, one_by_one, halt)
+        progress = stream.begin(len(answers), self._event_ids)
+        if progress.last:
+            self._bind_as_before(binding, progress.last)
+        # A delta has one token, so that the events do not depend on which tokens came together.
+        return _streamed(self._deltas(answers, parent, binding, True, halt), answers, binding, stream, progress)
+
+    def _bind_as_before(self, binding: WeightsBinding, last: EventId) -> None:
+        """While no worker is ready, the request waits, and its first token tells whether it can go on."""
+        ready = [worker for worker in self._controller.workers if worker.state == "ready"]
+        alike = [worker for worker in ready if not last.refusal(worker)]
+        if alike:
+            binding.token_came(alike[0])
+        elif ready and (refusal := last.refusal(ready[0])):
+            raise refusal
+
+    async def _deltas(
+        self,
+        answers: list[Answer],
+        parent: dict[str, str],
+        binding: WeightsBinding,
+        one_by_one: bool,
+        halt: Halt | None,
+    ) -> Deltas:
+        current_call().tenant.admit([answer.record for answer in answers], time.monotonic())
         patience = self._patience
         async with contextlib.AsyncExitStack() as ending:
-            binding = ending.enter_context(self._controller.dispatcher.bind_weights())
-            deltas = generate_all(self._controller, answers, binding, most_tokens, parent)
+            ending.enter_context(self._controller.dispatcher.bind_weights(binding))
+            deltas = generate_all(self._controller, answers, binding, one_by_one, parent)
             ending.push_async_callback(deltas.aclose)
             while not (halt and halt.called):
                 try:
@@ -117,3 +154,28 @@ class Generation:
                     return
                 yield item
                 patience = None
+
+
+async def _streamed(
+    deltas: Deltas, answers: list[Answer], binding: WeightsBinding, stream: EventStream, progress: Progress
+) -> Deltas:
+    """Tells the stream whose events its dialect is about to write, and sends them before it waits for more."""
+    begun = set[int]()
+    finished = 0
+    async with contextlib.aclosing(deltas):
+        async for index, delta in deltas:
+            if not begun:
+                progress.began_on(binding.worker)
+            progress.lane = index
+            if index not in begun:
+                begun.add(index)
+                report = answers[index].prompt_report
+                report.cached_tokens = progress.cached_tokens(report.cached_tokens)
+            yield index, delta
+            finished += delta.finish is not None
+            if not delta.is_followed:
+                await stream.flush()
+    if finished == len(answers):
+        progress.answers_ended()
+    else:
+        stream.cut_short()

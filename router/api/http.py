@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import TypeVar
 
 import msgspec
@@ -12,32 +12,31 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from batonserve.errors import RequestError
-from batonserve.router.api.lazy_json import encode_parts
-from batonserve.router.api.wire_formats import WireFormat, wire_format
+from batonserve.router.api.event_ids import HEADER, last_event_id
+from batonserve.router.api.event_stream import EventStream
+from batonserve.router.api.lazy_json import BLOCK_BYTES, TURN_BYTES, encode_parts, in_blocks
+from batonserve.router.api.wire_formats import wire_format
+from batonserve.router.call import current_call
 from batonserve.router.text.request_body import Json
 
 MAX_BODY_BYTES = 2**23
 BODY_SECONDS = 60
 _ADMIN_BODY_BYTES = 2**14
-_BLOCK_BYTES = 2**16
-_TURN_BYTES = 2**12
-"""After so much has been written at once, other requests get a turn."""
 Body = TypeVar("Body")
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
-# JSON may hold these as they are, but clients that read a stream with `splitlines` would cut an event there.
-_LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
+_HEADERS = {401: {"www-authenticate": "Bearer"}}
 _JSON_HEADERS = {"content-type": "application/json"}
-_EVENT_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 
 
 async def read_body(request: Request, most: int = MAX_BODY_BYTES) -> bytes:
     body, too_large = bytearray(), RequestError(f"The body is larger than {most} bytes.", status=413)
     if int(request.headers.get("content-length", 0)) > most:
         raise too_large
+    digest = current_call().sent
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in request.stream():
                 body += chunk
+                digest.update(chunk)
                 if len(body) > most:
                     raise too_large
     except TimeoutError:
@@ -61,15 +60,11 @@ def error_response(error: RequestError, path: str = "") -> Response:
     form = wire_format(path)
     body = form.error(error)
     headers = form.headers()
+    if error.status in (429, 503):
+        headers["retry-after"] = str(error.retry_after)
     if form.names_requests:
         body["request_id"] = headers["request-id"]
     return json_response(body, error.status, headers)
-
-
-def error_event(error: RequestError, path: str, fields: Json | None = None) -> bytes:
-    """What ends a stream that has begun. `fields` are those that depend on the events before it."""
-    form = wire_format(path)
-    return b"".join(_event(form, form.error_event(error) | (fields or {})))
 
 
 class LazyResponse(Response):
@@ -81,9 +76,9 @@ class LazyResponse(Response):
         self._own_headers = headers or {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        blocks = _blocks(encode_parts(self._document))
+        blocks = in_blocks(encode_parts(self._document))
         first = next(blocks)
-        if len(first) < _BLOCK_BYTES:
+        if len(first) < BLOCK_BYTES:
             return await Response(first, 200, self._own_headers, "application/json")(scope, receive, send)
         await _start(_JSON_HEADERS | self._own_headers, send)
         await _send_blocks(itertools.chain([first], blocks), send)
@@ -113,48 +108,22 @@ class Generated(Response):
             await sending
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        form = wire_format(scope["path"])
-        ending = form.ending
-        started = False
+        last = last_event_id(scope)
+        stream = EventStream(scope, send, last) if self._streamed else None
         try:
+            if last and not stream:
+                raise RequestError(f"{HEADER} continues a stream, and this request asks for none.", HEADER)
             async with contextlib.aclosing(self._bodies()) as bodies:
                 async for body in bodies:
-                    if not self._streamed:
-                        return await LazyResponse(body, form.headers())(scope, receive, send)
-                    if not started:
-                        await _start(_EVENT_HEADERS | form.headers(), send)
-                        started = True
-                    await _send_blocks(_event(form, body), send)
+                    if not stream:
+                        return await LazyResponse(body, wire_format(scope["path"]).headers())(scope, receive, send)
+                    await stream.write(body)
+            assert stream, "a reply that is not streamed has one body"
+            await stream.end()
         except RequestError as error:
-            if not started:
-                return await error_response(error, scope["path"])(scope, receive, send)
-            ending = error_event(error, scope["path"])
-        await send({"type": "http.response.body", "body": ending})
-
-
-def _event(form: WireFormat, body: Json) -> Iterator[bytes]:
-    name = form.event_name(body)
-    head = b"event: %s\ndata: " % name.encode() if name else b"data: "
-    for block in _blocks(itertools.chain([head], encode_parts(body), [b"\n\n"])):
-        if not block.isascii():
-            for character, escape in _LINE_BREAKS.items():
-                block = block.replace(character, escape)
-        yield block
-
-
-def _blocks(parts: Iterable[bytes]) -> Iterator[bytes]:
-    """All but the last have at least `_BLOCK_BYTES`."""
-    gathered: list[bytes] = []
-    size = 0
-    for part in parts:
-        gathered.append(part)
-        size += len(part)
-        if size >= _BLOCK_BYTES:
-            yield b"".join(gathered)
-            gathered.clear()
-            size = 0
-    if size:
-        yield b"".join(gathered)
+            if stream and stream.started:
+                return await stream.fail(error)
+            await error_response(error, scope["path"])(scope, receive, send)
 
 
 async def _start(headers: dict[str, str], send: Send) -> None:
@@ -165,7 +134,7 @@ async def _start(headers: dict[str, str], send: Send) -> None:
 async def _send_blocks(blocks: Iterable[bytes], send: Send) -> None:
     for block in blocks:
         await send({"type": "http.response.body", "body": block, "more_body": True})
-        if len(block) >= _TURN_BYTES:  # `send` yields only to a reader that is behind
+        if len(block) >= TURN_BYTES:  # `send` yields only to a reader that is behind
             await asyncio.sleep(0)
 
 

@@ -7,6 +7,9 @@ from typing import Any
 
 import msgspec
 
+BLOCK_BYTES = 2**16
+TURN_BYTES = 2**12
+"""After so much has been written at once, other requests get a turn."""
 _GAP = b"\0"
 """Holds a lazy value's place. JSON has this byte nowhere else."""
 _ITEMS_A_PART = 32
@@ -67,3 +70,18 @@ def _bracketed(items: Iterable[Iterable[bytes]]) -> Iterator[bytes]:
             yield b","
         yield from parts
     yield b"]"
+
+
+def in_blocks(parts: Iterable[bytes]) -> Iterator[bytes]:
+    """All but the last have at least `BLOCK_BYTES`."""
+    gathered: list[bytes] = []
+    size = 0
+    for part in parts:
+        gathered.append(part)
+        size += len(part)
+        if size >= BLOCK_BYTES:
+            yield b"".join(gathered)
+            gathered.clear()
+            size = 0
+    if size:
+        yield b"".join(gathered)

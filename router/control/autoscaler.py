@@ -1,22 +1,19 @@
-"""Turns needs into decisions, slowly enough not to flap. It takes the time as an argument, and sees only the past."""
+"""Turns each pool's target into decisions. It takes the Unix time as an argument, and sees only the past."""
 
 import math
-from collections import deque
 from typing import NamedTuple
 
-from batonserve.messages import ROLES, Role, WorkerReport
-from batonserve.router.control.autoscaler_demand import DemandEstimator, Need
+from batonserve.messages import WorkerReport
+from batonserve.router.control.autoscaler_demand import LOAD_SECONDS, DemandMeter
+from batonserve.router.control.load_history import History, PoolHistory, StartTimer
+from batonserve.router.control.pool_sizer import PoolSizer
+from batonserve.router.control.pools import Pool, PoolName, autoscaling_pools
 from batonserve.router.control.role_assignment import other
-from batonserve.router.control.scale_down_backoff import ScaleDownBackoff
 from batonserve.router.registry.ingress_report import IngressReport
-from batonserve.scaling import DEPLOYMENTS, Counts, Deployment, Scaling
+from batonserve.scaling import Counts, Scaling
 
-_SLACKS = (3, 0.25), (1, 1.0)
-"""A pool shrinks to what it needed for so many of its delays, and so many times the root of that for fluctuations."""
-_MARGIN = 0.25
-"""A worker changes sides only for so much more strain, since neither pool's need shows in full while it is short."""
-_SHIFT_SECONDS = 15
-"""After a change of roles, the needs take so long to show its effect."""
+_MARGIN = 1.25
+"""A worker changes sides only for so many times the strain, or a load beyond the budget would send it to and fro."""
 
 
 class Change(NamedTuple):
@@ -24,172 +21,123 @@ class Change(NamedTuple):
     reason: str
 
 
-class _Peaks:
-    """The most replicas that one deployment has had use for, over a sliding window."""
-
-    def __init__(self, now: float, size: int) -> None:
-        # Each is later and lower than the one before. What it starts with was thought needed.
-        self._peaks: deque[tuple[float, float]] = deque([(now, size)])
-
-    @property
-    def highest(self) -> float:
-        return self._peaks[0][1]
-
-    def add(self, now: float, used: float, window: float) -> None:
-        while self._peaks and self._peaks[-1][1] <= used:
-            self._peaks.pop()
-        self._peaks.append((now, used))
-        while self._peaks[0][0] < now - window:
-            self._peaks.popleft()
-
-
 class Autoscaler:
-    def __init__(self) -> None:
-        self._demand = DemandEstimator()
-        self._needs: deque[tuple[float, dict[Deployment, Need]]] = deque()  # each with its time
-        self._sizes: Counts = {}
-        self._grown_at: dict[Deployment, float] = {}
-        self._peaks: dict[Deployment, _Peaks] = {}
-        self._taken_at = dict.fromkeys(ROLES, -math.inf)  # when each pool last took a worker from the other
-        self._backoff = {name: ScaleDownBackoff() for name in DEPLOYMENTS}
-        self._borrowed = False  # a prefill worker, which is yet to be replaced
+    def __init__(self, history: History | None = None) -> None:
+        """`history` is what an earlier leader has seen."""
+        self.history = history or History()
+        self._starts = StartTimer(self.history.starts)
+        self._meter = DemandMeter()
+        self._sizers: dict[PoolName, PoolSizer] = {}
+        self._looked_at = -math.inf
+        self._turned_at = -math.inf  # when a worker last changed sides
+        self._changed_at: dict[PoolName, float] = {}  # of those that have not said since why they keep their size
 
     def decide(
         self, now: float, scaling: Scaling, wanted: Counts, workers: list[WorkerReport], ingresses: list[IngressReport]
     ) -> Change | None:
-        """It looks once a second, however often it is called, and makes at most one change."""
-        if self._needs and now - self._needs[-1][0] < 0.99:
+        """It looks once a second, however often it is called. A change may keep the sizes, and only say why."""
+        if 0 <= now - self._looked_at < 0.99:
             return None
-        self._demand.observe(now, workers, ingresses)
-        self._record_needs(now, scaling)
-        self._record_sizes(now, scaling, wanted)
-        if self._borrowed:
-            self._borrowed = False
-            if _room(scaling, wanted) and wanted["prefill"] < scaling.prefill.max_replicas:
-                replaced: Counts = wanted | {"prefill": wanted["prefill"] + 1}
-                return Change(replaced, "More prefill: to replace the worker that turned")
-        for name in DEPLOYMENTS:
-            bounds = scaling.bounds(name)
-            if bounds.min_replicas == bounds.max_replicas:
-                continue
-            change = self._scale_up(now, scaling, wanted, workers, name)
+        pools = autoscaling_pools(scaling)
+        self._observe(now, scaling, pools, wanted, workers, ingresses)
+        for pool in pools:
+            change = self._grow(now, pool, wanted) or self._shrink(now, pool, wanted)
             if change:
-                self._backoff[name].grew(now, bounds.downscale_delay_s)
+                self._changed_at[pool.name] = now
+                self._starts.want(now, _workers(change.wanted))
                 return change
-            change = self._scale_down(now, scaling, wanted, name)
-            if change:
-                return change
-        return None
+        return next(filter(None, (self._explain(now, pool, wanted) for pool in pools)), None)
 
-    def _scale_up(
-        self, now: float, scaling: Scaling, wanted: Counts, workers: list[WorkerReport], name: Deployment
-    ) -> Change | None:
-        """To what it has needed throughout its delay: by new replicas, or by a worker of the other pool."""
-        bounds = scaling.bounds(name)
-        need = self._least(now, name, bounds.upscale_delay_s)
-        if not need:
+    def _observe(
+        self,
+        now: float,
+        scaling: Scaling,
+        pools: list[Pool],
+        wanted: Counts,
+        workers: list[WorkerReport],
+        ingresses: list[IngressReport],
+    ) -> None:
+        if (
+            not 0 <= now - self._looked_at <= LOAD_SECONDS or not pools
+        ):  # it has not been watching, or the clock was set
+            self._meter = DemandMeter()
+            self._sizers = {}
+            self._turned_at = -math.inf
+        self._looked_at = now
+        self._starts.observe(now, _workers(wanted), {worker.id for worker in workers if not worker.rank})
+        if pools:
+            self._meter.observe(now, scaling, _workers(wanted), workers, ingresses)
+
+        start_seconds = max([*self._starts.starts, *(worker.start_seconds for worker in workers)], default=0)
+        self._sizers = {pool.name: self._sizer(now, pool, wanted) for pool in pools}
+        for pool in pools:
+            demand = self._meter.demand(pool, scaling)
+            self._sizers[pool.name].observe(now, pool, pool.size(wanted), demand, start_seconds)
+        self.history = History({name: sizer.history for name, sizer in self._sizers.items()}, self._starts.starts)
+
+    def _sizer(self, now: float, pool: Pool, wanted: Counts) -> PoolSizer:
+        if pool.name in self._sizers:
+            return self._sizers[pool.name]
+        self._changed_at[pool.name] = now
+        return PoolSizer(now, self.history.pools.get(pool.name) or PoolHistory(now, pool.size(wanted)))
+
+    def _grow(self, now: float, pool: Pool, wanted: Counts) -> Change | None:
+        sizer = self._sizers[pool.name]
+        size = pool.size(wanted)
+        since = now - pool.upscale_delay
+        count = min(int(sizer.targets.lowest(since)), pool.most)
+        if count <= size or since < sizer.watching_since:
             return None
-        count = bounds.clamp(math.ceil(need.replicas - 1e-6))
-        if count <= wanted[name]:
+        if pool.roles:
+            count = min(count, size + pool.scaling.most_workers - _workers(wanted))
+        if count == size:
+            return self._turn_workers(now, pool, wanted)
+        return Change(pool.resized(wanted, count), f"Growing to {pool.spell(count)}, because {sizer.target.why}")
+
+    def _turn_workers(self, now: float, pool: Pool, wanted: Counts) -> Change | None:
+        """The budget is spent. A strict pool takes from the other while that would still be under less strain."""
+        (taker,) = pool.roles
+        giver = other(taker)
+        ours = self._sizers[taker]
+        if giver not in self._sizers or now - max(self._turned_at, ours.watching_since) < LOAD_SECONDS:
             return None
-        if name == "ingress":
-            return Change(wanted | {name: count}, f"More ingress: {need.why}")
-        room = _room(scaling, wanted)
-        if not room:
-            theirs = self._can_take(now, scaling, wanted, name, need)
-            if not theirs:
-                return None
-            return self._take_worker(now, wanted, name, f"within the budget: {need.why}, and {theirs.why}")
-        if name == "decode" and self._can_borrow(now, scaling, wanted, workers):
-            self._borrowed = True
-            return self._take_worker(now, wanted, name, f"rather than wait for a new one: {need.why}")
-        return Change(wanted | {name: min(count, wanted[name] + room)}, f"More {name}: {need.why}")
-
-    def _scale_down(self, now: float, scaling: Scaling, wanted: Counts, name: Deployment) -> Change | None:
-        delay = scaling.bounds(name).downscale_delay_s
-        if now - self._grown_at[name] < delay:
+        theirs = self._sizers[giver]
+        floor = max(pool.scaling.bounds(giver).min_replicas, theirs.scheduled)
+        our_need = ours.needs.lowest(now - pool.upscale_delay)
+        their_need = theirs.needs.highest(now - LOAD_SECONDS)
+        turned = dict(wanted)
+        while turned[taker] < pool.most and turned[giver] > floor:
+            is_fairer = _MARGIN * their_need * turned[taker] < our_need * (turned[giver] - 1)
+            if not (turned[taker] < ours.scheduled or (turned[taker] < our_need and is_fairer)):
+                break
+            turned[taker] += 1
+            turned[giver] -= 1
+        if turned == wanted:
             return None
-        backoff = self._backoff[name]
-        for delays, slack in _SLACKS:
-            need = self._most(now, name, delays * delay)
-            if not need:
-                continue
-            ample = math.ceil(need.replicas + slack * need.replicas**0.5 - 0.05)
-            count = max(ample, self._floor(scaling, name), backoff.floor(now, need.replicas))
-            if count < wanted[name]:
-                backoff.shrank(now, count, need.replicas)
-                return Change(wanted | {name: count}, f"Less {name}: for {delays * delay:g} s at most {need.why}")
-        return None
+        self._turned_at = now
+        why = ours.target.why if wanted[taker] < ours.scheduled else ours.need.why
+        return Change(turned, f"Turning {giver} workers to {taker}, within the budget, because {why}")
 
-    def _take_worker(self, now: float, wanted: Counts, role: Role, why: str) -> Change:
-        giver = other(role)
-        self._taken_at[role] = now
-        turned = wanted | {role: wanted[role] + 1, giver: wanted[giver] - 1}
-        return Change(turned, f"A worker turns from {giver} to {role}, {why}")
-
-    def _can_borrow(self, now: float, scaling: Scaling, wanted: Counts, workers: list[WorkerReport]) -> bool:
-        """A prefill worker turns at once, and at no cost. A decode worker would have to move its answers."""
-        ready = sum(worker.state == "ready" and worker.role == "prefill" and not worker.rank for worker in workers)
-        loads = [need.replicas - need.for_bursts for need in self._past(now, "prefill", _SHIFT_SECONDS)]
-        spare = max(loads, default=math.inf) <= wanted["prefill"] - 1
-        rested = now - max(self._taken_at.values()) >= _SHIFT_SECONDS
-        return spare and rested and ready >= wanted["prefill"] > scaling.prefill.min_replicas
-
-    def _can_take(self, now: float, scaling: Scaling, wanted: Counts, role: Role, need: Need) -> Need | None:
-        """The other pool's need, if with one worker less it would still be under less strain than this one is."""
-        giver = other(role)
-        bounds = scaling.bounds(giver)
-        rested = now - self._taken_at[role] >= _SHIFT_SECONDS
-        rested &= now - self._taken_at[giver] >= max(bounds.downscale_delay_s, _SHIFT_SECONDS)
-        theirs = self._most(now, giver, min(_SHIFT_SECONDS, bounds.downscale_delay_s))
-        if not (rested and theirs and wanted[giver] > bounds.min_replicas):
+    def _shrink(self, now: float, pool: Pool, wanted: Counts) -> Change | None:
+        sizer = self._sizers[pool.name]
+        since = now - pool.downscale_delay
+        count = max(int(sizer.targets.highest(since)), pool.least)
+        if count >= pool.size(wanted) or since < sizer.watching_since + LOAD_SECONDS:
             return None
-        if self._taken_at[giver] > self._taken_at[role] and theirs.replicas > wanted[giver] - 1:
-            return None  # or a load beyond the budget would send a worker to and fro
-        fairer = theirs.replicas * (1 + _MARGIN) * wanted[role] <= need.replicas * (wanted[giver] - 1)
-        return theirs if fairer else None
+        reason = f"Shrinking to {pool.spell(count)}, because that has been enough for {pool.downscale_delay:g} s"
+        return Change(pool.resized(wanted, count), reason)
 
-    def _floor(self, scaling: Scaling, name: Deployment) -> int:
-        """A load that has been seen may come back faster than workers start, so a share of the peak is kept."""
-        return scaling.bounds(name).clamp(math.ceil(scaling.reserve * self._peaks[name].highest - 0.05))
-
-    def _record_needs(self, now: float, scaling: Scaling) -> None:
-        self._needs.append((now, self._demand.needs(scaling)))
-        forgotten = now - _longest_delay(scaling)
-        while len(self._needs) > 1 and self._needs[1][0] <= forgotten:
-            self._needs.popleft()
-
-    def _record_sizes(self, now: float, scaling: Scaling, wanted: Counts) -> None:
-        _, needs = self._needs[-1]
-        for name in DEPLOYMENTS:
-            size = wanted[name]
-            if name not in self._sizes:
-                self._peaks[name] = _Peaks(now, size)
-                self._grown_at[name] = now
-            elif size > self._sizes[name]:
-                self._grown_at[name] = now
-            self._sizes[name] = size
-            self._peaks[name].add(now, min(needs[name].replicas, size), scaling.reserve_s)
-
-    def _least(self, now: float, name: Deployment, seconds: float) -> Need | None:
-        return min(self._past(now, name, seconds), key=lambda need: need.replicas, default=None)
-
-    def _most(self, now: float, name: Deployment, seconds: float) -> Need | None:
-        return max(self._past(now, name, seconds), key=lambda need: need.replicas, default=None)
-
-    def _past(self, now: float, name: Deployment, seconds: float) -> list[Need]:
-        """Nothing, unless it has watched for that long."""
-        if self._needs[0][0] > now - seconds:
-            return []
-        return [needs[name] for time, needs in self._needs if time >= now - seconds]
+    def _explain(self, now: float, pool: Pool, wanted: Counts) -> Change | None:
+        """Say once why a pool keeps replicas that its load has had no use for."""
+        sizer = self._sizers[pool.name]
+        size = pool.size(wanted)
+        since = now - pool.downscale_delay - LOAD_SECONDS
+        has_spare = max(sizer.needs.highest(since), pool.least) <= size - 1
+        if not has_spare or size > sizer.target.whole or since < self._changed_at.get(pool.name, math.inf):
+            return None
+        del self._changed_at[pool.name]
+        return Change(wanted, f"Keeping {pool.spell(size)}, because {sizer.target.why}")
 
 
-def _longest_delay(scaling: Scaling) -> float:
-    """How far back any decision looks."""
-    most_delays = max(delays for delays, _ in _SLACKS)
-    all_bounds = [scaling.bounds(name) for name in DEPLOYMENTS]
-    return max(max(bounds.upscale_delay_s, most_delays * bounds.downscale_delay_s) for bounds in all_bounds)
-
-
-def _room(scaling: Scaling, wanted: Counts) -> int:
-    return scaling.most_workers - wanted["prefill"] - wanted["decode"]
+def _workers(counts: Counts) -> int:
+    return counts["prefill"] + counts["decode"]

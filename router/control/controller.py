@@ -14,6 +14,7 @@ from batonserve.router.control import weight_rollout
 from batonserve.router.control.desired_state import DesiredState, ReplicaTargets, agree
 from batonserve.router.control.leader import Leader, Replicas
 from batonserve.router.control.role_assignment import Capacity
+from batonserve.router.control.tenants import Tenants
 from batonserve.router.dispatch.aborts import Aborts
 from batonserve.router.dispatch.dispatcher import Dispatcher
 from batonserve.router.observability.latency import LatencyTracker, TimelineSink
@@ -45,6 +46,7 @@ class Controller:
         self.dispatcher = dispatcher
         self.latency = LatencyTracker(dispatcher.state, sinks)
         self.aborts = Aborts(dispatcher.state.report, settings.secret if settings.cluster_secret else b"")
+        self.tenants = Tenants(settings, dispatcher.state.report)
         self.desired = DesiredState(settings={}, declared={})
         self.targets = ReplicaTargets(wanted=settings.replicas)
         self.refusal: str | None = None
@@ -71,6 +73,11 @@ class Controller:
     def ingresses(self) -> list[IngressReport]:
         """This one is the first."""
         return [self._ingress.report, *self._other_ingresses]
+
+    @property
+    def problems(self) -> dict[str, str]:
+        """By the replica's name."""
+        return self._fleet.problems | {report.id: report.problem for report in self.ingresses if report.problem}
 
     @property
     def weights(self) -> Reload:
@@ -104,6 +111,8 @@ class Controller:
         self.desired = DesiredState(settings=settings, declared=settings)
         self._tasks.append(self.dispatcher.tasks.start(self._keep_in_sync()))
         self._tasks.append(self.dispatcher.tasks.start(self._lead()))
+        if path := self._settings.api_keys_file:
+            self._tasks.append(self.dispatcher.tasks.start(self.tenants.follow_file(path)))
 
     # Operators' changes
 
@@ -182,6 +191,7 @@ class Controller:
         async with self._sync_lock:
             leader = await self._exchange_reports()
             self.aborts.hear(self._other_ingresses)
+            self.tenants.hear(self._other_ingresses, time.monotonic())
             self.targets = await agree(self._registry, self.targets)
             await self._store_pending_config()
             await self._revise_desired_state(revise)

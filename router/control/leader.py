@@ -31,7 +31,7 @@ class Leader:
         self._manager = manager
         self._replicas = replicas
         self._capacity = capacity
-        self._autoscaler = Autoscaler()
+        self._autoscaler: Autoscaler | None = None  # it begins with the history in the first targets that it sees
         self._roles: dict[str, Role] = {}  # as they were assigned, which reports may not show yet
         self._counts: Counts = {}  # as Serve has them, once it has been asked
 
@@ -44,6 +44,7 @@ class Leader:
         ingresses: list[IngressReport],
     ) -> ReplicaTargets | None:
         """The targets that follow these, if anything changes. An operator's edit goes before the autoscaler."""
+        self._autoscaler = self._autoscaler or Autoscaler(targets.history)
         wanted = dict(targets.wanted)
         for role in desired.moves_after(targets.desired_revision).values():
             wanted[role] += 1
@@ -51,17 +52,23 @@ class Leader:
         wanted = scaling.within(wanted)
         reason = desired.cause if desired.revision != targets.desired_revision else ""
         if not reason:
-            change = self._autoscaler.decide(time.monotonic(), scaling, wanted, workers, ingresses)
+            change = self._autoscaler.decide(time.time(), scaling, wanted, workers, ingresses)
             if change:
                 wanted, reason = change
-        if not reason and wanted == targets.wanted:
+        decisions = targets.decisions
+        if reason or wanted != targets.wanted:
+            decision = Decision(time.time(), wanted, reason or "The sizes were brought within their bounds")
+            counts = [wanted[name] for name in DEPLOYMENTS]
+            _log.info("%s: %d prefill, %d decode, %d ingress", decision.reason, *counts)
+            decisions = (*decisions, decision)[-_DECISIONS_KEPT:]
+        elif self._autoscaler.history == targets.history:
             return None
-        decision = Decision(time.time(), wanted, reason or "The bounds")
-        counts = [wanted[name] for name in DEPLOYMENTS]
-        _log.info("%s: %d prefill, %d decode, %d ingress", decision.reason, *counts)
-        decisions = (*targets.decisions, decision)[-_DECISIONS_KEPT:]
         return ReplicaTargets(
-            revision=targets.revision + 1, wanted=wanted, desired_revision=desired.revision, decisions=decisions
+            revision=targets.revision + 1,
+            wanted=wanted,
+            desired_revision=desired.revision,
+            decisions=decisions,
+            history=self._autoscaler.history,
         )
 
     def assign_roles(self, workers: list[WorkerReport], wanted: Counts, requested: dict[str, Role]) -> None:

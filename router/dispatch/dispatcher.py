@@ -5,10 +5,11 @@ import contextlib
 import logging
 from collections.abc import AsyncGenerator, Callable, Iterator
 
+from msgspec.structs import replace
+
 from batonserve.errors import RequestError
 from batonserve.messages import Cancel, Donor, Drain, Output, Record, Resume, WorkerReport
 from batonserve.router.background_tasks import BackgroundTasks
-from batonserve.router.dispatch.admission import AdmissionControl
 from batonserve.router.dispatch.attempt import Attempt, Ending
 from batonserve.router.dispatch.connections import Dial
 from batonserve.router.dispatch.fleet import Fleet
@@ -33,10 +34,9 @@ class Dispatcher:
         self.fleet = fleet
         self.tasks = tasks or BackgroundTasks()
         self.state = IngressState()
-        self.migrator = Migrator(fleet, self.tasks)
+        self.migrator = Migrator(fleet, self.state, self.tasks)
         self.workers = WorkerManager(fleet, dial, self.migrator, self.tasks)
-        admission = AdmissionControl(fleet.policy.cache, self.state)
-        self._selector = WorkerSelector(fleet, admission, max_waiting_time or WORKER_WAIT_SECONDS)
+        self._selector = WorkerSelector(fleet, max_waiting_time or WORKER_WAIT_SECONDS)
         self._bindings = set[WeightsBinding]()
 
     def close(self) -> None:
@@ -44,9 +44,9 @@ class Dispatcher:
         self.workers.close()
 
     @contextlib.contextmanager
-    def bind_weights(self) -> Iterator[WeightsBinding]:
+    def bind_weights(self, binding: WeightsBinding | None = None) -> Iterator[WeightsBinding]:
         """For the answers of one reply. A change of the cluster's weights waits until the context has ended."""
-        binding = WeightsBinding()
+        binding = binding or WeightsBinding()
         self._bindings.add(binding)
         try:
             yield binding
@@ -67,8 +67,8 @@ class Dispatcher:
     ) -> AsyncGenerator[list[Output], None]:
         """Yield tokens up to the one that finishes the request, adding them to `record`. Closing cancels the work."""
         with contextlib.nullcontext(binding) if binding else self.bind_weights() as binding:
-            request_state = RequestState(record, binding)
-            attempt = await self._selector.admit(request_state)
+            request_state = RequestState(record, binding, self.state)
+            attempt = await self._selector.wait_for_worker(request_state)
             while True:
                 with self._running(attempt):
                     on_attempt(attempt)
@@ -155,4 +155,6 @@ def _resume_message(attempt: Attempt) -> Resume:
     donor = placement.donor
     if attempt.predecessor:
         donor = Donor(attempt.predecessor.worker.address, len(record.tokens) - 1, attempt.predecessor.id)
-    return Resume(attempt.id, record, prefill_address, donor, attempt.worker.model_fingerprint, placement.shared)
+    objectives = placement.objectives and replace(placement.objectives, used=attempt.request_state.seconds_waited())
+    weights = attempt.worker.model_fingerprint
+    return Resume(attempt.id, record, prefill_address, donor, weights, placement.shared, objectives)

@@ -11,10 +11,12 @@ from collections.abc import Awaitable, Callable
 from batonserve.engine.cache.keys import extend_keys, root_key, salted_key
 from batonserve.errors import RequestError
 from batonserve.messages import Record, StartFailure, WorkerReport, differing_fields
-from batonserve.router.dispatch.placement import Needs, Placement, PlacementFilter, Policy, accept_any, place
+from batonserve.router.dispatch.placement import Needs, Placement, Policy, place
 from batonserve.router.registry.interface import Claim, Member, Registry, RegistryError
 from batonserve.router.registry.prefix_index import KEY_BYTES
 
+SHORTLISTED = 8
+"""The least loaded workers of each kind among which a placement chooses."""
 _CLAIM_TRIES = 3
 _READ_SECONDS = 0.5
 _GRACE_BEATS = 2
@@ -137,7 +139,7 @@ class Fleet:
             before.report = report
         else:  # no registry will say that the claimed requests have arrived
             before.report = report
-            before.claimed_ms = 0.0
+            before.forget_claims()
             self._absences[report.id] = 0
         if report.id in self.lost:
             _log.info("%s answers again", report.id)
@@ -151,10 +153,8 @@ class Fleet:
         self.lost.add(worker)
         self._update_members()
 
-    async def place(
-        self, attempt: str, record: Record, needs: Needs = _ANY, accept: PlacementFilter = accept_any
-    ) -> Placement | None:
-        """Claim the best place, if there is one and `accept` takes it.
+    async def place(self, attempt: str, record: Record, needs: Needs = _ANY) -> Placement | None:
+        """Claim the best place, if there is one.
 
         Raises in an outage, but not for a request that only looks for a better worker than the one to `avoid`.
         """
@@ -166,14 +166,14 @@ class Fleet:
         keys = await self._keys(record, needs.weights or "")
         async with self._placing:
             for tried in range(1, _CLAIM_TRIES + 1):
-                listed = await self._shortlist(keys, 1 + len(needs.avoid) + len(self.lost))
+                listed = await self._shortlist(keys, SHORTLISTED + len(needs.avoid) + len(self.lost))
                 placement = place(listed, known, to_generate, self.policy, needs)
                 if placement is None:  # the registry may have restarted empty
                     merged = {member.report.id: member for member in (*self.members, *listed)}
                     placement = place(merged.values(), known, to_generate, self.policy, needs)
                 if placement is None and self.outage and not needs.avoid:
                     raise RequestError(f"No worker can serve. {self.outage}", status=503)
-                if not (placement and accept(placement)):
+                if not placement:
                     return None
                 if await self._claim(attempt, placement, insist=tried == _CLAIM_TRIES):
                     break
@@ -248,15 +248,14 @@ class Fleet:
         claims = []
         for share in placement.shares:
             claims_seen = None if insist else share.member.claims_made
-            claims.append(Claim(share.member.report.id, share.cost_ms, claims_seen))
+            claims.append(Claim(share.member.report.id, share.cost_ms, claims_seen, share.stream_tokens))
         try:
             if self._reachable and not await self.registry.claim(attempt, claims):
                 return False
         except RegistryError as error:
             self._lost_registry(error)
         for share in placement.shares:
-            share.member.claimed_ms += share.cost_ms
-            share.member.claims_made += 1
+            share.member.add_claim(share.cost_ms, share.stream_tokens)
         return True
 
     def _lost_registry(self, error: RegistryError) -> None:

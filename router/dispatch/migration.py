@@ -10,6 +10,7 @@ from batonserve.messages import Pause, Recall, Role, Stay
 from batonserve.router.background_tasks import BackgroundTasks
 from batonserve.router.dispatch.attempt import Attempt, Ending
 from batonserve.router.dispatch.fleet import Fleet
+from batonserve.router.dispatch.ingress_state import IngressState
 from batonserve.router.dispatch.placement import Needs, choose_moves
 from batonserve.router.dispatch.worker_client import WorkerClient
 from batonserve.router.dispatch.worker_selector import try_place
@@ -24,12 +25,13 @@ class Cause(enum.Enum):
     DRAIN = enum.auto()
     """Its worker takes no more requests, so any other will do."""
     LOAD = enum.auto()
-    """It could stay. So it goes only to a decode worker with room, and only a few times."""
+    """It could stay. So it goes only to a worker with room, and only a few times."""
 
 
 class Migrator:
-    def __init__(self, fleet: Fleet, tasks: BackgroundTasks) -> None:
+    def __init__(self, fleet: Fleet, ingress: IngressState, tasks: BackgroundTasks) -> None:
         self._fleet = fleet
+        self._ingress = ingress
         self._tasks = tasks
         self._seeking: set[Attempt] = set()  # those for which a place is being sought
 
@@ -41,7 +43,7 @@ class Migrator:
         if client.report.state != "ready":
             for attempt in attempts:
                 self.migrate(client, attempt, Cause.DRAIN)
-        elif client.report.role == "prefill":  # prompts would hold up the answers that it was given before
+        elif client.report.role == "prefill" and self._ingress.scaling.strict_pools:
             for attempt in itertools.islice(filter(_may_leave_prefill, attempts), _MOVES_A_TICK):
                 self.migrate(client, attempt, Cause.LOAD)
 
@@ -50,8 +52,10 @@ class Migrator:
         if attempt in self._seeking or attempt.successor:
             return
         needs = attempt.request_state.needs(leaving=client.report.id, like=client.report)
-        undivided = needs.undivided or attempt.received > 0
-        needs = dataclasses.replace(needs, undivided=undivided, room=cause is Cause.LOAD)
+        has_kv = attempt.received > 0
+        needs = dataclasses.replace(
+            needs, undivided=needs.undivided or has_kv, room=cause is Cause.LOAD, migrating=has_kv
+        )
         self._seeking.add(attempt)
         self._tasks.start(self._move(client, attempt, needs, cause))
 
@@ -100,7 +104,8 @@ class Migrator:
                 stalled.append(attempt)
         stalled.sort(key=lambda attempt: attempt.request_state.record.params.priority)
         placements = [(attempt.id, attempt.placement) for attempt in stalled]
-        return recalls + choose_moves(self._fleet.members, placements, self._fleet.policy)
+        strict_pools = self._ingress.scaling.strict_pools
+        return recalls + choose_moves(self._fleet.members, placements, self._fleet.policy, strict_pools)
 
 
 def _may_leave_prefill(attempt: Attempt) -> bool:

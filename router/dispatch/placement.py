@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 
 from batonserve.engine.cache.layout import CacheLayout
-from batonserve.messages import Donor, Role, WorkerReport
+from batonserve.messages import Donor, Objectives, Role, WorkerReport
+from batonserve.router.dispatch.forecast import HORIZON, Forecast, Request
 from batonserve.router.registry.interface import Member
+from batonserve.scaling import Scaling
 
-HORIZON = 256
-"""Few requests run to their `max_tokens`, so no more than this many of a request's future tokens are counted."""
-_READ_COST = 0.25
-"""Of a token's KV that is read from a prefill worker, against computing it. It counts the second copy's room too."""
+_DEFAULTS = Scaling()
+_ABOUT_EQUAL = 1.1
+"""Like workers' predictions differ by up to this factor, since each learns its own costs."""
 
 
 def tokens_ahead(to_prefill: int, to_generate: int) -> int:
@@ -28,6 +30,9 @@ class Share:
 
     member: Member
     cost_ms: float
+    """Of the prompt's tokens that it is to compute."""
+    stream_tokens: int = 0
+    """The context of the answer, if it is to generate that."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +42,7 @@ class Placement:
     prefill: Share | None
     donor: Donor | None
     """It has cached more of the prompt than the worker that is to compute it."""
-    prompt_ms: float = 0.0
-    """Of the work, what computing the known tokens takes."""
-    pooling: bool = False
-    """The request ends with its prompt, and so keeps no seat and no blocks for long."""
+    objectives: Objectives | None = None
     shared: int = 0
     """As in `Resume`."""
 
@@ -52,13 +54,6 @@ class Placement:
         share = self.prefill if role == "prefill" else self.decode
         assert share, "a request that is not divided has no prefill worker"
         return share.member.report.id
-
-
-PlacementFilter = Callable[[Placement], bool]
-
-
-def accept_any(_: Placement) -> bool:
-    return True
 
 
 @dataclass(frozen=True)
@@ -79,84 +74,134 @@ class Needs:
     undivided: bool = False
     """One worker is to do both prefill and decode."""
     room: bool = False
-    """Only a decode worker will do, with a seat and blocks to spare once those that wait there have theirs."""
+    """Only a worker will do that has room for the stream, and keeps the gap objective with it."""
+    migrating: bool = False
+    """Its KV comes with it."""
     pooling: bool = False
-    """It is all prompt, so one prefill worker is to do it, or a decode worker if there is none."""
+    """It is all prompt, and holds no stream."""
+    scaling: Scaling = _DEFAULTS
+    """The live settings, for the objectives and `strict_pools`."""
 
 
 def place(members: Iterable[Member], known: int, to_generate: int, policy: Policy, needs: Needs) -> Placement | None:
-    """Choose for a request with `known` tokens. With no decode worker left, a prefill worker does the whole job."""
-
-    def missing(member: Member) -> int:
-        return known - 1 - member.cached_blocks * policy.cache.block_size
-
-    def cost(member: Member, weight: float = 1.0) -> tuple[float, int]:  # idle workers take turns
-        return member.load + weight * missing(member) * member.report.token_ms, member.claims_made
-
+    """Choose for a request with `known` tokens."""
+    scaling = needs.scaling
     ready = [member for member in members if _serves(member.report, needs.weights)]
-    decoders, prefillers = _candidates(ready, known, policy, needs)
-    if not decoders:
+    usable = [member for member in ready if member.report.id not in needs.avoid]
+    usable = [member for member in usable if member.report.numerics_fingerprint == needs.numerics] or usable
+    if not usable:
         return None
-    weight = _READ_COST if prefillers else 1.0
-    decoder = min(decoders, key=lambda member: cost(member, weight))
+    some = usable[0].report
+    objectives = scaling.objectives(some.costs.prompt_seconds(0, known, some.prompt_rows))
 
+    size = policy.cache.block_size
+    request = Request(known, policy.cache.decoding_blocks(known + 1), objectives, policy.cache)
     # KV passes only between workers that compute the same bits.
-    arithmetic = _arithmetic(decoder)
-    prefillers = [member for member in prefillers if _arithmetic(member) == arithmetic]
-    best_cached = min((member for member in ready if _arithmetic(member) == arithmetic), key=missing)
+    best_cached = {_arithmetic(member): member for member in sorted(ready, key=attrgetter("cached_blocks"))}
+    workers = []
+    for member in usable:
+        borrowable = known - 1 if needs.migrating else best_cached[_arithmetic(member)].cached_blocks * size
+        workers.append(Forecast(member, request, borrowable))
+    if needs.room:
+        workers = [
+            each
+            for each in workers
+            if not each.wait_for_room and (each.report.role == "decode" or not scaling.strict_pools)
+        ]
+        if not workers:
+            return None
 
-    prefill = None
-    prompt_worker = decoder
-    decoder_prompt_tokens = 1 + missing(decoder)
-    if prefillers and missing(best_cached) >= policy.min_remote_tokens:
-        prompt_worker = min(prefillers, key=cost)
-        prefill = Share(prompt_worker, missing(prompt_worker) * prompt_worker.report.token_ms)
-        decoder_prompt_tokens = 1
-    decode = Share(decoder, tokens_ahead(decoder_prompt_tokens, to_generate) * decoder.report.token_ms)
+    def may_split(worker: Forecast) -> bool:
+        return not needs.undivided and known - 1 - worker.borrowable >= policy.min_remote_tokens
 
-    donor = None
-    if missing(best_cached) < missing(prompt_worker):
-        donor = Donor(best_cached.report.address, best_cached.cached_blocks * policy.cache.block_size)
+    if scaling.strict_pools:
+        source, decoder = _choose_by_role(workers, needs.pooling, may_split)
+    elif to_generate <= 1:
+        source = decoder = _soonest(workers)
+    else:
+        source, decoder = _choose_by_time(workers, may_split)
+
+    prompt_ms = 1e3 * source.prompt_seconds
+    prefill = Share(source.member, prompt_ms) if source is not decoder else None
+    decode = Share(decoder.member, 0.0 if prefill else prompt_ms, 0 if needs.pooling else known)
+    lender = best_cached[_arithmetic(source.member)]
+    donor = Donor(lender.report.address, lender.cached_blocks * size)
     seen_blocks = max(member.seen_blocks for member in ready)
-    shared = seen_blocks * policy.cache.block_size if seen_blocks > best_cached.cached_blocks else 0
-    prompt_ms = missing(prompt_worker) * prompt_worker.report.token_ms
-    return Placement(decode, prefill, donor, prompt_ms, needs.pooling, shared)
+    shared = seen_blocks * size if seen_blocks > lender.cached_blocks else 0
+    return Placement(decode, prefill, donor if donor.tokens > source.cached else None, objectives, shared)
+
+
+def _choose_by_role(
+    workers: list[Forecast], pooling: bool, may_split: Callable[[Forecast], bool]
+) -> tuple[Forecast, Forecast]:
+    """The workers for the prompt and for the answer, in strict pools. If one pool is empty, the other does all."""
+    prefillers = [each for each in workers if each.report.role == "prefill"]
+    decoders = [each for each in workers if each.report.role == "decode"]
+    if prefillers and decoders and not pooling:
+        decoder = _least(decoders, attrgetter("answer_seconds"))
+        sources = _peers(decoder, prefillers)
+        if sources and may_split(decoder):
+            return _soonest(sources), decoder
+    whole = _soonest((prefillers or decoders) if pooling else (decoders or prefillers))
+    return whole, whole
+
+
+def _choose_by_time(workers: list[Forecast], may_split: Callable[[Forecast], bool]) -> tuple[Forecast, Forecast]:
+    """The same where any worker may do either. The one that is soonest with the prompt keeps the answer, if it can."""
+    source = _soonest(workers)
+    if source.has_slack and not source.wait_for_room:
+        return source, source
+    decoder = _best_for_stream(source, _peers(source, workers))
+    if not may_split(source) or decoder.first_token <= source.first_token + decoder.handoff_seconds:
+        return decoder, decoder
+    return source, decoder
+
+
+def _best_for_stream(source: Forecast, workers: list[Forecast]) -> Forecast:
+    """Streams that leave a worker unfit for prompts are packed together, so that other workers stay free for those."""
+    roomy = [each for each in workers if not each.wait_for_room]
+    with_slack = [each for each in roomy if each.has_slack]
+    if with_slack:
+        return _soonest(with_slack)
+    if source.has_slack:
+        return source
+    packable = [each for each in roomy if each.holds_streams]
+    if packable:
+        return max(packable, key=attrgetter("decode_seconds"))
+    free = [each for each in workers if not each.holds_streams]
+    nearest = min((each for each in workers if each.holds_streams), key=attrgetter("wait_for_room"), default=None)
+    if nearest and (len(free) < 2 or _is_worth_the_wait(nearest, source)):
+        return nearest
+    return min(free, key=lambda each: (each.report.role != "decode", each is source, each.first_token))
+
+
+def _is_worth_the_wait(decoder: Forecast, source: Forecast) -> bool:
+    """Rather than take a worker from the prompts: they queue longer than the streams, or it will be on time anyway."""
+    spare = source.request.objectives.first_token - source.first_token - decoder.handoff_seconds
+    return decoder.wait_for_room <= max(source.first_token, spare)
+
+
+def _soonest(workers: list[Forecast]) -> Forecast:
+    return _least(workers, attrgetter("first_token"))
+
+
+def _least(workers: list[Forecast], seconds: Callable[[Forecast], float]) -> Forecast:
+    """Of those that are about equal, the one with the most of the prompt, and else each in its turn."""
+    near = min(map(seconds, workers)) * _ABOUT_EQUAL
+    equals = (each for each in workers if seconds(each) <= near)
+    return min(equals, key=lambda each: (-each.cached, each.member.claims_made))
+
+
+def _peers(worker: Forecast, among: list[Forecast]) -> list[Forecast]:
+    return [each for each in among if _arithmetic(each.member) == _arithmetic(worker.member)]
 
 
 def _serves(report: WorkerReport, weights: str | None) -> bool:
     return report.state == "ready" and weights in (None, report.model_fingerprint)
 
 
-def _candidates(ready: list[Member], known: int, policy: Policy, needs: Needs) -> tuple[list[Member], list[Member]]:
-    """The workers that may decode a request, and those that may prefill it for them."""
-    usable = [member for member in ready if member.report.id not in needs.avoid]
-    if needs.room:
-        blocks = policy.cache.decoding_blocks(known + 1)
-        usable = [member for member in usable if _has_room(member.report, blocks)]
-    same_numerics = [member for member in usable if member.report.numerics_fingerprint == needs.numerics]
-    usable = same_numerics or usable
-    decoders = [member for member in usable if member.report.role == "decode"]
-    prefillers = [member for member in usable if member.report.role == "prefill"]
-    if needs.pooling:
-        return prefillers or decoders, []
-    if not decoders:
-        return prefillers, []
-    if needs.undivided:
-        return decoders, []
-    return decoders, prefillers
-
-
-def _has_room(report: WorkerReport, blocks: int) -> bool:
-    """Each running sequence is promised one more block, and each waiting one as many as a usual one holds."""
-    if report.role != "decode" or report.running + report.waiting >= report.seats:
-        return False
-    usual_blocks = report.blocks_held / max(report.running, 1)
-    promised = report.running + report.waiting * max(usual_blocks, blocks)
-    return report.blocks_total - report.blocks_held - promised > blocks
-
-
 def choose_moves(
-    members: list[Member], stalled: Iterable[tuple[str, Placement]], policy: Policy
+    members: list[Member], stalled: Iterable[tuple[str, Placement]], policy: Policy, strict_pools: bool
 ) -> list[tuple[str, Role]]:
     """Which of the `stalled` attempts, taken in order, should leave which queue for a worker that has none."""
     loads = {member.report.id: member.load for member in members}
@@ -168,11 +213,13 @@ def choose_moves(
             source = share.member.report
             if not queued.get(source.id) or loads[source.id] <= policy.min_load_score:
                 continue
-            alike = (each.id for each in idle if each.role == source.role and _serves(each, source.model_fingerprint))
+            in_pool = [each for each in idle if each.role == source.role or not strict_pools]
+            alike = (each.id for each in in_pool if _serves(each, source.model_fingerprint))
+            cost_ms = share.cost_ms or HORIZON * source.token_ms
             target = min(alike, key=lambda worker: loads[worker], default=None)
-            if target and 2 * loads[target] < loads[source.id] - share.cost_ms:  # a move must at least halve the wait
-                loads[target] += share.cost_ms
-                loads[source.id] -= share.cost_ms
+            if target and 2 * loads[target] < loads[source.id] - cost_ms:  # a move must at least halve the wait
+                loads[target] += cost_ms
+                loads[source.id] -= cost_ms
                 queued[source.id] -= 1
                 moves.append((attempt, "prefill" if share is placement.prefill else "decode"))
                 break

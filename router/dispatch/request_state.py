@@ -5,10 +5,12 @@ seen two deaths with little progress between them is a *suspect*. An ingress run
 only the one whose worker dies again during that trial.
 """
 
+import asyncio
 from dataclasses import dataclass, field, replace
 
 from batonserve.errors import RequestError
 from batonserve.messages import Output, Record, WorkerReport
+from batonserve.router.dispatch.ingress_state import IngressState
 from batonserve.router.dispatch.placement import Needs
 from batonserve.router.dispatch.weights_binding import WeightsBinding
 
@@ -20,15 +22,19 @@ MAX_MOVES = 3
 """A move for load's sake costs a request time, so after this many it stays."""
 
 
+def _now() -> float:
+    return asyncio.get_running_loop().time()
+
+
 @dataclass(eq=False)
 class RequestState:
     record: Record
     binding: WeightsBinding
+    ingress: IngressState
     moves: int = 0
-    deferred: bool = False
-    """Whether it had to wait at the ingress in an overload."""
     refusals: dict[str, str] = field(default_factory=dict)
     """Each worker's reason."""
+    _arrived: float = field(default_factory=_now)
     _deaths: int = 0
     _length_at_death: int = 0
 
@@ -46,6 +52,10 @@ class RequestState:
     def may_move(self) -> bool:
         return self.moves < MAX_MOVES
 
+    def seconds_waited(self) -> float:
+        """For its first token, or 0 once that has come."""
+        return 0.0 if len(self.record.tokens) > self.record.prompt_length else _now() - self._arrived
+
     def append(self, outputs: list[Output]) -> None:
         self.record.tokens += (output.token for output in outputs)
         self.record.mu = outputs[-1].mu
@@ -55,7 +65,10 @@ class RequestState:
         avoid = set(self.refusals)
         if leaving:
             avoid.add(leaving)
-        needs = Needs(avoid, undivided=self.deaths > 0, pooling=self.record.pooling is not None)
+        record = self.record
+        scores_prompt = record.params.prompt_logprobs is not None and len(record.tokens) == record.prompt_length
+        undivided = self.deaths > 0 or scores_prompt
+        needs = Needs(avoid, undivided=undivided, pooling=record.pooling is not None, scaling=self.ingress.scaling)
         first = self.binding.worker or like
         if not first:
             return needs

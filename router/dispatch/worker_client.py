@@ -4,8 +4,11 @@ Pings renew the attempts' leases. Their answers come from the engine's own loop,
 does not have, so that no lost message leaves a request hanging.
 """
 
+import asyncio
+import math
 from typing import Protocol
 
+from batonserve.jitter import Jitter
 from batonserve.messages import (
     Ahead,
     Cancel,
@@ -45,6 +48,8 @@ class WorkerClient:
         """For each folder that it has inspected, why it cannot be loaded."""
         self._listener = listener
         self._messages_received = 0
+        self._jitter = Jitter()
+        self._last_delay = math.inf  # with the difference between the two clocks
         self._silent_ticks = 0  # counted, not timed, so that an ingress does not blame a worker for its own stall
         self._connection = dial(report.address, self._receive, self._on_disconnect)
         self.probe()
@@ -81,7 +86,7 @@ class WorkerClient:
         if self._silent_ticks * TICK_SECONDS >= self.report.patience_seconds:
             self._listener.on_lost(self, f"its engine was silent for {self.report.patience_seconds:.3g} s")
         else:
-            self.send(Ping(list(self.attempts)))
+            self.send(Ping(list(self.attempts), self._jitter.seconds))
 
     def close(self) -> None:
         """A worker that said it was leaving was killed by no attempt, nor was one that was dead when it came."""
@@ -100,6 +105,9 @@ class WorkerClient:
             case Outputs():
                 for output in message.outputs:
                     self._receive_output(output)
+                if message.sent is not None:
+                    loop = asyncio.get_running_loop()
+                    loop.call_soon(loop.call_soon, self._delivered, message.sent)
             case Pong():
                 self._receive_pong(message)
             case Inspected():
@@ -116,6 +124,12 @@ class WorkerClient:
         attempt.put(output)
         if attempt.ending:
             self.end(attempt, attempt.ending)
+
+    def _delivered(self, sent: float) -> None:
+        """The loop has given a step's readers their turn, and has read its clock again."""
+        delay = asyncio.get_running_loop().time() - sent
+        self._jitter.add(delay - self._last_delay)
+        self._last_delay = delay
 
     def _receive_pong(self, pong: Pong) -> None:
         for attempt_id in pong.unknown:

@@ -2,12 +2,10 @@
 
 import asyncio
 import secrets
-from functools import partial
 
-from batonserve.router.dispatch.admission import AdmissionControl
 from batonserve.router.dispatch.attempt import Attempt, Trial
 from batonserve.router.dispatch.fleet import Fleet
-from batonserve.router.dispatch.placement import Needs, PlacementFilter, accept_any
+from batonserve.router.dispatch.placement import Needs
 from batonserve.router.dispatch.request_state import RequestState
 from batonserve.router.dispatch.worker_client import TICK_SECONDS
 
@@ -16,13 +14,12 @@ async def try_place(
     fleet: Fleet,
     request_state: RequestState,
     needs: Needs,
-    accept: PlacementFilter = accept_any,
     trial: Trial | None = None,
     predecessor: Attempt | None = None,
 ) -> Attempt | None:
     """An attempt at the best place that there is now, if there is one. It has not started."""
     attempt_id = secrets.token_hex(8)
-    placement = await fleet.place(attempt_id, request_state.record, needs, accept)
+    placement = await fleet.place(attempt_id, request_state.record, needs)
     if not placement:
         return None
     attempt = Attempt(attempt_id, request_state, placement, trial, predecessor)
@@ -31,17 +28,10 @@ async def try_place(
 
 
 class WorkerSelector:
-    def __init__(self, fleet: Fleet, admission: AdmissionControl, max_wait_seconds: float) -> None:
+    def __init__(self, fleet: Fleet, max_wait_seconds: float) -> None:
         self._fleet = fleet
-        self._admission = admission
         self._max_wait_seconds = max_wait_seconds
         self._trial_lock = asyncio.Lock()
-
-    async def admit(self, request_state: RequestState) -> Attempt:
-        """A request's first attempt. Only this one can be deferred in an overload."""
-        place = partial(try_place, self._fleet, request_state, request_state.needs())
-        attempt = await self._admission.admit(request_state, place)
-        return attempt or await self.wait_for_worker(request_state)
 
     async def wait_for_worker(self, request_state: RequestState, leaving: str | None = None) -> Attempt:
         """The worker that it is `leaving` is taken only if there is no other."""

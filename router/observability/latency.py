@@ -8,6 +8,7 @@ from typing import Protocol
 
 from batonserve.errors import RequestError
 from batonserve.messages import PromptReport, Record, Spent
+from batonserve.router.call import Call, current_call
 from batonserve.router.dispatch.attempt import Attempt, Ending
 from batonserve.router.dispatch.ingress_state import IngressState
 
@@ -28,6 +29,7 @@ class Timeline:
     answer: Answer
     parent: dict[str, str]
     """The headers that name the client's trace."""
+    call: Call = field(default_factory=current_call)
     began: float = field(default_factory=time.monotonic)
     attempts: list[tuple[float, Attempt]] = field(default_factory=list)
     first: float | None = None
@@ -58,7 +60,7 @@ class LatencyTracker:
             raise
         finally:
             self.report.streams -= 1
-            self.report.outcomes[timeline.outcome] += 1
+            self._record_end(timeline)
             for sink in self._sinks:
                 sink(timeline)
 
@@ -74,29 +76,44 @@ class LatencyTracker:
         now = time.monotonic()
         if timeline.first is None:
             timeline.first = now
-            self._record_first_token(timeline, now - timeline.began)
+            self._record_first_token(timeline, now)
             self._gaps.add(0.0, count - 1)
         else:
             gap = now - timeline.last
             self._gaps.add(gap / count, count)
             timeline.longest_gap = max(timeline.longest_gap, gap)
         timeline.last = now
+        if not timeline.answer.record.pooling:
+            timeline.call.tenant.usage.generated_tokens += count
 
-    def _record_first_token(self, timeline: Timeline, seconds: float) -> None:
+    def _record_end(self, timeline: Timeline) -> None:
+        call = timeline.call
+        record = timeline.answer.record
+        self.report.outcomes[timeline.outcome] += 1
+        if timeline.outcome not in ("cancelled", "error"):
+            self.report.times["end_to_end"].add(timeline.last - call.arrived)
+        call.outcomes.add(timeline.outcome)
+        call.prompt_tokens += 0 if record.choice else record.prompt_length
+        call.generated_tokens += timeline.answer.length
+
+    def _record_first_token(self, timeline: Timeline, now: float) -> None:
+        """Lateness counts from the placement, since the autoscaler cures it with workers."""
         report = self.report
         answer = timeline.answer
         spent = answer.prompt_report.spent or Spent()
-        report.times["first_token"].add(seconds)
+        report.times["first_token"].add(now - timeline.call.arrived)
         report.times["queue"].add(spent.queue)
         report.times["prefill"].add(spent.prefill)
         if spent.source:
             report.times["transfer"].add(spent.transfer)
         _, attempt = timeline.attempts[-1]
-        prefill_seconds = answer.record.prompt_length * attempt.placement.decode.member.report.token_ms / 1e3
+        prefill_seconds = attempt.worker.costs.prompt_seconds(
+            0, answer.record.prompt_length, attempt.worker.prompt_rows
+        )
         report.first_tokens += 1
-        if seconds > self._ingress.scaling.first_token_limit(prefill_seconds):
+        if now - timeline.began > self._ingress.scaling.first_token_limit(prefill_seconds):
             report.late_first_tokens += 1
-            if not attempt.request_state.deferred:  # or it was counted when it was deferred
-                report.found_late += 1
         report.prompt_tokens += answer.record.prompt_length
         report.cached_tokens += answer.prompt_report.cached_tokens
+        if not answer.record.choice:
+            timeline.call.tenant.usage.cached_tokens += answer.prompt_report.cached_tokens

@@ -34,10 +34,24 @@ class Member(msgspec.Struct, array_like=True):
     """Of the prefix that was asked about."""
     seen_blocks: int = 0
     """Where a hit needs a snapshot, those that the attention layers have, with one or without."""
+    claimed_streams: int = 0
+    claimed_tokens: int = 0
+    """The answers that its claims are to generate, and the sum of their contexts."""
 
     @property
     def load(self) -> float:
         return self.report.load_score + self.claimed_ms
+
+    def add_claim(self, cost_ms: float, stream_tokens: int) -> None:
+        self.claims_made += 1
+        self.claimed_ms += cost_ms
+        self.claimed_streams += stream_tokens > 0
+        self.claimed_tokens += stream_tokens
+
+    def forget_claims(self) -> None:
+        self.claimed_ms = 0.0
+        self.claimed_streams = 0
+        self.claimed_tokens = 0
 
 
 @dataclass(frozen=True)
@@ -46,6 +60,8 @@ class Claim:
     cost_ms: float
     claims_seen: int | None
     """None claims whatever has happened meanwhile."""
+    stream_tokens: int = 0
+    """The context of the answer, if this worker is to generate it."""
 
 
 class Registry(Protocol):
@@ -62,8 +78,9 @@ class Registry(Protocol):
     async def snapshot(self) -> list[Member]: ...
 
     async def shortlist(self, keys: list[bytes], each: int, snapshots: bool = False) -> list[Member]:
-        """At least the `each` least loaded by role, state and fingerprint, and those with the most of a prefix.
+        """At least the `each` least loaded of each kind, and those with the most of a prefix.
 
+        Workers of a kind have one role, state and fingerprint, and either all hold streams or none does.
         With `snapshots`, a prefix counts only up to the worker's last snapshot in it.
         """
 

@@ -34,7 +34,7 @@ def _unexpired(entries: dict[str, _Expiring[Value]], now: float) -> dict[str, _E
 class _Entry:
     report: WorkerReport
     expiry: float = 0.0
-    claims: dict[str, _Expiring[float]] = field(default_factory=dict)  # each attempt's cost
+    claims: dict[str, _Expiring[Claim]] = field(default_factory=dict)  # by attempt
     claims_made: int = 0
     keys: set[bytes] = field(default_factory=set)
     batches: int = 0
@@ -85,8 +85,10 @@ class MemoryRegistry:
         for entry in self._entries.values():
             entry.claims = _unexpired(entry.claims, now)
             cached = len(list(itertools.takewhile(entry.keys.__contains__, keys)))
-            claimed = sum(claim.value for claim in entry.claims.values())
-            member = Member(entry.report, claimed, entry.claims_made, cached)
+            claims = [claim.value for claim in entry.claims.values()]
+            member = Member(entry.report, sum(claim.cost_ms for claim in claims), entry.claims_made, cached)
+            member.claimed_streams = sum(claim.stream_tokens > 0 for claim in claims)
+            member.claimed_tokens = sum(claim.stream_tokens for claim in claims)
             if snapshots:
                 depths = range(cached, 0, -1)
                 member.cached_blocks = next((at for at in depths if snapshot_entry(keys[at - 1]) in entry.keys), 0)
@@ -100,7 +102,7 @@ class MemoryRegistry:
             return False
         for claim, entry in known:
             entry.claims_made += 1
-            entry.claims[attempt] = _Expiring(claim.cost_ms, self._clock() + CLAIM_SECONDS)
+            entry.claims[attempt] = _Expiring(claim, self._clock() + CLAIM_SECONDS)
         return True
 
     async def attend(self, ingress: str, report: bytes) -> tuple[str, list[bytes]]:

@@ -11,11 +11,19 @@ import redis.asyncio
 import redis.exceptions
 
 from batonserve.router.registry.interface import RegistryError
+from batonserve.router.registry.sentinels import SCHEME_ENDING, Sentinels
+
+_WRONG_MODES = {
+    b"cluster": "it is a Redis Cluster, which Baton does not support. Use a single Redis, with Sentinel for failover",
+    b"sentinel": f"it is a sentinel. Name it as redis{SCHEME_ENDING}HOST:PORT/NAME",
+}
 
 
 class RedisConnection:
     def __init__(self, url: str, script: str) -> None:
         """`script` names a Lua file of this package."""
+        self._sentinels = Sentinels(url) if SCHEME_ENDING in url else None
+        url = self._sentinels.primary_url if self._sentinels else url
         self._connection = redis.asyncio.ConnectionPool.from_url(url, socket_timeout=None).make_connection()
         self._script = (resources.files(__package__) / script).read_bytes()
         self._digest = hashlib.sha1(self._script).hexdigest()
@@ -46,9 +54,13 @@ class RedisConnection:
 
     async def aclose(self) -> None:
         await self._connection.disconnect()
+        if self._sentinels:
+            await self._sentinels.aclose()
 
     async def _call(self, *command: Any) -> Any:
         try:
+            if not self._connection.is_connected:
+                await self._connect()
             await self._connection.send_command(*command)
             return await self._connection.read_response()
         except redis.exceptions.NoScriptError:
@@ -56,3 +68,14 @@ class RedisConnection:
         except BaseException:  # or the next call would read this one's answer
             await self._connection.disconnect(nowait=True)
             raise
+
+    async def _connect(self) -> None:
+        """Any failure ends the connection, so after a failover the next call finds the new primary."""
+        if self._sentinels:
+            self._connection.host, self._connection.port = await self._sentinels.find_primary()
+        await self._connection.send_command("INFO", "server")
+        with contextlib.suppress(redis.exceptions.ResponseError):  # a user may lack this command
+            about = await self._connection.read_response()
+            for mode, refusal in _WRONG_MODES.items():
+                if b"_mode:" + mode in about:
+                    raise RegistryError(refusal)

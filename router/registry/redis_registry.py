@@ -38,7 +38,8 @@ class RedisRegistry:
         self._lasting = lasting
 
     async def publish(self, report: WorkerReport, arrivals: list[str], changes: Changes | None = None) -> bool:
-        kind = f"{report.role}:{report.state}:{report.model_fingerprint}:{report.numerics_fingerprint}"
+        standing = f"{report.role}:{report.state}:{'streams' if report.streams else 'none'}"
+        kind = f"{standing}:{report.model_fingerprint}:{report.numerics_fingerprint}"
         batch = (changes.number, b"".join(changes.stored), b"".join(changes.evicted)) if changes else ("",) * 3
         return bool(await self._run("publish", report.id, encode(report), kind, report.load_score, *batch, *arrivals))
 
@@ -56,7 +57,7 @@ class RedisRegistry:
         for claim in claims:
             cost_us = round(claim.cost_ms * 1e3)
             claims_seen = "" if claim.claims_seen is None else claim.claims_seen
-            fields += [claim.worker, cost_us, claims_seen]
+            fields += [claim.worker, cost_us, claims_seen, claim.stream_tokens]
         return bool(await self._run("claim", attempt, self._claim_seconds, *fields))
 
     async def attend(self, ingress: str, report: bytes) -> tuple[str, list[bytes]]:

@@ -3,12 +3,13 @@
 -- Keys, under `baton:1:{TOPIC}:`, where 1 is the version of this layout:
 --
 --   alive      zset  worker, by the time at which it dies
---   kinds      set   role, state and fingerprints
+--   kinds      set   role, state, whether it holds streams, and fingerprints
 --   load:KIND  zset  worker, by its load with claims
 --   claims     zset  "worker attempt", by the time at which it lapses
 --   index      hash  block key -> "worker worker", the latest few to have stored it
 --   dead       zset  worker whose entries are still in `index`, by the time at which `held` must be prolonged
---   worker:ID  hash  report, kind, score, claimed (µs), made, turn, batches, and ">attempt" for each claim (µs)
+--   worker:ID  hash  report, kind, score, claimed (µs), streams, tokens, made, turn, batches, and for each claim
+--                    ">attempt" (µs) and, if it is of a stream, "=attempt" (tokens)
 --   held:ID    set   block key
 --   leader     text  the ingress that runs the autoscaler
 --   attending  zset  ingress, by the time at which its report lapses
@@ -45,12 +46,26 @@ local function unrank(worker)
   if kind then call('ZREM', prefix .. 'load:' .. kind, worker) end
 end
 
+local function count_stream(worker, sign, tokens)
+  call('HINCRBY', own(worker), 'streams', sign)
+  call('HINCRBY', own(worker), 'tokens', sign * tokens)
+end
+
+local function drop_stream(worker, attempt)
+  local tokens = call('HGET', own(worker), '=' .. attempt)
+  if tokens then
+    call('HDEL', own(worker), '=' .. attempt)
+    count_stream(worker, -1, tokens)
+  end
+end
+
 local function drop_claim(worker, attempt)
   call('ZREM', claims, worker .. ' ' .. attempt)
   local cost = call('HGET', own(worker), '>' .. attempt)
   if cost then
     call('HDEL', own(worker), '>' .. attempt)
     call('HINCRBY', own(worker), 'claimed', 0 - cost)
+    drop_stream(worker, attempt)
   end
   return cost
 end
@@ -150,10 +165,11 @@ end
 local function members(workers, depths, seen)
   local packed = {}
   for _, worker in ipairs(workers) do
-    local report, claimed, made = unpack(call('HMGET', own(worker), 'report', 'claimed', 'made'))
+    local fields = call('HMGET', own(worker), 'report', 'claimed', 'made', 'streams', 'tokens')
+    local report, claimed, made, streams, tokens = unpack(fields)
     if report then
       local numbers = cmsgpack.pack((claimed or 0) / 1e3, tonumber(made or 0), depths[worker] or 0, seen[worker] or 0)
-      packed[#packed + 1] = '\149' .. report .. numbers
+      packed[#packed + 1] = '\151' .. report .. numbers .. cmsgpack.pack(tonumber(streams or 0), tonumber(tokens or 0))
     end
   end
   return struct.pack('>BI4', 0xdd, #packed) .. table.concat(packed)
@@ -225,7 +241,7 @@ end
 
 local function claim(attempt, seconds)
   local found = {}
-  for i = 5, #ARGV, 3 do
+  for i = 5, #ARGV, 4 do
     found[i] = call('HMGET', own(ARGV[i]), 'made', 'kind', 'score', 'claimed', '>' .. attempt)
     if ARGV[i + 2] ~= '' and ARGV[i + 2] ~= (found[i][1] or '0') then return 0 end
   end
@@ -234,6 +250,11 @@ local function claim(attempt, seconds)
     if kind then
       claimed = (claimed or 0) + cost - (repeated or 0)
       call('HSET', own(worker), '>' .. attempt, cost, 'turn', now, 'claimed', claimed, 'made', (made or 0) + 1)
+      if repeated then drop_stream(worker, attempt) end
+      if ARGV[i + 3] ~= '0' then
+        call('HSET', own(worker), '=' .. attempt, ARGV[i + 3])
+        count_stream(worker, 1, ARGV[i + 3])
+      end
       call('ZADD', claims, now + seconds, worker .. ' ' .. attempt)
       rank_as(worker, kind, score, claimed, now)
     end

@@ -28,6 +28,8 @@ class Delta:
     """The experts of the token before each."""
     finish: Finish | None = None
     stop_reason: str | int | None = None
+    is_followed: bool = False
+    """Whether its answer's next delta is ready too."""
 
     @property
     def text(self) -> str:

@@ -14,6 +14,7 @@ from batonserve.engine.config import EngineConfig
 from batonserve.engine.sampling.grammars import end_token
 from batonserve.errors import RequestError
 from batonserve.messages import Image, Record
+from batonserve.router.call import current_call
 from batonserve.router.text.conversation import Conversation
 from batonserve.router.text.grammar.sandbox import GrammarSandbox
 from batonserve.router.text.grammar.writer import GrammarWriter
@@ -51,7 +52,7 @@ class Job:
 class Preprocessor:
     def __init__(self, engine_config: EngineConfig, seed: int | None = None) -> None:
         """With a `seed`, those that it draws for prompts without one are the same from run to run."""
-        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
+        self._seeds = None if seed is None else random.Random(seed)
         self.engine_config, config, settings = engine_config, engine_config.source.config, engine_config.settings
         self.tokenizer = tokenizer = Tokenizer.of(engine_config)
         self.images = Images(config.vision, tokenizer, settings)
@@ -81,9 +82,7 @@ class Preprocessor:
             raise RequestError("reasoning_max_tokens is for chats only.", "reasoning_max_tokens")
         blank = self._blank(params, None)
         listed = (self.encoder.text(p, "prompt", add_special_tokens) if isinstance(p, str) else p for p in prompts)
-        # All at first: each draw drops the GIL for a moment, and a thread that does so often is never asked for it.
-        seeds = [self._seed(params) for _ in prompts]
-        return [Job(self._fill(blank, tokens, seed, "prompt")) for tokens, seed in zip(listed, seeds, strict=True)]
+        return [Job(self._fill(blank, tokens, self._seed(params), "prompt")) for tokens in listed]
 
     def chat(self, chat: Conversation, params: SamplingParams) -> Job:
         if params.reasoning_max_tokens is not None and not self.reasons:
@@ -148,7 +147,11 @@ class Preprocessor:
         return Record([], 0, params, tuple(sorted(stops)), banned=runs, grammar=grammar, scored=scored)
 
     def _seed(self, params: SamplingParams) -> int:
-        return self._seeds.getrandbits(_SEED_BITS) if params.seed is None else params.seed
+        if params.seed is not None:
+            return params.seed
+        if self._seeds:
+            return self._seeds.getrandbits(_SEED_BITS)
+        return int(current_call().new_hex("seed"), 16) % 2**_SEED_BITS
 
     def _fill(self, blank: Record, tokens: Any, seed: int, field: str, images: tuple[Image, ...] = ()) -> Record:
         params = blank.params

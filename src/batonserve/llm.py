@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from batonserve.cluster.distributed.follower import start_engine
-from batonserve.engine.builder import load_kernels
+from batonserve.engine.builder import load_kernels, open_disk_cache
 from batonserve.engine.config import make_engine_config
 from batonserve.engine.sampling.logprobs import unpack, unpack_prompt
 from batonserve.engine.sequence import Sequence as EngineSequence
@@ -113,7 +113,7 @@ class LLM:
         self._pooling = PoolingPreprocessor(self._preprocessor, pooling) if pooling else None
         first = engine_config.for_rank("decode", 0)
         self._engine = start_engine(first, load_kernels(first))
-        weakref.finalize(self, self._engine.rank.rank_group.close)
+        weakref.finalize(self, self._engine.close)
         self._running = threading.Lock()
         self._weights_are_whole = True
 
@@ -126,9 +126,12 @@ class LLM:
         rank = self._engine.rank
         with self._running:
             rank.check(str(folder))
+            if self._engine.disk:
+                self._engine.disk.flush()
             self._weights_are_whole = False
             rank.load(str(folder))
             self._engine.adopt(rank.fingerprint())
+            open_disk_cache(self._engine)
             self._weights_are_whole = True
 
     def generate(

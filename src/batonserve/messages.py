@@ -1,6 +1,6 @@
 """What ingresses and workers tell each other. Messages are msgpack, checked against these types; none is pickled.
 
-    ingress ── Resume, Cancel, Recall, Stay, Ping, Drain, Assign ──▶ any worker ── Prefill, Release ─────────▶ another
+    ingress ── Resume, Cancel, Recall, Stay, Ping, Drain, Assign ──▶ any worker ── Prefill, Release, Spill ──▶ another
             ── Pause, Inspect, Reload ─────────────────────────────▶            ◀─ Offer, Released, Refused ─
             ◀─ Outputs, Ahead, Refused, Recalled, Paused, Shed, Pong, Inspected
 
@@ -13,12 +13,15 @@ import msgspec
 
 from batonserve.errors import RequestError
 from batonserve.sampling_params import SamplingParams
+from batonserve.step_costs import StepCosts, Work
 from batonserve.thinking import Thinking
 
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, Role] = ("prefill", "decode")
 WorkerState = Literal["ready", "loading", "draining", "drained"]
 FinishReason = Literal["stop", "length"]
+HANDOFF_STEPS = 3
+"""That pass between the end of a prefill and the first token on another worker, since workers act between steps."""
 
 
 class Image(msgspec.Struct, frozen=True):
@@ -51,6 +54,16 @@ class PoolingTask(msgspec.Struct, frozen=True):
     """The first position whose hidden state counts. Those are not cached, so the prefix cache serves only up to it."""
 
 
+class Owner(msgspec.Struct, frozen=True, array_like=True):
+    """Whose share of a worker an answer takes. It decides when the answer is computed, and never what."""
+
+    key: str = ""
+    """The API key's name."""
+    weight: float = 1.0
+    request: str = ""
+    """Names a request that has several answers."""
+
+
 class Record(msgspec.Struct, omit_defaults=True):
     """A request's whole state. Any worker can go on from it, and gives the tokens that any other would."""
 
@@ -74,6 +87,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     mu: float | None = None
     """Mirostat's, after the last generated token."""
     pooling: PoolingTask | None = None
+    owner: Owner = Owner()
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -178,6 +192,23 @@ class Donor(msgspec.Struct, frozen=True):
     """In a migration, the attempt there whose KV is taken over."""
 
 
+class Objectives(msgspec.Struct, frozen=True):
+    """How soon a request's tokens should come, in seconds. They decide when it is computed, and never what."""
+
+    first_token: float
+    least_first_token: float
+    """That of a short prompt."""
+    gap: float
+    defer: float
+    """For how long after its deadline it may give way to requests that can still be on time."""
+    used: float = 0.0
+    """Of `first_token`, what has passed or is needed elsewhere."""
+
+    def for_source(self) -> "Objectives":
+        """A prefill worker must leave time for the rest of the handoff, which takes a few steps."""
+        return msgspec.structs.replace(self, used=self.used + min(HANDOFF_STEPS * self.gap, self.first_token / 3))
+
+
 class _Message(msgspec.Struct, tag=True):
     pass
 
@@ -194,6 +225,7 @@ class Resume(_Message):
     """The model fingerprint that the worker is thought to have. It may have loaded others since."""
     shared: int = 0
     """Leading tokens that some worker has seen, but after which none has a snapshot of the recurrent state."""
+    objectives: Objectives | None = None
 
 
 class Cancel(_Message):
@@ -224,7 +256,7 @@ class Paused(_Message):
 
 
 class Shed(_Message):
-    """This worker lacks memory. Move the request, if another has room."""
+    """This worker lacks memory, or is about to miss the gap objective. Move the request, if another has room."""
 
     attempt: str
 
@@ -239,6 +271,8 @@ class Ping(_Message):
     """Renew these attempts' leases."""
 
     attempts: list[str]
+    jitter: float = 0.0
+    """Of the time that the worker's tokens take to leave the ingress."""
 
 
 class Pong(_Message):
@@ -314,6 +348,8 @@ class Outputs(_Message):
     """One engine step's tokens for one ingress."""
 
     outputs: list[Output]
+    sent: float | None = None
+    """On the worker's clock."""
 
 
 class Ahead(_Message):
@@ -350,6 +386,23 @@ class Prefill(_Message):
     """As in `Resume`."""
     next_token: int = 0
     """The one after `tokens`. The KV of a head that drafts depends on it."""
+    objectives: Objectives | None = None
+    owner: Owner = Owner()
+    spill: bool = False
+    """No request waits for this loan, so the source ends it if one needs the room."""
+
+
+class Spill(_Message):
+    """Borrow this prefix and keep it, if what your cache would lose for it is older than what mine will."""
+
+    loan: Prefill
+    """What to ask for."""
+    address: str
+    """Where."""
+    age: float
+    """Seconds for which the blocks that the sender will soon evict have been unused."""
+    earlier: int = 0
+    """A shorter prefix to borrow first, for the snapshot at its end."""
 
 
 class Offer(_Message):
@@ -381,6 +434,8 @@ class Release(_Message):
     lease: int = 0
     ticket: int = 0
     """Tells this handoff from an earlier one for the same attempt."""
+    spare_from: int | None = None
+    """The reader has it all now, so the source's copy is spare from this block on. Other prompts share those before."""
 
 
 class Released(_Message):
@@ -403,7 +458,15 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     numerics_fingerprint: str
     exact: bool
     """Whether prefill and decode gave the same bits in the worker's start-up probe."""
+    costs: StepCosts
+    """As it has learnt them."""
+    step_rows: int
+    prompt_rows: int
+    """The most in a step, and in one in which nothing decodes."""
+    step_share: float = 1.0
+    """Of the gap objective, which it plans a step to take at most."""
     token_ms: float
+    """Of a prompt's token in a full step."""
     load_score: float
     running: int
     waiting: int
@@ -416,6 +479,11 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     kv_transports: dict[str, str] = {}
     swap_blocks: int = 0
     swap_restored_tokens: int = 0
+    disk_restored_tokens: int = 0
+    disk_bytes_read: int = 0
+    disk_bytes_written: int = 0
+    disk_failures: int = 0
+    """Files that could not be read or written."""
     patience_seconds: float = 5.0
     """Its engine is taken to hang once it has been silent for so long."""
     migrated_requests: int = 0
@@ -429,8 +497,20 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     """The sequences that it can run at once."""
     queued_tokens: int = 0
     """Of prompts, still to be computed here."""
+    queued_seconds: float = 0.0
+    deferred_seconds: float = 0.0
+    """What those would take alone: the prompts that can still be on time, and the others."""
+    deferrals: int = 0
+    streams: int = 0
+    """The answers that it generates or has been given."""
+    stream_tokens: int = 0
+    """The sum of their contexts."""
+    work_done: Work = Work()
+    """By all its steps."""
     blocks_wanted: int = 0
     """By the sequences that hold none yet."""
+    start_seconds: float = 0.0
+    """From the start of its process until it was ready."""
     steps: int = 0
     busy_seconds: float = 0.0
     weights_serial: int = 0
@@ -446,9 +526,13 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     """Later ranks report only if the parallel group is `data_parallel`, where each is a worker."""
     data_parallel: bool = False
 
+    @property
+    def kv_usage(self) -> float:
+        return self.blocks_held / self.blocks_total
+
 
 _AboutAttempt = Resume | Cancel | Recall | Pause | Stay | Prefill | Release
-_ToWorker = _AboutAttempt | Ping | Drain | Assign | Inspect | CheckWeights | Reload
+_ToWorker = _AboutAttempt | Ping | Drain | Assign | Inspect | CheckWeights | Reload | Spill
 Message = _ToWorker | Outputs | Ahead | Refused | Recalled | Paused | Shed | Pong | Inspected | Offer | Released
 
 encode = msgspec.msgpack.Encoder().encode

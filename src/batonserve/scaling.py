@@ -1,17 +1,21 @@
-"""The settings that may change while a cluster runs: each deployment's bounds, objectives and delays."""
+"""The settings that may change while a cluster runs: each deployment's bounds, schedule, objectives and delays."""
 
 import difflib
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from batonserve.errors import BatonError
+from batonserve.messages import Objectives
+from batonserve.schedule import Schedule, most_at_once, read_peaks, read_zone
 
 Deployment = Literal["prefill", "decode", "ingress"]
 DEPLOYMENTS: tuple[Deployment, ...] = ("prefill", "decode", "ingress")
 Counts = dict[Deployment, int]
 MOST_REPLICAS = 1024
+PREFILL_ALLOWANCE = 3
+"""A prompt that takes long to compute is allowed so many times that."""
 
 
 class _Live(BaseModel):
@@ -19,9 +23,12 @@ class _Live(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _no_truth_values(cls, value: object) -> object:
-        if isinstance(value, bool):
+    def _as_meant(cls, value: object, info: ValidationInfo) -> object:
+        """Pydantic would take true for 1, and would not take the word none."""
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, str, str | None):
             raise ValueError("it must be a number")
+        if isinstance(value, str) and value.strip().lower() in ("none", "null"):
+            return None
         return value
 
 
@@ -31,7 +38,14 @@ class Bounds(_Live):
     min_replicas: int = Field(default=1, ge=1, le=MOST_REPLICAS)
     max_replicas: int = Field(default=1, ge=1, le=MOST_REPLICAS)
     upscale_delay_s: float = Field(default=2, ge=0, le=3600)
-    downscale_delay_s: float = Field(default=60, ge=0, le=3600)
+    downscale_delay_s: float = Field(default=600, ge=0, le=3600)
+    schedule: str | None = Field(default=None, max_length=2000)
+    """Known peaks, for each of which the minimum is higher."""
+
+    @field_validator("schedule")
+    @classmethod
+    def _readable(cls, text: str | None) -> str | None:
+        return text if text and read_peaks(text) else None
 
     def clamp(self, count: int) -> int:
         return max(self.min_replicas, min(count, self.max_replicas))
@@ -58,11 +72,21 @@ class Scaling(_Live):
     ingress: IngressScaling = IngressScaling()
     gpu_budget: int | None = Field(default=None, ge=1, le=2 * MOST_REPLICAS)
     """Workers of both roles together."""
-    reserve: float = Field(default=0, ge=0, le=1)
-    """The share of each deployment's recent peak that is kept."""
-    reserve_s: float = Field(default=3600, ge=0, le=7 * 86400)
-    defer_s: float = Field(default=0, ge=0, le=3600)
-    """How long a request that would be late anyway may be made to wait for those that need not be."""
+    strict_pools: bool = False
+    """Whether each worker does only its role's part. Otherwise a role is a preference."""
+    time_zone: str = Field(default="UTC", max_length=64)
+    """Of the schedules."""
+    reserve: float | None = Field(default=None, ge=0, le=1)
+    """The share of each pool's peak that is kept, in place of the headroom that the autoscaler would choose."""
+    reserve_s: float = Field(default=8 * 86400, ge=0, le=31 * 86400)
+    """How long peaks are remembered. The default spans a weekly one."""
+    defer_s: float = Field(default=5, ge=0, le=3600)
+    """How long a request that would be late anyway may give way to those that need not be."""
+
+    @field_validator("time_zone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        return str(read_zone(name.strip()))
 
     @classmethod
     def around(cls, counts: Mapping[Deployment, int], changes: object) -> "Scaling":
@@ -81,6 +105,9 @@ class Scaling(_Live):
     def bounds(self, deployment: Deployment) -> Bounds:
         found: Bounds = getattr(self, deployment)
         return found
+
+    def schedule(self, deployment: Deployment) -> Schedule:
+        return Schedule(read_peaks(self.bounds(deployment).schedule or ""), read_zone(self.time_zone))
 
     def within(self, counts: Mapping[Deployment, int]) -> dict[Deployment, int]:
         """The nearest counts that the bounds and the budget allow."""
@@ -105,22 +132,35 @@ class Scaling(_Live):
             scaling = Scaling(**values)
         except ValidationError as error:
             problem = error.errors()[0]
-            raise BatonError(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
+            cause = problem["msg"].removeprefix("Value error, ")
+            raise BatonError(f"{'.'.join(map(str, problem['loc']))}: {cause}.") from None
         scaling._check()
         return scaling
 
     def first_token_limit(self, prefill_seconds: float) -> float:
-        """A prompt that takes long to compute is allowed three times that."""
-        return max(self.prefill.first_token_ms / 1e3, 3 * prefill_seconds)
+        return max(self.prefill.first_token_ms / 1e3, PREFILL_ALLOWANCE * prefill_seconds)
+
+    def objectives(self, prefill_seconds: float) -> Objectives:
+        """Of a request whose prompt alone takes so long."""
+        first_token = self.first_token_limit(prefill_seconds)
+        return Objectives(first_token, self.first_token_limit(0), self.decode.inter_token_ms / 1e3, self.defer_s)
 
     def _check(self) -> None:
         for name in DEPLOYMENTS:
             least, most = self.bounds(name).min_replicas, self.bounds(name).max_replicas
             if least > most:
                 raise BatonError(f"{name}.min_replicas is {least}, which is above {name}.max_replicas, {most}.")
+            peak = self.schedule(name).highest
+            if peak > most:
+                raise BatonError(f"{name}.schedule asks for {peak}, which is above {name}.max_replicas, {most}.")
         least = self.prefill.min_replicas + self.decode.min_replicas
         if self.gpu_budget and least > self.gpu_budget:
             raise BatonError(f"The pools' minimums come to {least} workers, and gpu_budget is {self.gpu_budget}.")
+        if self.gpu_budget and (self.prefill.schedule or self.decode.schedule):
+            pools = [(self.bounds(role).min_replicas, self.schedule(role).peaks) for role in DEPLOYMENTS[:2]]
+            peak = most_at_once(*pools)
+            if peak > self.gpu_budget:
+                raise BatonError(f"The schedules come to {peak} workers at once, and gpu_budget is {self.gpu_budget}.")
 
 
 def flatten(changes: object, group: str = "") -> dict[str, Any]:

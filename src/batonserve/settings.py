@@ -27,6 +27,7 @@ _CHOICES = (
     *("dtype", "device", "backend", "load_format", "checkpoint_layout", "kv_transport", "runner"),
     *("tool_call_parser", "reasoning_parser", "kv_cache_dtype", "quantization"),
 )
+_PATHS = ("model", "tokenizer", "download_dir", "disk_cache_dir", "generation_config", "api_keys_file", "log_dir")
 JSON_OBJECTS = ("hf_overrides", "override_generation_config", "default_chat_template_kwargs")
 GENERATION_KEYS = (
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -166,6 +167,10 @@ class EngineSettings(BaseModel):
     num_gpu_blocks_override: int | None = Field(None, ge=1, description="A worker's KV blocks, on any device.")
     enable_prefix_caching: bool = Field(True, description="Reuse the KV of tokens seen before.")
     swap_space: float = Field(0, ge=0, description="GiB of host memory in which each rank keeps evicted prefixes.")
+    disk_cache_dir: str | None = Field(
+        None, min_length=1, description="A folder that keeps prefixes across restarts, and that workers may share."
+    )
+    disk_cache_gib: float = Field(64, gt=0, le=2**20, description="The most that all workers together keep there.")
     enforce_eager: bool = Field(False, description="Do not capture CUDA graphs.")
     tensor_parallel_size: int = Field(1, ge=1, le=64, description="Ranks that share each worker's weights and KV.")
     enable_expert_parallel: bool = Field(False, description="Give each rank some experts whole, not a part of each.")
@@ -214,12 +219,12 @@ class EngineSettings(BaseModel):
         names = value if isinstance(value, list | tuple) else [value]
         return tuple(dict.fromkeys(str(name) for name in names if name not in (None, ""))) or None
 
-    @field_validator("model", "tokenizer", "download_dir", "generation_config", mode="before", check_fields=False)
+    @field_validator(*_PATHS, mode="before", check_fields=False)
     @classmethod
     def _from_path(cls, value: object) -> object:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
-    @field_validator("download_dir")
+    @field_validator("download_dir", "disk_cache_dir", "api_keys_file", "log_dir", check_fields=False)
     @classmethod
     def _whole_path(cls, folder: str | None) -> str | None:
         """Workers have other working directories."""
@@ -245,6 +250,14 @@ class EngineSettings(BaseModel):
         choice = value.strip().lower()
         choice = choice.replace("-", "_") if info.field_name == "quantization" else choice.replace("_", "-")
         return VALUE_ALIASES.get(info.field_name or "", {}).get(choice, choice)
+
+    @model_validator(mode="after")
+    def _sound_disk_cache(self) -> "EngineSettings":
+        if self.disk_cache_dir and not self.enable_prefix_caching:
+            raise BatonError("--disk-cache-dir is a tier of the prefix cache, which --no-enable-prefix-caching ends.")
+        if not self.disk_cache_dir and self.disk_cache_gib != EngineSettings.model_fields["disk_cache_gib"].default:
+            raise BatonError("--disk-cache-gib needs --disk-cache-dir.")
+        return self
 
 
 class Settings(EngineSettings):
@@ -274,6 +287,7 @@ class Settings(EngineSettings):
     )
     responses_store_mib: float = Field(256, gt=0, le=2**16, description="Past this size, the oldest responses go.")
     responses_store_seconds: float = Field(86400, ge=1, le=2**25, description="How long a stored response is kept.")
+    event_ids: bool = Field(True, description="Give each event of a stream the id from which it can be continued.")
     enable_early_stop: bool = Field(False, description="End answers that have fallen into a loop.")
     early_stop_config: EarlyStop | None = Field(None, description="JSON with window_size (3000) and threshold (0.99).")
     max_images: int = Field(8, ge=0, le=256, description="Images in one request. 0 loads no image encoder.")
@@ -303,7 +317,7 @@ class Settings(EngineSettings):
     )
     redis: str | None = Field(
         None,
-        pattern=r"^(rediss?|unix)://",
+        pattern=r"^(rediss?(\+sentinel)?|unix)://",
         description="The registry's URL. Default: $BATON_REDIS, a private one or memory.",
     )
     scheduler_topic: str | None = Field(
@@ -344,8 +358,14 @@ class Settings(EngineSettings):
         gt=0,
         description="Seconds that a request waits for its first token, or for a worker. Default: no limit; 300.",
     )
-    api_key: SecretStr | None = Field(
-        None, min_length=1, description="The bearer token that requests need. Default: $BATON_API_KEY, else none."
+    api_key: tuple[Annotated[SecretStr, Field(min_length=1)], ...] | None = Field(
+        None,
+        min_length=1,
+        max_length=64,
+        description="Bearer tokens, of which a request needs one. Default: $BATON_API_KEY, else none.",
+    )
+    api_keys_file: str | None = Field(
+        None, min_length=1, description="A YAML file of API keys with names, weights and limits. Edits apply at once."
     )
     admin_key: SecretStr | None = Field(
         None,
@@ -358,6 +378,10 @@ class Settings(EngineSettings):
     allowed_origins: tuple[Origin, ...] | None = Field(
         None, description="Origins whose pages may call the API, or '*'."
     )
+    disable_uvicorn_access_log: bool = Field(False, description="Log no line for each HTTP request.")
+    log_dir: str | None = Field(
+        None, min_length=1, description="A folder for each process's log. Default: one in $XDG_STATE_HOME/baton."
+    )
     request_log: str | None = Field(None, min_length=1, description="A file that gets each answer's sizes and times.")
     otlp_traces_endpoint: str | None = Field(
         None, pattern=r"^https?://\S+$", description="Where spans go, such as http://localhost:4318/v1/traces."
@@ -368,6 +392,13 @@ class Settings(EngineSettings):
     def _from_list(cls, value: object) -> object:
         value = setting_values.read_list(value)
         return [str(origin).lower().rstrip("/") for origin in value] if isinstance(value, list | tuple) else value
+
+    @field_validator("redis", mode="before")
+    @classmethod
+    def _no_redis_cluster(cls, value: object) -> object:
+        if "cluster" in str(value).partition("://")[0]:
+            raise ValueError("Redis Cluster is not supported. Use a single Redis, with Sentinel for failover")
+        return value
 
     @field_validator("chat_template", mode="before")
     @classmethod
@@ -388,16 +419,14 @@ class Settings(EngineSettings):
 
     @field_validator("api_key", mode="before")
     @classmethod
-    def _one_key(cls, value: object) -> object:
-        if isinstance(value, list | tuple) and len(value) != 1:
-            raise ValueError("Baton takes one API key")
-        return value[0] if isinstance(value, list | tuple) else value
+    def _one_key_or_several(cls, value: object) -> object:
+        return value if isinstance(value, list | tuple | None) else [value]
 
     @model_validator(mode="after")
     def _distinct_keys(self) -> "Settings":
-        keys = [key for key in (self.api_key, self.admin_key, self.cluster_secret) if key]
+        keys = [key for key in (*(self.api_key or ()), self.admin_key, self.cluster_secret) if key]
         if len(set(keys)) < len(keys):
-            raise BatonError("The API key, the admin key and the cluster's secret must differ.")
+            raise BatonError("The API keys, the admin key and the cluster's secret must differ.")
         return self
 
     @model_validator(mode="after")

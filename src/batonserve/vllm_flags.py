@@ -141,8 +141,8 @@ _ACCEPTED = (
         mm_processor_device encoder_cache_size""",
     ),
     _accepted(
-        "Baton logs no prompts and no accesses, and --request-log has each answer's sizes and times",
-        """enable_log_requests enable_log_outputs enable_log_deltas disable_log_stats disable_uvicorn_access_log
+        "Baton's log has a fixed content, with no prompts",
+        """enable_log_requests enable_log_outputs enable_log_deltas disable_log_stats
         log_error_stack aggregate_engine_logging enable_logging_iteration_details jit_monitor_verbose""",
         "max_log_len uvicorn_log_level log_level log_config_file logging_config disable_access_log_for_endpoints",
     ),
@@ -175,12 +175,13 @@ _REFUSED = (
     _refused("Use --scaling, or `baton scale`", "enable_elastic_ep", "elastic_ep_max_dp_size"),
     _refused("Choose the cards with $CUDA_VISIBLE_DEVICES", lists="device_ids"),
     _refused(
-        "Disaggregation is built in. Use --prefill, --decode and --kv-transport",
+        "Disaggregation is built in. Use --prefill, --decode and --kv-transport, or for KV on a disk --disk-cache-dir",
         "tokens_only enable_scale_out mm_encoder_only",
         "kv_transfer_config kv_events_config ec_transfer_config ec_events_config ec_manager_config",
     ),
     _refused(
-        "Use --swap-space, which is in GiB for each rank", options="kv_offloading_size=0 kv_offloading_backend=native"
+        "Use --swap-space, which is in GiB for each rank, or --disk-cache-dir",
+        options="kv_offloading_size=0 kv_offloading_backend=native",
     ),
     _refused("Use --gpu-memory-utilization or --num-gpu-blocks-override", options="kv_cache_memory_bytes"),
     _refused("--kv-cache-dtype holds for every layer", lists="kv_cache_dtype_skip_layers"),

@@ -81,7 +81,7 @@ def two_of_each(tmp_path_factory):
 
 
 @pytest.fixture
-def run(checkpoints, tmp_path):
+def run(checkpoints, tmp_path, monkeypatch):
     """Runs a scenario against an `in_process_cluster.Cluster`."""
     from in_process_cluster import Cluster
     from served import redis_server
@@ -90,6 +90,6 @@ def run(checkpoints, tmp_path):
         async with contextlib.AsyncExitStack() as ending:
             await scenario(Cluster(folder or checkpoints.get(), url, ending))
 
+    monkeypatch.setattr(gc, "freeze", lambda: None)  # or no test's workers would ever be collected
     with redis_server(tmp_path) as url:
         yield lambda scenario, folder=None: asyncio.run(within(scenario, url, folder))
-    gc.unfreeze()  # which a worker froze

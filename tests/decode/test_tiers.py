@@ -1,6 +1,5 @@
 """Prefixes from host memory and from a peer's cache, and requests that leave a queue."""
 
-import dataclasses
 import threading
 
 import msgspec
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 from tiny import DEVICES, alone, engine_for, generate, prompt, record
 
+from batonserve.kvtransfer import Receipt
 from batonserve.messages import Donor, Offer, Prefill, Recall
 
 B = 16
@@ -26,7 +26,7 @@ def slow_to_compute(split):
     def make(**settings):
         wire = split(**settings)
         for worker in wire.workers.values():
-            worker._imports._token_seconds = 1.0
+            worker._imports._prompt_seconds = lambda start, end: end - start
         return wire
 
     return make
@@ -110,8 +110,7 @@ def test_nothing_is_borrowed_over_a_link_that_was_slower_than_computing(slow_to_
     wire, loans = slow_to_compute(), []
     wire.lose = lambda message: isinstance(message, Prefill) and message.cached_only and loans.append(message.attempt)
     run(wire, "measured", record(prompt(3 * B)))
-    last_reads = wire.decode._imports._last_reads
-    last_reads["prefill"] = dataclasses.replace(last_reads["prefill"], seconds_per_byte=1.0)
+    wire.decode._imports._speeds.note("prefill", [Receipt(10**9, 1e9, "tcp")], wire.now)
     for seed, wire.now in enumerate((0, 61)):
         run(wire, f"at {wire.now}", record(prompt(4 * B, seed)), prefill=None, donor=Donor("prefill", B))
     assert loans == ["at 61"]

@@ -38,6 +38,7 @@ class Launched:
         application["args"] |= {"model": str(model), "device": "cpu", "cpu_threads": 1, "worker_timeout_seconds": 30}
         application["deployments"][0]["max_replicas_per_node"] = 1
         self.live = application["deployments"][0]["user_config"]
+        self.live["strict_pools"] = True  # or so light a load would hand nothing over
         (self.checkout / "deploy/serve.yaml").write_text(yaml.dump(self.config))
 
     def up(self):

@@ -56,7 +56,7 @@ def test_a_preempted_mean_counts_each_token_once(checkpoints, caching):
     for steps in (3, 1, 1):
         for _ in range(steps):
             assert not engine.step()
-        engine.scheduler._preempt_last()
+        engine.scheduler._preempt(next(reversed(engine.scheduler.running)))
     assert 0 < sequence.accumulator.position < len(sequence.tokens)
     (output,) = engine.run([])
     assert output.prompt_report.pooled == expected

@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from concurrent.futures import Future
 
 import pytest
-from sequences import generating, kv_only, random_layers, scheduler_of
+from sequences import generating, kv_only, planner_of, random_layers, scheduler_of
 
 from batonserve.engine.cache.block_pool import BlockPool
 from batonserve.engine.cache.keys import extend_keys, root_key
@@ -21,7 +21,9 @@ from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import KVSequence, State
 from batonserve.engine.waiting_queue import MOST_OVERTAKES
 from batonserve.kernels.state_table import OWN_AT, SNAPSHOT_POSITION
+from batonserve.messages import Objectives, Owner
 from batonserve.settings import make_settings
+from batonserve.step_costs import StepCosts
 
 EOS = 0
 
@@ -74,6 +76,10 @@ class World:
         self.overlap = pick.random() < 0.7
         self.memory, self.flights, self.drawn = {}, deque(), []
         self.sequences, self.expected = [], {}
+        self.now, self.planner, self.has_owners = 0.0, None, seed % 3 == 0
+        if seed % 2:
+            costs = StepCosts((1, 8), (1.0, pick.uniform(1, 8)), pick.choice([0, 0.02]), pick.choice([0, 0.02]))
+            self.planner = planner_of(costs, pick.uniform(0.5, 8), pick.choice([[], [1, 2, 4, 8, 16]]))
 
     def slot(self, blocks, position):
         assert blocks[position // self.size] >= 0, "a block that has left its window is used"
@@ -119,6 +125,12 @@ class World:
             sequence.offered, sequence.scores.wanted = pick.choice([(0, 0), (len(tokens) - 1, 0), (0, len(tokens) - 1)])
             self.expected[sequence] = right_answer(tokens, sequence.limit)
         sequence.priority = pick.choice([0, 0, -1, 1])
+        if self.has_owners:
+            key = pick.choice("aab")
+            sequence.owner = Owner(key, 3.0 if key == "b" else 1.0, pick.choice(["", key, key]))
+        if self.planner:
+            first_token = pick.uniform(1, 40)
+            sequence.aim_for(Objectives(first_token, first_token, self.planner.gap, pick.choice([0, 20])), self.now)
         self.sequences.append(sequence)
         lent = isinstance(sequence, KVSequence) and not sequence.offered and pick.random() < 0.5
         self.scheduler.lend(sequence) if lent else self.scheduler.add(sequence)
@@ -169,7 +181,8 @@ class World:
 
     def step(self):
         self.advance_swap()
-        if step := self.scheduler.schedule():
+        self.now += 1
+        if step := self.scheduler.schedule(now=self.now, planner=self.planner):
             assert 0 < len(step.tokens) <= self.rows and step.counts == sorted(step.counts, key=lambda n: n > 1)
             assert len(step.drawing) + len(step.scoring) <= self.seats
             for sequence, chunk, position in step.scoring:
@@ -218,7 +231,7 @@ SEEDS = [*((range(start, start + 100), False) for start in range(0, 400, 100)), 
 
 @pytest.mark.parametrize(("seeds", "recurrent"), SEEDS, ids=str)
 def test_no_leak_no_stall_and_no_wrong_token(seeds, recurrent):
-    preemptions = restored = 0
+    preemptions = restored = deferrals = 0
     for seed in seeds:
         world = World(seed, recurrent)
         actions = [world.submit, world.cancel, world.end_read, world.end_copy, world.end_lease, world.step]
@@ -235,12 +248,13 @@ def test_no_leak_no_stall_and_no_wrong_token(seeds, recurrent):
         assert all(sequence.tokens == tokens for sequence, tokens in world.expected.items()), f"seed {seed}"
         assert all(world.scored[sequence] == list(range(sequence.scores.wanted)) for sequence in world.expected)
         preemptions += world.scheduler.preemptions
+        deferrals += world.planner.deferrals if world.planner else 0
         while world.advance_swap() or world.copies:
             world.end_copy()
         if world.swap:
             assert world.scheduler.cache.swap_pool.held == 0, f"seed {seed} leaks slots"
             restored += world.swap.restored_tokens
-    assert preemptions > 20 and restored > 100
+    assert preemptions > 20 and restored > 100 and deferrals > 20
 
 
 def test_a_long_prompt_is_chunked_beside_decoding_sequences():

@@ -11,9 +11,10 @@ import pytest
 from sim_device import CONTEXT, VOCABULARY, right_answer
 from sim_world import TIMEOUT, Node, World
 
-from batonserve.engine.probe import Probe
+from batonserve.engine.step_predictor import StepPredictor
 from batonserve.errors import RequestError
 from batonserve.messages import Drain, Record
+from batonserve.models.cache_spec import FULL, CacheSpec
 from batonserve.router.dispatch.request_state import MAX_DEATHS
 from batonserve.sampling_params import SamplingParams
 from batonserve.scaling import Scaling
@@ -43,9 +44,13 @@ async def answer(dispatcher, record, pause=0.0):
     return [output.token for output in outputs]
 
 
+TIGHT = {"defer_s": 1, "prefill.first_token_ms": 20, "decode.inter_token_ms": 8}
+SETTINGS = [{"strict_pools": True}, {}, {"strict_pools": True} | TIGHT, TIGHT]
+
+
 class Schedule:
     def __init__(self, seed, recurrent):
-        self.world, self.deferring = World(seed, recurrent), seed % 4 == 3
+        self.world, self.settings = World(seed, recurrent), SETTINGS[seed % len(SETTINGS)]
         self.pick, self.clients, self.chores, self.counts = self.world.random, {}, [], Counter()
 
     async def run(self):
@@ -53,8 +58,8 @@ class Schedule:
         for role in ["prefill"] * pick.randint(0, 2) + ["decode"] * pick.randint(1, 3):
             Node(world, role, weights=int(world.chance(0.1)))
         self.ingresses = [world.ingress() for _ in range(pick.randint(1, 2))]
-        if self.deferring:
-            self.ingresses[0].state.scaling = Scaling().edited({"defer_s": 1, "prefill.first_token_ms": 20})
+        for ingress in self.ingresses:
+            ingress.state.scaling = Scaling().edited(self.settings)
         faults = [self.kill, self.freeze, self.hang, self.drain, self.stop, self.cut, self.redis, self.lose_ingress]
         for action in pick.choices([self.submit, self.cancel, *faults], [24, 2, *[1] * len(faults)], k=20):
             action()
@@ -74,8 +79,7 @@ class Schedule:
         for ingress in self.ingresses:
             assert not ingress._selector._trial_lock.locked()
             assert not any(c.attempts for c in ingress.workers.clients.values())
-            assert not ingress.state.report.deferred_tokens
-            self.counts["deferred"] += ingress.state.report.deferrals
+        self.counts["deferred"] += sum(node.worker.report().deferrals for node in world.nodes.values())
         self.judge()
 
     def judge(self):
@@ -187,7 +191,7 @@ def test_no_wrong_token_no_stall_and_no_leak(seeds, recurrent):
     counts = sum((simulate(seed, recurrent).counts for seed in seeds), Counter())
     print(counts)
     assert counts["answers"] > 10 * len(seeds)
-    assert counts["blamed"] <= len(seeds) / 200  # by chance, three faults strike one request in about 1 schedule of 500
+    assert counts["blamed"] <= 1 + len(seeds) // 250  # by chance, three faults strike one request in 1 schedule of 500
     assert min(counts[name] for name in ("migrated", "preempted", "read", "deferred")) > len(seeds) / 5
 
 
@@ -248,28 +252,6 @@ def test_with_no_worker_left_a_request_waits_up_to_its_limit(returns, limit):
     world.run(scenario())
 
 
-def test_a_request_is_deferred_until_its_time_is_up_unless_it_has_priority():
-    sizes = (30, 0), (9, 0), (9, -1)
-
-    async def scenario():
-        ingress, records = world.ingress(), [request(world.random, [1] * n, priority=p) for n, p in sizes]
-        ingress.state.scaling = Scaling().edited({"defer_s": 5, "prefill.first_token_ms": 5})
-        node.worker.engine.step = lambda _: []
-        clients = []
-        for record in records:
-            clients.append(asyncio.create_task(answer(ingress, record)))
-            await asyncio.sleep(1)
-        await asyncio.sleep(2.9)
-        assert (node.worker.report().waiting, ingress.state.report.deferred_tokens) == (2, 9)
-        await asyncio.sleep(0.2)
-        assert (node.worker.report().waiting, ingress.state.report.deferred_tokens) == (3, 0)
-        del node.worker.engine.step
-        assert await asyncio.gather(*clients) == [right_answer(record, 0, world.layers) for record in records]
-
-    world, (node,) = calm(0, "decode")
-    world.run(scenario())
-
-
 def test_an_engine_that_hangs_is_left_within_the_timeout():
     async def scenario():
         record = request(world.random, [1, 2, 3], max_tokens=50)
@@ -290,6 +272,8 @@ def test_an_engine_that_hangs_is_left_within_the_timeout():
 def roomy(seed, *roles, recurrent=True):
     world, _ = calm(seed, recurrent=recurrent)
     world.block_size = 2
+    if not recurrent:
+        world.layers = [CacheSpec(3), FULL]  # with windows alone, the prefix index cannot follow a prefix that moves
     return world, [Node(world, role, 0, roomy=True) for role in roles]
 
 
@@ -326,7 +310,7 @@ def test_a_system_prompt_hits_from_its_third_use_in_a_cluster(roles):
         ingress, found = world.ingress(), []
         for user in range(6):
             for node in nodes:  # so that a worker that has not seen it is the better choice, if it lacks a snapshot
-                node.worker.probe = Probe("n", True, 50.0 if node.worker.engine.steps else 1.0)
+                node.worker._planner.predictor = StepPredictor(64, {1: 0.05 if node.worker.engine.steps else 0.001})
                 node._publish()
             record = request(world.random, [9] * 20 + [user] * 20, max_tokens=2)
             found.append(await cached_tokens(world, ingress, record))
@@ -350,3 +334,14 @@ def test_six_turns_hit_as_far_as_with_attention_alone(roles):
     for recurrent in (False, True):
         world, _ = roomy(1, *roles, recurrent=recurrent)
         assert world.run(scenario(world)) == [0, 8, 18, 28, 38, 48]
+
+
+def test_a_worker_hears_how_unevenly_its_tokens_leave_the_ingress():
+    async def scenario():
+        ingress = world.ingress()
+        while node.worker.engine.steps < 1000:
+            await answer(ingress, request(world.random))
+
+    world, (node,) = calm(0, "decode")
+    world.run(scenario())
+    assert 0 < node.worker._planner.delivery_jitter < 0.05

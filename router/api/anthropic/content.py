@@ -1,11 +1,10 @@
 """An answer's events as content blocks, and as the stream's events that build them."""
 
-import secrets
-
 import msgspec
 
 from batonserve.router.api.anthropic.signatures import sign
 from batonserve.router.api.anthropic.tool_input import ToolInput
+from batonserve.router.call import current_call
 from batonserve.router.text.events import Event, ReasoningDelta, TextDelta, ToolCallDelta
 from batonserve.router.text.request_body import Json
 
@@ -51,7 +50,7 @@ class _Thinking:
 class _ToolUse:
     def __init__(self, name: str) -> None:
         self.input = ToolInput()
-        self._head = {"type": "tool_use", "id": f"toolu_{secrets.token_hex(12)}", "name": name}
+        self._head = {"type": "tool_use", "id": f"toolu_{current_call().new_hex('call')}", "name": name}
         self._pieces: list[str] = []
 
     def start(self) -> Json:

@@ -1,11 +1,10 @@
 """The shape of Anthropic's reply, whole or as a stream's events. Both are made from the same deltas in the same way."""
 
-import secrets
-
 from batonserve.router.api.anthropic.content import Content
 from batonserve.router.api.anthropic.requests import MessagesRequest
 from batonserve.router.api.lazy_json import lazy_list
 from batonserve.router.api.openai.requests import ChatRequest
+from batonserve.router.call import current_call
 from batonserve.router.text.postprocessor import Answer, Delta
 from batonserve.router.text.request_body import Json
 
@@ -22,7 +21,7 @@ class MessageReply:
         self._max_tokens = request.max_tokens
         self._room = max_length - answer.record.prompt_length
         self._head: Json = {
-            "id": f"msg_{secrets.token_hex(12)}",
+            "id": f"msg_{current_call().new_hex('reply')}",
             "type": "message",
             "role": "assistant",
             "model": model,

@@ -92,7 +92,7 @@ class AnthropicRoutes:
 
     async def _bodies(self, reply: MessageReply, http: Request) -> AsyncGenerator[Json, None]:
         streamed = reply.chat.stream
-        deltas = self._generation.deltas([reply.answer], http, reply.chat.max_streaming_response_tokens)
+        deltas = self._generation.deltas([reply.answer], http)
         async with contextlib.aclosing(deltas):
             async for _, delta in deltas:
                 events = reply.events(delta)

@@ -13,6 +13,7 @@ from batonserve.router.api.generation import Generation
 from batonserve.router.api.http import Generated, json_response, read_body
 from batonserve.router.api.kobold.requests import AbortRequest, KoboldRequest, TokenCountRequest
 from batonserve.router.api.openai.replies import Json
+from batonserve.router.call import current_call
 from batonserve.router.dispatch.aborts import Aborts
 from batonserve.router.text.postprocessor import Answer, Delta
 from batonserve.sampling_params import SamplingParams
@@ -64,7 +65,7 @@ class KoboldRoutes:
     async def abort(self, http: Request) -> Response:
         """SillyTavern sends no body. It hangs up as well, and that ends its generation."""
         request = AbortRequest.parse(await read_body(http, _MOST_ABORT_BYTES) or b"{}")
-        return json_response({"success": await self._aborts.abort(request.genkey)})
+        return json_response({"success": await self._aborts.abort(_own(request.genkey))})
 
     def _count(self, body: bytes) -> Response:
         request = TokenCountRequest.parse(body)
@@ -78,7 +79,7 @@ class KoboldRoutes:
     @functools.cached_property
     def _end_tokens(self) -> tuple[int, ...]:
         """Not before a request needs them, since a pooling model refuses to make such a record."""
-        return self._preprocessor.prompts([[0]], SamplingParams())[0].record.stop_tokens
+        return self._preprocessor.prompts([[0]], SamplingParams(seed=0))[0].record.stop_tokens
 
     def _answers(self, request: KoboldRequest, streamed: bool) -> list[Answer]:
         self._generation.check_model(request.model)
@@ -93,7 +94,7 @@ class KoboldRoutes:
     async def _bodies(
         self, request: KoboldRequest, size: int, http: Request, streamed: bool
     ) -> AsyncGenerator[Json, None]:
-        with self._aborts.watch(request.genkey) as halt:  # before preprocessing, which a grammar can make long
+        with self._aborts.watch(_own(request.genkey)) as halt:  # before preprocessing, which a grammar can make long
             answers = await self._generation.on_thread(size, lambda: self._answers(request, streamed))
             joined = [Delta() for _ in answers]
             async with contextlib.aclosing(self._generation.deltas(answers, http, halt=halt)) as deltas:
@@ -105,6 +106,11 @@ class KoboldRoutes:
             yield {"results": list(map(_result, answers, joined)), "sampler_seed": answers[0].record.params.seed}
         elif not joined[0].finish:
             yield {"token": "", "finish_reason": "abort"}
+
+
+def _own(genkey: str) -> str:
+    """Another API key's generation cannot be aborted."""
+    return genkey and current_call().tenant.private(genkey)
 
 
 def _result(answer: Answer, joined: Delta) -> Json:

@@ -2,8 +2,6 @@
 
 import io
 import itertools
-import secrets
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +12,7 @@ from batonserve.engine.sampling.logprobs import unpack, unpack_chosen, unpack_pr
 from batonserve.messages import Output, PromptPiece
 from batonserve.router.api.lazy_json import Lazy, lazy_base64, lazy_documents, lazy_list
 from batonserve.router.api.openai.requests import ChatRequest, CompletionRequest, GenerationRequest
+from batonserve.router.call import current_call
 from batonserve.router.text.detokenizer import Echo
 from batonserve.router.text.events import ToolCallDelta
 from batonserve.router.text.logprobs import by_token_id
@@ -44,8 +43,8 @@ class Reply(ABC):
         self.answers = answers
         self.params = answers[0].record.params
         self._head: Json = {
-            "id": f"{self._prefix}-{secrets.token_hex(12)}",
-            "created": int(time.time()),
+            "id": f"{self._prefix}-{current_call().new_hex('reply')}",
+            "created": current_call().began,
             "model": model,
         }
         self._head["object"] = self._chunk_object if request.stream else self._whole_object
@@ -159,7 +158,9 @@ class ChatReply(Reply):
         if (delta.reasoning or first) and self.request.include_reasoning:
             message["reasoning_content"] = message["reasoning"] = delta.reasoning or None
         if delta.calls:
-            message["tool_calls"] = [_call(call) | ({"index": call.index} if streamed else {}) for call in delta.calls]
+            message["tool_calls"] = [
+                _call(call, index) | ({"index": call.index} if streamed else {}) for call in delta.calls
+            ]
         logprobs = None
         if self.params.logprobs is not None:
             logprobs = {"content": lazy_list(map(self._logprobs, self._generated(delta)))}
@@ -228,8 +229,9 @@ class CompletionReply(Reply):
         return alternatives
 
 
-def _call(call: ToolCallDelta) -> Json:
+def _call(call: ToolCallDelta, choice: int) -> Json:
     if call.name is None:
         return {"function": {"arguments": call.arguments}}
     function = {"name": call.name, "arguments": call.arguments}
-    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+    name = current_call().new_hex(f"call of {choice}")
+    return {"id": f"call_{name}", "type": "function", "function": function}

@@ -110,7 +110,7 @@ class OpenAIRoutes:
     async def _bodies(self, reply: Reply, http: Request) -> AsyncGenerator[Json, None]:
         request = reply.request
         joined = JoinedDeltas(len(reply.answers))
-        deltas = self._generation.deltas(reply.answers, http, request.max_streaming_response_tokens)
+        deltas = self._generation.deltas(reply.answers, http)
         async with contextlib.aclosing(deltas):
             async for index, delta in deltas:
                 if request.stream:

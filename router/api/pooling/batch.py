@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import functools
+import time
 from collections.abc import Sequence
 
 from batonserve.errors import RequestError
+from batonserve.router.call import current_call
 from batonserve.router.control.controller import Controller
 from batonserve.router.dispatch.weights_binding import WeightsBinding
 from batonserve.router.text.pooling.results import PooledAnswer
@@ -21,6 +23,7 @@ async def pool_all(
 
     `patience` is the seconds that the first answer may take.
     """
+    current_call().tenant.admit([answer.record for answer in answers], time.monotonic())
     waiting = iter(answers)
 
     async def take_turns(binding: WeightsBinding, first_answer: asyncio.Timeout) -> None:

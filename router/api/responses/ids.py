@@ -1,7 +1,8 @@
 """The ids of responses and items. An item's id has its response's in it, so a reference needs no index."""
 
 import re
-import secrets
+
+from batonserve.router.call import current_call
 
 _PREFIXES = {
     "message": "msg",
@@ -16,7 +17,7 @@ _ITEM = re.compile(r"[a-z]+_([0-9a-f]{32})[0-9a-f]{6}")
 
 
 def new_response_id() -> str:
-    return f"resp_{secrets.token_hex(16)}"
+    return f"resp_{current_call().new_hex('response', 16)}"
 
 
 def is_response_id(text: str) -> bool:

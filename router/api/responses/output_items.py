@@ -1,11 +1,11 @@
 """The items of a response's output. Each gives the events that open it, add to it and close it."""
 
-import secrets
 from abc import ABC, abstractmethod
 
 from batonserve.router.api.responses.items import REASONING_MARK, output_text, reasoning_text
 from batonserve.router.api.responses.logprobs import TextLogprobs
 from batonserve.router.api.responses.tools import Callee, custom_input
+from batonserve.router.call import current_call
 from batonserve.router.text.request_body import Json
 
 
@@ -104,7 +104,7 @@ class ReasoningOutput(OutputItem):
 class CallOutput(OutputItem):
     def __init__(self, item_id: str, index: int, callee: Callee) -> None:
         super().__init__(item_id, index)
-        self._call = {"call_id": f"call_{secrets.token_hex(12)}", "name": callee.name}
+        self._call = {"call_id": f"call_{current_call().new_hex('call')}", "name": callee.name}
         if callee.namespace:
             self._call["namespace"] = callee.namespace
 

@@ -22,6 +22,7 @@ from batonserve.router.api.responses.output_items import (
 from batonserve.router.api.responses.requests import ResponsesRequest
 from batonserve.router.api.responses.tools import Toolset
 from batonserve.router.api.wire_formats import RESPONSES
+from batonserve.router.call import current_call
 from batonserve.router.text.events import TextDelta, ToolCallDelta
 from batonserve.router.text.postprocessor import Answer, Delta
 from batonserve.router.text.request_body import Json
@@ -64,9 +65,9 @@ class ResponseReply:
             self._logprobs = TextLogprobs(answer, tokenizer, turn.chat.return_tokens_as_token_ids)
 
     @property
-    def most_tokens(self) -> int | None:
-        """In a delta that it is given."""
-        return 1 if self._logprobs else self.turn.chat.max_streaming_response_tokens
+    def one_by_one(self) -> bool:
+        """Whether each delta that it is given must have one token."""
+        return bool(self._logprobs)
 
     def take(self, delta: Delta) -> list[Json]:
         """The events that a delta makes."""
@@ -192,7 +193,7 @@ def _head(turn: Turn, answer: Answer, model: str) -> Json:
     return {
         "id": turn.response_id,
         "object": "response",
-        "created_at": int(time.time()),
+        "created_at": current_call().began,
         "model": model,
         **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
         **request.model_dump(include={"previous_response_id", "max_output_tokens", "metadata"}),

@@ -9,6 +9,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 
 from batonserve.errors import RequestError
+from batonserve.router.api.event_stream import EventStream
 from batonserve.router.api.generation import Generation
 from batonserve.router.api.http import Generated, LazyResponse, json_response, read_body
 from batonserve.router.api.lazy_json import lazy_documents
@@ -111,23 +112,24 @@ class ResponsesRoutes:
         return len(self._preprocessor.encoder.chat(chat)[0])
 
     async def _bodies(self, reply: ResponseReply, http: Request) -> AsyncGenerator[Json, None]:
-        streamed = reply.turn.request.stream
-        error_fields = http.scope["error_fields"] = {}  # for a drain, which ends a stream from outside
+        stream = EventStream.of(http.scope)
         try:
-            async with contextlib.aclosing(self._generation.deltas([reply.answer], http, reply.most_tokens)) as deltas:
+            async with contextlib.aclosing(self._generation.deltas([reply.answer], http, reply.one_by_one)) as deltas:
                 async for _, delta in deltas:
                     events = reply.take(delta)
-                    for event in events if streamed else ():
-                        error_fields["sequence_number"] = event["sequence_number"] + 1
-                        yield event
+                    if stream and events:
+                        for event in events:
+                            yield event
+                        stream.error_fields = {"sequence_number": event["sequence_number"] + 1}
             if reply.stored:  # before the last event, at which a client may send its next turn to any ingress
                 await self._save(reply)
         except RequestError as error:
-            if not (streamed and reply.begun):
+            if not (stream and stream.started):
                 raise
+            stream.cut_short()
             ending = reply.fail(error)
         else:
-            ending = reply.end() if streamed else [reply.response()]
+            ending = reply.end() if stream else [reply.response()]
         for body in ending:
             yield body
 

@@ -4,8 +4,6 @@ Each has its whole conversation, so a turn costs one read, and a conversation ou
 """
 
 import contextlib
-import hashlib
-import hmac
 import struct
 import zlib
 from collections.abc import Awaitable, Callable, Iterator
@@ -16,6 +14,7 @@ import msgspec
 
 from batonserve.errors import RequestError
 from batonserve.router.api.responses.ids import is_response_id
+from batonserve.router.call import current_call
 from batonserve.router.registry.interface import Registry, RegistryError
 from batonserve.router.text.request_body import Json
 from batonserve.settings import Settings
@@ -48,8 +47,6 @@ class ResponseStore:
         self._on_thread = on_thread
         self._seconds = settings.responses_store_seconds
         self._mib = settings.responses_store_mib
-        key = settings.api_key.get_secret_value() if settings.api_key else ""
-        self._owner = _owner(key) if self.enabled and key else b""
 
     async def save(self, response: Json, input_items: list[Json], size: int) -> None:
         """`size` is about that of the items."""
@@ -99,12 +96,7 @@ class ResponseStore:
 
     def _name(self, response_id: str) -> str:
         """Under another API key the same id has another name, and so is not there."""
-        return hmac.new(self._owner, response_id.encode(), "sha256").hexdigest()[:32]
-
-
-def _owner(key: str) -> bytes:
-    """A slow hash, since whoever reads the registry has pairs of ids and names against which to try keys."""
-    return hashlib.pbkdf2_hmac("sha256", key.encode(), b"baton responses 1", 100_000)
+        return current_call().tenant.private(response_id)
 
 
 def _pack(response: Json, input_items: list[Json]) -> bytes:

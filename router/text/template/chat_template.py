@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import jinja2
 
 from batonserve.errors import RequestError
+from batonserve.router.call import current_call
 from batonserve.router.text.request_body import Json
 from batonserve.router.text.template.control_tokens import Spellings
 from batonserve.router.text.tokenizer import Tokenizer
@@ -71,7 +72,7 @@ class ChatTemplate:
         source = self._sealed_sources[self._tokenizer.template_for(tools or None)]
         if date:
             variables = {name: date.strftime(form) for name, form in _DATE_VARIABLES.items()} | variables
-        now = date or datetime.datetime.now(datetime.UTC)
+        now = date or datetime.datetime.fromtimestamp(current_call().began, datetime.UTC)
         text = self._render(source, messages, tools, variables, now)
         if variables.get("documents") and text == self._without_documents(source, messages, tools, variables, now):
             raise RequestError("The model's chat template ignores documents. Put them in a message.", "documents")

@@ -130,7 +130,7 @@ def test_the_events_are_anthropics(featured):
     assert reply.headers["content-type"].startswith("text/event-stream") and reply.text.endswith("\n\n")
     names = []
     for event in reply.text.split("\n\n")[:-1]:
-        name, data = (line.split(": ", 1)[1] for line in event.split("\n"))
+        _id, name, data = (line.split(": ", 1)[1] for line in event.split("\n"))
         if name != "ping":
             assert EVENT.validate_json(data, strict=True).type == name
         if name not in ("ping", *names[-1:]):

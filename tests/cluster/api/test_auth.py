@@ -55,6 +55,7 @@ def test_prompts_and_keys_stay_out_of_every_log(featured):
         assert reply.status_code == status
     folder = Path(re.search(r"logs in (\S+)", featured.log)[1])
     logs = {path: path.read_text(errors="replace") for path in folder.glob("session_2*/logs/**/*") if path.is_file()}
-    assert len(logs) > 10
+    assert len(logs) > 10 and len(featured.log_files()) >= 5
+    logs |= {path: path.read_text() for path in featured.log_files()}
     for secret in ("zanzibar", featured.client.api_key, key_file(featured).read_text().strip()):
         assert [name for name, text in {"terminal": featured.log, **logs}.items() if secret in text] == []

@@ -50,7 +50,7 @@ def stream(served, **body):
     """Its events, read as strictly as KoboldAI Lite does."""
 
     def events(lines):
-        for name, data, blank in zip(lines, lines, lines, strict=True):
+        for _id, name, data, blank in zip(lines, lines, lines, lines, strict=True):
             assert (name, data[:6], blank) == ("event: message", "data: ", "")
             yield json.loads(data[6:])
 

@@ -52,7 +52,7 @@ def test_a_prompts_reports_outgrow_a_message_and_survive_a_lost_piece(run, check
         (choice,) = whole.json()["choices"]
         scores = [at and {str(token): vars(entry) for token, entry in at.items()} for at in expected.prompt_logprobs]
         assert choice["prompt_logprobs"] == scores and "content-length" not in whole.headers
-        assert json.loads(streamed.text.split("\n")[0][6:])["choices"][0]["prompt_logprobs"] == scores
+        assert json.loads(streamed.text.split("\n")[1][6:])["choices"][0]["prompt_logprobs"] == scores
         experts = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
         assert np.array_equal(experts, expected.outputs[0].routed_experts) and len(experts) == 502
         assert lost and controller.latency.report.resumes == {"dropped": 1}
@@ -118,7 +118,7 @@ def test_the_tokens_before_a_failure_arrive_and_then_the_error(run, checkpoints)
         worker._decode.deliver = all_at_once
         _, complete = serve(cluster)
         reply = await complete(prompt="a", stream=True, guided_grammar='start: "ab" stuck\nstuck: stuck')
-        *chunks, last = (json.loads(line[6:]) for line in reply.text.split("\n") if line)
+        *chunks, last = (json.loads(line[6:]) for line in reply.text.split("\n") if line.startswith("data: "))
         assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "ab"
         assert last["error"]["code"] == "invalid_grammar"
 

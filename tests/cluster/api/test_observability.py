@@ -26,29 +26,54 @@ def total(served, name, **labels):
     return sum(s.value for s in scrape(served) if s.name == name and labels.items() <= s.labels.items())
 
 
-def test_metrics_count_what_happened_and_the_dashboard_asks_for_nothing_else(featured):
-    names = [f"baton_{name}_seconds_count" for name in ("queue", "prefill", "transfer", "first_token", "inter_token")]
-    names += ["baton_prompt_tokens_total", "baton_cached_tokens_total", "baton_answers_total"]
+def test_metrics_count_what_happened_and_the_dashboard_and_the_alerts_ask_for_nothing_else(featured):
+    times = "request_queue_time request_prefill_time time_to_first_token e2e_request_latency inter_token_latency"
+    names = [f"vllm:{name}_seconds_count" for name in times.split()]
+    names += ["vllm:prompt_tokens_total", "vllm:prefix_cache_hits_total", "vllm:request_success_total"]
+    names += ["baton_transfer_seconds_count"]
     eventually(featured.clean)
     before, generated = [total(featured, name) for name in names], featured.total("generated_tokens")
     salt = secrets.token_hex(4)
     featured.complete(prompt(100), max_tokens=9, ignore_eos=True, cache_salt=salt)
-    assert [total(featured, name) - old for name, old in zip(names, before, strict=True)] == [1, 1, 1, 1, 8, 100, 0, 1]
-    assert eventually(lambda: total(featured, "baton_worker_generated_tokens_total") == generated + 9)
+    assert [total(featured, name) - old for name, old in zip(names, before, strict=True)] == [
+        1,
+        1,
+        1,
+        1,
+        8,
+        100,
+        0,
+        1,
+        1,
+    ]
+    assert eventually(lambda: total(featured, "vllm:generation_tokens_total") == generated + 9)
     again = featured.complete(prompt(100), max_tokens=1, cache_salt=salt).usage.prompt_tokens_details.cached_tokens
-    assert total(featured, "baton_cached_tokens_total") == before[6] + again > before[6]
-    assert (
-        total(featured, "baton_worker_info", role="decode")
-        == total(featured, "baton_wanted_replicas", role="decode")
-        == 2
-    )
+    assert total(featured, "vllm:prefix_cache_hits_total") == before[6] + again > before[6]
+    assert total(featured, "baton_wanted_replicas", role="decode") == 2
+    assert eventually(lambda: total(featured, "baton_worker_info", role="decode") == 2)  # a test may have killed one
     assert featured.http.get("/metrics", headers={"authorization": ""}).status_code == 401
 
-    panels = json.loads((Path(__file__).parents[3] / "deploy/grafana.json").read_text())["panels"]
-    asked = {
-        name for panel in panels for target in panel["targets"] for name in re.findall(r"baton_\w+", target["expr"])
-    }
-    assert len(asked) > 15 and asked <= {sample.name for sample in scrape(featured)}
+    deploy = Path(__file__).parents[3] / "deploy"
+    queries = "".join((deploy / name).read_text() for name in ("grafana.json", "alerts.yaml"))
+    asked = set(re.findall(r"(?:baton_|vllm:)\w+", queries))
+    assert len(asked) > 20 and asked <= {sample.name for sample in scrape(featured)}
+    assert {sample.labels["model_name"] for sample in scrape(featured)} == {featured.model}
+
+
+def test_the_access_log_has_a_line_for_each_request_but_not_for_polls(featured):
+    def lines():
+        return [line.split(" ", 2)[2] for line in featured.log_files("ingress")[0].read_text().splitlines()]
+
+    featured.http.get("/v1/responses/resp_" + "ab" * 16, headers={"authorization": "Bearer wrong"})
+    featured.http.get("/health")
+    featured.http.get("/a%0Ab?c=d")
+    list(featured.complete(prompt(7), True, max_tokens=3, ignore_eos=True, n=2))
+    eventually(lambda: "prompt_tokens=7 " in lines()[-1])
+    assert [re.sub(r" [\d.]+s", "", line) for line in lines()[-3:]] == [
+        '::1 "GET /v1/responses/resp_ababababababa" 401',
+        '::1 "GET /a%0Ab" 404 key="key-1"',
+        '::1 "POST /v1/completions" 200 key="key-1" prompt_tokens=7 generated_tokens=6 finish=length',
+    ]
 
 
 def test_spans_of_all_three_deployments_join_the_clients_trace(featured, collector):

@@ -3,46 +3,22 @@
 import asyncio
 import json
 import os
+import re
 import signal
 
-import httpx
 import openai
 import pytest
-import uvicorn
-from controllers import ingress
+from http_ingress import KEY, serve
 from in_process_cluster import until
 from langchain_openai import OpenAIEmbeddings
 from pooling_models import TEXTS, embedder, llm_for, reranker
 from served import Served, eventually
-from tiny import config_for, prompt
+from tiny import prompt
 
 from batonserve import PoolingParams
-from batonserve.cluster.local.processes import free_port
-from batonserve.router.api.app import build_app
 from batonserve.router.api.pooling.batch import MAX_IN_FLIGHT
-from batonserve.router.text.preprocessor import Preprocessor
 
-KEY = "a key"
 QUERY = "Is it so?"
-
-
-async def serve(cluster, **settings):
-    """An ingress on a port of its own. Gives its controller, and a client."""
-    engine_config = config_for(cluster.folder, **{"api_key": KEY, "served_model_name": "m"} | settings)
-    controller = ingress(cluster, cluster.dispatcher, cluster_secret="a secret of some length")
-    app = build_app(engine_config.settings, Preprocessor(engine_config), controller)
-    server = uvicorn.Server(uvicorn.Config(app, port=free_port(), log_level="warning", lifespan="off"))
-    serving = asyncio.create_task(server.serve())
-    await until(lambda: server.started)
-
-    async def stop():
-        server.should_exit = server.force_exit = True
-        await serving
-
-    cluster.ending.push_async_callback(stop)
-    url, headers = f"http://127.0.0.1:{server.config.port}", {"authorization": f"Bearer {KEY}"}
-    http = httpx.AsyncClient(base_url=url, headers=headers, timeout=120, trust_env=False)
-    return controller, await cluster.ending.enter_async_context(http)
 
 
 def offline(llm, inputs, **options):
@@ -260,7 +236,7 @@ def test_baton_serve_with_an_embedding_model(checkpoints, tmp_path):
         assert embed() == expected
         eventually(lambda: served.total("prefill_tokens", "prefill"))
         assert served.total("prefill_tokens", "decode") == 0 and served.cluster()["exact"]
-        eventually(lambda: 'outcome="stop"} 4.0' in served.http.get("/metrics").text)
+        eventually(lambda: re.search(r'finished_reason="stop".*} 4.0', served.http.get("/metrics").text))
         lines = eventually(lambda: log.read_text().splitlines()[3:] and log.read_text().splitlines())
         assert sorted(json.loads(line)["input_length"] for line in lines)[:2] == [1, 2]
         os.kill(served.workers("prefill")[0]["pid"], signal.SIGKILL)

@@ -53,6 +53,7 @@ def serve(line):
         ("m --served-model-name a b --port 1", {"served_model_name": ("a", "b"), "port": 1}),
         ("m --served-model-name 'a b,c'", {"served_model_name": ("a b,c",)}),
         ("--served-model-name a m --api-key -k", {"served_model_name": ("a",), "api_key": "-k"}),
+        ("m --api-key a b --port 1 --api-key=c", {"api_key": ("a", "b", "c"), "port": 1}),
         ("--served-model-name a b -- m", {"served_model_name": ("a", "b")}),
         ("m --lora-modules a=/x 'b=/y z'", {"lora_modules": ADAPTERS}),
         ("m --lora-modules 'a=/x,b=/y z'", {"lora_modules": ADAPTERS}),
@@ -135,12 +136,12 @@ def test_a_mistake_is_named(line, message):
 
 
 def test_every_problem_is_reported_at_once_and_no_key_is_shown():
-    line = "m -pp 2 --ssl-keyfile k --port many --revison v1 --hf-token hunter1 --api-key hunter2 hunter3 "
+    line = "m -pp 2 --ssl-keyfile k --port many --revison v1 --hf-token hunter1 --api-key hunter2 hunter3 --api-key= "
     line += "--cluster-secret hunter4hunter4hunter4 hunter5 --enable-sleep-mode --trust-remote-code"
     error = CliRunner().invoke(app, ["serve", *line.split()]).exception
     heading, *lines = str(error).splitlines()
     assert isinstance(error, BatonError) and heading == "The settings have 8 problems:" and "hunter" not in str(error)
-    causes = ["--tensor-parallel-size", "proxy", "Setting port", "'revision'", "$HF_TOKEN", "one API key"]
+    causes = ["--tensor-parallel-size", "proxy", "Setting port", "'revision'", "$HF_TOKEN", "Setting api_key"]
     causes += ["after --cluster-secret", "`baton weights`"]
     assert sorted(sum(cause in line for cause in causes) for line in lines) == [1] * 8
 

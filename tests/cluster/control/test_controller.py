@@ -24,9 +24,9 @@ def test_a_busy_worker_changes_sides_and_its_answers_move_with_their_kv(run, che
 
     async def scenario(cluster):
         prefill, busy = await cluster.start("prefill"), await cluster.start("decode")
-        leader = ingress(cluster, cluster.dispatcher)
+        leader = ingress(cluster, cluster.dispatcher, {"strict_pools": True})
         await leader.sync()
-        follower = ingress(cluster)
+        follower = ingress(cluster, user_config={"strict_pools": True})
         step, busy.engine.step = busy.engine.step, lambda context: time.sleep(0.02) or step(context)
         answers = asyncio.gather(*map(cluster.answer, requests))
         await until(lambda: len(busy.engine.scheduler.running) == 4)
@@ -52,6 +52,7 @@ BAD = {
     "Try 'decode.max_replicas'": {"decode": {"max_replica": 4}},
     "decode.kv_pressure": {"decode.kv_pressure": "nan"},
     "must be a number": {"prefill.max_replicas": True},
+    "'someday' is not a day": {"decode.schedule": "someday 08:00-09:00 1"},
     "gpu_budget is 2": {"gpu_budget": 2},
     "at most 5 workers": {"decode.max_replicas": 5},
     "one ingress": {"ingress.max_replicas": 2},
@@ -102,7 +103,28 @@ def test_edits_from_two_ingresses_all_land_and_outlive_redis_and_the_ingresses(r
     run(scenario)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.slow
+def test_a_schedule_is_followed_and_the_next_leader_knows_the_first_size(run):
+    async def scenario(cluster):
+        first = ingress(cluster)
+        await first.edit({"decode.max_replicas": 5, "decode.upscale_delay_s": 0})
+        await until(lambda: first.targets.history.pools)
+        began = first.targets.history.pools["workers"].began
+        await first.http.patch("/config", json={"decode.schedule": "daily 00:00-24:00 4"})
+        await until(lambda: cluster.counts["decode"] == 4)
+        assert first.targets.decisions[-1].reason == "Growing to 5 workers, because the schedule asks for that many"
+        first.close()
+
+        second = ingress(cluster)
+        await second.edit({"decode.schedule": "daily 00:00-24:00 5"})
+        await until(lambda: cluster.counts["decode"] == 5)
+        history = second.targets.history.pools["workers"]
+        assert (history.began, history.first_size) == (began, 3)
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_desired_state_is_read_by_its_version(run, version):
     async def scenario(cluster):
         declared = make_settings(model="m", decode=2).live().flat()
@@ -111,9 +133,9 @@ def test_a_stored_desired_state_is_read_by_its_version(run, version):
             "baton:1:{topic}:doc:goal", mapping={"revision": 7, "document": json.dumps(desired)}
         )
         reply = await ingress(cluster).http.patch("/config", json={"decode.min_replicas": 3})
-        if version == 1:
+        if version < 3:
             assert (reply.json()["revision"], reply.json()["settings"]["decode.max_replicas"]) == (8, 3)
         else:
-            assert reply.status_code == 503 and "has version 2" in reply.text
+            assert reply.status_code == 503 and "has version 3" in reply.text
 
     run(scenario)

@@ -86,16 +86,15 @@ def test_the_page(served):
         expect(page.locator("#conversation .user")).to_have_text(text)
         expect(page.locator("#conversation .assistant")).not_to_be_empty()
         for chart in ("first_token", "inter_token"):
-            expect(page.locator(f"#{chart} path.median")).to_have_attribute("d", re.compile("M"))
+            expect(page.locator(f"#{chart} path.first")).to_have_attribute("d", re.compile("M"))
 
-        page.get_by_label("Prefill").fill("2")
-        page.get_by_label("Decode").fill("1")
-        page.get_by_role("button", name="Fix").click()
-        expect(page.locator("#ratio-result")).to_contain_text("needs the admin key")
+        for name, count in {"Prefill": "2", "Decode": "1"}.items():
+            for bound in ("least", "most"):
+                page.get_by_label(f"{name}, at {bound}").fill(count)
         page.get_by_label("Admin key").fill(Path(re.search(r"Admin key: in (\S+)", served.log)[1]).read_text().strip())
-        page.get_by_role("button", name="Fix").click()
-        expect(page.locator("#prefill li")).to_have_count(2)
-        expect(page.locator("#decisions li").first).to_contain_text("2:1 An operator set")
+        page.get_by_role("button", name="Apply").click()
+        expect(page.locator("#prefill-size")).to_have_text("2 ready of 2 wanted")
+        expect(page.locator("#events")).to_contain_text("An operator set prefill to 2, decode to 1.")
         assert not errors and all(address.startswith((served.url, "data:")) for address in addresses)
 
 
@@ -135,23 +134,10 @@ def test_a_burst_and_then_silence(served):
     settle(served, 1, 1)
     eventually(served.clean)
     *_, grown, shrunk = reasons(served)
-    assert grown.startswith("More decode: the KV caches are") and shrunk.startswith("Less decode")
+    assert re.match(r"Growing to 2 decode workers, because \S+ are needed", grown)
+    assert shrunk.startswith("Shrinking to 1 decode worker")
 
     processes = [psutil.Process(worker["pid"]) for worker in served.workers()]
     spent = -sum(sum(process.cpu_times()[:2]) for process in processes)
     time.sleep(3)
     assert spent + sum(sum(process.cpu_times()[:2]) for process in processes) < 1  # a loop that spun would take 6
-
-
-def test_a_spare_prefill_worker_turns_to_decode_under_load_and_is_replaced(served):
-    order(served, "scale", "--prefill", 2, "--decode", 1)
-    settle(served, 2, 1)
-    spare = {worker["id"] for worker in served.workers("prefill")}
-    slow = "prefill.downscale_delay_s=600", "decode.downscale_delay_s=600"
-    order(served, "config", "set", "prefill.min_replicas=1", "decode.max_replicas=2", "decode.kv_pressure=0.1", *slow)
-    with load(served):
-        settle(served, 2, 2)
-    *_, turned, replaced = reasons(served)
-    assert "rather than wait for a new one" in turned and replaced.startswith("More prefill: to replace")
-    assert len(spare & {worker["id"] for worker in served.workers("decode")}) == 1
-    assert eventually(served.clean)

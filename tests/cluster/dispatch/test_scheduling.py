@@ -5,10 +5,11 @@ import time
 
 import pytest
 import redis
-from in_process_cluster import until
+from sequences import fix_costs
 from tiny import alone, engine_for, essence, prompt, record
 
 from batonserve.scaling import Scaling
+from batonserve.step_costs import StepCosts
 
 
 @pytest.fixture(scope="module")
@@ -42,31 +43,9 @@ def test_waiting_requests_move_to_a_worker_that_joins(run, undivided, role):
     run(scenario)
 
 
-def test_deferred_requests_go_to_a_worker_that_joins(run, undivided):
-    first, *others = [record(prompt(40, seed), 20, seed) for seed in range(4)]
-    expected = list(map(undivided, others))
-
-    async def scenario(cluster):
-        full, state = await cluster.start("decode", max_num_seqs=1), cluster.dispatcher.state
-        source, state.scaling = await cluster.start("prefill"), Scaling(defer_s=600)
-        full.engine.step, step = lambda context: time.sleep(0.01) or [], full.engine.step
-        stuck = asyncio.create_task(cluster.answer(first))
-        await until(lambda: sum(member.report.waiting for member in cluster.dispatcher.fleet.members) == 2)
-        answers = asyncio.gather(*map(cluster.answer, others))
-        await until(lambda: state.report.deferred_tokens == 120)
-        await cluster.start("decode")
-        assert [list(map(essence, answer)) for answer in await answers] == expected
-        assert source.engine.scheduler.prefill_tokens >= 4 * 39 and not state.report.deferred_tokens
-        full.engine.step = step
-        await stuck
-
-    run(scenario)
-
-
 def test_each_turn_finds_the_last_also_after_redis_lost_everything(run, undivided):
     async def scenario(cluster):
         source, *readers = [await cluster.start(role) for role in ("prefill", "decode", "decode")]
-        readers[1].probe = readers[0].probe  # or a busy host could make one seem so slow that the other recomputes
         tokens = []
         for turn in range(3):
             request = record(tokens + prompt(33, turn), 47, seed=turn)
@@ -81,5 +60,39 @@ def test_each_turn_finds_the_last_also_after_redis_lost_everything(run, undivide
                 await asyncio.sleep(0.05)
         assert sorted(reader.engine.scheduler.generated_tokens for reader in readers) == [0, 3 * 47]
         assert source.engine.scheduler.prefill_tokens == 32 + 2 * 48  # it borrowed what the reader had generated
+
+    run(scenario)
+
+
+DENSE = StepCosts((1, 256), (0.001, 0.1), 0, 0)
+MIXTURE = StepCosts((1, 16, 256), (0.004, 0.06, 0.1), 0, 0)
+"""A step within the gap objective has room for streams, and for no prompt."""
+
+
+@pytest.mark.parametrize(("costs", "splits"), [(DENSE, False), (MIXTURE, True)], ids=["dense", "mixture"])
+def test_a_flexible_fleet_splits_requests_only_where_mixed_steps_are_wasteful(run, undivided, costs, splits):
+    first, second = record(prompt(20), 100, 0), record(prompt(200, 1), 8, 1)
+
+    async def scenario(cluster):
+        cluster.dispatcher.state.scaling = Scaling()
+        workers = [await cluster.start(role) for role in ("prefill", "decode")]
+        for worker in workers:
+            fix_costs(worker._planner, costs)
+        while [member.report.costs for member in await cluster.dispatcher.fleet.registry.snapshot()] != [costs] * 2:
+            await asyncio.sleep(0.05)
+        held = [(worker.engine, worker.engine.step) for worker in workers]
+        for engine, _ in held:  # so that the first is a stream for as long as the second is being placed
+            engine.step = lambda context: time.sleep(0.01) or []
+        answers = []
+        for request in (first, second):
+            answers.append(asyncio.create_task(cluster.answer(request)))
+            while sum(worker._decode.requests for worker in workers) < len(answers):
+                await asyncio.sleep(0.01)
+        for engine, step in held:
+            engine.step = step
+        assert [list(map(essence, await answer)) for answer in answers] == [undivided(first), undivided(second)]
+        source, reader = (worker.report() for worker in workers)
+        assert source.prefill_tokens and reader.prefill_tokens
+        assert (bool(reader.kv_bytes_received), bool(source.generated_tokens)) == (splits, not splits)
 
     run(scenario)

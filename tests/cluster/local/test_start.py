@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import socket
+from pathlib import Path
 
 import httpx
 import pytest
@@ -61,11 +62,18 @@ def test_connections_that_linger_keep_neither_a_new_ingress_nor_a_new_start_from
         (["--admin-key", "k" * 16, "--api-key", "k" * 16], "must differ"),
         (["--scaling", '{"decode": {"max_replica": 2}}'], "Try 'decode.max_replicas'"),
         (["--config", "absent.yaml"], "Cannot read the config file"),
+        (["--log-dir", "/dev/null/logs"], "Cannot write to --log-dir"),
     ],
 )
 def test_a_bad_setting_is_one_line(checkpoints, flags, message):
     result = baton("serve", checkpoints.get(), "--device", "cpu", "--port", free_port(), *flags)
     assert result.returncode == 1 and message in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_why_a_start_failed_stays_in_the_default_folder_for_logs(checkpoints):
+    result = baton("serve", checkpoints.get(), "--port", free_port(), "--api-keys-file", "absent.yaml")
+    newest = max(Path(ENVIRONMENT["XDG_STATE_HOME"], "baton/logs").iterdir())
+    assert "Cannot read the API keys" in result.stderr and "ERROR Cannot read the API keys" in newest.read_text()
 
 
 def test_a_taken_port_and_an_absent_redis(checkpoints):

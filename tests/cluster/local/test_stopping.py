@@ -6,13 +6,15 @@ import os
 import re
 import signal
 import stat
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import psutil
 import pytest
-from served import Served, eventually
+from http_ingress import sse
+from served import ENVIRONMENT, Served, baton, eventually
 from tiny import alone, engine_for, prompt, record
 
 pytestmark = pytest.mark.slow
@@ -58,7 +60,7 @@ def stalled_stream(served):
     """Gives the rest of its lines."""
     with served.http.stream("POST", "/v1/completions", json=BODY | {"stream": True}) as reply:
         lines = reply.iter_lines()
-        assert "choices" in next(lines)
+        assert next(lines).startswith("id: ") and "choices" in next(lines)
         served.worker.suspend()
         yield lines
 
@@ -101,6 +103,35 @@ def test_open_requests_finish_and_new_ones_are_refused(checkpoints, flags, stop)
             served.worker.resume()
         assert [answer.result() for answer in answers] == expected
         assert served.process.wait(120) == 0
+
+
+def test_an_ingress_that_is_scaled_down_finishes_its_streams_and_the_other_can_continue_them(checkpoints, monkeypatch):
+    def streams():
+        return [ingress["streams"] for ingress in served.cluster()["ingresses"]]
+
+    def ask(headers=None):
+        return sse(served.http.post("/v1/completions", json=body, headers=headers).text)
+
+    body = BODY | {"max_tokens": 200, "stream": True}
+    monkeypatch.setitem(ENVIRONMENT, "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S", "1")
+    with serving(checkpoints, *HAPROXY) as served, ThreadPoolExecutor(8) as pool:
+        (config,) = served.folder.glob("*/haproxy.cfg")
+        assert "hard-stop-after 86400s" in config.read_text()
+        served.worker.suspend()
+        try:
+            replies = [pool.submit(ask) for _ in range(8)]
+            eventually(lambda: sum(streams()) == 8 > max(streams()))
+            before = config.read_text()
+            assert baton("scale", "--ingress", 1, "--url", served.url).returncode == 0
+            eventually(lambda: config.read_text() != before)  # Serve has taken one away, and reloads HAProxy
+            time.sleep(3)  # past its least time for draining
+        finally:
+            served.worker.resume()
+        whole = [reply.result() for reply in replies]
+        assert all(len(events) == 201 and "[DONE]" in events[-1][1] for events in whole)
+        eventually(lambda: len(streams()) == 1)
+        assert all(ask({"last-event-id": events[150][0]}) == events[151:] for events in whole)
+        ctrl_c(served)
 
 
 def test_requests_that_outlast_the_drain_get_an_error(checkpoints):

@@ -1,6 +1,7 @@
 """An ingress's side of a graceful shutdown, and the limit on open files, without a cluster."""
 
 import asyncio
+import contextlib
 import json
 import resource
 import socket
@@ -10,19 +11,19 @@ import time
 
 import httpx
 import pytest
+from http_ingress import stalled_reply
 from served import ENVIRONMENT, baton, eventually
 
 from batonserve.cluster.local.processes import free_port, has_unsent_bytes
 from batonserve.cluster.serve.drain import Drain
 from batonserve.cluster.serve.stop_order import StopOrder, all_drained, write_stop_order
-from batonserve.router.api.http import Generated
 
 
 @pytest.mark.parametrize(
     ("path", "streamed", "status", "ending"),
     [
-        ("/v1/completions", True, 200, "\n\ndata: "),
-        ("/api/extra/generate/stream", True, 200, "\n\nevent: error\ndata: "),
+        ("/v1/completions", True, 200, "\ndata: "),
+        ("/api/extra/generate/stream", True, 200, "\nevent: error\ndata: "),
         ("/v1/completions", False, 503, ""),
     ],
 )
@@ -31,16 +32,15 @@ def test_a_request_holds_the_drain_until_the_deadline_and_then_gets_an_error(tmp
         begun = asyncio.Event()
         closed = asyncio.Event()
 
-        async def bodies():
+        @contextlib.contextmanager
+        def stall():
             try:
-                if streamed:
-                    yield {"text": "a"}
-                begun.set()
-                await asyncio.Event().wait()
+                yield begun.set()
             finally:
                 closed.set()
 
-        transport = httpx.ASGITransport(Drain(tmp_path).middleware(Generated(bodies, streamed)))
+        app = stalled_reply(streamed, [{"text": "a"}], stall)
+        transport = httpx.ASGITransport(Drain(tmp_path).middleware(app))
         async with httpx.AsyncClient(transport=transport, base_url="http://ingress") as client:
             request = asyncio.create_task(client.post(path))
             await begun.wait()
@@ -55,6 +55,8 @@ def test_a_request_holds_the_drain_until_the_deadline_and_then_gets_an_error(tmp
         return reply
 
     reply = asyncio.run(scenario())
+    ids = [line for line in reply.text.splitlines() if line.startswith("id: ")]
+    assert ids == ids[:1] * 2 * streamed  # so that its client can go on from the last token
     error = reply.text.rpartition(ending)[2] if ending else reply.text
     assert (reply.status_code, json.loads(error)["error"]["message"]) == (status, "Now.")
 

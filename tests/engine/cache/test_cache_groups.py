@@ -113,7 +113,7 @@ def test_a_handoff_and_a_loan_move_only_live_blocks(mixed, pipelined, monkeypatc
     assert wire.decode.report().kv_bytes_received == 25 * pool.nbytes // pool.shape[1]
 
     wire.decode.engine.cache.forget()
-    wire.decode._imports._token_seconds = 10.0  # so that borrowing beats computing on any machine
+    wire.decode._imports._prompt_seconds = lambda start, end: 1e3  # so that borrowing pays on any machine
     wire.send("loan", request, prefill=None, donor=Donor("prefill", 320))
     wire.settle()
     assert list(map(len, offers[-1].blocks)) == [20, 2, 2] and wire.decode.report().prefill_tokens == 9

@@ -102,7 +102,7 @@ def test_a_handoff_moves_the_last_state_and_a_loan_a_snapshot(hybrid, pipelined)
     pool, state_blocks = wire.decode.engine.rank.memory.pool, wire.decode.engine.cache.layout.blocks_a_state
     for worker in wire.workers.values():
         spoil(worker.engine)
-        worker._imports._token_seconds = 10.0  # so that borrowing beats computing on any machine
+        worker._imports._prompt_seconds = lambda start, end: 1e3  # so that borrowing pays on any machine
 
     wire.send("first", request)
     wire.settle()

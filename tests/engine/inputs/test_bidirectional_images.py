@@ -45,7 +45,7 @@ def test_a_loan_may_end_inside_an_image(case):
     wire = Wire(case.folder, pipelined=False, **case.settings)
     wire.send("other", other, to="prefill", prefill=None)
     wire.settle()
-    wire.decode._imports._token_seconds = 10.0  # so that borrowing beats computing on any machine
+    wire.decode._imports._prompt_seconds = lambda start, end: 1e3  # so that borrowing pays on any machine
     wire.send("loan", request, prefill=None, donor=Donor("prefill", inside))
     wire.settle()
     assert wire.answers["loan"] == case.expected[0] and wire.clean()

@@ -1,21 +1,20 @@
 """What an ingress answers before any worker is needed, in each dialect's own shape."""
 
 import asyncio
+import contextlib
 import re
 import time
-from unittest import mock
 
 import anthropic
 import httpx2
 import jsonschema
 import pytest
+from http_ingress import app_alone, stalled_reply
 from tiny import config_for
 
 import batonserve
 from batonserve.cluster.serve.drain import Drain
 from batonserve.cluster.serve.stop_order import StopOrder, write_stop_order
-from batonserve.router.api.app import build_app
-from batonserve.router.api.http import Generated
 from batonserve.router.text.preprocessor import Preprocessor
 
 KEY = {"x-api-key": "k"}
@@ -30,7 +29,7 @@ def client_of(app, **options):
 @pytest.fixture(scope="module")
 def app(checkpoints):
     config = config_for(checkpoints.get(), api_key="k", max_concurrency=1, allowed_origins="https://a.example")
-    return build_app(config.settings, Preprocessor(config), mock.Mock())
+    return app_alone(config.settings, Preprocessor(config))
 
 
 @pytest.fixture
@@ -132,14 +131,11 @@ def test_the_limits_refuse_in_anthropics_shape(app, send):
 
 @pytest.mark.parametrize(("begun", "status"), [(True, 200), (False, 503)])
 def test_anthropics_sdk_raises_when_a_drain_ends_its_stream(tmp_path, begun, status):
-    async def bodies():
-        if begun:
-            yield {"type": "ping"}
-        write_stop_order(tmp_path, StopOrder("Now.", time.monotonic()))
-        await asyncio.Event().wait()
+    def stall():
+        return contextlib.nullcontext(write_stop_order(tmp_path, StopOrder("Now.", time.monotonic())))
 
     async def scenario():
-        http_client = client_of(Drain(tmp_path).middleware(Generated(bodies, streamed=True)))
+        http_client = client_of(Drain(tmp_path).middleware(stalled_reply(True, [{"type": "ping"}] * begun, stall)))
         async with anthropic.AsyncAnthropic(
             base_url="http://localhost", api_key="k", max_retries=0, http_client=http_client
         ) as client:

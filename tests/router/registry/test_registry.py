@@ -13,6 +13,7 @@ from tiny import prompt, record
 
 from batonserve.engine.cache.keys import extend_keys, root_key, snapshot_key
 from batonserve.engine.cache.layout import CacheLayout
+from batonserve.messages import Donor
 from batonserve.router.dispatch.fleet import Fleet
 from batonserve.router.dispatch.placement import Needs, Policy
 from batonserve.router.registry.interface import CLAIM_SECONDS, Claim, RegistryError
@@ -75,6 +76,24 @@ def test_claims_count_until_their_request_arrives_and_stale_ones_fail(connect):
     asyncio.run(scenario())
 
 
+def test_a_claim_counts_its_stream_once_and_only_until_it_arrives(connect):
+    async def scenario():
+        registry = connect()
+
+        async def streams():
+            (member,) = await registry.shortlist([], 1)
+            return member.claimed_streams, member.claimed_tokens
+
+        await registry.publish(report("decode-a"), [])
+        for attempt, tokens in (("x", 100), ("x", 300), ("prompt only", 0), ("y", 70_000)):
+            await registry.claim(attempt, [Claim("decode-a", 0, None, tokens)])
+        assert await streams() == (2, 70_300)
+        await registry.publish(report("decode-a"), ["x", "prompt only"])
+        assert await streams() == (1, 70_000)
+
+    asyncio.run(scenario())
+
+
 def test_ingresses_that_place_together_pick_different_workers(connect):
     async def scenario():
         for name in "abc":
@@ -107,9 +126,9 @@ def test_a_request_finds_its_prefix_among_many_workers_unless_it_is_salted(conne
         feed.note(dict.fromkeys(chain, True))
         await fleet.registry.publish(report("decode-49", 49), [], feed.take())
         placements = [await fleet.place(str(salt), record(tokens, cache_salt=salt)) for salt in (None, "salt")]
-        return [(p.decode.member.report.id, p.decode.member.cached_blocks) for p in placements]
+        return [(placement.decode.member.report.id, placement.donor) for placement in placements]
 
-    assert asyncio.run(scenario()) == [("decode-49", 6), ("decode-0", 0)]
+    assert asyncio.run(scenario()) == [("decode-0", Donor("decode-49", 96)), ("decode-1", None)]
 
 
 def test_the_shortlist_has_the_idlest_and_the_richest_with_their_true_depths(connect):
@@ -131,6 +150,16 @@ def test_the_shortlist_has_the_idlest_and_the_richest_with_their_true_depths(con
                 assert max(found.values()) == max(true.values()) and (registry.kind == "memory" or len(found) < 10)
 
     asyncio.run(scenario())
+
+
+def test_the_shortlist_has_the_idlest_with_streams_and_without(connect):
+    async def scenario():
+        registry = connect()
+        for load, streams in enumerate([0, 0, 0, 5, 9]):
+            await registry.publish(report(f"decode-{load}", load, streams=streams), [])
+        return await depths(registry, [], 1)
+
+    assert {"decode-0", "decode-3"} <= asyncio.run(scenario()).keys()
 
 
 def test_with_snapshots_the_shortlist_promises_only_what_one_can_deliver(connect):

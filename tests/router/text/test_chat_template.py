@@ -87,7 +87,7 @@ def test_now_is_the_same_in_every_time_zone(tmp_path):
             with pytest.MonkeyPatch.context() as patch:
                 patch.setenv("TZ", zone)
                 time.tzset()
-                before = datetime.datetime.now(datetime.UTC)
+                before = datetime.datetime.now(datetime.UTC).replace(microsecond=0)
                 printed = datetime.datetime.fromisoformat(chats.text([QUESTION]))
                 assert before <= printed <= datetime.datetime.now(datetime.UTC) and not printed.utcoffset()
     finally:

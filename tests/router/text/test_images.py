@@ -11,11 +11,11 @@ import ssl
 import subprocess
 import sys
 import threading
-from unittest import mock
 
 import httpx
 import pytest
 from chats import TEMPLATES
+from http_ingress import app_alone
 from PIL import Image
 from served import ENVIRONMENT, self_signed
 from tiny import config_for
@@ -37,7 +37,6 @@ from vision_models import (
 
 from batonserve.errors import BatonError, RequestError
 from batonserve.models.loading.source import find_model
-from batonserve.router.api.app import build_app
 from batonserve.router.text import image_downloads, images
 from batonserve.router.text.conversation import Conversation
 from batonserve.router.text.preprocessor import Preprocessor
@@ -438,7 +437,7 @@ def test_a_host_that_trickles_is_given_up(smol, host, monkeypatch):
 
 def test_a_slow_host_holds_up_no_other_request(root, smol, host):
     async def scenario():
-        transport = httpx.ASGITransport(build_app(config_for(smolvlm(root)).settings, smol, mock.Mock()))
+        transport = httpx.ASGITransport(app_alone(config_for(smolvlm(root)).settings, smol))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
 
             def send(path, file):

@@ -193,6 +193,6 @@ def test_the_error_with_which_a_drain_ends_a_stream_is_numbered_too(scripted, tm
         transport = ingress.http._transport
         transport.app = Drain(tmp_path).middleware(transport.app)
         *_, delta, error = read_events((await ingress.post(input="Hi", stream=True)).text)
-        assert (delta["delta"], error["code"]) == ("ab", "shutting_down")
+        assert (delta["delta"], error["code"]) == ("b", "shutting_down")
 
     scripted(scenario)

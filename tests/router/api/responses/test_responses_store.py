@@ -114,7 +114,7 @@ def test_a_response_is_only_for_the_key_that_made_it(scripted):
         ((name, entry),) = registry._responses.items()
         assert "first-key" not in name + zlib.decompress(entry.value[5:]).decode()
 
-    keys = [ON | {"api_key": SecretStr(key)} for key in ("first-key", "first-key", "second-key")]
+    keys = [ON | {"api_key": (SecretStr(key),)} for key in ("first-key", "first-key", "second-key")]
     scripted(scenario, *keys, ON, registry=registry)
 
 
@@ -136,7 +136,7 @@ def test_format_1_stays_readable_and_a_later_one_is_named(scripted):
         await put(b"\2")
         assert "format 2" in (await ingress.refusal(409, previous_response_id=response_id))["message"]
 
-    scripted(scenario, ON | {"api_key": SecretStr("a key")}, registry=registry)
+    scripted(scenario, ON | {"api_key": (SecretStr("a key"),)}, registry=registry)
 
 
 def test_the_limits_of_age_and_size(scripted, monkeypatch):
