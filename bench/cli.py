@@ -17,13 +17,16 @@ from batonserve.settings import EngineSettings, make_settings
 app = typer.Typer(no_args_is_help=True, help="Measure Baton, or any OpenAI-compatible server.")
 Shape = Annotated[str, typer.Option(help="A built-in shape, or a model whose config gives one.")]
 _WORKLOADS = "single, batch16, decode, prefill, chat, a multiple such as 10xchat, or REQUESTSxIN/OUT."
-_FAULTS = "kill-, freeze- or drain- with prefill or decode; restart-redis; freeze-redis. Default: all."
-_CHAOS_SETTINGS = "prefill", "decode", "kv_transport", "kv_max_rate", "worker_timeout_seconds"
+_FAULTS = (
+    "kill-, freeze- or drain- with prefill or decode; restart- or freeze-redis; kill- with ingress, proxy or head. "
+    "Repeat one to have more of it. Default: all."
+)
+_CHAOS_SETTINGS = "prefill", "decode", "ingress", "kv_transport", "kv_max_rate", "worker_timeout_seconds", "audit_share"
 _TIERS_SETTINGS = (
     *("load_format", "hf_overrides", "dtype", "quantization", "kv_cache_dtype", "device", "backend", "cpu_threads"),
     *("block_size", "max_num_batched_tokens", "enforce_eager", "tensor_parallel_size"),
 )
-_TRANSPORTS = "cuda-ipc, shm, rdma or tcp; nixl or mooncake, if installed. Default: the device's own, and tcp."
+_TRANSPORTS = "cuda-ipc, shm, rdma, tcp or tcp-plain; nixl or mooncake, if installed. Default: the device's, and TCP."
 
 
 @app.command()
@@ -209,16 +212,19 @@ def chaos(
     concurrency: Annotated[int, typer.Option(min=1, max=4096, help="Clients.")] = 16,
     faults: Annotated[int, typer.Option(min=1, max=10**5, help="How many to inflict.")] = 56,
     fault: Annotated[list[str] | None, typer.Option(help=_FAULTS)] = None,
+    haproxy: Annotated[
+        bool, typer.Option("--haproxy", help="In place of Serve's proxy. It listens on 0.0.0.0.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Start a cluster, upset it under load, and fail if a request does, a token changes or a block leaks."""
     from batonserve.bench.cluster import chaos
     from batonserve.bench.workloads import synthetic
 
-    settings = make_settings(**{"model": shape, "load_format": "dummy", "decode": 2} | given)
+    settings = make_settings(**{"model": shape, "load_format": "dummy", "decode": 2, "ingress": 2} | given)
     (chosen,) = synthetic.choose([workload], None)
     report = chaos.run(
-        settings, chosen, requests, concurrency, fault, faults, lambda line: print(line, file=sys.stderr)
+        settings, chosen, requests, concurrency, fault, faults, haproxy, lambda line: print(line, file=sys.stderr)
     )
     show(report, chaos.table, as_json)
     raise typer.Exit(not chaos.passed(report))

@@ -25,6 +25,8 @@ def application(args: dict[str, Any]) -> Any:
         raise BatonError("Set device to cuda or cpu. The head cannot tell what the workers' nodes have.")
     if not (settings.redis and settings.cluster_secret):
         raise BatonError("A cluster of several nodes needs $BATON_REDIS and $BATON_CLUSTER_SECRET, or those settings.")
+    if settings.ssl_certfile:
+        raise BatonError("Serve listens, so ssl_certfile and ssl_keyfile belong in the config's http_options.")
     registry = RegistryAddress(settings.redis, deployed_topic(settings), settings.scheduler_ttl, lasting=True)
     resources = {"num_gpus": 1.0} if settings.device == "cuda" else {"num_cpus": float(settings.cpu_threads or 1)}
     replica_spec = ReplicaSpec(settings, registry, resources, Capacity())

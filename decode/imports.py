@@ -113,6 +113,10 @@ class Imports:
             if handoff.source == source:
                 handoff.give_up("it has gone")
 
+    def give_up_all(self, reason: str) -> None:
+        for handoff in self.handoffs.values():
+            handoff.give_up(reason)
+
     def advance(self, now: float) -> bool:
         """True if a handoff ended. It is called before each step and after, and messages are read between steps.
 

@@ -36,6 +36,8 @@ class Spills:
         """Remember its prefix. A peer that gets no requests has room too, so each known one is tried in its turn."""
         if not (isinstance(sequence, GeneratingSequence) and can_move(self._cache.layout, sequence.reusable)):
             return
+        if not sequence.uses_cache:
+            return
         loan = self._imports.spill_request(sequence)
         earlier = prompt_snapshot(self._cache, sequence.prompt_length)
         prefix = _Prefix(replace(loan, tokens=[]), array("i", loan.tokens), earlier)

@@ -28,7 +28,7 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: A replica cannot start, load its weights or read the API keys. `baton status` has the cause.
+          summary: A replica is faulty, or cannot start, load its weights or read the API keys. `baton status` has the cause.
 
       - alert: BatonNotExact
         expr: baton_exact == 0
@@ -36,6 +36,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Workers differ in their weights or numerics, so an answer depends on where it is computed.
+
+      - alert: BatonWorkerFaulty
+        expr: baton_worker_faulty == 1
+        labels: {severity: critical}
+        annotations:
+          summary: An audit has found a worker's bits wrong, and has drained it. Take its card out of service.
+
+      - alert: BatonAuditUndecided
+        expr: sum(increase(baton_audits_total{outcome="undecided"}[1h])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: An answer came out otherwise in an audit, and no worker could be blamed. The ingress's log has more.
 
       - alert: BatonWorkersDying
         expr: sum(increase(baton_resumes_total{cause="died"}[10m])) > 0

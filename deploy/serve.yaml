@@ -3,6 +3,8 @@ proxy_location: EveryNode
 http_options:
   host: 0.0.0.0
   port: 8000
+  # ssl_certfile: /etc/baton/chain.pem  # for HTTPS, at this path on every node
+  # ssl_keyfile: /etc/baton/key.pem
 applications:
   - name: baton
     import_path: batonserve.cluster.deployed:application

@@ -114,11 +114,17 @@ class Engine:
     def adopt(self, fingerprint: dict[str, str]) -> None:
         """After the rank has loaded other weights, for which no cached KV is of use."""
         self.fingerprint = fingerprint
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop whatever is cached in memory. The disk cache is closed, until it is given its new fingerprint."""
         if self.input_manager and self.input_manager.features:
             self.input_manager.features.forget()
-        self.cache.forget(root_key(fingerprint_digest(fingerprint)))
+        if self.swap:
+            self.swap.spoil_saves()
+        self.cache.forget(root_key(fingerprint_digest(self.fingerprint)))
         if self.disk:
-            self.disk.close()  # until the new numerics are known
+            self.disk.close()
 
     def close(self) -> None:
         """Give the disk cache a little time for its last writes, and end the other ranks."""
@@ -132,7 +138,7 @@ class Engine:
         most = dimensions.max_length + 1 if self.pooler else dimensions.max_length  # no token follows a pooled prompt
         if not 0 < len(tokens) < limit <= most:
             return f"{len(tokens)} tokens cannot grow to {limit} in a context of {dimensions.max_length}"
-        read = [*tokens, asked.next_token] if isinstance(asked, Prefill) else tokens
+        read = [*tokens, asked.next_token] if isinstance(asked, Prefill) else [*tokens, *asked.prediction]
         if not 0 <= min(read) <= max(read) < dimensions.vocabulary:
             return f"a token id is outside the vocabulary of {dimensions.vocabulary}"
         if asked.adapter and not (self.input_manager and self.input_manager.adapters):

@@ -3,6 +3,7 @@
 - Of the keys that have prompts to compute, the one that has been served least goes first.
 - A request's answers take *turns*: one at a time ranks as a request that has just come, and the rest get what is left.
 - Whoever has little takes a seat or blocks from whoever has much more.
+- Work in the background, such as an audit, goes last and gives way to any other.
 
 With one key, and requests of one answer each, none of this changes anything.
 """
@@ -18,6 +19,8 @@ _MOST_CREDIT = 2**15
 """Tokens by which a key may fall behind while it cannot be served, and which it later gets ahead of the others."""
 _MUCH_MORE = 2
 """A preemption pauses an answer, so a smaller imbalance is left to the ends of answers."""
+_MOST_CLAIMS = 4
+"""Of each API key's waiting sequences, those that may take another's place."""
 
 
 class FairShare:
@@ -60,10 +63,25 @@ class FairShare:
                 line[0].take_turn(now)
                 self._waiting.reorder(line[0])
 
+    def find_claim(self, holders: list[Sequence], for_seat: bool) -> tuple[Sequence, Sequence] | None:
+        """One that waits for a seat or for blocks, and the holder that should give way to it."""
+        claimants = [sequence for sequence in self._waiting.heads(_MOST_CLAIMS) if sequence.has_turn]
+        if len({(sequence.owner.key, sequence.owner.request) for sequence in holders + claimants}) < 2:
+            return None
+        if for_seat:
+            holdings = Holdings((sequence for sequence in holders if sequence.state is State.RUNNING), lambda _: 1)
+        else:
+            holdings = Holdings(holders, lambda sequence: len(sequence.tokens))
+        for claimant in sorted(claimants, key=self._waiting.place):
+            if victim := holdings.victim_for(claimant):
+                return claimant, victim
+        return None
+
     def charge(self, step: Step, prompts: Iterable[Sequence]) -> None:
         """Count a step's tokens, while several keys have prompts. `prompts` are those that are running."""
         served = self._waiting.served
-        weights = {each.owner.key: each.owner.weight for each in (*self._waiting.heads(1), *prompts)}
+        owners = (each.owner for each in (*self._waiting.heads(1), *prompts) if not each.is_background)
+        weights = {owner.key: owner.weight for owner in owners}
         if len(weights) < 2:
             served.clear()
             return
@@ -93,7 +111,11 @@ class Holdings:
         self._of_key = Counter[str]()
         self._of_request = Counter[str]()
         by_key = defaultdict[str, list[Sequence]](list)
+        self._in_background: Sequence | None = None
         for sequence in holders:
+            if sequence.is_background:
+                self._in_background = sequence
+                continue
             owner = sequence.owner
             self._of_key[owner.key] += size(sequence)
             self._of_request[owner.request] += size(sequence) if owner.request else 0
@@ -103,6 +125,10 @@ class Holdings:
 
     def victim_for(self, claimant: Sequence) -> Sequence | None:
         """One whose key, or else whose request, would still have much more without it."""
+        if claimant.is_background:
+            return None
+        if self._in_background:
+            return self._in_background
         owner = claimant.owner
         wanted = self._size(claimant)
         victim = self._of_richest

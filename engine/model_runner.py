@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -57,9 +58,9 @@ class Flight:
     step: Step
     size: StepSize
     results: Tensor
-    """A row for each draw, then one for each score, then padding."""
+    """A row for each draw, then one for each score and each check, then padding."""
     processed: list[tuple[int, GeneratingSequence]] = field(default_factory=list)
-    """By their places among the drawing."""
+    """By their places among the results."""
     progress: list[tuple[int, Event]] = field(default_factory=list)
     """Once an event has passed, this many of the pool's levels have their KV."""
     done: Event | None = None
@@ -140,9 +141,8 @@ class ModelRunner:
         self._staging.reverse()
         words, results = self._staging[0]
         size = self._size(len(step.tokens), step.counts[-1] > 1)
-        processed = [
-            (place, row.sequence) for place, row in enumerate(step.drawing) if row.sequence.sampling.processors
-        ]
+        drawing = itertools.chain(enumerate(step.checking, step.first_check), enumerate(step.drawing))
+        processed = [(place, row.sequence) for place, row in drawing if row.sequence.sampling.processors]
         processed.sort(key=lambda pair: not pair[1].sampling.filters)  # as the logits editor wants them
         used, draws = self._pack(words.array, step, size, processed)
         flight = Flight(step, size, results[:draws], processed)
@@ -158,7 +158,7 @@ class ModelRunner:
         """Queue the rest of the step last launched. The tokens of the step before must be known by now."""
         if not flight.processed:
             return
-        flight.grammar_errors = self._editor.draw(self.model.logits, flight.processed, flight.step.guesses)
+        flight.grammar_errors = self._editor.draw(self.model.logits, flight.processed, flight.step)
         if any(sequence.sampling.mirostat for _, sequence in flight.processed):
             rows = slice(self._layout.max_seqs, self._layout.max_seqs + len(flight.processed))
             flight.processed_results = self._staging[0].results[rows]
@@ -212,7 +212,7 @@ class ModelRunner:
         starts = np.array(step.starts)
         counts = np.array(step.counts)
         used = self._layout.pack_rows(words, size.rows, step.tokens, starts, counts, step.tables())
-        wanted = step.drawing + step.scoring
+        wanted = step.drawing + step.scoring + step.checking
         if not wanted:
             return used, 0
 
@@ -222,10 +222,11 @@ class ModelRunner:
             options[place] = pack_given(
                 guess if guess < 0 else 1 + guess, step.drawing[place].sequence.sampling.logprobs
             )
-        for index, (place, sequence) in enumerate(processed):  # the logits editor draws, and this row scores its token
-            options[place] = pack_given(-1 - self._layout.max_seqs - index, sequence.sampling.logprobs)
         for sequence, _, position in step.scoring:
             options.append(pack_given(1 + sequence.tokens[position + 1], sequence.scores.alternatives))
+        options += (row.sequence.sampling.draw for row in step.checking)
+        for index, (place, sequence) in enumerate(processed):  # the logits editor draws, and this row scores its token
+            options[place] = pack_given(-1 - self._layout.max_seqs - index, sequence.sampling.logprobs)
         positions = np.array([row.position for row in wanted])
         first_rows = np.cumsum(counts) - counts
         rows = (first_rows - starts)[[row.chunk for row in wanted]] + positions

@@ -10,7 +10,8 @@ from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import GeneratingSequence, State
 from batonserve.engine.step import Step
 from batonserve.kernels import draws
-from batonserve.messages import Failure, Output, PromptReport
+from batonserve.kernels.tensor import Tensor
+from batonserve.messages import MISPREDICTED, Failure, Output, PromptReport
 from batonserve.models.routes import RouteReader
 
 NOT_FINITE = Failure(
@@ -33,18 +34,36 @@ class OutputProcessor:
         self._routes = routes
 
     def take(self, flight: Flight, results: np.ndarray) -> StepOutputs:
-        """`results` has a row for each draw, and then one for each score."""
+        """`results` has a row for each draw, and then one for each score and each check."""
         step = flight.step
         of_draws = results[: len(step.drawing)]
         unscorable = self._take_scores(step, results[len(step.drawing) :])
         routes = self._read_routes(step)  # before an answer that ends gives up its blocks
+        checked = self._take_checks(flight, results, routes) if step.checking else {}
         outputs = self._scheduler.complete(step, of_draws[:, draws.TOKEN].tolist())
         for place, output in enumerate(outputs):
             if output:
                 _add_reports(output, step.drawing[place].sequence, of_draws[place], routes.get(place))
-        _learn_mirostat(flight, outputs)
+        if flight.processed_results:
+            _learn_mirostat(flight, flight.processed_results, dict(enumerate(outputs)) | checked)
         self._end_failed(flight, of_draws, outputs)
-        return StepOutputs(outputs, unscorable + [output for output in outputs if output])
+        return StepOutputs(outputs, [*unscorable, *checked.values(), *filter(None, outputs)])
+
+    def _take_checks(self, flight: Flight, results: np.ndarray, routes: dict[int, np.ndarray]) -> dict[int, Output]:
+        """By their places. A sequence ends at its first wrong token, since its KV and its state have gone beyond."""
+        outputs = {}
+        for place, (sequence, _, position) in enumerate(flight.step.checking, flight.step.first_check):
+            if sequence.state is State.DONE:
+                continue
+            result = results[place]
+            output = outputs[place] = Output(sequence.id, sequence.tokens[position + 1], position=position + 1)
+            if result[draws.TOKEN] != output.token or result[draws.NOT_FINITE] or place in flight.grammar_errors:
+                output.finish = "stop"
+                output.error = MISPREDICTED
+                self._scheduler.remove(sequence)
+            else:
+                _add_reports(output, sequence, result, routes.get(place))
+        return outputs
 
     def _take_scores(self, step: Step, results: np.ndarray) -> list[Output]:
         """Gives an error for each sequence whose prompt cannot be scored, which may have drawn no token yet."""
@@ -54,7 +73,7 @@ class OutputProcessor:
                 continue
             if result[draws.NOT_FINITE]:
                 self._scheduler.remove(sequence)
-                errors.append(Output(sequence.id, 0, "stop", error=NOT_FINITE, position=len(sequence.tokens)))
+                errors.append(Output(sequence.id, 0, "stop", error=NOT_FINITE, position=sequence.prompt_length))
                 continue
             score = Output("", sequence.tokens[position + 1])
             _read_logprobs(score, result, sequence.scores.alternatives)
@@ -66,7 +85,7 @@ class OutputProcessor:
         if not self._routes:
             return {}
         wanted = {}
-        for place, (sequence, _, position) in enumerate(step.drawing):
+        for place, (sequence, _, position) in (*enumerate(step.drawing), *enumerate(step.checking, step.first_check)):
             if sequence.sampling.routed_experts and sequence.state is not State.DONE:
                 first = 0 if position + 1 == sequence.prompt_length else position
                 tables = [table.blocks for table in sequence.allocation.tables]
@@ -77,6 +96,7 @@ class OutputProcessor:
         failures = {
             place: Failure(f"The grammar failed during the answer: {error}.", "invalid_grammar")
             for place, error in flight.grammar_errors.items()
+            if place < len(outputs)
         }
         failures |= dict.fromkeys(np.flatnonzero(results[:, draws.NOT_FINITE]).tolist(), NOT_FINITE)
         for place in sorted(failures):
@@ -104,12 +124,10 @@ def _add_reports(output: Output, sequence: GeneratingSequence, result: np.ndarra
         sequence.scores.packed.clear()
 
 
-def _learn_mirostat(flight: Flight, outputs: list[Output | None]) -> None:
-    if not flight.processed_results:
-        return
-    logprobs = flight.processed_results.array.view(np.float32)[:, draws.LOGPROB].tolist()
+def _learn_mirostat(flight: Flight, results: Tensor, outputs: dict[int, Output | None]) -> None:
+    logprobs = results.array.view(np.float32)[:, draws.LOGPROB].tolist()
     for (place, sequence), logprob in zip(flight.processed, logprobs, strict=True):
-        output = outputs[place]
+        output = outputs.get(place)
         if output and sequence.sampling.mirostat:
             output.mu = sequence.sampling.mirostat.learn(logprob)
 

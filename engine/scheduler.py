@@ -23,8 +23,6 @@ from batonserve.step_costs import Work
 
 _MOST_PLANNED = 24
 """Of each API key's waiting sequences, those whose deadlines a step looks at, so that a long queue costs no more."""
-_MOST_CLAIMS = 4
-"""Of each API key's waiting sequences, those that may take another's place."""
 
 Drafts = Mapping[GeneratingSequence, list[int]]
 Reach = Callable[[Sequence], int]
@@ -286,27 +284,19 @@ class Scheduler:
     def _make_way(self) -> bool:
         """For one that waits, if another has far more than its share. False if that must wait for a step in flight."""
         holders = [sequence for sequence in itertools.chain(self.running, self.pinned) if sequence not in self.paused]
-        claimants = [sequence for sequence in self.waiting.heads(_MOST_CLAIMS) if sequence.has_turn]
-        if len({(sequence.owner.key, sequence.owner.request) for sequence in holders + claimants}) < 2:
+        claim = self._fair_share.find_claim(holders, for_seat=not self._has_seat())
+        if not claim:
             return True
-        if self._has_seat():
-            holdings = Holdings(holders, lambda sequence: len(sequence.tokens))
+        claimant, victim = claim
+        if not claimant.is_promoted:  # it may fit as things are, and only have been behind one that does not
+            self.waiting.promote(claimant)
+        elif victim.state is State.PINNED:
+            self.remove(victim)
+        elif self._steps_in_flight:
+            return False
         else:
-            holdings = Holdings((sequence for sequence in holders if sequence in self.running), lambda _: 1)
-        for claimant in sorted(claimants, key=self.waiting.place):
-            victim = holdings.victim_for(claimant)
-            if not victim:
-                continue
-            if not claimant.is_promoted:  # it may fit as things are, and only have been behind one that does not
-                self.waiting.promote(claimant)
-            elif victim.state is State.PINNED:
-                self.remove(victim)
-            elif self._steps_in_flight:
-                return False
-            else:
-                self.waiting.demote(victim)  # or it would take its place back
-                self._preempt(victim)
-            break
+            self.waiting.demote(victim)  # or it would take its place back
+            self._preempt(victim)
         return True
 
     def _sort_running(self, resting: set[Sequence]) -> tuple[list[Chunk], list[Sequence], list[Sequence]]:
@@ -409,7 +399,7 @@ class Scheduler:
         if end <= sequence.computed:
             return 0
         if isinstance(sequence, GeneratingSequence) and sequence.is_scoring:
-            end = min(end, sequence.scores.launched + budget.logits)
+            end = min(end, sequence.scores.launched + budget.logits, sequence.scoring_end)
             budget.logits -= max(end - sequence.scores.launched, 0)
         else:
             budget.logits -= 1
@@ -454,7 +444,9 @@ class Scheduler:
         step.add_chunk(sequence, start, tokens)
         if sequence.is_scoring:
             positions = range(sequence.scores.launched, min(start + count, sequence.scores.wanted))
-            step.scoring += (LogitsRow(sequence, len(step.starts) - 1, position) for position in positions)
+            for position in positions:
+                checks = sequence.prediction and position >= sequence.prediction.first
+                (step.checking if checks else step.scoring).append(LogitsRow(sequence, len(step.starts) - 1, position))
             sequence.scores.launched += len(positions)
         if start + count >= len(sequence.tokens):
             sequence.awaited += 1

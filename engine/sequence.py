@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 from dataclasses import dataclass, field
 
@@ -14,6 +15,8 @@ from batonserve.messages import Adapter, Image, Objectives, Owner, Prefill, Reco
 Order = tuple[float, bool, float, int]
 """Priority, whether it is out of turn, when it is due, and arrival."""
 _NOBODY = Owner()
+_MOST_CHECKED = 256
+"""Predicted tokens in a step. They reach the ingress together, where only so many may wait for their reader."""
 
 
 class State(enum.Enum):
@@ -52,6 +55,7 @@ class Sequence:
     images: tuple[Image, ...] = ()
     adapter: Adapter | None = None
     owner: Owner = _NOBODY
+    uses_cache: bool = True
 
     state: State = State.WAITING
     objectives: Objectives | None = None
@@ -100,6 +104,15 @@ class Sequence:
     @property
     def is_promoted(self) -> bool:
         return self.order[0] == -math.inf
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether its prompt may hold up streams. Only its own key's are its to hold up."""
+        return self.priority < 0 and self.owner.is_alone
+
+    @property
+    def is_background(self) -> bool:
+        return not self.owner.weight
 
     @property
     def may_be_deferred(self) -> bool:
@@ -175,6 +188,7 @@ class PoolingSequence(Sequence):
             cache_salt=record.params.cache_salt,
             adapter=record.adapter,
             owner=record.owner,
+            uses_cache=record.uses_cache,
             accumulator=accumulator,
         )
 
@@ -186,7 +200,7 @@ class PoolingSequence(Sequence):
 
 @dataclass(slots=True)
 class PromptScores:
-    """The logprobs of a prompt's tokens from the second on."""
+    """The logprobs of a prompt's tokens from the second on. The positions that check a prediction follow them."""
 
     wanted: int = 0
     """Leading positions whose logits are needed, to score the tokens that follow them."""
@@ -194,6 +208,16 @@ class PromptScores:
     launched: int = 0
     """Positions that have been scored, or will be once the steps in flight end."""
     packed: bytearray = field(default_factory=bytearray)
+
+
+@dataclass(slots=True)
+class Prediction:
+    """The last of a sequence's tokens, which it has been told will come. Each counts once it has been drawn too."""
+
+    first: int
+    """The position that draws the first of them."""
+    context: list[int]
+    """The tokens up to the latest position whose logits have been edited."""
 
 
 @dataclass(slots=True)
@@ -212,6 +236,7 @@ class GeneratingSequence(Sequence):
     prompt_length: int
     sampling: Sampling
     scores: PromptScores = field(default_factory=PromptScores)
+    prediction: Prediction | None = None
     drafts: DraftHistory = field(default_factory=DraftHistory)
     result_row: int = 0
     """Where the latest step in flight leaves its token."""
@@ -223,23 +248,37 @@ class GeneratingSequence(Sequence):
         scores = PromptScores()
         if params.prompt_logprobs is not None and len(record.tokens) == record.prompt_length:
             scores = PromptScores(record.prompt_length - 1, params.prompt_logprobs)
+        known = len(record.tokens)
+        predicted = _checkable(record, params.max_tokens)
+        if predicted:
+            scores.launched = 0 if scores.wanted else known - 1
+            scores.wanted = known - 1 + len(predicted)
         return cls(
             id,
-            list(record.tokens),
+            record.tokens + predicted,
             record.prompt_length + params.max_tokens,
             priority=params.priority,
             cache_salt=params.cache_salt,
             images=record.images,
             adapter=record.adapter,
             owner=record.owner,
+            uses_cache=record.uses_cache,
             prompt_length=record.prompt_length,
             sampling=sampling,
             scores=scores,
+            prediction=Prediction(known - 1, list(record.tokens)) if predicted else None,
         )
 
     @property
     def is_scoring(self) -> bool:
         return self.scores.launched < self.scores.wanted
+
+    @property
+    def scoring_end(self) -> int:
+        """Up to where one step may score. Mirostat's draw depends on the one before, so it checks a token a step."""
+        if not self.prediction:
+            return self.limit
+        return max(self.scores.launched, self.prediction.first) + (1 if self.sampling.mirostat else _MOST_CHECKED)
 
     @property
     def reusable(self) -> int:
@@ -248,8 +287,16 @@ class GeneratingSequence(Sequence):
 
     @property
     def is_under_way(self) -> bool:
+        if self.prediction and self.is_scoring:
+            return self.scores.launched >= self.prompt_length
         return len(self.tokens) > self.prompt_length
 
     @property
     def is_future_stream(self) -> bool:
         return len(self.tokens) + self.awaited == self.prompt_length < self.limit - 1
+
+
+def _checkable(record: Record, max_tokens: int) -> list[int]:
+    """The predicted tokens that are still to come, up to one that could end the answer."""
+    to_come = record.prediction[len(record.tokens) - record.prompt_length : max_tokens - 1]
+    return list(itertools.takewhile(lambda token: token not in record.stop_tokens, to_come))

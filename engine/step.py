@@ -30,6 +30,8 @@ class Step:
     """The rows that draw the next token."""
     scoring: list[LogitsRow] = field(default_factory=list)
     """The rows that score the known token after them."""
+    checking: list[LogitsRow] = field(default_factory=list)
+    """The rows that draw a token which has been predicted. Their results follow the others'."""
     guesses: dict[int, int] = field(default_factory=dict)
     """The drafted tokens, by their places among the drawing. Each follows the row of its sequence's token before.
 
@@ -40,6 +42,11 @@ class Step:
     states: dict[Sequence, StateStep] = field(default_factory=dict)
     """For the sequences whose recurrent state it does more with than update it."""
     scheduled_at: float = 0.0
+
+    @property
+    def first_check(self) -> int:
+        """The place among the step's results of the first of the `checking`."""
+        return len(self.drawing) + len(self.scoring)
 
     def work(self) -> Work:
         singles = self.counts.count(1)

@@ -199,7 +199,7 @@ class StepPlan:
 
     def _is_overdue(self, sequence: Sequence) -> bool:
         """Whether it has given way for as long as it may."""
-        if not sequence.objectives or sequence.priority < 0:
+        if not sequence.objectives or sequence.is_urgent:
             return True
         return self._begins > sequence.deadline + sequence.objectives.defer
 

@@ -39,6 +39,8 @@ class WaitingQueue:
 
     def place(self, sequence: Sequence) -> tuple[float, Order]:
         """The lowest is served first. It need not be waiting."""
+        if sequence.is_background:
+            return math.inf, sequence.order
         return -math.inf if sequence.is_promoted else self.served.get(sequence.owner.key, 0.0), sequence.order
 
     def add(self, sequence: Sequence) -> None:
@@ -79,7 +81,7 @@ class WaitingQueue:
 
     def pop(self) -> Sequence:
         first = self.first
-        eldest = next(iter(self._by_age))
+        eldest = next((sequence for sequence in self._by_age if not sequence.is_background), first)
         self.discard(first)
         self._overtakes = 0 if first is eldest else self._overtakes + 1
         if self._overtakes >= MOST_OVERTAKES:

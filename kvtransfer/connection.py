@@ -43,6 +43,8 @@ Expected = TypeVar("Expected", bound=Note)
 class Connection:
     def __init__(self, sock: socket.socket, timeout: float) -> None:
         self.timeout = timeout
+        self.key = b""
+        """What only the two sides know, once they have proved themselves."""
         self._socket = sock
         self._most_bytes = _STRANGER_BYTES
         sock.settimeout(timeout)
@@ -58,6 +60,7 @@ class Connection:
         if not hmac.compare_digest(proof.signature, _sign(secret, "reader", hello, proof.nonce)):
             raise TransferError("the reader's secret is not the owner's")
         self.send(_Proof(b"", _sign(secret, "owner", hello, proof.nonce)))
+        self.key = _sign(secret, "key", hello, proof.nonce)
         self._most_bytes = _PEER_BYTES
 
     def prove(self, secret: bytes, pool: str) -> None:
@@ -68,6 +71,7 @@ class Connection:
         self.send(_Proof(nonce, _sign(secret, "reader", hello, nonce)))
         if not hmac.compare_digest(self.receive(_Proof).signature, _sign(secret, "owner", hello, nonce)):
             raise TransferError("the owner's secret is not the reader's")
+        self.key = _sign(secret, "key", hello, nonce)
         self._most_bytes = _PEER_BYTES
 
     def send(self, note: Note) -> None:
@@ -111,8 +115,8 @@ class Connection:
         return data
 
 
-def _sign(secret: bytes, side: str, hello: _Hello, nonce: bytes) -> bytes:
-    return hmac.digest(secret, msgspec.msgpack.encode(("baton-kv 1", side, hello, nonce)), "sha256")
+def _sign(secret: bytes, purpose: str, hello: _Hello, nonce: bytes) -> bytes:
+    return hmac.digest(secret, msgspec.msgpack.encode(("baton-kv 1", purpose, hello, nonce)), "sha256")
 
 
 def _move(call: Callable[[list[memoryview]], int], buffers: Sequence[memoryview]) -> None:

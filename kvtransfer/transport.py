@@ -20,6 +20,8 @@ class Options:
     """Seconds of a peer's silence after which a read fails."""
     max_rate: float | None = None
     """Bytes a second, for all reads together."""
+    tcp_encryption: bool = True
+    """A reader with it asks for encrypted blocks, and an owner with it sends no others."""
     rdma_device: str | None = None
     """NAME or NAME:PORT. Default: the first active port."""
     rdma_gid_index: int | None = None

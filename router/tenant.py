@@ -43,6 +43,8 @@ class Tenant:
         self._tokens = _Bucket()
         self._counted: dict[str, tuple[int, int]] = {}  # each ingress's requests and tokens that the buckets have had
         self.open_elsewhere = 0
+        self.is_alone = True
+        """Whether the server has no other API key."""
 
     @property
     def name(self) -> str:
@@ -74,7 +76,7 @@ class Tenant:
         self._check_tokens(now)
         self.usage.prompt_tokens += sum(record.prompt_length for record in records if not record.choice)
         request = secrets.token_hex(6) if len(records) > 1 else ""
-        owner = Owner(self.name, self.key.weight if self.key else 1.0, request)
+        owner = Owner(self.name, self.key.weight if self.key else 1.0, request, self.is_alone)
         for record in records:
             record.owner = owner
             if self.key:

@@ -67,10 +67,10 @@ class Cluster:
         self.folder, self.url, self.ending, self.worker_loops = folder, url, ending, {}
         self.dispatcher = self.another_dispatcher()
 
-    def another_dispatcher(self):
+    def another_dispatcher(self, audit_share=0):
         fleet = Fleet(RedisRegistry(self.url, "topic", 600), Policy(CacheLayout(16), 16, 0))
         tasks = BackgroundTasks()
-        dispatcher = Dispatcher(fleet, ZeroMqDialer(SECRET.encode(), 60, tasks), tasks=tasks)
+        dispatcher = Dispatcher(fleet, ZeroMqDialer(SECRET.encode(), 60, tasks), tasks=tasks, audit_share=audit_share)
         dispatcher.state.scaling = Scaling(strict_pools=True)
         self.ending.callback(dispatcher.close)
         return dispatcher

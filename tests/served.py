@@ -71,6 +71,7 @@ class Served:
                     "--backend",
                     BACKEND,
                     *logs,
+                    *("--audit-share", "0"),  # or the workers' counts would not be the tests' own
                     *map(str, flags),
                 ],
                 env=environment,

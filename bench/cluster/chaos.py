@@ -1,8 +1,7 @@
-"""`baton bench chaos`: streams while workers and Redis are killed, frozen and drained, and checks their bits."""
+"""`baton bench chaos`: streams while a cluster's parts are killed, frozen and drained, and checks their bits."""
 
 import asyncio
 import itertools
-import os
 import random
 import time
 from collections import Counter, defaultdict
@@ -15,15 +14,20 @@ import msgspec
 import numpy as np
 from rich.table import Table
 
-from batonserve.bench.cluster.faults import FAULTS, Victim, victim
+from batonserve.bench.cluster.faults import CUTTING_FAULTS, FAULTS, Victim, victim
 from batonserve.bench.cluster.load import Piece, Timing, post_stream
 from batonserve.bench.workloads.synthetic import Workload, draw_prompts
 from batonserve.errors import BatonError
+from batonserve.router.registry.ingress_report import AUDIT_OUTCOMES
 from batonserve.settings import Settings
 
 _VOCABULARY = 500
 _CALM_SECONDS = 3
 _SETTLING_SECONDS = 60
+_RETRY_SECONDS = 0.25
+_MOST_RETRIES = 3600
+_PASSING = None, 200, 500, 502, 503
+"""How a try may end that a fault has cut. Serve's own proxy gives 500 for an ingress that dies under a request."""
 Bits = list[tuple[int, float]]
 
 
@@ -34,6 +38,8 @@ class _Window:
     fault: str
     start: float
     noticed: float | None = None
+    continued: int = 0
+    """Streams that it has cut."""
     memory: dict[str, float] = field(default_factory=dict)
 
 
@@ -43,10 +49,13 @@ class _Run:
         self.timings: list[Timing] = []
         self.windows: list[_Window] = []
         self.changed = 0
+        self.statuses = Counter[str]()
+        """Of the tries that were repeated."""
         self._session = session
         self._bodies = bodies
         self._expected: list[Bits] = []
         self._numbers = itertools.count()
+        self._audits: dict[str, dict[str, int]] = {}  # by the ingress, since each takes its counts with it
 
     async def learn(self, clients: int) -> None:
         """The answers of the cluster before anything has happened to it."""
@@ -71,13 +80,26 @@ class _Run:
             self.windows.append(window := _Window(fault, time.perf_counter()))
             window.noticed = await asyncio.to_thread(self.cluster.inflict, fault)
             await asyncio.sleep(1)
+            self._audits |= await asyncio.to_thread(self.cluster.audits)
             window.memory = await asyncio.to_thread(self.cluster.memory)
             say(f"{count} of {len(faults)}: {fault}, whole again in {time.perf_counter() - window.start - 1:.1f} s")
+
+    def audits(self) -> dict[str, int]:
+        return {outcome: sum(counts[outcome] for counts in self._audits.values()) for outcome in AUDIT_OUTCOMES}
 
     async def _ask(self, body: dict[str, Any]) -> tuple[Timing, Bits]:
         pieces: list[Piece] = []
         timing = Timing(time.perf_counter())
-        await post_stream(self._session, self.cluster.client.url, msgspec.json.encode(body), timing, 0.0, pieces)
+        encoded = msgspec.json.encode(body)
+        for _ in range(_MOST_RETRIES):
+            fault_before = len(self.windows) - 1
+            await post_stream(self._session, self.cluster.client.url, encoded, timing, 0.0, pieces)
+            cutting = [window for window in self.windows[fault_before:] if window.fault in CUTTING_FAULTS]
+            if not (timing.error and cutting and timing.status in _PASSING):
+                break
+            cutting[-1].continued += timing.status == 200
+            self.statuses[str(timing.status or "no reply")] += 1
+            await asyncio.sleep(_RETRY_SECONDS)
         pairs = (zip(piece.token_ids or [], piece.logprobs["token_logprobs"], strict=True) for piece in pieces)
         return timing, list(itertools.chain.from_iterable(pairs))
 
@@ -89,11 +111,15 @@ def run(
     clients: int,
     kinds: list[str] | None,
     count: int,
+    haproxy: bool,
     say: Callable[[str], None],
 ) -> dict[str, Any]:
     """It goes on until there have been both that many requests and that many faults."""
     replicas = settings.replicas
-    possible = [fault for fault in FAULTS if replicas["prefill"] or "prefill" not in fault]
+    if haproxy and replicas["ingress"] < 2:
+        raise BatonError("--haproxy needs at least two ingresses.")
+    absent = {"prefill": not replicas["prefill"], "proxy": replicas["ingress"] < 2}
+    possible = [fault for fault in FAULTS if not absent.get(fault.partition("-")[2])]
     if unknown := [kind for kind in kinds or () if kind not in possible]:
         raise BatonError(f"There is no fault {unknown[0]!r} for this cluster. Use {', '.join(possible)}.")
     if replicas["prefill"] + replicas["decode"] < 2:
@@ -110,7 +136,7 @@ def run(
     ]
 
     async def drive(cluster: Victim) -> _Run:
-        headers = {"authorization": f"Bearer {key}"} if (key := os.environ.get("BATON_API_KEY")) else {}
+        headers = {"authorization": f"Bearer {cluster.api_key}"} if cluster.api_key else {}
         timeout, connector = aiohttp.ClientTimeout(sock_read=600), aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(headers=headers, timeout=timeout, connector=connector) as session:
             await (done := _Run(cluster, session, bodies)).learn(clients)
@@ -119,27 +145,31 @@ def run(
             await asyncio.gather(upsetting, *streams)
             return done
 
-    with victim(settings) as cluster:
+    with victim(settings, haproxy) as cluster:
         done = asyncio.run(drive(cluster))
         deadline = time.monotonic() + _SETTLING_SECONDS
         while (leaked := sum(w["blocks_held"] for w in cluster.workers())) and time.monotonic() < deadline:
             time.sleep(0.1)
-        return _summarise(done) | {"leaked_blocks": leaked}
+        return _summarise(done) | {"leaked_blocks": leaked, "audits": done.audits()}
 
 
 def passed(report: dict[str, Any]) -> bool:
-    return not (report["errors"] or report["changed_answers"] or report["leaked_blocks"])
+    accusations = report["audits"]["faulty"] + report["audits"]["undecided"]
+    return not (report["errors"] or report["changed_answers"] or report["leaked_blocks"] or accusations)
 
 
 def table(report: dict[str, Any]) -> Table:
-    columns = "fault", "times", "noticed, ms", "longest pause, ms", "longest first token, ms"
+    columns = "fault", "times", "continued", "noticed, ms", "longest pause, ms", "longest first token, ms"
     shown = Table(*columns, box=None, min_width=96, caption_justify="left")
     for fault, row in report["faults"].items():
         figures = (row[name] for name in ("noticed_ms", "pause_ms", "first_token_ms"))
-        shown.add_row(fault, str(row["times"]), *(f"{figure:,.0f}" if figure else "-" for figure in figures))
+        counts = str(row["times"]), str(row["continued"])
+        shown.add_row(fault, *counts, *(f"{figure:,.0f}" if figure else "-" for figure in figures))
     lines = [
         f"{report['requests']:,} requests in {report['seconds']:.0f} s: {sum(report['errors'].values())} failed, "
         f"{report['changed_answers']} changed, {report['leaked_blocks']} blocks leaked",
+        "Audits: {agreed} agreed, {faulty} found a fault, {undecided} undecided".format_map(report["audits"]),
+        *(f"{count:,} tries were repeated after {status}" for status, count in report["repeated_after"].items()),
         *(f"{count} failed with {error!r}" for error, count in Counter(report["errors"]).most_common(3)),
         *(
             f"Private memory of the {name} after each quarter: {', '.join(f'{mib:,.0f}' for mib in quarters)} MiB"
@@ -154,9 +184,10 @@ def _summarise(done: _Run) -> dict[str, Any]:
     """A wait is put down to the fault that came last before its end. Each figure is the worst for its fault."""
     starts, windows = [window.start for window in done.windows], done.windows
     rows: dict[str, dict[str, float]] = defaultdict(
-        lambda: dict.fromkeys(("noticed_ms", "pause_ms", "first_token_ms"), 0)
+        lambda: dict.fromkeys(("continued", "noticed_ms", "pause_ms", "first_token_ms"), 0)
     )
     for window in windows:
+        rows[window.fault]["continued"] += window.continued
         rows[window.fault]["noticed_ms"] = max(rows[window.fault]["noticed_ms"], 1e3 * (window.noticed or 0))
     for timing in done.timings:
         waits, causes = np.diff([timing.sent, *timing.chunks]), np.searchsorted(starts, timing.chunks) - 1
@@ -170,6 +201,7 @@ def _summarise(done: _Run) -> dict[str, Any]:
         "seconds": time.perf_counter() - starts[0],
         "errors": dict(Counter(timing.error for timing in done.timings if timing.error)),
         "changed_answers": done.changed,
+        "repeated_after": dict(done.statuses),
         "faults": {fault: {"times": times[fault]} | rows[fault] for fault in ("none", *FAULTS) if fault in times},
         "memory_mib": {name: [memory[name] for memory in quarters] for name in quarters[0]},
     }

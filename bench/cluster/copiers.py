@@ -24,7 +24,8 @@ class Copier(Protocol):
 
 class Ours:
     def __init__(self, pool: Pool, transport: str, secret: bytes) -> None:
-        self._endpoint = Endpoint(pool, secret, Options(transport))
+        options = Options("tcp", tcp_encryption=False) if transport == "tcp-plain" else Options(transport)
+        self._endpoint = Endpoint(pool, secret, options)
         self.greeting = msgspec.msgpack.encode(self._endpoint.descriptor)
 
     def connect(self, greeting: bytes, pairs: Pairs) -> Callable[[], object]:
@@ -81,7 +82,7 @@ class Mooncake:
 
 
 COPIERS: dict[str, Callable[[Pool, str, bytes], Copier]] = {
-    **dict.fromkeys(("cuda-ipc", "shm", "rdma", "tcp"), Ours),
+    **dict.fromkeys(("cuda-ipc", "shm", "rdma", "tcp", "tcp-plain"), Ours),
     "nixl": Nixl,
     "mooncake": Mooncake,
 }

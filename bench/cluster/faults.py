@@ -20,9 +20,12 @@ from batonserve.cluster.local.processes import free_port
 from batonserve.errors import BatonError
 from batonserve.settings import Settings
 
+CUTTING_FAULTS = "kill-ingress", "kill-proxy", "kill-head"
+"""These end clients' connections. No other may."""
 FAULTS = (
     *("kill-decode", "kill-prefill", "freeze-decode", "freeze-prefill"),
     *("drain-decode", "drain-prefill", "restart-redis", "freeze-redis"),
+    *CUTTING_FAULTS,
 )
 _LONGEST_WAIT = 900
 _REDIS_FREEZE_SECONDS = 4
@@ -30,24 +33,49 @@ Result = TypeVar("Result")
 
 
 class Victim:
-    def __init__(self, settings: Settings, process: "subprocess.Popen[bytes]", client: Client, log: Path) -> None:
-        self.client = client
+    def __init__(self, settings: Settings, folder: Path, haproxy: bool) -> None:
+        port, admin_key = free_port(), secrets.token_hex(16)
+        self.client = Client(f"http://127.0.0.1:{port}", admin_key)
+        self.api_key = secrets.token_hex(16) if haproxy else os.environ.get("BATON_API_KEY")
         self._settings = settings
-        self._process = process
-        self._log = log
+        self._haproxy = haproxy
+        self._config = folder / "baton.yaml"
+        self._log = folder / "log"
+        own = {"port": port, "admin_key": admin_key, "api_key": self.api_key}
+        own["host"] = "0.0.0.0" if haproxy else "127.0.0.1"
+        self._config.write_text(json.dumps(_borrowed_settings(settings) | own))
+        self._process = self._launch()
 
     def workers(self) -> list[dict[str, Any]]:
         return list(self.client.cluster()["workers"])
 
+    def audits(self) -> dict[str, dict[str, int]]:
+        """By the ingress."""
+        return {each["id"]: each["audits"] for each in self._until(self.client.cluster, "answer")["ingresses"]}
+
     def await_start(self) -> None:
         self._until(lambda: "Ready at" in self._log.read_text(errors="replace"), "start")
+
+    def stop(self) -> None:
+        self._process.send_signal(signal.SIGINT)
+        self._process.wait()
 
     def inflict(self, fault: str) -> float | None:
         """Returns once the cluster is whole again. Gives the seconds until a killed or frozen worker was noticed."""
         action, target = fault.split("-")
-        noticed = self._upset_redis(action) if target == "redis" else self._upset_worker(action, target)
-        whole = self._settings.replicas["prefill"] + self._settings.replicas["decode"]
-        self._until(lambda: sum(w["state"] == "ready" for w in self.workers()) == whole, f"recover from {fault}")
+        noticed = None
+        match target:
+            case "redis":
+                self._upset_redis(action)
+            case "ingress":
+                self._kill_ingress()
+            case "proxy":
+                self._kill_proxy()
+            case "head":
+                self._kill_head()
+            case _:
+                noticed = self._upset_worker(action, target)
+        self._until(self._is_whole, f"recover from {fault}")
         return noticed
 
     def ingress(self) -> psutil.Process:
@@ -87,13 +115,45 @@ class Victim:
                 process.resume()
         return noticed
 
-    def _upset_redis(self, action: str) -> float | None:
+    def _upset_redis(self, action: str) -> None:
         redis = self._own(lambda process: process.name() == "redis-server")
         redis.kill() if action == "restart" else redis.suspend()
         time.sleep(_REDIS_FREEZE_SECONDS)
         with contextlib.suppress(psutil.NoSuchProcess):
             redis.resume()
-        return None
+
+    def _kill_ingress(self) -> None:
+        before = self._ingress_ids()
+        self.ingress().kill()
+        self._until(lambda: self._ingress_ids() - before, "replace an ingress")
+
+    def _kill_proxy(self) -> None:
+        """With HAProxy's elders, which finish their streams after a reload."""
+        name = "haproxy" if self._haproxy else "ray::ProxyActor"
+        for process in self._processes():
+            with contextlib.suppress(psutil.Error):
+                if process.name() == name:
+                    process.kill()
+        time.sleep(0.1)
+
+    def _kill_head(self) -> None:
+        """That ends `baton serve`, which a service manager would start again."""
+        self._own(lambda process: process.name() == "gcs_server").kill()
+        self._process.wait(_LONGEST_WAIT)
+        self._process = self._launch()
+        self.await_start()
+
+    def _launch(self) -> "subprocess.Popen[bytes]":
+        with self._log.open("w") as output:
+            options = {"stdout": output, "stderr": output, "start_new_session": True}
+            return start_module("batonserve", "serve", "--config", str(self._config), **options)
+
+    def _ingress_ids(self) -> set[str]:
+        return {ingress["id"] for ingress in self.client.cluster()["ingresses"]}
+
+    def _is_whole(self) -> bool:
+        replicas = self._settings.replicas
+        return sum(worker["state"] == "ready" for worker in self.workers()) == replicas["prefill"] + replicas["decode"]
 
     def _processes(self) -> list[psutil.Process]:
         return psutil.Process(self._process.pid).children(recursive=True)
@@ -108,8 +168,9 @@ class Victim:
     def _until(self, condition: Callable[[], Result | None], aim: str) -> Result:
         deadline = time.monotonic() + _LONGEST_WAIT
         while self._process.poll() is None and time.monotonic() < deadline:
-            if result := condition():
-                return result
+            with contextlib.suppress(BatonError):  # nothing answers just now
+                if result := condition():
+                    return result
             time.sleep(0.05)
         ending = "\n".join(self._log.read_text(errors="replace").splitlines()[-10:])
         raise BatonError(f"The cluster did not {aim}. Its log ends:\n{ending}")
@@ -119,26 +180,22 @@ def _is_ingress(process: psutil.Process) -> bool:
     return ":ingress" in "".join(process.cmdline()[:1])
 
 
+def _borrowed_settings(settings: Settings) -> dict[str, Any]:
+    """They may come from a real cluster's file, whose keys, certificate and Redis are not ours to use."""
+    private = {"api_key", "api_keys_file", "cluster_secret", "redis", "ssl_certfile", "ssl_keyfile"}
+    given = settings.model_dump(exclude_unset=True, exclude=private)
+    given["prefill"] = settings.replicas["prefill"]  # the faults need it, even if it must share a card
+    given["scaling"] = {"strict_pools": True} | (settings.scaling or {})  # or so light a load has no handoffs
+    return given
+
+
 @contextlib.contextmanager
-def victim(settings: Settings) -> Iterator[Victim]:
-    port, key = free_port(), secrets.token_hex(16)
+def victim(settings: Settings, haproxy: bool = False) -> Iterator[Victim]:
+    """Serve's HAProxy listens on every address, so with it the cluster gets an API key."""
     with tempfile.TemporaryDirectory() as folder:
-        config, log = Path(folder, "baton.yaml"), Path(folder, "log")
-        # The settings may come from a real cluster's file, whose address, keys and Redis are not ours to use.
-        given = settings.model_dump(
-            exclude_unset=True, exclude={"host", "api_key", "api_keys_file", "cluster_secret", "redis"}
-        )
-        given["prefill"] = settings.replicas["prefill"]  # the faults need it, even if it must share a card
-        given["scaling"] = {"strict_pools": True} | (settings.scaling or {})  # or so light a load has no handoffs
-        config.write_text(json.dumps(given | {"port": port, "admin_key": key}))
-        with log.open("w") as output:
-            options = {"stdout": output, "stderr": output, "start_new_session": True}
-            process = start_module("batonserve", "serve", "--config", str(config), **options)
+        cluster = Victim(settings, Path(folder), haproxy)
         try:
-            cluster = Victim(settings, process, Client(f"http://127.0.0.1:{port}", key), log)
             cluster.await_start()
             yield cluster
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process.pid, signal.SIGINT)
-            process.wait()
+            cluster.stop()

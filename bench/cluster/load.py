@@ -35,6 +35,9 @@ class Timing:
     error: str | None = None
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    status: int | None = None
+    """Of the last try, if that was answered."""
+    last_event_id: str | None = None
 
 
 class Piece(msgspec.Struct):
@@ -118,9 +121,12 @@ async def send_load(
 async def post_stream(
     session: aiohttp.ClientSession, base: str, body: bytes, timing: Timing, start: float, answer: list[Piece] | None
 ) -> None:
-    """Fills in `timing`, and `answer` if there is one."""
+    """Fills in `timing`, and `answer` if there is one. Called again with those, it continues the stream."""
+    headers = {"last-event-id": timing.last_event_id} if timing.last_event_id else None
+    timing.status = None
     try:
-        async with session.post(f"{base}/v1/completions", data=body) as response:
+        async with session.post(f"{base}/v1/completions", data=body, headers=headers) as response:
+            timing.status = response.status
             timing.error = await _follow(response, timing, start, answer)
     except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError, ValueError) as error:
         timing.error = f"{type(error).__name__}: {error}"
@@ -140,7 +146,10 @@ async def _follow(
     """Read a stream to its end, and say what went wrong, if anything."""
     if response.status != 200:
         return f"HTTP {response.status}: {(await response.text(errors='replace'))[:200]}"
+    event_id = None
     async for line in response.content:
+        if line.startswith(b"id:"):
+            event_id = line[3:].strip().decode()
         if not line.startswith(b"data:"):
             continue
         if line[5:].strip() == b"[DONE]":
@@ -149,6 +158,7 @@ async def _follow(
         chunk = _read_chunk(line[5:])
         if chunk.error:
             return str(chunk.error)[:200]
+        timing.last_event_id = event_id
         if chunk.choices:
             timing.chunks.append(time.perf_counter() - start)
         if answer is not None:

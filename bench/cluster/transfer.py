@@ -50,7 +50,7 @@ def run(names: list[str] | None, device: str, backend: str, layers: int, blocks:
     if unknown := [name for name in names or () if name not in COPIERS]:
         raise BatonError(f"There is no transport {unknown[0]!r}. Use {', '.join(COPIERS)}.")
     layout, device = PoolLayout(layers, 2 * blocks, kib * 1024), "cuda" if gpus else "cpu"
-    names = names or ["cuda-ipc" if gpus else "shm", "tcp"]
+    names = names or ["cuda-ipc" if gpus else "shm", "tcp", "tcp-plain"]
     rows = [_measure(Setup(name, layout, device, backend, secrets.token_bytes(16))) for name in names]
     return {"device": device, "block_bytes": layout.block_bytes, "bytes": layout.nbytes // 2, "transports": rows}
 

@@ -5,6 +5,8 @@ import os
 import re
 import shlex
 import time
+from collections import Counter
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,9 +15,11 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from batonserve.cluster.cli.admin_key import find_key
 from batonserve.cluster.cli.client import Client, Refusal
+from batonserve.cluster.cli.credentials import find_key
 from batonserve.cluster.cli.flags import AsJson
+from batonserve.cluster.cli.verify.replay import Verification
+from batonserve.cluster.cli.verify.saved import read_reply, read_request
 from batonserve.errors import BatonError
 from batonserve.scaling import Scaling, flatten
 
@@ -32,6 +36,8 @@ AdminKey = Annotated[
 WorkerId = Annotated[str, typer.Argument(help="Its id, as `baton status` shows it.")]
 Size = Annotated[str | None, typer.Option(metavar="N|MIN..MAX", help="A fixed size, or bounds to autoscale within.")]
 _LOCAL = "http://127.0.0.1:8000"
+_DIFFERS = 3
+"""An exit status that no error has."""
 _console = Console(markup=False, highlight=False, soft_wrap=True)
 
 
@@ -115,6 +121,25 @@ def weights(
         raise BatonError("Give either a folder or --original, and a --timeout of up to a day.")
     answer = _admin(url, admin_key).update_weights(os.path.abspath(folder) if folder else None, timeout)
     _console.print(f"Every worker has the weights. The system fingerprint is {answer['system_fingerprint']}.")
+
+
+@app.command()
+def verify(
+    request: Annotated[Path, typer.Argument(help="The JSON body of a chat or a completion.")],
+    reply: Annotated[Path, typer.Argument(help="Its reply, whole or streamed.")],
+    url: Url = _LOCAL,
+    api_key: ApiKey = None,
+) -> None:
+    """Check a saved reply against the model, and name the first token that it would not have given."""
+    saved = read_reply(reply)
+    verification = Verification(Client(url, api_key), read_request(request), saved)
+    difference = verification.find_difference()
+    if not difference:
+        return _console.print(f"The reply is what the model gives, in all {verification.tokens:,} tokens.")
+    _console.print(difference)
+    if saved.system_fingerprint not in (None, verification.system_fingerprint):
+        _console.print("Its system_fingerprint is not this cluster's, so the weights or the numerics differ.")
+    raise typer.Exit(_DIFFERS)
 
 
 @lora.command("load")
@@ -226,4 +251,6 @@ def _picture(cluster: dict[str, Any]) -> Group:
         for d in cluster["decisions"][-3:]
     )
     problems = (Text(f"Problem: {problem['replica']}: {problem['cause']}") for problem in cluster["problems"])
-    return Group(Text(heading), Text(f"Wanted: {sizes(cluster['wanted'])}"), table, *problems, *decisions)
+    outcomes = sum((Counter(ingress["audits"]) for ingress in cluster["ingresses"]), Counter[str]())
+    audits = Text("Audits: {agreed} agreed, {faulty} found a fault, {undecided} undecided".format_map(outcomes))
+    return Group(Text(heading), Text(f"Wanted: {sizes(cluster['wanted'])}"), table, audits, *problems, *decisions)

@@ -1,13 +1,17 @@
 """The command line's calls to a running cluster."""
 
+import contextlib
 import http.client
 import json
+import ssl
 import time
 import urllib.error
 import urllib.request
+from collections.abc import Generator, Iterator
 from typing import Any
 from urllib.parse import quote
 
+from batonserve.cluster.cli.credentials import find_certificate
 from batonserve.errors import BatonError
 
 _TIMEOUT_SECONDS = 60
@@ -20,9 +24,17 @@ class Refusal(BatonError):
 
 
 class Client:
-    def __init__(self, url: str, key: str | None = None) -> None:
+    def __init__(self, url: str, key: str | None = None, certificate: str | None = None) -> None:
+        """With the server's `certificate`, or one that `baton serve` has stored, it uses TLS whatever the URL says."""
         self.url = url.rstrip("/").removesuffix("/v1")
         self._key = key
+        context = None
+        if certificate := certificate or find_certificate(url):
+            self.url = self.url.replace("http://", "https://", 1)
+            context = _trusting_only(certificate)
+        self._opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
+        )
 
     def cluster(self) -> Any:
         return self._call("GET", "/v1/cluster")
@@ -69,17 +81,49 @@ class Client:
                     raise BatonError(f"{self.url}/health still fails after {seconds:g} s. {error}") from None
                 time.sleep(0.1)
 
+    def detokenize(self, tokens: list[int]) -> str:
+        return str(self._call("POST", "/detokenize", {"tokens": tokens})["prompt"])
+
+    def stream(self, path: str, body: Any) -> Generator[Any, None, None]:
+        """The events of a chat or a completion."""
+        with self._response("POST", path, body, 10 * _TIMEOUT_SECONDS) as response:
+            for line in response:
+                if not line.startswith(b"data: {"):
+                    continue
+                event = json.loads(line.removeprefix(b"data: "))
+                if "error" in event:
+                    raise BatonError(str(event["error"]["message"]))
+                yield event
+
     def _call(self, method: str, path: str, body: Any = None, timeout: float = _TIMEOUT_SECONDS) -> Any:
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with self._response(method, path, body, timeout) as response:
+            return json.load(response)
+
+    @contextlib.contextmanager
+    def _response(self, method: str, path: str, body: Any, timeout: float) -> Iterator[http.client.HTTPResponse]:
         try:
             data = None if body is None else json.dumps(body).encode()
             request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"}, method=method)
             if self._key:
                 request.add_unredirected_header("Authorization", f"Bearer {self._key}")
             try:
-                with opener.open(request, timeout=timeout) as response:
-                    return json.load(response)
+                with self._opener.open(request, timeout=timeout) as response:
+                    yield response
             except urllib.error.HTTPError as refusal:
                 raise Refusal(refusal.code, str(json.load(refusal)["error"]["message"])) from None
         except (OSError, ValueError, LookupError, TypeError, http.client.HTTPException) as error:
+            if isinstance(distrust := getattr(error, "reason", None), ssl.SSLCertVerificationError):
+                cure = "Name it, or its authority's, in $SSL_CERT_FILE."
+                raise BatonError(
+                    f"{self.url}'s certificate is not trusted: {distrust.verify_message}. {cure}"
+                ) from None
             raise BatonError(f"No cluster answers at {self.url}: {error}") from None
+
+
+def _trusting_only(certificate: str) -> ssl.SSLContext:
+    """Whatever its name and its authority, since it is known to be the server's own."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.load_verify_locations(cadata=certificate)
+    return context

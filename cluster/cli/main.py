@@ -18,8 +18,8 @@ from batonserve import __version__
 from batonserve.bench import cli as bench
 from batonserve.bench.simulator import cli as bench_plan
 from batonserve.cluster.cli import admin_commands
-from batonserve.cluster.cli.admin_key import state_folder, stored_key
 from batonserve.cluster.cli.client import Client
+from batonserve.cluster.cli.credentials import state_folder, stored_certificate, stored_key
 from batonserve.cluster.cli.flags import ServeCommand, with_settings
 from batonserve.cluster.cli.serve_arguments import read_arguments
 from batonserve.cluster.local.processes import cluster_folder, stop_signals
@@ -62,11 +62,13 @@ def serve(context: typer.Context) -> None:
     settings = _keep_log(settings)
     from batonserve.cluster.local.launcher import check_before_download
     from batonserve.cluster.local.supervisor import Supervisor
+    from batonserve.cluster.local.tls import own_certificate
 
     for number in stop_signals():
         signal.signal(number, _interrupt_once)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    url = f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
+    certificate = own_certificate(settings)
+    url = f"{'https' if certificate else 'http'}://{f'[{host}]' if ':' in host else host}:{settings.port}"
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as running:
         check_before_download(settings)
         _say(f"Model: {settings.model}")
@@ -77,7 +79,9 @@ def serve(context: typer.Context) -> None:
         folder = running.enter_context(cluster_folder())
         if "admin_key" in drawn:
             _say(f"Admin key: in {running.enter_context(stored_key(url, drawn['admin_key']))}")
-        Supervisor(settings, folder, _say).run(functools.partial(_drive, settings, folder, url), running.close)
+        running.enter_context(stored_certificate(url, certificate))
+        drive = functools.partial(_drive, settings, folder, Client(url, certificate=certificate))
+        Supervisor(settings, folder, _say).run(drive, running.close)
     _say("Stopped.")
 
 
@@ -116,7 +120,7 @@ def main() -> None:
         sys.exit(f"baton: {error}")
 
 
-def _drive(settings: Settings, folder: Path, url: str, report: Callable[[str], None]) -> None:
+def _drive(settings: Settings, folder: Path, client: Client, report: Callable[[str], None]) -> None:
     from batonserve.cluster.local.launcher import start_cluster
     from batonserve.cluster.text_only_imports import import_transformers_without_torch
     from batonserve.engine.config import make_engine_config
@@ -127,8 +131,8 @@ def _drive(settings: Settings, folder: Path, url: str, report: Callable[[str], N
 
     announce_formats(engine_config, _say)
     wait = start_cluster(engine_config, folder, _say, report)
-    Client(url).await_health(60)
-    _say(f"\nReady at {url}. Ctrl-C stops it. Try:\n\n{_example(url, settings)}\n")
+    client.await_health(60)
+    _say(f"\nReady at {client.url}. Ctrl-C stops it. Try:\n\n{_example(client.url, settings)}\n")
     wait()
     raise BatonError("Ray's raylet has stopped answering.")
 
@@ -165,4 +169,5 @@ def _example(url: str, settings: Settings) -> str:
     body = json.dumps({"model": settings.model_names[0], "messages": messages, "max_tokens": 64})
     key = ' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key or settings.api_keys_file else ""
     target = shlex.quote(f"{url}/v1/chat/completions")
-    return f"curl {target} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}"
+    trust = f" --cacert {shlex.quote(settings.ssl_certfile)}" if settings.ssl_certfile else ""
+    return f"curl {target}{trust} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}"

@@ -39,6 +39,7 @@ _RAY_ENVIRONMENT = {
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen worker cannot drain, and holds its replacement's GPU
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20",  # on a busy host, three times 5 s is too short for it to start
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "1",  # a dead proxy is replaced after three checks
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve warns of its own use of Ray
 }
@@ -134,7 +135,8 @@ def _start_application(
     registry = RegistryAddress(url, topic, ttl, actor, lasting=bool(settings.scheduler_topic))
     quiet = {"log_level": "WARNING", "enable_access_log": False}
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
-    serve.start(http_options={"host": settings.host, "port": http_port}, logging_config=quiet)
+    tls = {"ssl_certfile": settings.ssl_certfile, "ssl_keyfile": settings.ssl_keyfile or settings.ssl_certfile}
+    serve.start(http_options={"host": settings.host, "port": http_port} | tls, logging_config=quiet)
     say("Starting the workers. The first start compiles kernels, which takes a minute.")
     try:
         serve.run(build_application(local_replica_spec(engine_config, registry)), name="baton")

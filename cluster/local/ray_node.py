@@ -50,7 +50,7 @@ def _start_ray(folder: Path, engine_config: EngineConfig) -> None:
             object_store_memory=80 * 2**20,
             include_dashboard=False,
             logging_level=logging.WARNING,
-            _system_config={"preload_python_modules": ["ray.serve"]},
+            _system_config={"preload_python_modules": ["ray.serve", "batonserve.cluster.serve.haproxy"]},
             _temp_dir=str(folder),
         )
     finally:

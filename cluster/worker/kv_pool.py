@@ -25,6 +25,7 @@ def transfer_options(engine_config: EngineConfig, host: str) -> Options:
         host=host,
         timeout=settings.worker_timeout_seconds,
         max_rate=settings.kv_max_rate and settings.kv_max_rate * 1e9,
+        tcp_encryption=settings.kv_encryption,
         rdma_device=settings.rdma_device,
         rdma_gid_index=settings.rdma_gid_index,
         rdma_direct=settings.rdma_direct,

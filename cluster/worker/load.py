@@ -28,6 +28,8 @@ class Load:
     def add(self, sequences: Iterable[tuple[Sequence, int]]) -> None:
         """Each with the number of its tokens whose KV it has, or will be given."""
         for sequence, have in sequences:
+            if sequence.is_background:
+                continue
             known = len(sequence.tokens)
             generates = isinstance(sequence, GeneratingSequence)
             self.tokens_ahead += tokens_ahead(max(known - have, 0), sequence.limit - known if generates else 0)

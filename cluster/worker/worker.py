@@ -35,6 +35,8 @@ from batonserve.messages import (
     Ping,
     Pong,
     Prefill,
+    Purge,
+    Quarantine,
     Recall,
     Refused,
     Release,
@@ -80,6 +82,8 @@ class Worker:
         self._drain_seconds = settings.drain_timeout_seconds
         self._drain_deadline: float | None = None
         self._leaving = False
+        self._fault = ""
+        self._cache_epoch = 0
         self._now = 0.0  # at its last step
         self._busy_seconds = 0.0
         self._start_seconds = start_seconds
@@ -138,12 +142,21 @@ class Worker:
 
     def receive(self, sender: str, message: Message, now: float) -> None:
         match message:
-            case Resume() if self._reloader.order or message.weights not in (None, self._model_fingerprint):
+            case Resume() if not self._serves(message.weights):
                 self._arrivals.append(message.attempt)
                 self._pong(sender, [message.attempt])
             case Prefill() if self._reloader.order and not (message.takes and self._occupied):
                 self._arrivals.append(message.attempt)
                 self._post(sender, Refused(message.attempt, "it is loading other weights"))
+            case Prefill() if self._fault:
+                self._arrivals.append(message.attempt)
+                self._post(sender, Refused(message.attempt, "an audit has found it faulty"))
+            case Quarantine():
+                self._fault = message.fault
+                self._drop_all("an audit has found it faulty")
+                self.drain(now)
+            case Purge():
+                self._purge(message)
             case Inspect():
                 self._reloader.inspect(sender, message)
             case CheckWeights():
@@ -173,6 +186,7 @@ class Worker:
                 self.drain(now)
             case Drain() if not self._leaving:
                 self._drain_deadline = None
+                self._fault = ""
             case Assign():
                 self.role = message.role
                 self._announce()
@@ -281,12 +295,34 @@ class Worker:
             ranks=self._engine_config.ranks,
             rank=self._engine_config.rank,
             data_parallel=self._engine_config.settings.data_parallel_size > 1,
+            cache_epoch=self._cache_epoch,
+            fault=self._fault,
             **load.fields(),
         )
 
+    def _serves(self, weights: str | None) -> bool:
+        return not (self._reloader.order or self._fault) and weights in (None, self._model_fingerprint)
+
+    def _purge(self, purge: Purge) -> None:
+        if purge.epoch > self._cache_epoch:
+            self._cache_epoch = purge.epoch
+            self._drop_all("its cache is being dropped")
+            self.engine.forget()
+            self._open_disk_cache()
+            self._announce()
+        if purge.erases_disk and self.engine.disk:
+            self.engine.disk.writer.erase()
+
+    def _drop_all(self, reason: str) -> None:
+        """Their ingresses hear of it at their next ping, and resume them by computing."""
+        self._decode.expire(math.inf)
+        self._prefill.evict(reason)
+        self._imports.give_up_all(reason)
+
     def _kv_fingerprint(self) -> dict[str, str]:
         """What a peer must match to share KV. With other arithmetic, its KV would change this worker's answers."""
-        return self.engine.fingerprint | {"numerics": self.probe.numerics}
+        purged = {"cache epoch": str(self._cache_epoch)} if self._cache_epoch else {}
+        return self.engine.fingerprint | {"numerics": self.probe.numerics} | purged
 
     def _open_disk_cache(self) -> None:
         if self.engine.disk:

@@ -50,7 +50,7 @@ class KVCacheManager:
 
     def awaits_search(self, sequence: Sequence, start: int) -> bool:
         """Whether the disk could take it beyond `start`, and has not been asked yet."""
-        if not self.has_disk or sequence.allocation.on_disk is not None:
+        if not (self.has_disk and sequence.uses_cache) or sequence.allocation.on_disk is not None:
             return False
         return start < sequence.reusable - sequence.reusable % self._block_size
 
@@ -294,7 +294,7 @@ class KVCacheManager:
         return table
 
     def _snapshot_schedule(self, sequence: Sequence, start: int) -> SnapshotSchedule:
-        if self._root is None:
+        if self._root is None or not sequence.uses_cache:
             return SnapshotSchedule(self._block_size)
         keys = self.reusable_keys(sequence)
         seen_here = attention_hit(self.layout, keys, len(keys), self._within_reach(sequence)) * self._block_size
@@ -368,7 +368,7 @@ class KVCacheManager:
 
     def _keys(self, sequence: Sequence, length: int) -> list[bytes]:
         """Of the full blocks among its first tokens."""
-        if self._root is None:
+        if self._root is None or not sequence.uses_cache:
             return []
         keys = sequence.allocation.keys
         root = b"" if keys else salted_key(self._root, sequence.cache_salt, sequence.adapter)

@@ -59,6 +59,11 @@ class SwapSpace:
         while cooled := self._pool.cool(self._ahead, min(_BLOCKS_A_SAVE, self._slots.available)):
             self._save(cooled)
 
+    def spoil_saves(self) -> None:
+        """Those that are under way will not enter the tier."""
+        for _, savings in self._saves:
+            savings[:] = (saving._replace(evictions=-1) for saving in savings)
+
     def wait(self) -> bool:
         """Block until a copy ends. False if none is under way."""
         copies = [*self._restores.values(), *(copy for copy, _ in self._saves)]

@@ -1,4 +1,4 @@
-"""Encodes images between the engine's steps, a slice at a time, and keeps their features by the files' digests."""
+"""Encodes images between the engine's steps, a slice at a time, and keeps their features by file and cache salt."""
 
 import itertools
 from collections import OrderedDict
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from batonserve.engine.cache.keys import salted_key
 from batonserve.engine.sequence import Sequence, State
 from batonserve.errors import BatonError
 from batonserve.messages import Image
@@ -51,7 +52,7 @@ class EncoderCache:
         for image in sequence.images:
             if image.start < stop and start < image.stop:
                 places = self._places(sequence, image, stop)
-                first, features = np.searchsorted(places, start), self._held[sequence][image.digest]
+                first, features = np.searchsorted(places, start), self._held[sequence][_key(sequence, image)]
                 assert isinstance(features, np.ndarray), "the chunk is within reach"
                 found.append((places[first:] - start, features[first : len(places)]))
         return found
@@ -62,31 +63,32 @@ class EncoderCache:
         self._jobs = {key: job for key, job in self._jobs.items() if any(s.state is State.RUNNING for s in job.waiters)}
         for job in itertools.islice(self._jobs.values(), _DECODED_AHEAD):
             job.pixels = job.pixels or self._decode(job.file)
-        for digest, job in itertools.islice(self._jobs.items(), 1):
+        for key, job in itertools.islice(self._jobs.items(), 1):
             if not (job.pixels and job.pixels.done()):
                 break
             if error := job.pixels.exception():
-                self._finish(digest, error)
+                self._finish(key, error)
                 return True
             job.work = job.work or self._encoder.encode(job.pixels.result())
             try:
                 next(job.work)
             except StopIteration as end:
                 self.encoded += 1
-                self._keep(digest, end.value)
-                self._finish(digest, end.value)
+                self._keep(key, end.value)
+                self._finish(key, end.value)
             return True
         return False
 
     def _hold(self, sequence: Sequence, image: Image) -> bool:
         held = self._held.setdefault(sequence, {})
-        if image.digest not in held:
-            if image.digest not in self._cache:
-                self._jobs.setdefault(image.digest, _Job(image.file)).waiters.add(sequence)
+        key = _key(sequence, image)
+        if key not in held:
+            if key not in self._cache:
+                self._jobs.setdefault(key, _Job(image.file)).waiters.add(sequence)
                 return False
-            self._cache.move_to_end(image.digest)
-            held[image.digest] = self._cache[image.digest]
-        if isinstance(features := held[image.digest], BaseException):
+            self._cache.move_to_end(key)
+            held[key] = self._cache[key]
+        if isinstance(features := held[key], BaseException):
             raise BatonError(f"an image cannot be read: {features}")
         if len(self._places(sequence, image, image.stop)) > len(features):
             raise BatonError(f"an image has more tokens than its {len(features)} features")
@@ -96,15 +98,20 @@ class EncoderCache:
         span = np.array(sequence.tokens[image.start : min(image.stop, stop)])
         return image.start + np.flatnonzero(span == self._token)
 
-    def _finish(self, digest: bytes, result: np.ndarray | BaseException) -> None:
-        for sequence in self._jobs.pop(digest).waiters:
-            self._held.setdefault(sequence, {})[digest] = result
+    def _finish(self, key: bytes, result: np.ndarray | BaseException) -> None:
+        for sequence in self._jobs.pop(key).waiters:
+            self._held.setdefault(sequence, {})[key] = result
 
-    def _keep(self, digest: bytes, features: np.ndarray) -> None:
-        self._cache[digest] = features
+    def _keep(self, key: bytes, features: np.ndarray) -> None:
+        self._cache[key] = features
         self._cached_bytes += features.nbytes
         while self._cached_bytes > self._room:
             self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
+
+
+def _key(sequence: Sequence, image: Image) -> bytes:
+    """With one cache for all, the time to the first token would tell that another API key has sent this file."""
+    return salted_key(image.digest, sequence.cache_salt)
 
 
 def _has_images_left(sequence: Sequence) -> bool:

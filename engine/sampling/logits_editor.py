@@ -10,6 +10,7 @@ from llguidance.numpy import fill_next_token_bitmask_par
 from batonserve.engine.sampling.guide import Guide
 from batonserve.engine.sampling.logits_processors import LogitsProcessors
 from batonserve.engine.sequence import GeneratingSequence, State
+from batonserve.engine.step import Step
 from batonserve.kernels.batch import Draws
 from batonserve.kernels.draws import DRAW_WORDS, IDLE_DRAW
 from batonserve.kernels.edits import EDIT_WORDS, ENTRY_WORDS, Edits
@@ -44,21 +45,21 @@ class LogitsEditor:
         self._run(logits, [_NO_EDIT] * rows, [IDLE_DRAW] * rows, [0] * rows, [], 0, [IDLE_FILTERS])
         self._backend.record().synchronize()
 
-    def draw(
-        self, logits: Tensor, processed: list[tuple[int, GeneratingSequence]], guesses: dict[int, int]
-    ) -> dict[int, str]:
+    def draw(self, logits: Tensor, processed: list[tuple[int, GeneratingSequence]], step: Step) -> dict[int, str]:
         """`processed` has (row of `logits`, sequence). The `i`th one's token goes to row `i` of the results.
 
-        Sequences with `SamplerFilters` come first.
-        A row among the `guesses` is processed as if that token had followed the row before. Gives the rows that failed.
+        Sequences with `SamplerFilters` come first, and each one's rows in the order of their positions. A row among the
+        step's `guesses` is processed as if that token had followed the row before. Gives the rows that failed.
         """
         guides: dict[int, Guide] = {}
         table, entries, positions, first = [], [], [], 0
         tokens: list[int] = []
         processors: LogitsProcessors | None = None
         for row, sequence in processed:
-            if processors and row in guesses:
-                tokens, processors = [*tokens, guesses[row]], processors.fork()
+            if row >= step.first_check:
+                tokens, processors = _before_check(sequence, step.checking[row - step.first_check].position)
+            elif processors and row in step.guesses:
+                tokens, processors = [*tokens, step.guesses[row]], processors.fork()
             else:
                 tokens, processors = sequence.tokens, sequence.sampling.processors
             positions.append(len(tokens))
@@ -122,3 +123,13 @@ class LogitsEditor:
     def _allocate(self, words: int) -> None:
         self._words = self._backend.empty((words,), "int32")
         self._host_words = self._backend.pinned((words,), "int32")
+
+
+def _before_check(sequence: GeneratingSequence, position: int) -> tuple[list[int], LogitsProcessors]:
+    """The tokens up to this position, and processors that stay there while the sequence's own go on."""
+    processors = sequence.sampling.processors
+    assert sequence.prediction and processors
+    context = sequence.prediction.context
+    context += sequence.tokens[len(context) : position + 1]
+    processors.follow(context)
+    return context, processors.fork()

@@ -77,7 +77,8 @@ class Controller:
     @property
     def problems(self) -> dict[str, str]:
         """By the replica's name."""
-        return self._fleet.problems | {report.id: report.problem for report in self.ingresses if report.problem}
+        of_ingresses = {report.id: f"{report.problem} {report.dispute}".strip() for report in self.ingresses}
+        return self._fleet.problems | {name: problem for name, problem in of_ingresses.items() if problem}
 
     @property
     def weights(self) -> Reload:

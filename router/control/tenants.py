@@ -84,6 +84,8 @@ class Tenants:
                 self._of_file[key.name] = Tenant(key, hashlib.sha256(key.name.encode()).digest())
             self._of_file[key.name].key = key
         tenants = [*self._of_flags, *(self._of_file[key.name] for key in keys)]
+        for tenant in tenants:
+            tenant.is_alone = len(tenants) == 1
         self._by_digest = {_digest(tenant.key): tenant for tenant in tenants if tenant.key}
 
 

@@ -6,7 +6,7 @@ import asyncio
 import enum
 from dataclasses import dataclass, field
 
-from batonserve.messages import Ahead, Output, PromptPiece
+from batonserve.messages import MISPREDICTED, Ahead, Output, PromptPiece
 from batonserve.router.dispatch.placement import Placement
 from batonserve.router.dispatch.request_state import PROBATION_TOKENS, RequestState
 
@@ -22,6 +22,8 @@ class Ending(enum.Enum):
     """It was taken back from a queue."""
     DROPPED = enum.auto()
     """Nobody is to blame: a message was lost, a lease or a drain ran out, or the reader fell behind."""
+    MISPREDICTED = enum.auto()
+    """The next token is not the one that its record predicts."""
     REFUSED = enum.auto()
     DIED = enum.auto()
     """Its worker died or froze."""
@@ -97,6 +99,9 @@ class Attempt:
             return
         if self._follows_a_loss(output):
             self.end(Ending.DROPPED)
+            return
+        if output.error == MISPREDICTED:
+            self.end(Ending.MISPREDICTED)
             return
         if output.prompt_report:
             output.prompt_report.prompt[:0] = self._prompt_pieces

@@ -11,6 +11,7 @@ from batonserve.errors import RequestError
 from batonserve.messages import Cancel, Donor, Drain, Output, Record, Resume, WorkerReport
 from batonserve.router.background_tasks import BackgroundTasks
 from batonserve.router.dispatch.attempt import Attempt, Ending
+from batonserve.router.dispatch.audit.auditor import Auditor
 from batonserve.router.dispatch.connections import Dial
 from batonserve.router.dispatch.fleet import Fleet
 from batonserve.router.dispatch.ingress_state import IngressState
@@ -28,7 +29,12 @@ _log = logging.getLogger(__name__)
 
 class Dispatcher:
     def __init__(
-        self, fleet: Fleet, dial: Dial, max_waiting_time: float | None = None, tasks: BackgroundTasks | None = None
+        self,
+        fleet: Fleet,
+        dial: Dial,
+        max_waiting_time: float | None = None,
+        tasks: BackgroundTasks | None = None,
+        audit_share: float = 0.0,
     ) -> None:
         """Needs a running event loop. `tasks` are the whole ingress's."""
         self.fleet = fleet
@@ -37,6 +43,7 @@ class Dispatcher:
         self.migrator = Migrator(fleet, self.state, self.tasks)
         self.workers = WorkerManager(fleet, dial, self.migrator, self.tasks)
         self._selector = WorkerSelector(fleet, max_waiting_time or WORKER_WAIT_SECONDS)
+        self._auditor = Auditor(fleet, self.workers, self.state, self.tasks, audit_share)
         self._bindings = set[WeightsBinding]()
 
     def close(self) -> None:
@@ -66,14 +73,18 @@ class Dispatcher:
         binding: WeightsBinding | None = None,
     ) -> AsyncGenerator[list[Output], None]:
         """Yield tokens up to the one that finishes the request, adding them to `record`. Closing cancels the work."""
-        with contextlib.nullcontext(binding) if binding else self.bind_weights() as binding:
+        with contextlib.ExitStack() as ending:
+            binding = binding or ending.enter_context(self.bind_weights())
             request_state = RequestState(record, binding, self.state)
+            sample = ending.enter_context(self._auditor.sampling(request_state))
             attempt = await self._selector.wait_for_worker(request_state)
             while True:
                 with self._running(attempt):
                     on_attempt(attempt)
                     while outputs := await attempt.take():
                         self._release_predecessor(attempt)
+                        if sample:
+                            sample.add(attempt.worker, outputs)
                         failure = outputs[-1].error
                         tokens = outputs[:-1] if failure else outputs
                         if tokens:
@@ -128,6 +139,8 @@ class Dispatcher:
             case Ending.RECALLED:
                 request_state.moves += 1
                 return await self._selector.wait_for_worker(request_state, leaving=ended.recalled_from)
+            case Ending.MISPREDICTED:
+                request_state.record.prediction = ()
             case Ending.DIED:
                 request_state.record_death(ended.on_trial)
             case Ending.REFUSED:

@@ -71,8 +71,15 @@ class Fleet:
 
     @property
     def problems(self) -> dict[str, str]:
-        """Why a replica cannot start, or a worker cannot load the weights that are wanted, by its name."""
-        return {failure.replica: failure.cause for failure in self.start_failures} | self._load_errors()
+        """Why a replica cannot start, a worker cannot load the weights that are wanted, or is faulty, by its name."""
+        failed_starts = {failure.replica: failure.cause for failure in self.start_failures}
+        faults = {report.id: report.fault for report in self.reports if report.fault}
+        return failed_starts | self._load_errors() | faults
+
+    @property
+    def cache_epoch(self) -> int:
+        """How often audits have had all cached KV dropped."""
+        return max((report.cache_epoch for report in self.reports), default=0)
 
     @property
     def outage(self) -> str | None:

@@ -34,6 +34,7 @@ class RequestState:
     moves: int = 0
     refusals: dict[str, str] = field(default_factory=dict)
     """Each worker's reason."""
+    _cached_tokens: int = 0
     _arrived: float = field(default_factory=_now)
     _deaths: int = 0
     _length_at_death: int = 0
@@ -52,6 +53,12 @@ class RequestState:
     def may_move(self) -> bool:
         return self.moves < MAX_MOVES
 
+    @property
+    def computed_tokens(self) -> int:
+        """Those that workers have computed for it, once it has begun. Work that a failure has wasted is left out."""
+        has_begun = len(self.record.tokens) > self.record.prompt_length
+        return len(self.record.tokens) - self._cached_tokens if has_begun else 0
+
     def seconds_waited(self) -> float:
         """For its first token, or 0 once that has come."""
         return 0.0 if len(self.record.tokens) > self.record.prompt_length else _now() - self._arrived
@@ -59,6 +66,8 @@ class RequestState:
     def append(self, outputs: list[Output]) -> None:
         self.record.tokens += (output.token for output in outputs)
         self.record.mu = outputs[-1].mu
+        if report := outputs[0].prompt_report:
+            self._cached_tokens = report.cached_tokens
 
     def needs(self, leaving: str | None = None, like: WorkerReport | None = None) -> Needs:
         """An answer is finished on the weights that it began with. After a death, one worker is at risk, not two."""
@@ -67,7 +76,7 @@ class RequestState:
             avoid.add(leaving)
         record = self.record
         scores_prompt = record.params.prompt_logprobs is not None and len(record.tokens) == record.prompt_length
-        undivided = self.deaths > 0 or scores_prompt
+        undivided = self.deaths > 0 or scores_prompt or bool(record.prediction)
         needs = Needs(avoid, undivided=undivided, pooling=record.pooling is not None, scaling=self.ingress.scaling)
         first = self.binding.worker or like
         if not first:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from batonserve.errors import RequestError
-from batonserve.messages import Assign, CheckWeights, Inspect, Pong, Reload, WorkerReport
+from batonserve.messages import Assign, CheckWeights, Inspect, Pong, Purge, Quarantine, Reload, WorkerReport
 from batonserve.router.background_tasks import BackgroundTasks
 from batonserve.router.dispatch.attempt import Attempt
 from batonserve.router.dispatch.connections import Dial
@@ -44,7 +44,7 @@ class WorkerManager:
             raise RequestError(f"There is no worker {worker!r:.80}.", status=404, code="worker_not_found")
         return self._fleet.known[worker].report
 
-    def tell(self, worker: WorkerReport, message: Assign | Reload | CheckWeights) -> None:
+    def tell(self, worker: WorkerReport, message: Assign | Reload | CheckWeights | Quarantine | Purge) -> None:
         """Its report tells whether it has heard."""
         self.connect(worker).send(message)
 
@@ -86,8 +86,16 @@ class WorkerManager:
             self._disconnect_departed()
             for member in self._fleet.known.values():
                 self.connect(member.report)
+            self._spread_cache_epoch()
             self._migrator.rebalance(self.clients)
             await asyncio.sleep(HEARTBEAT_SECONDS)
+
+    def _spread_cache_epoch(self) -> None:
+        """To workers that have missed a purge, or have started since. Until then they share no KV with the rest."""
+        epoch = self._fleet.cache_epoch
+        for report in self._fleet.reports:
+            if report.cache_epoch < epoch:
+                self.tell(report, Purge(epoch))
 
     def _disconnect_departed(self) -> None:
         for worker, client in list(self.clients.items()):

@@ -27,6 +27,7 @@ _WORKER_GAUGES: _Table = {
     "baton_worker_queued_tokens": ("queued_tokens", "Prompt tokens that it has yet to compute"),
     "baton_worker_blocks_held": ("blocks_held", "KV blocks that cannot be evicted"),
     "baton_worker_blocks_total": ("blocks_total", "KV blocks"),
+    "baton_worker_faulty": ("is_faulty", "1 if an audit has found its bits wrong, and has drained it"),
 }
 _WORKER_COUNTERS: _Table = {
     "vllm:generation_tokens": ("generated_tokens", "Tokens generated"),
@@ -98,7 +99,7 @@ class Scrape:
             states.add_metric([worker.id, worker.role, worker.state, worker.host, str(worker.rank)], 1)
         yield from (wanted, states)
         yield GaugeMetricFamily("baton_exact", "1 if every worker gives the same bits", self.is_exact)
-        yield GaugeMetricFamily("baton_problems", "Replicas that cannot start, or take in a change", self.problems)
+        yield GaugeMetricFamily("baton_problems", "Those that `baton status` lists", self.problems)
 
     def _of_reports(self) -> Iterator[Metric]:
         workers = [([worker.id, worker.role], worker) for worker in self.workers]
@@ -114,14 +115,15 @@ class Scrape:
     def _of_answers(self) -> Iterator[Metric]:
         ended = CounterMetricFamily("vllm:request_success", "Answers that ended", labels=["ingress", "finished_reason"])
         resumes = CounterMetricFamily("baton_resumes", "Moves to another worker", labels=["ingress", "cause"])
+        audits = CounterMetricFamily("baton_audits", "Answers computed again as a check", labels=["ingress", "outcome"])
         for report in self.ingresses:
             reasons = Counter(dict.fromkeys(_FINISHED_REASONS.values(), 0))
             for outcome, count in report.outcomes.items():
                 reasons[_FINISHED_REASONS[outcome]] += count
-            for family, counts in ((ended, reasons), (resumes, {"died": 0} | report.resumes)):
+            for family, counts in ((ended, reasons), (resumes, {"died": 0} | report.resumes), (audits, report.audits)):
                 for label, count in counts.items():
                     family.add_metric([report.id, label], count)
-        yield from (ended, resumes)
+        yield from (ended, resumes, audits)
         for name, time in _HISTOGRAMS.items():
             histogram = HistogramMetricFamily(name, TIMES[time], labels=["ingress"])
             for report in self.ingresses:

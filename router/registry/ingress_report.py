@@ -7,6 +7,7 @@ import msgspec
 
 BOUNDS = tuple(round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7))
 """Of every histogram's buckets, in seconds. One more bucket takes what is longer."""
+AUDIT_OUTCOMES = "agreed", "faulty", "undecided"
 TIMES = {
     "queue": "From a request's arrival at the worker that computes its prompt until that starts",
     "prefill": "From then until its first token, but for the wait for KV",
@@ -69,3 +70,6 @@ class IngressReport(msgspec.Struct):
     """For each of the others' `aborts`, whether it ended a generation here."""
     problem: str = ""
     """Why it cannot take in the file of API keys."""
+    audits: dict[str, int] = msgspec.field(default_factory=lambda: dict.fromkeys(AUDIT_OUTCOMES, 0))
+    dispute: str = ""
+    """Which workers an audit has found to differ, if it could not tell the wrong one."""

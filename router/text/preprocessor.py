@@ -101,6 +101,17 @@ class Preprocessor:
             record.thinking = initial_thinking(self.tokenizer, self.formats.reasoning, record.tokens, chat.begun_answer)
         return Job(record, self.formats.markup(chat, record))
 
+    def predict(self, records: list[Record], predictions: Sequence[Any]) -> None:
+        """Give each answer's record its prediction, which is text or token ids."""
+        field = "predictions"
+        if len(predictions) != len(records):
+            raise RequestError(f"{field} has {len(predictions)} entries, for {len(records)} answers.", field)
+        for record, prediction in zip(records, predictions, strict=True):
+            if not isinstance(prediction, str | list):
+                raise RequestError(f"Each of the {field} must be a string or token ids.", field)
+            tokens = self.encoder.text(prediction, field, False) if isinstance(prediction, str) else prediction
+            record.prediction = tuple(self.check_ids(tokens[: record.params.max_tokens], field))
+
     def check_ids(self, tokens: Collection[Any], field: str) -> list[int]:
         """A piece at a time, since a built-in holds the GIL until it ends."""
         checked: list[int] = []

@@ -1,7 +1,7 @@
 """What ingresses and workers tell each other. Messages are msgpack, checked against these types; none is pickled.
 
     ingress ── Resume, Cancel, Recall, Stay, Ping, Drain, Assign ──▶ any worker ── Prefill, Release, Spill ──▶ another
-            ── Pause, Inspect, Reload ─────────────────────────────▶            ◀─ Offer, Released, Refused ─
+            ── Pause, Inspect, Reload, Quarantine, Purge ──────────▶            ◀─ Offer, Released, Refused ─
             ◀─ Outputs, Ahead, Refused, Recalled, Paused, Shed, Pong, Inspected
 
 Any of them may be lost, late or repeated, and that costs only time.
@@ -60,8 +60,11 @@ class Owner(msgspec.Struct, frozen=True, array_like=True):
     key: str = ""
     """The API key's name."""
     weight: float = 1.0
+    """With 0, it gets only what the others leave."""
     request: str = ""
     """Names a request that has several answers."""
+    is_alone: bool = True
+    """Whether the server has no other key, whose streams an urgent request would hold up."""
 
 
 class Record(msgspec.Struct, omit_defaults=True):
@@ -88,6 +91,10 @@ class Record(msgspec.Struct, omit_defaults=True):
     """Mirostat's, after the last generated token."""
     pooling: PoolingTask | None = None
     owner: Owner = Owner()
+    prediction: tuple[int, ...] = ()
+    """What the answer is thought to begin with. A worker checks it as a prompt, and so gives those tokens sooner."""
+    uses_cache: bool = True
+    """If not, the worker computes all its KV, and keeps none."""
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -99,6 +106,10 @@ class Failure(msgspec.Struct, frozen=True):
 
     def as_error(self) -> RequestError:
         return RequestError(self.message, status=self.status, code=self.code)
+
+
+MISPREDICTED = Failure("The next token is not the predicted one.", "mispredicted")
+"""This one ends only the attempt. The answer goes on from a record without the prediction."""
 
 
 class Output(msgspec.Struct, array_like=True, gc=False):
@@ -286,6 +297,20 @@ class Pong(_Message):
 
 class Drain(_Message):
     draining: bool
+
+
+class Quarantine(_Message):
+    """An audit has found this worker's bits wrong. Drop every request, lend no KV, and stay drained."""
+
+    fault: str
+
+
+class Purge(_Message):
+    """Wrong KV may have spread. Drop all KV from before this epoch, and the requests that hold any."""
+
+    epoch: int
+    erases_disk: bool = False
+    """Only the first telling does, and not that of a worker which has started since."""
 
 
 class Assign(_Message):
@@ -525,6 +550,14 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     rank: int = 0
     """Later ranks report only if the parallel group is `data_parallel`, where each is a worker."""
     data_parallel: bool = False
+    cache_epoch: int = 0
+    """Of the last `Purge` that it has heard."""
+    fault: str = ""
+    """Why an audit has drained it."""
+
+    @property
+    def is_faulty(self) -> bool:
+        return bool(self.fault)
 
     @property
     def kv_usage(self) -> float:
@@ -532,7 +565,7 @@ class WorkerReport(msgspec.Struct, kw_only=True):
 
 
 _AboutAttempt = Resume | Cancel | Recall | Pause | Stay | Prefill | Release
-_ToWorker = _AboutAttempt | Ping | Drain | Assign | Inspect | CheckWeights | Reload | Spill
+_ToWorker = _AboutAttempt | Ping | Drain | Assign | Inspect | CheckWeights | Reload | Spill | Quarantine | Purge
 Message = _ToWorker | Outputs | Ahead | Refused | Recalled | Paused | Shed | Pong | Inspected | Offer | Released
 
 encode = msgspec.msgpack.Encoder().encode

@@ -16,6 +16,7 @@ MAX_LISTED = 1024
 """Of biases, bad words and stop tokens."""
 MAX_BAD_WORD_LENGTH = 128
 _MOST = 2**31 - 1
+LAST_PRIORITY = _MOST
 
 # name: (type, least, greatest)
 RANGES: dict[str, tuple[type, float, float]] = {
@@ -45,7 +46,7 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "logprobs": (int, 0, MAX_LOGPROBS),
     "prompt_logprobs": (int, 0, MAX_LOGPROBS),
     "truncate_prompt_tokens": (int, -1, _MOST),
-    "priority": (int, -(2**31), _MOST),
+    "priority": (int, -(2**31), LAST_PRIORITY),
 }
 GUIDES = ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag")
 

@@ -27,7 +27,8 @@ _CHOICES = (
     *("dtype", "device", "backend", "load_format", "checkpoint_layout", "kv_transport", "runner"),
     *("tool_call_parser", "reasoning_parser", "kv_cache_dtype", "quantization"),
 )
-_PATHS = ("model", "tokenizer", "download_dir", "disk_cache_dir", "generation_config", "api_keys_file", "log_dir")
+_LOCAL_PATHS = "download_dir", "disk_cache_dir", "api_keys_file", "log_dir", "ssl_certfile", "ssl_keyfile"
+_PATHS = "model", "tokenizer", "generation_config", *_LOCAL_PATHS
 JSON_OBJECTS = ("hf_overrides", "override_generation_config", "default_chat_template_kwargs")
 GENERATION_KEYS = (
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -224,7 +225,7 @@ class EngineSettings(BaseModel):
     def _from_path(cls, value: object) -> object:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
-    @field_validator("download_dir", "disk_cache_dir", "api_keys_file", "log_dir", check_fields=False)
+    @field_validator(*_LOCAL_PATHS, check_fields=False)
     @classmethod
     def _whole_path(cls, folder: str | None) -> str | None:
         """Workers have other working directories."""
@@ -300,6 +301,8 @@ class Settings(EngineSettings):
     # The cluster
     host: str = Field("127.0.0.1", description="The address that HTTP listens on.")
     port: int = Field(8000, ge=1, le=65535, description="The port that HTTP listens on.")
+    ssl_certfile: str | None = Field(None, min_length=1, description="A PEM certificate chain, to serve HTTPS.")
+    ssl_keyfile: str | None = Field(None, min_length=1, description="Its private key, if that file does not have it.")
     prefill: int | None = Field(
         None,
         ge=0,
@@ -333,6 +336,7 @@ class Settings(EngineSettings):
     kv_max_rate: float | None = Field(
         None, ge=1e-6, description="GB/s of KV that a worker may read. Default: no limit."
     )
+    kv_encryption: bool = Field(True, description="Encrypt the KV that moves over TCP.")
     rdma_device: str | None = Field(None, description="NAME or NAME:PORT. Default: the first active port.")
     rdma_gid_index: int | None = Field(None, ge=0, le=255, description="Default: RoCE v2's, for the node's address.")
     rdma_direct: bool = Field(True, description="Let the NIC reach the KV cache itself, if the driver allows.")
@@ -351,6 +355,9 @@ class Settings(EngineSettings):
     )
     drain_timeout_seconds: float = Field(
         30, ge=0, le=86400, description="How long a draining worker keeps the requests that could not be moved."
+    )
+    audit_share: float = Field(
+        0.01, ge=0, le=1, description="The share of the work that may go to computing answers again, as a check."
     )
     max_concurrency: int = Field(4096, ge=1, description="Requests that one ingress holds at once. More get 429.")
     max_waiting_time: float | None = Field(
@@ -430,6 +437,12 @@ class Settings(EngineSettings):
         return self
 
     @model_validator(mode="after")
+    def _sound_tls(self) -> "Settings":
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise BatonError("--ssl-keyfile needs --ssl-certfile.")
+        return self
+
+    @model_validator(mode="after")
     def _sound_scaling(self) -> "Settings":
         self.live()
         return self
@@ -465,6 +478,12 @@ class Settings(EngineSettings):
         if not self.cluster_secret:
             raise BatonError("A member of a cluster needs the setting cluster_secret.")
         return self.cluster_secret.get_secret_value().encode()
+
+    @property
+    def audited_share(self) -> float:
+        """Under synthetic acceptance, answers are not the model's."""
+        is_synthetic = self.speculative_config and self.speculative_config.synthetic_acceptance_length
+        return 0.0 if is_synthetic else self.audit_share
 
     @property
     def early_stop(self) -> EarlyStop | None:

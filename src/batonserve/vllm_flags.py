@@ -269,9 +269,9 @@ _REFUSED = (
         "sleep_preserve_parameter_names",
     ),
     _refused(
-        "Baton serves plain HTTP on --host and --port. Put a proxy in front of it, as docs/security.md says",
+        "Baton serves HTTP on --host and --port, or HTTPS with --ssl-certfile. For more, put a proxy in front of it",
         "enable_ssl_refresh grpc",
-        "ssl_keyfile ssl_certfile ssl_ca_certs ssl_cert_reqs=0 ssl_ciphers root_path uds grpc_port",
+        "ssl_ca_certs ssl_cert_reqs=0 ssl_ciphers root_path uds grpc_port",
     ),
     _refused(
         "Pages that --allowed-origins names may use every route and header, and send no cookies",

@@ -9,6 +9,7 @@ from wire import Wire
 
 from batonserve.engine.sequence import State
 from batonserve.messages import Objectives, Owner
+from batonserve.sampling_params import LAST_PRIORITY
 from batonserve.step_costs import StepCosts
 
 COSTS = StepCosts((1, 512), (0.005, 0.05), 0, 0)
@@ -80,6 +81,28 @@ def test_a_flood_of_single_requests_holds_up_no_other_key_whatever_its_priority(
     busy.run(200)
     assert busy.steps_to_first_token(Owner("b")) in range(1, 5)
     assert busy.steps_to_first_token(Owner("a")) is None
+
+
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_an_urgent_prompt_holds_up_only_its_own_keys_streams(is_alone):
+    busy = Busy(costs=StepCosts((1, 512), (0.005, 0.2), 0, 0))
+    busy.add(Owner("a"), length=10, answer=500)
+    busy.run(2)
+    busy.add(Owner("b", is_alone=is_alone), priority=-1)
+    before = busy.now
+    busy.run(1)
+    assert (busy.now - before > 0.05) == is_alone
+
+
+def test_work_in_the_background_takes_only_what_is_left_and_gives_up_its_seat():
+    busy = Busy(seats=2)
+    (audit,) = busy.add(Owner("audit", 0), length=5000, priority=LAST_PRIORITY)
+    busy.add(Owner("a"), length=1024, answer=500)
+    busy.run(2)
+    assert busy.tokens == {"a": 1024}
+    busy.run(2)
+    assert audit.state is State.RUNNING and busy.steps_to_first_token(Owner("a")) in range(1, 4)
+    assert audit.state is State.WAITING
 
 
 @pytest.mark.parametrize("answer", [1, 100])

@@ -22,6 +22,7 @@ from batonserve.kvtransfer import (
     connection,
     mapped,
     peer,
+    tcp,
 )
 from batonserve.kvtransfer.server import MAX_STRANGERS, Open, Opened
 from batonserve.kvtransfer.sharded import ShardedEndpoint
@@ -154,6 +155,8 @@ def test_the_owner_checks_ranges_too(endpoint, wanted):
         asking.prove(SECRET, owner.name)
         asking.send(Open("tcp"))
         asking.receive(Opened)
+        asking.send(tcp._Terms(encrypted=True))
+        asking.receive(tcp._Coming)
         asking.send(wanted)
         with pytest.raises(TransferError, match="outside"):
             asking.receive(Opened)

@@ -51,7 +51,11 @@ class Commit(_Order):
     """But for these keys, whose blocks were evicted before the copy had ended."""
 
 
-Order = Load | Stage | Commit
+class Erase(_Order):
+    """Delete every file. A file's name does not tell whose it is, so other models' go too."""
+
+
+Order = Load | Stage | Commit | Erase
 
 
 class Outcome(msgspec.Struct):

@@ -58,6 +58,10 @@ class Quota:
             files = _Listing(folder)
             files.delete_oldest(int(files.used * _KEPT))
 
+    def erase(self, folder: Folder) -> None:
+        with _locked(folder):
+            _Listing(folder).delete_oldest(0)
+
 
 @contextlib.contextmanager
 def _locked(folder: Folder) -> Iterator[int]:

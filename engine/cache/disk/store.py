@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from batonserve.engine.cache.disk.folder import HEADER_BYTES, Folder, open_folder, own_folder
-from batonserve.engine.cache.disk.orders import Commit, Entry, Load, Order, Outcome, Stage, blocks_of
+from batonserve.engine.cache.disk.orders import Commit, Entry, Erase, Load, Order, Outcome, Stage, blocks_of
 from batonserve.engine.cache.disk.quota import Quota, in_whole_pages
 from batonserve.engine.cache.disk.staging import GpuStaging, HostStaging
 from batonserve.engine.cache.disk.threads import DaemonThreads
@@ -88,6 +88,10 @@ class DiskStore:
                 return self._stage(order)
             case Commit():
                 return self._commit(order)
+            case Erase():
+                with self._warning_of_faults(), open_folder(self.path) as folder:
+                    self._quota.erase(folder)
+                return Outcome()
 
     def warn(self, cause: OSError | str) -> None:
         if time.monotonic() >= self._next_warning:

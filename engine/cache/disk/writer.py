@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from batonserve.engine.cache.allocation import Use
 from batonserve.engine.cache.block_pool import BlockPool
-from batonserve.engine.cache.disk.orders import Commit, Entry, Order, Outcome, Stage
+from batonserve.engine.cache.disk.orders import Commit, Entry, Erase, Order, Outcome, Stage
 from batonserve.engine.cache.disk.threads import DaemonThreads
 from batonserve.errors import BatonError
 
@@ -70,6 +70,17 @@ class DiskWriter:
                 if patience <= 0 or not self._progress.wait(patience):
                     return False
         return True
+
+    def erase(self) -> None:
+        """Drop what is still to be written, and delete every file once the writes under way have ended."""
+
+        def delete() -> None:
+            self.flush()
+            self._carry_out(Erase())
+
+        with self._progress:
+            self._pending.clear()
+        DaemonThreads(1, "disk-erase").submit(delete)
 
     def _work(self, buffer: int) -> None:
         outcome = Outcome()

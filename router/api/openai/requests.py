@@ -75,7 +75,7 @@ class Request(Body):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        document = parse_json(body, token_fields=("prompt", "prompt_token_ids", "tokens"))
+        document = parse_json(body, token_fields=("prompt", "prompt_token_ids", "tokens", "predictions"))
         if not isinstance(document, dict):
             raise RequestError("The body must be a JSON object.")
         metadata = document["metadata"] if isinstance(document.get("metadata"), dict) else {}
@@ -102,6 +102,7 @@ class GenerationRequest(Request):
     thinking_token_budget: int | None = Field(None, ge=-1, lt=2**31)
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+    predictions: list[SkipValidation[str | list[int]]] | None = Field(None, max_length=MAX_ANSWERS)
 
     @contextlib.contextmanager
     def blaming(self) -> Iterator[None]:

@@ -101,6 +101,8 @@ class OpenAIRoutes:
 
     def _reply(self, kind: type[Reply], request: GenerationRequest, jobs: list[Job]) -> Reply:
         answers, tokenizer = self._generation.answers(jobs, request.model), self._preprocessor.tokenizer
+        if request.predictions:
+            self._preprocessor.predict([answer.record for answer in answers], request.predictions)
         model = self._generation.reply_model(request.model)
         return kind(request, answers, tokenizer, model, self._preprocessor.routed_experts_type)
 

@@ -19,6 +19,7 @@ from llguidance import grammar_from
 from batonserve.engine.sampling.grammars import UNSATISFIABLE, Grammars, matcher_error
 from batonserve.errors import RequestError
 from batonserve.models.loading.source import ModelSource, reopen_model
+from batonserve.router.call import current_call
 from batonserve.router.text.grammar.fork_server import WALL_SECONDS, ForkServer, serve
 
 CPU_SECONDS = 0.75
@@ -30,20 +31,21 @@ class GrammarSandbox:
         """The helper ends when this object or its process does."""
         self._server = ForkServer(__name__, source.as_argument())
         self._verdict = functools.lru_cache(128)(self._ask)
-        self._turns: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
+        self._turns: weakref.WeakValueDictionary[object, threading.Semaphore] = weakref.WeakValueDictionary()
 
     def check(self, text: str, foreign: bool, field: str) -> str:
         """Gives the grammar as llguidance takes it. Blocks, and is safe from any thread."""
+        tenant = current_call().tenant.secret  # or a quick answer would tell that another API key has sent it
         try:
-            with self._turns.setdefault(text, threading.Semaphore()):  # a burst with one grammar has it tried once
-                sound, result = self._verdict(text, foreign)
+            with self._turns.setdefault((tenant, text), threading.Semaphore()):  # a burst has its grammar tried once
+                sound, result = self._verdict(text, foreign, tenant)
         except OSError as error:
             raise RequestError(f"The grammar could not be checked: {error}.", field, 503) from None
         if not sound:
             raise RequestError(f"{field} cannot be enforced: {result}.", field, code="invalid_grammar")
         return result
 
-    def _ask(self, text: str, foreign: bool) -> tuple[bool, str]:
+    def _ask(self, text: str, foreign: bool, _tenant: bytes) -> tuple[bool, str]:
         with self._server.connect() as ours:
             ours.settimeout(WALL_SECONDS)
             ours.sendall(msgspec.msgpack.encode((text, foreign)))

@@ -13,6 +13,8 @@ import re
 import unicodedata
 from dataclasses import dataclass
 
+from batonserve.router.call import current_call
+
 MAX_PATTERN = 8192
 _MAX_TERMINAL = 2**16
 _MAX_GROUP_DEPTH = 32
@@ -56,9 +58,14 @@ def any_character(quoted: bool) -> str:
     return _spell(_UNESCAPED, _ESCAPED) if quoted else "(?s:.)"
 
 
-@functools.lru_cache(256)
 def translate(pattern: str, quoted: bool, wide: bool) -> str:
     """The strings in which the pattern is found. `quoted` spells them as between JSON's quotes."""
+    return _translate(pattern, quoted, wide, current_call().tenant.secret)
+
+
+@functools.lru_cache(256)
+def _translate(pattern: str, quoted: bool, wide: bool, _tenant: bytes) -> str:
+    """Cached for each API key, or a quick answer would tell that another has sent the pattern."""
     tree = _Parser(pattern, quoted, wide).parse()
     writer = _TerminalWriter(quoted)
     at_start = writer.write(tree, writer.anything, _Position.START)
