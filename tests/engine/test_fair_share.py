@@ -88,7 +88,7 @@ def test_an_urgent_prompt_holds_up_only_its_own_keys_streams(is_alone):
     busy = Busy(costs=StepCosts((1, 512), (0.005, 0.2), 0, 0))
     busy.add(Owner("a"), length=10, answer=500)
     busy.run(2)
-    busy.add(Owner("b", is_alone=is_alone), priority=-1)
+    busy.add(Owner("b", is_alone=is_alone), length=5000, priority=-1)
     before = busy.now
     busy.run(1)
     assert (busy.now - before > 0.05) == is_alone

@@ -11,8 +11,6 @@ from msgspec.structs import replace
 from sampling_cases import filtered_records, processed_records
 from tiny import VOCABULARY, alone, engine_for, essence, prompt, record
 
-from batonserve.kernels.tensor import Tensor
-
 REQUEST = record(prompt(70), 20, 1)
 
 
@@ -48,13 +46,13 @@ def flip(tensor, index=0):
 
 
 def flip_a_weight(worker):
-    flip(worker.engine.runner.model.WEIGHT)
+    flip(worker.engine.runner.model._parameters.layers[0].matrices[-1].data)
 
 
 def flip_cached_kv(worker, request):
     engine = worker.engine
-    blocks = engine.cache.hit(engine.prepare("", request))
-    flip(Tensor.over(engine.rank.memory.pool.array[0, blocks[0]]))
+    block = engine.cache.pool.find(engine.cache.reusable_keys(engine.prepare("", request))[-1])
+    flip(engine.rank.memory.pool[0][block])
 
 
 def test_sound_workers_agree_whatever_a_request_asks_and_no_reply_shows_its_audit(run, checkpoints):
@@ -93,7 +91,7 @@ def test_audits_compute_no_more_than_their_share(run):
 @pytest.mark.usefixtures("patient")
 def test_a_flipped_weight(run, expected, caplog, tmp_path, odd):
     def files():
-        return [path for path in tmp_path.glob("disk/*/*/*") if path.is_file()]
+        return list(tmp_path.glob("disk/baton-kv-1/blocks/*"))
 
     async def scenario(cluster):
         controller, workers = await audited(cluster, "prefill", "decode", disk_cache_dir=tmp_path / "disk")
