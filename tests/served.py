@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -51,12 +52,14 @@ def _with_strict_pools(flags):
 
 class Served:
     def __init__(
-        self, model, *flags, command=BATON, environment=ENVIRONMENT, host="127.0.0.1", key="none", strict=True
+        self, model, *flags, command=BATON, environment=ENVIRONMENT, host="127.0.0.1", key="none", strict=True, tls=None
     ):
         """Unless the pools are `strict`, a cluster with so little load would hand nothing over."""
         flags = _with_strict_pools(list(flags)) if strict else flags
         self.model, self.port = str(model), free_port()
-        self.url = f"http://{host}:{self.port}"
+        self.url = f"{'https' if tls else 'http'}://{host}:{self.port}"
+        flags = (*flags, "--ssl-certfile", tls[0], "--ssl-keyfile", tls[1]) if tls else flags
+        trust = ssl.create_default_context(cafile=tls[0]) if tls else True
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         logs = "--log-dir", f"{self._folder.name}/logs"
@@ -81,9 +84,11 @@ class Served:
                 start_new_session=True,
             )
         self.http = httpx.Client(
-            base_url=self.url, timeout=300, trust_env=False, headers={"authorization": f"Bearer {key}"}
+            base_url=self.url, timeout=300, trust_env=False, verify=trust, headers={"authorization": f"Bearer {key}"}
         )
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=openai.DefaultHttpxClient(verify=trust)
+        )
 
     def __enter__(self):
         try:
@@ -149,7 +154,7 @@ def self_signed(folder):
     """A certificate for the loopback, and its key."""
     certificate, key = folder / "certificate.pem", folder / "key.pem"
     making = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=loopback"]
-    making += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    making += ["-addext", "subjectAltName=IP:127.0.0.1,IP:127.0.0.2", "-keyout", key, "-out", certificate]
     subprocess.run(making, check=True, capture_output=True)
     return certificate, key
 

@@ -77,6 +77,7 @@ class Launched:
         sockets = self.hosts.run("ss -Hlx | grep -o '/tmp/haproxy-serve/[^/]*' | sort -u", node).split()
         paths = ["~/.baton", "~/.baton/env", "/tmp/ray/session_latest/logs/raylet.out", *sockets]
         modes = self.hosts.run(f"stat -Lc %a {' '.join(paths)}", node).split()
+        assert "503" in self.hosts.run("head -qn1 /tmp/haproxy-serve/*/500.http", node)  # so Ray has preloaded ours
         assert sockets and all(mode.endswith("00") for mode in modes), modes
 
     def workers(self):

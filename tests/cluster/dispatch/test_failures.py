@@ -256,7 +256,7 @@ def test_the_chaos_benchmark(tmp_path):
     flags = "--device", "cpu", "--cpu-threads", 1, "--backend", BACKEND, "--workload", "9x100/100", "--requests", 100
     flags += ("--config", config)
     flags += tuple(
-        f"--fault={n}" for n in ("kill-prefill", "freeze-decode", "drain-decode", "restart-redis", "freeze-redis")
+        f"--fault={n}" for n in ("kill-prefill", "freeze-decode", "drain-decode", "restart-redis", "kill-proxy")
     )
     result = baton("bench", "chaos", *flags, "--concurrency", 6, "--faults", 5, "--worker-timeout-seconds", 3, "--json")
     report = json.loads(result.stdout)

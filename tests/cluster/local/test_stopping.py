@@ -3,56 +3,17 @@
 import contextlib
 import json
 import os
-import re
 import signal
-import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
-import psutil
 import pytest
 from http_ingress import sse
-from served import ENVIRONMENT, Served, baton, eventually
-from tiny import alone, engine_for, prompt, record
+from local_clusters import BODY, HAPROXY, PROXY, await_open, ctrl_c, is_alive, named, serving
+from served import ENVIRONMENT, baton, eventually
 
 pytestmark = pytest.mark.slow
-DIRECT = []
-PROXY = ["--ingress", 2]
-HAPROXY = ["--ingress", 2, "--host", "0.0.0.0"]
-BODY = {"prompt": prompt(20), "max_tokens": 2000, "ignore_eos": True}
-
-
-@contextlib.contextmanager
-def serving(checkpoints, *flags):
-    """The command must end within the context, and leave nothing."""
-    patient = "--worker-timeout-seconds", 600, "--scheduler-ttl", 600  # the tests freeze a worker to keep requests open
-    with Served(checkpoints.get(), "--device", "cpu", "--prefill", 0, "--cpu-threads", 1, *patient, *flags) as served:
-        served.folder = Path(re.search(r"logs in (\S+)", served.log)[1]).parent
-        key = Path(re.search(r"Admin key: in (\S+)", served.log)[1])
-        served.worker = psutil.Process(served.workers()[0]["pid"])
-        processes = served.processes()
-        assert key.exists() and stat.S_IMODE(served.folder.stat().st_mode) == 0o700
-        assert (served.folder / "redis.sock").exists()
-        yield served
-        if served.process.wait(120) == -signal.SIGKILL:
-            eventually(lambda: not served.folder.exists() and not any(map(is_alive, processes)))
-        assert not key.exists() and not served.folder.exists() and not list(filter(is_alive, processes))
-        assert "Traceback" not in served.log
-
-
-def is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
-
-def named(served, name):
-    return next(process for process in served.processes() if process.name() == name)
-
-
-def await_open(served, count):
-    eventually(lambda: sum(ingress["streams"] for ingress in served.cluster()["ingresses"]) == count)
 
 
 @contextlib.contextmanager
@@ -67,42 +28,6 @@ def stalled_stream(served):
 
 def last_error(lines):
     return json.loads([line for line in lines if line][-1].removeprefix("data: "))["error"]
-
-
-def ctrl_c(served):
-    os.killpg(served.process.pid, signal.SIGINT)
-
-
-def systemctl_stop(served):
-    for process in served.processes():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.terminate()
-
-
-@pytest.mark.parametrize(
-    ("flags", "stop"),
-    [(DIRECT, ctrl_c), (PROXY, systemctl_stop), (HAPROXY, systemctl_stop)],
-    ids=["direct", "proxy", "haproxy"],
-)
-def test_open_requests_finish_and_new_ones_are_refused(checkpoints, flags, stop):
-    requests = [record(prompt(40, seed), 300, seed) for seed in range(4)]
-    expected = [[step[:2] for step in answer] for answer in alone(engine_for(checkpoints.get()), requests)]
-    # The drain time is longer than the wait for the exit, so the command must notice that all have finished.
-    with serving(checkpoints, *flags, "--drain-timeout-seconds", 600) as served, ThreadPoolExecutor(4) as pool:
-        if flags == HAPROXY:
-            assert list(served.folder.glob("*/admin.sock"))
-        served.worker.suspend()
-        answers = [pool.submit(list, served.answer(request, stream=i % 2 == 0)) for i, request in enumerate(requests)]
-        try:
-            await_open(served, 4)
-            stop(served)
-            eventually(lambda: all(served.http.get("/health").status_code == 503 for _ in range(20)))
-            refusal = served.http.post("/v1/completions", json=BODY)
-            assert (refusal.status_code, refusal.json()["error"]["code"]) == (503, "shutting_down")
-        finally:
-            served.worker.resume()
-        assert [answer.result() for answer in answers] == expected
-        assert served.process.wait(120) == 0
 
 
 def test_an_ingress_that_is_scaled_down_finishes_its_streams_and_the_other_can_continue_them(checkpoints, monkeypatch):

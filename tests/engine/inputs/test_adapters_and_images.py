@@ -105,6 +105,13 @@ def test_an_image_is_encoded_only_if_neither_its_kv_nor_its_features_are_kept(ch
         assert engine.input_manager.features.encoded == after_forgetting
 
 
+def test_an_images_features_are_kept_for_each_cache_salt(checkpoints):
+    case = case_of(checkpoints, "smolvlm")
+    engine, first = case.engine(), case.records[0]
+    salted = [replace(first, params=replace(first.params, cache_salt=salt)) for salt in "aba"]
+    assert alone(engine, salted) == case.expected[:1] * 3 and engine.input_manager.features.encoded == 2
+
+
 def test_what_cannot_be_read_is_refused_and_others_go_on(checkpoints, tmp_path):
     case = case_of(checkpoints, "smolvlm")
     changed = write_adapter(tmp_path / "changed", case.engine_config.source.config, 2, 0)

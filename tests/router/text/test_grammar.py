@@ -7,10 +7,13 @@ import shutil
 import jsonschema
 import pytest
 from rig import BACKEND
-from sampling_cases import SCHEMA, TOOLS
+from sampling_cases import SCHEMA, TOOLS, preprocessor_for
 from tiny import MARKERS
 
 from batonserve import LLM, BatonError, RequestError, SamplingParams
+from batonserve.router.call import Call, serving
+from batonserve.router.tenant import Tenant
+from batonserve.router.text.grammar.json_schema import patterns
 
 USER = [{"role": "user", "content": "hello"}]
 SCHEMAS = {tool["function"]["name"]: tool["function"]["parameters"] for tool in TOOLS}
@@ -141,3 +144,14 @@ def test_a_tokenizer_in_another_format(checkpoints, tmp_path):
 def test_a_reasoning_parser_needs_its_token(checkpoints):
     with pytest.raises(BatonError, match="needs the token </think>"):
         LLM(checkpoints.get(), device="cpu", reasoning_parser="deepseek_r1")
+
+
+def test_no_api_key_finds_anothers_grammar_in_a_cache(checkpoints):
+    preprocessor = preprocessor_for(checkpoints.chatty())
+    params = SamplingParams(guided_json={"type": "string", "pattern": "^a secret [0-9]+$"})
+    misses = []
+    for secret in (b"one", b"one", b"another"):
+        with serving(Call(Tenant(None, secret))):
+            preprocessor.prompts([[1]], params)
+        misses.append([cached.cache_info().misses for cached in (preprocessor.sandbox._verdict, patterns._translate)])
+    assert misses[0] == misses[1] and all(after > before for before, after in zip(*misses[1:], strict=True))
