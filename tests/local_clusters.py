@@ -44,7 +44,7 @@ def is_alive(process):
 def named(served, name):
     for process in served.processes():
         with contextlib.suppress(psutil.NoSuchProcess):
-            if process.name() == name and is_alive(process):
+            if process.name().startswith(name) and is_alive(process):
                 return process
     return None
 

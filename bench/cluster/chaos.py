@@ -18,6 +18,7 @@ from batonserve.bench.cluster.faults import CUTTING_FAULTS, FAULTS, Victim, vict
 from batonserve.bench.cluster.load import Piece, Timing, post_stream
 from batonserve.bench.workloads.synthetic import Workload, draw_prompts
 from batonserve.errors import BatonError
+from batonserve.router.dispatch.request_state import PROBATION_TOKENS
 from batonserve.router.registry.ingress_report import AUDIT_OUTCOMES
 from batonserve.settings import Settings
 
@@ -54,23 +55,27 @@ class _Run:
         self._session = session
         self._bodies = bodies
         self._expected: list[Bits] = []
+        self._open: dict[int, Timing] = {}  # by the request's number
         self._numbers = itertools.count()
         self._audits: dict[str, dict[str, int]] = {}  # by the ingress, since each takes its counts with it
 
     async def learn(self, clients: int) -> None:
         """The answers of the cluster before anything has happened to it."""
-        for batch in range(0, len(self._bodies), clients):
-            for timing, bits in await asyncio.gather(*map(self._ask, self._bodies[batch : batch + clients])):
+        for first in range(0, len(self._bodies), clients):
+            bodies = self._bodies[first : first + clients]
+            timings = [Timing(0) for _ in bodies]
+            self._expected += await asyncio.gather(*map(self._ask, bodies, timings))
+            for timing in timings:
                 if timing.error:
                     raise BatonError(f"A request failed before any fault: {timing.error}")
-                self._expected.append(bits)
 
     async def stream(self, enough: Callable[[], bool]) -> None:
         """Three requests in four have a cache of their own, so that prefills and transfers go on."""
         while not enough():
             index = (number := next(self._numbers)) % len(self._bodies)
-            timing, bits = await self._ask(self._bodies[index] | {"cache_salt": str(number) if number % 4 else None})
-            self.timings.append(timing)
+            timing = self._open[number] = Timing(time.perf_counter())
+            bits = await self._ask(self._bodies[index] | {"cache_salt": str(number) if number % 4 else None}, timing)
+            self.timings.append(self._open.pop(number))
             self.changed += bits != (self._expected[index][: len(bits)] if timing.error else self._expected[index])
 
     async def upset(self, faults: list[str], say: Callable[[str], None]) -> None:
@@ -79,17 +84,23 @@ class _Run:
         for count, fault in enumerate(faults, 1):
             self.windows.append(window := _Window(fault, time.perf_counter()))
             window.noticed = await asyncio.to_thread(self.cluster.inflict, fault)
-            await asyncio.sleep(1)
+            await self._await_flow()
             self._audits |= await asyncio.to_thread(self.cluster.audits)
             window.memory = await asyncio.to_thread(self.cluster.memory)
-            say(f"{count} of {len(faults)}: {fault}, whole again in {time.perf_counter() - window.start - 1:.1f} s")
+            say(f"{count} of {len(faults)}: {fault}, whole again in {time.perf_counter() - window.start:.1f} s")
 
     def audits(self) -> dict[str, int]:
         return {outcome: sum(counts[outcome] for counts in self._audits.values()) for outcome in AUDIT_OUTCOMES}
 
-    async def _ask(self, body: dict[str, Any]) -> tuple[Timing, Bits]:
+    async def _await_flow(self) -> None:
+        """Until each stream has gone on, far enough that the next death makes no suspect of it."""
+        goals = {number: len(timing.chunks) + PROBATION_TOKENS for number, timing in self._open.items()}
+        while any(len(timing.chunks) < goals.get(number, 0) for number, timing in self._open.items()):
+            await asyncio.sleep(0.05)
+
+    async def _ask(self, body: dict[str, Any], timing: Timing) -> Bits:
+        """It continues a stream that a fault has cut."""
         pieces: list[Piece] = []
-        timing = Timing(time.perf_counter())
         encoded = msgspec.json.encode(body)
         for _ in range(_MOST_RETRIES):
             fault_before = len(self.windows) - 1
@@ -101,7 +112,7 @@ class _Run:
             self.statuses[str(timing.status or "no reply")] += 1
             await asyncio.sleep(_RETRY_SECONDS)
         pairs = (zip(piece.token_ids or [], piece.logprobs["token_logprobs"], strict=True) for piece in pieces)
-        return timing, list(itertools.chain.from_iterable(pairs))
+        return list(itertools.chain.from_iterable(pairs))
 
 
 def run(

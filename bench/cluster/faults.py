@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import secrets
 import signal
 import subprocess
@@ -124,17 +125,17 @@ class Victim:
 
     def _kill_ingress(self) -> None:
         before = self._ingress_ids()
-        self.ingress().kill()
+        random.choice(self._all(_is_ingress)).kill()
         self._until(lambda: self._ingress_ids() - before, "replace an ingress")
 
     def _kill_proxy(self) -> None:
-        """With HAProxy's elders, which finish their streams after a reload."""
+        """After a reload, an older HAProxy may still finish its streams. The newest has the port."""
         name = "haproxy" if self._haproxy else "ray::ProxyActor"
-        for process in self._processes():
-            with contextlib.suppress(psutil.Error):
-                if process.name() == name:
-                    process.kill()
-        time.sleep(0.1)
+        killed = self._own(lambda process: process.name().startswith(name))
+        killed.kill()
+        self._until(
+            lambda: self._own(lambda each: each != killed and each.name().startswith(name)), "replace its proxy"
+        )
 
     def _kill_head(self) -> None:
         """That ends `baton serve`, which a service manager would start again."""
@@ -156,14 +157,22 @@ class Victim:
         return sum(worker["state"] == "ready" for worker in self.workers()) == replicas["prefill"] + replicas["decode"]
 
     def _processes(self) -> list[psutil.Process]:
-        return psutil.Process(self._process.pid).children(recursive=True)
+        """The newest first."""
+        processes = psutil.Process(self._process.pid).children(recursive=True)
+        return sorted(processes, key=psutil.Process.create_time, reverse=True)
 
     def _own(self, wanted: Callable[[psutil.Process], bool]) -> psutil.Process:
+        return self._all(wanted)[0]
+
+    def _all(self, wanted: Callable[[psutil.Process], bool]) -> list[psutil.Process]:
+        found = []
         for process in self._processes():
             with contextlib.suppress(psutil.Error):
-                if wanted(process):
-                    return process
-        raise BatonError("The cluster has no such process. Faults of Redis need redis-server on PATH.")
+                if wanted(process) and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        if not found:
+            raise BatonError("The cluster has no such process. Faults of Redis need redis-server on PATH.")
+        return found
 
     def _until(self, condition: Callable[[], Result | None], aim: str) -> Result:
         deadline = time.monotonic() + _LONGEST_WAIT

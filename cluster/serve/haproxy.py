@@ -35,6 +35,8 @@ _log = logging.getLogger("ray.serve")
 
 
 class WatchedHAProxy(haproxy.HAProxyApi):
+    _proc: asyncio.subprocess.Process | None
+
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._starting = asyncio.Lock()
@@ -92,4 +94,4 @@ def _amended(template: str) -> str:
 
 
 haproxy.HAPROXY_CONFIG_TEMPLATE = _amended(haproxy.HAPROXY_CONFIG_TEMPLATE)
-haproxy.HAProxyApi = WatchedHAProxy  # type: ignore[misc]
+haproxy.HAProxyApi = WatchedHAProxy
