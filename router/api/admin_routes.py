@@ -35,8 +35,8 @@ _WORKER_FIELDS = (
     *("id", "role", "home", "state", "host", "pid", "load_score", "running", "waiting", "queued_tokens"),
     *("blocks_total", "blocks_held", "prefill_tokens", "generated_tokens", "kv_bytes_received", "kv_wait_seconds"),
     *("kv_transports", "swap_blocks", "swap_restored_tokens", "migrated_requests", "preemptions", "ranks", "rank"),
-    *("drafted_tokens", "accepted_tokens", "fault"),
-    *("disk_restored_tokens", "disk_bytes_read", "disk_bytes_written", "disk_failures"),
+    *("drafted_tokens", "accepted_tokens"),
+    *("disk_restored_tokens", "disk_bytes_read", "disk_bytes_written", "disk_failures", "fault"),
 )
 
 

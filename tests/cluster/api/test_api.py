@@ -47,7 +47,7 @@ def test_models_and_cluster(served):
     fields = "id role home state host pid load_score running waiting queued_tokens blocks_total blocks_held"
     fields += " prefill_tokens generated_tokens kv_bytes_received kv_wait_seconds kv_transports swap_blocks"
     fields += " swap_restored_tokens migrated_requests preemptions ranks rank drafted_tokens accepted_tokens"
-    fields += " disk_restored_tokens disk_bytes_read disk_bytes_written disk_failures"
+    fields += " disk_restored_tokens disk_bytes_read disk_bytes_written disk_failures fault"
     assert list(served.workers()[0]) == fields.split()
     assert sorted(worker["role"] for worker in served.workers()) == ["decode", "decode", "prefill"]
 

@@ -31,11 +31,10 @@ def test_every_feature_moves_with_its_kv_and_nothing_is_computed_twice(run, chec
     async def scenario(cluster):
         leaving = await cluster.start("decode", **settings)
         scheduler = leaving.engine.scheduler
-        gate(leaving, lambda: False)
+        all_came = False
+        gate(leaving, lambda: all_came and (scheduler.waiting or any(not s.is_under_way for s in scheduler.running)))
         answers = [asyncio.create_task(cluster.answer(request)) for request in requests]
-        await until(lambda: len(scheduler.waiting) == len(requests))
-        del scheduler.schedule
-        gate(leaving, lambda: scheduler.waiting or any(not s.is_under_way for s in scheduler.running))
+        all_came = await until(lambda: len(scheduler.waiting) == len(requests))
         cluster.worker_loops[leaving]._channel.wake()
         await until(lambda: [s.is_under_way for s in list(scheduler.running)] == [True] * len(requests))
         heir = await cluster.start("decode", **settings)
