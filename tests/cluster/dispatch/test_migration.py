@@ -26,7 +26,7 @@ def test_every_feature_moves_with_its_kv_and_nothing_is_computed_twice(run, chec
     folder = checkpoints.chatty()
     requests = processed_records(folder)
     expected = alone(engine_for(folder), copy.deepcopy(requests))
-    settings = {"enable_prefix_caching": way == "stop"}
+    settings = {"enable_prefix_caching": way == "stop", "max_num_seqs": 128}  # so all are scored before one ends
 
     async def scenario(cluster):
         leaving = await cluster.start("decode", **settings)
