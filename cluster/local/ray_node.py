@@ -39,6 +39,9 @@ def _start_ray(folder: Path, engine_config: EngineConfig) -> None:
 
     home, counts = os.path.expanduser("~"), engine_config.settings.replicas
     actors = counts["ingress"] + sum(counts[role] * engine_config.settings.ranks(role) for role in ROLES)
+    preloaded = (
+        "batonserve.cluster.serve.haproxy" if os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1" else "ray.serve"
+    )
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     os.environ["HOME"], os.environ["PYTHONUSERBASE"] = str(folder), site.getuserbase()
@@ -50,7 +53,7 @@ def _start_ray(folder: Path, engine_config: EngineConfig) -> None:
             object_store_memory=80 * 2**20,
             include_dashboard=False,
             logging_level=logging.WARNING,
-            _system_config={"preload_python_modules": ["ray.serve", "batonserve.cluster.serve.haproxy"]},
+            _system_config={"preload_python_modules": [preloaded]},
             _temp_dir=str(folder),
         )
     finally:

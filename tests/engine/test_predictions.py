@@ -4,7 +4,7 @@ import pytest
 from heads import headed
 from msgspec.structs import replace
 from sampling_cases import filtered_records, processed_records
-from tiny import DEVICES, QUICK, VOCABULARY, alone, engine_for, generate, prompt, record
+from tiny import DEVICES, VOCABULARY, alone, engine_for, generate, prompt, record
 
 from batonserve.messages import MISPREDICTED
 
@@ -29,9 +29,9 @@ def test_every_sampler_and_logits_processor(checkpoints, cases, device):
         assert generate(engine, predicted(records, expected, length) + records) == expected * 2
 
 
-@pytest.mark.parametrize("name", QUICK)
-def test_every_kind_of_cache_and_the_experts_routes(checkpoints, name):
-    routes = name in ("gpt-oss", "deepseek-v3")
+@pytest.mark.parametrize("name", ["gemma3", "deepseek-v3", "qwen3.5"])
+def test_windows_latents_states_and_the_experts_routes(checkpoints, name):
+    routes = name == "deepseek-v3"
     engine = engine_for(checkpoints.mixture(name), pipelined=True, enable_return_routed_experts=routes)
     records = [replace(each, params=replace(each.params, return_routed_experts=routes)) for each in RECORDS]
     expected = alone(engine, records)

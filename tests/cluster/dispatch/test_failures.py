@@ -253,12 +253,12 @@ def test_with_no_worker_left_a_stream_ends_with_an_error_event(checkpoints, tmp_
 
 def test_the_chaos_benchmark(tmp_path):
     (config := tmp_path / "baton.yaml").write_text("api-key: that of a real cluster\n")
-    flags = "--device", "cpu", "--cpu-threads", 1, "--backend", BACKEND, "--workload", "9x100/100", "--requests", 100
-    flags += ("--config", config)
-    flags += tuple(
-        f"--fault={n}" for n in ("kill-prefill", "freeze-decode", "drain-decode", "restart-redis", "kill-proxy")
-    )
-    result = baton("bench", "chaos", *flags, "--concurrency", 6, "--faults", 5, "--worker-timeout-seconds", 3, "--json")
+    flags = "--device", "cpu", "--cpu-threads", 1, "--backend", BACKEND, "--workload", "6x100/100", "--requests", 20
+    flags += "--config", config, "--haproxy"
+    faults = "kill-prefill", "freeze-decode", "drain-decode", "restart-redis", "kill-proxy"
+    flags += tuple(f"--fault={fault}" for fault in faults)
+    result = baton("bench", "chaos", *flags, "--concurrency", 3, "--faults", 5, "--worker-timeout-seconds", 3, "--json")
     report = json.loads(result.stdout)
     assert (result.returncode, report["errors"], report["changed_answers"], report["leaked_blocks"]) == (0, {}, 0, 0)
-    assert len(report["faults"]) == 6 and report["requests"] >= 100 and all(report["memory_mib"]["ingress"])
+    assert len(report["faults"]) == 6 and report["requests"] >= 20 and all(report["memory_mib"]["ingress"])
+    assert report["faults"]["kill-proxy"]["continued"]

@@ -16,6 +16,9 @@ from local_clusters import BODY, HAPROXY, PROXY, await_open, ctrl_c, named, serv
 from served import BATON, ENVIRONMENT, baton, eventually, self_signed
 from tiny import alone, engine_for, prompt, record
 
+from batonserve.cluster.local.launcher import check_before_download
+from batonserve.settings import make_settings
+
 pytestmark = pytest.mark.slow
 OUTSIDE = "127.0.0.2"
 """It stands for an address that other hosts can reach."""
@@ -25,6 +28,11 @@ PROCESSES = {
     "HAProxyManager": "Its manager",
     "ProxyActor": "Serve's proxy",
     "ingress": "An ingress",
+}
+KILLED = {
+    "Direct": ["ray::ServeReplica:baton:ingress"],
+    "Serve's proxy": ["ray::ProxyActor"],
+    "HAProxy": ["haproxy", "ray::HAProxyManager"],
 }
 
 
@@ -38,6 +46,7 @@ def served(request, checkpoints, tmp_path_factory):
         served.path, served.certificate = request.param, tls[0]
         yield served
         served.interrupt()
+    check_before_download(make_settings(model="toy", host=host, port=served.port))  # raises if the port is still taken
 
 
 def reachable_ports(served):
@@ -87,15 +96,15 @@ def test_the_commands_trust_their_users_cluster_and_others_only_by_a_certificate
         assert "exact" in as_another_user(SSL_CERT_FILE=str(served.certificate)).stdout
 
 
-def test_a_killed_proxy_is_replaced_and_clients_see_only_503_meanwhile(served):
+def test_what_listens_is_replaced_when_killed_and_clients_see_only_503_meanwhile(served):
+    """The client's last connection lingers, and must not keep the port from its next owner."""
+
     def is_back():
         with contextlib.suppress(httpx.TransportError):
             statuses.append(served.http.get("/v1/models").status_code)
         return statuses[-20:] == [200] * 20
 
-    for name in {"Direct": [], "Serve's proxy": ["ray::ProxyActor"], "HAProxy": ["haproxy", "ray::HAProxyManager"]}[
-        served.path
-    ]:
+    for name in KILLED[served.path]:
         statuses = []
         killed = named(served, name)
         killed.kill()

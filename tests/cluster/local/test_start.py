@@ -1,19 +1,15 @@
 """`baton serve`: the other ways to start, and the ways to fail."""
 
-import contextlib
 import os
 import shutil
 import socket
 from pathlib import Path
 
-import httpx
 import pytest
-from served import ENVIRONMENT, Served, baton, eventually
+from served import ENVIRONMENT, Served, baton
 from tiny import alone, engine_for, prompt, record
 
-from batonserve.cluster.local.launcher import check_before_download
 from batonserve.cluster.local.processes import free_port
-from batonserve.settings import make_settings
 
 
 @pytest.mark.slow
@@ -29,25 +25,6 @@ def test_undivided_with_the_registry_in_memory_from_a_config_file(checkpoints, t
         assert list(served.answer(request)) == [step[:2] for step in alone(engine_for(served.model), [request])[0]]
         assert served.cluster()["registry"] == "memory"
         assert [(worker["role"], worker["kv_bytes_received"]) for worker in served.workers()] == [("decode", 0)]
-
-
-@pytest.mark.slow
-def test_connections_that_linger_keep_neither_a_new_ingress_nor_a_new_start_from_the_port(checkpoints):
-    body = {"prompt": prompt(20), "seed": 1, "max_tokens": 4, "return_token_ids": True}
-    with Served(checkpoints.get(), "--device", "cpu", "--prefill", 0) as served:
-
-        def healthy():
-            with contextlib.suppress(httpx.TransportError):
-                return served.http.get("/health").is_success
-
-        expected = served.http.post("/v1/completions", json=body).json()["choices"]  # and the connection stays open
-        ingress = next(p for p in served.processes() if "baton:ingress" in " ".join(p.cmdline()))
-        ingress.kill()
-        ingress.wait()
-        assert eventually(healthy)
-        assert served.http.post("/v1/completions", json=body).json()["choices"] == expected
-    served.http.close()
-    check_before_download(make_settings(model="toy", port=served.port))  # raises if the port cannot be had
 
 
 @pytest.mark.parametrize(
