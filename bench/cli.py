@@ -19,7 +19,7 @@ Shape = Annotated[str, typer.Option(help="A built-in shape, or a model whose con
 _WORKLOADS = "single, batch16, decode, prefill, chat, a multiple such as 10xchat, or REQUESTSxIN/OUT."
 _FAULTS = (
     "kill-, freeze- or drain- with prefill or decode; restart- or freeze-redis; kill- with ingress, proxy or head. "
-    "Repeat one to have more of it. Default: all."
+    "NAME:N gives one a weight. Default: all."
 )
 _CHAOS_SETTINGS = "prefill", "decode", "ingress", "kv_transport", "kv_max_rate", "worker_timeout_seconds", "audit_share"
 _TIERS_SETTINGS = (

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -131,12 +132,9 @@ def run(
         raise BatonError("--haproxy needs at least two ingresses.")
     absent = {"prefill": not replicas["prefill"], "proxy": replicas["ingress"] < 2}
     possible = [fault for fault in FAULTS if not absent.get(fault.partition("-")[2])]
-    if unknown := [kind for kind in kinds or () if kind not in possible]:
-        raise BatonError(f"There is no fault {unknown[0]!r} for this cluster. Use {', '.join(possible)}.")
     if replicas["prefill"] + replicas["decode"] < 2:
         raise BatonError("Faults need at least two workers.")
-    faults = list(itertools.islice(itertools.cycle(kinds or possible), count))
-    random.Random(0).shuffle(faults)
+    faults = draw_faults(kinds or possible, possible, count)
     prompts = draw_prompts(workload.arrivals, _VOCABULARY, np.random.default_rng(0))
     common = {"stream": True, "ignore_eos": True, "return_token_ids": True, "logprobs": 0}
     sampled = {"temperature": 0.9, "top_p": 0.95}
@@ -162,6 +160,21 @@ def run(
         while (leaked := sum(w["blocks_held"] for w in cluster.workers())) and time.monotonic() < deadline:
             time.sleep(0.1)
         return _summarise(done) | {"leaked_blocks": leaked, "audits": done.audits()}
+
+
+def draw_faults(kinds: list[str], possible: list[str], count: int) -> list[str]:
+    """Each kind is a fault's name, and perhaps a colon and its weight."""
+    weighted: list[str] = []
+    for kind in kinds:
+        parts = re.fullmatch(r"([a-z-]+)(?::([1-9][0-9]{0,3}))?", kind)
+        if not parts or parts[1] not in possible:
+            raise BatonError(f"There is no fault {kind!r} for this cluster. Use {', '.join(possible)}, or NAME:N.")
+        weighted += [parts[1]] * int(parts[2] or 1)
+    order = random.Random(0)
+    order.shuffle(weighted)
+    faults = list(itertools.islice(itertools.cycle(weighted), count))
+    order.shuffle(faults)
+    return faults
 
 
 def passed(report: dict[str, Any]) -> bool:

@@ -17,3 +17,11 @@ def test_placement_finds_every_cached_prefix(monkeypatch):
     monkeypatch.setattr(placement, "_REQUESTS", 100)
     report = placement.run(None, workers=20, prompts=2, tokens=1024)
     assert (report["found"], report["indexed_blocks"]) == (1, 20 * (4 + 2 * 8)) and placement.table(report).row_count
+
+
+def test_faults_come_by_their_weights():
+    possible = ["kill-head", "kill-proxy"]
+    assert sorted(chaos.draw_faults(["kill-head", "kill-proxy:3"], possible, 8)) == possible[:1] * 2 + possible[1:] * 6
+    for kind in ("kill-prefill", "kill-head:0", "kill-head:many"):
+        with pytest.raises(BatonError, match="There is no fault"):
+            chaos.draw_faults([kind], possible, 8)
