@@ -39,9 +39,8 @@ def _start_ray(folder: Path, engine_config: EngineConfig) -> None:
 
     home, counts = os.path.expanduser("~"), engine_config.settings.replicas
     actors = counts["ingress"] + sum(counts[role] * engine_config.settings.ranks(role) for role in ROLES)
-    preloaded = (
-        "batonserve.cluster.serve.haproxy" if os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1" else "ray.serve"
-    )
+    has_haproxy = os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1"
+    preloaded = "batonserve.cluster.serve.haproxy" if has_haproxy else "ray.serve"
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     os.environ["HOME"], os.environ["PYTHONUSERBASE"] = str(folder), site.getuserbase()

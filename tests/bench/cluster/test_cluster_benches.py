@@ -2,7 +2,7 @@ import pytest
 from rig import BACKEND
 
 from batonserve import BatonError
-from batonserve.bench.cluster import placement, transfer
+from batonserve.bench.cluster import chaos, placement, transfer
 
 
 def test_transfer_checks_the_bytes_that_it_times():
