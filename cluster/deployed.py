@@ -23,10 +23,10 @@ def application(args: dict[str, Any]) -> Any:
     settings = check_settings({"host": "0.0.0.0"} | from_environment() | given)  # where Serve listens
     if settings.device == "auto":
         raise BatonError("Set device to cuda or cpu. The head cannot tell what the workers' nodes have.")
-    if not (settings.redis and settings.cluster_secret):
-        raise BatonError("A cluster of several nodes needs $BATON_REDIS and $BATON_CLUSTER_SECRET, or those settings.")
     if settings.ssl_certfile:
         raise BatonError("Serve listens, so ssl_certfile and ssl_keyfile belong in the config's http_options.")
+    if not (settings.redis and settings.cluster_secret):
+        raise BatonError("A cluster of several nodes needs $BATON_REDIS and $BATON_CLUSTER_SECRET, or those settings.")
     registry = RegistryAddress(settings.redis, deployed_topic(settings), settings.scheduler_ttl, lasting=True)
     resources = {"num_gpus": 1.0} if settings.device == "cuda" else {"num_cpus": float(settings.cpu_threads or 1)}
     replica_spec = ReplicaSpec(settings, registry, resources, Capacity())

@@ -79,7 +79,12 @@ def test_the_ray_clusters_of_a_kuberay_upgrade_have_topics_of_their_own(monkeypa
 
 @pytest.mark.parametrize(
     ("args", "message"),
-    [({}, "Set device"), ({"Device": "cpu"}, "BATON_REDIS"), ({"max-model-length": 5}, "Did you mean")],
+    [
+        ({}, "Set device"),
+        ({"Device": "cpu"}, "BATON_REDIS"),
+        ({"max-model-length": 5}, "Did you mean"),
+        ({"device": "cpu", "ssl-certfile": "chain.pem"}, "http_options"),
+    ],
 )
 def test_bad_arguments_name_the_cause(args, message):
     with pytest.raises(BatonError, match=message):
