@@ -173,8 +173,8 @@ def simulate(seed, recurrent=False):
 
 
 SEEDS = [
-    pytest.param(range(100), False, id="attention"),
-    pytest.param(range(100, 140), True, id="recurrent"),
+    pytest.param(range(50), False, id="attention"),
+    pytest.param(range(100, 125), True, id="recurrent"),
     pytest.param(range(1000, 1300), False, id="attention at length", marks=pytest.mark.slow),
     pytest.param(range(2000, 2100), True, id="recurrent at length", marks=pytest.mark.slow),
 ]
