@@ -18,6 +18,7 @@ from batonserve.bench.simulator.profile import Profile
 from batonserve.bench.simulator.simulated_request import SimulatedRequest
 from batonserve.bench.simulator.simulated_worker import Clock, SimulatedWorker, Surroundings
 from batonserve.bench.workloads.traces import Arrival
+from batonserve.engine.cache.hits import snapshot_hit
 from batonserve.engine.sequence import Sequence
 from batonserve.messages import ROLES, Donor, Role
 from batonserve.router.control.autoscaler import Autoscaler
@@ -226,9 +227,7 @@ class Simulation:
         for worker in self._workers.values():
             cache = worker.scheduler.cache
             blocks = sum(1 for _ in itertools.takewhile(cache.pool.has, shared))
-            worker.member.cached_blocks = (
-                cache.states.latest(shared, blocks, cache.pool.has) if cache.states else blocks
-            )
+            worker.member.cached_blocks = snapshot_hit(shared, blocks, cache.pool.has) if cache.states else blocks
         return place(_shortlist(members), request.known, request.limit - request.known, self._policy, needs)
 
     def _start(self, request: SimulatedRequest, placement: Placement, giver: Donor | None = None) -> None:

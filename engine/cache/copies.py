@@ -1,5 +1,6 @@
 """What a cache needs to know and do, so that several workers' caches together keep one copy of each prefix."""
 
+from batonserve.engine.cache.hits import snapshot_hit
 from batonserve.engine.cache.keys import group_key, snapshot_key
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.engine.cache.manager import KVCacheManager
@@ -38,7 +39,7 @@ def make_spare(cache: KVCacheManager, keys: list[bytes], first: int) -> None:
 
 def last_snapshot(cache: KVCacheManager, keys: list[bytes]) -> int:
     """The blocks up to a prefix's last snapshot in the pool. 0 if it has none."""
-    return cache.states.latest(keys, len(keys), cache.pool.has) if cache.states else 0
+    return snapshot_hit(keys, len(keys), cache.pool.has) if cache.states else 0
 
 
 def prompt_snapshot(cache: KVCacheManager, prompt_length: int) -> int:

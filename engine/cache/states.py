@@ -5,12 +5,10 @@ snapshots are shared. A step writes them along the way, and the first step after
 """
 
 import itertools
-from collections.abc import Callable
 from typing import NamedTuple
 
 from batonserve.engine.cache.allocation import StateStep, StateTable
 from batonserve.engine.cache.block_pool import BlockPool
-from batonserve.engine.cache.hits import snapshot_hit
 from batonserve.engine.cache.keys import snapshot_key
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.engine.cache.snapshot_schedule import SnapshotSchedule
@@ -31,10 +29,6 @@ class StateCache:
         self._pool = pool
         self._swap_pool = swap_pool
         self._size = layout.blocks_a_state
-
-    def latest(self, keys: list[bytes], most: int, has: Callable[[bytes], bool]) -> int:
-        """The longest prefix, of up to `most` blocks, that ends at a snapshot."""
-        return snapshot_hit(keys, most, has)
 
     def demote(self, keys: list[bytes]) -> None:
         """Make the snapshots after these blocks the next to be evicted."""

@@ -57,9 +57,8 @@ class Autoscaler:
         workers: list[WorkerReport],
         ingresses: list[IngressReport],
     ) -> None:
-        if (
-            not 0 <= now - self._looked_at <= LOAD_SECONDS or not pools
-        ):  # it has not been watching, or the clock was set
+        has_watched = 0 <= now - self._looked_at <= LOAD_SECONDS  # also false if the clock was set
+        if not (has_watched and pools):
             self._meter = DemandMeter()
             self._sizers = {}
             self._turned_at = -math.inf

@@ -54,14 +54,18 @@ class RequestState:
         return self.moves < MAX_MOVES
 
     @property
+    def is_under_way(self) -> bool:
+        """Whether its answer has a token."""
+        return len(self.record.tokens) > self.record.prompt_length
+
+    @property
     def computed_tokens(self) -> int:
         """Those that workers have computed for it, once it has begun. Work that a failure has wasted is left out."""
-        has_begun = len(self.record.tokens) > self.record.prompt_length
-        return len(self.record.tokens) - self._cached_tokens if has_begun else 0
+        return len(self.record.tokens) - self._cached_tokens if self.is_under_way else 0
 
     def seconds_waited(self) -> float:
         """For its first token, or 0 once that has come."""
-        return 0.0 if len(self.record.tokens) > self.record.prompt_length else _now() - self._arrived
+        return 0.0 if self.is_under_way else _now() - self._arrived
 
     def append(self, outputs: list[Output]) -> None:
         self.record.tokens += (output.token for output in outputs)
@@ -75,7 +79,7 @@ class RequestState:
         if leaving:
             avoid.add(leaving)
         record = self.record
-        scores_prompt = record.params.prompt_logprobs is not None and len(record.tokens) == record.prompt_length
+        scores_prompt = record.params.prompt_logprobs is not None and not self.is_under_way
         undivided = self.deaths > 0 or scores_prompt or bool(record.prediction)
         needs = Needs(avoid, undivided=undivided, pooling=record.pooling is not None, scaling=self.ingress.scaling)
         first = self.binding.worker or like

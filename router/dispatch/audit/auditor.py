@@ -48,11 +48,10 @@ class Auditor:
     @contextlib.contextmanager
     def sampling(self, request_state: RequestState) -> Iterator[Sample | None]:
         """Around one answer. The sample is the first to begin after an audit, so it is as likely long as short."""
-        record = request_state.record
         sample = None
-        if self._is_free and len(self._fleet.members) > 1 and len(record.tokens) == record.prompt_length:
+        if self._is_free and len(self._fleet.members) > 1 and not request_state.is_under_way:
             self._is_free = False
-            sample = Sample(record, self._fleet.cache_epoch)
+            sample = Sample(request_state.record, self._fleet.cache_epoch)
         try:
             yield sample
         finally:

@@ -40,7 +40,6 @@ class Sample:
         self.generators: dict[int, WorkerReport] = {}
         """By the first of the answer's tokens that each gave."""
         self._source: str | None = None
-        self._latest: WorkerReport | None = None
 
     @property
     def tokens(self) -> int:
@@ -56,8 +55,9 @@ class Sample:
 
     def add(self, worker: WorkerReport, outputs: list[Output]) -> None:
         """Takes out the logprobs that only the audit has asked for."""
-        if not self._latest or worker.id != self._latest.id:
-            self.generators[len(self.bits)] = self._latest = worker
+        latest = next(reversed(self.generators.values()), None)
+        if not latest or worker.id != latest.id:
+            self.generators[len(self.bits)] = worker
         report = outputs[0].prompt_report
         if report and report.spent:
             self._source = report.spent.source
