@@ -106,6 +106,8 @@ def build_engine(
     cache = KVCacheManager(rank.cache_layout, rank.memory.blocks, root, rank.memory.swap_slots)
     swap = SwapSpace(cache, rank.swap, wake) if rank.memory.swap_slots else None
     model = rank.runner.model
+    if engine_config.settings.logprobs_mode != "raw_logprobs" and not isinstance(model, PoolingModel):
+        rank.runner.warm_up_scorer()
     input_manager = InputManager(engine_config, rank, kernels.backend, wake) if model.row_metadata else None
     reach = input_manager.reach if input_manager else whole_reach
     scheduler = Scheduler(cache, engine_config.step_budget, dimensions.max_seqs, reach, engine_config.prompt_budget)

@@ -13,6 +13,7 @@ import numpy as np
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.engine.rank_group import RankGroup
 from batonserve.engine.sampling.logits_editor import LogitsEditor
+from batonserve.engine.sampling.mode_scorer import Drawn, ModeScorer, ModeScores
 from batonserve.engine.sequence import GeneratingSequence, KVSequence, PoolingSequence
 from batonserve.engine.step import Step
 from batonserve.kernels.backend import Event
@@ -67,6 +68,7 @@ class Flight:
     grammar_errors: dict[int, str] = field(default_factory=dict)
     processed_results: Tensor | None = None
     """The draws from the edited logits, in the order of `processed`, if Mirostat needs them."""
+    mode_scores: ModeScores | None = None
     hidden_states: Sequence[HiddenStates] = ()
     """Of a model that pools."""
 
@@ -100,6 +102,7 @@ class ModelRunner:
         self.results = backend.zeros((self.first_draft_row + draft_rows, RESULT_WORDS), "int32")
         """The rows of a step's draws, then the logits editor's, then those of a head's drafts."""
         self._editor = LogitsEditor(kernels, self.results[layout.max_seqs : self.first_draft_row])
+        self._scorer = ModeScorer(kernels)
         # Two steps can be in flight, and each has host buffers of its own.
         self._staging = [
             _Staging(backend.pinned(self._words.shape, "int32"), backend.pinned(self.results.shape, "int32"))
@@ -128,6 +131,14 @@ class ModelRunner:
         self._warm_up_sampling()
         self._backend.record().synchronize()
 
+    def warm_up_scorer(self) -> None:
+        """Only a `logprobs_mode` other than the default needs its kernel, for the model's logits and edited ones."""
+        self._editor.warm_up(self.model.logits, 1)
+        self._scorer.warm_up(self._editor.drawn(1))
+        self._sample(1)
+        self._scorer.warm_up(self._drawn(1))
+        self._backend.record().synchronize()
+
     def attach(self, caches: list[LayerCache], layout: CacheLayout, capture: bool) -> None:
         self._caches = caches
         self._reported_levels = _reported_levels(layout)
@@ -145,7 +156,7 @@ class ModelRunner:
         processed = [(place, row.sequence) for place, row in drawing if row.sequence.sampling.processors]
         processed.sort(key=lambda pair: not pair[1].sampling.filters)  # as the logits editor wants them
         used, draws = self._pack(words.array, step, size, processed)
-        flight = Flight(step, size, results[:draws], processed)
+        flight = Flight(step, size, results[:draws], processed, mode_scores=self._scorer.begin(step, processed))
 
         self._rank_group.announce(words.array[:used], size.rows, size.mixed, draws)
         reporting = functools.partial(self._report, flight, on_stored) if self._is_read_by_layers(step) else None
@@ -159,6 +170,8 @@ class ModelRunner:
         if not flight.processed:
             return
         flight.grammar_errors = self._editor.draw(self.model.logits, flight.processed, flight.step)
+        if flight.mode_scores:
+            self._scorer.score_edited(flight.mode_scores, self._editor.drawn(len(flight.processed)))
         if any(sequence.sampling.mirostat for _, sequence in flight.processed):
             rows = slice(self._layout.max_seqs, self._layout.max_seqs + len(flight.processed))
             flight.processed_results = self._staging[0].results[rows]
@@ -259,6 +272,8 @@ class ModelRunner:
         if draws:
             replay_or_run(self._samplers, self._sample, draws)
             self._backend.copy(flight.results, self.results[:draws])
+        if flight.mode_scores:
+            self._scorer.finish(flight.mode_scores, self._drawn(draws))
         flight.done = self._backend.record()
 
     def _report(self, flight: Flight, on_stored: Callable[[Step, int], None] | None, layers: int) -> None:
@@ -275,7 +290,10 @@ class ModelRunner:
         self.model.head(self._layout.draws(self._words, count).rows)
 
     def _sample(self, count: int) -> None:
-        self._kernels.sample(self.model.logits[:count], self._layout.draws(self._words, count), self.results)
+        self._kernels.sample(*self._drawn(count))
+
+    def _drawn(self, count: int) -> Drawn:
+        return Drawn(self.model.logits[:count], self._layout.draws(self._words, count), self.results)
 
 
 def pad(rows: int, sizes: list[int]) -> int:

@@ -37,13 +37,16 @@ class OutputProcessor:
         """`results` has a row for each draw, and then one for each score and each check."""
         step = flight.step
         of_draws = results[: len(step.drawing)]
-        unscorable = self._take_scores(step, results[len(step.drawing) :])
+        in_mode = flight.mode_scores.by_place() if flight.mode_scores else {}
+        unscorable = self._take_scores(step, results, in_mode)
         routes = self._read_routes(step)  # before an answer that ends gives up its blocks
         checked = self._take_checks(flight, results, routes) if step.checking else {}
         outputs = self._scheduler.complete(step, of_draws[:, draws.TOKEN].tolist())
         for place, output in enumerate(outputs):
             if output:
                 _add_reports(output, step.drawing[place].sequence, of_draws[place], routes.get(place))
+        if in_mode:
+            _report_in_mode(in_mode, dict(enumerate(outputs)) | checked)
         if flight.processed_results:
             _learn_mirostat(flight, flight.processed_results, dict(enumerate(outputs)) | checked)
         self._end_failed(flight, of_draws, outputs)
@@ -65,18 +68,19 @@ class OutputProcessor:
                 _add_reports(output, sequence, result, routes.get(place))
         return outputs
 
-    def _take_scores(self, step: Step, results: np.ndarray) -> list[Output]:
+    def _take_scores(self, step: Step, results: np.ndarray, in_mode: dict[int, np.ndarray]) -> list[Output]:
         """Gives an error for each sequence whose prompt cannot be scored, which may have drawn no token yet."""
         errors = []
-        for (sequence, _, position), result in zip(step.scoring, results, strict=False):
+        for place, (sequence, _, position) in enumerate(step.scoring, len(step.drawing)):
             if sequence.state is State.DONE:
                 continue
+            result = results[place]
             if result[draws.NOT_FINITE]:
                 self._scheduler.remove(sequence)
                 errors.append(Output(sequence.id, 0, "stop", error=NOT_FINITE, position=sequence.prompt_length))
                 continue
             score = Output("", sequence.tokens[position + 1])
-            _read_logprobs(score, result, sequence.scores.alternatives)
+            _read_logprobs(score, in_mode.get(place, result), sequence.scores.alternatives)
             sequence.scores.packed += pack(score)
         return errors
 
@@ -122,6 +126,14 @@ def _add_reports(output: Output, sequence: GeneratingSequence, result: np.ndarra
         pieces = prompt_pieces(sequence.scores.packed, prompt_routes, sequence.prompt_length - 1)
         output.prompt_report = PromptReport(sequence.stats.cached_tokens or 0, pieces)
         sequence.scores.packed.clear()
+
+
+def _report_in_mode(scores: dict[int, np.ndarray], outputs: dict[int, Output | None]) -> None:
+    for place, row in scores.items():
+        output = outputs.get(place)
+        if output and output.top is not None:
+            output.raw_logprob = output.logprob
+            _read_logprobs(output, row, len(output.top))
 
 
 def _learn_mirostat(flight: Flight, results: Tensor, outputs: dict[int, Output | None]) -> None:

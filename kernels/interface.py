@@ -347,3 +347,10 @@ class Kernels(ABC):
         Top-k cuts first, and top-p cuts what is left, renormalised. Tokens that tie with the last one kept are kept.
         Logprobs are those of the logits as they are, before temperature and filters.
         """
+
+    @abstractmethod
+    def score(self, logits: Tensor, draws: Draws, results: Tensor, requests: Tensor, out: Tensor) -> None:
+        """Fill a row of `out` for each of the `requests`, as `scores.py` describes.
+
+        The first three arguments are those of the latest call of `sample`, whose work it goes on from.
+        """

@@ -9,6 +9,7 @@ from llguidance.numpy import fill_next_token_bitmask_par
 
 from batonserve.engine.sampling.guide import Guide
 from batonserve.engine.sampling.logits_processors import LogitsProcessors
+from batonserve.engine.sampling.mode_scorer import Drawn
 from batonserve.engine.sequence import GeneratingSequence, State
 from batonserve.engine.step import Step
 from batonserve.kernels.batch import Draws
@@ -86,6 +87,12 @@ class LogitsEditor:
         self._run(logits, table, [s.sampling.draw for _, s in processed], positions, entries, len(guides), filters)
         return {row: guide.error for row, guide in guides.items() if guide.error}
 
+    def drawn(self, rows: int) -> Drawn:
+        """The edited logits of the latest `draw`, which had so many rows, with its options and results."""
+        options = self._words[self._draws_at :].view((rows, DRAW_WORDS))
+        positions = self._words[self._positions_at :][:rows]
+        return Drawn(self._edited[:rows], Draws(options, positions, positions), self._results)
+
     def _run(
         self,
         logits: Tensor,
@@ -115,10 +122,8 @@ class LogitsEditor:
 
         filtered = words[filters_at:].view((len(filters), FILTER_WORDS), "float32") if filters else None
         edits = Edits(words.view((rows, EDIT_WORDS)), self._masks, words[self._entries_at :], filtered)
-        edited = self._edited[:rows]
-        self._kernels.edit(logits, edits, edited)
-        at = words[self._positions_at :][:rows]
-        self._kernels.sample(edited, Draws(words[self._draws_at :].view((rows, DRAW_WORDS)), at, at), self._results)
+        self._kernels.edit(logits, edits, self._edited[:rows])
+        self._kernels.sample(*self.drawn(rows))
 
     def _allocate(self, words: int) -> None:
         self._words = self._backend.empty((words,), "int32")

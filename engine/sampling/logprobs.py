@@ -7,8 +7,6 @@ import functools
 import struct
 from collections.abc import Iterator
 
-import numpy as np
-
 from batonserve.messages import Output, PromptPiece
 
 PIECE_TOKENS = 2048
@@ -43,10 +41,6 @@ def unpack_prompt(pieces: list[PromptPiece], alternatives: int) -> Iterator[Outp
     """The prompt's tokens from the second on."""
     for piece in pieces:
         yield from unpack(piece.logprobs, alternatives)
-
-
-def mean_logprob(packed: bytes | bytearray, positions: int) -> float:
-    return float(np.frombuffer(packed, np.float32).reshape(positions, -1)[:, 1].mean(dtype=np.float64))
 
 
 def prompt_pieces(logprobs: bytes | bytearray, routes: bytes, positions: int) -> list[PromptPiece]:

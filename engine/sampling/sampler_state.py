@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from batonserve.engine.sampling.logits_processors import LogitsProcessors, SamplerFilters
-from batonserve.kernels.draws import noise_key, pack_draw
+from batonserve.kernels.draws import COLDEST, noise_key, pack_draw
 from batonserve.messages import Record
+from batonserve.sampling_params import LogprobsMode
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,10 @@ class Sampling:
     logprobs: int | None = None
     """The alternatives to report with each token's logprob, if that is wanted."""
     routed_experts: bool = False
+    mode: LogprobsMode = "raw_logprobs"
+    """Of its answer's logprobs. Any other than this takes the `ModeScorer`."""
+    prompt_mode: LogprobsMode = "raw_logprobs"
+    """As in vLLM, a prompt's tokens pass through no sampler."""
 
     @classmethod
     def of(cls, record: Record, processors: LogitsProcessors | None) -> Sampling:
@@ -32,7 +37,15 @@ class Sampling:
             top_k = max(params.top_k, 0)
             # An edited row's logprobs come from a second look at its own logits.
             draw = pack_draw(key, temperature, top_k, params.top_p, params.min_p, None if processors else logprobs)
-        return cls(draw, frozenset(record.stop_tokens), processors, logprobs, params.return_routed_experts)
+        return cls(
+            draw,
+            frozenset(record.stop_tokens),
+            processors,
+            logprobs,
+            params.return_routed_experts,
+            _answer_mode(record, processors),
+            "raw_logits" if record.logprobs_mode.endswith("logits") else "raw_logprobs",
+        )
 
     @property
     def filters(self) -> SamplerFilters | None:
@@ -45,3 +58,15 @@ class Sampling:
     def stops_at(self, token: int, earlier: list[int]) -> bool:
         """Whether this token ends the answer."""
         return token in self.stop_tokens and (self.processors is None or self.processors.may_end(earlier))
+
+
+def _answer_mode(record: Record, processors: LogitsProcessors | None) -> LogprobsMode:
+    """Where nothing changes the logits, processed values are the raw ones, and so have a scored prompt's bits."""
+    params = record.params
+    if params.logprobs is None:
+        return "raw_logprobs"
+    is_greedy = params.temperature < COLDEST or params.top_p == 0
+    is_plain = params.temperature == 1 and params.top_k <= 0 and params.top_p == 1 and not params.min_p
+    if processors or not (is_greedy or is_plain):
+        return record.logprobs_mode
+    return "raw_logits" if record.logprobs_mode.endswith("logits") else "raw_logprobs"

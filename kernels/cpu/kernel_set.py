@@ -6,7 +6,18 @@ import numpy as np
 from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import Batch, Draws, Turns
-from batonserve.kernels.cpu import attention, editing, experts, latent, low_rank, matmul, packed, rowwise, sampling
+from batonserve.kernels.cpu import (
+    attention,
+    editing,
+    experts,
+    latent,
+    low_rank,
+    matmul,
+    packed,
+    rowwise,
+    sampling,
+    scoring,
+)
 from batonserve.kernels.edits import Edits
 from batonserve.kernels.experts import SWIGLU, Gating, Groups, Routing
 from batonserve.kernels.interface import Dimensions, Kernels, Matrix, UpdateNorm, Upload
@@ -264,6 +275,9 @@ class CpuKernels(Kernels):
 
     def sample(self, logits: Tensor, draws: Draws, results: Tensor) -> None:
         sampling.sample(logits.array, draws.options.array, draws.positions.array, results.array)
+
+    def score(self, logits: Tensor, draws: Draws, results: Tensor, requests: Tensor, out: Tensor) -> None:
+        scoring.score(logits.array, draws.options.array, results.array, requests.array, out.array)
 
     def _cache_scales(self, cache: Tensor) -> np.ndarray:
         return cache.array.reshape(-1).view(np.float32) if self.dimensions.kv_codes else self._no_scales

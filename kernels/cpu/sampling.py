@@ -35,7 +35,7 @@ def _race(x: np.ndarray, floor: float, heat: float, first: int, second: int) -> 
 
 
 @compiled
-def _mass(x: np.ndarray, floor: float, top: float, heat: float) -> float:
+def mass_from(x: np.ndarray, floor: float, top: float, heat: float) -> float:
     mass = 0.0
     for logit in x:
         if logit >= floor:
@@ -44,7 +44,7 @@ def _mass(x: np.ndarray, floor: float, top: float, heat: float) -> float:
 
 
 @compiled
-def _likelier(x: np.ndarray, token: int) -> int:
+def count_likelier(x: np.ndarray, token: int) -> int:
     """How many tokens come before this one."""
     count = 0
     for other, logit in enumerate(x):
@@ -53,7 +53,7 @@ def _likelier(x: np.ndarray, token: int) -> int:
 
 
 @compiled
-def _kth_largest(x: np.ndarray, k: int) -> float:
+def kth_largest(x: np.ndarray, k: int) -> float:
     """Keep the `k` largest in a heap whose root is the least of them."""
     heap = np.full(k, -np.inf, np.float32)
     for logit in x:
@@ -74,14 +74,14 @@ def _draw(x: np.ndarray, top: float, words: np.ndarray, position: int) -> int:
     heat, top_k, top_p = np.float64(reals[draws.TEMPERATURE]), words[draws.TOP_K], reals[draws.TOP_P]
     first = _mix(words[draws.KEY_LOW] + _mix(position))
     second = _mix(words[draws.KEY_HIGH] ^ first)
-    kth = _kth_largest(x, top_k) if 0 < top_k < len(x) else -np.inf
+    kth = kth_largest(x, top_k) if 0 < top_k < len(x) else -np.inf
     token = _race(x, max(kth, top + heat * max(np.log(reals[draws.MIN_P]), -_HOPELESS)), heat, first, second)
     if top_p < 1:
         # A winner outside the nucleus rules out all that are no likelier, so the race is run again above it.
-        nucleus = top_p * _mass(x, kth, top, heat)
+        nucleus = top_p * mass_from(x, kth, top, heat)
         while x[token] < top:
             floor = np.nextafter(np.float64(x[token]), np.inf)
-            if _mass(x, floor, top, heat) < nucleus:
+            if mass_from(x, floor, top, heat) < nucleus:
                 break
             token = _race(x, floor, heat, first, second)
     return token
@@ -107,9 +107,9 @@ def sample(logits: np.ndarray, options: np.ndarray, positions: np.ndarray, resul
             token = given - 1 if given > 0 else np.int64(results[-1 - given, draws.TOKEN])
         results[row, draws.TOKEN] = token
         if words[draws.LOGPROBS] >= 0:
-            reals, shift = results[row].view(np.float32), top + np.log(_mass(x, -np.inf, top, 1.0))
+            reals, shift = results[row].view(np.float32), top + np.log(mass_from(x, -np.inf, top, 1.0))
             reals[draws.LOGPROB] = x[token] - shift
-            results[row, draws.RANK] = 1 + _likelier(x, token)
+            results[row, draws.RANK] = 1 + count_likelier(x, token)
             for rank in range(words[draws.LOGPROBS]):
                 best = np.argmax(x)
                 results[row, draws.TOP_TOKENS + rank], reals[draws.TOP_LOGPROBS + rank] = best, x[best] - shift

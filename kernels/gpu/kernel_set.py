@@ -269,6 +269,11 @@ class TritonKernels(Kernels):
             sampling.choose, (rows,), *inputs, results, vocabulary, next_power_of_2(self._chunks), num_warps=16
         )
 
+    def score(self, logits: Tensor, draws: Draws, results: Tensor, requests: Tensor, out: Tensor) -> None:
+        tensors = logits, draws.options, self._summaries, results, requests, out
+        tile = next_power_of_2(self._chunks)
+        self._launch(sampling.score, (len(requests),), *tensors, logits.shape[1], tile, num_warps=16)
+
     def _gather(self, source: Tensor, indices: Tensor, results: Tensor | None, out: Tensor) -> None:
         rows, width = out.shape
         self._launch.for_rows(rows)(

@@ -2,13 +2,13 @@
 
 `scan` summarises each chunk of a row's logits. That settles a greedy or unfiltered draw. `choose` then applies the
 filters: if they drop the winner they drop all that are no likelier, so the race is run again above it, with the same
-noise. Chunks whose best logit is too low are not read again.
+noise. Chunks whose best logit is too low are not read again. `score` goes on from the same summaries.
 """
 
 import triton
 import triton.language as tl
 
-from batonserve.kernels import draws
+from batonserve.kernels import draws, scores
 from batonserve.kernels.gpu.launch import Launcher, await_inputs
 from batonserve.kernels.tensor import Tensor
 
@@ -27,6 +27,9 @@ _GIVEN, _RANK = tl.constexpr(draws.GIVEN), tl.constexpr(draws.RANK)
 _NOT_FINITE = tl.constexpr(draws.NOT_FINITE)
 _TOP_TOKENS, _TOP_LOGPROBS = tl.constexpr(draws.TOP_TOKENS), tl.constexpr(draws.TOP_LOGPROBS)
 _MIX_FIRST, _MIX_SECOND = tl.constexpr(draws.MIX_FIRST), tl.constexpr(draws.MIX_SECOND)
+_ROW, _ALTERNATIVES = tl.constexpr(scores.ROW), tl.constexpr(scores.ALTERNATIVES)
+_PROCESSED, _NORMALIZED = tl.constexpr(scores.PROCESSED), tl.constexpr(scores.NORMALIZED)
+_SCORE_WORDS, _BANNED_GAP = tl.constexpr(scores.SCORE_WORDS), tl.constexpr(scores.BANNED_GAP)
 _ABSENT = tl.constexpr(-1e30)  # stands for NaN, -inf and what is past the vocabulary; finite at any temperature
 
 
@@ -210,6 +213,25 @@ def _filter(
 
 
 @triton.jit
+def _after_best(
+    logits: tl.tensor,
+    tops: tl.tensor,
+    top_tokens: tl.tensor,
+    chunk: tl.tensor,
+    value: tl.tensor,
+    best: tl.tensor,
+    VOCABULARY: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each chunk's greatest logit and its token, once the chunk that gave `best` offers its next best."""
+    tokens = best // _CHUNK * _CHUNK + tl.arange(0, _CHUNK)
+    x = _read(logits, tokens, VOCABULARY)
+    later = (x < value) | ((x == value) & (tokens > best))
+    next_value, next_token = _best(tl.where(later, x, float("-inf")), tokens)
+    tops = tl.where(chunk == best // _CHUNK, next_value, tops)
+    return tops, tl.where(chunk == best // _CHUNK, next_token, top_tokens)
+
+
+@triton.jit
 def choose(
     logits: tl.tensor,
     draw_words: tl.tensor,
@@ -251,13 +273,97 @@ def choose(
             value, best = _best(tops, top_tokens)
             tl.store(result + _TOP_TOKENS + place, best)
             tl.store(result + _TOP_LOGPROBS + place, (value - top - spread).to(tl.int32, bitcast=True))
-            # The chunk that gave this token offers its next best.
-            tokens = best // _CHUNK * _CHUNK + tl.arange(0, _CHUNK)
-            x = _read(logits, tokens, VOCABULARY)
-            later = (x < value) | ((x == value) & (tokens > best))
-            next_value, next_token = _best(tl.where(later, x, float("-inf")), tokens)
-            tops = tl.where(chunk == best // _CHUNK, next_value, tops)
-            top_tokens = tl.where(chunk == best // _CHUNK, next_token, top_tokens)
+            tops, top_tokens = _after_best(logits, tops, top_tokens, chunk, value, best, VOCABULARY)
+
+
+@triton.jit
+def _floor_with(
+    logits: tl.tensor, summaries: tl.tensor, goal: tl.tensor, top: tl.tensor, cold: tl.tensor, VOCABULARY: tl.constexpr
+) -> tl.tensor:
+    """The highest floor whose `_mass` reaches `goal`."""
+    bits: tl.constexpr = 1 + 8 + logits.dtype.element_ty.fp_mantissa_width
+    floor = tl.zeros((), tl.uint32)
+    bit = tl.full((), 0x80000000, tl.uint32)
+    for _ in range(bits):
+        if _mass(logits, summaries, floor | bit, top, cold, VOCABULARY) >= goal:
+            floor |= bit
+        bit >>= 1
+    return floor
+
+
+@triton.jit
+def _least_kept(
+    logits: tl.tensor, summaries: tl.tensor, draw: tl.tensor, top: tl.tensor, mass: tl.tensor, VOCABULARY: tl.constexpr
+) -> tl.tensor:
+    """The rank below which `_filter` lets no token win. Its sums are taken in the same order."""
+    heat, top_k, top_p = _real(draw + _TEMPERATURE), tl.load(draw + _TOP_K), _real(draw + _TOP_P)
+    cold = 1.0 / heat
+    floor = tl.zeros((), tl.uint32)
+    if (top_k > 0) & (top_k < VOCABULARY):
+        floor = _floor_with(logits, summaries, top_k, top, 0.0, VOCABULARY)
+        mass = _mass(logits, summaries, floor, top, cold, VOCABULARY)
+    if top_p < 1:
+        floor = tl.maximum(floor, _floor_with(logits, summaries, top_p * mass, top, cold, VOCABULARY))
+    if _real(draw + _MIN_P) > 0:
+        floor = tl.maximum(floor, _rank(top + heat * tl.log(_real(draw + _MIN_P))))
+    return tl.minimum(floor, _rank(top))
+
+
+@triton.jit
+def _scaled(x: tl.tensor, floor: tl.tensor, centre: tl.tensor, cold: tl.tensor, spread: tl.tensor) -> tl.tensor:
+    """As a word of the results."""
+    return tl.where(_rank(x) >= floor, (x - centre) * cold - spread, float("-inf")).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def score(
+    logits: tl.tensor,
+    draw_words: tl.tensor,
+    summaries: tl.tensor,
+    results: tl.tensor,
+    requests: tl.tensor,
+    out: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    await_inputs(CHAINED)
+    chunks: tl.constexpr = (VOCABULARY + _CHUNK - 1) // _CHUNK
+    request = requests + tl.program_id(0) * _SCORE_WORDS
+    out += tl.program_id(0) * _RESULT_WORDS
+    row, chunk = tl.load(request + _ROW).to(tl.int64), tl.arange(0, TILE)
+    draw = draw_words + row * _DRAW_WORDS
+    logits += row * VOCABULARY
+    summaries += row * chunks * _SUMMARY_WORDS
+    summary, real = summaries + chunk * _SUMMARY_WORDS, chunk < chunks
+    tops = tl.load(summary + _TOP, real, other=float("-inf"))
+    top_tokens = tl.load(summary + _TOP_TOKEN, real, other=0.0).to(tl.int32)
+    top = tl.max(tops)
+    token = tl.load(results + row * _RESULT_WORDS + _TOKEN)
+    logit = _read(logits, token, VOCABULARY)
+
+    floor = _rank(top - _BANNED_GAP)
+    cold = tl.full((), 1.0, tl.float32)
+    heat = _real(draw + _TEMPERATURE)
+    if (tl.load(request + _PROCESSED) != 0) & (heat > 0):
+        cold = 1.0 / heat
+        mass = tl.sum(tl.load(summary + _MASS, real, other=0.0) * tl.exp((tops - top) * cold))
+        floor = tl.maximum(floor, _least_kept(logits, summaries, draw, top, mass, VOCABULARY))
+    if tl.load(draw + _GIVEN) == 0:  # no rounding may drop a token that was drawn
+        floor = tl.minimum(floor, _rank(logit))
+    centre, spread = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
+    if tl.load(request + _NORMALIZED) != 0:
+        centre = top
+        spread = tl.log(_mass(logits, summaries, floor, top, cold, VOCABULARY))
+
+    tl.store(out + _TOKEN, token)
+    tl.store(out + _LOGPROB, _scaled(logit, floor, centre, cold, spread))
+    tl.store(out + _RANK, 1 + _likelier(logits, summaries, token, VOCABULARY))
+    for place in range(tl.load(request + _ALTERNATIVES)):
+        value, best = _best(tops, top_tokens)
+        tl.store(out + _TOP_TOKENS + place, best)
+        tl.store(out + _TOP_LOGPROBS + place, _scaled(value, floor, centre, cold, spread))
+        tops, top_tokens = _after_best(logits, tops, top_tokens, chunk, value, best, VOCABULARY)
 
 
 @triton.jit(do_not_specialize=["size", "key"])

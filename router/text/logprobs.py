@@ -1,9 +1,12 @@
 """Logprobs by token id, as `LLM` gives them and as vLLM's and FastDeploy's `prompt_logprobs` has them."""
 
+import math
 from dataclasses import dataclass
 
 from batonserve.messages import Output
 from batonserve.router.text.tokenizer import Tokenizer
+
+_LEAST_IN_JSON = -9999.0
 
 
 @dataclass(frozen=True)
@@ -21,3 +24,8 @@ def by_token_id(tokenizer: Tokenizer, output: Output) -> dict[int, Logprob]:
         token: Logprob(logprob, rank, tokenizer.spell(token).decode(errors="replace"))
         for rank, (token, logprob) in ranked
     }
+
+
+def for_json(logprob: float | None) -> float | None:
+    """JSON has no -inf, which is the processed logprob of a token that cannot be drawn. vLLM writes this number too."""
+    return _LEAST_IN_JSON if logprob == -math.inf else logprob

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from batonserve.engine.sampling.logprobs import mean_logprob, pack
+from batonserve.engine.sampling.logprobs import pack
 from batonserve.messages import FinishReason, Output, PromptReport, Record
 from batonserve.router.text.detokenizer import CONTEXT_TOKENS, Detokenizer
 from batonserve.router.text.events import Event, ReasoningDelta, TextDelta, ToolCallDelta, append_event
@@ -22,6 +22,8 @@ class Delta:
     tokens: list[int] = field(default_factory=list)
     logprobs: bytearray = field(default_factory=bytearray)
     """Packed, if the request has any use for them."""
+    logprob_sum: float = 0.0
+    """Of the model's own logprobs, from the answer's first token to this delta's last."""
     offsets: list[int] = field(default_factory=list)
     """Where each token begins in the answer's text, if logprobs were asked for."""
     routes: bytearray = field(default_factory=bytearray)
@@ -51,6 +53,7 @@ class Delta:
         self.add(*later.events)
         self.tokens += later.tokens
         self.logprobs += later.logprobs
+        self.logprob_sum = later.logprob_sum
         self.offsets += later.offsets
         self.routes += later.routes
         self.finish = later.finish
@@ -85,6 +88,7 @@ class Answer:
             self._reasoning_parser = ReasoningParser(tokenizer, thinking, markup.continues, is_exact)
         context = record.tokens[max(record.prompt_length - CONTEXT_TOKENS, 0) : record.prompt_length]
         self._detokenizer = Detokenizer(tokenizer, context, params.skip_special_tokens)
+        self._logprob_sum = 0.0
         self._early_stop = early_stop
         self._certain = 0  # tokens in a row of which the model was all but certain
 
@@ -113,6 +117,8 @@ class Answer:
         delta.tokens.append(output.token)
         if output.logprob is not None:
             delta.logprobs += pack(output)
+            self._logprob_sum += output.model_logprob
+            delta.logprob_sum = self._logprob_sum
         if self._params.logprobs is not None:
             delta.offsets.append(self._detokenizer.offset(output.token))
         if output.routes:
@@ -186,7 +192,7 @@ class Answer:
         return text + self._detokenizer.flush() if last else text
 
     def _repeats(self, output: Output, rule: EarlyStop) -> bool:
-        probability = math.exp(output.logprob or 0.0)
+        probability = math.exp(output.model_logprob)
         self._certain = self._certain + 1 if probability > rule.threshold else 0
         return self._certain >= rule.window_size and self.length > self._params.min_tokens
 
@@ -195,5 +201,5 @@ def best(joined: list[Delta], count: int) -> list[int]:
     """Which of a prompt's answers to give: all in their order, or those with the greatest mean logprob."""
     if len(joined) == count:
         return list(range(count))
-    means = [mean_logprob(delta.logprobs, len(delta.tokens)) for delta in joined]
+    means = [delta.logprob_sum / len(delta.tokens) for delta in joined]
     return sorted(range(len(joined)), key=lambda index: -means[index])[:count]

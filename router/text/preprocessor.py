@@ -155,7 +155,10 @@ class Preprocessor:
         runs = tuple(sorted(run for run in banned if run and max(run) < self._vocabulary))
         params = msgspec.structs.replace(params, bad_words=None, **dict.fromkeys(GUIDES))
         scored = bool(self.early_stop) or (params.best_of or params.n) > params.n
-        return Record([], 0, params, tuple(sorted(stops)), banned=runs, grammar=grammar, scored=scored)
+        mode = self.engine_config.settings.logprobs_mode
+        return Record(
+            [], 0, params, tuple(sorted(stops)), banned=runs, grammar=grammar, scored=scored, logprobs_mode=mode
+        )
 
     def _seed(self, params: SamplingParams) -> int:
         if params.seed is not None:

@@ -12,7 +12,7 @@ from typing import Literal
 import msgspec
 
 from batonserve.errors import RequestError
-from batonserve.sampling_params import SamplingParams
+from batonserve.sampling_params import LogprobsMode, SamplingParams
 from batonserve.step_costs import StepCosts, Work
 from batonserve.thinking import Thinking
 
@@ -95,6 +95,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     """What the answer is thought to begin with. A worker checks it as a prompt, and so gives those tokens sooner."""
     uses_cache: bool = True
     """If not, the worker computes all its KV, and keeps none."""
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -130,6 +131,13 @@ class Output(msgspec.Struct, array_like=True, gc=False):
     """The experts of the token before it, a byte for each."""
     mu: float | None = None
     """Mirostat's, after this token."""
+    raw_logprob: float | None = None
+    """The model's own, where the record's `logprobs_mode` has put another value in `logprob`."""
+
+    @property
+    def model_logprob(self) -> float:
+        """What decisions go by, so that `logprobs_mode` changes no answer."""
+        return (self.logprob or 0.0) if self.raw_logprob is None else self.raw_logprob
 
 
 class Spent(msgspec.Struct, array_like=True):

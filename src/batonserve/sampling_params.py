@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -17,6 +17,7 @@ MAX_LISTED = 1024
 MAX_BAD_WORD_LENGTH = 128
 _MOST = 2**31 - 1
 LAST_PRIORITY = _MOST
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 
 # name: (type, least, greatest)
 RANGES: dict[str, tuple[type, float, float]] = {

@@ -20,12 +20,13 @@ from batonserve import setting_values
 from batonserve.errors import BatonError
 from batonserve.given_settings import Names
 from batonserve.parser_names import ReasoningParserName, ToolCallParserName
+from batonserve.sampling_params import LogprobsMode
 from batonserve.scaling import Deployment, Scaling, flatten
 from batonserve.vllm_counterparts import VALUE_ALIASES
 
 _CHOICES = (
     *("dtype", "device", "backend", "load_format", "checkpoint_layout", "kv_transport", "runner"),
-    *("tool_call_parser", "reasoning_parser", "kv_cache_dtype", "quantization"),
+    *("tool_call_parser", "reasoning_parser", "kv_cache_dtype", "quantization", "logprobs_mode"),
 )
 _LOCAL_PATHS = "download_dir", "disk_cache_dir", "api_keys_file", "log_dir", "ssl_certfile", "ssl_keyfile"
 _PATHS = "model", "tokenizer", "generation_config", *_LOCAL_PATHS
@@ -249,7 +250,8 @@ class EngineSettings(BaseModel):
         if not isinstance(value, str):
             return value
         choice = value.strip().lower()
-        choice = choice.replace("-", "_") if info.field_name == "quantization" else choice.replace("_", "-")
+        has_underscores = info.field_name in ("quantization", "logprobs_mode")
+        choice = choice.replace("-", "_") if has_underscores else choice.replace("_", "-")
         return VALUE_ALIASES.get(info.field_name or "", {}).get(choice, choice)
 
     @model_validator(mode="after")
@@ -276,6 +278,9 @@ class Settings(EngineSettings):
     )
     override_generation_config: dict[str, Any] | None = Field(
         None, description='JSON with sampling defaults that come before those, such as {"temperature": 0.6}.'
+    )
+    logprobs_mode: LogprobsMode = Field(
+        "raw_logprobs", description="What logprobs hold. 'processed' is after penalties, temperature and filters."
     )
     tool_call_parser: ToolCallParserName = Field(
         "auto", description="How the model writes tool calls. 'auto' tells from its chat template."

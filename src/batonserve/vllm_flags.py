@@ -232,9 +232,7 @@ _REFUSED = (
     _refused("Set return_tokens_as_token_ids in the request", "return_tokens_as_token_ids"),
     _refused("Set stream_options.include_usage in the request", "enable_force_include_usage"),
     _refused("Set bad_words_token_ids in the request", lists="masked_token_ids"),
-    _refused(
-        "Logprobs are the model's own, with up to 20 alternatives", options="logprobs_mode=raw_logprobs max_logprobs=20"
-    ),
+    _refused("A token has up to 20 alternatives", options="max_logprobs=20"),
     _refused(
         "A grammar follows the request's schema, with no options of the server's",
         "guided_decoding_disable_any_whitespace guided_decoding_disable_additional_properties",

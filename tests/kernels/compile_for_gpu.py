@@ -350,7 +350,10 @@ def sampling(gpu):
     gpu.begin("sampling", whole=True)
     kernels = gpu.kernels()
     logits = tensor(16, kernels.dimensions.vocabulary)
-    kernels.sample(logits, kernels.layout.draws(words(kernels.layout.words), 16), words(16))
+    draws = kernels.layout.draws(words(kernels.layout.words), 16)
+    kernels.sample(logits, draws, words(16))
+    for scored in (logits, floats(*logits.shape)):
+        kernels.score(scored, draws, words(16), words(16, 4), words(16))
     kernels.edit(logits, Edits(words(16, 8), words(16), words(16), floats(1, 16)), floats(*logits.shape))
 
 

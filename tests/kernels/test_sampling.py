@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from rig import ALL_SETS, ON_GPU, Rig
 
-from batonserve.kernels import draws
+from batonserve.kernels import draws, scores
 from batonserve.kernels.edits import Edits
 
 VOCABULARY = 9001
@@ -120,6 +120,40 @@ def test_given_tokens_are_scored_and_ranked(kind):
             1 + list(np.argsort(-x, kind="stable")).index(token),
         ]
         np.testing.assert_allclose(found.view(np.float32)[draws.LOGPROB], x[token] - np.log(np.exp(x).sum()), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ALL_SETS)
+def test_scores_are_those_of_the_distribution_that_is_drawn_from(kind):
+    vocabulary = 4200
+    rig = Rig(kind, vocabulary=vocabulary)
+    layout = rig.kernels.layout
+    logits = rig.values(len(OPTIONS), vocabulary, scale=2)
+    logits[0, 3:] = -np.inf
+    logits[3] = -np.abs(logits[3])
+    words = np.zeros(layout.words, np.int32)
+    packed = [draws.pack_draw(draws.noise_key(seed), *options, None) for seed, options in enumerate(OPTIONS)]
+    layout.pack_draws(words, len(packed), packed, np.zeros(len(packed)), np.zeros(len(packed)))
+    drawn = rig.put(logits), layout.draws(rig.ints(words), len(packed)), rig.ints(np.zeros((8, draws.RESULT_WORDS)))
+    rig.kernels.sample(*drawn)
+    requests = [*((row, 5, True, True) for row in range(len(OPTIONS))), (4, 5, True, False), (6, 5, False, False)]
+    assert len(requests[0]) == scores.SCORE_WORDS
+    out = rig.ints(np.zeros((len(requests), draws.RESULT_WORDS)))
+    rig.kernels.score(*drawn, rig.ints(requests), out)
+
+    tokens = rig.backend.download(drawn[2])[:, draws.TOKEN]
+    for (row, count, processed, normalized), found in zip(requests, rig.backend.download(out), strict=True):
+        x = logits[row]
+        options = OPTIONS[row] if processed and OPTIONS[row][0] else (1.0, 0, 1.0, 0.0)
+        probabilities = kept(x, *options)
+        with np.errstate(divide="ignore"):
+            expected = np.log(probabilities) if normalized else np.where(probabilities, x / options[0], -np.inf)
+        order = np.argsort(-x, kind="stable").tolist()
+        assert found[[draws.TOKEN, draws.RANK]].tolist() == [tokens[row], 1 + order.index(tokens[row])]
+        assert found[draws.TOP_TOKENS :][:count].tolist() == order[:count]
+        reals = found.view(np.float32)
+        np.testing.assert_allclose(reals[draws.TOP_LOGPROBS :][:count], expected[order[:count]], atol=1e-5)
+        np.testing.assert_allclose(reals[draws.LOGPROB], expected[tokens[row]], atol=1e-5)
+        assert np.isfinite(reals[draws.LOGPROB])
 
 
 @pytest.mark.parametrize("kind", ALL_SETS)

@@ -15,7 +15,7 @@ from batonserve.router.api.openai.requests import ChatRequest, CompletionRequest
 from batonserve.router.call import current_call
 from batonserve.router.text.detokenizer import Echo
 from batonserve.router.text.events import ToolCallDelta
-from batonserve.router.text.logprobs import by_token_id
+from batonserve.router.text.logprobs import by_token_id, for_json
 from batonserve.router.text.postprocessor import Answer, Delta, best
 from batonserve.router.text.tokenizer import Tokenizer
 
@@ -168,7 +168,8 @@ class ChatReply(Reply):
 
     def _logprobs(self, output: Output) -> Json:
         def entry(token: int, logprob: float | None) -> Json:
-            return {"token": self._name(token), "logprob": logprob, "bytes": list(self._tokenizer.spell(token))}
+            spelling = list(self._tokenizer.spell(token))
+            return {"token": self._name(token), "logprob": for_json(logprob), "bytes": spelling}
 
         return entry(output.token, output.logprob) | {"top_logprobs": [entry(*pair) for pair in output.top or ()]}
 
@@ -206,7 +207,7 @@ class CompletionReply(Reply):
         offsets = (len(echo.text) + offset for offset in delta.offsets)
         logprobs = {
             "tokens": column(lambda output: self._name(output.token), unpack_chosen),
-            "token_logprobs": column(lambda output: output.logprob, unpack_chosen),
+            "token_logprobs": column(lambda output: for_json(output.logprob), unpack_chosen),
             "top_logprobs": column(self._alternatives, unpack),
             "text_offset": lazy_list(itertools.chain(echo.offsets if echoing else (), offsets)),
         }
@@ -225,7 +226,7 @@ class CompletionReply(Reply):
             return None
         alternatives: Json = {}
         for token, logprob in [*(output.top or ())[: self.params.logprobs], (output.token, output.logprob)]:
-            alternatives.setdefault(self._name(token), logprob)
+            alternatives.setdefault(self._name(token), for_json(logprob))
         return alternatives
 
 

@@ -4,6 +4,7 @@ from batonserve.engine.sampling.logprobs import unpack
 from batonserve.messages import Output
 from batonserve.router.api.lazy_json import Lazy, lazy_list
 from batonserve.router.text.events import TextDelta
+from batonserve.router.text.logprobs import for_json
 from batonserve.router.text.postprocessor import Answer, Delta
 from batonserve.router.text.request_body import Json
 from batonserve.router.text.tokenizer import Tokenizer
@@ -41,4 +42,4 @@ class TextLogprobs:
     def _entry(self, token: int, logprob: float | None) -> Json:
         spelling = self._tokenizer.spell(token)
         name = f"token_id:{token}" if self._as_token_ids else spelling.decode(errors="backslashreplace")
-        return {"token": name, "logprob": logprob, "bytes": list(spelling)}
+        return {"token": name, "logprob": for_json(logprob), "bytes": list(spelling)}

@@ -15,13 +15,14 @@ class Bits(NamedTuple):
     logprob: float | None
     pooled: bytes
     error: str | None
+    raw_logprob: float | None = None
 
     @classmethod
     def of(cls, output: Output) -> "Bits":
         if output.error:
             return cls.of_failure(output.error)
         pooled = output.prompt_report.pooled if output.prompt_report else b""
-        return cls(output.token, output.logprob, pooled, None)
+        return cls(output.token, output.logprob, pooled, None, output.raw_logprob)
 
     @classmethod
     def of_failure(cls, failure: Failure) -> "Bits":
