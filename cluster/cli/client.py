@@ -28,16 +28,22 @@ class Client:
         """With the server's `certificate`, or one that `baton serve` has stored, it uses TLS whatever the URL says."""
         self.url = url.rstrip("/").removesuffix("/v1")
         self._key = key
-        context = None
+        self.tls: ssl.SSLContext | None = None
+        """None stands for the system's authorities."""
         if certificate := certificate or find_certificate(url):
             self.url = self.url.replace("http://", "https://", 1)
-            context = _trusting_only(certificate)
+            self.tls = _trusting_only(certificate)
         self._opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=self.tls)
         )
 
     def cluster(self) -> Any:
         return self._call("GET", "/v1/cluster")
+
+    def models(self) -> list[Any]:
+        """The cards of the model's names and of its adapters."""
+        with self._response("GET", "/v1/models", None, _TIMEOUT_SECONDS) as response:
+            return list(json.load(response)["data"])
 
     def drain(self, worker: str, draining: bool = True) -> Any:
         """Returns once the worker has heard."""

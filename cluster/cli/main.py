@@ -18,6 +18,7 @@ from batonserve import __version__
 from batonserve.bench import cli as bench
 from batonserve.bench.simulator import cli as bench_plan
 from batonserve.cluster.cli import admin_commands
+from batonserve.cluster.cli.batch_command import BatchCommand, batch
 from batonserve.cluster.cli.client import Client
 from batonserve.cluster.cli.credentials import state_folder, stored_certificate, stored_key
 from batonserve.cluster.cli.flags import ServeCommand, with_settings
@@ -107,6 +108,7 @@ def quantize(
 
 
 # After the commands above, since the help lists them in this order.
+app.command(cls=BatchCommand)(batch)
 app.command()(bench_plan.plan)
 app.add_typer(admin_commands.app)
 app.add_typer(bench.app, name="bench")

@@ -24,6 +24,8 @@ class Arguments:
     given: dict[str, Any]
     """The config file's settings, and then the flags."""
     problems: list[str]
+    operands: list[str]
+    """The words that follow the model, for a command that takes some."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,9 @@ class _Positional:
     """The last flag before it."""
 
 
-def read_arguments(words: Sequence[str]) -> Arguments:
-    flags, positional, problems = _split(words)
+def read_arguments(words: Sequence[str], command: str = "serve", operands: int = 0) -> Arguments:
+    flags, positional, problems = _split(words, command)
+    taken = [positional.pop().word for _ in range(min(operands, len(positional)))]
     config = flags.pop("config", None)
     in_file = read_config(Path(config).expanduser()) if config else {}
     if "model" not in flags and positional:
@@ -42,19 +45,19 @@ def read_arguments(words: Sequence[str]) -> Arguments:
     if "model" not in flags | in_file:
         flags |= _take_model_from_a_list(flags)
     # The words are not shown, since one may be part of a key.
-    places = dict.fromkeys(each.after for each in positional if each.word != flags["model"])
+    places = dict.fromkeys(each.after for each in positional if each.word != flags.get("model"))
     problems += [f"There are too many words after {place}. Quote a value that has spaces." for place in places]
     flags |= {name: flags[name][0] for name in _LISTS if name in flags and len(flags[name]) == 1}
-    return Arguments(overlay(in_file, flags), problems)
+    return Arguments(overlay(in_file, flags), problems, taken[::-1])
 
 
-def _split(words: Sequence[str]) -> tuple[dict[str, Any], list[_Positional], list[str]]:
+def _split(words: Sequence[str], command: str) -> tuple[dict[str, Any], list[_Positional], list[str]]:
     """Gives the flags' values, the words that belong to no flag, and the problems."""
     flags: dict[str, Any] = {}
     positional = []
     problems = []
     rest = deque(words)
-    after = "serve"
+    after = command
     while rest:
         word = rest.popleft()
         if word == "--":

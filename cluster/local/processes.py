@@ -35,6 +35,11 @@ def stop_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM] if under_nohup else [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
 
 
+def die_with_parent() -> None:
+    """As a child's `preexec_fn`."""
+    _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
 def adopt_orphans() -> None:
     _prctl(_SET_CHILD_SUBREAPER, 1)
 
@@ -99,7 +104,7 @@ def start_redis(program: str, folder: Path) -> tuple[subprocess.Popen[bytes], st
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         start_new_session=True,
-        preexec_fn=lambda: _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL),
+        preexec_fn=die_with_parent,
     )
     assert process.stdout
     last = b""
