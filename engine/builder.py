@@ -111,6 +111,7 @@ def build_engine(
     input_manager = InputManager(engine_config, rank, kernels.backend, wake) if model.row_metadata else None
     reach = input_manager.reach if input_manager else whole_reach
     scheduler = Scheduler(cache, engine_config.step_budget, dimensions.max_seqs, reach, engine_config.prompt_budget)
+    adapters = input_manager.adapters if input_manager else None
     speculator = _speculator(engine_config, scheduler, rank, draft_rank)
     return Engine(
         scheduler,
@@ -122,7 +123,7 @@ def build_engine(
         swap,
         speculator,
         input_manager,
-        Pooler(scheduler, model) if isinstance(model, PoolingModel) else None,
+        Pooler(scheduler, model, adapters) if isinstance(model, PoolingModel) else None,
         DiskTier(scheduler, rank.disk, rank.use_disk, wake) if rank.disk else None,
     )
 

@@ -114,6 +114,8 @@ class Engine:
     def adopt(self, fingerprint: dict[str, str]) -> None:
         """After the rank has loaded other weights, for which no cached KV is of use."""
         self.fingerprint = fingerprint
+        if self.input_manager and self.input_manager.adapters:
+            self.input_manager.adapters.forget_base()
         self.forget()
 
     def forget(self) -> None:

@@ -3,7 +3,7 @@
 It takes no memory of the device and waits for no other rank, so a process that it refuses can try again.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from batonserve.engine.config import EngineConfig
@@ -13,9 +13,13 @@ from batonserve.messages import differing_fields
 from batonserve.models.config_json import read_json
 from batonserve.models.heads.eagle3 import Eagle3Weights
 from batonserve.models.identity import config_identity
+from batonserve.models.loading.base_tables import BaseTables
+from batonserve.models.loading.checkpoint import open_checkpoint
 from batonserve.models.loading.checkpoint_weights import CheckpointWeights
 from batonserve.models.loading.config_reader import read_config
 from batonserve.models.loading.gguf.folder import INDEX
+from batonserve.models.loading.layouts import standardise
+from batonserve.models.loading.mapped import Arrays
 from batonserve.models.loading.pytorch_bin import PYTORCH_BIN
 from batonserve.models.loading.weights import DummyWeights, Weights
 
@@ -30,6 +34,8 @@ class OpenWeights:
     """None for those of the start."""
     stamps: Stamps
     """From before the weights were hashed."""
+    base_tables: BaseTables = field(default_factory=lambda: BaseTables(tied=False))
+    """Known only to a rank that reads adapters."""
 
     @property
     def digest(self) -> str:
@@ -72,7 +78,9 @@ def open_weights(engine_config: EngineConfig, kernels: Kernels, folder: str | No
     settings = engine_config.settings
     source = engine_config.source
     if folder is None and (settings.load_format == "dummy" or not source.folder):
-        return OpenWeights(DummyWeights(kernels, settings.seed, engine_config.format), None, {})
+        return OpenWeights(
+            DummyWeights(kernels, settings.seed, engine_config.format), None, {}, BaseTables(source.config.tied)
+        )
     if folder and source.config.quantized:
         raise BatonError("A quantised checkpoint's weights cannot be replaced in place. Start new workers.")
     if settings.speculative_config and settings.speculative_config.synthetic_acceptance_length:
@@ -88,10 +96,25 @@ def open_weights(engine_config: EngineConfig, kernels: Kernels, folder: str | No
         raise BatonError(f"The config in {place} differs from that of the model that is served in {differing}.")
     stamps = {file: _stamp(file) for file in _weight_files(path)}
     layout = settings.checkpoint_layout
-    weights = CheckpointWeights(kernels, path, config if folder else source.config, layout, engine_config.format)
-    opened = OpenWeights(weights, folder, stamps)
+    arrays = open_checkpoint(path)
+    weights = CheckpointWeights(
+        kernels, path, config if folder else source.config, layout, engine_config.format, arrays
+    )
+    opened = OpenWeights(weights, folder, stamps, _base_tables(engine_config, arrays, layout, path))
     _check_digest(opened, place, digest)
     return opened
+
+
+def _base_tables(engine_config: EngineConfig, arrays: Arrays, layout: str, folder: Path | None) -> BaseTables:
+    """They are hashed now, since what the `arrays` came from may be gone when an adapter is loaded."""
+    config = engine_config.source.config
+    if not engine_config.settings.adapts or engine_config.shard.rank:
+        return BaseTables(config.tied)
+
+    def reopen() -> Arrays:
+        return standardise(open_checkpoint(folder), config, layout) if folder and _weight_files(folder) else {}
+
+    return BaseTables.of(standardise(arrays, config, layout), config, engine_config.dtype, reopen)
 
 
 def _check_digest(opened: OpenWeights, place: str, digest: str | None) -> None:

@@ -13,6 +13,7 @@ from batonserve.engine.cache.disk.orders import Order, Outcome
 from batonserve.engine.cache.disk.store import DiskStore
 from batonserve.engine.cache.memory import CacheMemory, count_blocks
 from batonserve.engine.config import EngineConfig
+from batonserve.engine.inputs.adapter_reader import AdapterReader
 from batonserve.engine.model_runner import ModelRunner
 from batonserve.engine.open_weights import OpenHead, OpenWeights, open_weights
 from batonserve.engine.pooling.runner import PoolingRunner
@@ -65,8 +66,11 @@ class Rank:
         self._opened_head = opened_head
         self._compare_with_other_ranks()
         ranks = Ranks(kernels, engine_config.shard, engine_config.owners, rank_group.group)
-        room = settings.max_loras, settings.max_lora_rank
-        adapters = AdapterSlots(config, kernels, engine_config.shard, *room) if settings.adapts else None
+        self.adapter_reader = AdapterReader(engine_config, opened.base_tables)
+        adapters = None
+        if settings.adapts:
+            room = settings.max_loras, settings.max_lora_rank, self._count_table_slots()
+            adapters = AdapterSlots(config, kernels, engine_config.shard, *room)
         model: Decoder
         self.runner: ModelRunner
         self.head_runner: HeadRunner | None = None
@@ -152,6 +156,10 @@ class Rank:
         """Put the first rank's `values` where every rank's steps read them. `number` counts features, or is a slot."""
         row_metadata, adapters = self.runner.model.row_metadata, self.runner.model.adapters
         assert row_metadata, "only a model with row_metadata has further inputs"
+        if adapters and adapters.tables and kind == "table":
+            if self._engine_config.shard.size > 1:
+                self.rank_group.announce_input(kind, number)
+            return adapters.tables.fill(number, values, self.runner.model.ranks)
         target = row_metadata.features[:number] if kind == "features" else row_metadata.words
         target = adapters.store[number] if adapters and kind == "adapter" else target
         if values is not None:
@@ -192,6 +200,7 @@ class Rank:
                     self.encoder.load(weights)
             self.record().synchronize()
             self._weights = weights
+            self.adapter_reader = AdapterReader(self._engine_config, opened.base_tables)
             opened.check_unchanged()
 
     def _load_head(self, target: TargetModel) -> Head:
@@ -233,6 +242,14 @@ class Rank:
     def _gather_refusals(self, own: str) -> list[str]:
         refusals = self._all_gather(own.encode()[:_REFUSAL_BYTES].ljust(_REFUSAL_BYTES))
         return [refusal.decode(errors="ignore").strip() for refusal in refusals]
+
+    def _count_table_slots(self) -> int:
+        """Of ranks that share requests, only the first reads adapters."""
+        shard = self._engine_config.shard
+        count = 0 if shard.rank else self.adapter_reader.count_table_slots()
+        if shard.size == 1:
+            return count
+        return int.from_bytes(self._all_gather(count.to_bytes(4, "little"))[0], "little")
 
     def _least(self, count: int) -> int:
         """Ranks that share requests share block numbers too."""

@@ -11,7 +11,7 @@ from batonserve.engine.cache.disk.orders import Order, Outcome
 from batonserve.kernels.backend import Group
 from batonserve.kernels.blocks import Pairs
 
-Input = Literal["row_metadata", "features", "adapter"]
+Input = Literal["row_metadata", "features", "adapter", "table"]
 
 
 class RankGroup:

@@ -11,6 +11,7 @@ from batonserve.kernels.batch import Batch, LayerCache
 from batonserve.kernels.interface import Kernels, Matrix
 from batonserve.kernels.tensor import Tensor
 from batonserve.kernels.vision_sets import vision_kernels
+from batonserve.models.adapted_ends import AdaptedEnds
 from batonserve.models.adapters import AdapterSlots
 from batonserve.models.config import ModelConfig
 from batonserve.models.layers.context import Context, Workspace
@@ -56,6 +57,9 @@ class Decoder:
         self.row_metadata = None
         if adapters or config.vision:
             self.row_metadata = RowMetadata(kernels, config.row_inputs, config.hidden, config.vision)
+        self._adapted_ends = None
+        if adapters and self.row_metadata:
+            self._adapted_ends = AdaptedEnds(kernels, adapters, self.row_metadata)
         self._deepstack_layers = config.vision.levels - 1 if config.vision else 0
         self._vision_kernels = vision_kernels(kernels) if self._deepstack_layers else None
         self._kernels = kernels
@@ -130,6 +134,8 @@ class Decoder:
         normed = parameters.final_norm.of_residual(rows, last.output(rows))
         logits = self.logits[: len(picked)]
         kernels.linear(normed, parameters.unembedding, self.ranks.part(logits))
+        if self._adapted_ends:
+            self._adapted_ends.unembed(normed, picked, self.ranks.part(logits))
         self.ranks.join(logits)
         if self.config.logits_cap:
             kernels.cap(logits, self.config.logits_cap)
@@ -182,6 +188,8 @@ class Decoder:
 
     def _embed(self, batch: Batch, results: Tensor, out: Tensor) -> None:
         self._kernels.embed(batch, results, self._parameters.embedding, self.ranks.part(out))
+        if self._adapted_ends:
+            self._adapted_ends.embed(batch, results, self.ranks.part(out))
         self.ranks.join(out)
         if self.row_metadata and self.config.vision:
             self._kernels.overlay(self.row_metadata.feature_level(0), self.row_metadata.feature_rows[: len(out)], out)

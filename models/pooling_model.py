@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,6 +20,32 @@ from batonserve.models.routes import RouteLayout
 from batonserve.models.shard import Ranks
 
 SCORE_HEAD = "score.weight"
+
+
+@dataclass(frozen=True)
+class AdaptedScore:
+    """What an adapter makes of the unembedding's rows for a reranker's true and false token."""
+
+    rows: np.ndarray | None
+    """From a table of its own."""
+    change: np.ndarray | None
+    """From its factors."""
+
+    @classmethod
+    def of(
+        cls, reranker: Reranker, table: np.ndarray | None, factors: tuple[np.ndarray, np.ndarray] | None
+    ) -> "AdaptedScore":
+        tokens = _score_tokens(reranker)
+        rows = None if table is None else convert(table[tokens], "float32").astype(np.float64)
+        if not factors:
+            return cls(rows, None)
+        down, up = factors
+        terms = up[tokens].T[:, :, None].astype(np.float64) * down[:, None, :]
+        return cls(rows, np.cumsum(terms, axis=0)[-1])  # a product's order of summation would vary between hosts
+
+    def apply(self, base_rows: np.ndarray) -> np.ndarray:
+        rows = base_rows if self.rows is None else self.rows
+        return rows if self.change is None else rows + self.change
 
 
 class PoolingModel(Decoder):
@@ -49,14 +76,15 @@ class PoolingModel(Decoder):
             on_device = self._read_score_rows(weights, self.pooling)
             self._score_rows = convert(self._kernels.backend.download(on_device), "float32").astype(np.float64)
 
-    def project(self, pooled: np.ndarray) -> np.ndarray:
+    def project(self, pooled: np.ndarray, adapted: AdaptedScore | None = None) -> np.ndarray:
         """An embedding as it is, or a reranker's score before any sigmoid.
 
         A score is computed on the host and rounded once, since 16-bit logits would make many documents tie.
         """
         if not isinstance(self.pooling, Reranker):
             return pooled
-        products = [math.fsum((row * pooled).tolist()) for row in self._score_rows]
+        rows = adapted.apply(self._score_rows) if adapted else self._score_rows
+        products = [math.fsum((row * pooled).tolist()) for row in rows]
         if self.pooling.true_token is None:
             return np.array(products)
         true_logit, *false_logit = map(self._logit, products)
@@ -73,8 +101,7 @@ class PoolingModel(Decoder):
         if reranker.true_token is None:
             return weights.read({SCORE_HEAD: (1, config.hidden)})
         name = UNEMBEDDING if weights.separate_head or not config.tied else EMBEDDING
-        tokens = [token for token in (reranker.true_token, reranker.false_token) if token is not None]
-        return weights.read({name: (config.vocabulary, config.hidden)}, np.array(tokens))
+        return weights.read({name: (config.vocabulary, config.hidden)}, _score_tokens(reranker))
 
     def _run(
         self,
@@ -87,3 +114,7 @@ class PoolingModel(Decoder):
         super()._run(indices, batch, results, caches, on_layer)
         rows = self._all_rows.first(len(batch.tokens))
         self._parameters.final_norm.of_residual(rows, self._parameters.layers[-1].output(rows))
+
+
+def _score_tokens(reranker: Reranker) -> np.ndarray:
+    return np.array([token for token in (reranker.true_token, reranker.false_token) if token is not None])

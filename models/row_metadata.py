@@ -8,8 +8,11 @@ from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor
 from batonserve.models.vision.interface import Vision
 
-# The arrays, each with a word for every row. The first five hold -1 where they do not apply.
-SLOT, FEATURE_ROW, HORIZON, TEXT_ROW, IMAGE_ROW, PLACES = range(6)
+# The arrays, each with a word for every row. Those before PLACES hold -1 where they do not apply.
+ADAPTER_ARRAYS = 5
+SLOT, EMBEDDING_SLOT, HEAD_SLOT, EMBEDDING_TABLE, HEAD_TABLE = range(ADAPTER_ARRAYS)
+"""The slot of the row's adapter, the same if that has factors at either end, and the slots of its whole tables."""
+FEATURE_ROW, HORIZON, TEXT_ROW, IMAGE_ROW, PLACES = range(ADAPTER_ARRAYS, ADAPTER_ARRAYS + 5)
 _AXES = 3
 
 
@@ -55,4 +58,4 @@ class RowMetadata:
 def _count_arrays(inputs: RowInput) -> int:
     if inputs & (RowInput.MODALITY | RowInput.COORDINATES):
         return PLACES + _AXES
-    return HORIZON + 1 if RowInput.IMAGE_FEATURES in inputs else SLOT + 1
+    return HORIZON + 1 if RowInput.IMAGE_FEATURES in inputs else ADAPTER_ARRAYS

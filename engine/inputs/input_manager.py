@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from batonserve.engine.config import EngineConfig
-from batonserve.engine.inputs.adapter_cache import AdapterCache
+from batonserve.engine.inputs.adapter_cache import AdapterCache, Resident
+from batonserve.engine.inputs.adapter_reader import ArrangedAdapter
 from batonserve.engine.inputs.encoder_cache import EncoderCache
 from batonserve.engine.inputs.mrope_positions import place
 from batonserve.engine.rank import Rank
@@ -18,10 +19,24 @@ from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.tensor import Tensor
 from batonserve.messages import Adapter
-from batonserve.models.loading.peft import read_adapter
-from batonserve.models.row_metadata import FEATURE_ROW, HORIZON, IMAGE_ROW, PLACES, SLOT, TEXT_ROW, RowInput
+from batonserve.models.adapter_tables import EMBED_TOKENS, LM_HEAD
+from batonserve.models.row_metadata import (
+    ADAPTER_ARRAYS,
+    EMBEDDING_SLOT,
+    EMBEDDING_TABLE,
+    FEATURE_ROW,
+    HEAD_SLOT,
+    HEAD_TABLE,
+    HORIZON,
+    IMAGE_ROW,
+    PLACES,
+    SLOT,
+    TEXT_ROW,
+    RowInput,
+)
 
 Given = TypeVar("Given")
+Made = TypeVar("Made")
 
 
 class InputManager:
@@ -35,30 +50,30 @@ class InputManager:
         assert model.row_metadata, "a model without row metadata has no further inputs"
         self._wake = wake
         self._failures: dict[Sequence, str] = {}
-        self._engine_config, self._rank, self._blank = engine_config, rank, model.row_metadata.blank
+        self._rank = rank
+        self._blank = model.row_metadata.blank
         self._row_inputs = model.config.row_inputs
         self._threads = ThreadPoolExecutor(2, "inputs")
-        self._pending: set[Future[np.ndarray]] = set()
+        self._pending: set[Future[Any]] = set()
         self._staging = [backend.pinned(self._blank.shape, "int32") for _ in "ab"]  # two steps can be in flight
         self._device_is_blank = True
         self.adapters = self.features = None
         if model.adapters:
-            self.adapters = AdapterCache(settings.max_loras, partial(self._submit, self.read), self._upload)
+            table_slots = len(model.adapters.tables.store) if model.adapters.tables else 0
+            read = partial(self._submit, self.read)
+            self.adapters = AdapterCache(settings.max_loras, table_slots, read, self._upload)
+            self._adapter_words = np.full((ADAPTER_ARRAYS, settings.max_loras + 1), -1, np.int32)
+            """The metadata of a row whose adapter is in each slot, and last of a row that has none."""
         if vision and rank.encoder:
             room = int(settings.image_cache_gib * 2**30)
             self.features = EncoderCache(rank.encoder, vision.token, partial(self._submit, vision.pixels), room)
 
-    def read(self, adapter: Adapter) -> np.ndarray:
-        """What its slot must hold. Any thread may call this."""
+    def read(self, adapter: Adapter) -> ArrangedAdapter:
+        """What its slots must hold. Any thread may call this."""
         slots = self._rank.runner.model.adapters
         if not slots:
             raise BatonError("It was started without --enable-lora.")
-        factors, digest = read_adapter(
-            adapter.folder, self._engine_config.source.config, self._engine_config.settings.max_lora_rank
-        )
-        if digest != adapter.digest:
-            raise BatonError(f"The adapter in {adapter.folder} has changed since it was loaded. Load it again.")
-        return slots.arrange(factors)
+        return self._rank.adapter_reader.arrange(adapter, slots)
 
     def reach(self, sequence: Sequence) -> int:
         try:
@@ -89,7 +104,9 @@ class InputManager:
         metadata, rows = self._staging[0].array, len(step.tokens)
         metadata[:] = self._blank
         if self.adapters:
-            metadata[SLOT, :rows] = np.repeat([self.adapters.holders.get(s, -1) for s in step.sequences], step.counts)
+            holders = self.adapters.holders
+            slots = [holders[sequence].slot if sequence.adapter else -1 for sequence in step.sequences]
+            metadata[:ADAPTER_ARRAYS, :rows] = np.repeat(self._adapter_words[:, slots], step.counts, axis=1)
         firsts = np.cumsum(step.counts) - step.counts
         if len(metadata) > PLACES:
             metadata[TEXT_ROW, :rows] = np.arange(rows)
@@ -130,10 +147,18 @@ class InputManager:
                 metadata[IMAGE_ROW, span] = np.arange(first_row, first_row + count)[span]
                 metadata[TEXT_ROW, span] = -1
 
-    def _upload(self, slot: int, values: np.ndarray) -> None:
-        self._rank.share("adapter", slot, Tensor.over(values))
+    def _upload(self, resident: Resident, arranged: ArrangedAdapter) -> None:
+        self._rank.share("adapter", resident.slot, Tensor.over(arranged.factors))
+        for name, slot in resident.tables.items():
+            self._rank.share("table", slot, Tensor.over(arranged.tables[name]))
+        words = self._adapter_words[:, resident.slot]
+        words[SLOT] = resident.slot
+        words[EMBEDDING_SLOT] = resident.slot if resident.traits.adapts_embedding else -1
+        words[HEAD_SLOT] = resident.slot if resident.traits.adapts_head else -1
+        words[EMBEDDING_TABLE] = resident.tables.get(EMBED_TOKENS, -1)
+        words[HEAD_TABLE] = resident.tables.get(LM_HEAD, -1)
 
-    def _submit(self, work: Callable[[Given], np.ndarray], given: Given) -> Future[np.ndarray]:
+    def _submit(self, work: Callable[[Given], Made], given: Given) -> Future[Made]:
         self._pending.add(read := self._threads.submit(work, given))
         read.add_done_callback(lambda _: self._wake())
         return read

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from batonserve.engine.inputs.adapter_cache import AdapterCache
 from batonserve.engine.model_runner import HiddenStates
 from batonserve.engine.pooling.accumulator import Accumulator
 from batonserve.engine.scheduler import Scheduler
@@ -22,9 +23,10 @@ NOT_FINITE = Failure(
 
 
 class Pooler:
-    def __init__(self, scheduler: Scheduler, model: PoolingModel) -> None:
+    def __init__(self, scheduler: Scheduler, model: PoolingModel, adapters: AdapterCache | None) -> None:
         self._scheduler = scheduler
         self._model = model
+        self._adapters = adapters
 
     def accumulator(self, task: PoolingTask, length: int) -> Accumulator:
         if not 0 <= task.first < length:
@@ -47,7 +49,8 @@ class Pooler:
         output = Output(sequence.id, 0, "stop", position=len(sequence.tokens))
         values = sequence.accumulator.vector()
         if _fit_float32(values):
-            values = self._model.project(values)
+            adapted = self._adapters.holders[sequence].traits.score if self._adapters and sequence.adapter else None
+            values = self._model.project(values, adapted)
         if _fit_float32(values):
             pooled = values.astype("<f4").tobytes()
             output.prompt_report = PromptReport(sequence.stats.cached_tokens or 0, [], pooled=pooled)

@@ -17,6 +17,7 @@ from triton._C.libtriton import ir, nvidia, passes
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptx_version_from_options
 
+from batonserve.kernels.adapter_table_sets import table_kernels
 from batonserve.kernels.batch import Turns
 from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.drafting import PLAN_WORDS, Pass
@@ -307,6 +308,22 @@ def adapters(gpu):
         weights = LowRank(tensor(8, 2**24, dtype=dtype), 0, 2**23, rank, (4096, 1024, 1024), words(6144), floats(1))
         x, out = (tensor(16, width, dtype=dtype) for width in (WIDTH, 6144))
         gpu.kernels(dtype).add_low_rank(x, weights, groups_of(8), out)
+
+        gpu.begin(f"adapters of rank {rank} in {dtype} on the embedding and the head", whole=rank == 16)
+        kernels = gpu.kernels(dtype)
+        batch = kernels.layout.batch(words(kernels.layout.words), 16, True)
+        looked_up = tensor(16, rank, dtype=dtype)
+        table_kernels(kernels).look_up(batch, words(16), words(16), weights.store, looked_up)
+        kernels.add_low_rank(looked_up, dataclasses.replace(weights, widths=(WIDTH,)), groups_of(8), x)
+
+    gpu.begin("adapters' whole tables", whole=True)
+    kernels = gpu.kernels()
+    vocabulary = 151936
+    x = tensor(16, WIDTH)
+    table_kernels(kernels).look_up(batch, words(16), words(16), tensor(4, vocabulary * WIDTH), x)
+    kernels.gather(words(16).view((16, 1)), words(16), words(16).view((16, 1)))
+    heads = kernels.matrix(tensor(4, vocabulary, WIDTH))
+    kernels.grouped_linear(x, heads, groups_of(4), tensor(16, 1, vocabulary))
 
 
 def rowwise(gpu):

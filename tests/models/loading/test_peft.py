@@ -22,6 +22,9 @@ CASES = {
     "experts": (OTHERS["mixtral"], {"target_modules": ATTENTION}),
 }
 UP = "base_model.model.model.layers.0.mlp.up_proj.lora_B.weight"
+HEAD = "base_model.model.lm_head.weight"
+TOKENS = "base_model.model.model.embed_tokens.token_adapter.trainable_tokens_delta"
+TABLE = np.ones((515, 96), np.float32)
 
 
 @pytest.mark.slow
@@ -55,7 +58,20 @@ def test_logits_match_peft(checkpoints, tmp_path, name):
         ({"init_lora_weights": "pissa_niter_4"}, {}, "other base weights"),
         ({"lora_alpha": "much"}, {}, "lora_alpha"),
         ({"alpha_pattern": {"(": 1}}, {}, "alpha_pattern"),
-        ({}, {"base_model.model.lm_head.weight": np.ones(1, np.float32)}, "lm_head"),
+        ({"init_lora_weights": "astra"}, {}, "other base weights"),
+        ({}, {HEAD: np.ones(1, np.float32)}, "lm_head has the shape"),
+        ({}, {HEAD: np.ones((520, 96), np.float32)}, "resized to 520 tokens"),
+        ({}, {HEAD: np.full((515, 96), np.nan, np.float32)}, "lm_head has a NaN"),
+        ({}, {HEAD: np.ones((515, 96), np.int8)}, "floating-point"),
+        ({}, {HEAD: TABLE, HEAD.replace("weight", "base_layer.weight"): -TABLE}, "two different tables"),
+        ({}, {HEAD.replace("weight", "bias"): np.ones(515, np.float32)}, "lm_head.bias"),
+        ({}, {HEAD.replace("weight", "lora_embedding_A"): np.ones((4, 96), np.float32)}, "lm_head.lora_embedding_A"),
+        ({"modules_to_save": ["norm"]}, {"base_model.model.model.norm.weight": TABLE[0]}, "model.norm.weight"),
+        ({"modules_to_save": "lm_head"}, {HEAD: TABLE}, "not a list"),
+        ({}, {TOKENS: TABLE[:2]}, "no list in trainable_token_indices"),
+        ({"trainable_token_indices": [3, 515]}, {TOKENS: TABLE[:2]}, "have 515"),
+        ({"trainable_token_indices": [3, 3]}, {TOKENS: TABLE[:2]}, "repeated"),
+        ({"trainable_token_indices": [3]}, {TOKENS: TABLE[:2]}, "one row"),
         ({}, {UP.replace("layers.0", "layers.2"): np.ones((160, 4), np.float32)}, "layers.2"),
         ({}, {UP: np.ones((161, 4), np.float32)}, "160 by 96"),
         ({}, {UP: np.full((160, 4), np.nan, np.float32)}, "not a number"),
