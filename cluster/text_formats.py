@@ -12,5 +12,5 @@ def announce_formats(engine_config: EngineConfig, say: Callable[[str], None]) ->
     """Say how tool calls and reasoning will be read. Raises for what no ingress could start with."""
     tokenizer = Tokenizer.of(engine_config)
     sampling_defaults(engine_config)
-    if not engine_config.source.config.pooling:
+    if tokenizer.is_loaded and not engine_config.source.config.pooling:
         say(OutputFormats.choose(tokenizer, engine_config.settings).describe())

@@ -253,7 +253,8 @@ def make_engine_config(settings: Settings, gpus: int | None = None, weights: boo
 
 
 def _served_vision(settings: Settings, config: ModelConfig) -> Vision | None:
-    return config.vision if settings.max_images and not config.pooling else None
+    takes_chats = not (config.pooling or settings.skip_tokenizer_init)
+    return config.vision if settings.max_images and takes_chats else None
 
 
 def _image_overrun(vision: Vision | None) -> int:

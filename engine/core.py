@@ -140,7 +140,7 @@ class Engine:
         most = dimensions.max_length + 1 if self.pooler else dimensions.max_length  # no token follows a pooled prompt
         if not 0 < len(tokens) < limit <= most:
             return f"{len(tokens)} tokens cannot grow to {limit} in a context of {dimensions.max_length}"
-        read = [*tokens, asked.next_token] if isinstance(asked, Prefill) else [*tokens, *asked.prediction]
+        read = [*tokens, asked.next_token] if isinstance(asked, Prefill) else [*tokens, *asked.prediction, *asked.trace]
         if not 0 <= min(read) <= max(read) < dimensions.vocabulary:
             return f"a token id is outside the vocabulary of {dimensions.vocabulary}"
         if asked.adapter and not (self.input_manager and self.input_manager.adapters):

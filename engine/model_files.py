@@ -17,6 +17,10 @@ def find_served_model(settings: Settings) -> ModelSource:
     dummy = settings.load_format == "dummy"
     source = find_model(settings.model, dummy, False, settings.revision, overrides, settings.download_dir)
     source.check_overrides()
+    if settings.skip_tokenizer_init and source.config.pooling:
+        raise BatonError("A pooling model's tokenizer frames its inputs, so leave --skip-tokenizer-init out.")
+    if settings.skip_tokenizer_init:
+        return source
     return replace(source, other_tokenizer=_other_tokenizer(settings))
 
 

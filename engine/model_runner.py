@@ -229,7 +229,10 @@ class ModelRunner:
         if not wanted:
             return used, 0
 
-        options = [row.sequence.sampling.draw for row in step.drawing]
+        options = [
+            sequence.draw_at(position + 1) if sequence.sampling.trace else sequence.sampling.draw
+            for sequence, _, position in step.drawing
+        ]
         for place in step.forced:
             guess = step.guesses[place + 1]
             options[place] = pack_given(
@@ -237,7 +240,7 @@ class ModelRunner:
             )
         for sequence, _, position in step.scoring:
             options.append(pack_given(1 + sequence.tokens[position + 1], sequence.scores.alternatives))
-        options += (row.sequence.sampling.draw for row in step.checking)
+        options += (row.sequence.draw_at(row.position + 1) for row in step.checking)
         for index, (place, sequence) in enumerate(processed):  # the logits editor draws, and this row scores its token
             options[place] = pack_given(-1 - self._layout.max_seqs - index, sequence.sampling.logprobs)
         positions = np.array([row.position for row in wanted])

@@ -63,6 +63,8 @@ class OutputProcessor:
             if result[draws.TOKEN] != output.token or result[draws.NOT_FINITE] or place in flight.grammar_errors:
                 output.finish = "stop"
                 output.error = MISPREDICTED
+                if sequence.sampling.trace:  # no attempt without it follows, to find the cause
+                    output.error = NOT_FINITE if result[draws.NOT_FINITE] else _grammar_failure(flight, place)
                 self._scheduler.remove(sequence)
             else:
                 _add_reports(output, sequence, result, routes.get(place))
@@ -97,11 +99,7 @@ class OutputProcessor:
         return dict(zip(wanted, self._routes.read(list(wanted.values())), strict=True))
 
     def _end_failed(self, flight: Flight, results: np.ndarray, outputs: list[Output | None]) -> None:
-        failures = {
-            place: Failure(f"The grammar failed during the answer: {error}.", "invalid_grammar")
-            for place, error in flight.grammar_errors.items()
-            if place < len(outputs)
-        }
+        failures = {place: _grammar_failure(flight, place) for place in flight.grammar_errors if place < len(outputs)}
         failures |= dict.fromkeys(np.flatnonzero(results[:, draws.NOT_FINITE]).tolist(), NOT_FINITE)
         for place in sorted(failures):
             output = outputs[place]
@@ -114,6 +112,10 @@ class OutputProcessor:
             while later in flight.step.guesses:
                 outputs[later] = None
                 later += 1
+
+
+def _grammar_failure(flight: Flight, place: int) -> Failure:
+    return Failure(f"The grammar failed during the answer: {flight.grammar_errors[place]}.", "invalid_grammar")
 
 
 def _add_reports(output: Output, sequence: GeneratingSequence, result: np.ndarray, routes: np.ndarray | None) -> None:

@@ -269,6 +269,10 @@ class GeneratingSequence(Sequence):
             prediction=Prediction(known - 1, list(record.tokens)) if predicted else None,
         )
 
+    def draw_at(self, position: int) -> bytes:
+        """The sampling kernel's options for the token of this position."""
+        return self.sampling.draw_for(position - self.prompt_length)
+
     @property
     def is_scoring(self) -> bool:
         return self.scores.launched < self.scores.wanted
@@ -298,5 +302,7 @@ class GeneratingSequence(Sequence):
 
 def _checkable(record: Record, max_tokens: int) -> list[int]:
     """The predicted tokens that are still to come, up to one that could end the answer."""
-    to_come = record.prediction[len(record.tokens) - record.prompt_length : max_tokens - 1]
-    return list(itertools.takewhile(lambda token: token not in record.stop_tokens, to_come))
+    to_come = slice(len(record.tokens) - record.prompt_length, max_tokens - 1)
+    if record.trace:
+        return list(record.trace[to_come])
+    return list(itertools.takewhile(lambda token: token not in record.stop_tokens, record.prediction[to_come]))

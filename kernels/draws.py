@@ -40,4 +40,9 @@ def pack_given(given: int, logprobs: int | None) -> bytes:
     return struct.pack("<24xii", -1 if logprobs is None else logprobs, given)
 
 
+def with_token(draw: bytes, token: int) -> bytes:
+    """The same options, for a row whose token is given."""
+    return draw[: 4 * GIVEN] + struct.pack("<i", 1 + token)
+
+
 IDLE_DRAW = pack_given(0, None)

@@ -63,8 +63,9 @@ class WorkerLoop:
         others = rank_group.readers() if isinstance(rank_group, TensorParallelGroup) else []
         grain = engine_config.grain
         self._endpoint = opened[0] if grain == Grain() else ShardedEndpoint(opened[0], others, grain)
-        with contextlib.suppress(RequestError):  # the ingress says so to each request that has a grammar
-            engine.grammars.load()
+        if not engine_config.settings.skip_tokenizer_init:
+            with contextlib.suppress(RequestError):  # the ingress says so to each request that has a grammar
+                engine.grammars.load()
         found = probe(engine)
         self._channel = channel = Channel(host, secret, engine_config.settings.worker_timeout_seconds, port, bell)
         start_seconds = time.time() - psutil.Process().create_time()

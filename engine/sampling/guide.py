@@ -1,4 +1,7 @@
-"""Which tokens may come next: reasoning is free until its budget is spent, and the answer follows the grammar."""
+"""Which tokens may come next: reasoning is free until its budget is spent, and the answer follows the grammar.
+
+`allowed_token_ids` holds throughout.
+"""
 
 from __future__ import annotations
 
@@ -60,6 +63,7 @@ class Guide:
         self.error: str | None = None
         self._end_token = grammars.end_token
         self._stop_tokens = record.stop_tokens
+        self._allowed = np.frombuffer(record.allowed, np.uint32) if record.allowed else None
         self._budget = record.params.reasoning_max_tokens
         self._tracker = None
         if record.thinking and (record.grammar is not None or self._budget is not None):
@@ -76,7 +80,7 @@ class Guide:
 
     @property
     def restricts(self) -> bool:
-        return self._answer_matcher is not None or bool(self._owed)
+        return self._answer_matcher is not None or bool(self._owed) or self._allowed is not None
 
     @property
     def active_matcher(self) -> LLMatcher | None:
@@ -118,6 +122,15 @@ class Guide:
 
     def complete(self, mask: np.ndarray) -> None:
         """`mask` has the active matcher's bits, if there is one."""
+        self._follow_grammar(mask)
+        if self._allowed is None:
+            return
+        if (mask & self._allowed).any():
+            mask &= self._allowed
+        else:
+            self.error = self.error or "none of the tokens that it allows next is among allowed_token_ids"
+
+    def _follow_grammar(self, mask: np.ndarray) -> None:
         if matcher := self.active_matcher:
             self.error = matcher_error(matcher)
             if mask[self._end_token >> 5] >> (self._end_token & 31) & 1:
@@ -128,9 +141,10 @@ class Guide:
         mask[:] = 0
         if self._owed:
             _allow(mask, self._owed[0])
-        else:  # the grammar's answer is still to come
+            return
+        if self._answer_matcher is not None:  # the grammar's answer is still to come
             _allow(mask, *self._stop_tokens)
-            np.invert(mask, out=mask)
+        np.invert(mask, out=mask)
 
     def _begin_section(self) -> None:
         fresh = self._reasoning_matcher if self._section == "reasoning" else self._answer_matcher

@@ -84,7 +84,8 @@ class LogitsEditor:
         for guide, bits in zip(guides.values(), masks.view(np.uint32), strict=False):
             guide.complete(bits)
         filters = [s.sampling.filters.words for _, s in processed if s.sampling.filters]
-        self._run(logits, table, [s.sampling.draw for _, s in processed], positions, entries, len(guides), filters)
+        options = [sequence.draw_at(position) for (_, sequence), position in zip(processed, positions, strict=True)]
+        self._run(logits, table, options, positions, entries, len(guides), filters)
         return {row: guide.error for row, guide in guides.items() if guide.error}
 
     def drawn(self, rows: int) -> Drawn:

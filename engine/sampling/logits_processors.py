@@ -35,6 +35,7 @@ class LogitsProcessors:
             or params.logit_bias
             or params.min_tokens
             or record.banned
+            or record.allowed
             or SamplerFilters.wanted(record)
         ):
             return None
@@ -42,6 +43,8 @@ class LogitsProcessors:
         named = itertools.chain(params.logit_bias or (), record.stop_tokens, markers, *record.banned)
         if not (all(record.banned) and all(0 <= token < grammars.vocabulary for token in named)):
             raise RequestError(f"a token id is outside the vocabulary of {grammars.vocabulary}")
+        if record.allowed and len(record.allowed) != 4 * -(-grammars.vocabulary // 32):
+            raise RequestError(f"the allowed tokens are not those of a vocabulary of {grammars.vocabulary}")
         return cls(record, grammars)
 
     @property

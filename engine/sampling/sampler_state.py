@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from batonserve.engine.sampling.logits_processors import LogitsProcessors, SamplerFilters
-from batonserve.kernels.draws import COLDEST, noise_key, pack_draw
+from batonserve.kernels.draws import COLDEST, noise_key, pack_draw, with_token
 from batonserve.messages import Record
 from batonserve.sampling_params import LogprobsMode
 
@@ -23,6 +23,8 @@ class Sampling:
     """Of its answer's logprobs. Any other than this takes the `ModeScorer`."""
     prompt_mode: LogprobsMode = "raw_logprobs"
     """As in vLLM, a prompt's tokens pass through no sampler."""
+    trace: tuple[int, ...] = ()
+    """As in the record."""
 
     @classmethod
     def of(cls, record: Record, processors: LogitsProcessors | None) -> Sampling:
@@ -39,13 +41,18 @@ class Sampling:
             draw = pack_draw(key, temperature, top_k, params.top_p, params.min_p, None if processors else logprobs)
         return cls(
             draw,
-            frozenset(record.stop_tokens),
+            frozenset(() if record.trace else record.stop_tokens),
             processors,
             logprobs,
             params.return_routed_experts,
             _answer_mode(record, processors),
             "raw_logits" if record.logprobs_mode.endswith("logits") else "raw_logprobs",
+            record.trace,
         )
+
+    def draw_for(self, index: int) -> bytes:
+        """The options for the answer's token of this index."""
+        return with_token(self.draw, self.trace[index]) if index < len(self.trace) else self.draw
 
     @property
     def filters(self) -> SamplerFilters | None:

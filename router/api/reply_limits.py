@@ -20,7 +20,9 @@ def check_prompts(jobs: list[Job], expert_bytes: int) -> None:
     tokens = answers * sum(job.record.prompt_length for job in jobs)
     logprobs = 0 if params.prompt_logprobs is None else tokens * (1 + params.prompt_logprobs)
     experts = tokens * expert_bytes if params.return_routed_experts else 0
+    traced = len(jobs) * len(jobs[0].record.trace)
     for count, most, noun, field in (
+        (traced, MAX_PROMPT_TOKENS, "tokens to trace", "trace_decode_token_ids"),
         (tokens, MAX_PROMPT_TOKENS, "tokens", "n" if answers > 1 else "prompt"),
         (logprobs, MAX_PROMPT_LOGPROBS, "logprobs", "prompt_logprobs"),
         (experts, MAX_PROMPT_EXPERTS, "bytes of routed experts", "return_routed_experts"),

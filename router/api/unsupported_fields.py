@@ -21,7 +21,6 @@ _OPENAI: Neutral = {
 }
 _VLLM: Neutral = {
     "use_beam_search": _OFF,
-    "allowed_token_ids": (),
     "logits_processors": _EMPTY,
     "vllm_xargs": _EMPTY,
     "chat_template": (),
@@ -73,11 +72,13 @@ _KOBOLD: Neutral = {
 _EVERYWHERE = _OPENAI | _VLLM | _FASTDEPLOY | _APHRODITE | _KOBOLD
 
 ON_OPENAI_ROUTES = _EVERYWHERE | {"sampler_order": _EMPTY}
-# Kobold's replies have no place for what the first three give, and max_context_length does the truncating.
+# Kobold's replies have no place for what the first four give, and max_context_length does the truncating.
 ON_KOBOLD_ROUTES = _EVERYWHERE | {
     "logprobs": _OFF,
     "prompt_logprobs": (),
     "return_routed_experts": _OFF,
+    "detokenize": (True,),
+    "structured_outputs": _EMPTY,
     "best_of": (1,),
     "truncate_prompt_tokens": (),
 }

@@ -14,14 +14,14 @@ class Logprob:
     logprob: float
     rank: int
     """The likeliest token has 1."""
-    decoded_token: str
+    decoded_token: str | None
 
 
-def by_token_id(tokenizer: Tokenizer, output: Output) -> dict[int, Logprob]:
-    """One position: its own token first, then the likeliest ones."""
+def by_token_id(tokenizer: Tokenizer | None, output: Output) -> dict[int, Logprob]:
+    """One position: its own token first, then the likeliest ones. Without a tokenizer they have no text."""
     ranked = [(output.rank or 0, (output.token, output.logprob or 0.0)), *enumerate(output.top or (), 1)]
     return {
-        token: Logprob(logprob, rank, tokenizer.spell(token).decode(errors="replace"))
+        token: Logprob(logprob, rank, tokenizer.spell(token).decode(errors="replace") if tokenizer else None)
         for rank, (token, logprob) in ranked
     }
 

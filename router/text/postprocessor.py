@@ -89,7 +89,7 @@ class Answer:
         context = record.tokens[max(record.prompt_length - CONTEXT_TOKENS, 0) : record.prompt_length]
         self._detokenizer = Detokenizer(tokenizer, context, params.skip_special_tokens)
         self._logprob_sum = 0.0
-        self._early_stop = early_stop
+        self._early_stop = None if record.trace else early_stop
         self._certain = 0  # tokens in a row of which the model was all but certain
 
     @property
@@ -108,7 +108,8 @@ class Answer:
                 delta.stop_reason = output.token
             if self._early_stop and self._repeats(output, self._early_stop) and not delta.finish:
                 delta.stop("repetition")
-            self._take(output, delta)
+            if self._params.detokenize:
+                self._take(output, delta)
             if delta.finish:
                 break
         return delta
@@ -120,7 +121,7 @@ class Answer:
             self._logprob_sum += output.model_logprob
             delta.logprob_sum = self._logprob_sum
         if self._params.logprobs is not None:
-            delta.offsets.append(self._detokenizer.offset(output.token))
+            delta.offsets.append(self._detokenizer.offset(output.token) if self._params.detokenize else 0)
         if output.routes:
             delta.routes += output.routes
 

@@ -15,6 +15,7 @@ from batonserve.engine.sampling.grammars import end_token
 from batonserve.errors import RequestError
 from batonserve.messages import Image, Record
 from batonserve.router.call import current_call
+from batonserve.router.text.allowed_tokens import allowed_mask, check_bans, check_forced
 from batonserve.router.text.conversation import Conversation
 from batonserve.router.text.grammar.sandbox import GrammarSandbox
 from batonserve.router.text.grammar.writer import GrammarWriter
@@ -55,7 +56,7 @@ class Preprocessor:
         self._seeds = None if seed is None else random.Random(seed)
         self.engine_config, config, settings = engine_config, engine_config.source.config, engine_config.settings
         self.tokenizer = tokenizer = Tokenizer.of(engine_config)
-        self.images = Images(config.vision, tokenizer, settings)
+        self.images = Images(None if settings.skip_tokenizer_init else config.vision, tokenizer, settings)
         self.max_length = engine_config.dimensions.max_length
         self.early_stop = settings.early_stop
         self.defaults = sampling_defaults(engine_config)
@@ -85,6 +86,7 @@ class Preprocessor:
         return [Job(self._fill(blank, tokens, self._seed(params), "prompt")) for tokens in listed]
 
     def chat(self, chat: Conversation, params: SamplingParams) -> Job:
+        self.tokenizer.require("messages")
         if params.reasoning_max_tokens is not None and not self.reasons:
             message = "reasoning_max_tokens needs a model whose chat template shows reasoning, or a --reasoning-parser."
             raise RequestError(message, "reasoning_max_tokens")
@@ -99,6 +101,8 @@ class Preprocessor:
             raise RequestError(message, "prompt_logprobs", code="unsupported_parameter")
         if self.formats.reasoning:
             record.thinking = initial_thinking(self.tokenizer, self.formats.reasoning, record.tokens, chat.begun_answer)
+        if record.thinking and params.reasoning_max_tokens is not None:
+            check_forced(record, record.thinking.end)
         return Job(record, self.formats.markup(chat, record))
 
     def predict(self, records: list[Record], predictions: Sequence[Any]) -> None:
@@ -133,7 +137,9 @@ class Preprocessor:
         if self.engine_config.source.config.pooling:
             message = "This model gives embeddings or scores, and generates nothing. Use /v1/embeddings or /v1/rerank."
             raise RequestError(message, "model", code="unsupported_task")
-        params = SamplingParams(**msgspec.structs.asdict(params))  # a field may have changed since it was checked
+        params = self._checked(params)
+        allowed = self.check_ids(params.allowed_token_ids or (), "allowed_token_ids")
+        trace = self.check_ids(params.trace_decode_token_ids or (), "trace_decode_token_ids")
         for field in ("logit_bias", "stop_token_ids", "bad_words_token_ids"):
             self.check_ids(getattr(params, field) or (), field)
         for field in ("logprobs", "prompt_logprobs"):
@@ -153,12 +159,36 @@ class Preprocessor:
         for word in params.bad_words or ():
             banned |= {tuple(self.tokenizer.encode(space + word.lstrip(), False)) for space in ("", " ")}
         runs = tuple(sorted(run for run in banned if run and max(run) < self._vocabulary))
-        params = msgspec.structs.replace(params, bad_words=None, **dict.fromkeys(GUIDES))
-        scored = bool(self.early_stop) or (params.best_of or params.n) > params.n
-        mode = self.engine_config.settings.logprobs_mode
-        return Record(
-            [], 0, params, tuple(sorted(stops)), banned=runs, grammar=grammar, scored=scored, logprobs_mode=mode
+        translated = "bad_words", "allowed_token_ids", "trace_decode_token_ids", *GUIDES
+        params = msgspec.structs.replace(params, **dict.fromkeys(translated))
+        if trace:  # nothing ends it early. The stop tokens stay, since min_tokens and grammars go by them
+            params = msgspec.structs.replace(
+                params, max_tokens=len(trace), min_tokens=min(params.min_tokens, len(trace)), stop=None
+            )
+        record = Record(
+            [],
+            0,
+            params,
+            tuple(sorted(stops)),
+            banned=runs,
+            grammar=grammar,
+            scored=bool(self.early_stop) or (params.best_of or params.n) > params.n,
+            logprobs_mode=self.engine_config.settings.logprobs_mode,
+            allowed=allowed_mask(allowed, self._vocabulary) if allowed else None,
+            trace=tuple(trace),
         )
+        check_bans(record)
+        return record
+
+    def _checked(self, params: SamplingParams) -> SamplingParams:
+        """A copy with one spelling of its grammar. A field may have changed since it was checked."""
+        params = SamplingParams(**msgspec.structs.asdict(params))
+        for field in ("stop", "bad_words", "structured_outputs", *GUIDES):
+            if getattr(params, field) not in (None, "", [], ()):
+                self.tokenizer.require(field)
+        changes = params.structured_outputs.guides() if params.structured_outputs else {}
+        changes |= {"structured_outputs": None, "detokenize": params.detokenize and self.tokenizer.is_loaded}
+        return SamplingParams(**msgspec.structs.asdict(params) | changes)
 
     def _seed(self, params: SamplingParams) -> int:
         if params.seed is not None:
@@ -179,6 +209,10 @@ class Preprocessor:
             raise RequestError("The prompt is empty.", field)
         if len(tokens) >= self.max_length:
             raise self.encoder.too_long(f"{len(tokens)} tokens", field)
+        if len(tokens) + len(blank.trace) > self.max_length:
+            sizes = f"{len(tokens)} and {len(blank.trace)} tokens, and the context has {self.max_length}"
+            message = f"The prompt and trace_decode_token_ids have {sizes}."
+            raise RequestError(message, "trace_decode_token_ids", code="context_length_exceeded")
         most = min(params.max_tokens or self.max_length, self.max_length - len(tokens))
         params = msgspec.structs.replace(params, seed=seed, max_tokens=most, min_tokens=min(params.min_tokens, most))
         tokens = self.check_ids(tokens, field)

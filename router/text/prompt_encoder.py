@@ -30,6 +30,7 @@ class PromptEncoder:
         self.template = ChatTemplate(tokenizer, images.token, images.aliases)
 
     def chat(self, chat: Conversation) -> tuple[list[int], tuple[Image, ...]]:
+        self._tokenizer.require("messages")
         files = self._images.files(chat)
         variables = chat.template_variables()
         if variables.get("documents") and (chat.prompt_token_ids or chat.disable_chat_template):
@@ -55,6 +56,7 @@ class PromptEncoder:
 
     def text(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
         """A raw prompt, which may spell control tokens."""
+        self._tokenizer.require(field)
         self._check_characters(text, field)
         return self._encode(self._tokenizer.encode, text, field, add_special_tokens)
 

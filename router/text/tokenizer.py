@@ -17,6 +17,7 @@ from batonserve.models.loading.tokenizer_files import BYTES, FILES, has_tokenize
 from batonserve.router.text.template.control_tokens import ControlTokens
 
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+_WITHOUT = "For token ids in and out, add --skip-tokenizer-init."
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _OPEN_OPTIONS = {"add_generation_prompt", "continue_final_message", "documents"}
 # A template's variables share their names' space with transformers' own arguments, such as the template itself.
@@ -24,6 +25,8 @@ _RESERVED = {"messages", "conversations", *inspect.signature(PreTrainedTokenizer
 
 
 class Tokenizer:
+    is_loaded = True
+
     def __init__(
         self,
         folder: Path | None,
@@ -41,7 +44,7 @@ class Tokenizer:
         elif dummy:
             self._wrapper = stand_in(vocabulary)
         else:
-            raise BatonError(f"{folder} has no tokenizer: none of {', '.join(FILES)}.")
+            raise BatonError(f"{folder} has no tokenizer: none of {', '.join(FILES)}. {_WITHOUT}")
         if not hasattr(self._wrapper, "backend_tokenizer"):
             raise BatonError(f"The tokenizer in {folder} has no form that the tokenizers library runs.")
         self.core: tokenizers.Tokenizer = self._wrapper.backend_tokenizer
@@ -71,6 +74,8 @@ class Tokenizer:
     def of(cls, engine_config: EngineConfig) -> "Tokenizer":
         source = engine_config.source
         settings = engine_config.settings
+        if settings.skip_tokenizer_init:
+            return NoTokenizer()
         vocabulary = source.config.vocabulary
         dummy = settings.load_format == "dummy"
         tokenizer = cls(
@@ -80,6 +85,12 @@ class Tokenizer:
         if source.other_tokenizer and size > vocabulary:
             raise BatonError(f"--tokenizer has {size} tokens, and the model's vocabulary has only {vocabulary}.")
         return tokenizer
+
+    def require(self, field: str) -> None:
+        """Refuses a request's field that has text or needs it, if there is no tokenizer."""
+        if not self.is_loaded:
+            message = f"{field} needs a tokenizer, and with --skip-tokenizer-init only token ids go in and out."
+            raise RequestError(message, field, code="no_tokenizer")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Releases the GIL, so that a long prompt on a thread holds up no stream."""
@@ -136,6 +147,15 @@ class Tokenizer:
         if "\ufffd" in text and all(character in BYTES for character in piece):
             return bytes(BYTES[character] for character in piece)
         return str(piece.replace("\u2581", " ") if piece.startswith("\u2581") else text).encode()
+
+
+class NoTokenizer(Tokenizer):
+    """For --skip-tokenizer-init. It reads no file and knows no token, and `require` keeps requests away from it."""
+
+    is_loaded = False
+
+    def __init__(self) -> None:
+        super().__init__(None, vocabulary=0, dummy=True)
 
 
 def stand_in(vocabulary: int) -> PreTrainedTokenizerFast:

@@ -4,13 +4,21 @@ from typing import TYPE_CHECKING
 
 from batonserve.errors import BatonError, RequestError
 from batonserve.pooling_params import PoolingParams
-from batonserve.sampling_params import SamplingParams
+from batonserve.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from batonserve.llm import LLM
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "BatonError", "PoolingParams", "RequestError", "SamplingParams", "__version__"]
+__all__ = [
+    "LLM",
+    "BatonError",
+    "PoolingParams",
+    "RequestError",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "__version__",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -140,11 +140,15 @@ class LLM:
         sampling_params: Params = None,
         use_tqdm: bool = True,
         lora: Lora = None,
+        *,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """Continue one prompt or several, each text, token ids or a dict. `use_tqdm` shows a progress bar.
 
         `lora` is an adapter for them all: a folder, a name on the hub, or a name in `lora_modules`.
         """
+        if lora_request is not None:  # trainers pass vLLM's argument even without an adapter
+            raise RequestError("lora_request is not supported. Give the adapter's folder as lora.", "lora_request")
         listed = _list_prompts(prompts)
         jobs = []
         for prompt, params in zip(listed, self._for_each(sampling_params, len(listed)), strict=True):
@@ -308,7 +312,10 @@ class LLM:
         outputs = [self._output(place, answers[index], joined[index]) for place, index in enumerate(kept)]
         scores = None
         if params.prompt_logprobs is not None:
-            scores = [None, *self._by_token_id(unpack_prompt(first.prompt_report.prompt, params.prompt_logprobs))]
+            scores = [
+                None,
+                *self._by_token_id(unpack_prompt(first.prompt_report.prompt, params.prompt_logprobs), params),
+            ]
         return RequestOutput(text, first.record.tokens, outputs, scores, params.seed, first.prompt_report.cached_tokens)
 
     def _output(self, place: int, answer: Answer, delta: Delta) -> CompletionOutput:
@@ -316,7 +323,7 @@ class LLM:
         logprobs = cumulative_logprob = routed_experts = None
         if params.logprobs is not None:
             scores = list(unpack(delta.logprobs, params.logprobs))
-            logprobs = self._by_token_id(scores)
+            logprobs = self._by_token_id(scores, params)
             cumulative_logprob = math.fsum(score.logprob or 0.0 for score in scores)
         if params.return_routed_experts:
             routes = b"".join([*(piece.routes for piece in answer.prompt_report.prompt), delta.routes])
@@ -334,8 +341,9 @@ class LLM:
             routed_experts=routed_experts,
         )
 
-    def _by_token_id(self, scores: Iterable[Output]) -> list[dict[int, Logprob]]:
-        return [by_token_id(self._preprocessor.tokenizer, score) for score in scores]
+    def _by_token_id(self, scores: Iterable[Output], params: SamplingParams) -> list[dict[int, Logprob]]:
+        tokenizer = self._preprocessor.tokenizer if params.detokenize else None
+        return [by_token_id(tokenizer, score) for score in scores]
 
 
 def _list_prompts(prompts: Any) -> list[Mapping[str, Any]]:

@@ -96,6 +96,10 @@ class Record(msgspec.Struct, omit_defaults=True):
     uses_cache: bool = True
     """If not, the worker computes all its KV, and keeps none."""
     logprobs_mode: LogprobsMode = "raw_logprobs"
+    allowed: bytes | None = None
+    """A bit for each token that the answer may have, the lowest first, in whole words of 32."""
+    trace: tuple[int, ...] = ()
+    """The whole answer, if that is given and only to be scored. A worker computes it as a prompt."""
 
 
 class Failure(msgspec.Struct, frozen=True):

@@ -15,6 +15,8 @@ MAX_STRING_LENGTH = 1024
 MAX_LISTED = 1024
 """Of biases, bad words and stop tokens."""
 MAX_BAD_WORD_LENGTH = 128
+MAX_ALLOWED = 2**19
+MAX_TRACE = 2**20
 _MOST = 2**31 - 1
 LAST_PRIORITY = _MOST
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
@@ -50,6 +52,23 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "priority": (int, -(2**31), LAST_PRIORITY),
 }
 GUIDES = ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag")
+
+
+class StructuredOutputsParams(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """vLLM's newer spelling of the `guided_` fields."""
+
+    json: str | dict[str, Any] | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    structural_tag: str | dict[str, Any] | None = None
+    json_object: bool | None = None
+
+    def guides(self) -> dict[str, Any]:
+        """As fields of `SamplingParams`."""
+        values = self.json, self.regex, self.choice, self.grammar, self.structural_tag
+        given = {name: value for name, value in zip(GUIDES, values, strict=True) if value is not None}
+        return given or ({"guided_json": {"type": "object"}} if self.json_object else {})
 
 
 class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -95,6 +114,10 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     logit_bias: dict[int, float] | None = None
     bad_words: Sequence[str] | None = None
     bad_words_token_ids: Sequence[int] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    """Draw only these. The end-of-sequence token can come only if it is among them."""
+    trace_decode_token_ids: Sequence[int] | None = None
+    """Draw nothing, and score these as the whole answer, with the logprobs that they would have had if drawn."""
 
     max_tokens: int | None = None
     """With None, or more than fit, generate to the end of the context."""
@@ -106,6 +129,8 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    detokenize: bool = True
+    """If not, the answer has token ids and no text."""
 
     guided_json: str | dict[str, Any] | None = None
     guided_regex: str | None = None
@@ -113,6 +138,7 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     guided_grammar: str | None = None
     """In Lark's syntax or GBNF."""
     structural_tag: str | dict[str, Any] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     logprobs: int | None = None
     """Report each token's logprob, with this many of the likeliest alternatives."""
@@ -140,8 +166,14 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
             raise RequestError("mirostat_mode must be 0 or 2: there is no Mirostat 1.", "mirostat_mode")
         if self.truncate_prompt_tokens == 0:
             raise RequestError("truncate_prompt_tokens must be -1 or positive.", "truncate_prompt_tokens")
-        if len(guides := [name for name in GUIDES if getattr(self, name) is not None]) > 1:
+        if len(guides := [name for name in (*GUIDES, "structured_outputs") if getattr(self, name) is not None]) > 1:
             raise RequestError(f"Give only one of {' and '.join(guides)}.", guides[-1])
+        if self.stop and not self.detokenize:
+            raise RequestError("stop needs the answer's text, and detokenize is false. Use stop_token_ids.", "stop")
+        if self.trace_decode_token_ids and (self.best_of or self.n) > 1:
+            raise RequestError("trace_decode_token_ids is one answer, so n and best_of must be 1.", "n")
+        if self.trace_decode_token_ids and self.mirostat_mode:
+            raise RequestError("Mirostat cannot follow trace_decode_token_ids, which it may rule out.", "mirostat_mode")
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -191,6 +223,17 @@ def _token_ids(name: str, value: Any) -> list[int]:
     return [_number(f"{name} has a token id that", token, int, 0, _MOST) for token in value]
 
 
+def _many_token_ids(most: int) -> Callable[[str, Any], Any]:
+    """The preprocessor checks each id, since it knows the vocabulary."""
+
+    def check(name: str, value: Any) -> Any:
+        if not (isinstance(value, list | tuple | range) and 0 < len(value) <= most):
+            raise RequestError(f"{name} takes a list of 1 to {most} token ids.", name)
+        return value
+
+    return check
+
+
 def _biases(name: str, value: Any) -> dict[int, float]:
     if not (isinstance(value, Mapping) and len(value) <= MAX_LISTED):
         raise RequestError(f"{name} maps up to {MAX_LISTED} token ids to numbers.", name)
@@ -203,6 +246,9 @@ _DEFAULTS = {field.name: field.default for field in msgspec.structs.fields(Sampl
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "logit_bias": _biases,
     "bad_words": _strings(MAX_LISTED, MAX_BAD_WORD_LENGTH),
+    "allowed_token_ids": _many_token_ids(MAX_ALLOWED),
+    "trace_decode_token_ids": _many_token_ids(MAX_TRACE),
+    "structured_outputs": _instance(StructuredOutputsParams, "a StructuredOutputsParams"),
     "stop": _stop,
     "cache_salt": _salt,
     "guided_choice": _strings(16384, 16384),

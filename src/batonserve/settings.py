@@ -18,7 +18,7 @@ from pydantic import (
 
 from batonserve import setting_values
 from batonserve.errors import BatonError
-from batonserve.given_settings import Names
+from batonserve.given_settings import Names, as_flag
 from batonserve.parser_names import ReasoningParserName, ToolCallParserName
 from batonserve.sampling_params import LogprobsMode
 from batonserve.scaling import Deployment, Scaling, flatten
@@ -267,6 +267,7 @@ class Settings(EngineSettings):
     # Requests
     tokenizer: str | None = Field(None, min_length=1, description="A hub name or a folder. Default: the model's.")
     tokenizer_revision: str | None = Field(None, min_length=1, description="A hub tokenizer's branch, tag or commit.")
+    skip_tokenizer_init: bool = Field(False, description="Load no tokenizer. Prompts and answers are token ids.")
     chat_template: str | None = Field(None, description="A Jinja file, or its text. Default: the tokenizer's.")
     default_chat_template_kwargs: dict[str, Any] | None = Field(
         None, description='JSON, such as {"enable_thinking": false}. A request\'s own override it.'
@@ -442,6 +443,13 @@ class Settings(EngineSettings):
         return self
 
     @model_validator(mode="after")
+    def _sound_without_tokenizer(self) -> "Settings":
+        for name in ("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"):
+            if self.skip_tokenizer_init and getattr(self, name) != Settings.model_fields[name].default:
+                raise BatonError(f"{as_flag(name)} is for chats, and --skip-tokenizer-init serves none.")
+        return self
+
+    @model_validator(mode="after")
     def _sound_tls(self) -> "Settings":
         if self.ssl_keyfile and not self.ssl_certfile:
             raise BatonError("--ssl-keyfile needs --ssl-certfile.")
@@ -514,6 +522,15 @@ def check_settings(given: dict[str, Any], earlier_problems: Sequence[str] = ()) 
         problems += map(_explain, error.errors())
     except BatonError as error:
         problems.append(str(error))
+    if (
+        given.get("distributed_executor_backend") == "external_launcher"
+        and not problems
+        and settings.ranks("decode") > 1
+    ):
+        problems.append(
+            "--distributed-executor-backend external_launcher cannot be honoured with several ranks. "
+            "Baton starts its own, so make the LLM in one process, and leave that out."
+        )
     if len(problems) > 1:
         raise BatonError("\n  ".join([f"The settings have {len(problems)} problems:", *problems]))
     if problems:

@@ -66,6 +66,7 @@ _ACCEPTED = (
     _accepted("tool calls are always parsed", "enable_auto_tool_choice"),
     _accepted("reasoning is separated by default", "enable_reasoning"),
     _accepted("prefill is always chunked", "enable_chunked_prefill"),
+    _accepted("trace_decode_token_ids needs no flag", "enable_trace_replay"),
     _accepted("replies always have these", "enable_prompt_tokens_details"),
     _accepted(
         "grammars are always enforced with llguidance",
@@ -194,8 +195,7 @@ _REFUSED = (
     _refused("Use --quantization, or `baton quantize`", options="quantization_config quantization_param_path"),
     _refused(
         "Baton reads a checkpoint in transformers' format, with its tokenizer.json and chat template",
-        "skip_tokenizer_init",
-        "tokenizer_mode=auto|hf config_format=auto|hf",
+        options="tokenizer_mode=auto|hf config_format=auto|hf",
     ),
     _refused("Use --hf-overrides", options="hf_config_path"),
     _refused("Give the token as $HF_TOKEN, or log in with `hf auth login`", options="hf_token=true"),
@@ -284,7 +284,7 @@ _REFUSED = (
     ),
     _refused(
         "Baton has nothing of the kind",
-        """return_sampling_mask enable_trace_replay enable_per_request_metrics enable_tokenizer_info_endpoint
+        """return_sampling_mask enable_per_request_metrics enable_tokenizer_info_endpoint
         enable_request_id_headers enable_layerwise_nvtx_tracing ray_workers_use_nsight cohere_is_reasoning_model""",
         """watermark_config diffusion_config aux_output_config profiler_config per_request_spec_decode_metrics=none
         sse_keep_alive_interval=0 max_tokenize_tokens cohere_format""",

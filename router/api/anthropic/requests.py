@@ -32,6 +32,7 @@ _NO_PLACE_IN_A_REPLY: Neutral = {
     "top_logprobs": (0,),
     "prompt_logprobs": (),
     "return_routed_experts": (False,),
+    "detokenize": (True,),
     "include_reasoning": (True,),
 }
 _TRANSLATED = {"model", "messages", "tools", "tool_choice", "max_tokens", "stream"}

@@ -92,9 +92,10 @@ class Reply(ABC):
             choice["routed_experts"] = lazy_base64(self._routed_experts_file(index, delta, first))
         if first and self._lists_prompt_logprobs:
             scores = unpack_prompt(self._pieces(index), self.params.prompt_logprobs or 0)
-            positions = (by_token_id(self._tokenizer, score) for score in scores)
+            tokenizer = self._tokenizer if self.params.detokenize else None
+            positions = (by_token_id(tokenizer, score) for score in scores)
             choice["prompt_logprobs"] = lazy_list(itertools.chain([None], positions))
-        if self.request.return_token_ids:
+        if self.request.return_token_ids or not self.params.detokenize:
             ids: Json = {"completion_token_ids": delta.tokens}
             if first:
                 ids["prompt_token_ids"] = self._prompt(index)
@@ -130,7 +131,7 @@ class Reply(ABC):
             yield bytes(delta.routes[start : start + _EXPERT_BYTES_A_PART])
 
     def _name(self, token: int) -> str:
-        if self.request.return_tokens_as_token_ids:
+        if self.request.return_tokens_as_token_ids or not self.params.detokenize:
             return f"token_id:{token}"
         return self._tokenizer.spell(token).decode(errors="backslashreplace")
 
@@ -168,7 +169,7 @@ class ChatReply(Reply):
 
     def _logprobs(self, output: Output) -> Json:
         def entry(token: int, logprob: float | None) -> Json:
-            spelling = list(self._tokenizer.spell(token))
+            spelling = list(self._tokenizer.spell(token)) if self.params.detokenize else None
             return {"token": self._name(token), "logprob": for_json(logprob), "bytes": spelling}
 
         return entry(output.token, output.logprob) | {"top_logprobs": [entry(*pair) for pair in output.top or ()]}
@@ -214,6 +215,8 @@ class CompletionReply(Reply):
         return {"text": text, "logprobs": logprobs}
 
     def _echo(self, given: Any, index: int) -> Echo:
+        if not self.params.detokenize:
+            return Echo("", [0] * self.answers[index].record.prompt_length)
         if not isinstance(given, str) or self.params.truncate_prompt_tokens:
             return Echo.of_tokens(self._tokenizer, self._prompt(index), self.params.skip_special_tokens)
         if self.params.logprobs is None:

@@ -20,6 +20,7 @@ from batonserve.sampling_params import GUIDES, MAX_LOGPROBS, SamplingParams
 MAX_ANSWERS = 256
 """Prompts times `best_of`."""
 Prompts = SkipValidation[str | list[str] | list[int] | list[list[int]] | None]
+_TOKEN_FIELDS = "prompt", "prompt_token_ids", "tokens", "predictions", "allowed_token_ids", "trace_decode_token_ids"
 
 # What FastDeploy's older clients send in `metadata`. OpenAI's clients put only strings there, which stay labels.
 _IN_METADATA = {
@@ -75,7 +76,7 @@ class Request(Body):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        document = parse_json(body, token_fields=("prompt", "prompt_token_ids", "tokens", "predictions"))
+        document = parse_json(body, token_fields=_TOKEN_FIELDS)
         if not isinstance(document, dict):
             raise RequestError("The body must be a JSON object.")
         metadata = document["metadata"] if isinstance(document.get("metadata"), dict) else {}
@@ -117,6 +118,7 @@ class GenerationRequest(Request):
 
     def _params(self, defaults: Json, **own: Any) -> SamplingParams:
         given = {name: self._fields[name] for name in SamplingParams.__struct_fields__ if name in self._fields}
+        given.pop("structured_outputs", None)  # this body's own field has read it
         if self.thinking_token_budget not in (None, -1):  # vLLM's name
             given["reasoning_max_tokens"] = self.thinking_token_budget
         for name in ("response_format", "structured_outputs"):

@@ -89,6 +89,7 @@ class OpenAIRoutes:
 
     def _detokenize(self, body: bytes) -> Response:
         request = DetokenizeRequest.parse(body)
+        self._preprocessor.tokenizer.require("tokens")
         self._generation.check_model(request.model)
         return json_response(
             {"prompt": self._preprocessor.tokenizer.decode(self._preprocessor.check_ids(request.tokens, "tokens"))}

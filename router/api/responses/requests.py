@@ -28,6 +28,7 @@ _UNSUPPORTED: Neutral = {
     "best_of": (1,),
     "prompt_logprobs": (),
     "return_routed_experts": (False,),
+    "detokenize": (True,),
     "prompt_token_ids": ([],),
 }
 CHAT_NAMES = {
