@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from batonserve.engine.cache.manager import KVCacheManager
 from batonserve.engine.fair_share import FairShare, Holdings
 from batonserve.engine.sequence import GeneratingSequence, KVSequence, Sequence, State
+from batonserve.engine.shared_prompts import SharedPrompts
 from batonserve.engine.step import LogitsRow, Step
 from batonserve.engine.step_planner import StepPlan, StepPlanner
 from batonserve.engine.waiting_queue import WaitingQueue, by_order
@@ -23,6 +24,8 @@ from batonserve.step_costs import Work
 
 _MOST_PLANNED = 24
 """Of each API key's waiting sequences, those whose deadlines a step looks at, so that a long queue costs no more."""
+_MOST_PASSED = 128
+"""Sequences that wait for another's prefill, behind which a step still looks for prompts to begin."""
 
 Drafts = Mapping[GeneratingSequence, list[int]]
 Reach = Callable[[Sequence], int]
@@ -60,6 +63,7 @@ class Scheduler:
         self.cache = cache
         self.waiting = WaitingQueue()
         self._fair_share = FairShare(self.waiting)
+        self._shared_prompts = SharedPrompts(cache, self.waiting)
         self._lacks_room = False  # whether the last step could not admit the first that waits
         # The sequences in each other state, oldest first.
         self.restoring: dict[Sequence, None] = {}
@@ -208,6 +212,7 @@ class Scheduler:
         Without a `planner`, prompts get all the rows that are left.
         """
         self._fair_share.pass_turns(now)
+        self._shared_prompts.drop_finished()
         if self.waiting and (self._lacks_room or not self._has_seat()) and not self._make_way():
             return None
         self._lacks_room = False
@@ -368,17 +373,21 @@ class Scheduler:
         """Those that are running and new ones, in their order, while the budget lasts."""
         place = self.waiting.place
         running = sorted(behind, key=place, reverse=True)
+        passed: set[Sequence] = set()
         while budget.rows > 0 and budget.logits:
-            first = self.waiting.first if admitting and self.waiting else None
-            if first and not (running and place(running[-1]) < place(first)):
-                admitting = self._admit_first(now, budget.plan.growth_blocks(self.cache.layout) if budget.plan else 0)
+            first = self.waiting.first_but(passed) if admitting and len(passed) < _MOST_PASSED else None
+            if running and (not first or place(running[-1]) < place(first)):
+                yield running.pop()
+            elif not first:
+                return
+            elif self._has_seat() and self._shared_prompts.should_wait(first):
+                passed.add(first)
+            else:
+                spare_blocks = budget.plan.growth_blocks(self.cache.layout) if budget.plan else 0
+                admitting = self._admit(first, passed, now, spare_blocks)
                 self._lacks_room = not admitting
                 if first.state is State.RUNNING:
                     yield first
-            elif running:
-                yield running.pop()
-            else:
-                return
 
     def _spend(self, sequence: Sequence, budget: _Budget) -> int:
         """How many of its tokens the step takes. To finish a bidirectional image, it goes beyond the budget."""
@@ -485,17 +494,17 @@ class Scheduler:
     def _has_seat(self) -> bool:
         return len(self.running) + len(self.filling) + len(self.restoring) < self._max_seqs
 
-    def _admit_first(self, now: float, spare_blocks: int) -> bool:
+    def _admit(self, first: Sequence, passed: set[Sequence], now: float, spare_blocks: int) -> bool:
         """False if there is no seat for the first that waits, or no room beside the `spare_blocks`."""
         if not self._has_seat():
             return False
-        stats = self.waiting.first.stats
+        stats = first.stats
         first_start = stats.cached_tokens is None
-        if not self._start(self.waiting.first, spare_blocks):
+        if not self._start(first, spare_blocks):
             return False
         if first_start:
             stats.spent.queue = max(now - stats.arrived, 0)
-        self.waiting.pop()
+        self.waiting.take(first, passed)
         return True
 
     def _start(self, sequence: Sequence, spare_blocks: int = 0) -> bool:
@@ -526,6 +535,7 @@ class Scheduler:
             sequence.offered = 0
             sequence.settled = sequence.computed
             self.running[sequence] = None
+            self._shared_prompts.started(sequence)
 
     def _pin(self, sequence: KVSequence) -> None:
         sequence.state = State.PINNED

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from operator import attrgetter
 
 from batonserve.engine.sequence import Order, Sequence
@@ -32,6 +32,10 @@ class WaitingQueue:
     @property
     def first(self) -> Sequence:
         return min(self.heads(1), key=self.place)
+
+    def first_but(self, passed: Container[Sequence]) -> Sequence | None:
+        heads = (next((each for each in ordered if each not in passed), None) for ordered in self._by_key.values())
+        return min(filter(None, heads), key=self.place, default=None)
 
     def heads(self, count: int) -> list[Sequence]:
         """The first so many of each key."""
@@ -79,15 +83,14 @@ class WaitingQueue:
             self._unlist(sequence)
             del self._by_age[sequence]
 
-    def pop(self) -> Sequence:
-        first = self.first
-        eldest = next((sequence for sequence in self._by_age if not sequence.is_background), first)
+    def take(self, first: Sequence, passed: Container[Sequence]) -> None:
+        """It starts. Those that are `passed` wait of their own accord, and so are not overtaken."""
+        eldest = next((each for each in self._by_age if not (each.is_background or each in passed)), first)
         self.discard(first)
         self._overtakes = 0 if first is eldest else self._overtakes + 1
         if self._overtakes >= MOST_OVERTAKES:
             self._overtakes = -1  # its own start is no overtake
             self.promote(eldest)
-        return first
 
     def _unlist(self, sequence: Sequence) -> None:
         ordered = self._by_key[sequence.owner.key]

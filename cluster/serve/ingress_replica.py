@@ -29,7 +29,8 @@ class IngressReplica:
 
         engine_config = await asyncio.to_thread(replica_spec.config_here, False)
         preprocessor = await asyncio.to_thread(Preprocessor, engine_config)
-        preprocessor.sandbox.start()
+        if preprocessor.tokenizer.is_loaded:
+            preprocessor.sandbox.start()
         settings, registry = engine_config.settings, replica_spec.registry
         policy = Policy(engine_config.cache_layout, engine_config.min_remote_tokens, settings.scheduler_min_load_score)
         self._tasks = BackgroundTasks()

@@ -46,7 +46,7 @@ class KVCacheManager:
         return self.pool.has(key) or self.swap_pool.has(key)
 
     def reusable_keys(self, sequence: Sequence) -> list[bytes]:
-        return self._keys(sequence, sequence.reusable)
+        return self.keys(sequence, sequence.reusable)
 
     def awaits_search(self, sequence: Sequence, start: int) -> bool:
         """Whether the disk could take it beyond `start`, and has not been asked yet."""
@@ -90,7 +90,7 @@ class KVCacheManager:
         if allocation.on_disk and (with_disk := self.cached_tokens(sequence)) > start:
             hit = start = with_disk
             has = self._within_reach(sequence)
-        keys = self._keys(sequence, start)
+        keys = self.keys(sequence, start)
         firsts = [self.layout.first_block(group, start) for group in self._groups]
         found = [self._cached_run(group, keys[first:], has) for group, first in enumerate(firsts)]
         ends = [self.layout.table_end(group, first, len(sequence.tokens)) for group, first in enumerate(firsts)]
@@ -108,7 +108,7 @@ class KVCacheManager:
         for group, table in enumerate(allocation.tables):
             self._note_blocks(allocation, group, range(table.first, table.published))
         if self.states and not sequence.is_under_way:  # or the hit may be in its own answer
-            self.states.demote_passed(self._keys(sequence, hit))
+            self.states.demote_passed(self.keys(sequence, hit))
         return hit
 
     def lacking(self, sequence: Sequence, tokens: int) -> int:
@@ -154,7 +154,7 @@ class KVCacheManager:
         """Take in the snapshots that it has written, and give up those that it has read."""
         for sequence, ended in step.states.items():
             assert self.states and sequence.allocation.state
-            keys = [] if sequence.state is State.DONE else self._keys(sequence, ended.position)
+            keys = [] if sequence.state is State.DONE else self.keys(sequence, ended.position)
             self.states.end_step(sequence.allocation.state, ended, keys[-1] if keys else None)
             if keys and not ended.in_answer:  # most of an answer's are soon superseded
                 self._note_snapshot(sequence.allocation, snapshot_key(keys[-1]), ended.position)
@@ -307,7 +307,7 @@ class KVCacheManager:
         allocation = sequence.allocation
         start = allocation.start
         if self.states and allocation.state and start % self._block_size == 0 and start < len(sequence.tokens):
-            keys = self._keys(sequence, start)
+            keys = self.keys(sequence, start)
             if keys:
                 self.states.keep(allocation.state, start, keys[-1])
 
@@ -346,7 +346,7 @@ class KVCacheManager:
         table.first = max(first, table.first)
 
     def _publish(self, sequence: Sequence, ends: list[int]) -> None:
-        keys = self._keys(sequence, max(ends) * self._block_size)
+        keys = self.keys(sequence, max(ends) * self._block_size)
         for group, (table, end) in enumerate(zip(sequence.allocation.tables, ends, strict=True)):
             fresh = range(table.published, min(end, len(keys)))
             for index in fresh:
@@ -366,7 +366,7 @@ class KVCacheManager:
         if self.has_disk:
             self._uses.append(Use(allocation, key, position // self._block_size))
 
-    def _keys(self, sequence: Sequence, length: int) -> list[bytes]:
+    def keys(self, sequence: Sequence, length: int) -> list[bytes]:
         """Of the full blocks among its first tokens."""
         if self._root is None or not sequence.uses_cache:
             return []

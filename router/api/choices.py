@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import AsyncGenerator
 
+from batonserve.messages import WorkerReport
 from batonserve.router.control.controller import Controller
+from batonserve.router.dispatch.attempt import Attempt
 from batonserve.router.dispatch.weights_binding import WeightsBinding
 from batonserve.router.text.postprocessor import Answer, Delta
 
@@ -20,20 +21,36 @@ def generate_all(
     binding: WeightsBinding,
     one_by_one: bool,
     parent: dict[str, str],
+    caches_prefixes: bool,
 ) -> Deltas:
     """Yields (index in `answers`, delta). Closing it cancels whatever is unfinished."""
     most = 1 if one_by_one else _MOST_TOKENS
-    streams = [_generate(controller, answer, binding, index, most, parent) for index, answer in enumerate(answers)]
+    workers: dict[int, WorkerReport] | None = {} if caches_prefixes else None
+    streams = [
+        _generate(controller, answer, binding, index, most, parent, workers) for index, answer in enumerate(answers)
+    ]
     return streams[0] if len(streams) == 1 else _merge(streams, answers)
 
 
 async def _generate(
-    controller: Controller, answer: Answer, binding: WeightsBinding, index: int, most: int, parent: dict[str, str]
+    controller: Controller,
+    answer: Answer,
+    binding: WeightsBinding,
+    index: int,
+    most: int,
+    parent: dict[str, str],
+    workers: dict[int, WorkerReport] | None,
 ) -> Deltas:
+    """`workers` has each answer's latest, from whose cache the later answers of its prompt take the KV."""
     with controller.latency.watch(answer, parent) as timeline:
-        batches = controller.dispatcher.generate(
-            answer.record, functools.partial(controller.latency.attempt, timeline), binding
-        )
+
+        def on_attempt(attempt: Attempt) -> None:
+            controller.latency.attempt(timeline, attempt)
+            if workers is not None:
+                workers[index] = attempt.worker
+
+        sibling = workers.get(index - answer.record.choice) if workers else None
+        batches = controller.dispatcher.generate(answer.record, on_attempt, binding, sibling)
         unreported = 0
         async with contextlib.aclosing(batches):
             async for outputs in batches:

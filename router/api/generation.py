@@ -45,6 +45,7 @@ class Generation:
         self._max_tokens = max_tokens_limit(preprocessor.engine_config)
         self._patience = settings.max_waiting_time
         self._event_ids = settings.event_ids
+        self._caches_prefixes = settings.enable_prefix_caching
         # Bodies are read off the event loop, and large ones queue only behind each other.
         self._readers = ThreadPoolExecutor(32, "preprocessor"), ThreadPoolExecutor(2, "large-preprocessor")
 
@@ -135,7 +136,7 @@ class Generation:
         patience = self._patience
         async with contextlib.AsyncExitStack() as ending:
             ending.enter_context(self._controller.dispatcher.bind_weights(binding))
-            deltas = generate_all(self._controller, answers, binding, one_by_one, parent)
+            deltas = generate_all(self._controller, answers, binding, one_by_one, parent, self._caches_prefixes)
             ending.push_async_callback(deltas.aclose)
             while not (halt and halt.called):
                 try:

@@ -71,11 +71,15 @@ class Dispatcher:
         record: Record,
         on_attempt: Callable[[Attempt], None] = lambda _: None,
         binding: WeightsBinding | None = None,
+        sibling: WorkerReport | None = None,
     ) -> AsyncGenerator[list[Output], None]:
-        """Yield tokens up to the one that finishes the request, adding them to `record`. Closing cancels the work."""
+        """Yield tokens up to the one that finishes the request, adding them to `record`. Closing cancels the work.
+
+        `sibling` is a worker that has just computed the prompt, for another of its answers.
+        """
         with contextlib.ExitStack() as ending:
             binding = binding or ending.enter_context(self.bind_weights())
-            request_state = RequestState(record, binding, self.state)
+            request_state = RequestState(record, binding, self.state, sibling=sibling)
             sample = ending.enter_context(self._auditor.sampling(request_state))
             attempt = await self._selector.wait_for_worker(request_state)
             while True:

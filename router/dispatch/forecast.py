@@ -27,13 +27,13 @@ class Request:
 
 
 class Forecast:
-    def __init__(self, member: Member, request: Request, borrowable: int) -> None:
-        """Of the request's tokens, this worker or a peer has the KV of `borrowable`."""
+    def __init__(self, member: Member, request: Request, cached: int, borrowable: int) -> None:
+        """Of the request's tokens, this worker has the KV of `cached`, and it or a peer that of `borrowable`."""
         report = member.report
         self.member = member
         self.report = report
         self.request = request
-        self.cached = member.cached_blocks * request.layout.block_size
+        self.cached = cached
         self.borrowable = borrowable
         self._costs = report.costs
         self._step_limit = step_limit(report.costs, request.objectives.gap, report.step_share)

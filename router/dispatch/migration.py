@@ -46,6 +46,9 @@ class Migrator:
         elif client.report.role == "prefill" and self._ingress.scaling.strict_pools:
             for attempt in itertools.islice(filter(_may_leave_prefill, attempts), _MOVES_A_TICK):
                 self.migrate(client, attempt, Cause.LOAD)
+        else:
+            for attempt in itertools.islice(filter(_has_scored, attempts), _MOVES_A_TICK):
+                self.migrate(client, attempt, Cause.LOAD)
 
     def migrate(self, client: WorkerClient, attempt: Attempt, cause: Cause) -> None:
         """Its tokens flow on while a place is sought, and if there is none. So even its first may yet come."""
@@ -109,6 +112,12 @@ class Migrator:
 
 
 def _may_leave_prefill(attempt: Attempt) -> bool:
-    """A pooling request belongs there."""
+    """Pooling and scoring belong there."""
     request_state = attempt.request_state
-    return request_state.may_move and not (request_state.deaths or request_state.record.pooling)
+    belongs = request_state.record.pooling or request_state.only_scores or request_state.scores_prompt
+    return request_state.may_move and not (request_state.deaths or belongs)
+
+
+def _has_scored(attempt: Attempt) -> bool:
+    """Whether all is done that its worker was chosen for."""
+    return attempt.placement.moves_on and _may_leave_prefill(attempt)

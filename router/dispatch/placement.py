@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.messages import Donor, Objectives, Role, WorkerReport
@@ -45,6 +45,10 @@ class Placement:
     objectives: Objectives | None = None
     shared: int = 0
     """As in `Resume`."""
+    scores: bool = False
+    """It is there to be scored, which should not happen beside streams."""
+    moves_on: bool = False
+    """Its worker was chosen for the prompt alone, so the answer should migrate once it has a token."""
 
     @property
     def shares(self) -> list[Share]:
@@ -79,6 +83,12 @@ class Needs:
     """Its KV comes with it."""
     pooling: bool = False
     """It is all prompt, and holds no stream."""
+    scores_prompt: bool = False
+    """Logits are neither cached nor handed off, so the worker that it is sent to computes the whole prompt."""
+    only_scores: bool = False
+    """It holds no stream after that, or after its trace."""
+    sibling: WorkerReport | None = None
+    """A worker that has just computed this prompt for another answer, of which the prefix index may not know yet."""
     scaling: Scaling = _DEFAULTS
     """The live settings, for the objectives and `strict_pools`."""
 
@@ -96,17 +106,23 @@ def place(members: Iterable[Member], known: int, to_generate: int, policy: Polic
 
     size = policy.cache.block_size
     request = Request(known, policy.cache.decoding_blocks(known + 1), objectives, policy.cache)
-    # KV passes only between workers that compute the same bits.
-    best_cached = {_arithmetic(member): member for member in sorted(ready, key=attrgetter("cached_blocks"))}
+    prefixes = _best_prefixes(ready, needs.sibling, (known - 1) // size)
     workers = []
     for member in usable:
-        borrowable = known - 1 if needs.migrating else best_cached[_arithmetic(member)].cached_blocks * size
-        workers.append(Forecast(member, request, borrowable))
+        blocks, lender = prefixes[_arithmetic(member.report)]
+        cached = blocks if lender.id == member.report.id else member.cached_blocks
+        borrowable = known - 1 if needs.migrating else blocks * size
+        if needs.scores_prompt:
+            cached = borrowable = 0
+        workers.append(Forecast(member, request, cached * size, borrowable))
+    if needs.only_scores:
+        workers = _scorers(workers, scaling.strict_pools)
     if needs.room:
+        role = "prefill" if needs.only_scores else "decode"
         workers = [
             each
             for each in workers
-            if not each.wait_for_room and (each.report.role == "decode" or not scaling.strict_pools)
+            if not each.wait_for_room and (each.report.role == role or not scaling.strict_pools)
         ]
         if not workers:
             return None
@@ -114,21 +130,43 @@ def place(members: Iterable[Member], known: int, to_generate: int, policy: Polic
     def may_split(worker: Forecast) -> bool:
         return not needs.undivided and known - 1 - worker.borrowable >= policy.min_remote_tokens
 
-    if scaling.strict_pools:
-        source, decoder = _choose_by_role(workers, needs.pooling, may_split)
-    elif to_generate <= 1:
+    if needs.only_scores or (to_generate <= 1 and not scaling.strict_pools):
         source = decoder = _soonest(workers)
+    elif scaling.strict_pools:
+        source, decoder = _choose_by_role(workers, needs.pooling, may_split)
     else:
         source, decoder = _choose_by_time(workers, may_split)
+    moves_on = needs.scores_prompt and source is not decoder
+    if moves_on:
+        decoder = source
 
     prompt_ms = 1e3 * source.prompt_seconds
     prefill = Share(source.member, prompt_ms) if source is not decoder else None
-    decode = Share(decoder.member, 0.0 if prefill else prompt_ms, 0 if needs.pooling else known)
-    lender = best_cached[_arithmetic(source.member)]
-    donor = Donor(lender.report.address, lender.cached_blocks * size)
+    decode = Share(decoder.member, 0.0 if prefill else prompt_ms, 0 if needs.pooling or needs.only_scores else known)
+    blocks, lender = prefixes[_arithmetic(source.report)]
+    donor = Donor(lender.address, blocks * size) if blocks * size > source.cached and not needs.scores_prompt else None
     seen_blocks = max(member.seen_blocks for member in ready)
-    shared = seen_blocks * size if seen_blocks > lender.cached_blocks else 0
-    return Placement(decode, prefill, donor if donor.tokens > source.cached else None, objectives, shared)
+    shared = seen_blocks * size if seen_blocks > blocks else 0
+    return Placement(decode, prefill, donor, objectives, shared, needs.only_scores or moves_on, moves_on)
+
+
+def _best_prefixes(
+    ready: list[Member], sibling: WorkerReport | None, prompt_blocks: int
+) -> dict[tuple[str, str], tuple[int, WorkerReport]]:
+    """The most cached blocks, and who has them. KV passes only between workers that compute the same bits."""
+    prefixes = [(member.cached_blocks, member.report) for member in ready]
+    if sibling:
+        prefixes.insert(0, (prompt_blocks, sibling))
+    return {_arithmetic(report): (blocks, report) for blocks, report in sorted(prefixes, key=itemgetter(0))}
+
+
+def _scorers(workers: list[Forecast], strict_pools: bool) -> list[Forecast]:
+    """The prefill pool, joined by the workers without streams if it is empty, or is flexible and would be late."""
+    prefillers = [each for each in workers if each.report.role == "prefill"]
+    is_on_time = any(each.first_token <= each.request.objectives.first_token for each in prefillers)
+    if prefillers and (strict_pools or is_on_time):
+        return prefillers
+    return [each for each in workers if each.report.role == "prefill" or not each.holds_streams] or workers
 
 
 def _choose_by_role(
@@ -193,7 +231,7 @@ def _least(workers: list[Forecast], seconds: Callable[[Forecast], float]) -> For
 
 
 def _peers(worker: Forecast, among: list[Forecast]) -> list[Forecast]:
-    return [each for each in among if _arithmetic(each.member) == _arithmetic(worker.member)]
+    return [each for each in among if _arithmetic(each.report) == _arithmetic(worker.report)]
 
 
 def _serves(report: WorkerReport, weights: str | None) -> bool:
@@ -214,6 +252,8 @@ def choose_moves(
             if not queued.get(source.id) or loads[source.id] <= policy.min_load_score:
                 continue
             in_pool = [each for each in idle if each.role == source.role or not strict_pools]
+            if placement.scores:
+                in_pool = [each for each in in_pool if each.role == "prefill" or not each.streams]
             alike = (each.id for each in in_pool if _serves(each, source.model_fingerprint))
             cost_ms = share.cost_ms or HORIZON * source.token_ms
             target = min(alike, key=lambda worker: loads[worker], default=None)
@@ -229,8 +269,8 @@ def choose_moves(
 def is_exact(members: Iterable[Member]) -> bool:
     """Whether it makes no difference which of these workers computes a token."""
     members = list(members)
-    return all(member.report.exact for member in members) and len(set(map(_arithmetic, members))) <= 1
+    return all(member.report.exact for member in members) and len({_arithmetic(each.report) for each in members}) <= 1
 
 
-def _arithmetic(member: Member) -> tuple[str, str]:
-    return member.report.model_fingerprint, member.report.numerics_fingerprint
+def _arithmetic(report: WorkerReport) -> tuple[str, str]:
+    return report.model_fingerprint, report.numerics_fingerprint

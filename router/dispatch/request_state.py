@@ -34,6 +34,8 @@ class RequestState:
     moves: int = 0
     refusals: dict[str, str] = field(default_factory=dict)
     """Each worker's reason."""
+    sibling: WorkerReport | None = None
+    """As in `Needs`."""
     _cached_tokens: int = 0
     _arrived: float = field(default_factory=_now)
     _deaths: int = 0
@@ -59,6 +61,14 @@ class RequestState:
         return len(self.record.tokens) > self.record.prompt_length
 
     @property
+    def scores_prompt(self) -> bool:
+        return self.record.params.prompt_logprobs is not None and not self.is_under_way
+
+    @property
+    def only_scores(self) -> bool:
+        return bool(self.record.trace) or (self.scores_prompt and self.record.params.max_tokens == 1)
+
+    @property
     def computed_tokens(self) -> int:
         """Those that workers have computed for it, once it has begun. Work that a failure has wasted is left out."""
         return len(self.record.tokens) - self._cached_tokens if self.is_under_way else 0
@@ -79,9 +89,15 @@ class RequestState:
         if leaving:
             avoid.add(leaving)
         record = self.record
-        scores_prompt = record.params.prompt_logprobs is not None and not self.is_under_way
-        undivided = self.deaths > 0 or scores_prompt or bool(record.prediction)
-        needs = Needs(avoid, undivided=undivided, pooling=record.pooling is not None, scaling=self.ingress.scaling)
+        needs = Needs(
+            avoid,
+            undivided=self.deaths > 0 or bool(record.prediction),
+            pooling=record.pooling is not None,
+            scores_prompt=self.scores_prompt,
+            only_scores=self.only_scores,
+            sibling=None if self.is_under_way or self.deaths else self.sibling,  # by then it may be gone
+            scaling=self.ingress.scaling,
+        )
         first = self.binding.worker or like
         if not first:
             return needs

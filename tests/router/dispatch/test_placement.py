@@ -177,3 +177,36 @@ def test_an_objective_that_nobody_can_meet_leaves_the_load_balanced():
 def test_a_long_prompt_is_given_three_times_its_own_prefill():
     limits = [place([member("decode-a")], known, 10, POLICY, Needs()).objectives.first_token for known in (10, 1000)]
     assert limits == pytest.approx([0.5, 3])
+
+
+def test_scoring_takes_the_prefill_pool_and_spares_streams():
+    scoring = {"to_generate": 1, "scores_prompt": True, "only_scores": True}
+    busy, idle = member("decode-a", streams=2, cached=9), member("decode-b")
+    for scaling in (STRICT, FLEXIBLE):
+        assert placed([busy, idle, member("prefill-a", 50)], scaling=scaling, **scoring) == ["prefill-a"]
+        assert placed([busy, idle], scaling=scaling, **scoring) == ["decode-b"]
+        assert placed([busy], scaling=scaling, **scoring) == ["decode-a"]
+    late = member("prefill-a", 1e6)
+    assert placed([busy, idle, late], **scoring) == placed([busy, late], scaling=FLEXIBLE, **scoring) == ["prefill-a"]
+    assert placed([busy, idle, late], scaling=FLEXIBLE, **scoring) == ["decode-b"]
+
+    placement = place([busy, late], 100, 1, POLICY, Needs(scores_prompt=True, only_scores=True))
+    assert placement.decode.stream_tokens == 0
+    queued = member("prefill-a", 1e6, waiting=1)
+    assert choose_moves([busy, queued], [("a", placement)], POLICY, False) == []
+    assert choose_moves([idle, queued], [("a", placement)], POLICY, False) == [("a", "decode")]
+
+
+def test_a_prompt_that_would_be_split_is_scored_by_its_source_and_then_moves_on():
+    members = [member("decode-a"), member("prefill-a")]
+    placement = place(members, 100, 10, POLICY, Needs(scores_prompt=True, scaling=STRICT))
+    assert [share.member for share in placement.shares] == members[1:] and placement.moves_on
+    assert placed(members, known=16, scores_prompt=True) == ["decode-a"]
+
+
+def test_a_later_answer_borrows_from_the_first_ones_worker_before_the_index_knows():
+    first, other, source = member("decode-a", streams=99), member("decode-b"), member("prefill-a")
+    assert placed([first, other, source]) == ["decode-b", "prefill-a"]
+    for listed in ([first, other, source], [other, source]):
+        assert placed(listed, sibling=first.report) == ["decode-b", Donor("decode-a", 90)]
+    assert placed([first, source], sibling=first.report) == ["decode-a"]
