@@ -103,7 +103,7 @@ class Preprocessor:
             record.thinking = initial_thinking(self.tokenizer, self.formats.reasoning, record.tokens, chat.begun_answer)
         if record.thinking and params.reasoning_max_tokens is not None:
             check_forced(record, record.thinking.end)
-        return Job(record, self.formats.markup(chat, record))
+        return Job(record, None if record.trace else self.formats.markup(chat, record))  # a call could end it early
 
     def predict(self, records: list[Record], predictions: Sequence[Any]) -> None:
         """Give each answer's record its prediction, which is text or token ids."""

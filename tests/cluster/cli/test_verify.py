@@ -18,6 +18,7 @@ REQUESTS = {
     "ids": WITH_IDS,
     "text alone": COMPLETION | {"guided_regex": "[a-z ]{40}", "stop": ["zz"]},
     "several answers, streamed": WITH_IDS | {"prompt": [prompt(9), prompt(20)], "n": 2, "stream": True},
+    "a trace without text": COMPLETION | {"trace_decode_token_ids": prompt(9), "detokenize": False, "logprobs": 0},
     "an echo": COMPLETION | {"echo": True, "logprobs": 0},
     "an adapter": WITH_IDS | {"model": "First"},
     "reasoning": CHAT | {"enable_thinking": True, "reasoning_max_tokens": 9, "logprobs": True},

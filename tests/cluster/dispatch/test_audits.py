@@ -58,7 +58,8 @@ def flip_cached_kv(worker, request):
 def test_sound_workers_agree_whatever_a_request_asks_and_no_reply_shows_its_audit(run, checkpoints):
     folder = checkpoints.chatty()
     unscored = replace(REQUEST, params=replace(REQUEST.params, logprobs=None))
-    requests = [*processed_records(folder)[1::3], filtered_records(folder)[3], unscored]
+    traced = replace(record(prompt(20), 6, seed=1), trace=tuple(prompt(6)), logprobs_mode="processed_logprobs")
+    requests = [*processed_records(folder)[1::3], filtered_records(folder)[3], unscored, traced]
     plain = alone(engine_for(folder), copy.deepcopy(requests))
 
     async def scenario(cluster):
