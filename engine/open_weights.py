@@ -3,7 +3,7 @@
 It takes no memory of the device and waits for no other rank, so a process that it refuses can try again.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from batonserve.engine.config import EngineConfig
@@ -34,8 +34,8 @@ class OpenWeights:
     """None for those of the start."""
     stamps: Stamps
     """From before the weights were hashed."""
-    base_tables: BaseTables = field(default_factory=lambda: BaseTables(tied=False))
-    """Known only to a rank that reads adapters."""
+    base_tables: BaseTables
+    """It has hashes only on a rank that reads adapters."""
 
     @property
     def digest(self) -> str:
@@ -59,10 +59,11 @@ def open_head(engine_config: EngineConfig, kernels: Kernels) -> OpenHead:
     head = engine_config.eagle3
     assert head, "only such a head has weights of its own"
     if engine_config.settings.load_format == "dummy":
-        return OpenHead(kernels, OpenWeights(DummyWeights(kernels, engine_config.settings.seed + 1), None, {}))
+        weights = DummyWeights(kernels, engine_config.settings.seed + 1)
+        return OpenHead(kernels, OpenWeights(weights, None, {}, BaseTables(tied=False)))
     path = head.fetch_weights()
     stamps = {file: _stamp(file) for file in [*_weight_files(path), path / PYTORCH_BIN]}
-    opened = OpenWeights(Eagle3Weights(kernels, path, head.config), None, stamps)
+    opened = OpenWeights(Eagle3Weights(kernels, path, head.config), None, stamps, BaseTables(tied=False))
     _check_digest(opened, head.origin, head.digest)
     return OpenHead(kernels, opened)
 

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from rig import ALL_SETS, EXACT_SETS, Rig
 
+from batonserve.kernels.adapter_table_sets import table_kernels
+from batonserve.kernels.draws import RESULT_WORDS, TOKEN
 from batonserve.kernels.experts import Groups
 from batonserve.kernels.low_rank import LowRank
 
@@ -44,3 +46,18 @@ def test_a_row_has_the_same_bits_in_any_company_and_any_slot(kind):
     whole = case.add(slice(None))
     for rows in (slice(0, 1), slice(33, 34), slice(5, 40), slice(None, None, -1)):
         assert np.array_equal(case.add(rows, order=(2, 0, 1)), whole[rows])
+
+
+@pytest.mark.parametrize("kind", ALL_SETS)
+@pytest.mark.parametrize("width", [16, 1100])
+def test_each_row_looks_its_token_up_in_its_own_table_or_none(kind, width):
+    rig = Rig(kind)
+    tables = rig.values(3, 10, width)
+    store = rig.put(np.hstack([tables.reshape(3, -1), np.full((3, 16), np.nan)]))
+    results = np.zeros((2, RESULT_WORDS))
+    results[:, TOKEN] = 7, 4
+    batch = rig.batch([(0, 5, [0])], tokens=[9, 0, -2, 3, -1])
+    before = rig.values(5, width)
+    out = rig.put(before)
+    table_kernels(rig.kernels).look_up(batch, rig.ints(results), rig.ints([2, 0, 1, -1, 2]), store, out)
+    assert np.array_equal(rig.get(out), [tables[2, 9], tables[0, 0], tables[1, 4], before[3], tables[2, 7]])

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
+import vision_models
 from pooling_models import NO, YES, embedder, pool, pooling_record, reranker
-from tiny import OTHERS, engine_for, prompt, record
+from tiny import OTHERS, engine_for, generate, prompt, record
 
 from batonserve import BatonError
 
@@ -110,6 +111,20 @@ def test_logits_match_peft(checkpoints, tmp_path, name):
     with oracle.disable_adapter():
         assert error(ours, oracle(tokens).logits[0, -3:]) > 0.01
     assert len(engine.input_manager.read(request.adapter).tables) == own_tables
+
+
+@pytest.mark.parametrize("kind", ["smolvlm", "qwen3-vl", "gemma3"])
+@pytest.mark.parametrize(
+    "options", [{"target_modules": [EMBED, HEAD]}, {"target_modules": [EMBED], "modules_to_save": [HEAD]}]
+)
+def test_models_that_see_have_other_names_for_the_tables(checkpoints, tmp_path, kind, options):
+    source = vision_models.MODELS[kind](checkpoints.root)
+    oracle = train(source, tmp_path, options, transformers.AutoModelForImageTextToText)
+    request = record(range(10, 30), 1)
+    engine, request.adapter = serve(source, tmp_path)
+    generate(engine, [request])
+    ours = engine.kernels.backend.download(engine.runner.model.logits[0])
+    assert error(ours, oracle(torch.tensor([list(range(10, 30))])).logits[0, -1]) < 1e-4
 
 
 @pytest.mark.parametrize("options", [{"target_modules": [EMBED]}, {"modules_to_save": [EMBED]}, TOKENS])
