@@ -47,7 +47,10 @@ class AdapterReader:
         self._base = base
 
     def count_table_slots(self) -> int:
-        """As many as the adapters of the start need, up to a few."""
+        """Unless the settings say, as many as the adapters of the start need, up to a few."""
+        asked = self._engine_config.settings.max_lora_tables
+        if asked is not None:
+            return asked
         count = 0
         for adapter in set(self._engine_config.adapters.values()):
             try:
@@ -97,5 +100,5 @@ def _check_room(tables: dict[str, OwnTable], room: int) -> None:
         causes = ", and ".join(table.cause for table in tables.values())
         raise BatonError(
             f"The adapter has tables of its own: {causes}. There is room for {room}. "
-            "Name it in --lora-modules at the start."
+            f"Start with --max-lora-tables {len(tables)} or more."
         )

@@ -189,6 +189,12 @@ class EngineSettings(BaseModel):
     )
     max_loras: int = Field(8, ge=1, le=64, description="Adapters that a worker runs at once. Others wait their turn.")
     max_lora_rank: int = Field(16, ge=1, le=256, description="The greatest rank of an adapter.")
+    max_lora_tables: int | None = Field(
+        None,
+        ge=0,
+        le=128,
+        description="Adapters' whole embeddings and heads that a worker has room for. Default: for --lora-modules.",
+    )
     image_cache_gib: float = Field(0.5, ge=0, description="Host memory in which a worker keeps encoded images.")
 
     @property

@@ -239,7 +239,15 @@ def test_without_room_a_table_is_refused_with_the_cause_and_others_go_on(case, e
     wire.send("good", case.records[2])
     wire.settle()
     assert wire.answers == {"good": expected[2]} and wire.clean()
-    assert all(cause in wire.refusals[cause] and "room for 0" in wire.refusals[cause] for cause in causes)
+    assert all(cause in wire.refusals[cause] and "--max-lora-tables" in wire.refusals[cause] for cause in causes)
+
+
+def test_the_setting_makes_room_for_adapters_that_come_later(case, expected):
+    engine = engine_for(case.source, enable_lora=True, max_lora_tables=1)
+    assert generate(engine, case.records[3:6]) == expected[3:6]
+    with pytest.raises(BatonError, match=r"room for 1\. Start with --max-lora-tables 2"):
+        generate(engine, case.records[6:7])
+    assert case.engine(max_lora_tables=0).runner.model.adapters.tables is None
 
 
 def test_a_tied_model_refuses_two_different_copies(checkpoints, case, tmp_path):
