@@ -72,7 +72,10 @@ def seconds_needed(worker: WorkerReport, done: Totals, objectives: DecodeScaling
                 too_large = middle
             else:
                 scale = middle
-    return done.steps / scale * step_seconds(scale), limit
+    seconds = done.steps / scale * step_seconds(scale)
+    if scale < 1:  # it is beyond a limit, and a busy host may have made it slower than its costs say
+        seconds *= max(done.busy_seconds / (done.steps * step_seconds(1)), 1)
+    return seconds, limit
 
 
 def _longest_step(worker: WorkerReport, done: Totals, objectives: DecodeScaling) -> float:
