@@ -1,6 +1,8 @@
 """Rollouts and their scoring over HTTP, on real workers."""
 
 import asyncio
+import functools
+import itertools
 import shutil
 
 import pytest
@@ -49,7 +51,8 @@ def prefilled(workers):
 def hold_after(worker, tokens):
     """It keeps its requests, and gives them no more steps."""
     scheduler = worker.engine.scheduler
-    schedule, most = scheduler.schedule, scheduler.generated_tokens + tokens
+    most = scheduler.generated_tokens + tokens
+    schedule = functools.partial(type(scheduler).schedule, scheduler)
     scheduler.schedule = lambda *given: None if scheduler.generated_tokens >= most else schedule(*given)
 
 
@@ -72,12 +75,17 @@ def test_scoring_takes_the_prefill_worker_and_has_the_rollouts_bits(run, offline
             await complete(http, tokens[:5], prompt_logprobs=1, max_tokens=1)
             assert decoder.engine.steps == steps
 
-        cluster.dispatcher.state.scaling = Scaling(strict_pools=True)
-        before = prefilled(workers)
-        hold_after(source, 2)
-        scored = await complete(http, prompt(70), prompt_logprobs=0)
-        assert bits(scored) == offline(prompt(70)) and len(scored[0]["prompt_logprobs"]) == 70
-        assert prefilled(workers) == [before[0] + 69, before[1]] and decoder.report().migrated_requests == 1
+        for moved, stays_strict in enumerate((True, False), 1):
+            cluster.dispatcher.state.scaling = Scaling(strict_pools=True)  # which would split it
+            before = prefilled(workers)
+            hold_after(source, 0)
+            reply = asyncio.create_task(complete(http, prompt(70, moved), prompt_logprobs=0))
+            await until(lambda: source.engine.scheduler.waiting)
+            cluster.dispatcher.state.scaling = Scaling(strict_pools=stays_strict)
+            hold_after(source, 2)
+            scored = await reply
+            assert bits(scored) == offline(prompt(70, moved)) and len(scored[0]["prompt_logprobs"]) == 70
+            assert prefilled(workers) == [before[0] + 69, before[1]] and decoder.report().migrated_requests == moved
 
     run(scenario)
 
@@ -88,15 +96,18 @@ def test_the_samples_of_a_prompt_share_one_prefill_and_outlive_its_worker(run, o
         for worker in workers:  # as when the prefix index lags
             worker.engine.cache.take_changes = dict
         _, http = await serve(cluster, **MODE)
-        cases = [(strict, options) for strict in (True, False) for options in ({}, {"prompt_logprobs": 0})]
-        for seed, (strict, options) in enumerate(cases):
-            cluster.dispatcher.state.scaling = Scaling(strict_pools=strict)
+        cases = itertools.product(("strict", "flexible", "undivided"), ({}, {"prompt_logprobs": 0}))
+        for seed, (fleet, options) in enumerate(cases):
+            cluster.dispatcher.state.scaling = Scaling(strict_pools=fleet == "strict")
+            if fleet == "undivided" and not options:
+                await cluster.dispatcher.drain(source.id, True)
             before = sum(prefilled(workers))
             assert bits(await complete(http, prompt(97, seed), n=8, **options)) == offline(prompt(97, seed), n=8)
             assert sum(prefilled(workers)) - before < 2 * 96  # an answer that migrates may compute its own tokens again
         assert all(worker.engine.scheduler.generated_tokens for worker in decoders)
 
         cluster.dispatcher.state.scaling = Scaling(strict_pools=True)
+        await cluster.dispatcher.drain(source.id, False)
         await cluster.dispatcher.drain(decoders[1].id, True)
         generated = decoders[0].engine.scheduler.generated_tokens
         hold_after(decoders[0], 30)
