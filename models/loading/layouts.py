@@ -82,6 +82,9 @@ def standardise(arrays: Arrays, config: ModelConfig, layout: str) -> Arrays:
 def standard_name(name: str, config: ModelConfig) -> str:
     for theirs, ours in (config.tensor_names | _NAMES).items():
         name = name.replace(theirs, ours)
+    for theirs, ours in config.vision.other_stems.items() if config.vision else ():
+        if name.startswith(f"{theirs}."):
+            return ours + name.removeprefix(theirs)
     return f"model.{name}" if name.startswith(_OF_A_BARE_MODEL) else name
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -11,14 +11,19 @@ from batonserve.kernels.tensor import Tensor
 from batonserve.models.vision.grid import GridTower, GridTransformer, read_grid
 from batonserve.models.vision.interface import Encoder
 from batonserve.models.vision.tower import Section
-from batonserve.models.vision.transformer import Norm, find_stem
+from batonserve.models.vision.transformer import Norm, check_for_tower
 
 if TYPE_CHECKING:
     from batonserve.kernels.interface import Kernels, Matrix
     from batonserve.models.loading.weights import Weights
 
-_TOWERS = ("model.vision_model", "vision_model", "model.vision_tower")
+_TOWER = "model.vision_tower"
 _RESAMPLER = "model.resampler_model"
+_NUMBERED = {
+    f"{_RESAMPLER}.{mlp}.{number}": f"{_RESAMPLER}.{mlp}.{name}"
+    for mlp in ("spatial_linear", "temporal_linear")
+    for number, name in ((0, "fc1"), (2, "fc2"), (3, "ln"))
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +32,7 @@ class ErnieVl(GridTower):
     """The resampler joins so many frames of a video, and takes a still for as many equal ones."""
     output_epsilon: float
     aliases = ("<|image@placeholder|>",)
+    other_stems: ClassVar[dict[str, str]] = {"model.vision_model": _TOWER, "vision_model": _TOWER} | _NUMBERED
 
     def encoder(self, kernels: Kernels) -> Encoder:
         return _Encoder(self, kernels)
@@ -40,7 +46,8 @@ class _Encoder(GridTransformer):
 
     def load(self, weights: Weights) -> None:
         model, hidden, merged = self._model, self._model.hidden, self._merged
-        stem = find_stem(weights, _TOWERS, "ln.weight", hidden)
+        stem = _TOWER
+        check_for_tower(weights, f"{stem}.ln.weight", hidden)
         shape = hidden, 3 * model.patch**2
         self._embedding = self._read_linear(weights, [f"{stem}.patch_embed.proj"], shape, biased=False)
         self._blocks = [
@@ -74,12 +81,10 @@ class _Encoder(GridTransformer):
 
     def _read_mlp(self, weights: Weights, stem: str, inputs: int) -> tuple[Matrix, Matrix, Norm]:
         width = self._merged
-        numbered = find_stem(weights, (f"{stem}.0", f"{stem}.fc1"), "bias", width).endswith("0")
-        first, second, norm = (f"{stem}.{part}" for part in (("0", "2", "3") if numbered else ("fc1", "fc2", "ln")))
         return (
-            self._read_linear(weights, [first], (width, inputs)),
-            self._read_linear(weights, [second], (width, width)),
-            self._read_norm(weights, norm, width),
+            self._read_linear(weights, [f"{stem}.fc1"], (width, inputs)),
+            self._read_linear(weights, [f"{stem}.fc2"], (width, width)),
+            self._read_norm(weights, f"{stem}.ln", width),
         )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from batonserve.models.vision.interface import Encoder, Layout
 from batonserve.models.vision.pictures import cut, decode
 from batonserve.models.vision.siglip import Siglip, read_siglip
 from batonserve.models.vision.tower import Section, Tower
-from batonserve.models.vision.transformer import find_stem
+from batonserve.models.vision.transformer import check_for_tower
 
 if TYPE_CHECKING:
     from batonserve.kernels.interface import Kernels
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 _BILINEAR = 2
 _START, _END = "<start_of_image>", "<end_of_image>"
-_TOWERS = ("vision_tower.vision_model", "model.vision_tower.vision_model", "vision_tower", "model.vision_tower")
-_PROJECTORS = ("multi_modal_projector", "model.multi_modal_projector")
+_TOWER = "model.vision_tower"
+_PROJECTOR = "model.multi_modal_projector"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +31,12 @@ class Gemma3Vision(Tower):
     square: int
     """Pixels a side."""
     aliases = (_START,)
+    other_stems: ClassVar[dict[str, str]] = {
+        "vision_tower.vision_model": _TOWER,
+        "model.vision_tower.vision_model": _TOWER,
+        "vision_tower": _TOWER,
+        "multi_modal_projector": _PROJECTOR,
+    }
     plain_text_chats = True
 
     @property
@@ -64,8 +70,9 @@ class _Encoder(Siglip):
         """The decoder keeps its residual in units of the embedding's scale, so the norm's gain is divided by that."""
         hidden = self._tower.hidden
         outputs = self._tower.outputs
-        self._load_tower(weights, find_stem(weights, _TOWERS, "post_layernorm.weight", hidden))
-        stem = find_stem(weights, _PROJECTORS, "mm_soft_emb_norm.weight", hidden)
+        check_for_tower(weights, f"{_TOWER}.post_layernorm.weight", hidden)
+        self._load_tower(weights, _TOWER)
+        stem = _PROJECTOR
         self._gain = weights.read_offset_gain(f"{stem}.mm_soft_emb_norm.weight", hidden, outputs**-0.5)
         weight = weights.read_derived({f"{stem}.mm_input_projection_weight": (hidden, outputs)}, lambda read: read[0].T)
         self._projection = self._matrix(weight, None)

@@ -51,6 +51,8 @@ class Vision(ABC):
     """Why images cannot be prepared as the model expects them, if so. That bars no text."""
     aliases: ClassVar[tuple[str, ...]] = ()
     """What a chat template may write for an image, other than that token."""
+    other_stems: ClassVar[dict[str, str]] = {}
+    """Publishers and transformers' releases name a tower's modules apart. Each name, and the one that is read."""
     plain_text_chats: ClassVar[bool] = False
     """Whether a chat without images is written as for a text model, and not as the model's processor would."""
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,13 +17,13 @@ from batonserve.kernels.tensor import Tensor
 from batonserve.models.vision.grid import GridTower, GridTransformer, read_grid
 from batonserve.models.vision.interface import Encoder
 from batonserve.models.vision.tower import Section
-from batonserve.models.vision.transformer import Norm, find_stem
+from batonserve.models.vision.transformer import Norm, check_for_tower
 
 if TYPE_CHECKING:
     from batonserve.kernels.interface import Kernels, Matrix
     from batonserve.models.loading.weights import Weights
 
-_TOWERS = ("model.visual", "visual")
+_TOWER = "model.visual"
 _CORNERS = 4
 _NO_PROCESSOR = "it has no preprocessor_config.json. Copy that from the model that it was made from"
 """The processor's defaults are Qwen2-VL's, whose colours and sizes are not those of any Qwen3."""
@@ -37,6 +37,7 @@ class Qwen3Vision(GridTower):
     """The learned positions are a square of so many a side."""
     deepstack: tuple[int, ...]
     """The block before each of DeepStack's mergers. One that the tower does not have gives nothing."""
+    other_stems: ClassVar[dict[str, str]] = {"visual": _TOWER}
 
     @property
     def tapped_blocks(self) -> list[int]:
@@ -66,7 +67,8 @@ class _Encoder(GridTransformer):
 
     def load(self, weights: Weights) -> None:
         model = self._model
-        stem = find_stem(weights, _TOWERS, "merger.norm.weight", model.hidden)
+        stem = _TOWER
+        check_for_tower(weights, f"{stem}.merger.norm.weight", model.hidden)
         self._embedding = self._read_embedding(weights, f"{stem}.patch_embed.proj")
         self._learned_positions = weights.read({f"{stem}.pos_embed.weight": (model.learned_side**2, model.hidden)})
         self._blocks = [

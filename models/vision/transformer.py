@@ -201,14 +201,9 @@ class Transformer(Encoder):
         )
 
 
-def find_stem(weights: Weights, stems: tuple[str, ...], vector: str, size: int) -> str:
-    """The one under which the checkpoint has this vector. Publishers and transformers' releases name modules apart."""
-    complaints = []
-    for stem in stems:
-        try:
-            weights.check({f"{stem}.{vector}": (size,)})
-            return stem
-        except BatonError as error:
-            weights.asked.pop(f"{stem}.{vector}", None)  # new weights must have whatever is listed there
-            complaints.append(str(error))
-    raise BatonError(" ".join([*complaints, "To serve text without the image encoder, add --language-model-only."]))
+def check_for_tower(weights: Weights, vector: str, size: int) -> None:
+    """By one of its vectors."""
+    try:
+        weights.check({vector: (size,)})
+    except BatonError as error:
+        raise BatonError(f"{error} To serve text without the image encoder, add --language-model-only.") from None

@@ -145,5 +145,5 @@ def test_gguf_files(checkpoints, tmp_path, monkeypatch, kind, theirs, ours, half
 def test_vision_towers(tmp_path_factory, tmp_path, make):
     source = make(tmp_path_factory.getbasetemp())
     name = max(name for name in open_checkpoint(source) if "vision_" in name and name.endswith("fc1.weight"))
-    with pytest.raises(BatonError, match=f"{name} has a NaN"):
+    with pytest.raises(BatonError, match=f"{name.split('.', 2)[2]} has a NaN"):
         engine_for(spoiled(source, tmp_path / "model", name, np.nan))
