@@ -10,14 +10,14 @@ groups:
           summary: No ingress answers /metrics. It is down or hung, or refuses Prometheus's key.
 
       - alert: BatonNoReadyWorker
-        expr: count(baton_wanted_replicas) unless count(baton_worker_info{state="ready"})
+        expr: count(baton_wanted_replicas) unless count(baton_worker_info{state=~"ready|sleeping"})
         for: 1m
         labels: {severity: critical}
         annotations:
           summary: No worker takes requests. See `baton status`.
 
       - alert: BatonWorkersMissing
-        expr: count(baton_worker_info{state="ready", rank="0"}) < sum(baton_wanted_replicas{role!="ingress"})
+        expr: count(baton_worker_info{state=~"ready|sleeping", rank="0"}) < sum(baton_wanted_replicas{role!="ingress"})
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from batonserve.engine.cache.disk.tier import DiskTier
 from batonserve.engine.cache.keys import root_key
 from batonserve.engine.cache.manager import KVCacheManager
+from batonserve.engine.cache.memory import AllocatePool
 from batonserve.engine.cache.swap import SwapSpace
 from batonserve.engine.config import EngineConfig
 from batonserve.engine.core import Engine, fingerprint_digest
@@ -24,8 +25,6 @@ from batonserve.engine.speculation.pacing import Fixed, Pacing
 from batonserve.engine.speculation.speculator import Speculator
 from batonserve.kernels.backend import Backend, backend_class
 from batonserve.kernels.interface import Kernels
-from batonserve.kernels.tensor import Tensor
-from batonserve.messages import PoolLayout
 from batonserve.models.pooling_model import PoolingModel
 
 
@@ -73,7 +72,7 @@ def open_model(engine_config: EngineConfig, kernels: Kernels | None = None) -> O
 def build_engine(
     engine_config: EngineConfig,
     kernels: Kernels | None = None,
-    allocate: Callable[[PoolLayout], Tensor] | None = None,
+    allocate: AllocatePool | None = None,
     card_share: float = 1.0,
     pipelined: bool | None = None,
     report: Callable[[str], None] = lambda _: None,
@@ -81,9 +80,8 @@ def build_engine(
     opened: OpenModel | None = None,
     wake: Callable[[], None] = lambda: None,
 ) -> Engine:
-    """`allocate` provides the KV pool's memory, where peers must be able to read it.
+    """A `pipelined` engine pads its steps and overlaps them, which pays on a GPU only.
 
-    A `pipelined` engine pads its steps and overlaps them, which pays on a GPU only.
     `wake` is called from any thread when work that the engine waits for has ended.
     """
     opened = opened or open_model(engine_config, kernels)

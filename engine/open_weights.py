@@ -18,11 +18,14 @@ from batonserve.models.loading.checkpoint import open_checkpoint
 from batonserve.models.loading.checkpoint_weights import CheckpointWeights
 from batonserve.models.loading.config_reader import read_config
 from batonserve.models.loading.gguf.folder import INDEX
+from batonserve.models.loading.host_weights import HostWeights
 from batonserve.models.loading.layouts import standardise
 from batonserve.models.loading.mapped import Arrays
 from batonserve.models.loading.pytorch_bin import PYTORCH_BIN
 from batonserve.models.loading.weights import DummyWeights, Weights
 
+Origin = str | HostWeights | None
+"""A folder, a trainer's tensors, or None for the weights of the start."""
 Stamps = dict[Path, tuple[int, ...]]
 """For each file, what any write to it changes."""
 
@@ -30,8 +33,7 @@ Stamps = dict[Path, tuple[int, ...]]
 @dataclass(frozen=True)
 class OpenWeights:
     weights: Weights
-    folder: str | None
-    """None for those of the start."""
+    origin: Origin
     stamps: Stamps
     """From before the weights were hashed."""
     base_tables: BaseTables
@@ -69,38 +71,51 @@ def open_head(engine_config: EngineConfig, kernels: Kernels) -> OpenHead:
 
 
 def open_first_weights(engine_config: EngineConfig, kernels: Kernels) -> OpenWeights:
-    """Those that a rank starts with."""
+    """Those that a rank starts with. A trainer's come from a peer, once the worker has joined."""
     first = engine_config.chosen_weights.for_start(engine_config.start_digest)
-    return open_weights(engine_config, kernels, first.folder, first.digest)
+    digest = engine_config.start_digest if first.pushed else first.digest
+    return open_weights(engine_config, kernels, first.folder, digest)
 
 
-def open_weights(engine_config: EngineConfig, kernels: Kernels, folder: str | None, digest: str | None) -> OpenWeights:
-    """No `folder` stands for the weights of the start. They must have the `digest`, if there is one."""
+def open_weights(engine_config: EngineConfig, kernels: Kernels, origin: Origin, digest: str | None) -> OpenWeights:
+    """They must have the `digest`, if there is one."""
     settings = engine_config.settings
     source = engine_config.source
-    if folder is None and (settings.load_format == "dummy" or not source.folder):
-        return OpenWeights(
-            DummyWeights(kernels, settings.seed, engine_config.format), None, {}, BaseTables(source.config.tied)
-        )
-    if folder and source.config.quantized:
+    if origin is None and (settings.load_format == "dummy" or not source.folder):
+        dummy = DummyWeights(kernels, settings.seed, engine_config.format)
+        return OpenWeights(dummy, None, {}, BaseTables(source.config.tied))
+    if origin and source.config.quantized:
         raise BatonError("A quantised checkpoint's weights cannot be replaced in place. Start new workers.")
     if settings.speculative_config and settings.speculative_config.synthetic_acceptance_length:
         raise BatonError(
             "synthetic_acceptance_length changes the answers, so these workers take no real weights. "
             "Start new ones without it."
         )
+    if isinstance(origin, HostWeights):
+        return _open_tensors(engine_config, kernels, origin, digest)
+    return _open_files(engine_config, kernels, origin, digest)
 
+
+def _open_tensors(engine_config: EngineConfig, kernels: Kernels, given: HostWeights, digest: str | None) -> OpenWeights:
+    weights = CheckpointWeights(kernels, given.arrays, engine_config.source.config, "torch", engine_config.format)
+    if digest and weights.fingerprint != digest:
+        raise BatonError(
+            f"The weights have changed on their way: their hash is {weights.fingerprint:.12}, not {digest:.12}."
+        )
+    return OpenWeights(weights, given, {}, _base_tables(engine_config, given.arrays, "torch", None))
+
+
+def _open_files(engine_config: EngineConfig, kernels: Kernels, folder: str | None, digest: str | None) -> OpenWeights:
+    source = engine_config.source
     path = Path(folder) if folder else source.fetch_weights()
     config = read_config(path, source.overrides)
     place = folder or source.origin
     if differing := differing_fields(config_identity(config), source.identity):
         raise BatonError(f"The config in {place} differs from that of the model that is served in {differing}.")
     stamps = {file: _stamp(file) for file in _weight_files(path)}
-    layout = settings.checkpoint_layout
     arrays = open_checkpoint(path)
-    weights = CheckpointWeights(
-        kernels, path, config if folder else source.config, layout, engine_config.format, arrays
-    )
+    layout = engine_config.settings.checkpoint_layout
+    weights = CheckpointWeights(kernels, arrays, config if folder else source.config, layout, engine_config.format)
     opened = OpenWeights(weights, folder, stamps, _base_tables(engine_config, arrays, layout, path))
     _check_digest(opened, place, digest)
     return opened
@@ -121,7 +136,7 @@ def _base_tables(engine_config: EngineConfig, arrays: Arrays, layout: str, folde
 def _check_digest(opened: OpenWeights, place: str, digest: str | None) -> None:
     found = opened.digest  # even without a `digest`, so that `check_unchanged` covers the hashing
     if digest and found != digest:
-        chosen = opened.folder
+        chosen = opened.origin
         meant = "were checked when the folder was chosen" if chosen else "the cluster started with"
         other_cure = "choose others with `baton weights`" if chosen else "start the cluster again on the new ones"
         raise BatonError(

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,20 +11,21 @@ import numpy as np
 
 from batonserve.engine.cache.disk.orders import Order, Outcome
 from batonserve.engine.cache.disk.store import DiskStore
-from batonserve.engine.cache.memory import CacheMemory, count_blocks
+from batonserve.engine.cache.memory import AllocatePool, CacheMemory, count_blocks
 from batonserve.engine.config import EngineConfig
 from batonserve.engine.inputs.adapter_reader import AdapterReader
 from batonserve.engine.model_runner import ModelRunner
-from batonserve.engine.open_weights import OpenHead, OpenWeights, open_weights
+from batonserve.engine.open_weights import OpenHead, OpenWeights, Origin, open_weights
 from batonserve.engine.pooling.runner import PoolingRunner
 from batonserve.engine.rank_group import Input, RankGroup
+from batonserve.engine.sleep import NO_SLEEP_MODE, SleepMemory
 from batonserve.engine.speculation.head_runner import HeadRunner
 from batonserve.errors import BatonError
 from batonserve.kernels.backend import Event
 from batonserve.kernels.blocks import Pairs
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor
-from batonserve.messages import PoolLayout
+from batonserve.messages import SleepTag
 from batonserve.models.adapters import AdapterSlots
 from batonserve.models.decoder import Decoder
 from batonserve.models.heads.eagle3 import Eagle3Head
@@ -32,6 +33,8 @@ from batonserve.models.heads.head import Head
 from batonserve.models.heads.mtp import MTPHead
 from batonserve.models.heads.target import TargetModel
 from batonserve.models.identity import config_identity
+from batonserve.models.loading.host_weights import HostWeights
+from batonserve.models.loading.weights import Parts
 from batonserve.models.pooling_model import PoolingModel
 from batonserve.models.routes import RouteReader
 from batonserve.models.shard import Ranks
@@ -45,7 +48,7 @@ class Rank:
         engine_config: EngineConfig,
         kernels: Kernels,
         rank_group: RankGroup,
-        allocate: Callable[[PoolLayout], Tensor] | None,
+        allocate: AllocatePool | None,
         card_share: float,
         pipelined: bool,
         report: Callable[[str], None],
@@ -62,6 +65,11 @@ class Rank:
         routes = engine_config.routes
         report("loading weights")
         self._weights = opened.weights
+        self.has_weights = True
+        """False after a sleep that dropped them, or a load that stopped part of the way."""
+        self._sleep_memory = SleepMemory(backend) if settings.enable_sleep_mode else None
+        if self._sleep_memory:
+            self._weights.read_into(self._sleep_memory.weights)
         self._checked: OpenWeights | None = None
         self._opened_head = opened_head
         self._compare_with_other_ranks()
@@ -100,9 +108,9 @@ class Rank:
                 part.warm_up()
 
         self.cache_layout = engine_config.cache_layout
-        self.memory = memory = CacheMemory(
-            engine_config, backend, self._least(count_blocks(engine_config, backend, card_share)), allocate
-        )
+        blocks = self._least(count_blocks(engine_config, backend, card_share))
+        releasable = self._sleep_memory.kv_cache if self._sleep_memory else None
+        self.memory = memory = CacheMemory(engine_config, backend, blocks, allocate, releasable)
         self.disk = DiskStore(engine_config, backend, memory.pool) if settings.disk_cache_dir else None
         self.routes = None
         if routes:
@@ -117,6 +125,19 @@ class Rank:
     @property
     def graphs(self) -> int:
         return self.runner.graphs + (self.head_runner.graphs if self.head_runner else 0)
+
+    @property
+    def can_sleep(self) -> bool:
+        return bool(self._sleep_memory)
+
+    @property
+    def is_asleep(self) -> bool:
+        return bool(self._sleep_memory and self._sleep_memory.is_asleep)
+
+    @property
+    def shapes(self) -> Parts:
+        """Of the tensors of which it has a part."""
+        return self._weights.asked
 
     def fingerprint(self) -> dict[str, str]:
         """All that must match for another engine's KV to be of use. The number of ranks is not among it."""
@@ -168,40 +189,64 @@ class Rank:
             self.rank_group.announce_input(kind, number)
             self.rank_group.group.broadcast(target, 0)
 
-    def check(self, folder: str | None, digest: str | None = None) -> str:
-        """Raise unless `load` would take this folder on every rank. Gives its weights' hash, which must be `digest`."""
+    def check(self, origin: Origin, digest: str | None = None) -> str:
+        """Raise unless `load` would take these weights on every rank. Gives their hash, which must be `digest`."""
+        checked = self._checked
+        if isinstance(origin, HostWeights) and checked and checked.origin is origin:  # unlike files, they cannot change
+            return checked.digest
         self._checked = None
         if digest:  # then the ranks can hash at the same time
-            with self.rank_group.loading(folder, digest, only_checking=True):
-                opened = self._open(folder, digest)
+            with self.rank_group.loading(origin, digest, only_checking=True):
+                opened = self._open(origin, digest)
         else:
-            opened = self._open(folder, None)
-            with self.rank_group.loading(folder, opened.digest, only_checking=True):
+            opened = self._open(origin, None)
+            with self.rank_group.loading(origin, opened.digest, only_checking=True):
                 pass
         self._checked = opened
         return opened.digest
 
-    def load(self, folder: str | None) -> None:
-        """Overwrite the weights with those that were checked, while no step runs. None stands for the start's."""
-        if not (self._checked and self._checked.folder == folder):
-            self.check(folder)
+    def load(self, origin: Origin) -> None:
+        if not (self._checked and self._checked.origin == origin):
+            self.check(origin)
+        self.load_checked()
+
+    def load_checked(self) -> None:
+        """Overwrite the weights with those that were last checked, while no step runs. Their memory must be awake."""
         opened = self._checked
-        assert opened
+        assert opened, "weights are checked before they are loaded"
+        origin = opened.origin
         self._checked = None
-        with self.rank_group.loading(folder, opened.digest, only_checking=False):
+        with self.rank_group.loading(origin, opened.digest, only_checking=False):
+            self.has_weights = False
             opened.check_unchanged()
             weights = opened.weights
             weights.overwrite(self._weights)
-            with weights.loading(shown=not self._engine_config.rank):
+            with weights.loading(shown=not (self._engine_config.rank or isinstance(origin, HostWeights))):
                 self.runner.model.load(weights)
                 if self.head_runner:
                     self.head_runner.head.reload(weights)
                 if self.encoder:
                     self.encoder.load(weights)
             self.record().synchronize()
+            weights.close()
             self._weights = weights
             self.adapter_reader = AdapterReader(self._engine_config, opened.base_tables)
             opened.check_unchanged()
+        self.has_weights = True
+
+    def sleep(self, level: int) -> None:
+        """On every rank, once the engine has forgotten its cache. Level 1 keeps the weights on the host."""
+        if not self._sleep_memory:
+            raise BatonError(NO_SLEEP_MODE)
+        self.has_weights &= level == 1
+        with self.rank_group.sleeping(level):
+            self._sleep_memory.sleep(saves_weights=self.has_weights)
+
+    def wake_up(self, tags: Collection[SleepTag]) -> None:
+        """On every rank. If it raises for lack of memory, it can be called again."""
+        if self._sleep_memory:
+            with self.rank_group.waking(tags):
+                self._sleep_memory.wake_up(tags)
 
     def _load_head(self, target: TargetModel) -> Head:
         engine_config = self._engine_config
@@ -211,8 +256,8 @@ class Rank:
         assert engine_config.mtp, "a head is of one of the two kinds"
         return MTPHead(engine_config.mtp, target, self._weights)
 
-    def _open(self, folder: str | None, digest: str | None) -> OpenWeights:
-        opened = open_weights(self._engine_config, self._kernels, folder, digest)
+    def _open(self, origin: Origin, digest: str | None) -> OpenWeights:
+        opened = open_weights(self._engine_config, self._kernels, origin, digest)
         opened.weights.check(self._weights.asked)
         return opened
 

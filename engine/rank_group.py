@@ -1,6 +1,6 @@
 """What an engine asks of the other ranks of its parallel group. The plain class is for a rank that has none to tell."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Literal
@@ -8,8 +8,10 @@ from typing import Literal
 import numpy as np
 
 from batonserve.engine.cache.disk.orders import Order, Outcome
+from batonserve.engine.open_weights import Origin
 from batonserve.kernels.backend import Group
 from batonserve.kernels.blocks import Pairs
+from batonserve.messages import SleepTag
 
 Input = Literal["row_metadata", "features", "adapter", "table"]
 
@@ -43,8 +45,18 @@ class RankGroup:
         yield
 
     @contextmanager
-    def loading(self, folder: str | None, digest: str, only_checking: bool) -> Iterator[None]:
+    def loading(self, origin: Origin, digest: str, only_checking: bool) -> Iterator[None]:
         """The same for new weights, which must have this `digest` on every rank."""
+        yield
+
+    @contextmanager
+    def sleeping(self, level: int) -> Iterator[None]:
+        """The same for `Rank.sleep`."""
+        yield
+
+    @contextmanager
+    def waking(self, tags: Collection[SleepTag]) -> Iterator[None]:
+        """The same for `Rank.wake_up`."""
         yield
 
     def order_disk(self, order: Order) -> list[Future[Outcome]]:

@@ -53,6 +53,10 @@ class Backend(ABC):
         if device == "cuda":
             _check_driver(self.name, self.cuda_version())
         self.device = device
+        self.releasable_bytes = 0
+        """What `Releasable`s hold, of which the framework knows nothing."""
+        self.earlier_bytes = self.memory_in_use() if device == "cuda" else 0
+        """What the process's tensors took before it was made."""
         self._thread = threading.local()
 
     @staticmethod
@@ -67,6 +71,14 @@ class Backend(ABC):
     @abstractmethod
     def memory_in_use(self) -> int:
         """Bytes of the GPU that this process's tensors take, after handing cached memory back."""
+
+    @abstractmethod
+    def empty_cache(self) -> None:
+        """Hand back the memory that the framework's allocator keeps for later."""
+
+    @abstractmethod
+    def adopt(self, memory: Tensor) -> Tensor:
+        """The same bytes of the device, which the framework has not allocated, as a tensor that it can use."""
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor: ...

@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 
+from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend, Group
 from batonserve.kernels.nccl import configure_nccl
 from batonserve.kernels.tensor import DType, Tensor, nbytes
@@ -43,8 +44,18 @@ class PaddleBackend(Backend):
         return version if version[:1].isdigit() else None  # a build without CUDA says "False"
 
     def memory_in_use(self) -> int:
-        paddle.device.cuda.empty_cache()
+        self.empty_cache()
         return int(paddle.device.cuda.memory_reserved(0))
+
+    def empty_cache(self) -> None:
+        if self.device == "cuda":
+            paddle.device.cuda.empty_cache()
+
+    def adopt(self, memory: Tensor) -> Tensor:
+        """On the CPU, Paddle itself never touches the weights or the KV cache."""
+        if self.device == "cuda":
+            raise BatonError("On a GPU, --enable-sleep-mode needs --backend torch.")
+        return memory
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         memory = paddle.empty([_whole_words(shape, dtype)], "uint8", device=self._place)

@@ -6,8 +6,10 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed
 
@@ -30,8 +32,21 @@ class TorchBackend(Backend):
         return torch.version.cuda
 
     def memory_in_use(self) -> int:
-        torch.cuda.empty_cache()
+        self.empty_cache()
         return torch.cuda.memory_reserved()
+
+    def empty_cache(self) -> None:
+        if self.device == "cuda":
+            torch.cuda.empty_cache()
+
+    def adopt(self, memory: Tensor) -> Tensor:
+        if self.device == "cuda":
+            interface = {"shape": memory.shape, "typestr": "|u1", "data": (memory.address, False), "version": 2}
+            native = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface, memory=memory), device="cuda")
+        else:
+            native = torch.from_numpy(memory.array)
+        assert native.data_ptr() == memory.address, "torch did not make a view"
+        return Tensor(memory.address, memory.shape, memory.dtype, native)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         memory = torch.empty(nbytes(shape, dtype), dtype=torch.uint8, device=self.device)
@@ -142,6 +157,11 @@ def _spend_warning() -> None:
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)
+
+
+def copy_to_host(out: np.ndarray, tensor: torch.Tensor) -> None:
+    """From any device, after the work that is queued for the tensor. `out` has its shape, and holds its bits."""
+    torch.from_numpy(out).view(tensor.dtype).copy_(tensor.detach())
 
 
 def _bytes(tensor: Tensor) -> torch.Tensor:

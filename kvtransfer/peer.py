@@ -127,7 +127,8 @@ class Peer:
                 continue
             if name != self.transport:
                 passed_over = "".join(f"; not {each}" for each in objections)
-                _log.log(level, "Reading KV from %s by %s%s", self.descriptor.name, name, passed_over)
+                cargo = self._means.options.cargo
+                _log.log(level, "Reading %s from %s by %s%s", cargo, self.descriptor.name, name, passed_over)
                 self.transport = name
             return started
         raise TransferError("; ".join(objections))

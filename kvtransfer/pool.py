@@ -14,6 +14,8 @@ class Pool:
     """Host memory."""
 
     on_host = True
+    is_fixed = True
+    """Whether its addresses keep their pages, so that a NIC may be told of them."""
 
     def __init__(self, memory: Tensor, layout: PoolLayout) -> None:
         self.layout = layout

@@ -52,7 +52,7 @@ class Rdma:
         self._port = Port(options)
         self._registered = None
         try:
-            self._registered = self._port.register(pool.blocks) if options.rdma_direct else None
+            self._registered = self._port.register(pool.blocks) if options.rdma_direct and pool.is_fixed else None
         except TransferError as error:
             _log.info("RDMA passes through host memory: %s", error)
 

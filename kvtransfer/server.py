@@ -4,10 +4,11 @@ import contextlib
 import socket
 import threading
 from collections.abc import Mapping
+from typing import Protocol
 
 from batonserve.kvtransfer.connection import Connection, Note, Refusal
 from batonserve.kvtransfer.errors import TransferError
-from batonserve.kvtransfer.transport import Options, Transport
+from batonserve.kvtransfer.transport import Options
 from batonserve.messages import PoolDescriptor, PoolLayout
 
 MAX_STRANGERS = 64
@@ -22,9 +23,14 @@ class Opened(Note):
     layout: PoolLayout
 
 
+class Service(Protocol):
+    def serve(self, connection: Connection) -> None:
+        """A transport's side at the owner, or whatever else a reader may open by name."""
+
+
 class Server:
     def __init__(
-        self, name: str, layout: PoolLayout, secret: bytes, transports: Mapping[str, Transport], options: Options
+        self, name: str, layout: PoolLayout, secret: bytes, transports: Mapping[str, Service], options: Options
     ) -> None:
         family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
         try:

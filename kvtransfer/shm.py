@@ -21,33 +21,57 @@ _LINE = 64
 _HANDLE = re.compile(rb"(/proc/\d+/fd/\d+) (baton-kv-[0-9a-f]{32})")
 
 
-class SharedPool(MappablePool):
-    transport = "shm"
+class MemoryFile:
+    """An anonymous file. It lasts as long as any process has it open or mapped."""
 
-    def __init__(self, layout: PoolLayout) -> None:
+    def __init__(self, descriptor: int, label: str) -> None:
+        self.descriptor = descriptor
+        self.handle = f"/proc/{os.getpid()}/fd/{descriptor} {label}".encode()
+        weakref.finalize(self, os.close, descriptor)
+
+    @classmethod
+    def create(cls) -> "MemoryFile":
         label = f"baton-kv-{secrets.token_hex(16)}"
-        file = os.memfd_create(label)
-        weakref.finalize(self, os.close, file)
-        os.ftruncate(file, layout.nbytes)
-        super().__init__(Tensor.over(np.frombuffer(mmap.mmap(file, layout.nbytes), np.uint8)), layout)
-        self.handle = f"/proc/{os.getpid()}/fd/{file} {label}".encode()
-        self.copy_mapped(self.blocks[:1], self.blocks[:1], np.zeros((1, 2), np.int64))  # compiles the loop
+        return cls(os.memfd_create(label), label)
 
-    def map(self, handle: bytes, size: int) -> Tensor:
+    @classmethod
+    def open(cls, handle: bytes) -> "MemoryFile":
+        """Another process's, for reading."""
         if not (parts := _HANDLE.fullmatch(handle)):
             raise TransferError("the handle is not that of a shared-memory pool")
+        label = parts[2].decode()
         try:
             # Process ids are reused, so the file is identified before it is opened.
             pinned = os.open(parts[1], os.O_PATH)
             try:
-                if os.readlink(f"/proc/self/fd/{pinned}") != f"/memfd:{parts[2].decode()} (deleted)":
+                if os.readlink(f"/proc/self/fd/{pinned}") != f"/memfd:{label} (deleted)":
                     raise TransferError("the pool's owner is gone, or in another container")
-                with open(f"/proc/self/fd/{pinned}", "rb") as file:
-                    return Tensor.over(np.frombuffer(mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ), np.uint8))
+                return cls(os.open(f"/proc/self/fd/{pinned}", os.O_RDONLY), label)
             finally:
                 os.close(pinned)
+        except OSError as error:
+            raise TransferError(f"cannot map the peer's pool: {error}") from error
+
+    def map(self, size: int = 0) -> np.ndarray:
+        """Its first bytes, or all, for reading."""
+        try:
+            return np.frombuffer(mmap.mmap(self.descriptor, size, prot=mmap.PROT_READ), np.uint8)
         except (OSError, ValueError) as error:
             raise TransferError(f"cannot map the peer's pool: {error}") from error
+
+
+class SharedPool(MappablePool):
+    transport = "shm"
+
+    def __init__(self, layout: PoolLayout) -> None:
+        self._file = file = MemoryFile.create()
+        os.ftruncate(file.descriptor, layout.nbytes)
+        super().__init__(Tensor.over(np.frombuffer(mmap.mmap(file.descriptor, layout.nbytes), np.uint8)), layout)
+        self.handle = file.handle
+        self.copy_mapped(self.blocks[:1], self.blocks[:1], np.zeros((1, 2), np.int64))  # compiles the loop
+
+    def map(self, handle: bytes, size: int) -> Tensor:
+        return Tensor.over(MemoryFile.open(handle).map(size))
 
     def copy_mapped(self, target: Tensor, source: Tensor, pairs: np.ndarray) -> None:
         if self.layout.block_bytes % _LINE:

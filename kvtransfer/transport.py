@@ -27,6 +27,8 @@ class Options:
     rdma_gid_index: int | None = None
     rdma_direct: bool = True
     """Register the pool itself with the NIC, if the driver allows. Otherwise blocks pass through a stage."""
+    cargo: str = "KV"
+    """What the log calls the blocks."""
 
 
 class Link(Protocol):

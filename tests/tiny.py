@@ -218,6 +218,12 @@ def model_class(config):
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
+def trainer_model(folder):
+    """As transformers has it in memory, which for some families is not as it is saved."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return model_class(config).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
 def rewritten(source, folder, arrays=None, **config):
     """A copy of a checkpoint with other `arrays`, or other keys in its config."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*"))
@@ -231,8 +237,7 @@ def error_against_transformers(folder, engine, length, steps=3, median=False):
     sequence, ours = engine.prepare("0", record(prompt(length), steps)), []
     for _ in engine.run([sequence]):
         ours.append(convert(engine.kernels.backend.download(engine.runner.model.logits[0]), "float32"))
-    config = transformers.AutoConfig.from_pretrained(folder)
-    oracle = model_class(config).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    oracle = trainer_model(folder)
     with torch.no_grad():
         theirs = oracle(torch.tensor([sequence.tokens[:-1]])).logits[0, -steps:].numpy()
     axis = 1 if median else None

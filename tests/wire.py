@@ -56,9 +56,9 @@ class Wire:
             weakref.finalize(self, self.links[role].close)
         self.prefill, self.decode, self.link = self.workers["prefill"], self.workers["decode"], self.links["decode"]
 
-    def _allocate(self, role, engine_config, backend, layout):
+    def _allocate(self, role, engine_config, backend, layout, releasable):
         options = transfer_options(engine_config, "127.0.0.1")
-        self.links[role] = SlowLink(make_pool(layout, backend), b"s" * 16, options, role)
+        self.links[role] = SlowLink(make_pool(layout, backend, releasable), b"s" * 16, options, role)
         return self.links[role].pool.blocks
 
     def post(self, sender, receiver, message):

@@ -21,6 +21,7 @@ from batonserve.cluster.cli.flags import AsJson
 from batonserve.cluster.cli.verify.replay import Verification
 from batonserve.cluster.cli.verify.saved import read_reply, read_request
 from batonserve.errors import BatonError
+from batonserve.messages import ORIGINAL_WEIGHTS
 from batonserve.scaling import Scaling, flatten
 
 app = typer.Typer()
@@ -35,6 +36,10 @@ AdminKey = Annotated[
 ]
 WorkerId = Annotated[str, typer.Argument(help="Its id, as `baton status` shows it.")]
 Size = Annotated[str | None, typer.Option(metavar="N|MIN..MAX", help="A fixed size, or bounds to autoscale within.")]
+Mode = Annotated[
+    str, typer.Option(metavar="wait|abort|keep", help="Whether answers under way finish, end at once, or go on later.")
+]
+Timeout = Annotated[float, typer.Option(help="Seconds for the answers under way and the workers' part.")]
 _LOCAL = "http://127.0.0.1:8000"
 _DIFFERS = 3
 """An exit status that no error has."""
@@ -112,15 +117,40 @@ def weights(
         str | None, typer.Argument(help="A checkpoint of the same shape, at this path on every node.")
     ] = None,
     original: Annotated[bool, typer.Option("--original", help="Go back to the weights of the start.")] = False,
-    timeout: Annotated[float, typer.Option(help="Seconds for the answers under way and the load.")] = 600,
+    weight_version: Annotated[str | None, typer.Option(help="Their name in replies. Default: their hash.")] = None,
+    mode: Mode = "wait",
+    timeout: Timeout = 600,
     url: Url = _LOCAL,
     admin_key: AdminKey = None,
 ) -> None:
     """Pause new requests, let answers end, load other weights in place, drop the caches, and go on."""
     if bool(folder) == original or not 0 < timeout <= 86400:
         raise BatonError("Give either a folder or --original, and a --timeout of up to a day.")
-    answer = _admin(url, admin_key).update_weights(os.path.abspath(folder) if folder else None, timeout)
+    path = os.path.abspath(folder) if folder else None
+    answer = _admin(url, admin_key).update_weights(path, timeout, weight_version=weight_version, mode=mode)
+    if not answer["system_fingerprint"]:
+        return _console.print("Every worker has checked the weights, and will load them as it wakes.")
     _console.print(f"Every worker has the weights. The system fingerprint is {answer['system_fingerprint']}.")
+
+
+@app.command()
+def sleep(
+    level: Annotated[int, typer.Option(min=1, max=2, help="1 keeps the weights on the host, and 2 drops them.")] = 1,
+    mode: Mode = "wait",
+    timeout: Timeout = 600,
+    url: Url = _LOCAL,
+    admin_key: AdminKey = None,
+) -> None:
+    """Have the workers give their GPU memory back, and refuse requests until `baton wake-up`."""
+    _admin(url, admin_key).order("/sleep", timeout, level=level, mode=mode)
+    _console.print("The cluster is asleep.")
+
+
+@app.command()
+def wake_up(timeout: Timeout = 600, url: Url = _LOCAL, admin_key: AdminKey = None) -> None:
+    """End a sleep."""
+    _admin(url, admin_key).order("/wake_up", timeout)
+    _console.print("The cluster is awake.")
 
 
 @app.command()
@@ -246,6 +276,8 @@ def _picture(cluster: dict[str, Any]) -> Group:
     sizes = "{prefill} prefill, {decode} decode and {ingress} ingress".format_map
     exact, streams = "exact" if cluster["exact"] else "not exact", sum(i["streams"] for i in cluster["ingresses"])
     heading = f"{cluster['model']}: {exact}, registry in {cluster['registry']}, {streams} streams"
+    if cluster["weight_version"] != ORIGINAL_WEIGHTS:
+        heading += f", weights {cluster['weight_version']}"
     decisions = (
         Text(f"{time.strftime('%H:%M:%S', time.localtime(d['time']))} {d['reason']}: {sizes(d['wanted'])}")
         for d in cluster["decisions"][-3:]

@@ -9,10 +9,11 @@ import urllib.error
 import urllib.request
 from collections.abc import Generator, Iterator
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from batonserve.cluster.cli.credentials import find_certificate
 from batonserve.errors import BatonError
+from batonserve.messages import LOST_WEIGHTS
 
 _TIMEOUT_SECONDS = 60
 
@@ -56,10 +57,23 @@ class Client:
         """Returns once the worker has the role."""
         return self._call("PUT", f"/v1/cluster/workers/{quote(worker, safe='')}/role", {"role": role})
 
-    def update_weights(self, folder: str | None, seconds: float) -> Any:
+    def update_weights(self, folder: str | None, seconds: float, **options: Any) -> Any:
         """Returns once every worker has them."""
-        body = {"folder": folder, "timeout_seconds": seconds}
+        body = {"folder": folder, "timeout_seconds": seconds} | options
         return self._call("PUT", "/v1/cluster/weights", body, 2 * seconds + 2 * _TIMEOUT_SECONDS)
+
+    def push_weights(self, seconds: float, **fields: Any) -> Any:
+        """The same for weights that a worker is to read from the sender which `fields` name."""
+        body = {"timeout_seconds": seconds} | fields
+        return self._call("POST", "/v1/cluster/weights", body, 2 * seconds + 2 * _TIMEOUT_SECONDS)
+
+    def order(self, path: str, seconds: float = 0, **query: Any) -> Any:
+        """For vLLM's routes, which take a query and no body."""
+        query |= {"timeout_seconds": seconds} if seconds else {}
+        return self._call("POST", f"{path}?{urlencode(query, doseq=True)}", None, seconds + _TIMEOUT_SECONDS)
+
+    def is_sleeping(self) -> bool:
+        return bool(self._call("GET", "/is_sleeping")["is_sleeping"])
 
     def load_adapter(self, name: str, source: str, replace: bool) -> Any:
         body = {"lora_name": name, "lora_path": source, "load_inplace": replace}
@@ -83,6 +97,8 @@ class Client:
                 self._call("GET", "/health")
                 return
             except BatonError as error:
+                if LOST_WEIGHTS in str(error):  # an earlier cluster's, and this one must stay up to be given new ones
+                    return
                 if time.monotonic() > deadline:
                     raise BatonError(f"{self.url}/health still fails after {seconds:g} s. {error}") from None
                 time.sleep(0.1)

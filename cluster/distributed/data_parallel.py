@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from batonserve.cluster.distributed.rendezvous import Rendezvous
+from batonserve.engine.open_weights import Origin
 from batonserve.engine.rank_group import RankGroup
 from batonserve.errors import BatonError
 from batonserve.kvtransfer.connection import Note
@@ -63,7 +64,7 @@ class DataParallelGroup(RankGroup):
         return digest is not None and greatest == -negated_least
 
     @contextmanager
-    def loading(self, folder: str | None, digest: str, only_checking: bool) -> Iterator[None]:
+    def loading(self, origin: Origin, digest: str, only_checking: bool) -> Iterator[None]:
         """Every rank is told to load, and none may step until all have."""
         yield
         if not only_checking:

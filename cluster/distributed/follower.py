@@ -19,6 +19,7 @@ from batonserve.engine.rank import Rank
 from batonserve.engine.rank_group import RankGroup
 from batonserve.errors import BatonError
 from batonserve.kernels.interface import Kernels
+from batonserve.kernels.releasable import Releasable
 from batonserve.kernels.tensor import Tensor
 from batonserve.kvtransfer import Endpoint, PoolLayout
 from batonserve.settings import EngineSettings, make_settings
@@ -38,8 +39,9 @@ def run_follower(
     endpoints: list[Endpoint] = []
     rendezvous = attend(engine_config, kernels.backend, host, invitation)
 
-    def allocate(layout: PoolLayout) -> Tensor:
-        endpoints.append(open_endpoint(engine_config, layout, kernels.backend, host, f"rank{engine_config.rank}"))
+    def allocate(layout: PoolLayout, releasable: Releasable | None) -> Tensor:
+        label = f"rank{engine_config.rank}"
+        endpoints.append(open_endpoint(engine_config, layout, releasable, kernels.backend, host, label))
         return endpoints[0].pool.blocks
 
     try:
@@ -57,7 +59,7 @@ def run_follower(
             opened.weights,
             opened.head,
         )
-        follow(rank, next(iter(endpoints), None), rendezvous.wires[0])
+        follow(rank, next(iter(endpoints), None), rendezvous)
     finally:
         rendezvous.wires[0].close()
         for endpoint in endpoints:

@@ -8,11 +8,13 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
+from batonserve.cluster.weights.transfer import WeightTransfer
+from batonserve.cluster.worker.kv_pool import transfer_options
 from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError
 from batonserve.kernels import cuda_driver
@@ -100,6 +102,8 @@ class Rendezvous:
     """To the later ranks in their order, or to the first."""
     group: Group
     graphs: bool
+    transfer: WeightTransfer
+    """For a trainer's weights, from the first rank to the others."""
 
 
 def gather(engine_config: EngineConfig, backend: Backend, host: str, spawn: Spawn) -> Rendezvous:
@@ -139,7 +143,7 @@ def gather(engine_config: EngineConfig, backend: Backend, host: str, spawn: Spaw
             )
         for wire in wires.values():
             wire.send(meet)
-        return _join(engine_config, backend, host, host, meet, [wires[rank] for rank in sorted(wires)])
+        return _join(engine_config, backend, host, host, secret, meet, [wires[rank] for rank in sorted(wires)])
 
 
 def attend(engine_config: EngineConfig, backend: Backend, host: str, invitation: Invitation) -> Rendezvous:
@@ -150,17 +154,24 @@ def attend(engine_config: EngineConfig, backend: Backend, host: str, invitation:
     connection.prove(invitation.secret, "ranks")
     connection.send(_Here(invitation.rank, _card(backend)))
     wire = Wire(connection)
-    return _join(engine_config, backend, invitation.host, host, wire.receive(_Meet), [wire])
+    return _join(engine_config, backend, invitation.host, host, invitation.secret, wire.receive(_Meet), [wire])
 
 
 def _join(
-    engine_config: EngineConfig, backend: Backend, first_host: str, host: str, meet: _Meet, wires: list[Wire]
+    engine_config: EngineConfig,
+    backend: Backend,
+    first_host: str,
+    host: str,
+    secret: bytes,
+    meet: _Meet,
+    wires: list[Wire],
 ) -> Rendezvous:
     """NCCL refuses ranks that share a card, so those exchange through host memory."""
     group = (type(backend)("cpu") if meet.staged else backend).join(
         engine_config.rank, engine_config.ranks, first_host, meet.port, host
     )
-    return Rendezvous(wires, StagedGroup(backend, group) if meet.staged else group, graphs=not meet.staged)
+    transfer = WeightTransfer(secret, replace(transfer_options(engine_config, host), timeout=_CONNECTION_SECONDS))
+    return Rendezvous(wires, StagedGroup(backend, group) if meet.staged else group, not meet.staged, transfer)
 
 
 def _card(backend: Backend) -> str:

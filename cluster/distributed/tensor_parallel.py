@@ -3,18 +3,20 @@
 import itertools
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from batonserve.cluster.distributed.rendezvous import Rendezvous, Wire
+from batonserve.cluster.weights.shared_weights import SharedWeights
 from batonserve.engine.cache.disk.orders import Order, Outcome
 from batonserve.engine.cache.disk.threads import DaemonThreads
 from batonserve.engine.model_runner import StepSize
+from batonserve.engine.open_weights import Origin
 from batonserve.engine.rank import Rank
 from batonserve.engine.rank_group import Input, RankGroup
 from batonserve.engine.speculation.head_runner import Round
@@ -24,6 +26,7 @@ from batonserve.kernels.blocks import Pairs
 from batonserve.kvtransfer import Endpoint, PoolDescriptor, Receipt, TransferError
 from batonserve.kvtransfer.connection import Note
 from batonserve.kvtransfer.sharded import Read
+from batonserve.messages import SleepTag, WeightsSender
 
 
 class _Step(Note):
@@ -61,10 +64,21 @@ class _Swap(_Call):
     pairs: list[tuple[int, int]]
 
 
-class _Load(_Call):
-    folder: str | None
+class _Check(_Call):
+    origin: str | WeightsSender | None
     digest: str
-    only_checking: bool
+
+
+class _Load(_Call):
+    """What was last checked."""
+
+
+class _Sleep(_Call):
+    level: int
+
+
+class _WakeUp(_Call):
+    tags: list[SleepTag]
 
 
 class _Disk(_Call):
@@ -82,10 +96,16 @@ class _Ready(Note):
     pool: PoolDescriptor | None
 
 
+_InTurn = _Step | _Round | _Input | _Disk | _Sleep | _WakeUp
+"""These keep their order among the steps."""
+_ToFollower = _InTurn | _Read | _Swap | _Check | _Load
+
+
 class TensorParallelGroup(RankGroup):
     def __init__(self, rendezvous: Rendezvous, wake: Callable[[], None] = lambda: None) -> None:
         super().__init__(rendezvous.group, rendezvous.graphs, wake)
         self._wires = rendezvous.wires
+        self._transfer = rendezvous.transfer
         self._pools: list[Future[PoolDescriptor | None]] = [Future() for _ in self._wires]
         self._calls: dict[int, Future[Any]] = {}
         self._tickets = itertools.count()
@@ -113,8 +133,23 @@ class TensorParallelGroup(RankGroup):
         yield from self._beside(lambda ticket: _Swap(ticket, saving, list(pairs)))
 
     @contextmanager
-    def loading(self, folder: str | None, digest: str, only_checking: bool) -> Iterator[None]:
-        yield from self._beside(lambda ticket: _Load(ticket, folder, digest, only_checking))
+    def loading(self, origin: Origin, digest: str, only_checking: bool) -> Iterator[None]:
+        if not only_checking:
+            yield from self._beside(_Load)
+        elif origin is None or isinstance(origin, str):
+            yield from self._beside(lambda ticket: _Check(ticket, origin, digest))
+        else:
+            assert isinstance(origin, SharedWeights), "other processes can read only these"
+            with closing(self._transfer.offer(origin)) as server:
+                yield from self._beside(lambda ticket: _Check(ticket, server.sender, digest))
+
+    @contextmanager
+    def sleeping(self, level: int) -> Iterator[None]:
+        yield from self._beside(lambda ticket: _Sleep(ticket, level))
+
+    @contextmanager
+    def waking(self, tags: Collection[SleepTag]) -> Iterator[None]:
+        yield from self._beside(lambda ticket: _WakeUp(ticket, list(tags)))
 
     def order_disk(self, order: Order) -> list[Future[Outcome]]:
         return [self._call(wire, lambda ticket: _Disk(ticket, order)) for wire in self._wires]
@@ -177,9 +212,10 @@ class TensorParallelGroup(RankGroup):
         self._wake()
 
 
-def follow(rank: Rank, endpoint: Endpoint | None, wire: Wire) -> None:
+def follow(rank: Rank, endpoint: Endpoint | None, rendezvous: Rendezvous) -> None:
     """A later rank's life, until the first has gone. Copies and loads run beside the steps."""
-    steps: queue.SimpleQueue[_Step | _Round | _Input | _Disk | None] = queue.SimpleQueue()
+    (wire,) = rendezvous.wires
+    steps: queue.SimpleQueue[_InTurn | None] = queue.SimpleQueue()
     disk_threads = DaemonThreads(rank.disk.writers + 1 if rank.disk else 0, "rank-disk")  # as many as give orders
 
     def answer(ticket: int, work: Future[Any]) -> None:
@@ -197,33 +233,39 @@ def follow(rank: Rank, endpoint: Endpoint | None, wire: Wire) -> None:
         earlier_steps.synchronize()
         return rank.use_disk(order)
 
-    def load(note: _Load) -> None:
-        if note.only_checking:
-            rank.check(note.folder, note.digest)
-        else:
-            rank.load(note.folder)
+    def check(note: _Check) -> None:
+        origin = note.origin
+        rank.check(rendezvous.transfer.receive(origin) if isinstance(origin, WeightsSender) else origin, note.digest)
 
-    def hear(note: _Step | _Round | _Input | _Read | _Swap | _Load | _Disk) -> None:
+    def hear(note: _ToFollower) -> None:
         work: Future[Receipt] | Future[None]
         match note:
-            case _Step() | _Round() | _Input() | _Disk():
+            case _Step() | _Round() | _Input() | _Disk() | _Sleep() | _WakeUp():
                 return steps.put(note)
             case _Read():
                 assert endpoint, "only a rank that has told of a pool is asked to read"
                 work = endpoint.read(note.peer, np.frombuffer(note.pairs, np.int64), range(*note.layers))
             case _Swap():
                 work = threads.submit(rank.swap, note.saving, note.pairs)
+            case _Check():
+                work = threads.submit(check, note)
             case _Load():
-                work = threads.submit(load, note)
+                work = threads.submit(rank.load_checked)
         work.add_done_callback(partial(answer, note.ticket))
 
     with ThreadPoolExecutor(3, "rank") as threads:
-        wire.listen(_Step | _Round | _Input | _Read | _Swap | _Load | _Disk, hear, lambda _: steps.put(None))
+        wire.listen(_ToFollower, hear, lambda _: steps.put(None))
         wire.send(_Ready(endpoint.descriptor if endpoint else None))
         try:
             while step := steps.get():
                 if isinstance(step, _Input):
                     rank.share(step.what, step.number)
+                    continue
+                if isinstance(step, _Sleep):
+                    answer(step.ticket, threads.submit(rank.sleep, step.level))
+                    continue
+                if isinstance(step, _WakeUp):
+                    answer(step.ticket, threads.submit(rank.wake_up, step.tags))
                     continue
                 if isinstance(step, _Disk):
                     work = disk_threads.submit(use_disk, step.order, rank.record())

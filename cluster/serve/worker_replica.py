@@ -50,6 +50,8 @@ class WorkerReplica:
             # A new cluster first loads its own weights, so that it has their hash and can go back to them.
             if engine_config.start_digest and not await startup.is_awaited():
                 chosen = await read_chosen_weights(registry, engine_config.settings.model)
+                if chosen and chosen.sleep:
+                    raise BatonError("The cluster is asleep, and a trainer may be using the card.")
                 engine_config = replace(engine_config, chosen_weights=chosen or Reload())
             startup.weights_serial = engine_config.chosen_weights.serial
             return engine_config, await asyncio.to_thread(_open, engine_config)

@@ -9,6 +9,7 @@ import os
 import socket
 from collections.abc import Callable
 
+from batonserve.cluster.weights.copies import WeightCopies
 from batonserve.cluster.worker.load import Load
 from batonserve.cluster.worker.weight_reloader import WeightReloader
 from batonserve.decode.handoff import Link
@@ -38,6 +39,7 @@ from batonserve.messages import (
     Purge,
     Quarantine,
     Recall,
+    ReceiveWeights,
     Refused,
     Release,
     Released,
@@ -107,9 +109,9 @@ class Worker:
             settings.kv_lease_seconds,
             link.patience,
         )
-        self._reloader = WeightReloader(
-            engine, post, wake, engine_config.chosen_weights.serial, engine_config.start_digest
-        )
+        copies = WeightCopies(engine.rank, engine_config.ranks, lambda: settings.secret, endpoint.options)
+        chosen = engine_config.chosen_weights
+        self._reloader = WeightReloader(engine, post, wake, copies, chosen, engine_config.start_digest)
         self._arrivals: list[str] = []
         self._host = socket.gethostname()
         self._pid = os.getpid()
@@ -126,7 +128,7 @@ class Worker:
     @property
     def state(self) -> WorkerState:
         if self._drain_deadline is None:
-            return "loading" if self._reloader.order else "ready"
+            return self._reloader.state
         return "draining" if self._occupied else "drained"
 
     @property
@@ -145,9 +147,9 @@ class Worker:
             case Resume() if not self._serves(message.weights):
                 self._arrivals.append(message.attempt)
                 self._pong(sender, [message.attempt])
-            case Prefill() if self._reloader.order and not (message.takes and self._occupied):
+            case Prefill() if self._reloader.state != "ready" and not (message.takes and self._occupied):
                 self._arrivals.append(message.attempt)
-                self._post(sender, Refused(message.attempt, "it is loading other weights"))
+                self._post(sender, Refused(message.attempt, f"it is {self._reloader.state}"))
             case Prefill() if self._fault:
                 self._arrivals.append(message.attempt)
                 self._post(sender, Refused(message.attempt, "an audit has found it faulty"))
@@ -159,7 +161,7 @@ class Worker:
                 self._purge(message)
             case Inspect():
                 self._reloader.inspect(sender, message)
-            case CheckWeights():
+            case CheckWeights() | ReceiveWeights():
                 self._reloader.check(message)
             case Reload():
                 self._reloader.reload(message, now)
@@ -233,11 +235,11 @@ class Worker:
             self._busy_seconds += later - now
         busy = self._advance(later) or worked
         if self._reloader.advance(later, idle=not (busy or self._occupied or self.engine.cache.swap_pool.held)):
-            self.probe = probe(self.engine)
-            self._model_fingerprint = fingerprint_digest(self.engine.fingerprint)
-            self._open_disk_cache()
-            self._announce()
+            self._take_up_weights()
         return busy
+
+    def close(self) -> None:
+        self._reloader.copies.keep_only(())
 
     def take_arrivals(self) -> list[str]:
         """The attempts that came since the last call. Reports count them from now on, so their claims can go."""
@@ -288,7 +290,10 @@ class Worker:
             start_seconds=self._start_seconds,
             steps=self.engine.steps,
             busy_seconds=self._busy_seconds,
-            weights_serial=self._reloader.serial,
+            weights_serial=self._reloader.followed.serial,
+            weights_order=self._reloader.followed,
+            can_sleep=self._engine_config.settings.enable_sleep_mode,
+            weights_held=self._reloader.copies.senders,
             weights_error=self._reloader.error,
             weights_check=self._reloader.last_check,
             start_digest=self._reloader.start_digest,
@@ -301,7 +306,16 @@ class Worker:
         )
 
     def _serves(self, weights: str | None) -> bool:
-        return not (self._reloader.order or self._fault) and weights in (None, self._model_fingerprint)
+        return self._reloader.state == "ready" and not self._fault and weights in (None, self._model_fingerprint)
+
+    def _take_up_weights(self) -> None:
+        """After an order, whether or not it has brought others."""
+        fingerprint = fingerprint_digest(self.engine.fingerprint)
+        if fingerprint != self._model_fingerprint:
+            self.probe = probe(self.engine)
+            self._model_fingerprint = fingerprint
+        self._open_disk_cache()
+        self._announce()
 
     def _purge(self, purge: Purge) -> None:
         if purge.epoch > self._cache_epoch:

@@ -24,6 +24,7 @@ from batonserve.engine.probe import probe
 from batonserve.engine.rank_group import RankGroup
 from batonserve.errors import RequestError
 from batonserve.kernels.backend import Backend
+from batonserve.kernels.releasable import Releasable
 from batonserve.kernels.tensor import Tensor
 from batonserve.kvtransfer import Endpoint, PoolLayout
 from batonserve.kvtransfer.sharded import ShardedEndpoint
@@ -54,8 +55,8 @@ class WorkerLoop:
         bell = Doorbell()
         self._rank_group = rank_group = _join_ranks(engine_config, kernels.backend, host, other_ranks, bell.ring)
 
-        def allocate(layout: PoolLayout) -> Tensor:
-            opened.append(open_endpoint(engine_config, layout, kernels.backend, host, role))
+        def allocate(layout: PoolLayout, releasable: Releasable | None) -> Tensor:
+            opened.append(open_endpoint(engine_config, layout, releasable, kernels.backend, host, role))
             return opened[0].pool.blocks
 
         report = partial(_log.info, "%s: %s", role)
@@ -118,6 +119,7 @@ class WorkerLoop:
         with contextlib.suppress(RegistryError):
             await self._registry.withdraw(self._report.id)
         self._endpoint.close()
+        self._worker.close()
 
     def check_health(self) -> None:
         """Healthy means that the loop turns, not that the process exists."""

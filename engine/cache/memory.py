@@ -7,12 +7,15 @@ from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.batch import LayerCache
 from batonserve.kernels.blocks import Pairs
+from batonserve.kernels.releasable import Releasable
 from batonserve.kernels.tensor import Tensor, nbytes
 from batonserve.messages import PoolLayout
 
 GIB = 2**30
 _UNTRACKED_GPU_BYTES = 3 * GIB // 2
 """Left aside for the CUDA context, compiled kernels and graphs, which the framework does not count."""
+AllocatePool = Callable[[PoolLayout, Releasable | None], Tensor]
+"""Provides the pool's memory, where peers must be able to read it. For a rank that can sleep, it is told from where."""
 
 
 class CacheMemory:
@@ -21,15 +24,15 @@ class CacheMemory:
         engine_config: EngineConfig,
         backend: Backend,
         blocks: int,
-        allocate: Callable[[PoolLayout], Tensor] | None,
+        allocate: AllocatePool | None,
+        releasable: Releasable | None,
     ) -> None:
-        """`allocate` provides the pool's memory, where peers must be able to read it."""
         self._backend = backend
         layout = engine_config.cache_layout
         dtype = engine_config.dimensions.kv_dtype
         self.blocks = blocks
         pool = PoolLayout(layout.depth, blocks, nbytes(engine_config.block_shape, dtype))
-        memory = allocate(pool) if allocate else backend.empty((pool.nbytes,), "uint8")
+        memory = allocate(pool, releasable) if allocate else (releasable or backend).empty((pool.nbytes,), "uint8")
         self.pool = memory.view((layout.depth, blocks, *engine_config.block_shape), dtype)
         self.layers = [LayerCache(self.pool[place.level], place.group) for place in layout.places]
         swap_bytes = int(engine_config.settings.swap_space * GIB) if engine_config.settings.enable_prefix_caching else 0
@@ -68,7 +71,10 @@ def _count_on_cpu(engine_config: EngineConfig) -> int:
 def _count_on_gpu(engine_config: EngineConfig, backend: Backend, card_share: float) -> int:
     """Workers that share a card start together, so each counts its own memory and not what is free."""
     allowed = int(backend.card().memory * engine_config.settings.gpu_memory_utilization * card_share)
-    left = allowed - backend.memory_in_use() - _UNTRACKED_GPU_BYTES
+    used = backend.memory_in_use() + backend.releasable_bytes
+    if engine_config.settings.enable_sleep_mode:  # then a trainer may be in this process, and has a share of its own
+        used -= backend.earlier_bytes
+    left = allowed - used - _UNTRACKED_GPU_BYTES
     blocks = engine_config.blocks_override or left // block_bytes(engine_config)
     engine_config.check_pool(blocks, "--gpu-memory-utilization")
     needed = blocks * block_bytes(engine_config)

@@ -31,7 +31,7 @@ class Eagle3Weights(CheckpointWeights):
         arrays = read_pytorch_bin(folder / PYTORCH_BIN) if is_pickled else open_checkpoint(folder)
         if not any(name.endswith("hidden_norm.weight") for name in arrays):
             raise BatonError(f"{folder} is not an EAGLE-3 head: its layer has no hidden_norm.")
-        super().__init__(kernels, folder, config.body, "torch", arrays=arrays)
+        super().__init__(kernels, arrays, config.body, "torch")
         self.tables = {EMBEDDING, UNEMBEDDING} & self._arrays.keys()
         """Those that it has. For the others it uses the model's."""
         self.tokens = np.arange(config.draft_vocab_size)

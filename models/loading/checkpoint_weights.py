@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from types import EllipsisType
 
 import numpy as np
@@ -17,7 +16,6 @@ from batonserve.kernels.interface import Kernels
 from batonserve.kernels.packing import Packed
 from batonserve.kernels.tensor import DType, Tensor, convert
 from batonserve.models.config import ModelConfig
-from batonserve.models.loading.checkpoint import open_checkpoint
 from batonserve.models.loading.digest import remembered_digest
 from batonserve.models.loading.finite import check_finite
 from batonserve.models.loading.gguf.blocks import QuantizedTensors
@@ -37,22 +35,19 @@ _BAND = 2**23
 
 
 class CheckpointWeights(Weights):
-    """The files are mapped. Only the rows that are asked for are read and checked, and their pages are given back."""
+    """Only the rows that are asked for are read and checked. The pages of mapped files are then given back."""
 
     def __init__(
         self,
         kernels: Kernels,
-        folder: Path,
+        arrays: Arrays,
         config: ModelConfig,
         layout: str,
         format: Format | None = None,
-        arrays: Arrays | None = None,
     ) -> None:
-        """`arrays` are the folder's, if they are open already."""
         super().__init__(kernels, format)
-        in_files = arrays or open_checkpoint(folder)
-        self._arrays = standardise(in_files, config, layout)
-        for array in in_files.values():  # some were compared or copied
+        self._arrays = standardise(arrays, config, layout)
+        for array in arrays.values():  # some were compared or copied
             release(array)
         self._unread: Counter[str] = Counter()
         """The bytes of each module that has yet to be read."""
@@ -75,6 +70,10 @@ class CheckpointWeights(Weights):
     @cached_property
     def fingerprint(self) -> str:
         return remembered_digest(self._arrays)
+
+    def close(self) -> None:
+        self._arrays = {}
+        self._blocks = None
 
     def check(self, parts: Parts) -> None:
         if EMBEDDING in parts and self._config.reads_unembedding:

@@ -13,6 +13,7 @@ import numpy as np
 from batonserve.errors import BatonError
 from batonserve.kernels.interface import Kernels, LaterExperts, Matrix
 from batonserve.kernels.packing import GREATEST_FLOAT4_SCALE, SPAN, Packed, Scheme
+from batonserve.kernels.releasable import Releasable
 from batonserve.kernels.tensor import DType, Tensor, convert
 from batonserve.models.loading.finite import check_finite
 from batonserve.models.loading.quantized.formats import UNEMBEDDING, Format
@@ -37,6 +38,7 @@ class Weights(ABC):
         self._kernels = kernels
         self._dtype = kernels.dimensions.dtype
         self._reusable: Iterator[Tensor] = iter(())
+        self._memory: Releasable | None = None
 
     @cached_property
     @abstractmethod
@@ -74,6 +76,15 @@ class Weights(ABC):
     def loading(self, shown: bool) -> Iterator[None]:
         """For the time in which a model reads its weights. The progress may be `shown`."""
         yield
+
+    def close(self) -> None:
+        """Once all has been read, let go of what it was read from."""
+        return
+
+    def read_into(self, memory: Releasable) -> None:
+        """Kernels that make copies of their own are left to do so."""
+        if self._kernels.keeps_weights:
+            self._memory = memory
 
     def overwrite(self, others: "Weights") -> None:
         """Read into the memory that `others` were read into, so that graphs stay valid. The reads must be the same."""
@@ -148,19 +159,23 @@ class Weights(ABC):
         """For a tensor of the model's type that is filled a piece at a time."""
         tensor = next(self._reusable, None)
         if tensor is None:
-            tensor = self._kernels.backend.empty(shape, self._dtype)
+            tensor = self._empty(shape, self._dtype)
         if self._kernels.keeps_weights:
             self.tensors.append(tensor)
         return tensor
+
+    def _empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        return (self._memory or self._kernels.backend).empty(shape, dtype)
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return self._keep(Tensor.over(array), uploaded=False)
 
     def _keep(self, tensor: Tensor, uploaded: bool = True) -> Tensor:
-        backend, target = self._kernels.backend, next(self._reusable, None)
-        if target is not None or not uploaded:
-            target = backend.empty(tensor.shape, tensor.dtype) if target is None else target
-            backend.copy(target, tensor)
+        target = next(self._reusable, None)
+        if target is None and (self._memory or not uploaded):
+            target = self._empty(tensor.shape, tensor.dtype)
+        if target is not None:
+            self._kernels.backend.copy(target, tensor)
             tensor = target
         if self._kernels.keeps_weights:
             self.tensors.append(tensor)

@@ -1,9 +1,8 @@
 """The routes through which operators see and change a cluster."""
 
-import asyncio
 from collections import Counter, defaultdict
 from importlib import resources
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -14,6 +13,7 @@ from batonserve.messages import Role, WorkerReport
 from batonserve.router import observability
 from batonserve.router.api.http import json_response, read_admin_body
 from batonserve.router.api.openai.replies import Json
+from batonserve.router.api.rl_routes import RLRoutes
 from batonserve.router.call import current_call
 from batonserve.router.control.controller import Controller
 from batonserve.router.dispatch.placement import is_exact
@@ -44,11 +44,6 @@ class _RoleBody(msgspec.Struct):
     role: Role
 
 
-class _WeightsBody(msgspec.Struct, forbid_unknown_fields=True):
-    folder: Annotated[str, msgspec.Meta(pattern=r"^/[^\x00-\x1f]*\Z", max_length=4096)] | None
-    timeout_seconds: Annotated[float, msgspec.Meta(gt=0, le=86400)] = 600
-
-
 class AdminRoutes:
     def __init__(self, controller: Controller, model: str, started_with: int) -> None:
         self._controller = controller
@@ -60,7 +55,7 @@ class AdminRoutes:
         app.get("/v1/cluster")(self.cluster)
         app.get("/v1/cluster/config")(self.config)
         app.patch("/v1/cluster/config")(self.configure)
-        app.put("/v1/cluster/weights")(self.weights)
+        RLRoutes(self._controller).add_to(app)
         app.put("/v1/cluster/workers/{worker}/role")(self.role)
         app.post("/v1/cluster/workers/{worker}/drain")(self.drain)
         app.delete("/v1/cluster/workers/{worker}/drain")(self.undrain)
@@ -81,7 +76,8 @@ class AdminRoutes:
         body = {
             "model": self._model,
             "exact": is_exact(self._fleet.members),
-            "weights": controller.weights_folder,
+            "weights": controller.served_weights.folder,
+            "weight_version": controller.served_weights.weight_version,
             "problems": [{"replica": name, "cause": cause} for name, cause in sorted(controller.problems.items())],
             "registry": self._fleet.registry.kind,
             "workers": list(map(_describe, controller.workers)),
@@ -102,12 +98,6 @@ class AdminRoutes:
         await self._controller.edit(await read_admin_body(http, dict[str, Any]))
         return self._settings()
 
-    async def weights(self, http: Request) -> Response:
-        body = await read_admin_body(http, _WeightsBody)
-        # A client that hangs up must not leave the cluster paused with nobody to turn it back.
-        await asyncio.shield(self._controller.update_weights(body.folder, body.timeout_seconds))
-        return json_response({"folder": body.folder, "system_fingerprint": self._fleet.fingerprint()})
-
     async def role(self, worker: str, http: Request) -> Response:
         return json_response(
             _describe(await self._controller.move(worker, (await read_admin_body(http, _RoleBody)).role))
@@ -127,7 +117,7 @@ class AdminRoutes:
             raise RequestError(f"No worker can serve. {outage}", status=503)
         wanted, workers = self._controller.targets.wanted, self._controller.workers
         awaited = min(self._awaited, wanted["prefill"] + wanted["decode"])
-        if len(workers) < awaited or not any(worker.state in ("ready", "loading") for worker in workers):
+        if len(workers) < awaited or not any(worker.state in ("ready", "loading", "sleeping") for worker in workers):
             raise RequestError(f"{len(workers)} of {awaited} workers have joined, or none is ready.", status=503)
         self._awaited = 1
         return json_response({"status": "ok"})

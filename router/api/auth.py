@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from batonserve.errors import RequestError
-from batonserve.router.api import adapter_routes
+from batonserve.router.api import adapter_routes, rl_routes
 from batonserve.router.api.admin_routes import PAGE
 from batonserve.router.api.http import error_response
 from batonserve.router.api.origins import foreign_caller
@@ -27,7 +27,7 @@ MAX_ABORTS = 64
 _OPEN_PATHS = ("/health", "/ping", "/version", "/openapi.json", *PAGE)
 _STORED_RESPONSES = "/v1/responses/"
 """Reading one can cost as much as reading a body."""
-_ADMIN_PATHS = ("/v1/cluster/", *adapter_routes.PATHS)
+_ADMIN_PATHS = ("/v1/cluster/", *adapter_routes.PATHS, *rl_routes.PATHS)
 
 
 class AuthMiddleware:

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from batonserve.messages import WorkerReport
 from batonserve.router.control.controller import Controller
 from batonserve.router.dispatch.attempt import Attempt
-from batonserve.router.dispatch.weights_binding import WeightsBinding
+from batonserve.router.dispatch.weights_binding import Aborted, WeightsBinding
 from batonserve.router.text.postprocessor import Answer, Delta
 
 _MOST_TOKENS = 64
@@ -53,9 +53,17 @@ async def _generate(
         batches = controller.dispatcher.generate(answer.record, on_attempt, binding, sibling)
         unreported = 0
         async with contextlib.aclosing(batches):
-            async for outputs in batches:
+            while True:
+                try:
+                    outputs = await anext(batches)
+                except Aborted:
+                    timeline.outcome = "abort"
+                    yield index, answer.abort()
+                    return
+                _, attempt = timeline.attempts[-1]
+                answer.note_version(attempt.worker.weights_order.weight_version)
                 if not answer.length:
-                    answer.system_fingerprint = controller.dispatcher.fleet.fingerprint(binding.worker)
+                    answer.system_fingerprint = controller.dispatcher.fleet.fingerprint(attempt.worker)
                 for start in range(0, len(outputs), most):
                     if start and not start % _MOST_TOKENS:
                         await asyncio.sleep(0)

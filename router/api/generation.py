@@ -101,11 +101,19 @@ class Generation:
         return msgspec.structs.replace(params, max_tokens=most, min_tokens=min(params.min_tokens, most))
 
     def deltas(
-        self, answers: list[Answer], http: Request, one_by_one: bool = False, halt: Halt | None = None
+        self,
+        answers: list[Answer],
+        http: Request,
+        one_by_one: bool = False,
+        halt: Halt | None = None,
+        is_interruptible: bool = False,
     ) -> Deltas:
-        """Once `halt` is called they just end, and leave their answers without a finish."""
+        """Once `halt` is called they just end, and leave their answers without a finish.
+
+        A reply `is_interruptible` by a change of weights if its dialect can say so.
+        """
         parent = {name: http.headers[name] for name in ("traceparent", "tracestate") if name in http.headers}
-        binding = WeightsBinding()
+        binding = WeightsBinding(is_interruptible)
         stream = EventStream.of(http.scope)
         if not stream:
             return self._deltas(answers, parent, binding, one_by_one, halt)
@@ -117,6 +125,7 @@ class Generation:
 
     def _bind_as_before(self, binding: WeightsBinding, last: EventId) -> None:
         """While no worker is ready, the request waits, and its first token tells whether it can go on."""
+        binding.is_interruptible = False  # what the client has must be made again by the same weights
         ready = [worker for worker in self._controller.workers if worker.state == "ready"]
         alike = [worker for worker in ready if not last.refusal(worker)]
         if alike:

@@ -10,7 +10,7 @@ from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError, RequestError
 from batonserve.messages import Adapter
 from batonserve.models.loading.peft import identify
-from batonserve.router.control import weight_rollout
+from batonserve.router.control import weight_checks
 from batonserve.router.control.controller import Controller
 from batonserve.router.control.desired_state import DesiredState
 from batonserve.router.registry.interface import ATTENDANCE_SECONDS
@@ -42,7 +42,7 @@ class AdapterCatalog:
                 adapter = await asyncio.to_thread(identify, path, config, settings.max_lora_rank)
             except BatonError as error:
                 raise RequestError(str(error), "lora_path") from None
-            await weight_rollout.inspect(self._controller.dispatcher, adapter.folder, adapter.digest)
+            await weight_checks.inspect(self._controller.dispatcher, adapter.folder, adapter.digest)
             await self._name(name, adapter, replacing)
         return adapter
 

@@ -44,6 +44,7 @@ class Controller:
         sinks: Sequence[TimelineSink] = (),
     ) -> None:
         self.dispatcher = dispatcher
+        self.model = settings.model
         self.latency = LatencyTracker(dispatcher.state, sinks)
         self.aborts = Aborts(dispatcher.state.report, settings.secret if settings.cluster_secret else b"")
         self.tenants = Tenants(settings, dispatcher.state.report)
@@ -82,15 +83,13 @@ class Controller:
 
     @property
     def weights(self) -> Reload:
-        return self.desired.weights_of(self._settings.model)
+        return self.desired.weights_of(self.model)
 
     @property
-    def weights_folder(self) -> str | None:
-        """The one that is served in place of the start's. A choice that was made for another start is void."""
-        chosen = self.weights
-        workers = self.workers
-        is_void = workers and not any(chosen.for_start(worker.start_digest).folder for worker in workers)
-        return None if is_void else chosen.folder
+    def served_weights(self) -> Reload:
+        """A choice that was made for another start is void."""
+        meanings = [self.weights.for_start(worker.start_digest) for worker in self.workers]
+        return meanings[0] if meanings and self.weights not in meanings else self.weights
 
     def declare(self, user_config: object) -> None:
         """Take in the Serve config's live settings. The first call starts the background loops."""
@@ -134,17 +133,6 @@ class Controller:
             return desired.with_scaling(scaling, "An operator")
 
         await self.ask(revise)
-
-    async def update_weights(self, folder: str | None, seconds: float) -> None:
-        """None stands for the weights of the start. After a failure, the cluster goes back to those that it had."""
-        checked = await weight_rollout.check_weights(self.dispatcher, folder, seconds)
-        change = weight_rollout.WeightsChange(self._settings.model, checked)
-        await self.ask(change.apply)
-        try:
-            await weight_rollout.await_loaded(self._fleet, change.serial, seconds)
-        except RequestError:
-            await self.ask(change.revert)
-            raise
 
     async def move(self, name: str, role: Role) -> WorkerReport:
         """Give one worker a role, and wait until it has taken it."""
@@ -195,10 +183,11 @@ class Controller:
             self.tenants.hear(self._other_ingresses, time.monotonic())
             self.targets = await agree(self._registry, self.targets)
             await self._store_pending_config()
-            await self._revise_desired_state(revise)
+            await self._revise_desired_state(lambda desired: revise(self._recall_order(desired)))
             self._ingress.scaling = self.desired.scaling
             self._is_leader = leader == self._ingress.report.id
-            self._fleet.want(self.weights.serial)
+            self._fleet.want(self.weights.serial, is_asleep=bool(self.weights.sleep))
+            self.dispatcher.interrupt_older_answers(self.weights.mode)
             await self._fleet.refresh_start_failures()
         self._synced.set()
 
@@ -212,6 +201,9 @@ class Controller:
         reports = [msgspec.msgpack.decode(report, type=IngressReport) for report in encoded]
         self._other_ingresses = [report for report in reports if report.id != own.id]
         return leader
+
+    def _recall_order(self, desired: DesiredState) -> DesiredState:
+        return weight_rollout.recall_order(desired, self.model, self._fleet.reports)
 
     async def _store_pending_config(self) -> None:
         config = self._pending_config
@@ -256,7 +248,8 @@ class Controller:
         if targets:
             async with self._sync_lock:
                 self.targets = await agree(self._registry, targets)
-        weight_rollout.reload_workers(self.dispatcher.workers, self.weights, self.workers, self.ingresses)
+        if self._recall_order(self.desired) is self.desired:  # or the next sync does that first
+            weight_rollout.reload_workers(self.dispatcher.workers, self.weights, self.workers, self.ingresses)
         first_ranks = [worker for worker in self.workers if not worker.rank]  # the other ranks follow them
         leader.assign_roles(first_ranks, self.targets.wanted, requested_roles)
         current = await leader.replica_counts()

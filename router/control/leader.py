@@ -51,7 +51,8 @@ class Leader:
             wanted[other(role)] -= 1
         wanted = scaling.within(wanted)
         reason = desired.cause if desired.revision != targets.desired_revision else ""
-        if not reason:
+        is_asleep = any(worker.state == "sleeping" for worker in workers)  # which says nothing of the load to come
+        if not (reason or is_asleep):
             change = self._autoscaler.decide(time.time(), scaling, wanted, workers, ingresses)
             if change:
                 wanted, reason = change

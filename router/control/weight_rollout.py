@@ -1,120 +1,78 @@
-"""An operator's change of a cluster's weights: check, pause, let answers end, load, and go on.
+"""A change of a cluster's weights, or a sleep: pause, let answers end, have the workers do it, and go on.
 
 The desired state names the weights that are wanted. While no worker has them, new requests wait. The leading ingress
-has workers load them once no ingress has an answer on others. A worker that starts later reads the desired state
-itself. Either way it loads only weights with the hash that was found at the check.
+has workers load them once no ingress has an answer on others. A worker that starts later reads a folder itself, and is
+sent to its peers for what a trainer has pushed. Either way it loads only weights with the hash that was checked.
 """
 
 import asyncio
-import secrets
+import random
 import time
-from collections.abc import Iterable
+from collections.abc import Callable
 
-import msgspec
+from msgspec.structs import replace
 
 from batonserve.errors import RequestError
-from batonserve.messages import CheckWeights, Reload, WeightsCheck, WorkerReport
+from batonserve.messages import Reload, WeightsSender, WorkerReport
 from batonserve.router.control.desired_state import DesiredState
-from batonserve.router.dispatch.dispatcher import Dispatcher
+from batonserve.router.control.weight_checks import POLL_SECONDS
 from batonserve.router.dispatch.fleet import Fleet
 from batonserve.router.dispatch.worker_manager import WorkerManager
 from batonserve.router.registry.ingress_report import IngressReport
 
-_POLL_SECONDS = 0.1
-_LEAST_CHECK_SECONDS = 60
+_PEERS_TRIED = 3
 
 
 class WeightsChange:
     """One change as two revisions of the desired state: the one that makes it, and the one that takes it back."""
 
-    def __init__(self, model: str, checked: Reload) -> None:
-        self._model = model
-        self._new = checked
+    def __init__(self, model: str, revise: Callable[[Reload], Reload], cause: str) -> None:
+        self.new = Reload()
+        """Once it is applied. Its serial is the revision that made the change."""
         self._old = Reload()
-
-    @property
-    def serial(self) -> int:
-        """The revision that made the change."""
-        return self._new.serial
+        self._model = model
+        self._revise = revise
+        self._cause = cause
 
     def apply(self, desired: DesiredState) -> DesiredState:
         self._old = desired.weights_of(self._model)
-        self._new = msgspec.structs.replace(self._new, serial=desired.revision + 1)
-        return desired.with_weights(self._model, self._new, "An operator changed the weights")
+        self.new = replace(self._revise(self._old), serial=desired.revision + 1)
+        return desired.with_weights(self._model, self.new, self._cause)
 
     def revert(self, desired: DesiredState) -> DesiredState:
-        if desired.weights_of(self._model) != self._new:  # a later change stands
+        """Answers that have begun on the new weights are treated as the change treated those on the old."""
+        if desired.weights_of(self._model) != self.new:  # a later change stands
             return desired
-        return desired.with_weights(self._model, self._old, "A change of weights failed")
+        return desired.with_weights(self._model, replace(self._old, mode=self.new.mode), "A change of weights failed")
+
+
+def recall_order(desired: DesiredState, model: str, workers: list[WorkerReport]) -> DesiredState:
+    """If the registry and every ingress have lost the order for a push or a sleep, the workers still have it."""
+    orders = [worker.weights_order for worker in workers if worker.weights_order.pushed or worker.weights_order.sleep]
+    if model in desired.weights or not orders:
+        return desired
+    latest = max(orders, key=lambda order: order.serial)
+    beyond_its_serial = replace(desired, revision=max(desired.revision, latest.serial))
+    return beyond_its_serial.with_weights(model, latest, "The workers told which weights they were given")
 
 
 def reload_workers(
-    manager: WorkerManager, wanted: Reload, workers: Iterable[WorkerReport], ingresses: list[IngressReport]
+    manager: WorkerManager, wanted: Reload, workers: list[WorkerReport], ingresses: list[IngressReport]
 ) -> None:
     """The leader's part. It does nothing while any ingress still uses other weights."""
     if any(ingress.weights_serial != wanted.serial or ingress.older_answers for ingress in ingresses):
         return
     for worker in workers:
         if not _has_loaded(worker, wanted.serial):
-            manager.tell(worker, wanted)
+            manager.tell(worker, replace(wanted, peers=_peers(worker, wanted, workers)))
 
 
-async def inspect(dispatcher: Dispatcher, folder: str, digest: str) -> None:
-    """Raise unless every worker could load this adapter. It holds up no request."""
-    await dispatcher.fleet.refresh()
-    workers = dispatcher.fleet.reports
-    if not workers:
-        raise RequestError("There is no worker to check the folder.", status=503)
-    errors = await asyncio.gather(*(dispatcher.workers.inspect(worker, folder, digest) for worker in workers))
-    for worker, error in zip(workers, errors, strict=True):
-        if error:
-            raise RequestError(f"{worker.id} cannot load it, so nothing has changed. {error}", "lora_path")
-
-
-async def check_weights(dispatcher: Dispatcher, folder: str | None, seconds: float) -> Reload:
-    """Raise unless every worker could load this folder, and finds the same weights there. It holds up no request.
-
-    Gives the order that names them, but for its serial.
-    """
-    await dispatcher.fleet.refresh()
-    workers = dispatcher.fleet.reports
-    if folder and not workers:
-        raise RequestError("There is no worker to check the folder.", status=503)
-    checks = await _gather_checks(dispatcher, workers, folder, max(seconds, _LEAST_CHECK_SECONDS))
-    if not folder:
-        return Reload()
-    first = workers[0].id
-    digest = checks[first].digest
-    for worker, check in checks.items():
-        if check.digest != digest:
-            message = f"{worker} and {first} find different weights in {folder}, so nothing has changed."
-            raise RequestError(f"{message} Give every node the same files, and let any writer finish.", "folder")
-    starts = {worker.start_digest for worker in workers}
-    return Reload(folder=folder, digest=digest, starts=tuple(sorted(starts)))
-
-
-async def _gather_checks(
-    dispatcher: Dispatcher, workers: list[WorkerReport], folder: str | None, seconds: float
-) -> dict[str, WeightsCheck]:
-    """Raises at the first objection."""
-    question = CheckWeights(secrets.token_hex(8), folder)
-    deadline = time.monotonic() + seconds
-    checks: dict[str, WeightsCheck] = {}
-    while waiting := [worker for worker in workers if worker.id not in checks]:
-        for worker in waiting:
-            dispatcher.workers.tell(worker, question)
-        await asyncio.sleep(_POLL_SECONDS)
-        await dispatcher.fleet.refresh()
-        latest = {report.id: report.weights_check for report in dispatcher.fleet.reports}
-        for worker in waiting:
-            check = latest.get(worker.id)
-            if check and check.ticket == question.ticket:
-                if check.error:
-                    raise RequestError(f"{worker.id} cannot load it, so nothing has changed. {check.error}", "folder")
-                checks[worker.id] = check
-            elif worker.id not in latest or time.monotonic() > deadline:
-                raise RequestError(f"{worker.id} did not finish checking it, so nothing has changed.", "folder", 503)
-    return checks
+def _peers(receiver: WorkerReport, wanted: Reload, workers: list[WorkerReport]) -> tuple[WeightsSender, ...]:
+    """Those of its own host come first."""
+    digest = wanted.digest or ""
+    holders = [worker for worker in workers if digest in worker.weights_held]
+    holders.sort(key=lambda holder: (holder.host != receiver.host, random.random()))
+    return tuple(holder.weights_held[digest] for holder in holders[:_PEERS_TRIED])
 
 
 async def await_loaded(fleet: Fleet, serial: int, seconds: float) -> None:
@@ -126,7 +84,7 @@ async def await_loaded(fleet: Fleet, serial: int, seconds: float) -> None:
             return
         if time.monotonic() > deadline:
             raise RequestError(f"The answers under way and the load took over {seconds:g} s.", status=503)
-        await asyncio.sleep(_POLL_SECONDS)
+        await asyncio.sleep(POLL_SECONDS)
     raise RequestError("Other weights were asked for meanwhile.", status=409)
 
 

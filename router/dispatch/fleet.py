@@ -42,6 +42,7 @@ class Fleet:
         """The rest."""
         self.weights_serial = 0
         """New requests go only to weights that were loaded under it."""
+        self.is_asleep = False
         self.start_failures: list[StartFailure] = []
         self._outage_beats = 0
         self._weights = ""  # the commonest model fingerprint, which new requests get
@@ -78,7 +79,7 @@ class Fleet:
 
     @property
     def cache_epoch(self) -> int:
-        """How often audits have had all cached KV dropped."""
+        """How often all cached KV has been dropped, after an audit or on request."""
         return max((report.cache_epoch for report in self.reports), default=0)
 
     @property
@@ -86,7 +87,8 @@ class Fleet:
         """Why no worker serves, if that has lasted and waiting will not cure it."""
         return self._obstacle() if self._outage_beats > _OUTAGE_BEATS else None
 
-    def want(self, weights_serial: int) -> None:
+    def want(self, weights_serial: int, is_asleep: bool = False) -> None:
+        self.is_asleep = is_asleep
         if weights_serial != self.weights_serial:
             self.weights_serial = weights_serial
             self._weights = _AWAITED
@@ -213,6 +215,8 @@ class Fleet:
     def _obstacle(self) -> str | None:
         """Why no worker serves or is about to."""
         errors = self._load_errors()
+        if self.is_asleep:
+            return None
         if any(report.state in ("ready", "loading") and report.id not in errors for report in self.reports):
             return None
         failed_starts = [failure.cause for failure in self.start_failures if failure.deployment != "ingress"]
@@ -220,7 +224,9 @@ class Fleet:
         return causes[0] if causes else None
 
     def _with_default_weights(self, needs: Needs) -> Needs:
-        return needs if needs.weights else dataclasses.replace(needs, weights=self._weights)
+        if needs.weights:
+            return needs
+        return dataclasses.replace(needs, weights=self._weights, weights_serial=self.weights_serial)
 
     def _update_members(self) -> None:
         self.members = [member for worker, member in self.known.items() if worker not in self.lost]

@@ -73,6 +73,8 @@ class Needs:
     """Workers that get no share, but may lend their cache."""
     weights: str | None = None
     """The model fingerprint that the workers must have."""
+    weights_serial: int | None = None
+    """Of the order that they must have carried out."""
     numerics: str | None = None
     """The numerics fingerprint that they should have."""
     undivided: bool = False
@@ -97,6 +99,8 @@ def place(members: Iterable[Member], known: int, to_generate: int, policy: Polic
     """Choose for a request with `known` tokens."""
     scaling = needs.scaling
     ready = [member for member in members if _serves(member.report, needs.weights)]
+    if needs.weights_serial is not None:
+        ready = [member for member in ready if member.report.weights_serial == needs.weights_serial]
     usable = [member for member in ready if member.report.id not in needs.avoid]
     usable = [member for member in usable if member.report.numerics_fingerprint == needs.numerics] or usable
     if not usable:

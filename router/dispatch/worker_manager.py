@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from batonserve.errors import RequestError
-from batonserve.messages import Assign, CheckWeights, Inspect, Pong, Purge, Quarantine, Reload, WorkerReport
+from batonserve.messages import Inspect, Message, Pong, Purge, WorkerReport
 from batonserve.router.background_tasks import BackgroundTasks
 from batonserve.router.dispatch.attempt import Attempt
 from batonserve.router.dispatch.connections import Dial
@@ -44,7 +44,7 @@ class WorkerManager:
             raise RequestError(f"There is no worker {worker!r:.80}.", status=404, code="worker_not_found")
         return self._fleet.known[worker].report
 
-    def tell(self, worker: WorkerReport, message: Assign | Reload | CheckWeights | Quarantine | Purge) -> None:
+    def tell(self, worker: WorkerReport, message: Message) -> None:
         """Its report tells whether it has heard."""
         self.connect(worker).send(message)
 

@@ -3,10 +3,12 @@
 import asyncio
 import secrets
 
+from batonserve.errors import RequestError
 from batonserve.router.dispatch.attempt import Attempt, Trial
 from batonserve.router.dispatch.fleet import Fleet
 from batonserve.router.dispatch.placement import Needs
 from batonserve.router.dispatch.request_state import RequestState
+from batonserve.router.dispatch.weights_binding import Aborted, WeightsBinding
 from batonserve.router.dispatch.worker_client import TICK_SECONDS
 
 
@@ -37,6 +39,7 @@ class WorkerSelector:
         """The worker that it is `leaving` is taken only if there is no other."""
         waited = 0.0
         while True:
+            self._check_waiting(request_state.binding)
             preferences = [request_state.needs(leaving), request_state.needs()] if leaving else [request_state.needs()]
             for needs in preferences:
                 attempt = await self._try(request_state, needs)
@@ -50,9 +53,17 @@ class WorkerSelector:
             if request_state.refusals or waited >= self._max_wait_seconds:
                 raise request_state.unserved_error(self._max_wait_seconds)
             await asyncio.sleep(TICK_SECONDS)
-            waited += TICK_SECONDS
+            self._check_waiting(request_state.binding)
+            waited += 0 if self._fleet.is_asleep else TICK_SECONDS
             if self._fleet.offers(request_state.needs()):
                 return waited
+
+    def _check_waiting(self, binding: WeightsBinding) -> None:
+        """A reply that was kept waits through a sleep of any length."""
+        if binding.interruption == "abort":
+            raise Aborted
+        if self._fleet.is_asleep and not (binding.worker or binding.interruption):
+            raise RequestError("The cluster is asleep. POST /wake_up wakes it.", status=503, code="sleeping")
 
     async def _try(self, request_state: RequestState, needs: Needs) -> Attempt | None:
         if request_state.is_suspect:

@@ -90,7 +90,7 @@ class LatencyTracker:
         call = timeline.call
         record = timeline.answer.record
         self.report.outcomes[timeline.outcome] += 1
-        if timeline.outcome not in ("cancelled", "error"):
+        if timeline.outcome not in ("cancelled", "abort", "error"):
             self.report.times["end_to_end"].add(timeline.last - call.arrived)
         call.outcomes.add(timeline.outcome)
         call.prompt_tokens += 0 if record.choice else record.prompt_length

@@ -70,7 +70,8 @@ _HISTOGRAMS = {
     "vllm:inter_token_latency_seconds": "inter_token",
     "vllm:e2e_request_latency_seconds": "end_to_end",
 }
-_FINISHED_REASONS = {"stop": "stop", "tool_calls": "stop", "length": "length", "cancelled": "abort", "error": "error"}
+_FINISHED_REASONS = {name: name for name in ("stop", "length", "abort", "error")}
+_FINISHED_REASONS |= {"tool_calls": "stop", "cancelled": "abort"}
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from batonserve.engine.sampling.logprobs import pack
 from batonserve.messages import FinishReason, Output, PromptReport, Record
 from batonserve.router.text.detokenizer import CONTEXT_TOKENS, Detokenizer
 from batonserve.router.text.events import Event, ReasoningDelta, TextDelta, ToolCallDelta, append_event
-from batonserve.router.text.reasoning_parser import ReasoningParser
+from batonserve.router.text.reasoning_parser import NO_TOKEN, ReasoningParser
 from batonserve.router.text.tokenizer import Tokenizer
 from batonserve.router.text.tool_parser import Markup, ToolCallParser
 from batonserve.settings import EarlyStop
 
-Finish = FinishReason | Literal["tool_calls"]
+Finish = FinishReason | Literal["tool_calls", "abort"]
 
 
 @dataclass(slots=True)
@@ -72,6 +72,8 @@ class Answer:
         self.length = 0
         self.prompt_report = PromptReport(0, [])
         self.system_fingerprint = ""
+        self.weight_versions: dict[int, str] = {}
+        """By the first of its tokens that each has made."""
         params = record.params
         self._params = params
         self._stops = params.stop_strings
@@ -114,6 +116,17 @@ class Answer:
                 break
         return delta
 
+    def abort(self) -> Delta:
+        """End with the tokens so far, as at `max_tokens`. The text that was held back comes now."""
+        delta = Delta(finish="abort", logprob_sum=self._logprob_sum)
+        self._parse(NO_TOKEN, self._detokenizer.flush(), delta, is_cut=True)
+        return delta
+
+    def note_version(self, version: str) -> None:
+        """Of the weights that have made its next token."""
+        if version != next(reversed(self.weight_versions.values()), None):
+            self.weight_versions[self.length] = version
+
     def _record(self, output: Output, delta: Delta) -> None:
         delta.tokens.append(output.token)
         if output.logprob is not None:
@@ -127,12 +140,14 @@ class Answer:
 
     def _take(self, output: Output, delta: Delta) -> None:
         last = delta.finish is not None
-        is_cut = last and output.finish != "stop"
-        text = self._decode(output, last)
+        self._parse(output.token, self._decode(output, last), delta, is_cut=last and output.finish != "stop")
+
+    def _parse(self, token: int, text: str, delta: Delta, is_cut: bool) -> None:
+        last = delta.finish is not None
         if is_cut and self._tool_parser:  # half a character may be part of a tag, as in DeepSeek's
             text = text.rstrip("\ufffd")
         if self._reasoning_parser:
-            thought, text = self._reasoning_parser.feed(output.token, text)
+            thought, text = self._reasoning_parser.feed(token, text)
             if last:
                 held_thought, held_text = self._reasoning_parser.flush(is_cut)
                 thought += held_thought
@@ -202,5 +217,5 @@ def best(joined: list[Delta], count: int) -> list[int]:
     """Which of a prompt's answers to give: all in their order, or those with the greatest mean logprob."""
     if len(joined) == count:
         return list(range(count))
-    means = [delta.logprob_sum / len(delta.tokens) for delta in joined]
+    means = [delta.logprob_sum / len(delta.tokens) if delta.tokens else -math.inf for delta in joined]
     return sorted(range(len(joined)), key=lambda index: -means[index])[:count]

@@ -4,6 +4,9 @@ from batonserve.router.text.tokenizer import Tokenizer
 from batonserve.router.text.tool_syntax.cursor import tag_search
 from batonserve.thinking import Marker, Section, Thinking
 
+NO_TOKEN = -1
+"""For text that comes without one."""
+
 
 class ReasoningParser:
     def __init__(self, tokenizer: Tokenizer, thinking: Thinking, continues: bool, is_exact: bool) -> None:
@@ -34,7 +37,7 @@ class ReasoningParser:
             return "", self._trim(text)
         if self.section == "undecided":
             return self._decide(token, text)
-        self.length += 1
+        self.length += token != NO_TOKEN
         return self._reason(token, text)
 
     def flush(self, is_cut: bool) -> tuple[str, str]:
@@ -51,7 +54,7 @@ class ReasoningParser:
         if begun.startswith(self._start_text) and (is_text or token == self._start.token):
             self.length = self._undecided
             self._enter("reasoning")
-            return self._reason(-1, begun.removeprefix(self._start_text))
+            return self._reason(NO_TOKEN, begun.removeprefix(self._start_text))
         may_begin = self._start_text.startswith(begun) if is_text else not begun
         if may_begin and (text or token not in self._special_ids):
             self._held = begun

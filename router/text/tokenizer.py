@@ -1,5 +1,6 @@
 """Text to tokens and back: a model's tokenizer and chat template."""
 
+import copy
 import functools
 import inspect
 import re
@@ -91,6 +92,11 @@ class Tokenizer:
         if not self.is_loaded:
             message = f"{field} needs a tokenizer, and with --skip-tokenizer-init only token ids go in and out."
             raise RequestError(message, field, code="no_tokenizer")
+
+    def copy_of_wrapper(self) -> PreTrainedTokenizerFast:
+        """For callers who may set its padding or truncation."""
+        self.require("get_tokenizer")
+        return copy.deepcopy(self._wrapper)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Releases the GIL, so that a long prompt on a thread holds up no stream."""

@@ -1,5 +1,6 @@
 """Baton serves language models so that an answer never depends on what the cluster is doing."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from batonserve.errors import BatonError, RequestError
@@ -7,6 +8,7 @@ from batonserve.pooling_params import PoolingParams
 from batonserve.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
+    from batonserve.cluster.weights.trainer_client import TrainerClient
     from batonserve.llm import LLM
 
 __version__ = "0.1.0"
@@ -17,14 +19,14 @@ __all__ = [
     "RequestError",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TrainerClient",
     "__version__",
 ]
+_IMPORTED_ON_USE = {"LLM": "batonserve.llm", "TrainerClient": "batonserve.cluster.weights.trainer_client"}
 
 
 def __getattr__(name: str) -> object:
-    """`LLM` brings in the tokenizer's libraries, which workers do without."""
-    if name != "LLM":
+    """These bring in libraries that other processes do without."""
+    if name not in _IMPORTED_ON_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from batonserve.llm import LLM
-
-    return LLM
+    return getattr(importlib.import_module(_IMPORTED_ON_USE[name]), name)

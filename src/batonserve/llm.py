@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +15,14 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from batonserve.cluster.distributed.follower import start_engine
-from batonserve.engine.builder import load_kernels, open_disk_cache
+from batonserve.cluster.weights.offline import OfflineWeights
+from batonserve.engine.builder import load_kernels
 from batonserve.engine.config import make_engine_config
 from batonserve.engine.sampling.logprobs import unpack, unpack_prompt
 from batonserve.engine.sequence import Sequence as EngineSequence
 from batonserve.errors import BatonError, RequestError
-from batonserve.messages import Adapter, Output, Record
+from batonserve.messages import Adapter, Output, Record, SleepTag
+from batonserve.models.loading.host_weights import NamedTensors
 from batonserve.models.loading.peft import identify
 from batonserve.models.pooling import Embedder
 from batonserve.pooling_params import PoolingParams
@@ -115,24 +117,49 @@ class LLM:
         self._engine = start_engine(first, load_kernels(first))
         weakref.finalize(self, self._engine.close)
         self._running = threading.Lock()
-        self._weights_are_whole = True
+        self._tokenizer: Any = None
+        self._weights = OfflineWeights(self._engine, first.ranks)
+
+    def get_tokenizer(self) -> Any:
+        """transformers' tokenizer of the model. It is a copy, so changing it changes no answer."""
+        if self._tokenizer is None:
+            self._tokenizer = self._preprocessor.tokenizer.copy_of_wrapper()
+        return self._tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's own, which a call without `sampling_params` uses."""
         return SamplingParams(**self._preprocessor.defaults)
 
-    def update_weights(self, folder: str | os.PathLike[str]) -> None:
-        """Load another checkpoint of the same shape in place, and drop the prefix cache."""
-        rank = self._engine.rank
+    def update_weights(
+        self, weights: NamedTensors | str | os.PathLike[str] = (), *, folder: str | os.PathLike[str] | None = None
+    ) -> None:
+        """Take other weights of the same shape: all the model's tensors with their names, or a checkpoint's folder.
+
+        They are checked before any is overwritten, so after a refusal the old ones still serve.
+        """
+        if folder is not None and weights != ():
+            raise BatonError("Give either weights or a folder.")
         with self._running:
-            rank.check(str(folder))
-            if self._engine.disk:
-                self._engine.disk.flush()
-            self._weights_are_whole = False
-            rank.load(str(folder))
-            self._engine.adopt(rank.fingerprint())
-            open_disk_cache(self._engine)
-            self._weights_are_whole = True
+            self._weights.update(weights if folder is None else folder)
+
+    def sleep(self, level: int = 1) -> None:
+        """Give the GPU's memory back. Level 1 keeps the weights on the host, and level 2 drops them."""
+        with self._running:
+            self._weights.sleep(level)
+
+    def wake_up(self, tags: Collection[SleepTag] | None = None) -> None:
+        """Take that memory again: by default all, or only that of the "weights" or the "kv_cache"."""
+        with self._running:
+            self._weights.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self._engine.rank.is_asleep
+
+    def reset_prefix_cache(self) -> bool:
+        """No answer depends on that cache, and an update or a sleep empties it anyway."""
+        with self._running:
+            self._weights.reset_prefix_cache()
+        return True
 
     def generate(
         self,
@@ -258,8 +285,7 @@ class LLM:
             progress if show else contextlib.nullcontext(),
             contextlib.closing(self._engine.run(sequences)) as outputs,
         ):
-            if not self._weights_are_whole:
-                raise BatonError("The last update_weights stopped part of the way. Call it again before generating.")
+            self._weights.make_ready()
             yield outputs, lambda: progress.advance(task)
 
     def _for_each(self, params: Params, count: int) -> Sequence[SamplingParams]:

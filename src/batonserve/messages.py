@@ -2,6 +2,7 @@
 
     ingress ── Resume, Cancel, Recall, Stay, Ping, Drain, Assign ──▶ any worker ── Prefill, Release, Spill ──▶ another
             ── Pause, Inspect, Reload, Quarantine, Purge ──────────▶            ◀─ Offer, Released, Refused ─
+            ── CheckWeights, ReceiveWeights ───────────────────────▶
             ◀─ Outputs, Ahead, Refused, Recalled, Paused, Shed, Pong, Inspected
 
 Any of them may be lost, late or repeated, and that costs only time.
@@ -18,7 +19,14 @@ from batonserve.thinking import Thinking
 
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, Role] = ("prefill", "decode")
-WorkerState = Literal["ready", "loading", "draining", "drained"]
+WorkerState = Literal["ready", "loading", "sleeping", "draining", "drained"]
+SleepTag = Literal["weights", "kv_cache"]
+SLEEP_TAGS: tuple[SleepTag, SleepTag] = ("weights", "kv_cache")
+PauseMode = Literal["wait", "abort", "keep"]
+"""What becomes of the answers under way: they end as usual, end at once, or go on under the next weights."""
+ORIGINAL_WEIGHTS = "original"
+"""The version of those that a cluster started with."""
+LOST_WEIGHTS = "Every copy of the weights that were pushed is lost"
 FinishReason = Literal["stop", "length"]
 HANDOFF_STEPS = 3
 """That pass between the end of a prefill and the first token on another worker, since workers act between steps."""
@@ -341,8 +349,16 @@ class Inspected(_Message):
     error: str | None
 
 
+class WeightsSender(msgspec.Struct, frozen=True):
+    """Where a trainer's weights can be read: at the trainer, or at a worker that has a copy."""
+
+    name: str
+    host: str
+    port: int
+
+
 class Reload(_Message):
-    """Take no more requests, and load these weights. The serial 0, with no folder, stands for those of the start."""
+    """Take no more requests, and have these weights, asleep or awake. With no folder or push, they are the start's."""
 
     serial: int = 0
     folder: str | None = None
@@ -350,12 +366,28 @@ class Reload(_Message):
     """The hash that the folder's weights had when they were checked."""
     starts: tuple[str, ...] = ()
     """The hashes of the start's weights that these replace. Empty for any."""
+    pushed: bool = False
+    """A trainer has sent them, so only workers have them."""
+    version: str = ""
+    """The name that they were given, if any."""
+    sleep: int = 0
+    """Its level."""
+    mode: PauseMode = "wait"
+    peers: tuple[WeightsSender, ...] = ()
+    """For a worker that lacks pushed weights. They are never stored."""
+
+    @property
+    def weight_version(self) -> str:
+        """What replies call these weights."""
+        if not (self.folder or self.pushed):
+            return ORIGINAL_WEIGHTS
+        return self.version or (self.digest or f"order-{self.serial}")[:16]  # the first release stored no hash
 
     def for_start(self, start_digest: str | None) -> "Reload":
         """What it means to a worker with this start. A topic outlives a cluster, which may start on other weights."""
-        if self.folder and (not self.starts or start_digest in self.starts):
+        if (self.folder or self.pushed) and (not self.starts or start_digest in self.starts):
             return self
-        return Reload(self.serial, None, start_digest)
+        return Reload(self.serial, None, start_digest, sleep=self.sleep)
 
 
 class CheckWeights(_Message):
@@ -363,6 +395,21 @@ class CheckWeights(_Message):
 
     ticket: str
     folder: str | None
+
+
+class ReceiveWeights(_Message):
+    """Read a trainer's weights into host memory, and check them likewise."""
+
+    ticket: str
+    sender: WeightsSender
+    seconds: float
+    """For which the sender may be silent."""
+    wanted: str | None
+    """The hash of the weights that the cluster is to have now. A copy of those must not make room for these."""
+    secret: bytes | None = None
+    """The trainer's. Workers use the cluster's."""
+    digest: str | None = None
+    """As the first worker has found it."""
 
 
 class WeightsCheck(msgspec.Struct, frozen=True):
@@ -555,6 +602,11 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     """Why it has not loaded the weights of that serial."""
     weights_check: WeightsCheck | None = None
     """The last that it has made."""
+    weights_order: Reload = msgspec.field(default_factory=Reload)
+    """The last that it has carried out."""
+    can_sleep: bool = False
+    weights_held: dict[str, WeightsSender] = {}
+    """Its copies of pushed weights, by their hashes."""
     start_digest: str = ""
     """The hash of the weights of the start."""
     ranks: int = 1
@@ -577,7 +629,8 @@ class WorkerReport(msgspec.Struct, kw_only=True):
 
 
 _AboutAttempt = Resume | Cancel | Recall | Pause | Stay | Prefill | Release
-_ToWorker = _AboutAttempt | Ping | Drain | Assign | Inspect | CheckWeights | Reload | Spill | Quarantine | Purge
+_AboutWeights = Inspect | CheckWeights | ReceiveWeights | Reload
+_ToWorker = _AboutAttempt | _AboutWeights | Ping | Drain | Assign | Spill | Quarantine | Purge
 Message = _ToWorker | Outputs | Ahead | Refused | Recalled | Paused | Shed | Pong | Inspected | Offer | Released
 
 encode = msgspec.msgpack.Encoder().encode

@@ -173,6 +173,7 @@ class EngineSettings(BaseModel):
         None, min_length=1, description="A folder that keeps prefixes across restarts, and that workers may share."
     )
     disk_cache_gib: float = Field(64, gt=0, le=2**20, description="The most that all workers together keep there.")
+    enable_sleep_mode: bool = Field(False, description="Let the engine sleep, which gives its GPU memory back.")
     enforce_eager: bool = Field(False, description="Do not capture CUDA graphs.")
     tensor_parallel_size: int = Field(1, ge=1, le=64, description="Ranks that share each worker's weights and KV.")
     enable_expert_parallel: bool = Field(False, description="Give each rank some experts whole, not a part of each.")

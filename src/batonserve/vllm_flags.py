@@ -254,15 +254,15 @@ _REFUSED = (
         options="allowed_local_media_path",
     ),
     _refused(
-        "An adapter applies whole, in the model's type, to attention and dense MLPs, as docs/lora.md says",
+        "An adapter applies whole, in the model's type, to the modules that docs/lora.md lists",
         """enable_tower_connector_lora enable_lora_embedding_modules enable_mixed_moe_lora_format
         enable_moe_shared_loras enable_lora_bias enable_prompt_adapter""",
         "lora_dtype=auto default_mm_loras",
         "lora_target_modules long_lora_scaling_factors prompt_adapters",
     ),
     _refused(
-        "Workers do not sleep. `baton weights` changes their weights in place",
-        "enable_sleep_mode sleep_mode_offload_cudagraph enable_nccl_comm_suspend checkpoint_prepare_on_startup",
+        "Sleep and updates of the weights work in one way, as docs/rl.md says",
+        "sleep_mode_offload_cudagraph enable_nccl_comm_suspend checkpoint_prepare_on_startup",
         "sleep_mode_backend=cumem weight_transfer_config model_share_config",
         "sleep_preserve_parameter_names",
     ),

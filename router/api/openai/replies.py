@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from batonserve.engine.sampling.logprobs import unpack, unpack_chosen, unpack_prompt
-from batonserve.messages import Output, PromptPiece
+from batonserve.messages import ORIGINAL_WEIGHTS, Output, PromptPiece
 from batonserve.router.api.lazy_json import Lazy, lazy_base64, lazy_documents, lazy_list
 from batonserve.router.api.openai.requests import ChatRequest, CompletionRequest, GenerationRequest
 from batonserve.router.call import current_call
@@ -54,6 +54,7 @@ class Reply(ABC):
         self._routed_experts_type = routed_experts_type
         self._begun: set[int] = set()
         self._lists_prompt_logprobs = self.params.prompt_logprobs is not None
+        self._lists_token_ids = request.return_token_ids or not self.params.detokenize
         self._counts_answers = True
 
     @abstractmethod
@@ -95,7 +96,9 @@ class Reply(ABC):
             tokenizer = self._tokenizer if self.params.detokenize else None
             positions = (by_token_id(tokenizer, score) for score in scores)
             choice["prompt_logprobs"] = lazy_list(itertools.chain([None], positions))
-        if self.request.return_token_ids or not self.params.detokenize:
+        if delta.finish and (versions := self._weight_versions(index)):
+            choice["weight_versions"] = versions
+        if self._lists_token_ids:
             ids: Json = {"completion_token_ids": delta.tokens}
             if first:
                 ids["prompt_token_ids"] = self._prompt(index)
@@ -104,6 +107,16 @@ class Reply(ABC):
             message: Any = choice.get("delta" if self.request.stream else "message", {})
             message.update(ids)
         return choice
+
+    def _weight_versions(self, index: int) -> list[Json]:
+        """Which weights made which of an answer's tokens. A client that has no use for that is not told."""
+        answer = self.answers[index]
+        versions = answer.weight_versions
+        is_plain = set(versions.values()) <= {ORIGINAL_WEIGHTS} and not self._lists_token_ids
+        if is_plain or not self._counts_answers:
+            return []
+        spans = itertools.pairwise([*versions, answer.length])
+        return [{"version": versions[start], "start": start, "end": end} for start, end in spans]
 
     def _prompt(self, index: int) -> list[int]:
         record = self.answers[index].record

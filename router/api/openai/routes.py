@@ -113,7 +113,7 @@ class OpenAIRoutes:
     async def _bodies(self, reply: Reply, http: Request) -> AsyncGenerator[Json, None]:
         request = reply.request
         joined = JoinedDeltas(len(reply.answers))
-        deltas = self._generation.deltas(reply.answers, http)
+        deltas = self._generation.deltas(reply.answers, http, is_interruptible=True)
         async with contextlib.aclosing(deltas):
             async for index, delta in deltas:
                 if request.stream:

@@ -50,14 +50,14 @@ class Sample:
     def is_exact(self) -> bool:
         """Whether any like worker is bound to give the same bits."""
         workers = self.generators.values()
-        if len({worker.numerics_fingerprint for worker in workers}) != 1:
+        if len({(worker.model_fingerprint, worker.numerics_fingerprint) for worker in workers}) != 1:
             return False
         return all(worker.exact and worker.cache_epoch == self.cache_epoch for worker in workers)
 
     def add(self, worker: WorkerReport, outputs: list[Output]) -> None:
         """Takes out the logprobs that only the audit has asked for."""
         latest = next(reversed(self.generators.values()), None)
-        if not latest or worker.id != latest.id:
+        if not latest or (worker.id, worker.model_fingerprint) != (latest.id, latest.model_fingerprint):
             self.generators[len(self.bits)] = worker
         report = outputs[0].prompt_report
         if report and report.spent:

@@ -64,13 +64,14 @@ function showPool(role, cluster) {
 
 function showHealth(cluster) {
   const inState = (state) => counted(cluster.workers).filter((worker) => worker.state === state).length;
-  const counts = { starting: shortfall(cluster), loading: inState("loading"), draining: inState("draining"), drained: inState("drained") };
+  const counts = { starting: shortfall(cluster), loading: inState("loading"), sleeping: inState("sleeping"), draining: inState("draining"), drained: inState("drained") };
   const facts = [`${inState("ready")} of ${wantedOf(cluster)} workers ready`];
   for (const [state, count] of Object.entries(counts)) if (count) facts.push(`${count} ${state}`);
   if (cluster.problems.length) facts.push(`${cluster.problems.length} with a problem`);
   if (!cluster.exact) facts.push("answers are not exact");
   const isWhole = inState("ready") >= wantedOf(cluster) && cluster.exact && !cluster.problems.length;
-  const [verdict, tone] = !inState("ready") ? ["Not serving", "bad"] : isWhole ? ["Healthy", "good"] : ["Degraded", "warning"];
+  const idle = inState("sleeping") ? ["Asleep", "warning"] : ["Not serving", "bad"];
+  const [verdict, tone] = !inState("ready") ? idle : isWhole ? ["Healthy", "good"] : ["Degraded", "warning"];
   say(byId("health"), `${verdict}: ${facts.join(", ")}`, tone);
 }
 

@@ -7,7 +7,7 @@ import socket
 import pytest
 from in_process_cluster import follower_thread, until
 from rig import BACKEND
-from tiny import DEVICES, alone, config_for, engine_for, essence, generate, prompt, record
+from tiny import DEVICES, alone, config_for, engine_for, essence, generate, prompt, record, trainer_model
 
 from batonserve import LLM, BatonError, SamplingParams
 from batonserve.cluster.distributed.rendezvous import Rendezvous, Wire, _Beat, gather
@@ -154,7 +154,7 @@ def test_every_rank_swaps_and_a_lost_rank_ends_its_parallel_group(run, checkpoin
 def test_a_rank_that_falls_silent_is_lost():
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as near:
         far = Wire(Connection(server.accept()[0], 1))
-        rank_group = TensorParallelGroup(Rendezvous([Wire(Connection(near, 0.2))], None, False))
+        rank_group = TensorParallelGroup(Rendezvous([Wire(Connection(near, 0.2))], None, False, None))
         far.send(_Beat())
         with (
             pytest.raises(BatonError, match="Rank 1 of the parallel group was lost: timed out"),
@@ -191,8 +191,10 @@ def test_offline_ranks_are_child_processes(checkpoints, device):
         device | {"backend": BACKEND, "cpu_threads": 1, "num_gpu_blocks_override": 200},
         checkpoints.mixture(seed=1),
     )
-    llm = LLM(checkpoints.mixture(), tensor_parallel_size=2, **settings)
-    llm.update_weights(other)
+    llm = LLM(checkpoints.mixture(), tensor_parallel_size=2, enable_sleep_mode=True, **settings)
+    llm.sleep(level=2)
+    llm.update_weights(trainer_model(other).state_dict())
+    llm.wake_up()
     assert answer(llm) == answer(LLM(other, **settings))
 
 

@@ -9,9 +9,12 @@ import numpy as np
 import psutil
 import pytest
 from served import Served, baton, eventually
-from tiny import alone, engine_for, prompt, record
+from tiny import alone, engine_for, prompt, record, trainer_model
+
+from batonserve import TrainerClient
 
 pytestmark = pytest.mark.slow
+ADMIN = "the key of the admin"
 
 
 def experts_of(choice):
@@ -23,9 +26,10 @@ def test_a_parallel_group_is_replaced_whole_and_comes_back_with_the_new_weights(
     (expected,) = alone(engine_for(new, enable_return_routed_experts=True), [request])
     flags = "--device", "cpu", "--cpu-threads", 1, "--num-gpu-blocks-override", 200, "--worker-timeout-seconds", 30
     parallel_flags = "--tensor-parallel-size", 2, "--prefill-tensor-parallel-size", 1, "--enable-expert-parallel"
+    flags += ("--enable-sleep-mode", "--admin-key", ADMIN)
     with Served(checkpoints.mixture(), *flags, *parallel_flags, "--enable-return-routed-experts") as served:
-        before = served.complete("a").system_fingerprint
-        assert "Every worker has the weights" in baton("weights", new, "--url", served.url).stdout
+        before, as_admin = served.complete("a").system_fingerprint, ("--url", served.url, "--admin-key", ADMIN)
+        assert "Every worker has the weights" in baton("weights", new, *as_admin).stdout
         options = {
             "seed": 1,
             "max_tokens": 1500,
@@ -51,3 +55,9 @@ def test_a_parallel_group_is_replaced_whole_and_comes_back_with_the_new_weights(
 
         eventually(same_by_the_new_ranks)
         assert not psutil.pid_exists(rank_group["pid"]) and served.cluster()["exact"]
+
+        assert "is asleep" in baton("sleep", "--level", 2, *as_admin).stdout
+        trainer = TrainerClient(served.url, ADMIN)
+        trainer.update_weights(trainer_model(checkpoints.mixture()).state_dict())
+        trainer.wake_up()
+        assert served.complete("a").system_fingerprint == before

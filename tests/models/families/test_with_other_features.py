@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from rig import BACKEND
-from tiny import engine_for, generate, prompt, record
+from tiny import engine_for, generate, prompt, record, trainer_model
 
 from batonserve import LLM, SamplingParams
 from batonserve.engine.calibration import quantize_model
@@ -45,7 +45,7 @@ def test_quantised_beforehand_or_while_loading(checkpoints, tmp_path, name):
 @every_family
 def test_a_change_of_weights(checkpoints, name):
     llm, other = LLM(checkpoints.mixture(name), **SETTINGS), checkpoints.mixture(name, seed=1)
-    llm.update_weights(other)
+    llm.update_weights(trainer_model(other).state_dict())
     assert answer(llm) == answer(LLM(other, **SETTINGS))
 
 

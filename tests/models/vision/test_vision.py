@@ -18,6 +18,8 @@ from batonserve.kernels.vision_sets import vision_kernels
 from batonserve.models.loading.checkpoint import open_checkpoint, write_safetensors
 from batonserve.models.loading.checkpoint_weights import CheckpointWeights
 from batonserve.models.loading.config_reader import read_config
+from batonserve.models.loading.digest import digest
+from batonserve.models.loading.layouts import standardise
 from batonserve.models.loading.source import find_model
 from batonserve.models.loading.weights import DummyWeights
 from batonserve.models.vision.families import read_vision
@@ -37,10 +39,20 @@ def folder(request, root):
 def load(folder, rig, **changes):
     config = read_config(folder)
     vision = replace(config.vision, **changes)
-    encoder, weights = vision.encoder(rig.kernels), CheckpointWeights(rig.kernels, folder, config, "auto")
+    encoder = vision.encoder(rig.kernels)
+    weights = CheckpointWeights(rig.kernels, open_checkpoint(folder), config, "auto")
     encoder.load(weights)
     weights.check(dict(weights.asked))
     return vision, encoder
+
+
+def test_a_trainers_tensors_have_the_names_that_are_read(folder):
+    config, in_memory = (
+        read_config(folder),
+        transformers.AutoModelForImageTextToText.from_pretrained(folder).state_dict(),
+    )
+    theirs = standardise({name: tensor.numpy() for name, tensor in in_memory.items()}, config, "torch")
+    assert digest(theirs) == digest(standardise(open_checkpoint(folder), config, "auto"))
 
 
 def encode(encoder, pixels):

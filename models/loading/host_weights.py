@@ -1,0 +1,112 @@
+"""Weights that a trainer hands over as tensors, and their copy in host memory, which is loaded as a checkpoint is."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from batonserve.errors import BatonError
+from batonserve.kernels.backend import Backend
+from batonserve.kernels.tensor import NUMPY_TYPES, DType, Tensor, nbytes
+from batonserve.models.loading.mapped import Arrays
+
+NamedTensors = Iterable[tuple[str, Any]] | Mapping[str, Any]
+"""In transformers' names. A tensor is torch's or Paddle's, on any device, or a NumPy array."""
+FLOAT_TYPES: dict[str, DType] = {"float32": "float32", "bfloat16": "bfloat16", "float16": "float16"}
+_MOST_TENSORS = 2**18
+_LONGEST_NAME = 256
+_OF_AN_ADAPTER = re.compile(r"\.(lora_\w+|base_layer|modules_to_save)\.")
+
+
+@dataclass(frozen=True, eq=False)
+class HostWeights:
+    arrays: Arrays
+    """Nothing changes them while they are checked or loaded."""
+
+
+@dataclass(frozen=True)
+class TrainerTensor:
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+    copy_to: Callable[[np.ndarray], None]
+    """Fills a host array of its shape and type. Once the next tensor has been asked for, this one may have changed."""
+
+
+def trainer_tensors(weights: NamedTensors) -> Iterator[TrainerTensor]:
+    """Tensors of integers are passed over: they are counters and indices, which loading does not read."""
+    if not isinstance(weights, Iterable) or isinstance(weights, bytes):
+        raise BatonError("Weights are pairs of a name and a tensor, such as model.state_dict().items().")
+    names: set[str] = set()
+    for pair in weights.items() if isinstance(weights, Mapping) else weights:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise BatonError(f"Weights are pairs of a name and a tensor, and one is a {type(pair).__name__}.")
+        name, tensor = pair
+        _check_name(name, names)
+        names.add(name)
+        described = _describe(name, tensor)
+        if described:
+            yield described
+    if not names:
+        raise BatonError("There are no tensors among the weights. An iterator gives its own only once.")
+
+
+def _check_name(name: str, earlier: set[str]) -> None:
+    if len(earlier) == _MOST_TENSORS or len(name) > _LONGEST_NAME:
+        raise BatonError(f"Weights have at most {_MOST_TENSORS} tensors, with names of {_LONGEST_NAME} characters.")
+    if name in earlier:
+        raise BatonError(f"The weights have two tensors named {name}.")
+    if _OF_AN_ADAPTER.search(name):
+        raise BatonError(f"{name} belongs to an adapter. Merge that in, and give the plain model's tensors.")
+
+
+def _describe(name: str, tensor: Any) -> TrainerTensor | None:
+    if not (hasattr(tensor, "shape") and hasattr(tensor, "dtype")):
+        raise BatonError(f"{name} is a {type(tensor).__name__}, and not a tensor.")
+    if hasattr(tensor, "full_tensor"):
+        raise BatonError(f"{name} is one rank's shard. Give its full_tensor(), which every rank must call.")
+    if getattr(tensor, "is_meta", False):
+        raise BatonError(f"{name} is on the meta device, where it has no values.")
+    kind = str(tensor.dtype).rpartition(".")[2].lower()
+    if kind in ("int32", "int64", "bool"):
+        return None
+    if kind not in FLOAT_TYPES:
+        raise BatonError(f"{name} has the type {kind}. Give {', '.join(FLOAT_TYPES)}: Baton quantises as it loads.")
+
+    def copy_to(out: np.ndarray) -> None:
+        if "torch" in sys.modules and isinstance(tensor, sys.modules["torch"].Tensor):
+            from batonserve.kernels.torch_backend import copy_to_host
+
+            copy_to_host(out, tensor)
+        else:
+            values = tensor.numpy() if hasattr(tensor, "numpy") else np.asarray(tensor)
+            out[...] = values.view(out.dtype)
+
+    return TrainerTensor(name, tuple(tensor.shape), FLOAT_TYPES[kind], copy_to)
+
+
+class WeightStaging:
+    """Makes the copies. For a GPU they are pinned, and each overwrites the last, since pinning takes seconds."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._pinned: dict[str, Tensor] = {}
+
+    def copy(self, weights: NamedTensors) -> HostWeights:
+        arrays: Arrays = {}
+        for tensor in trainer_tensors(weights):
+            arrays[tensor.name] = self._array_for(tensor)
+            tensor.copy_to(arrays[tensor.name])
+        self._pinned = {name: memory for name, memory in self._pinned.items() if name in arrays}
+        return HostWeights(arrays)
+
+    def _array_for(self, tensor: TrainerTensor) -> np.ndarray:
+        size = nbytes(tensor.shape, tensor.dtype)
+        if self._backend.device != "cuda" or not size:
+            return np.empty(tensor.shape, NUMPY_TYPES[tensor.dtype])
+        if tensor.name not in self._pinned or self._pinned[tensor.name].nbytes != size:
+            self._pinned[tensor.name] = self._backend.host_memory(size)
+        return self._pinned[tensor.name].view(tensor.shape, tensor.dtype).array
