@@ -130,6 +130,23 @@ def tiers(
 
 
 @app.command()
+@with_settings(["dtype", "quantization", "device", "cpu_threads", "gpu_memory_utilization", "max_model_len"])
+def rollout(
+    given: dict[str, Any],
+    shape: Shape = "qwen3-8b",
+    rounds: Annotated[int, typer.Option(min=1, max=100, help="The median of so many is shown.")] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Time an update from a trainer's tensors, a sleep and waking, and fail if a bit changes."""
+    from batonserve.bench.engine import rollout
+
+    beside_a_trainer = {"enable_sleep_mode": True, "gpu_memory_utilization": 0.7}
+    report = rollout.run(_engine_config(shape, beside_a_trainer | given), rounds)
+    show(report, rollout.table, as_json)
+    raise typer.Exit(not report["same_bits"])
+
+
+@app.command()
 @with_settings(["dtype", "block_size"])
 def kernels(given: dict[str, Any], shape: Shape = "qwen3-8b", as_json: AsJson = False) -> None:
     """Time each GPU kernel beside torch's best and the card's limit."""
