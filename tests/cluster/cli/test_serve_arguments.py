@@ -137,7 +137,7 @@ def test_a_mistake_is_named(line, message):
 
 def test_every_problem_is_reported_at_once_and_no_key_is_shown():
     line = "m -pp 2 --ssl-ca-certs k --port many --revison v1 --hf-token hunter1 --api-key hunter2 hunter3 --api-key= "
-    line += "--cluster-secret hunter4hunter4hunter4 hunter5 --weight-transfer-config {} --trust-remote-code"
+    line += "--cluster-secret hunter4hunter4hunter4 hunter5 --enable-nccl-comm-suspend --trust-remote-code"
     error = CliRunner().invoke(app, ["serve", *line.split()]).exception
     heading, *lines = str(error).splitlines()
     assert isinstance(error, BatonError) and heading == "The settings have 8 problems:" and "hunter" not in str(error)
