@@ -16,7 +16,7 @@ from batonserve.kernels.backend import backend_class
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.messages import Record
 
-RECORDS = [record(prompt(n, seed), 12, seed, return_routed_experts=True) for n in (1, 17, 64, 150) for seed in (0, 1)]
+RECORDS = [record(prompt(n, seed), 12, seed, return_routed_experts=True) for n in (1, 12, 60, 150) for seed in (0, 1)]
 LLM_SETTINGS = {"device": "cpu", "backend": BACKEND, "cpu_threads": 1, "num_gpu_blocks_override": 256}
 
 
