@@ -59,8 +59,8 @@ Line = RequestLine | BadLine
 
 class _Envelope(msgspec.Struct, frozen=True):
     custom_id: Any = None
-    method: Any = None
-    url: Any = None
+    method: str | None = None
+    url: str | None = None
     body: msgspec.Raw = msgspec.Raw(b"null")
 
 
@@ -108,7 +108,8 @@ def _read_line(number: int, text: bytes, seed: int) -> Line:
     except RecursionError:
         return bad_line(number, None, "invalid_json_line", "It is nested too deeply.")
     except msgspec.DecodeError as error:
-        return bad_line(number, None, "invalid_json_line", f"It is not one JSON object: {error!s:.200}.")
+        hint = " Lines end with LF or CRLF, and it has a CR alone." if b"\r" in text else ""
+        return bad_line(number, None, "invalid_json_line", f"It is not one JSON object: {error!s:.200}.{hint}")
     custom_id = envelope.custom_id
     if not isinstance(custom_id, str) or not 0 < len(custom_id) <= MAX_CUSTOM_ID:
         cause = f"It needs a custom_id, which is a string of 1 to {MAX_CUSTOM_ID} characters."
@@ -121,7 +122,7 @@ def _read_line(number: int, text: bytes, seed: int) -> Line:
     return RequestLine(
         digest=_digest(msgspec.json.encode(asked)),
         custom_id=custom_id,
-        url=envelope.url,
+        url=str(envelope.url),
         body=bytes(envelope.body),
         token=_digest(msgspec.json.encode(asked, order="sorted")),
         kind=_digest(msgspec.json.encode([envelope.url, body.get("model"), sorted(body)])),
@@ -132,9 +133,10 @@ def _read_line(number: int, text: bytes, seed: int) -> Line:
 def _checked_body(envelope: _Envelope) -> Json:
     """The server checks the rest."""
     if envelope.method not in (None, "POST", "post"):
-        raise RequestError("The method must be POST.", code="invalid_method")
+        raise RequestError(f"The method is {envelope.method!r:.40}, and must be POST.", code="invalid_method")
     if envelope.url not in URLS:
-        raise RequestError(f"The url must be one of {', '.join(URLS)}.", code="invalid_url")
+        message = f"The url is {envelope.url!r:.100}, and must be one of {', '.join(URLS)}."
+        raise RequestError(message, code="invalid_url")
     body = parse_json(bytes(envelope.body), token_fields=_TOKEN_FIELDS)
     if not isinstance(body, dict):
         raise RequestError("It needs a body, which is a JSON object.")

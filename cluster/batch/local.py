@@ -25,10 +25,13 @@ _FOR_SERVING = {"api_key", "api_keys_file", "admin_key", "max_waiting_time", "en
 _SHAPE_ANSWERS = {
     *("tokenizer", "tokenizer_revision", "chat_template", "default_chat_template_kwargs", "generation_config"),
     *("override_generation_config", "tool_call_parser", "reasoning_parser", "enable_early_stop", "early_stop_config"),
+    *("logprobs_mode", "skip_tokenizer_init"),
 }
 """The settings that can change an answer, and that the system fingerprint does not cover."""
 _WORKER_TIMEOUT_SECONDS = 600
 """No other worker could take over from a slow one."""
+_CACHED_WORDS = 256
+"""By the tokenizer, in each of the ingress's threads. Its own size lets them grow by some 300 MiB in a long batch."""
 _POLL_SECONDS = 0.05
 _log = logging.getLogger(__name__)
 
@@ -122,6 +125,8 @@ async def _ingress(engine_config: EngineConfig, registry: MemoryRegistry, worker
 
     settings = engine_config.settings
     preprocessor = Preprocessor(engine_config)
+    if resize_cache := getattr(preprocessor.tokenizer.core.model, "_resize_cache", None):
+        resize_cache(_CACHED_WORDS)
     policy = Policy(engine_config.cache_layout, engine_config.min_remote_tokens, settings.scheduler_min_load_score)
     fleet = Fleet(registry, policy)
     tasks = BackgroundTasks()

@@ -74,7 +74,7 @@ class LocalWorkers:
             with contextlib.suppress(EOFError, ConnectionError), contextlib.closing(await Link.over(ours)) as link:
                 await self._serve(link, start, slot)
             status = await asyncio.to_thread(process.wait, _EXIT_SECONDS)
-            raise BatonError(f"A worker {describe_exit(status)}.")
+            raise BatonError(f"A worker {describe_exit(status)}. The same command resumes.")
         finally:
             process.kill()
             process.wait()

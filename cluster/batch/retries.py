@@ -86,7 +86,7 @@ class Retrier:
             return
         if self._last_answer > failing_since and now - self._last_answer < self._patience / 2:
             raise Unserved(cause)
-        raise BatonError(f"The server has been failing for {self._patience:g} s. {cause}")
+        raise BatonError(f"The server has been failing for {self._patience:g} s. {cause} The same command resumes.")
 
     def _notify(self, cause: str) -> None:
         now = time.monotonic()

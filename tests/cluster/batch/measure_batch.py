@@ -1,6 +1,6 @@
 """Measures `baton batch` for docs/batch.md, with a random model of two layers whose tokens are bytes.
 
-PYTHONPATH=src:tests python tests/cluster/batch/measure_batch.py memory|prefixes
+BATON_TEST_BACKEND=torch PYTHONPATH=src:tests python tests/cluster/batch/measure_batch.py memory|prefixes
 """
 
 import contextlib

@@ -151,6 +151,7 @@ def test_a_file_as_people_save_it_gives_the_same_output(batch):
         (f"[\n{chat('a')},\n{chat('b')}\n]\n".encode(), "is a JSON array"),
         (chat("a").encode("utf-16"), "Line 1: It is not UTF-8"),
         (b'{"prompt": "a"}', "Line 1: It needs a custom_id"),
+        ("\r".join(chats(2)).encode(), "a CR alone"),
         (b"\n", "is empty"),
     ],
 )
