@@ -18,10 +18,21 @@ class Answerer:
 
     async def ask(self, line: RequestLine) -> tuple[int, Json]:
         """The status and the body, which still counts its cache hits."""
-        status, reply = await self._retrier.post(line.url, bodies.request_body(line, self._defaults))
+        body = bodies.request_body(line, self._defaults)
+        status, reply = await self._retrier.post(line.url, body)
+        while _was_disturbed(reply):
+            status, reply = await self._retrier.post(line.url, body)
         if status == 200:
             bodies.settle(reply, line, self._date)
         return status, reply
+
+
+def _was_disturbed(reply: Json) -> bool:
+    """Whether a pause or a change of weights has cut an answer short, or has had other weights finish it."""
+    return any(
+        choice.get("finish_reason") == "abort" or len(choice.get("weight_versions", ())) > 1
+        for choice in reply.get("choices", ())
+    )
 
 
 async def has_own_date(retrier: Retrier, model: str) -> bool:

@@ -1,6 +1,7 @@
 """What `baton batch` makes of its lines."""
 
 import codecs
+import contextlib
 import itertools
 import json
 import os
@@ -174,21 +175,18 @@ def test_lines_that_share_a_prefix_run_together(batch, proxy):
 
 
 def test_the_index_keeps_nothing_of_a_line_in_memory(tmp_path):
-    def peak(count):
-        source = tmp_path / "in.jsonl"
-        source.write_text("\n".join(chat(f"{number:0500}") for number in range(count)))
-        tracemalloc.start()
-        index = Index(tmp_path / "index", reorder=True)
+    source = tmp_path / "in.jsonl"
+    source.write_text("\n".join(chat(f"{number:0500}") for number in range(1000)))
+    tracemalloc.start()
+    with contextlib.closing(Index(tmp_path / "index", reorder=True)) as index:
         for number, each in read_lines(source, 0):
             index.add(number, each)
-        assert sum(1 for _ in index.pending()) == count
-        index.close()
-        most = tracemalloc.get_traced_memory()[1]
+        pending = index.pending()
+        next(pending)
+        held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/cluster/batch/*")])
         tracemalloc.stop()
-        return most
-
-    small = peak(200)
-    assert peak(1200) < small + 100 * 1000  # Python's own free lists take some 50 bytes a line, for a while
+        assert sum(1 for _ in pending) == 999
+    assert 0 < sum(trace.size for trace in held.traces) < source.stat().st_size / 4
 
 
 def test_it_takes_the_words_of_vllms_run_batch(batch):

@@ -162,6 +162,8 @@ def test_passing_failures_change_nothing(batch, proxy):
     batch.write(chats(3))
     unbroken = batch.anew()
     faults = [error(429), error(503), Proxy.DROP, (502, b"<html>"), (200, b"<html>"), (500, b"Oops")]
+    for choice in {"finish_reason": "abort"}, {"weight_versions": [{"version": "1"}, {"version": "2"}]}:
+        faults.append((200, json.dumps(batch.bodies()[0] | {"choices": [choice]}).encode()))
     tries = Counter()
 
     def fail(body):
