@@ -95,7 +95,8 @@ class TrainerClient:
             call.add_done_callback(lambda _: arrivals.put(None))
             try:
                 if connection := arrivals.get():
-                    with contextlib.suppress(ConnectionError, TransferError):  # the cluster's reply has the cause
+                    # If the link fails, the cluster's reply has the cause.
+                    with contextlib.suppress(ConnectionError, TimeoutError, TransferError):
                         transfer.send(connection, pieces, self._bucket_bytes)
             finally:
                 has_sent.set()

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from batonserve.cluster.weights.copies import WeightCopies
 from batonserve.engine.core import Engine
 from batonserve.engine.open_weights import Origin
+from batonserve.engine.sleep import NO_SLEEP_MODE
 from batonserve.errors import BatonError
 from batonserve.messages import (
     SLEEP_TAGS,
@@ -135,6 +136,8 @@ class WeightReloader:
         reads = not (stays_on_them and (order.sleep or rank.has_weights))
         refusal = ""
         try:
+            if order.sleep and not rank.can_sleep:  # the order may be an earlier cluster's
+                raise BatonError(NO_SLEEP_MODE)
             if reads:
                 digest = rank.check(self._origin(order), order.digest)
             if not order.sleep:

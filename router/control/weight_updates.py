@@ -44,6 +44,8 @@ class WeightUpdates:
         """Level 0 is awake."""
         await self._controller.sync()
         await self._fleet.refresh()
+        if level and not self._fleet.reports:
+            raise RequestError("There is no worker to put to sleep.", status=503)
         if level and not all(worker.can_sleep for worker in self._fleet.reports):
             raise RequestError(NO_SLEEP_MODE, status=409)
         now = self._controller.weights

@@ -42,8 +42,8 @@ def new(checkpoints):
 class Trainer:
     """Its calls block, so each is made on a thread."""
 
-    def __init__(self, http, key=ADMIN):
-        self._client = TrainerClient(str(http.base_url), key, timeout=100, bucket_bytes=2**17)
+    def __init__(self, http, key=ADMIN, timeout=100):
+        self._client = TrainerClient(str(http.base_url), key, timeout=timeout, bucket_bytes=2**17)
 
     def __getattr__(self, name):
         return lambda *given, **named: asyncio.to_thread(getattr(self._client, name), *given, **named)
@@ -136,6 +136,26 @@ def test_answers_go_on_under_the_new_weights_and_say_so(run, old, new):
         (choice,) = await running
         assert bits(choice) == old.bits(5) + new.bits(7, after=choice["token_ids"][:5])
         assert [tuple(span.values()) for span in choice["weight_versions"]] == [("original", 0, 5), ("next", 5, 12)]
+
+    run(scenario, old.folder)
+
+
+def test_a_reply_that_could_not_tell_of_it_is_waited_for(run, old, new):
+    async def scenario(cluster):
+        worker = await cluster.start("decode")
+        _, http = await serve(cluster)
+        await Trainer(http).update_weights(new.state, "first")
+        scheduler = worker.engine.scheduler
+        schedule = scheduler.schedule
+        scheduler.schedule = lambda *given: None if scheduler.generated_tokens else schedule(*given)
+        running = asyncio.create_task(http.post("/api/v1/generate", json={"prompt": "a", "max_length": 4}))
+        await until(lambda: scheduler.generated_tokens)
+        with pytest.raises(BatonError, match="took over"):
+            await Trainer(http, timeout=0.5).update_weights(new.folder, "second", mode="abort")
+        scheduler.schedule = schedule
+        assert (await running).json()["results"][0]["finish_reason"] == "length"
+        (choice,) = await complete(http)
+        assert bits(choice) == new.bits(8) and choice["weight_versions"][0]["version"] == "first"
 
     run(scenario, old.folder)
 

@@ -7,7 +7,9 @@ from chats import Chats, cached_chats, message
 from tiny import SMOL
 
 from batonserve.engine.sampling.guide import Guide
+from batonserve.messages import Output
 from batonserve.models.loading.source import find_model
+from batonserve.router.text.postprocessor import Answer
 from batonserve.router.text.tokenizer import Tokenizer
 
 QUESTION = [message("user", "Is <think> a tag?")]
@@ -46,6 +48,18 @@ def test_thoughts_are_set_apart_without_a_flag(chats_for, name, markup, start, e
     for cut in range(1, len(tokens)):
         reply = chats.read(job, tokens[:cut], "length")
         assert name == "granite3_2" or (reply.text == "" and "1 + 2".startswith(reply.reasoning))  # its tags are words
+
+
+@families
+def test_an_aborted_answer_reads_as_one_that_was_cut_at_that_length(chats_for, name, markup, start, end):
+    chats = chats_for(name, markup=markup)
+    job = chats.job(QUESTION, {"stop": "Stopped"}, enable_thinking=True)
+    tokens = chats.tokenizer.encode(f"{start}1 < 鱻{end} Stop 鱻 <tool", False)
+    for cut in range(1, len(tokens) + 1):
+        expected, answer = chats.read(job, tokens[:cut], "length"), Answer(chats.tokenizer, job.record, job.markup)
+        found = answer.extend([Output("", token) for token in tokens[:cut]])
+        found.absorb(answer.abort())
+        assert (found.reasoning, found.text, found.finish) == (expected.reasoning, expected.text, "abort")
 
 
 @families
