@@ -46,6 +46,7 @@ async def _generate(
 
         def on_attempt(attempt: Attempt) -> None:
             controller.latency.attempt(timeline, attempt)
+            answer.note_version(attempt.worker.weights_order.weight_version)
             if workers is not None:
                 workers[index] = attempt.worker
 
@@ -60,10 +61,8 @@ async def _generate(
                     timeline.outcome = "abort"
                     yield index, answer.abort()
                     return
-                _, attempt = timeline.attempts[-1]
-                answer.note_version(attempt.worker.weights_order.weight_version)
                 if not answer.length:
-                    answer.system_fingerprint = controller.dispatcher.fleet.fingerprint(attempt.worker)
+                    answer.system_fingerprint = controller.dispatcher.fleet.fingerprint(binding.worker)
                 for start in range(0, len(outputs), most):
                     if start and not start % _MOST_TOKENS:
                         await asyncio.sleep(0)

@@ -123,7 +123,8 @@ class Answer:
         return delta
 
     def note_version(self, version: str) -> None:
-        """Of the weights that have made its next token."""
+        """Of the weights that are to make its next token."""
+        self.weight_versions.pop(self.length, None)
         if version != next(reversed(self.weight_versions.values()), None):
             self.weight_versions[self.length] = version
 

@@ -111,7 +111,7 @@ class Reply(ABC):
     def _weight_versions(self, index: int) -> list[Json]:
         """Which weights made which of an answer's tokens. A client that has no use for that is not told."""
         answer = self.answers[index]
-        versions = answer.weight_versions
+        versions = {start: version for start, version in answer.weight_versions.items() if start < answer.length}
         is_plain = set(versions.values()) <= {ORIGINAL_WEIGHTS} and not self._lists_token_ids
         if is_plain or not self._counts_answers:
             return []

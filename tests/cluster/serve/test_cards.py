@@ -158,7 +158,7 @@ def test_on_real_ray_with_declared_gpus(tmp_path):
 def test_falling_from_nccl_to_gloo_is_never_silent(monkeypatch, caplog, second_card, warned):
     engine_config = make_engine_config(make_settings(model="qwen3-8b", load_format="dummy", tensor_parallel_size=2), 2)
     monkeypatch.setattr(rendezvous, "_card", lambda card: card)
-    monkeypatch.setattr(rendezvous, "_join", lambda engine_config, card, first_host, host, meet, wires: meet.staged)
+    monkeypatch.setattr(rendezvous, "_join", lambda *given: given[-2].staged)
     with ThreadPoolExecutor(1) as pool:
 
         def spawn(invitation):
