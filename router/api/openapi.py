@@ -73,6 +73,7 @@ def _unlisted_fields(body: type[Body]) -> Json:
 
 def _sampling_fields() -> Json:
     fields: Json = msgspec.json.schema(SamplingParams)["$defs"]["SamplingParams"]["properties"]
+    del fields["structured_outputs"]  # a body that takes it has a field of its own for it
     for name, (_, least, greatest) in RANGES.items():
         fields[name] |= {"minimum": least, "maximum": greatest}
     return fields

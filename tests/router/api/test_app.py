@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import re
 import time
 
@@ -86,8 +87,9 @@ def test_an_unknown_route_is_named(send, method, path, status, words):
 
 def test_the_page_describes_each_posts_body_and_its_own_refusal(send):
     page = send("GET", "/openapi.json").json()
+    references = set(re.findall(r'"\$ref": "([^"]*)"', json.dumps(page)))
+    assert references and references <= {f"#/components/schemas/{name}" for name in page["components"]["schemas"]}
     schemas = page["components"]["schemas"]
-    assert set(re.findall(r"'#/components/schemas/([^']+)'", str(page))) <= set(schemas)
     posts = {path: each["post"] for path, each in page["paths"].items() if "requestBody" in each.get("post", {})}
     assert {"/v1/chat/completions", "/v1/messages", COUNT, "/api/v1/generate"} <= set(posts)
     assert {"max_tokens", "thinking", "temperature", "seed"} <= set(schemas["MessagesRequest"]["properties"])
