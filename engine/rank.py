@@ -214,14 +214,13 @@ class Rank:
         """Overwrite the weights with those that were last checked, while no step runs. Their memory must be awake."""
         opened = self._checked
         assert opened, "weights are checked before they are loaded"
-        origin = opened.origin
         self._checked = None
-        with self.rank_group.loading(origin, opened.digest, only_checking=False):
+        with self.rank_group.loading(opened.origin, opened.digest, only_checking=False):
             self.has_weights = False
             opened.check_unchanged()
             weights = opened.weights
             weights.overwrite(self._weights)
-            with weights.loading(shown=not (self._engine_config.rank or isinstance(origin, HostWeights))):
+            with weights.loading(shown=not self._engine_config.rank):
                 self.runner.model.load(weights)
                 if self.head_runner:
                     self.head_runner.head.reload(weights)

@@ -44,8 +44,10 @@ class CheckpointWeights(Weights):
         config: ModelConfig,
         layout: str,
         format: Format | None = None,
+        shows_progress: bool = True,
     ) -> None:
         super().__init__(kernels, format)
+        self._shows_progress = shows_progress
         self._arrays = standardise(arrays, config, layout)
         for array in arrays.values():  # some were compared or copied
             release(array)
@@ -69,7 +71,7 @@ class CheckpointWeights(Weights):
 
     @cached_property
     def fingerprint(self) -> str:
-        return remembered_digest(self._arrays)
+        return remembered_digest(self._arrays, self._shows_progress)
 
     def close(self) -> None:
         self._arrays = {}
@@ -99,7 +101,8 @@ class CheckpointWeights(Weights):
 
     @contextmanager
     def loading(self, shown: bool) -> Iterator[None]:
-        with show_progress("Loading weights", sum(self._unread.values()), shown) as self._advance:
+        total = sum(self._unread.values())
+        with show_progress("Loading weights", total, shown and self._shows_progress) as self._advance:
             yield
         self._advance = unseen
 

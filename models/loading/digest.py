@@ -37,12 +37,12 @@ def digest(arrays: Arrays, advance: Advance = unseen) -> str:
         return _hash_json(list(zip(names, parts, strict=True)))
 
 
-def remembered_digest(arrays: Arrays) -> str:
+def remembered_digest(arrays: Arrays, shows_progress: bool = True) -> str:
     """The same as `digest`. While one process works it out, the others on its host wait."""
     total = sum(array.nbytes for array in arrays.values())
 
     def work_out() -> str:
-        with show_progress("Hashing weights", total) as advance:
+        with show_progress("Hashing weights", total, shows_progress) as advance:
             return digest(arrays, advance)
 
     places = {name: place for name, array in arrays.items() if (place := place_of(array))}
