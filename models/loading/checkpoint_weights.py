@@ -1,9 +1,11 @@
 """A model's tensors as a checkpoint has them."""
 
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -32,6 +34,9 @@ Runs = list[tuple[str, np.ndarray]]
 """Rows of joined tensors, as each tensor's name and some of its own rows."""
 _BAND = 2**23
 """The values that go to the device at a time."""
+_SCANNED_BAND = 2**22
+"""Too few for `check_finite` to start threads of its own."""
+_MOST_THREADS = 16
 
 
 class CheckpointWeights(Weights):
@@ -80,11 +85,15 @@ class CheckpointWeights(Weights):
     def check(self, parts: Parts) -> None:
         if EMBEDDING in parts and self._config.reads_unembedding:
             self._check_head(served_separately=UNEMBEDDING in parts)
-        for name, shape in parts.items():
-            for band in _bands(np.arange(shape[0]), shape) if shape else [None]:
-                with self._open(name, shape, band, None):
-                    pass
-            self._finite.add(name)
+        self.asked |= parts
+        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
+            list(pool.map(self._scan, parts, parts.values()))
+
+    def _scan(self, name: str, shape: tuple[int, ...]) -> None:
+        for band in _bands(np.arange(shape[0]), shape, _SCANNED_BAND) if shape else [None]:
+            with self._open(name, shape, band, None):
+                pass
+        self._finite.add(name)
 
     def _check_head(self, served_separately: bool) -> None:
         """New weights go into the memory of the old, and must give the bits that a start with them would."""
@@ -252,8 +261,8 @@ def _module(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _bands(rows: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:
-    height = max(_BAND // math.prod(shape[1:]), 1)
+def _bands(rows: np.ndarray, shape: tuple[int, ...], values: int = _BAND) -> list[np.ndarray]:
+    height = max(values // math.prod(shape[1:]), 1)
     return [rows[first : first + height] for first in range(0, len(rows), height)]
 
 
