@@ -25,7 +25,7 @@ from batonserve.kernels.backend import Event
 from batonserve.kernels.blocks import Pairs
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.tensor import Tensor
-from batonserve.messages import SleepTag
+from batonserve.messages import SLEEP_TAGS, SleepTag
 from batonserve.models.adapters import AdapterSlots
 from batonserve.models.decoder import Decoder
 from batonserve.models.heads.eagle3 import Eagle3Head
@@ -70,6 +70,8 @@ class Rank:
         self._sleep_memory = SleepMemory(backend) if settings.enable_sleep_mode else None
         if self._sleep_memory:
             self._weights.read_into(self._sleep_memory.weights)
+        self._asleep: set[SleepTag] = set()
+        """What any of the ranks may lack."""
         self._checked: OpenWeights | None = None
         self._opened_head = opened_head
         self._compare_with_other_ranks()
@@ -111,7 +113,7 @@ class Rank:
         blocks = self._least(count_blocks(engine_config, backend, card_share))
         releasable = self._sleep_memory.kv_cache if self._sleep_memory else None
         self.memory = memory = CacheMemory(engine_config, backend, blocks, allocate, releasable)
-        self.disk = DiskStore(engine_config, backend, memory.pool) if settings.disk_cache_dir else None
+        self.disk = DiskStore(engine_config, backend, memory) if settings.disk_cache_dir else None
         self.routes = None
         if routes:
             self.routes = RouteReader(routes, kernels, memory.pool, self.cache_layout.places[-routes.layers :])
@@ -132,7 +134,7 @@ class Rank:
 
     @property
     def is_asleep(self) -> bool:
-        return bool(self._sleep_memory and self._sleep_memory.is_asleep)
+        return bool(self._asleep)
 
     @property
     def shapes(self) -> Parts:
@@ -238,14 +240,16 @@ class Rank:
         if not self._sleep_memory:
             raise BatonError(NO_SLEEP_MODE)
         self.has_weights &= level == 1
+        self._asleep.update(SLEEP_TAGS)
         with self.rank_group.sleeping(level):
             self._sleep_memory.sleep(saves_weights=self.has_weights)
 
     def wake_up(self, tags: Collection[SleepTag]) -> None:
         """On every rank. If it raises for lack of memory, it can be called again."""
-        if self._sleep_memory:
+        if self._sleep_memory and self._asleep:
             with self.rank_group.waking(tags):
                 self._sleep_memory.wake_up(tags)
+            self._asleep.difference_update(tags)
 
     def _load_head(self, target: TargetModel) -> Head:
         engine_config = self._engine_config

@@ -63,12 +63,12 @@ class RankGroup:
         """Have the others carry out an order for the disk cache."""
         return []
 
-    def consent(self, digest: str | None) -> bool:
-        """Whether this rank may load the weights that it has checked. None says that it has none.
+    def consent(self, order: str | None) -> bool:
+        """Whether this rank may carry out an order, which names the weights too. None says that it cannot.
 
-        Ranks that have requests of their own must all be done with them, and have the same weights.
+        Ranks that have requests of their own must all be done with them, and have the same order.
         """
-        return digest is not None
+        return order is not None
 
     def check(self) -> None:
         """Raise if a rank has been lost."""

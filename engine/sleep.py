@@ -18,10 +18,6 @@ class SleepMemory:
         self._saved: Tensor | None = None
         """The weights on the host. It is kept from one sleep to the next, since pinning it takes seconds."""
 
-    @property
-    def is_asleep(self) -> bool:
-        return self.weights.is_released or self.kv_cache.is_released
-
     def sleep(self, saves_weights: bool) -> None:
         if not saves_weights:
             self._saved = None

@@ -3,10 +3,12 @@
 The calls to CUDA's virtual memory functions follow the driver's documentation, and have not run on a card.
 """
 
+import contextlib
 import ctypes
 import mmap
 import threading
 import weakref
+from collections.abc import Iterator
 from ctypes import byref, c_int, c_size_t, c_ubyte, c_uint64, c_ushort, c_void_p
 
 import psutil
@@ -28,8 +30,7 @@ class Releasable:
 
     def __init__(self, backend: Backend) -> None:
         self.is_released = False
-        self.lock = threading.Lock()
-        """While it is held, the memory is not released."""
+        self._lock = threading.Lock()
         self._backend = backend
         self._range = _CardRange(backend.card().memory) if backend.device == "cuda" else _HostRange()
         self._used = 0
@@ -51,9 +52,15 @@ class Releasable:
         memory = Tensor(self._range.address + start, (size,), "uint8", self._range)
         return self._backend.adopt(memory).view(shape, dtype)
 
+    @contextlib.contextmanager
+    def held(self) -> Iterator[bool]:
+        """For a copy on another thread: whether the memory is there. If so, it stays until the context ends."""
+        with self._lock:
+            yield not self.is_released
+
     def release(self) -> None:
         """Its contents are lost. Until `restore`, nothing may touch them."""
-        with self.lock:
+        with self._lock:
             if not self.is_released:
                 self.is_released = True
                 self._range.unmap()

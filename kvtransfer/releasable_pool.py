@@ -20,7 +20,7 @@ class ReleasablePool(GpuPool):
         self._memory = memory
 
     def copy(self, target: Tensor, source: Tensor, pairs: Pairs) -> None:
-        with self._memory.lock:  # a reader whose lease has run out may still be asking
-            if self._memory.is_released:
+        with self._memory.held() as is_there:  # a reader whose lease has run out may still be asking
+            if not is_there:
                 raise TransferError("the pool's owner is asleep")
             super().copy(target, source, pairs)

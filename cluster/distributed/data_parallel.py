@@ -58,10 +58,10 @@ class DataParallelGroup(RankGroup):
         most, any_mixed = self._vote("step", rows, int(mixed))
         return most, bool(any_mixed)
 
-    def consent(self, digest: str | None) -> bool:
-        number = int.from_bytes(hashlib.sha256((digest or "").encode()).digest()[:7])
+    def consent(self, order: str | None) -> bool:
+        number = int.from_bytes(hashlib.sha256((order or "").encode()).digest()[:7])
         greatest, negated_least = self._vote("load", number, -number, seconds=_CONSENT_SECONDS)
-        return digest is not None and greatest == -negated_least
+        return order is not None and greatest == -negated_least
 
     @contextmanager
     def loading(self, origin: Origin, digest: str, only_checking: bool) -> Iterator[None]:

@@ -25,8 +25,10 @@ from batonserve.messages import (
 )
 
 _RETRY_SECONDS = 10
+_CHECKS_KEPT = 4
+"""A push cannot be read twice, so its result must outlast those of calls that overlap it."""
 _NOT_YET = Reload(serial=-1)
-"""Stands for an order that a worker could not follow as it started. It serves nothing until it has been told again."""
+"""Stands for an order that a worker has not been able to follow. It serves nothing until it has been told again."""
 _log = logging.getLogger(__name__)
 
 
@@ -48,14 +50,14 @@ class WeightReloader:
         self.order: Reload | None = None
         """The one that it is carrying out."""
         self.copies = copies
-        self.last_check: WeightsCheck | None = None
+        self.checks: dict[str, WeightsCheck] = {}
         self.error: tuple[int, str] | None = None
         self._engine = engine
         self._post = post
         self._wake = wake
         self._thread = ThreadPoolExecutor(1, "weights")
         self._inspections: dict[tuple[str, str], Future[None]] = {}
-        self._checking: Future[WeightsCheck] | None = None
+        self._checking: tuple[str, Future[WeightsCheck]] | None = None
         self._work: Future[dict[str, str] | str | None] | None = None
         self._resting_until = 0.0
 
@@ -72,9 +74,10 @@ class WeightReloader:
 
     def check(self, message: CheckWeights | ReceiveWeights) -> None:
         """One at a time. The sender repeats its message until it has seen the result."""
-        if not (self._checking or (self.last_check and self.last_check.ticket == message.ticket)):
-            self._checking = self._thread.submit(self._check, message)
-            self._checking.add_done_callback(lambda _: self._wake())
+        if not (self._checking or message.ticket in self.checks):
+            check = self._thread.submit(self._check, message)
+            check.add_done_callback(lambda _: self._wake())
+            self._checking = message.ticket, check
 
     def reload(self, message: Reload, now: float) -> None:
         resting = self.error and self.error[0] == message.serial and now < self._resting_until
@@ -86,9 +89,7 @@ class WeightReloader:
         for sender, folder in [key for key, check in self._inspections.items() if check.done()]:
             error = self._inspections.pop((sender, folder)).exception()
             self._post(sender, Inspected(folder, str(error) if error else None))
-        if self._checking and self._checking.done():
-            self.last_check = self._checking.result()
-            self._checking = None
+        self._end_check()
         if self.order and idle and not self._work:
             if self.order.sleep:
                 self._engine.forget()
@@ -101,9 +102,23 @@ class WeightReloader:
         self._work = None
         return True
 
+    def reject(self, cause: str, now: float) -> None:
+        """The weights that it has just loaded do not run. It serves nothing until it has others."""
+        self._end_order(self.followed, cause, now)
+        self.followed = _NOT_YET
+
+    def _end_check(self) -> None:
+        if not self._checking:
+            return
+        ticket, check = self._checking
+        if check.done():
+            earlier = list(self.checks.items())[1 - _CHECKS_KEPT :]
+            self.checks = dict(earlier) | {ticket: check.result()}
+            self._checking = None
+
     def _end_order(self, order: Reload, result: dict[str, str] | str | None, now: float) -> None:
         if isinstance(result, str):
-            _log.error("The worker stays as it is. %s", result)
+            _log.error("The worker cannot do as it was told. %s", result)
             self.error = order.serial, result
             self._resting_until = now + _RETRY_SECONDS
             return
@@ -125,8 +140,8 @@ class WeightReloader:
             else:
                 digest = self._engine.rank.check(message.folder, None if message.folder else self.start_digest)
         except Exception as error:  # noqa: BLE001 - whatever a folder or a push holds, it must not end the worker
-            return WeightsCheck(message.ticket, error=str(error) or type(error).__name__)
-        return WeightsCheck(message.ticket, digest)
+            return WeightsCheck(error=str(error) or type(error).__name__)
+        return WeightsCheck(digest)
 
     def _carry_out(self, order: Reload) -> dict[str, str] | str | None:
         """Gives the new fingerprint if it has loaded weights, or else why nothing was done."""
@@ -144,13 +159,11 @@ class WeightReloader:
                 rank.wake_up(SLEEP_TAGS)
         except BatonError as error:
             refusal = str(error)
-        if not rank.rank_group.consent(None if refusal else digest):
+        if not rank.rank_group.consent(None if refusal else f"{order.serial} {digest}"):
             if self.followed.sleep:
                 rank.sleep(self.followed.sleep)
             return refusal or "Another rank of its parallel group cannot do so, or has other files."
         if order.sleep:
-            if self._engine.disk:
-                self._engine.disk.writer.flush()
             rank.sleep(order.sleep)
         elif reads:
             rank.load_checked()

@@ -22,6 +22,7 @@ from batonserve.engine.probe import Probe, probe
 from batonserve.engine.sequence import KVSequence, State
 from batonserve.engine.step_planner import StepPlanner
 from batonserve.engine.step_predictor import StepPredictor
+from batonserve.errors import BatonError
 from batonserve.kvtransfer import Endpoint
 from batonserve.kvtransfer.sharded import ShardedEndpoint
 from batonserve.messages import (
@@ -235,7 +236,7 @@ class Worker:
             self._busy_seconds += later - now
         busy = self._advance(later) or worked
         if self._reloader.advance(later, idle=not (busy or self._occupied or self.engine.cache.swap_pool.held)):
-            self._take_up_weights()
+            self._take_up_weights(later)
         return busy
 
     def close(self) -> None:
@@ -295,7 +296,7 @@ class Worker:
             can_sleep=self._engine_config.settings.enable_sleep_mode,
             weights_held=self._reloader.copies.senders,
             weights_error=self._reloader.error,
-            weights_check=self._reloader.last_check,
+            weights_checks=self._reloader.checks,
             start_digest=self._reloader.start_digest,
             ranks=self._engine_config.ranks,
             rank=self._engine_config.rank,
@@ -308,13 +309,17 @@ class Worker:
     def _serves(self, weights: str | None) -> bool:
         return self._reloader.state == "ready" and not self._fault and weights in (None, self._model_fingerprint)
 
-    def _take_up_weights(self) -> None:
+    def _take_up_weights(self, now: float) -> None:
         """After an order, whether or not it has brought others."""
         fingerprint = fingerprint_digest(self.engine.fingerprint)
-        if fingerprint != self._model_fingerprint:
-            self.probe = probe(self.engine)
-            self._model_fingerprint = fingerprint
-        self._open_disk_cache()
+        try:
+            if fingerprint != self._model_fingerprint and self._reloader.state == "ready":
+                self.probe = probe(self.engine)
+                self._model_fingerprint = fingerprint
+        except BatonError as error:  # finite weights may still overflow, and a worker that died would lose its copies
+            self._reloader.reject(str(error), now)
+        if self._reloader.state == "ready":
+            self._open_disk_cache()
         self._announce()
 
     def _purge(self, purge: Purge) -> None:

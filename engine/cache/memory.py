@@ -1,6 +1,7 @@
 """One rank's memory for the KV cache: how many blocks fit, the pool on the device, and the swap space on the host."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError
@@ -28,6 +29,7 @@ class CacheMemory:
         releasable: Releasable | None,
     ) -> None:
         self._backend = backend
+        self._releasable = releasable
         layout = engine_config.cache_layout
         dtype = engine_config.dimensions.kv_dtype
         self.blocks = blocks
@@ -41,12 +43,16 @@ class CacheMemory:
             shape = layout.depth, self.swap_slots, *engine_config.block_shape
             self._swap_space = backend.host_memory(nbytes(shape, dtype)).view(shape, dtype)
 
+    def held(self) -> AbstractContextManager[bool]:
+        """Whether the pool is there. A copy that was ordered before a sleep may begin during it, and is of no use."""
+        return self._releasable.held() if self._releasable else nullcontext(True)
+
     def swap(self, saving: bool, pairs: Pairs) -> None:
         """Copy blocks to the swap space or back, and wait."""
-        if saving:
-            self._backend.copy_blocks_aside(self._swap_space, self.pool, pairs)
-        else:
-            self._backend.copy_blocks_aside(self.pool, self._swap_space, pairs)
+        target, source = (self._swap_space, self.pool) if saving else (self.pool, self._swap_space)
+        with self.held() as is_there:
+            if is_there:
+                self._backend.copy_blocks_aside(target, source, pairs)
 
 
 def block_bytes(engine_config: EngineConfig) -> int:

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,8 +15,15 @@ from batonserve.router.dispatch.dispatcher import Dispatcher
 POLL_SECONDS = 0.05
 _LEAST_CHECK_SECONDS = 60
 
+
+class Passed(NamedTuple):
+    worker: WorkerReport
+    """As it reported itself then."""
+    digest: str
+
+
 Question = CheckWeights | ReceiveWeights
-Ask = Callable[[WorkerReport, dict[str, WorkerReport]], Question | None]
+Ask = Callable[[WorkerReport, dict[str, Passed]], Question | None]
 """What to ask a worker, given those that have passed. None if its turn has not come."""
 
 
@@ -38,12 +46,12 @@ async def check_folder(dispatcher: Dispatcher, folder: str | None, seconds: floa
     passed = await _gather(dispatcher, workers, lambda *_: question, max(seconds, _LEAST_CHECK_SECONDS), "folder")
     if not folder:
         return Reload()
-    first = passed[workers[0].id]
-    for worker in passed.values():
-        if _digest(worker) != _digest(first):
+    first, digest = passed[workers[0].id]
+    for worker, found in passed.values():
+        if found != digest:
             message = f"{worker.id} and {first.id} find different weights in {folder}, so nothing has changed."
             raise RequestError(f"{message} Give every node the same files, and let any writer finish.", "folder")
-    return Reload(folder=folder, digest=_digest(first), starts=_starts(workers))
+    return Reload(folder=folder, digest=digest, starts=_starts(workers))
 
 
 async def spread_push(
@@ -54,7 +62,7 @@ async def spread_push(
     first = min(workers, key=lambda worker: (worker.is_faulty, worker.state in ("draining", "drained")))
     relay = _Relay(first, ReceiveWeights(secrets.token_hex(8), trainer, seconds, wanted.digest, secret))
     passed = await _gather(dispatcher, workers, relay.ask, seconds, "weights")
-    return Reload(digest=_digest(passed[first.id]), starts=_starts(workers), pushed=True)
+    return Reload(digest=passed[first.id].digest, starts=_starts(workers), pushed=True)
 
 
 class _Relay:
@@ -69,17 +77,20 @@ class _Relay:
         self._hosts = {first.host}  # that have the weights, or are getting them
         self._receivers: dict[str, str] = {}  # the latest of each sender
 
-    def ask(self, worker: WorkerReport, passed: dict[str, WorkerReport]) -> ReceiveWeights | None:
+    def ask(self, worker: WorkerReport, passed: dict[str, Passed]) -> ReceiveWeights | None:
         if worker.id not in self._questions and (holder := self._choose_holder(worker, passed)):
-            digest = _digest(holder)
+            digest = passed[holder.id].digest
+            if digest not in holder.weights_held:
+                raise RequestError("Another push has taken the place of this one, so nothing has changed.", status=409)
             sender = holder.weights_held[digest]
             self._questions[worker.id] = replace(self._from_trainer, sender=sender, secret=None, digest=digest)
         return self._questions.get(worker.id)
 
-    def _choose_holder(self, worker: WorkerReport, passed: dict[str, WorkerReport]) -> WorkerReport | None:
+    def _choose_holder(self, worker: WorkerReport, passed: dict[str, Passed]) -> WorkerReport | None:
+        holders = [each.worker for each in passed.values()]
         if worker.host in self._hosts:
-            return next((holder for holder in passed.values() if holder.host == worker.host), None)
-        for holder in passed.values():
+            return next((holder for holder in holders if holder.host == worker.host), None)
+        for holder in holders:
             if self._receivers.get(holder.id, holder.id) in passed:
                 self._receivers[holder.id] = worker.id
                 self._hosts.add(worker.host)
@@ -96,10 +107,10 @@ async def _workers(dispatcher: Dispatcher, needed_for: str | None) -> list[Worke
 
 async def _gather(
     dispatcher: Dispatcher, workers: list[WorkerReport], ask: Ask, seconds: float, param: str
-) -> dict[str, WorkerReport]:
-    """Gives each worker's report with its result. Raises at the first objection."""
+) -> dict[str, Passed]:
+    """Raises at the first objection."""
     deadline = time.monotonic() + seconds
-    passed: dict[str, WorkerReport] = {}
+    passed: dict[str, Passed] = {}
     while waiting := [worker for worker in workers if worker.id not in passed]:
         questions = {worker.id: ask(worker, passed) for worker in waiting}
         for worker in waiting:
@@ -109,19 +120,14 @@ async def _gather(
         await dispatcher.fleet.refresh()
         latest = {report.id: report for report in dispatcher.fleet.reports}
         for name, question in questions.items():
-            check = latest[name].weights_check if name in latest else None
-            if question and check and check.ticket == question.ticket:
-                if check.error:
+            check = latest[name].weights_checks.get(question.ticket) if question and name in latest else None
+            if check:
+                if not check.digest:
                     raise RequestError(f"{name} cannot load it, so nothing has changed. {check.error}", param)
-                passed[name] = latest[name]
+                passed[name] = Passed(latest[name], check.digest)
             elif name not in latest or time.monotonic() > deadline:
                 raise RequestError(f"{name} did not finish checking it, so nothing has changed.", param, 503)
     return passed
-
-
-def _digest(passed: WorkerReport) -> str:
-    assert passed.weights_check and passed.weights_check.digest, "a check that has passed has a hash"
-    return passed.weights_check.digest
 
 
 def _starts(workers: list[WorkerReport]) -> tuple[str, ...]:

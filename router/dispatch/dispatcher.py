@@ -62,15 +62,15 @@ class Dispatcher:
 
     def older_answers(self) -> int:
         """The replies that are under way on other weights than new requests get."""
-        return len(self._older_bindings())
+        return sum(
+            binding.worker.weights_serial != self.fleet.weights_serial for binding in self._bindings if binding.worker
+        )
 
     def interrupt_older_answers(self, mode: PauseMode) -> None:
         """Take those from their workers, unless they are waited for. One that slips through is caught next time."""
-        interrupted = {binding for binding in self._older_bindings() if binding.is_interruptible and mode != "wait"}
+        interrupted = {binding for binding in self._bindings if binding.interrupt(self.fleet.weights_serial, mode)}
         if not interrupted:
             return
-        for binding in interrupted:
-            binding.interrupt(mode)
         for client in self.workers.clients.values():
             for attempt in list(client.attempts.values()):
                 if attempt.request_state.binding in interrupted:
@@ -124,10 +124,6 @@ class Dispatcher:
             if takes_requests != draining:
                 return client.report
         raise RequestError(f"{worker} is still {client.report.state}: it is silent, or is being stopped.", status=503)
-
-    def _older_bindings(self) -> list[WeightsBinding]:
-        serial = self.fleet.weights_serial
-        return [binding for binding in self._bindings if binding.worker and binding.worker.weights_serial != serial]
 
     @contextlib.contextmanager
     def _running(self, attempt: Attempt) -> Iterator[None]:

@@ -18,6 +18,7 @@ class WeightsBinding:
         self.served = False
         self.interruption: PauseMode | None = None
         """The last."""
+        self._serials_left: set[int] = set()
         self._attempts = 0
 
     def admits(self, worker: WorkerReport) -> bool:
@@ -38,8 +39,18 @@ class WeightsBinding:
         if not (self._attempts or self.served):
             self.worker = None
 
-    def interrupt(self, mode: PauseMode) -> None:
-        """Let go of the weights. A reply without any token has nothing to end with, so it is kept."""
+    def interrupt(self, serial: int, mode: PauseMode) -> bool:
+        """Let go of any weights but those of this `serial`, if `mode` asks for that. True if its attempts must end."""
+        if not self.is_interruptible or (self.worker and self.worker.weights_serial == serial):
+            return False
+        if self.worker:
+            # A token that was read late binds it again to weights that it has left, whatever the mode is by then.
+            if mode == "wait" and self.worker.weights_serial not in self._serials_left:
+                return False
+            self._serials_left.add(self.worker.weights_serial)
+        elif not (self.served and mode == "abort"):  # else it was kept, and is waiting
+            return False
         self.worker = None
-        if self.interruption != "abort":
-            self.interruption = mode if self.served else "keep"
+        if self.interruption != "abort":  # a reply without any token has nothing to end with
+            self.interruption = "abort" if self.served and mode == "abort" else "keep"
+        return True

@@ -413,7 +413,6 @@ class ReceiveWeights(_Message):
 
 
 class WeightsCheck(msgspec.Struct, frozen=True):
-    ticket: str
     digest: str | None = None
     error: str | None = None
 
@@ -600,8 +599,8 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     weights_serial: int = 0
     weights_error: tuple[int, str] | None = None
     """Why it has not loaded the weights of that serial."""
-    weights_check: WeightsCheck | None = None
-    """The last that it has made."""
+    weights_checks: dict[str, WeightsCheck] = {}
+    """The last few that it has made, by their tickets."""
     weights_order: Reload = msgspec.field(default_factory=Reload)
     """The last that it has carried out."""
     can_sleep: bool = False

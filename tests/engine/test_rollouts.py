@@ -1,6 +1,7 @@
 """What a trainer does with an `LLM`: it gives it tensors, and has it sleep."""
 
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -130,6 +131,22 @@ def test_a_trainers_loop_of_sleeps(old, new, answers, tmp_path):
         answer(llm)
     llm.update_weights(folder=old)
     assert answer(llm) == answers[old]
+
+
+def test_a_write_to_a_slow_disk_does_not_read_the_pool_during_a_sleep(old, tmp_path, monkeypatch):
+    llm = LLM(old, enable_sleep_mode=True, disk_cache_dir=str(tmp_path), **SETTINGS)
+    writer, going, reads = llm._engine.disk.writer, threading.Event(), []
+    carry_out = writer._carry_out
+    monkeypatch.setattr(writer, "_carry_out", lambda order: going.wait() and carry_out(order))
+    monkeypatch.setattr(llm._engine.disk, "flush", lambda: False)  # as when it has waited in vain
+    monkeypatch.setattr(llm._engine.rank.disk._staging, "from_pool", lambda *_: reads.append(llm.is_sleeping()))
+    answer(llm)
+    llm.sleep()
+    going.set()
+    assert writer.flush() and not reads
+    llm.wake_up()
+    answer(llm)
+    assert writer.flush() and reads and not any(reads)
 
 
 def test_weights_that_have_changed_on_disk_are_not_taken_for_those_that_were_dropped(old, new, tmp_path):

@@ -20,7 +20,7 @@ from batonserve.engine.cache.disk.orders import Commit, Entry, Erase, Load, Orde
 from batonserve.engine.cache.disk.quota import Quota, in_whole_pages
 from batonserve.engine.cache.disk.staging import GpuStaging, HostStaging
 from batonserve.engine.cache.disk.threads import DaemonThreads
-from batonserve.engine.cache.memory import GIB, block_bytes
+from batonserve.engine.cache.memory import GIB, CacheMemory, block_bytes
 from batonserve.engine.config import EngineConfig
 from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
@@ -48,7 +48,7 @@ class _Reading:
 
 
 class DiskStore:
-    def __init__(self, engine_config: EngineConfig, backend: Backend, pool: Tensor) -> None:
+    def __init__(self, engine_config: EngineConfig, backend: Backend, memory: CacheMemory) -> None:
         settings = engine_config.settings
         assert settings.disk_cache_dir, "a rank has a store only with a folder"
         self.path = own_folder(settings.disk_cache_dir)
@@ -65,7 +65,8 @@ class DiskStore:
         """The blocks that a buffer holds."""
         self.readers = min(max(_READERS_BYTES // (self.capacity * self._block_bytes), 2), _MOST_READERS)
         self.writers = -(-self.readers // 4)
-        self._staging = (GpuStaging if backend.device == "cuda" else HostStaging)(backend, pool, self.capacity)
+        self._memory = memory
+        self._staging = (GpuStaging if backend.device == "cuda" else HostStaging)(backend, memory.pool, self.capacity)
         self._threads = DaemonThreads(self.readers, "disk-read")
         self._read_buffers: queue.SimpleQueue[Tensor] = queue.SimpleQueue()
         for _ in range(self.readers):
@@ -143,8 +144,8 @@ class DiskStore:
         buffer = self._read_buffers.get()
         try:
             sound = self._read_files(reading.order.namespace, batch, buffer)
-            with reading.lock:
-                if reading.over or not sound:
+            with reading.lock, self._memory.held() as is_there:
+                if reading.over or not (sound and is_there):
                     return
                 if not reading.order.is_trial:
                     self._staging.to_pool(buffer, blocks_of(sound))
@@ -168,9 +169,10 @@ class DiskStore:
         entries = order.entries
         with self._warning_of_faults(), open_folder(self.path) as folder:
             entries = [e for e in entries if not folder.touch(self._name(order.namespace, e.key), e.used_ns)]
-        entries = [entry for entry in entries if entry.blocks]
-        if entries:
-            self._staging.from_pool(self._write_buffers[order.buffer], blocks_of(entries))
+        with self._memory.held() as is_there:
+            entries = [entry for entry in entries if entry.blocks and is_there]
+            if entries:
+                self._staging.from_pool(self._write_buffers[order.buffer], blocks_of(entries))
         self._staged[order.buffer] = order.namespace, entries
         return Outcome()
 

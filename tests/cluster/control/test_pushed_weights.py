@@ -101,6 +101,8 @@ def test_the_trainer_sends_once_and_workers_pass_the_weights_on(run, old, new, m
             await trainer.update_weights(cut_off())
         with pytest.raises(BatonError, match=r"nothing has changed.*no floating-point tensor"):
             await trainer.update_weights(list(old.state.items())[:-2])
+        with pytest.raises(BatonError, match="failed on a trial prompt"):  # only once it has been loaded
+            await trainer.update_weights({name: x * 1e30 if "mlp" in name else x for name, x in old.state.items()})
         assert bits((await complete(http))[0]) == new.bits(8)
 
         late = await cluster.start("decode")
@@ -223,6 +225,28 @@ def test_an_answer_outlasts_a_sleep_and_a_wake_without_room(run, old, monkeypatc
         assert await trainer.is_sleeping() and not running.done()
         await trainer.wake_up()
         assert bits((await running)[0]) == old.bits(12)
+
+    run(scenario, old.folder)
+
+
+def test_ranks_that_are_told_to_sleep_and_to_wake_at_once_do_not_do_one_each(run, old):
+    async def scenario(cluster):
+        worker = await cluster.start(
+            "decode", enable_sleep_mode=True, enable_expert_parallel=True, data_parallel_size=2
+        )
+        reloader, other = worker._reloader, next(each._reloader for each in cluster.worker_loops if each is not worker)
+        advance = reloader.advance
+        reloader.advance = lambda now, idle: advance(now, idle and not (reloader.order and reloader.order.sleep))
+        controller, http = await serve(cluster)
+        await until(lambda: len(controller.workers) == 2)
+        sleeping = asyncio.create_task(Trainer(http).sleep())
+        await until(lambda: reloader.order and other._work)
+        await asyncio.gather(sleeping, Trainer(http).wake_up(), return_exceptions=True)
+        reloader.advance = advance
+        other._resting_until = reloader._resting_until = 0
+        await until(lambda: all(each.weights_serial == controller.weights.serial for each in controller.workers))
+        await Trainer(http).wake_up()
+        assert bits((await complete(http))[0]) == old.bits(8)
 
     run(scenario, old.folder)
 

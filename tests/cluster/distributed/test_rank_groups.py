@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import socket
+from unittest import mock
 
 import pytest
 from in_process_cluster import follower_thread, until
@@ -194,6 +195,10 @@ def test_offline_ranks_are_child_processes(checkpoints, device):
     llm = LLM(checkpoints.mixture(), tensor_parallel_size=2, enable_sleep_mode=True, **settings)
     llm.sleep(level=2)
     llm.update_weights(trainer_model(other).state_dict())
+    rank_group = llm._engine.rank.rank_group
+    with mock.patch.object(rank_group, "_loss", "Rank 1 has no room."), pytest.raises(BatonError, match="no room"):
+        llm.wake_up()
+    assert llm.is_sleeping()
     llm.wake_up()
     assert answer(llm) == answer(LLM(other, **settings))
 

@@ -4,15 +4,15 @@ from collections import Counter
 
 from reports import report
 
-from batonserve.messages import ReceiveWeights, WeightsCheck, WeightsSender
-from batonserve.router.control.weight_checks import _Relay
+from batonserve.messages import ReceiveWeights, WeightsSender
+from batonserve.router.control.weight_checks import Passed, _Relay
 
 
 def test_the_trainer_and_each_host_are_sent_to_once_and_the_hosts_that_have_them_double():
     def worker(index):
         name = f"decode-{index}"
         held = {"hash": WeightsSender(name, f"host-{index // 2}", 1)}
-        return report(name, host=f"host-{index // 2}", weights_check=WeightsCheck("t", "hash"), weights_held=held)
+        return report(name, host=f"host-{index // 2}", weights_held=held)
 
     workers = list(map(worker, range(32)))
     relay = _Relay(workers[0], ReceiveWeights("t", WeightsSender("trainer", "elsewhere", 1), 60, None, b"secret"))
@@ -24,6 +24,6 @@ def test_the_trainer_and_each_host_are_sent_to_once_and_the_hosts_that_have_them
         assert len({question.sender.name for _, question in remote}) == len(remote)
         assert all((question.secret is None) == bool(rounds) for _, question in asked.values())
         arrivals.update(each.host for each, _ in remote)
-        passed |= {name: each for name, (each, _) in asked.items()}
+        passed |= {name: Passed(each, "hash") for name, (each, _) in asked.items()}
         rounds += 1
     assert set(arrivals.values()) == {1} and len(arrivals) == 16 and rounds <= 6
