@@ -17,12 +17,13 @@ from batonserve.engine.probe import probe
 from batonserve.engine.rank import Rank
 from batonserve.engine.rank_group import RankGroup
 from batonserve.engine.sampling.grammars import Grammars
-from batonserve.engine.scheduler import Scheduler, whole_reach
+from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.speculation.draft_model import DraftModel
 from batonserve.engine.speculation.drafter import Drafter, Ngrams
 from batonserve.engine.speculation.head_speculator import HeadSpeculator
 from batonserve.engine.speculation.pacing import Fixed, Pacing
 from batonserve.engine.speculation.speculator import Speculator
+from batonserve.engine.step_builder import whole_reach
 from batonserve.kernels.backend import Backend, backend_class
 from batonserve.kernels.interface import Kernels
 from batonserve.models.pooling_model import PoolingModel

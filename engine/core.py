@@ -17,10 +17,11 @@ from batonserve.engine.rank import Rank
 from batonserve.engine.sampling.grammars import Grammars
 from batonserve.engine.sampling.logits_processors import LogitsProcessors
 from batonserve.engine.sampling.sampler_state import Sampling
-from batonserve.engine.scheduler import Drafts, Scheduler
+from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import GeneratingSequence, PoolingSequence, Sequence
 from batonserve.engine.speculation.speculator import Speculator
 from batonserve.engine.step import Step
+from batonserve.engine.step_builder import Drafts
 from batonserve.engine.step_planner import StepPlanner
 from batonserve.errors import RequestError
 from batonserve.kernels.interface import Kernels

@@ -7,16 +7,15 @@ A drafted token is verified as if its step had been launched early: it is one mo
 same step as the row that draws its position. It counts if that row draws the same token.
 """
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 
 from batonserve.engine.cache.manager import KVCacheManager
-from batonserve.engine.fair_share import FairShare, Holdings
+from batonserve.engine.fair_share import FairShare
 from batonserve.engine.sequence import GeneratingSequence, KVSequence, Sequence, State
 from batonserve.engine.shared_prompts import SharedPrompts
 from batonserve.engine.step import LogitsRow, Step
+from batonserve.engine.step_builder import Chunk, Drafts, Reach, StepBuilder, whole_reach
 from batonserve.engine.step_planner import StepPlan, StepPlanner
 from batonserve.engine.waiting_queue import WaitingQueue, by_order
 from batonserve.messages import Output
@@ -27,31 +26,11 @@ _MOST_PLANNED = 24
 _MOST_PASSED = 128
 """Sequences that wait for another's prefill, behind which a step still looks for prompts to begin."""
 
-Drafts = Mapping[GeneratingSequence, list[int]]
-Reach = Callable[[Sequence], int]
-"""Tells up to which position a running sequence that has images or an adapter can be computed now."""
-Chunk = tuple[Sequence, int]
-"""So many of a sequence's next tokens."""
-
-
-def whole_reach(sequence: Sequence) -> int:
-    return sequence.limit
-
 
 def _least_end(sequence: Sequence) -> int:
     """Of its next chunk."""
     image = sequence.image_cut_at(sequence.computed + 1)
     return image.stop if image else sequence.computed + 1
-
-
-@dataclass(slots=True)
-class _Budget:
-    """What is left of a step."""
-
-    rows: int
-    logits: int
-    plan: StepPlan | None
-    seats: Callable[[], Holdings]
 
 
 class Scheduler:
@@ -222,22 +201,19 @@ class Scheduler:
         singles, ready, behind = self._sort_running(starved | self.paused)
         if not planner:
             singles += ((sequence, 1) for sequence in ready)
-        budget = self._budget(singles, now, planner if ready or behind or self.waiting else None)
-        if budget.plan:
-            self._defer_late(ready + behind, budget, budget.plan)
-            singles += self._seat(ready, budget, budget.plan)
-        chunks = []
-        for sequence in self._prompts(behind, budget, now, admitting=not starved):
-            count = self._spend(sequence, budget)
-            if count == 1:
-                singles.append((sequence, 1))
-            elif count:
-                chunks.append((sequence, count))
+        builder = self._begin_step(singles, now, planner if ready or behind or self.waiting else None)
+        if builder.plan:
+            self._defer_late(ready + behind, builder, builder.plan)
+            builder.begin_streams(sorted(ready, key=self.waiting.place), builder.plan)
+        for sequence in self._prompts(behind, builder, now, admitting=not starved):
+            builder.add_prompt(sequence)
         if drafts:
-            singles = self._with_drafts(singles, drafts, min(budget.rows, budget.logits))
-        if not (singles or chunks):
+            builder.add_drafts(drafts, self.make_room)
+        if builder.is_empty:
             return None
-        step = self._launch(singles + chunks, drafts or {}, now)
+        step = builder.build(now)
+        self.prefill_tokens += len(step.tokens) - len(step.drawing)
+        self._steps_in_flight += 1
         self._fair_share.charge(step, behind)
         return step
 
@@ -323,35 +299,20 @@ class Scheduler:
                 singles.append((sequence, 1))
         return singles, ready, behind
 
-    def _seat(self, ready: list[Sequence], budget: _Budget, plan: StepPlan) -> list[Chunk]:
-        seated = []
-        for sequence in sorted(ready, key=self.waiting.place):
-            if self._may_begin(sequence, budget, plan):
-                plan.add_row(sequence)
-                seated.append((sequence, 1))
-        budget.rows -= len(seated)
-        budget.logits -= len(seated)
-        return seated
-
-    def _may_begin(self, sequence: Sequence, budget: _Budget, plan: StepPlan) -> bool:
-        """Streams that fill the gap objective do not hold back one whose owner has far fewer."""
-        return plan.try_seat(sequence) or budget.seats().victim_for(sequence) is not None
-
-    def _budget(self, singles: list[Chunk], now: float, planner: StepPlanner | None) -> _Budget:
+    def _begin_step(self, singles: list[Chunk], now: float, planner: StepPlanner | None) -> StepBuilder:
         streams = self._decoding(singles) if planner else Work(len(singles))
         rows = self._step_rows() - len(singles) if streams.rows else self._step_rows() + self._further_rows
         plan = planner.plan(now, streams, int(streams.rows) + rows, self._steps_in_flight > 0) if planner else None
-        seats = functools.cache(lambda: Holdings(self.running, lambda _: 1))
-        return _Budget(rows, self._max_seqs - len(singles), plan, seats)
+        return StepBuilder(self.cache, self._reach, self.running, singles, rows, self._max_seqs - len(singles), plan)
 
     def _decoding(self, singles: list[Chunk]) -> Work:
         return Work(len(singles), sum([sequence.computed for sequence, _ in singles]))
 
-    def _defer_late(self, behind: list[Sequence], budget: _Budget, plan: StepPlan) -> None:
+    def _defer_late(self, behind: list[Sequence], builder: StepBuilder, plan: StepPlan) -> None:
         waiting = [sequence for sequence in self.waiting.heads(_MOST_PLANNED) if not sequence.offered]
         prompts = sorted((sequence for sequence in behind + waiting if sequence.may_be_deferred), key=by_order)
         if self._fair_share.has_turns:  # it does not give way to the request whose streams make it late
-            prompts = [sequence for sequence in prompts if not budget.seats().victim_for(sequence)]
+            prompts = [sequence for sequence in prompts if not builder.is_owed_a_seat(sequence)]
         for sequence in plan.defer_late((sequence, self._expected_start(sequence)) for sequence in prompts):
             self.waiting.reorder(sequence)
 
@@ -369,12 +330,12 @@ class Scheduler:
         crowded = self.free_seats <= self._half_seats and len(self.waiting) > self.free_seats
         return self.max_rows - self._spare_rows if crowded else self.max_rows
 
-    def _prompts(self, behind: list[Sequence], budget: _Budget, now: float, admitting: bool) -> Iterator[Sequence]:
-        """Those that are running and new ones, in their order, while the budget lasts."""
+    def _prompts(self, behind: list[Sequence], builder: StepBuilder, now: float, admitting: bool) -> Iterator[Sequence]:
+        """Those that are running and new ones, in their order, while the step has room."""
         place = self.waiting.place
         running = sorted(behind, key=place, reverse=True)
         passed: set[Sequence] = set()
-        while budget.rows > 0 and budget.logits:
+        while builder.has_room:
             first = self.waiting.first_but(passed) if admitting and len(passed) < _MOST_PASSED else None
             if running and (not first or place(running[-1]) < place(first)):
                 yield running.pop()
@@ -383,84 +344,11 @@ class Scheduler:
             elif self._has_seat() and self._shared_prompts.should_wait(first):
                 passed.add(first)
             else:
-                spare_blocks = budget.plan.growth_blocks(self.cache.layout) if budget.plan else 0
+                spare_blocks = builder.plan.growth_blocks(self.cache.layout) if builder.plan else 0
                 admitting = self._admit(first, passed, now, spare_blocks)
                 self._lacks_room = not admitting
                 if first.state is State.RUNNING:
                     yield first
-
-    def _spend(self, sequence: Sequence, budget: _Budget) -> int:
-        """How many of its tokens the step takes. To finish a bidirectional image, it goes beyond the budget."""
-        end = min(len(sequence.tokens), sequence.allocation.capacity, sequence.computed + budget.rows)
-        if budget.plan and end > sequence.computed + 1:
-            in_time = budget.plan.take(sequence, end - sequence.computed)
-            if sequence.computed + in_time < end:
-                end = sequence.computed + in_time
-                budget.rows = in_time
-        if budget.plan and end == len(sequence.tokens) and sequence.is_future_stream:
-            end = end if self._may_begin(sequence, budget, budget.plan) else end - 1
-        if self.cache.states:
-            end = self.cache.states.chunk_end(sequence, end)
-        if sequence.adapter or sequence.images:
-            end = min(end, self._reach(sequence))
-            if image := sequence.image_cut_at(end):
-                end = image.stop if image.stop <= sequence.allocation.capacity else image.start
-        if end <= sequence.computed:
-            return 0
-        if isinstance(sequence, GeneratingSequence) and sequence.is_scoring:
-            end = min(end, sequence.scores.launched + budget.logits, sequence.scoring_end)
-            budget.logits -= max(end - sequence.scores.launched, 0)
-        else:
-            budget.logits -= 1
-        budget.rows -= end - sequence.computed
-        return end - sequence.computed
-
-    def _with_drafts(self, singles: list[Chunk], drafts: Drafts, spare_rows: int) -> list[Chunk]:
-        rows = []
-        for sequence, _ in singles:
-            drafted = 0
-            if isinstance(sequence, GeneratingSequence) and sequence in drafts:
-                drafted = self.make_room(sequence, min(len(drafts[sequence]), spare_rows))
-            rows += [(sequence, 1)] * (1 + drafted)
-            spare_rows -= drafted
-        return rows
-
-    def _launch(self, chunks: list[Chunk], drafts: Drafts, now: float) -> Step:
-        step = Step(scheduled_at=now)
-        for sequence, count in chunks:
-            if isinstance(sequence, GeneratingSequence):
-                self._add_generating(step, sequence, count, drafts)
-            else:
-                start = sequence.computed
-                step.add_chunk(sequence, start, sequence.tokens[start : start + count])
-            sequence.computed += count
-            sequence.writers += 1
-        if self.cache.states:
-            self.cache.states.begin_step(step)
-        self.prefill_tokens += len(step.tokens) - len(step.drawing)
-        self._steps_in_flight += 1
-        return step
-
-    def _add_generating(self, step: Step, sequence: GeneratingSequence, count: int, drafts: Drafts) -> None:
-        start = sequence.computed
-        if not sequence.awaited:
-            tokens = sequence.tokens[start : start + count]
-        elif drafts:
-            tokens = [drafts[sequence][sequence.awaited - 1]]
-            step.guesses[len(step.drawing)] = tokens[0]
-        else:
-            tokens = [-1 - sequence.result_row]
-        step.add_chunk(sequence, start, tokens)
-        if sequence.is_scoring:
-            positions = range(sequence.scores.launched, min(start + count, sequence.scores.wanted))
-            for position in positions:
-                checks = sequence.prediction and position >= sequence.prediction.first
-                (step.checking if checks else step.scoring).append(LogitsRow(sequence, len(step.starts) - 1, position))
-            sequence.scores.launched += len(positions)
-        if start + count >= len(sequence.tokens):
-            sequence.awaited += 1
-            sequence.result_row = len(step.drawing)
-            step.draw_after_chunk(sequence)
 
     def _settle(self, sequence: Sequence, length: int) -> None:
         sequence.settled = length

@@ -13,9 +13,10 @@ from batonserve.engine.cache.allocation import Allocation
 from batonserve.engine.cache.layout import CacheLayout
 from batonserve.engine.cache.manager import KVCacheManager
 from batonserve.engine.sampling.sampler_state import Sampling
-from batonserve.engine.scheduler import Chunk, Scheduler
+from batonserve.engine.scheduler import Scheduler
 from batonserve.engine.sequence import GeneratingSequence, KVSequence, Sequence, State
 from batonserve.engine.step import Step
+from batonserve.engine.step_builder import Chunk
 from batonserve.engine.step_planner import StepPlanner
 from batonserve.step_costs import Work
 
