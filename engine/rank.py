@@ -198,14 +198,19 @@ class Rank:
             return checked.digest
         self._checked = None
         if digest:  # then the ranks can hash at the same time
-            with self.rank_group.loading(origin, digest, only_checking=True):
+            with self.rank_group.checking(origin, digest):
                 opened = self._open(origin, digest)
         else:
             opened = self._open(origin, None)
-            with self.rank_group.loading(origin, opened.digest, only_checking=True):
+            with self.rank_group.checking(origin, opened.digest):
                 pass
         self._checked = opened
         return opened.digest
+
+    def check_alone(self, weights: HostWeights) -> None:
+        """Like `check`, for a rank with no others to tell the hash. So that is worked out while the weights load."""
+        self._checked = None
+        self._checked = self._open(weights, None)
 
     def load(self, origin: Origin) -> None:
         if not (self._checked and self._checked.origin == origin):
@@ -217,7 +222,7 @@ class Rank:
         opened = self._checked
         assert opened, "weights are checked before they are loaded"
         self._checked = None
-        with self.rank_group.loading(opened.origin, opened.digest, only_checking=False):
+        with self.rank_group.loading():
             self.has_weights = False
             opened.check_unchanged()
             weights = opened.weights

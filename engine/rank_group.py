@@ -45,8 +45,13 @@ class RankGroup:
         yield
 
     @contextmanager
-    def loading(self, origin: Origin, digest: str, only_checking: bool) -> Iterator[None]:
-        """The same for new weights, which must have this `digest` on every rank."""
+    def checking(self, origin: Origin, digest: str) -> Iterator[None]:
+        """The same for `Rank.check`. The weights must have this `digest` on every rank."""
+        yield
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """The same for `Rank.load_checked`."""
         yield
 
     @contextmanager

@@ -98,5 +98,10 @@ def convert(array: np.ndarray, dtype: DType) -> np.ndarray:
         array = (array.astype(np.uint32) << 16).view(np.float32)
     if dtype != "bfloat16":
         return array.astype(NUMPY_TYPES[dtype], copy=False)
-    bits = array.astype(np.float32).view(np.uint32)
-    return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
+    bits = array.astype(np.float32, copy=False).view(np.uint32)
+    rounded = bits >> 16  # the rest is in place, since temporary arrays take most of the time
+    rounded &= 1
+    rounded += bits
+    rounded += 0x7FFF
+    rounded >>= 16
+    return rounded.astype(np.uint16)

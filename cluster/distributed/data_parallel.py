@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from batonserve.cluster.distributed.rendezvous import Rendezvous
-from batonserve.engine.open_weights import Origin
 from batonserve.engine.rank_group import RankGroup
 from batonserve.errors import BatonError
 from batonserve.kvtransfer.connection import Note
@@ -64,11 +63,10 @@ class DataParallelGroup(RankGroup):
         return order is not None and greatest == -negated_least
 
     @contextmanager
-    def loading(self, origin: Origin, digest: str, only_checking: bool) -> Iterator[None]:
+    def loading(self) -> Iterator[None]:
         """Every rank is told to load, and none may step until all have."""
         yield
-        if not only_checking:
-            self._vote("load")
+        self._vote("load")
 
     def heed(self, role: Role, stopping: bool) -> tuple[Role, bool]:
         """The first rank's role and wish to stop, which are the whole parallel group's."""

@@ -133,15 +133,17 @@ class TensorParallelGroup(RankGroup):
         yield from self._beside(lambda ticket: _Swap(ticket, saving, list(pairs)))
 
     @contextmanager
-    def loading(self, origin: Origin, digest: str, only_checking: bool) -> Iterator[None]:
-        if not only_checking:
-            yield from self._beside(_Load)
-        elif origin is None or isinstance(origin, str):
+    def checking(self, origin: Origin, digest: str) -> Iterator[None]:
+        if origin is None or isinstance(origin, str):
             yield from self._beside(lambda ticket: _Check(ticket, origin, digest))
         else:
             assert isinstance(origin, SharedWeights), "other processes can read only these"
             with closing(self._transfer.offer(origin)) as server:
                 yield from self._beside(lambda ticket: _Check(ticket, server.sender, digest))
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        yield from self._beside(_Load)
 
     @contextmanager
     def sleeping(self, level: int) -> Iterator[None]:

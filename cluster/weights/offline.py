@@ -6,7 +6,6 @@ from collections.abc import Collection
 from batonserve.cluster.weights.shared_weights import SharedWeights, file_pieces
 from batonserve.engine.builder import open_disk_cache
 from batonserve.engine.core import Engine
-from batonserve.engine.open_weights import Origin
 from batonserve.engine.sleep import NO_SLEEP_MODE
 from batonserve.errors import BatonError
 from batonserve.messages import SLEEP_TAGS, SleepTag
@@ -25,13 +24,19 @@ class OfflineWeights:
         """Why they cannot."""
 
     def update(self, weights: NamedTensors | str | os.PathLike[str]) -> None:
-        origin = self._origin(weights)
-        self._rank.check(origin)
+        folder = None
+        if isinstance(weights, str | os.PathLike):
+            folder = os.path.abspath(weights)
+            self._rank.check(folder)
+        elif self._ranks == 1:
+            self._rank.check_alone(self._staging.copy(weights))
+        else:
+            self._rank.check(SharedWeights.write(file_pieces(weights)))
         self._rank.wake_up(["weights"])
         self._loss = "The last update_weights stopped part of the way. Call it again before generating."
         self._load()
-        if isinstance(origin, str):
-            self._folder = origin
+        if folder:
+            self._folder = folder
             self._loss = ""
         else:
             self._loss = "sleep(level=2) has dropped the weights that came as tensors. Call update_weights again."
@@ -65,11 +70,6 @@ class OfflineWeights:
             raise BatonError(self._loss)
         self._rank.check(self._folder, self._engine.fingerprint["weights"])
         self._load()
-
-    def _origin(self, weights: NamedTensors | str | os.PathLike[str]) -> Origin:
-        if isinstance(weights, str | os.PathLike):
-            return os.path.abspath(weights)
-        return self._staging.copy(weights) if self._ranks == 1 else SharedWeights.write(file_pieces(weights))
 
     def _load(self) -> None:
         self._forget()

@@ -5,7 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -16,9 +16,9 @@ import numpy as np
 from batonserve.errors import BatonError
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.packing import Packed
-from batonserve.kernels.tensor import DType, Tensor, convert
+from batonserve.kernels.tensor import NUMPY_TYPES, DType, Tensor, convert
 from batonserve.models.config import ModelConfig
-from batonserve.models.loading.digest import remembered_digest
+from batonserve.models.loading.digest import digest, remembered_digest
 from batonserve.models.loading.finite import check_finite
 from batonserve.models.loading.gguf.blocks import QuantizedTensors
 from batonserve.models.loading.layouts import standardise
@@ -36,6 +36,8 @@ _BAND = 2**23
 """The values that go to the device at a time."""
 _SCANNED_BAND = 2**22
 """Too few for `check_finite` to start threads of its own."""
+_CONVERTED_PIECE = 2**19
+"""The values that a thread converts at a time, which stay in its core's cache."""
 _MOST_THREADS = 16
 
 
@@ -53,6 +55,8 @@ class CheckpointWeights(Weights):
     ) -> None:
         super().__init__(kernels, format)
         self._shows_progress = shows_progress
+        self._threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+        self._hashing: Future[str] | None = None
         self._arrays = standardise(arrays, config, layout)
         for array in arrays.values():  # some were compared or copied
             release(array)
@@ -76,9 +80,18 @@ class CheckpointWeights(Weights):
 
     @cached_property
     def fingerprint(self) -> str:
-        return remembered_digest(self._arrays, self._shows_progress)
+        return self._hashing.result() if self._hashing else remembered_digest(self._arrays, self._shows_progress)
+
+    def start_hashing(self) -> None:
+        """For arrays that cannot change, which can so be checked and read meanwhile."""
+        thread = ThreadPoolExecutor(1)
+        self._hashing = thread.submit(digest, self._arrays)
+        thread.shutdown(wait=False)
 
     def close(self) -> None:
+        if self._hashing:
+            self._hashing.result()
+        self._threads.shutdown()
         self._arrays = {}
         self._blocks = None
 
@@ -86,8 +99,7 @@ class CheckpointWeights(Weights):
         if EMBEDDING in parts and self._config.reads_unembedding:
             self._check_head(served_separately=UNEMBEDDING in parts)
         self.asked |= parts
-        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
-            list(pool.map(self._scan, parts, parts.values()))
+        list(self._threads.map(self._scan, parts, parts.values()))
 
     def _scan(self, name: str, shape: tuple[int, ...]) -> None:
         for band in _bands(np.arange(shape[0]), shape, _SCANNED_BAND) if shape else [None]:
@@ -233,8 +245,20 @@ class CheckpointWeights(Weights):
         values = whole if packed else whole[index]
         if name not in self._finite:
             check_finite(name, values, self._dtype)
-        yield convert(values, dtype) if dtype else values
+        yield self._convert(values, dtype) if dtype else values
         release(whole)
+
+    def _convert(self, values: np.ndarray, dtype: DType) -> np.ndarray:
+        if values.dtype == NUMPY_TYPES[dtype] or values.size <= _CONVERTED_PIECE:
+            return convert(values, dtype)
+
+        def convert_piece(source: np.ndarray, target: np.ndarray) -> None:
+            target[...] = convert(source, dtype)
+
+        converted = np.empty(values.shape, NUMPY_TYPES[dtype])
+        pieces = -(-values.size // _CONVERTED_PIECE)
+        list(self._threads.map(convert_piece, np.array_split(values, pieces), np.array_split(converted, pieces)))
+        return converted
 
     def _stored_name(self, name: str) -> str:
         if name == UNEMBEDDING and self._tied:

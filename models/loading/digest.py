@@ -31,10 +31,10 @@ _WHOLE_DIGEST = re.compile(r"[0-9a-f]{64}")
 
 def digest(arrays: Arrays, advance: Advance = unseen) -> str:
     """A hash of every byte, however the tensors are spread over files."""
-    names = sorted(arrays)
+    names = sorted(arrays, key=lambda name: -arrays[name].nbytes)  # each takes one thread, so the largest start first
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
         parts = pool.map(lambda name: _hash_tensor(arrays[name], advance), names)
-        return _hash_json(list(zip(names, parts, strict=True)))
+        return _hash_json(sorted(zip(names, parts, strict=True)))
 
 
 def remembered_digest(arrays: Arrays, shows_progress: bool = True) -> str:

@@ -81,11 +81,13 @@ def test_a_rank_rounds_its_rows_to_the_codes_of_the_whole_matrix(checkpoints):
     assert np.array_equal(found.codes, expected.codes) and np.array_equal(found.scales, expected.scales)
 
 
-def test_bands_change_no_weight_and_no_hash(checkpoints, monkeypatch):
-    whole = engine_for(checkpoints.get())
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_bands_change_no_weight_and_no_hash(checkpoints, monkeypatch, dtype):
+    whole = engine_for(checkpoints.get(), dtype=dtype)
     monkeypatch.setattr(checkpoint_weights, "_BAND", 1000)
+    monkeypatch.setattr(checkpoint_weights, "_CONVERTED_PIECE", 70)
     monkeypatch.setattr(digests, "_BAND_BYTES", 1000)
-    banded = engine_for(checkpoints.get())
+    banded = engine_for(checkpoints.get(), dtype=dtype)
     assert banded.fingerprint == whole.fingerprint
     assert alone(banded, [record(prompt(9), 2)]) == alone(whole, [record(prompt(9), 2)])
 
