@@ -93,12 +93,8 @@ class Victim:
         return used
 
     def _upset_worker(self, action: str, role: str) -> float | None:
-        def busiest() -> dict[str, Any] | None:
-            worker = max((w for w in self.workers() if w["role"] == role), key=lambda w: w["running"])
-            return worker if worker["running"] or time.monotonic() > patience else None
-
         patience = time.monotonic() + 2
-        worker = self._until(busiest, "take requests")
+        worker = self._until(lambda: busiest(self.workers(), role, time.monotonic() > patience), "take requests")
         if action == "drain":
             self.client.drain(worker["id"])
             self.client.await_drained(worker["id"])
@@ -183,6 +179,12 @@ class Victim:
             time.sleep(0.05)
         ending = "\n".join(self._log.read_text(errors="replace").splitlines()[-10:])
         raise BatonError(f"The cluster did not {aim}. Its log ends:\n{ending}")
+
+
+def busiest(workers: list[dict[str, Any]], role: str, even_idle: bool) -> dict[str, Any] | None:
+    """There may be none: one ingress can list a worker that has thawed a moment later than another."""
+    candidates = [worker for worker in workers if worker["role"] == role and (worker["running"] or even_idle)]
+    return max(candidates, key=lambda worker: worker["running"], default=None)
 
 
 def _is_ingress(process: psutil.Process) -> bool:

@@ -2,7 +2,7 @@ import pytest
 from rig import BACKEND
 
 from batonserve import BatonError
-from batonserve.bench.cluster import chaos, placement, transfer
+from batonserve.bench.cluster import chaos, faults, placement, transfer
 
 
 def test_transfer_checks_the_bytes_that_it_times():
@@ -25,3 +25,11 @@ def test_faults_come_by_their_weights():
     for kind in ("kill-prefill", "kill-head:0", "kill-head:many"):
         with pytest.raises(BatonError, match="There is no fault"):
             chaos.draw_faults([kind], possible, 8)
+
+
+def test_a_fault_waits_for_a_worker_that_is_not_listed_yet():
+    workers = [{"role": "decode", "running": running} for running in (0, 3, 1)]
+    assert faults.busiest(workers, "decode", even_idle=False) is workers[1]
+    assert faults.busiest(workers, "prefill", even_idle=True) is None
+    assert faults.busiest(workers[:1], "decode", even_idle=False) is None
+    assert faults.busiest(workers[:1], "decode", even_idle=True) is workers[0]
