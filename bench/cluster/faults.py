@@ -96,8 +96,7 @@ class Victim:
         patience = time.monotonic() + 2
         worker = self._until(lambda: busiest(self.workers(), role, time.monotonic() > patience), "take requests")
         if action == "drain":
-            self.client.drain(worker["id"])
-            self.client.await_drained(worker["id"])
+            self._until(lambda: self._drain(worker["id"]), "drain a worker")
             time.sleep(1)
             self.client.drain(worker["id"], False)
             return None
@@ -111,6 +110,12 @@ class Victim:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.resume()
         return noticed
+
+    def _drain(self, worker: str) -> bool:
+        """An ingress refuses if the worker has just thawed, and it has yet to hear from it."""
+        self.client.drain(worker)
+        self.client.await_drained(worker)
+        return True
 
     def _upset_redis(self, action: str) -> None:
         redis = self._own(lambda process: process.name() == "redis-server")
