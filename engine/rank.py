@@ -209,7 +209,7 @@ class Rank:
 
     def check_alone(self, weights: HostWeights) -> None:
         """Like `check`, for a rank with no others to tell the hash. So that is worked out while the weights load."""
-        self._checked = None
+        self._checked = None  # in case they are refused
         self._checked = self._open(weights, None)
 
     def load(self, origin: Origin) -> None:

@@ -55,7 +55,7 @@ class CheckpointWeights(Weights):
     ) -> None:
         super().__init__(kernels, format)
         self._shows_progress = shows_progress
-        self._threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+        self._converters = _thread_pool()
         self._hashing: Future[str] | None = None
         self._arrays = standardise(arrays, config, layout)
         for array in arrays.values():  # some were compared or copied
@@ -90,8 +90,8 @@ class CheckpointWeights(Weights):
 
     def close(self) -> None:
         if self._hashing:
-            self._hashing.result()
-        self._threads.shutdown()
+            self._hashing.result()  # a load has not ended until its fingerprint is known
+        self._converters.shutdown()
         self._arrays = {}
         self._blocks = None
 
@@ -99,7 +99,8 @@ class CheckpointWeights(Weights):
         if EMBEDDING in parts and self._config.reads_unembedding:
             self._check_head(served_separately=UNEMBEDDING in parts)
         self.asked |= parts
-        list(self._threads.map(self._scan, parts, parts.values()))
+        with _thread_pool() as pool:  # after a refusal, no thread may still read the files
+            list(pool.map(self._scan, parts, parts.values()))
 
     def _scan(self, name: str, shape: tuple[int, ...]) -> None:
         for band in _bands(np.arange(shape[0]), shape, _SCANNED_BAND) if shape else [None]:
@@ -257,7 +258,7 @@ class CheckpointWeights(Weights):
 
         converted = np.empty(values.shape, NUMPY_TYPES[dtype])
         pieces = -(-values.size // _CONVERTED_PIECE)
-        list(self._threads.map(convert_piece, np.array_split(values, pieces), np.array_split(converted, pieces)))
+        list(self._converters.map(convert_piece, np.array_split(values, pieces), np.array_split(converted, pieces)))
         return converted
 
     def _stored_name(self, name: str) -> str:
@@ -279,6 +280,10 @@ class CheckpointWeights(Weights):
     def _count_as_read(self, names: Iterable[str]) -> None:
         """Whole, whatever part of them was this rank's."""
         self._advance(sum(self._unread.pop(_module(name), 0) for name in names))
+
+
+def _thread_pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
 
 
 def _module(name: str) -> str:
