@@ -23,6 +23,8 @@ _PAGE = 2**25
 """What is taken at a time. Any card's granularity divides it."""
 _PINNED = _ON_DEVICE = 1
 _READ_AND_WRITE = 3
+_MAP_NORESERVE = 0x4000
+"""Without it, Linux counts a range's untouched pages too, and refuses the process a fork."""
 
 
 class Releasable:
@@ -81,7 +83,8 @@ class _HostRange:
     """Linux gives it pages as they are touched."""
 
     def __init__(self) -> None:
-        self._mapping = mmap.mmap(-1, psutil.virtual_memory().total // _PAGE * _PAGE, mmap.MAP_PRIVATE)
+        size = psutil.virtual_memory().total // _PAGE * _PAGE
+        self._mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
 
     def map(self, start: int, size: int) -> None:

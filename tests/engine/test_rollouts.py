@@ -1,6 +1,7 @@
 """What a trainer does with an `LLM`: it gives it tensors, and has it sleep."""
 
 import shutil
+import subprocess
 import threading
 
 import numpy as np
@@ -16,6 +17,7 @@ from batonserve.engine.builder import build_engine
 from batonserve.kernels import cuda_driver
 from batonserve.kernels.backend import backend_class
 from batonserve.kernels.gpu.kernel_set import TritonKernels
+from batonserve.kernels.releasable import Releasable
 
 SETTINGS = {"backend": BACKEND, "device": "cpu", "cpu_threads": 1, "num_gpu_blocks_override": 64, "max_model_len": 128}
 SAMPLED = SamplingParams(seed=1, max_tokens=6, logprobs=2, ignore_eos=True)
@@ -157,6 +159,13 @@ def test_weights_that_have_changed_on_disk_are_not_taken_for_those_that_were_dro
     llm.wake_up()
     with pytest.raises(BatonError, match="are not those"):
         answer(llm)
+
+
+def test_a_process_that_can_sleep_can_still_fork():
+    """As a trainer's data loader does. Each range has as many addresses as the machine has memory."""
+    ranges = [Releasable(backend_class(BACKEND)("cpu")) for _ in range(4)]
+    assert subprocess.run(["true"], preexec_fn=lambda: None).returncode == 0  # without which Python uses vfork
+    del ranges
 
 
 def test_the_small_calls(old):
