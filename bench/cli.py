@@ -135,13 +135,14 @@ def rollout(
     given: dict[str, Any],
     shape: Shape = "qwen3-8b",
     rounds: Annotated[int, typer.Option(min=1, max=100, help="The median of so many is shown.")] = 3,
+    cluster: Annotated[bool, typer.Option("--cluster", help="Then the same for a cluster of one worker.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Time an update from a trainer's tensors, a sleep and waking, and fail if a bit changes."""
     from batonserve.bench.engine import rollout
 
     beside_a_trainer = {"enable_sleep_mode": True, "gpu_memory_utilization": 0.7}
-    report = rollout.run(_engine_config(shape, beside_a_trainer | given), rounds)
+    report = rollout.run(_engine_config(shape, beside_a_trainer | given), rounds, cluster)
     show(report, rollout.table, as_json)
     raise typer.Exit(not report["same_bits"])
 

@@ -35,14 +35,15 @@ Result = TypeVar("Result")
 
 class Victim:
     def __init__(self, settings: Settings, folder: Path, haproxy: bool) -> None:
-        port, admin_key = free_port(), secrets.token_hex(16)
-        self.client = Client(f"http://127.0.0.1:{port}", admin_key)
+        port = free_port()
+        self.admin_key = secrets.token_hex(16)
+        self.client = Client(f"http://127.0.0.1:{port}", self.admin_key)
         self.api_key = secrets.token_hex(16) if haproxy else os.environ.get("BATON_API_KEY")
         self._settings = settings
         self._haproxy = haproxy
         self._config = folder / "baton.yaml"
         self._log = folder / "log"
-        own = {"port": port, "admin_key": admin_key, "api_key": self.api_key}
+        own = {"port": port, "admin_key": self.admin_key, "api_key": self.api_key}
         own["host"] = "0.0.0.0" if haproxy else "127.0.0.1"
         self._config.write_text(json.dumps(_borrowed_settings(settings) | own))
         self._process = self._launch()

@@ -11,12 +11,21 @@ from msgspec.structs import replace
 from sampling_cases import filtered_records, processed_records
 from tiny import VOCABULARY, alone, engine_for, essence, prompt, record
 
+from batonserve.kernels.tensor import Tensor
+
 REQUEST = record(prompt(70), 20, 1)
+CPU = {"device": "cpu"}
+CARD = {"device": "cuda", "dtype": "bfloat16", "block_size": 16, "kv_transport": "tcp"}  # CUDA IPC takes two processes
+
+
+@pytest.fixture(scope="module", params=[CPU, pytest.param(CARD, marks=pytest.mark.gpu)], ids=["cpu", "cuda"])
+def device(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def expected(checkpoints):
-    return alone(engine_for(checkpoints.get()), [REQUEST])[0]
+def expected(checkpoints, device):
+    return alone(engine_for(checkpoints.get(), **device), [REQUEST])[0]
 
 
 async def audited(cluster, *roles, share=1, **settings):
@@ -40,30 +49,34 @@ async def ask_until_audited(cluster, request=REQUEST):
     return outputs, next(outcome for outcome in audits if audits[outcome] > before[outcome])
 
 
-def flip(tensor, index=0):
-    """One bit in the middle of a float32's mantissa."""
-    tensor.array.reshape(-1).view("uint32")[index] ^= 1 << 16
+def flip(worker, tensor):
+    """In its first value: a bit in the middle of a float32's mantissa, or one of a bfloat16's exponent."""
+    backend = worker.engine.kernels.backend
+    values = backend.download(tensor)
+    is_wide = tensor.dtype == "float32"
+    values.reshape(-1).view("uint32" if is_wide else "uint16")[0] ^= 1 << (16 if is_wide else 8)
+    backend.copy(tensor, Tensor.over(values))
 
 
 def flip_a_weight(worker):
-    flip(worker.engine.runner.model._parameters.layers[0].matrices[-1].data)
+    flip(worker, worker.engine.runner.model._parameters.layers[0].matrices[-1].data)
 
 
 def flip_cached_kv(worker, request):
     engine = worker.engine
     block = engine.cache.pool.find(engine.cache.reusable_keys(engine.prepare("", request))[-1])
-    flip(engine.rank.memory.pool[0][block])
+    flip(worker, engine.rank.memory.pool[0][block])
 
 
-def test_sound_workers_agree_whatever_a_request_asks_and_no_reply_shows_its_audit(run, checkpoints):
+def test_sound_workers_agree_whatever_a_request_asks_and_no_reply_shows_its_audit(run, checkpoints, device):
     folder = checkpoints.chatty()
     unscored = replace(REQUEST, params=replace(REQUEST.params, logprobs=None))
     traced = replace(record(prompt(20), 6, seed=1), trace=tuple(prompt(6)), logprobs_mode="processed_logprobs")
     requests = [*processed_records(folder)[1::3], filtered_records(folder)[3], unscored, traced]
-    plain = alone(engine_for(folder), copy.deepcopy(requests))
+    plain = alone(engine_for(folder, **device), copy.deepcopy(requests))
 
     async def scenario(cluster):
-        controller, _ = await audited(cluster, "prefill", "decode", "decode")
+        controller, _ = await audited(cluster, "prefill", "decode", "decode", **device)
         for request, answer in zip(requests, plain, strict=True):
             outputs, outcome = await ask_until_audited(cluster, request)
             assert (list(map(essence, outputs)), outcome) == (answer, "agreed")
@@ -90,19 +103,19 @@ def test_audits_compute_no_more_than_their_share(run):
 
 @pytest.mark.parametrize("odd", [0, 1], ids=["prefill", "decode"])
 @pytest.mark.usefixtures("patient")
-def test_a_flipped_weight(run, expected, caplog, tmp_path, odd):
+def test_a_flipped_weight(run, device, expected, caplog, tmp_path, odd):
     def files():
         return list(tmp_path.glob("disk/baton-kv-1/blocks/*"))
 
     async def scenario(cluster):
-        controller, workers = await audited(cluster, "prefill", "decode", disk_cache_dir=tmp_path / "disk")
+        controller, workers = await audited(cluster, "prefill", "decode", disk_cache_dir=tmp_path / "disk", **device)
         flip_a_weight(workers[odd])
         outputs, outcome = await ask_until_audited(cluster)
         assert list(map(essence, outputs)) != expected and outcome == "undecided"
         assert all(worker.id in "".join(controller.problems.values()) and worker.state == "ready" for worker in workers)
         await until(files)
 
-        await cluster.start("decode" if odd == 0 else "prefill", disk_cache_dir=tmp_path / "disk")
+        await cluster.start("decode" if odd == 0 else "prefill", disk_cache_dir=tmp_path / "disk", **device)
         await until(lambda: len(controller.workers) == 3)
         assert (await ask_until_audited(cluster))[1] == "faulty"
         await until(lambda: [each.cache_epoch for each in controller.workers] == [1] * 3 and not files())
@@ -116,15 +129,15 @@ def test_a_flipped_weight(run, expected, caplog, tmp_path, odd):
 
         outputs, outcome = await ask_until_audited(cluster)
         assert (list(map(essence, outputs)), outputs[0].prompt_report.cached_tokens, outcome) == (expected, 0, "agreed")
-        late = await cluster.start("decode")
+        late = await cluster.start("decode", **device)
         await until(lambda: late.report().cache_epoch == 1)
 
     run(scenario)
 
 
-def test_a_flipped_bit_in_cached_kv(run, expected):
+def test_a_flipped_bit_in_cached_kv(run, device, expected):
     async def scenario(cluster):
-        controller, workers = await audited(cluster, "decode", "decode", "decode")
+        controller, workers = await audited(cluster, "decode", "decode", "decode", **device)
         assert (await ask_until_audited(cluster))[1] == "agreed"
         await cluster.indexed(REQUEST.tokens, 4)
         holder = max(workers, key=lambda worker: worker.report().generated_tokens)
