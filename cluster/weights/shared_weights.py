@@ -60,12 +60,17 @@ class SharedWeights(HostWeights):
 
 
 def file_pieces(weights: NamedTensors) -> Iterator[np.ndarray]:
-    """The bytes of their file. Only one tensor is on the host at a time."""
+    """The bytes of their file. Each piece overwrites the last, since new pages cost more than the copy."""
     entries = []
     start = 0
+    memory = np.empty(0, np.uint8)
     for tensor in trainer_tensors(weights):
         size = nbytes(tensor.shape, tensor.dtype)
-        piece = np.zeros(size + -size % _ALIGNMENT, np.uint8)
+        padded = size + -size % _ALIGNMENT
+        if len(memory) < padded:
+            memory = np.empty(padded, np.uint8)
+        piece = memory[:padded]
+        piece[size:] = 0
         tensor.copy_to(piece[:size].view(NUMPY_TYPES[tensor.dtype]).reshape(tensor.shape))
         entries.append((tensor.name, tensor.dtype, tensor.shape, start))
         start += len(piece)
