@@ -99,7 +99,7 @@ def open_weights(engine_config: EngineConfig, kernels: Kernels, origin: Origin, 
 def _open_tensors(engine_config: EngineConfig, kernels: Kernels, given: HostWeights, digest: str | None) -> OpenWeights:
     config = engine_config.source.config
     weights = CheckpointWeights(kernels, given.arrays, config, "torch", engine_config.format, shows_progress=False)
-    weights.start_hashing()
+    weights.start_hashing(given.digest)
     if digest and weights.fingerprint != digest:
         raise BatonError(
             f"The weights have changed on their way: their hash is {weights.fingerprint:.12}, not {digest:.12}."

@@ -1,6 +1,7 @@
 """The tensor seam: what Baton asks of a tensor framework. Arithmetic is not part of it, except the vendor's product."""
 
 import contextlib
+import gc
 import importlib.util
 import runpy
 import threading
@@ -15,6 +16,7 @@ from batonserve.errors import BatonError
 from batonserve.kernels import cuda_driver
 from batonserve.kernels.blocks import Pairs, copy_host_blocks, runs
 from batonserve.kernels.cuda_driver import Card
+from batonserve.kernels.host_memory import pinned_bytes
 from batonserve.kernels.tensor import NUMPY_TYPES, DType, Tensor
 
 _BACKENDS = {"torch": "TorchBackend", "paddle": "PaddleBackend"}
@@ -126,7 +128,15 @@ class Backend(ABC):
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Return a cheaper way to queue `work` again: on a GPU, a graph's replay. `work` has run before."""
-        return self._graph(work) if self.device == "cuda" else work
+        if self.device != "cuda":
+            return work
+        was_collecting = gc.isenabled()
+        gc.disable()  # freeing an earlier engine's memory or graphs would spoil the capture
+        try:
+            return self._graph(work)
+        finally:
+            if was_collecting:
+                gc.enable()
 
     def record(self) -> Event:
         """Mark the work queued so far."""
@@ -151,10 +161,7 @@ class Backend(ABC):
 
     def host_memory(self, size: int) -> Tensor:
         """Like `pinned`, for large sizes, which a framework rounds up to a power of two. It is not zeroed."""
-        if self.device != "cuda":
-            return Tensor.over(np.empty(size, np.uint8))
-        pointer = cuda_driver.pinned_memory(size)
-        return Tensor(pointer.value or 0, (size,), "uint8", pointer)
+        return Tensor.over(pinned_bytes(size) if self.device == "cuda" else np.empty(size, np.uint8))
 
     def copy_blocks_aside(self, target: Tensor, source: Tensor, pairs: Pairs) -> None:
         """Copy between a pool and host memory, and wait. A kernel would hold processors while it waited for the bus."""

@@ -6,12 +6,13 @@ They take addresses, which frameworks' copies do not, and they release the GIL w
 import contextlib
 import ctypes
 import functools
-import weakref
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 
 _PROCESSORS, _MAJOR, _MINOR = 16, 75, 76  # device attributes
 _EVENT_WITHOUT_TIMING = 2
+_MEMORY_TYPE = 2  # an attribute of a pointer, which is 0 for one that CUDA does not know
+_ON_HOST = 1
 
 
 class CudaError(Exception):
@@ -66,12 +67,12 @@ def clear(target: int, size: int, stream: int) -> None:
     call("cuMemsetD8Async", c_uint64(target), 0, c_size_t(size), c_void_p(stream))
 
 
-def pinned_memory(size: int) -> c_void_p:
-    """It is freed with the pointer object."""
-    address = c_void_p()
-    call("cuMemHostAlloc", byref(address), c_size_t(size), 0)
-    weakref.finalize(address, call, "cuMemFreeHost", c_void_p(address.value)).atexit = False
-    return address
+def is_pinned(address: int) -> bool:
+    """Of host memory."""
+    kind = c_int()
+    places = (c_void_p * 1)(ctypes.addressof(kind))
+    call("cuPointerGetAttributes", 1, byref(c_int(_MEMORY_TYPE)), places, c_uint64(address))
+    return kind.value == _ON_HOST
 
 
 def count() -> int:

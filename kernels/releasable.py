@@ -1,7 +1,4 @@
-"""Memory that can be given back to the device and taken again at the same addresses, so that graphs stay valid.
-
-The calls to CUDA's virtual memory functions follow the driver's documentation, and have not run on a card.
-"""
+"""Memory that can be given back to the device and taken again at the same addresses, so that graphs stay valid."""
 
 import contextlib
 import ctypes

@@ -52,6 +52,13 @@ class MemoryFile:
         except OSError as error:
             raise TransferError(f"cannot map the peer's pool: {error}") from error
 
+    def grow(self, size: int) -> np.ndarray:
+        """Gives the new bytes. Unlike calls of `write`, several threads can fill them at once."""
+        end = os.fstat(self.descriptor).st_size
+        os.ftruncate(self.descriptor, end + size)
+        before = end % mmap.ALLOCATIONGRANULARITY
+        return np.frombuffer(mmap.mmap(self.descriptor, before + size, offset=end - before), np.uint8)[before:]
+
     def map(self, size: int = 0) -> np.ndarray:
         """Its first bytes, or all, for reading."""
         try:

@@ -96,14 +96,15 @@ class _Rounds:
             self._train(number)
             timed("update from tensors", partial(subject.update, self._tensors))
             self._compare(number, subject.answer())
-            for level in (1, 2):
+        for level in (1, 2):
+            for _ in range(1 + self._rounds):
                 awake = _memory_used(self._engine_config)
                 timed(f"sleep, level {level}", partial(subject.sleep, level))
                 freed.append(awake - _memory_used(self._engine_config))
                 timed(f"wake from level {level}", subject.wake_up)
                 if level == 2 and not subject.keeps_a_copy:
                     subject.update(self._tensors)
-                self._compare(number, subject.answer())
+                self._compare(self._rounds, subject.answer())
         if held:
             self.share_freed[subject.name] = min(freed) / held
         for step, (first, *later) in seconds.items():

@@ -3,7 +3,6 @@
 The file has the tensors, then their list in msgpack, and then that list's length in 8 bytes.
 """
 
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -13,6 +12,7 @@ import numpy as np
 import psutil
 
 from batonserve.errors import BatonError
+from batonserve.kernels.host_memory import copy_bytes
 from batonserve.kernels.tensor import NUMPY_TYPES, nbytes
 from batonserve.kvtransfer.shm import MemoryFile
 from batonserve.models.loading.host_weights import HostWeights, NamedTensors, trainer_tensors
@@ -51,11 +51,12 @@ class SharedWeights(HostWeights):
     def write(cls, pieces: Iterable[np.ndarray]) -> "SharedWeights":
         """From a file's bytes."""
         file = MemoryFile.create()
-        with os.fdopen(file.descriptor, "wb", closefd=False) as writer:
-            for piece in pieces:
-                if psutil.virtual_memory().available < piece.nbytes + _SPARE_BYTES:
-                    raise BatonError(f"The host's memory is full, after {writer.tell() / 2**30:.1f} GiB of weights.")
-                writer.write(piece.data)
+        size = 0
+        for piece in filter(len, pieces):
+            if psutil.virtual_memory().available < len(piece) + _SPARE_BYTES:
+                raise BatonError(f"The host's memory is full, after {size / 2**30:.1f} GiB of weights.")
+            copy_bytes(file.grow(len(piece)), piece)
+            size += len(piece)
         return cls.open(file)
 
 

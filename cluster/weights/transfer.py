@@ -18,6 +18,7 @@ import numpy as np
 
 from batonserve.cluster.weights.shared_weights import SharedWeights
 from batonserve.errors import BatonError
+from batonserve.kernels.host_memory import copy_bytes
 from batonserve.kvtransfer import Endpoint, Options, PoolDescriptor, PoolLayout, SharedPool, TransferError
 from batonserve.kvtransfer.connection import Connection, Note
 from batonserve.kvtransfer.server import Open, Opened, Server
@@ -134,17 +135,21 @@ class WeightTransfer:
             raise TransferError(f"a bucket has at most {MOST_BUCKET_BYTES} bytes")
         total = 0
         with self._endpoint(layout) as endpoint:
+            last = _buckets(endpoint)[0, :0]
             for turn in itertools.cycle(range(2)):
                 size = connection.receive(_Filled).size
                 if not size:
+                    yield last
                     return
                 total += size
                 if most_bytes and total > most_bytes:
                     raise TransferError(f"they have over {most_bytes / 2**30:.1f} GiB, far more than the model")
                 blocks = np.arange(min(-(-size // BLOCK_BYTES), layout.blocks))
-                endpoint.read(theirs, np.stack([blocks, blocks], axis=1), range(turn, turn + 1)).result()
+                reading = endpoint.read(theirs, np.stack([blocks, blocks], axis=1), range(turn, turn + 1))
+                yield last  # which is stored while the next is read
+                reading.result()
                 connection.send(_Taken())
-                yield _buckets(endpoint)[turn, :size]
+                last = _buckets(endpoint)[turn, :size]
 
     def _endpoint(self, layout: PoolLayout) -> Endpoint:
         return Endpoint(SharedPool(layout), self._secret, self._options, "buckets")
@@ -168,7 +173,7 @@ def _fill_in_turn(buckets: np.ndarray, pieces: Iterable[np.ndarray]) -> Iterator
     for piece in pieces:
         while len(piece):
             size = min(len(piece), buckets.shape[1] - filled)
-            buckets[turn, filled : filled + size] = piece[:size]
+            copy_bytes(buckets[turn, filled : filled + size], piece[:size])
             piece = piece[size:]
             filled += size
             if filled == buckets.shape[1]:

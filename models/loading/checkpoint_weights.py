@@ -1,11 +1,11 @@
 """A model's tensors as a checkpoint has them."""
 
+import itertools
 import math
-import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -14,11 +14,13 @@ from types import EllipsisType
 import numpy as np
 
 from batonserve.errors import BatonError
+from batonserve.kernels.host_memory import thread_count
 from batonserve.kernels.interface import Kernels
 from batonserve.kernels.packing import Packed
 from batonserve.kernels.tensor import NUMPY_TYPES, DType, Tensor, convert
+from batonserve.kernels.uploader import Uploader
 from batonserve.models.config import ModelConfig
-from batonserve.models.loading.digest import digest, remembered_digest
+from batonserve.models.loading.digest import BackgroundDigest, remembered_digest
 from batonserve.models.loading.finite import check_finite
 from batonserve.models.loading.gguf.blocks import QuantizedTensors
 from batonserve.models.loading.layouts import standardise
@@ -32,13 +34,10 @@ from batonserve.models.loading.weights import Parts, Weights
 
 Runs = list[tuple[str, np.ndarray]]
 """Rows of joined tensors, as each tensor's name and some of its own rows."""
-_BAND = 2**23
-"""The values that go to the device at a time."""
-_SCANNED_BAND = 2**22
-"""Too few for `check_finite` to start threads of its own."""
+_BAND = 2**22
+"""The values that a thread scans, or sends to the device, at a time. For so few, `check_finite` starts no threads."""
 _CONVERTED_PIECE = 2**19
-"""The values that a thread converts at a time, which stay in its core's cache."""
-_MOST_THREADS = 16
+"""The values that are converted at a time, which stay in a core's cache."""
 
 
 class CheckpointWeights(Weights):
@@ -55,7 +54,8 @@ class CheckpointWeights(Weights):
     ) -> None:
         super().__init__(kernels, format)
         self._shows_progress = shows_progress
-        self._converters = _thread_pool()
+        self._readers = ThreadPoolExecutor(thread_count())
+        self._uploader = Uploader(kernels.backend)
         self._hashing: Future[str] | None = None
         self._arrays = standardise(arrays, config, layout)
         for array in arrays.values():  # some were compared or copied
@@ -82,16 +82,14 @@ class CheckpointWeights(Weights):
     def fingerprint(self) -> str:
         return self._hashing.result() if self._hashing else remembered_digest(self._arrays, self._shows_progress)
 
-    def start_hashing(self) -> None:
+    def start_hashing(self, digest: BackgroundDigest) -> None:
         """For arrays that cannot change, which can so be checked and read meanwhile."""
-        thread = ThreadPoolExecutor(1)
-        self._hashing = thread.submit(digest, self._arrays)
-        thread.shutdown(wait=False)
+        self._hashing = digest.of(self._arrays)
 
     def close(self) -> None:
         if self._hashing:
             self._hashing.result()  # a load has not ended until its fingerprint is known
-        self._converters.shutdown()
+        self._readers.shutdown()
         self._arrays = {}
         self._blocks = None
 
@@ -99,11 +97,19 @@ class CheckpointWeights(Weights):
         if EMBEDDING in parts and self._config.reads_unembedding:
             self._check_head(served_separately=UNEMBEDDING in parts)
         self.asked |= parts
-        with _thread_pool() as pool:  # after a refusal, no thread may still read the files
-            list(pool.map(self._scan, parts, parts.values()))
+        self._in_threads(self._scan, list(parts.items()))
+
+    def _in_threads(self, work: Callable[..., None], calls: Sequence[tuple[object, ...]]) -> None:
+        """It raises the first call's error, and only once no thread still reads the files."""
+        if len(calls) == 1:
+            return work(*calls[0])
+        futures = [self._readers.submit(work, *arguments) for arguments in calls]
+        wait(futures)
+        for future in futures:
+            future.result()
 
     def _scan(self, name: str, shape: tuple[int, ...]) -> None:
-        for band in _bands(np.arange(shape[0]), shape, _SCANNED_BAND) if shape else [None]:
+        for band in _bands(np.arange(shape[0]), shape) if shape else [None]:
             with self._open(name, shape, band, None):
                 pass
         self._finite.add(name)
@@ -127,28 +133,42 @@ class CheckpointWeights(Weights):
         with show_progress("Loading weights", total, shown and self._shows_progress) as self._advance:
             yield
         self._advance = unseen
+        self._readers.shutdown()  # which frees their pinned buffers
+        self._readers = ThreadPoolExecutor(thread_count())
 
     def read(self, parts: Parts, rows: np.ndarray | None = None) -> Tensor:
         shapes = list(parts.values())
         rows = np.arange(sum(shape[0] for shape in shapes)) if rows is None else rows
         tensor = self._allocate((len(rows), *shapes[0][1:]))
-        done = 0
-        for name, run in _runs(parts, rows):
-            for band in _bands(run, parts[name]):
-                with self._open(name, parts[name], band, self._dtype) as values:
-                    self._kernels.backend.copy(tensor[done : done + len(band)], Tensor.over(values))
-                done += len(band)
+        stream = self._stream()
+
+        def read_band(name: str, band: np.ndarray, first: int) -> None:
+            with self._open(name, parts[name], band, self._dtype) as values:
+                self._uploader.copy(tensor[first : first + len(band)], Tensor.over(values), stream)
+
+        bands = [(name, band) for name, run in _runs(parts, rows) for band in _bands(run, parts[name])]
+        self.asked |= {name: parts[name] for name, _ in bands}  # in an order that no thread decides
+        firsts = itertools.accumulate((len(band) for _, band in bands), initial=0)
+        self._in_threads(read_band, [(name, band, first) for (name, band), first in zip(bands, firsts, strict=False)])
         self._count_as_read(parts)
         return tensor
 
     def read_columns(self, name: str, shape: tuple[int, int], part: int, parts: int) -> Tensor:
         tensor = self._allocate((shape[0], shape[1] // parts))
-        for band in _bands(np.arange(shape[0]), shape):
+        stream = self._stream()
+
+        def read_band(band: np.ndarray) -> None:
             with self._open(name, shape, band, self._dtype) as values:
                 ours = np.hsplit(values, parts)[part]
-                self._kernels.backend.copy(tensor[band[0] : band[-1] + 1], Tensor.over(ours))
+                self._uploader.copy(tensor[band[0] : band[-1] + 1], Tensor.over(ours), stream)
+
+        self._in_threads(read_band, [(band,) for band in _bands(np.arange(shape[0]), shape)])
         self._count_as_read([name])
         return tensor
+
+    def _stream(self) -> int:
+        backend = self._kernels.backend
+        return backend.stream() if backend.device == "cuda" else 0
 
     def _values(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         self._count_as_read([name])
@@ -241,25 +261,15 @@ class CheckpointWeights(Weights):
             release(blocks.data)
             return
         name = self._stored_name(name)
-        packed = self._stored_rows(name, shape, np.arange(math.prod(shape[:1]))[index])
+        packed = None
+        if self._config.quantized:
+            packed = self._stored_rows(name, shape, np.arange(math.prod(shape[:1]))[index])
         whole = dequantize(packed) if packed else self._plain(name, shape)
         values = whole if packed else whole[index]
         if name not in self._finite:
             check_finite(name, values, self._dtype)
-        yield self._convert(values, dtype) if dtype else values
-        release(whole)
-
-    def _convert(self, values: np.ndarray, dtype: DType) -> np.ndarray:
-        if values.dtype == NUMPY_TYPES[dtype] or values.size <= _CONVERTED_PIECE:
-            return convert(values, dtype)
-
-        def convert_piece(source: np.ndarray, target: np.ndarray) -> None:
-            target[...] = convert(source, dtype)
-
-        converted = np.empty(values.shape, NUMPY_TYPES[dtype])
-        pieces = -(-values.size // _CONVERTED_PIECE)
-        list(self._converters.map(convert_piece, np.array_split(values, pieces), np.array_split(converted, pieces)))
-        return converted
+        yield _convert(values, dtype) if dtype else values
+        release(values if isinstance(index, slice) else whole)  # other threads may be reading the rest
 
     def _stored_name(self, name: str) -> str:
         if name == UNEMBEDDING and self._tied:
@@ -282,16 +292,22 @@ class CheckpointWeights(Weights):
         self._advance(sum(self._unread.pop(_module(name), 0) for name in names))
 
 
-def _thread_pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+def _convert(values: np.ndarray, dtype: DType) -> np.ndarray:
+    if values.dtype == NUMPY_TYPES[dtype] or values.size <= _CONVERTED_PIECE:
+        return convert(values, dtype)
+    converted = np.empty(values.shape, NUMPY_TYPES[dtype])
+    pieces = -(-values.size // _CONVERTED_PIECE)
+    for source, target in zip(np.array_split(values, pieces), np.array_split(converted, pieces), strict=True):
+        target[...] = convert(source, dtype)
+    return converted
 
 
 def _module(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _bands(rows: np.ndarray, shape: tuple[int, ...], values: int = _BAND) -> list[np.ndarray]:
-    height = max(values // math.prod(shape[1:]), 1)
+def _bands(rows: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:
+    height = max(_BAND // math.prod(shape[1:]), 1)
     return [rows[first : first + height] for first in range(0, len(rows), height)]
 
 

@@ -10,7 +10,8 @@ import json
 import os
 import re
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
@@ -29,12 +30,36 @@ _KEPT_SECONDS = 30 * 24 * 3600
 _WHOLE_DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
-def digest(arrays: Arrays, advance: Advance = unseen) -> str:
-    """A hash of every byte, however the tensors are spread over files."""
+def digest(arrays: Arrays, advance: Advance = unseen, begun: Mapping[int, Future[str]] | None = None) -> str:
+    """A hash of every byte, however the tensors are spread over files. `begun` has some tensors' hashes, by `id`."""
     names = sorted(arrays, key=lambda name: -arrays[name].nbytes)  # each takes one thread, so the largest start first
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
-        parts = pool.map(lambda name: _hash_tensor(arrays[name], advance), names)
-        return _hash_json(sorted(zip(names, parts, strict=True)))
+    with _thread_pool() as pool:
+        hashes = {
+            name: (begun or {}).get(id(arrays[name])) or pool.submit(_hash_tensor, arrays[name], advance)
+            for name in names
+        }
+        return _hash_json(sorted((name, future.result()) for name, future in hashes.items()))
+
+
+class BackgroundDigest:
+    """The `digest` of tensors that cannot change. It is worked out once, and can begin before all are there."""
+
+    def __init__(self) -> None:
+        self._pool = _thread_pool()
+        self._begun: dict[int, Future[str]] = {}
+        self._whole: Future[str] | None = None
+
+    def begin(self, array: np.ndarray) -> None:
+        """The array must last as long as this does."""
+        self._begun[id(array)] = self._pool.submit(_hash_tensor, array, unseen)
+
+    def of(self, arrays: Arrays) -> Future[str]:
+        """Those that still wait are queued again, by their size. Some may have been cut into other arrays by now."""
+        if not self._whole:
+            begun = {key: future for key, future in self._begun.items() if not future.cancel()}
+            self._whole = self._pool.submit(digest, arrays, unseen, begun)
+            self._pool.shutdown(wait=False)
+        return self._whole
 
 
 def remembered_digest(arrays: Arrays, shows_progress: bool = True) -> str:
@@ -62,6 +87,10 @@ def remembered_digest(arrays: Arrays, shows_progress: bool = True) -> str:
             entry.write(found)
         return found
     return work_out()  # the entry could not be read or written
+
+
+def _thread_pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
 
 
 def _hash_tensor(array: np.ndarray, advance: Advance) -> str:

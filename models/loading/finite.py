@@ -1,16 +1,16 @@
 """Refuses weights that are NaN or infinite, as they are stored or in the model's type."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from batonserve.errors import BatonError
+from batonserve.kernels.host_memory import thread_count
 from batonserve.kernels.tensor import DType, convert
 
-_BAND = 2**19
-"""The values that are scanned at a time, so that the second pass over them finds them in the cache."""
-_BANDS_WORTH_THREADS = 16
+_BAND = 2**22
+"""The values that are scanned at a time. With fewer, threads spend their time passing the GIL to each other."""
+_BANDS_WORTH_THREADS = 4
 _FLOAT8_NAN = 0x7F
 
 
@@ -55,5 +55,5 @@ def _greatest_magnitude(array: np.ndarray) -> int:
     bands = np.array_split(rows, -(-array.size // _BAND))
     if len(bands) < _BANDS_WORTH_THREADS:
         return max(map(of_band, bands))
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(thread_count()) as pool:
         return max(pool.map(of_band, bands))

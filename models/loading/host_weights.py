@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.tensor import NUMPY_TYPES, DType, Tensor, nbytes
+from batonserve.models.loading.digest import BackgroundDigest
 from batonserve.models.loading.mapped import Arrays
 
 NamedTensors = Iterable[tuple[str, Any]] | Mapping[str, Any]
@@ -25,6 +26,7 @@ _OF_AN_ADAPTER = re.compile(r"\.(lora_\w+|base_layer|modules_to_save)\.")
 class HostWeights:
     arrays: Arrays
     """Nothing changes them while they are checked or loaded."""
+    digest: BackgroundDigest = field(default_factory=BackgroundDigest, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -96,12 +98,13 @@ class WeightStaging:
         self._pinned: dict[str, Tensor] = {}
 
     def copy(self, weights: NamedTensors) -> HostWeights:
-        arrays: Arrays = {}
+        copy = HostWeights({})
         for tensor in trainer_tensors(weights):
-            arrays[tensor.name] = self._array_for(tensor)
-            tensor.copy_to(arrays[tensor.name])
-        self._pinned = {name: memory for name, memory in self._pinned.items() if name in arrays}
-        return HostWeights(arrays)
+            array = copy.arrays[tensor.name] = self._array_for(tensor)
+            tensor.copy_to(array)
+            copy.digest.begin(array)
+        self._pinned = {name: memory for name, memory in self._pinned.items() if name in copy.arrays}
+        return copy
 
     def _array_for(self, tensor: TrainerTensor) -> np.ndarray:
         size = nbytes(tensor.shape, tensor.dtype)

@@ -12,8 +12,12 @@ from served import ENVIRONMENT
 
 from batonserve import BatonError
 from batonserve.cluster.local.processes import free_port
+from batonserve.kernels import cuda_driver
 from batonserve.kernels.backend import backend_class
+from batonserve.kernels.host_memory import copy_bytes
+from batonserve.kernels.releasable import Releasable
 from batonserve.kernels.tensor import NUMPY_TYPES, Tensor
+from batonserve.kernels.uploader import Uploader
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -67,6 +71,39 @@ def test_a_replay_reads_the_inputs_of_its_time(rig):
     rig.backend.copy(x, rig.put(later := rig.values(4, 16)))
     replay()
     rig.assert_close(rig.get(out), (later @ weight.T)[[3, 0]])
+
+
+@pytest.mark.gpu
+def test_no_garbage_is_freed_during_a_capture():
+    backend = backend_class(BACKEND)("cuda")
+    source, target = backend.upload(np.arange(4, dtype=np.int32)), backend.zeros((4,), "int32")
+    cycle = [backend.host_memory(2**20), Releasable(backend)]
+    cycle.append(cycle)
+    last_reference = [cycle]
+    del cycle
+
+    def work():
+        last_reference.clear()
+        assert [[] for _ in range(10**6)]  # which would start a collection
+        backend.copy(target, source)
+
+    backend.capture(work)()
+    assert gc.isenabled() and backend.download(target).tolist() == [0, 1, 2, 3]
+
+
+def test_threads_upload_from_pageable_and_from_pinned_memory(rig):
+    backend, size = rig.backend, 3 * 2**23 + 5
+    values = np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
+    pinned = backend.host_memory(size)
+    copy_bytes(pinned.array, values)
+    sources = [pinned, Tensor.over(values), Tensor.over(values[7:]), Tensor.over(values[:9])]
+    targets = [backend.zeros(source.shape, "uint8") for source in sources]
+    uploader, stream = Uploader(backend), backend.stream() if backend.device == "cuda" else 0
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(uploader.copy, targets, sources, [stream] * 4))
+    for target, expected in zip(targets, (values, values, values[7:], values[:9]), strict=True):
+        assert np.array_equal(backend.download(target), expected)
+    assert backend.device == "cpu" or [cuda_driver.is_pinned(each.address) for each in sources[:2]] == [True, False]
 
 
 def test_another_thread_copies_blocks_aside_through_host_memory(rig):

@@ -28,7 +28,7 @@ def spoiled(source, folder, name, value):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("shape", [(1,), (7, 3), (1100, 500), (2100, 4096)])
+@pytest.mark.parametrize("shape", [(1,), (7, 3), (1100, 500), (3100, 4096)])
 def test_one_value_is_found_anywhere(dtype, shape):
     random = np.random.default_rng(0)
     array = np.resize(convert(np.float32([-65000, 0, 1e-7, 65000, -0.0]), dtype), shape)

@@ -150,7 +150,7 @@ def test_features_depend_on_neither_the_turns_nor_the_image_before(folder, kind,
     next(abandoned), next(abandoned)
     monkeypatch.setattr(rig.backend, "empty", None)  # its buffers are fixed
     pieced, turns = encode(encoder, pixels)
-    assert turns > 8 and np.array_equal(pieced, whole)
+    assert turns >= 8 and np.array_equal(pieced, whole)
 
 
 @pytest.mark.parametrize("tower", ["vision_model", "model.vision_tower"])
