@@ -100,6 +100,8 @@ def _open_tensors(engine_config: EngineConfig, kernels: Kernels, given: HostWeig
     config = engine_config.source.config
     weights = CheckpointWeights(kernels, given.arrays, config, "torch", engine_config.format, shows_progress=False)
     weights.start_hashing(given.digest)
+    if given.is_finite:
+        weights.take_as_finite()
     if digest and weights.fingerprint != digest:
         raise BatonError(
             f"The weights have changed on their way: their hash is {weights.fingerprint:.12}, not {digest:.12}."

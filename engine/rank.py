@@ -267,6 +267,8 @@ class Rank:
     def _open(self, origin: Origin, digest: str | None) -> OpenWeights:
         opened = open_weights(self._engine_config, self._kernels, origin, digest)
         opened.weights.check(self._weights.asked)
+        if isinstance(origin, HostWeights):
+            origin.is_finite = True
         return opened
 
     def _compare_with_other_ranks(self) -> None:

@@ -164,6 +164,11 @@ def copy_to_host(out: np.ndarray, tensor: torch.Tensor) -> None:
     torch.from_numpy(out).view(tensor.dtype).copy_(tensor.detach())
 
 
+def greatest_magnitude(tensor: torch.Tensor) -> float:
+    """NaN if it has one."""
+    return float(torch.stack(torch.aminmax(tensor.detach())).abs().max()) if tensor.numel() else 0.0
+
+
 def _bytes(tensor: Tensor) -> torch.Tensor:
     offset = tensor.address - tensor.owner.data_ptr()
     return tensor.owner[offset : offset + tensor.nbytes]

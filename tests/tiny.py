@@ -221,7 +221,11 @@ def model_class(config):
 def trainer_model(folder):
     """As transformers has it in memory, which for some families is not as it is saved."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    return model_class(config).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = model_class(config).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    for module in model.modules():
+        if type(module).__name__ == "GptOssExperts":  # transformers 5.17 has 7 there, whatever the config says
+            module.limit = getattr(config, "swiglu_limit", module.limit)
+    return model
 
 
 def rewritten(source, folder, arrays=None, **config):

@@ -1,9 +1,12 @@
 """A worker's copies of pushed weights, in host memory. It loads from them, and its peers read them."""
 
 import math
+import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
+
+import psutil
 
 from batonserve.cluster.weights.shared_weights import SharedWeights
 from batonserve.cluster.weights.transfer import WeightServer, WeightTransfer
@@ -65,10 +68,19 @@ class WeightCopies:
         return self._copies[digest].weights
 
     def keep_only(self, digests: Collection[str | None]) -> None:
-        before = self._copies
-        self._copies = {digest: copy for digest, copy in before.items() if digest in digests}
-        for digest in before.keys() - self._copies.keys():
-            before[digest].server.close()
+        """Freeing a large copy takes seconds. That is waited for only if the host has no room for another."""
+        dropped = [copy for digest, copy in self._copies.items() if digest not in digests]
+        self._copies = {digest: copy for digest, copy in self._copies.items() if digest in digests}
+        size = _close(dropped)
+        if dropped and psutil.virtual_memory().available > size:
+            threading.Thread(target=dropped.clear, name="free-weights", daemon=True).start()
 
     def _transfer(self, secret: bytes, seconds: float) -> WeightTransfer:
         return WeightTransfer(secret, replace(self._options, timeout=seconds))
+
+
+def _close(copies: Sequence[_Copy]) -> int:
+    """Peers can no longer read them. Gives their bytes."""
+    for copy in copies:
+        copy.server.close()
+    return sum(array.nbytes for copy in copies for array in copy.weights.arrays.values())

@@ -17,7 +17,7 @@ class OfflineWeights:
         self._engine = engine
         self._rank = engine.rank
         self._ranks = ranks
-        self._staging = WeightStaging(engine.kernels.backend)
+        self._staging = WeightStaging(engine.kernels.backend, engine.kernels.dimensions.dtype)
         self._folder: str | None = None
         """From which the weights can be read again. None stands for those of the start."""
         self._loss = ""

@@ -30,7 +30,7 @@ class _Entry(msgspec.Struct, array_like=True):
     start: _Size
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class SharedWeights(HostWeights):
     file: MemoryFile
 

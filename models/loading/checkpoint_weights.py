@@ -86,6 +86,9 @@ class CheckpointWeights(Weights):
         """For arrays that cannot change, which can so be checked and read meanwhile."""
         self._hashing = digest.of(self._arrays)
 
+    def take_as_finite(self) -> None:
+        self._finite.update(self._arrays)
+
     def close(self) -> None:
         if self._hashing:
             self._hashing.result()  # a load has not ended until its fingerprint is known
@@ -109,7 +112,8 @@ class CheckpointWeights(Weights):
             future.result()
 
     def _scan(self, name: str, shape: tuple[int, ...]) -> None:
-        for band in _bands(np.arange(shape[0]), shape) if shape else [None]:
+        is_whole = not shape or name in self._finite  # which still checks its shape and type
+        for band in [None] if is_whole else _bands(np.arange(shape[0]), shape):
             with self._open(name, shape, band, None):
                 pass
         self._finite.add(name)

@@ -1,5 +1,6 @@
 """Refuses weights that are NaN or infinite, as they are stored or in the model's type."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -19,12 +20,18 @@ def check_finite(name: str, array: np.ndarray, dtype: DType = "float32") -> None
     peak = np.array([_greatest_magnitude(array)], f"u{array.itemsize}").view(array.dtype)
     with np.errstate(over="ignore", invalid="ignore"):
         peak = convert(peak, "float32")
-        cast = convert(convert(peak, dtype), "float32")
     if not np.isfinite(peak[0]):
         raise damaged(name, "a NaN" if np.isnan(peak[0]) else "an infinity")
-    if not np.isfinite(cast[0]):
+    if not stays_finite(peak[0], dtype):
         wider = "bfloat16" if dtype == "float16" else "float32"
         raise BatonError(f"{name} has a value of magnitude {peak[0]:g}, too large for {dtype}. Use --dtype {wider}.")
+
+
+def stays_finite(value: float, dtype: DType) -> bool:
+    """Whether a float32 is finite, also once it is rounded to `dtype`."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        rounded = convert(convert(np.array([value], np.float32), dtype), "float32")
+    return math.isfinite(value) and math.isfinite(rounded[0])
 
 
 def check_float8(name: str, codes: np.ndarray) -> None:

@@ -1,9 +1,11 @@
 """Weights that a trainer hands over as tensors, and their copy in host memory, which is loaded as a checkpoint is."""
 
+import math
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from batonserve.errors import BatonError
 from batonserve.kernels.backend import Backend
 from batonserve.kernels.tensor import NUMPY_TYPES, DType, Tensor, nbytes
 from batonserve.models.loading.digest import BackgroundDigest
+from batonserve.models.loading.finite import stays_finite
 from batonserve.models.loading.mapped import Arrays
 
 NamedTensors = Iterable[tuple[str, Any]] | Mapping[str, Any]
@@ -22,11 +25,13 @@ _LONGEST_NAME = 256
 _OF_AN_ADAPTER = re.compile(r"\.(lora_\w+|base_layer|modules_to_save)\.")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class HostWeights:
     arrays: Arrays
     """Nothing changes them while they are checked or loaded."""
     digest: BackgroundDigest = field(default_factory=BackgroundDigest, kw_only=True)
+    is_finite: bool = field(default=False, kw_only=True)
+    """Whether that is known, in the model's type, of all that a rank reads. It then need not scan them."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,8 @@ class TrainerTensor:
     dtype: DType
     copy_to: Callable[[np.ndarray], None]
     """Fills a host array of its shape and type. Once the next tensor has been asked for, this one may have changed."""
+    peak: Callable[[], float]
+    """Its greatest magnitude, where its own device can find that. Otherwise infinity."""
 
 
 def trainer_tensors(weights: NamedTensors) -> Iterator[TrainerTensor]:
@@ -78,31 +85,35 @@ def _describe(name: str, tensor: Any) -> TrainerTensor | None:
     if kind not in FLOAT_TYPES:
         raise BatonError(f"{name} has the type {kind}. Give {', '.join(FLOAT_TYPES)}: Baton quantises as it loads.")
 
-    def copy_to(out: np.ndarray) -> None:
-        if "torch" in sys.modules and isinstance(tensor, sys.modules["torch"].Tensor):
-            from batonserve.kernels.torch_backend import copy_to_host
+    shape = tuple(tensor.shape)
+    if "torch" in sys.modules and isinstance(tensor, sys.modules["torch"].Tensor):
+        from batonserve.kernels.torch_backend import copy_to_host, greatest_magnitude
 
-            copy_to_host(out, tensor)
-        else:
-            values = tensor.numpy() if hasattr(tensor, "numpy") else np.asarray(tensor)
-            out[...] = values.view(out.dtype)
+        copy_to = partial(copy_to_host, tensor=tensor)
+        return TrainerTensor(name, shape, FLOAT_TYPES[kind], copy_to, partial(greatest_magnitude, tensor))
+    return TrainerTensor(name, shape, FLOAT_TYPES[kind], partial(_copy_array, tensor), lambda: math.inf)
 
-    return TrainerTensor(name, tuple(tensor.shape), FLOAT_TYPES[kind], copy_to)
+
+def _copy_array(tensor: Any, out: np.ndarray) -> None:
+    values = tensor.numpy() if hasattr(tensor, "numpy") else np.asarray(tensor)
+    out[...] = values.view(out.dtype)
 
 
 class WeightStaging:
     """Makes the copies. For a GPU they are pinned, and each overwrites the last, since pinning takes seconds."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, dtype: DType) -> None:
         self._backend = backend
+        self._dtype = dtype
         self._pinned: dict[str, Tensor] = {}
 
     def copy(self, weights: NamedTensors) -> HostWeights:
-        copy = HostWeights({})
+        copy = HostWeights({}, is_finite=True)
         for tensor in trainer_tensors(weights):
             array = copy.arrays[tensor.name] = self._array_for(tensor)
             tensor.copy_to(array)
             copy.digest.begin(array)
+            copy.is_finite = copy.is_finite and stays_finite(tensor.peak(), self._dtype)
         self._pinned = {name: memory for name, memory in self._pinned.items() if name in copy.arrays}
         return copy
 

@@ -111,6 +111,24 @@ def test_an_update_that_is_refused_leaves_the_old_weights(old, new, answers):
     assert answer(llm) == answers[old]
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_one_bad_value_is_refused_in_a_tensor_of_any_type(old, new, device):
+    llm = LLM(old, **SETTINGS | device)
+    before = answer(llm)
+    state = trainer_model(new).to(device["device"]).state_dict()
+    name = "model.layers.1.mlp.up_proj.weight"
+    cases = [(kind, np.nan, "a NaN") for kind in (torch.float32, torch.bfloat16, torch.float16)]
+    cases += [(torch.bfloat16, -np.inf, "an infinity")]
+    cases += [(torch.float32, -3.4e38, "too large")] * (device["dtype"] == "bfloat16")
+    for kind, value, cause in cases:
+        damaged = state[name].to(kind, copy=True)
+        damaged[77, 5] = value
+        for tensor in [damaged] if kind is torch.bfloat16 else [damaged, damaged.cpu().numpy()]:
+            with pytest.raises(BatonError, match=f"{name} has .*{cause}"):
+                llm.update_weights(state | {name: tensor})
+    assert answer(llm) == before
+
+
 def test_a_trainers_loop_of_sleeps(old, new, answers, tmp_path):
     llm = LLM(old, enable_sleep_mode=True, disk_cache_dir=str(tmp_path), **SETTINGS)
     for level in (1, 2):

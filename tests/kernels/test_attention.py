@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from rig import ALL_SETS, EXACT_SETS, HAS_GPU, Rig
 
+from batonserve.kernels.cuda_driver import Card
 from batonserve.kernels.gpu.paged import QueryTile
 
 
@@ -112,12 +113,10 @@ def test_a_small_card_takes_a_block_in_parts(kind, rule):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rule", [(), (300, 2.0)])
-@pytest.mark.usefixtures("plain_kernels")
-def test_a_small_cards_tiles_give_the_same_bits_prefilled_and_decoded(rule):
+def test_a_small_cards_tiles_give_the_same_bits_prefilled_and_decoded(rule, monkeypatch):
+    monkeypatch.setattr("batonserve.kernels.gpu.kernel_set.card_of", lambda _: Card("L4", (8, 9), 58, 24 * 2**30))
     rig = Rig(("triton", "bfloat16"), heads=2, kv_heads=1, head_size=256, block_size=64, max_rows=1024, max_length=1024)
-    rig.kernels.paged.keys = 32
-    rig.kernels.paged.prefill = QueryTile(64, 4, 1)
-    rig.kernels.paged.decode_few = QueryTile(8, 2, 2)
+    assert rig.kernels.paged.keys == 32
     paged = Paged(rig, [700], *rule)
     whole = paged.attend([(0, 0, 700)])
     rig.assert_close(whole, paged.formula(0, 0, 700))
