@@ -8,6 +8,7 @@ from typing import Any
 
 from batonserve.cluster.local.open_files import fit_concurrency
 from batonserve.cluster.serve.autoscaling_policy import ServeReplicas
+from batonserve.cluster.serve.garbage_collection import collect_garbage
 from batonserve.cluster.serve.replica_process import prepare_replica
 from batonserve.cluster.serve.replica_spec import ReplicaSpec
 from batonserve.cluster.serve.stop_order import FOLDER_VARIABLE
@@ -42,6 +43,7 @@ class IngressReplica:
         self._app = build_app(fit_concurrency(settings), preprocessor, self._controller)
         gc.collect()
         gc.freeze()  # a full collection that walked the libraries' objects would stall every stream
+        self._tasks.start(collect_garbage())
 
     async def reconfigure(self, user_config: object) -> None:
         """Serve calls this before the first request, and after each edit."""

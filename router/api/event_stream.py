@@ -70,6 +70,10 @@ class EventStream:
         blocks = _blocks(self._form, self._form.error_event(error) | self.error_fields)
         return self._sent_id_line + b"".join(blocks)
 
+    def detach(self) -> None:
+        """`send` leads back to the scope. Left to the collector, such cycles add up to a pause in every stream."""
+        del self._send
+
     async def flush(self) -> None:
         if not self._unsent:
             return

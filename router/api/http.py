@@ -124,6 +124,9 @@ class Generated(Response):
             if stream and stream.started:
                 return await stream.fail(error)
             await error_response(error, scope["path"])(scope, receive, send)
+        finally:
+            if stream:
+                stream.detach()
 
 
 async def _start(headers: dict[str, str], send: Send) -> None:
