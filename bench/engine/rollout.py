@@ -70,7 +70,10 @@ class _InCluster:
 
 
 class _Rounds:
-    """A trainer's calls, timed. The first round also pins host memory, so it is shown apart."""
+    """A trainer's calls, timed. The first round also pins host memory, so it is shown apart.
+
+    The tensors come in the model's order, as from a generator. That is the slower case, since the head is hashed last.
+    """
 
     def __init__(self, engine_config: EngineConfig, rounds: int, tensors: Tensors) -> None:
         self.results: list[dict[str, Any]] = []
@@ -94,7 +97,7 @@ class _Rounds:
 
         for number in range(1 + self._rounds):
             self._train(number)
-            timed("update from tensors", partial(subject.update, self._tensors))
+            timed("update from tensors", partial(subject.update, self._tensors.items()))
             self._compare(number, subject.answer())
         for level in (1, 2):
             for _ in range(1 + self._rounds):
@@ -103,7 +106,7 @@ class _Rounds:
                 freed.append(awake - _memory_used(self._engine_config))
                 timed(f"wake from level {level}", subject.wake_up)
                 if level == 2 and not subject.keeps_a_copy:
-                    subject.update(self._tensors)
+                    subject.update(self._tensors.items())
                 self._compare(self._rounds, subject.answer())
         if held:
             self.share_freed[subject.name] = min(freed) / held

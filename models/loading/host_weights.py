@@ -109,7 +109,10 @@ class WeightStaging:
 
     def copy(self, weights: NamedTensors) -> HostWeights:
         copy = HostWeights({}, is_finite=True)
-        for tensor in trainer_tensors(weights):
+        tensors: Iterable[TrainerTensor] = trainer_tensors(weights)
+        if isinstance(weights, dict):  # one thread hashes a tensor, so the largest must begin first
+            tensors = sorted(tensors, key=lambda tensor: -nbytes(tensor.shape, tensor.dtype))
+        for tensor in tensors:
             array = copy.arrays[tensor.name] = self._array_for(tensor)
             tensor.copy_to(array)
             copy.digest.begin(array)

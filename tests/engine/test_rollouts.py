@@ -18,6 +18,8 @@ from batonserve.kernels import cuda_driver
 from batonserve.kernels.backend import backend_class
 from batonserve.kernels.gpu.kernel_set import TritonKernels
 from batonserve.kernels.releasable import Releasable
+from batonserve.models.loading.digest import digest
+from batonserve.models.loading.host_weights import WeightStaging
 
 SETTINGS = {"backend": BACKEND, "device": "cpu", "cpu_threads": 1, "num_gpu_blocks_override": 64, "max_model_len": 128}
 SAMPLED = SamplingParams(seed=1, max_tokens=6, logprobs=2, ignore_eos=True)
@@ -71,6 +73,14 @@ def test_each_tensor_is_copied_before_the_next_is_asked_for(old, new, answers):
     arrays = {name: tensor.numpy() for name, tensor in trainer_model(old).state_dict().items()}
     llm.update_weights(arrays | {"steps": np.array(7)})
     assert answer(llm) == answers[old]
+
+
+def test_a_dicts_largest_tensors_are_copied_first_and_the_order_changes_no_hash():
+    given = {name: np.full(size, 0.5, np.float32) for name, size in (("small", 1), ("large", 9), ("middle", 4))}
+    staging = WeightStaging(backend_class(BACKEND)("cpu"), "float32")
+    from_dict, from_pairs = staging.copy(given), staging.copy(given.items())
+    assert list(from_dict.arrays) == ["large", "middle", "small"] and list(from_pairs.arrays) == list(given)
+    assert {copy.digest.of(copy.arrays).result() for copy in (from_dict, from_pairs)} == {digest(given)}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
