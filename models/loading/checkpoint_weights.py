@@ -107,9 +107,11 @@ class CheckpointWeights(Weights):
         if len(calls) == 1:
             return work(*calls[0])
         futures = [self._readers.submit(work, *arguments) for arguments in calls]
-        wait(futures)
-        for future in futures:
-            future.result()
+        try:
+            for future in futures:
+                future.result()
+        finally:
+            wait([future for future in futures if not future.cancel()])
 
     def _scan(self, name: str, shape: tuple[int, ...]) -> None:
         is_whole = not shape or name in self._finite  # which still checks its shape and type
