@@ -24,7 +24,7 @@ def serving(checkpoints, *flags, **options):
         checkpoints.get(), "--device", "cpu", "--prefill", 0, "--cpu-threads", 1, *patient, *flags, **options
     ) as served:
         served.folder = Path(re.search(r"logs in (\S+)", served.log)[1]).parent
-        key = Path(re.search(r"Admin key: in (\S+)", served.log)[1])
+        key = served.admin_key_file
         served.worker = psutil.Process(served.workers()[0]["pid"])
         processes = served.processes()
         assert key.exists() and stat.S_IMODE(served.folder.stat().st_mode) == 0o700

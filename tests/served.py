@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import ssl
 import subprocess
@@ -108,6 +109,14 @@ class Served:
     def log(self):
         return self._log.read_text()
 
+    @property
+    def admin_key_file(self):
+        return Path(re.search(r"Admin key: in (\S+)", self.log)[1])
+
+    @property
+    def admin_headers(self):
+        return {"authorization": f"Bearer {self.admin_key_file.read_text().strip()}"}
+
     def log_files(self, process="*"):
         return sorted(Path(self._folder.name).glob(f"logs/*-{process}-*"))
 
@@ -125,6 +134,18 @@ class Served:
 
     def workers(self, role=None):
         return [worker for worker in self.cluster()["workers"] if role in (None, worker["role"])]
+
+    def ready(self, role):
+        return [worker["id"] for worker in self.workers(role) if worker["state"] == "ready"]
+
+    @contextlib.contextmanager
+    def drained(self, worker):
+        path = f"/v1/cluster/workers/{worker}/drain"
+        try:
+            self.http.post(path, headers=self.admin_headers).raise_for_status()
+            yield
+        finally:
+            self.http.delete(path, headers=self.admin_headers).raise_for_status()
 
     def total(self, field, role=None):
         return sum(worker[field] for worker in self.workers(role))

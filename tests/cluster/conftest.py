@@ -67,6 +67,19 @@ def featured(checkpoints, collector, tmp_path_factory):
         yield served
 
 
+@pytest.fixture
+def one_decoder(featured):
+    """For tests that count on a prefix cache hit in `featured`.
+
+    A repeat may go to the other decode worker. With a tiny model, timings decide whether that one borrows or computes.
+    """
+    from served import eventually
+
+    eventually(lambda: len(featured.ready("decode")) == 2)  # or a killed one's successor could join during the test
+    with featured.drained(featured.ready("decode")[0]):
+        yield
+
+
 @pytest.fixture(scope="session")
 def two_of_each(tmp_path_factory):
     """SmolLM2 on two prefill and two decode workers, behind two ingresses and an operator's Redis with responses."""

@@ -1,6 +1,3 @@
-import re
-from pathlib import Path
-
 import openai
 import pytest
 from served import baton, eventually
@@ -10,8 +7,7 @@ from batonserve.bench.workloads.adapters import write_adapter
 
 
 def order(served, action, **body):
-    key = Path(re.search(r"Admin key: in (\S+)", served.log)[1]).read_text().strip()
-    return served.http.post(f"/v1/{action}_lora_adapter", json=body, headers={"authorization": f"Bearer {key}"})
+    return served.http.post(f"/v1/{action}_lora_adapter", json=body, headers=served.admin_headers)
 
 
 def stream(served, model, length=30):

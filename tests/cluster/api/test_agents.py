@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 from agent_loops import AGENTS
 from sampling_cases import TOOLS
 from tiny import MARKERS
@@ -22,6 +23,7 @@ def conversation(served, kind):
     return turns
 
 
+@pytest.mark.usefixtures("one_decoder")
 def test_each_api_gives_the_same_tokens_and_finds_its_earlier_turns_cached(featured):
     chat, responses, messages = (conversation(featured, kind) for kind in AGENTS)
     assert chat == responses == messages

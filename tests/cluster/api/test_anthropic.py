@@ -140,6 +140,7 @@ def test_the_events_are_anthropics(featured):
     assert blocks > 2 and names == ["message_start", *block * blocks, "message_delta", "message_stop"]
 
 
+@pytest.mark.usefixtures("one_decoder")
 def test_a_tool_loop_as_claude_code_sends_it_reuses_its_prefix(featured, client):
     def ask(turn, messages):
         system = [
@@ -205,6 +206,7 @@ def test_the_end_of_the_context_and_a_prompt_past_it(client):
     assert client.messages.count_tokens(model="default", messages=too_long).input_tokens > 3000
 
 
+@pytest.mark.usefixtures("one_decoder")
 def test_no_tokens_only_warms_the_cache_and_a_reply_tells_its_seed(client):
     extras = {"cache_salt": "warmed", "seed": None}
     warming = create(client, extras, max_tokens=0)

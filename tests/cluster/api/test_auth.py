@@ -9,10 +9,6 @@ import pytest
 from served import baton, eventually
 
 
-def key_file(served):
-    return Path(re.search(r"Admin key: in (\S+)", served.log)[1])
-
-
 def test_the_api_key_guards_all_but_health(featured):
     with pytest.raises(openai.AuthenticationError):
         featured.client.with_options(api_key="a keY").models.list()
@@ -23,8 +19,8 @@ def test_the_api_key_guards_all_but_health(featured):
 
 
 def test_only_the_admin_key_changes_the_cluster_and_the_command_line_finds_it(featured):
-    path, worker = key_file(featured), eventually(lambda: featured.workers("prefill"))[0]["id"]
-    admin = {"authorization": f"Bearer {path.read_text().strip()}"}
+    path, worker = featured.admin_key_file, eventually(lambda: featured.workers("prefill"))[0]["id"]
+    admin = featured.admin_headers
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
     for method in ("POST", "DELETE"):
         refusal = featured.http.request(method, f"/v1/cluster/workers/{worker}/drain")
@@ -57,5 +53,5 @@ def test_prompts_and_keys_stay_out_of_every_log(featured):
     logs = {path: path.read_text(errors="replace") for path in folder.glob("session_2*/logs/**/*") if path.is_file()}
     assert len(logs) > 10 and len(featured.log_files()) >= 5
     logs |= {path: path.read_text() for path in featured.log_files()}
-    for secret in ("zanzibar", featured.client.api_key, key_file(featured).read_text().strip()):
+    for secret in ("zanzibar", featured.client.api_key, featured.admin_key_file.read_text().strip()):
         assert [name for name, text in {"terminal": featured.log, **logs}.items() if secret in text] == []

@@ -126,6 +126,7 @@ def test_echo_and_prompt_logprobs(featured, undivided):
     assert listed == [None, *({str(token): vars(entry) for token, entry in at.items()} for at in expected[1:])]
 
 
+@pytest.mark.usefixtures("one_decoder")
 def test_cached_tokens_count_reuse_and_not_transfer(featured):
     def cached(**options):
         return featured.complete(prompt(100, 7), max_tokens=1, **options).usage.prompt_tokens_details.cached_tokens

@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import re
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -146,18 +144,13 @@ def test_a_stream_goes_on_unchanged_when_its_worker_is_drained(featured):
     def generated():
         return {worker["id"]: worker["generated_tokens"] for worker in featured.workers("decode")}
 
-    key = Path(re.search(r"Admin key: in (\S+)", featured.log)[1]).read_text().strip()
-    admin = {"authorization": f"Bearer {key}"}
     eventually(lambda: [worker["state"] for worker in featured.workers("decode")] == ["ready"] * 2 and featured.clean())
     before = generated()
     with stream(featured, max_length=600, use_default_badwordsids=True, mirostat=2, rep_pen=1.1) as events:
         first = next(events)
         (worker,) = eventually(lambda: [name for name, count in generated().items() if count > before[name]])
-        try:
-            assert featured.http.post(f"/v1/cluster/workers/{worker}/drain", headers=admin).status_code == 200
+        with featured.drained(worker):
             answer = joined([first, *events])
-        finally:
-            featured.http.delete(f"/v1/cluster/workers/{worker}/drain", headers=admin)
     assert eventually(lambda: all(count > before[name] for name, count in generated().items()))
     options = {"bad_words_token_ids": [END], "mirostat_mode": 2, "repetition_penalty": 1.1}
     assert [answer] == complete(featured, max_tokens=600, **options)

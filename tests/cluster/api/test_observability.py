@@ -7,6 +7,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from served import BATON, ENVIRONMENT, baton, eventually
 from tiny import prompt
@@ -26,6 +27,7 @@ def total(served, name, **labels):
     return sum(s.value for s in scrape(served) if s.name == name and labels.items() <= s.labels.items())
 
 
+@pytest.mark.usefixtures("one_decoder")
 def test_metrics_count_what_happened_and_the_dashboard_and_the_alerts_ask_for_nothing_else(featured):
     times = "request_queue_time request_prefill_time time_to_first_token e2e_request_latency inter_token_latency"
     names = [f"vllm:{name}_seconds_count" for name in times.split()]
@@ -50,7 +52,7 @@ def test_metrics_count_what_happened_and_the_dashboard_and_the_alerts_ask_for_no
     again = featured.complete(prompt(100), max_tokens=1, cache_salt=salt).usage.prompt_tokens_details.cached_tokens
     assert total(featured, "vllm:prefix_cache_hits_total") == before[6] + again > before[6]
     assert total(featured, "baton_wanted_replicas", role="decode") == 2
-    assert eventually(lambda: total(featured, "baton_worker_info", role="decode") == 2)  # a test may have killed one
+    assert eventually(lambda: total(featured, "baton_worker_info", role="decode") == 2)
     assert featured.http.get("/metrics", headers={"authorization": ""}).status_code == 401
 
     deploy = Path(__file__).parents[3] / "deploy"

@@ -69,7 +69,7 @@ def test_a_response_has_the_chats_bits_streamed_or_not(featured, request_fields,
     body = {"input": TEXT, "max_output_tokens": 70} | request_fields | shared
     response = respond(featured, **body)
     streamed = respond(featured, **body, stream=True)
-    assert without_ids(streamed) == without_ids(response) and streamed["usage"]["input_tokens_details"]["cached_tokens"]
+    assert without_ids(streamed) == without_ids(response)
 
     chat = featured.chat(USER, max_tokens=70, **chat_fields | shared)
     (choice,) = chat.choices
@@ -83,6 +83,14 @@ def test_a_response_has_the_chats_bits_streamed_or_not(featured, request_fields,
     if choice.logprobs:
         entries = response["output"][-1]["content"][0]["logprobs"]
         assert entries and entries == [entry.to_dict() for entry in choice.logprobs.content][: len(entries)]
+
+
+@pytest.mark.usefixtures("one_decoder")
+def test_a_response_counts_its_cached_tokens_streamed_or_not(featured):
+    body = {"input": TEXT, "max_output_tokens": 2, "cache_salt": "a response's own"}
+    usages = [respond(featured, **body, stream=stream)["usage"] for stream in (False, True, False)]
+    whole_blocks = (usages[0]["input_tokens"] - 1) // 16 * 16
+    assert [usage["input_tokens_details"]["cached_tokens"] for usage in usages] == [0, whole_blocks, whole_blocks]
 
 
 def test_a_custom_tools_input_follows_its_pattern(featured):

@@ -73,7 +73,7 @@ def test_one_prefill_and_one_decode_from_start_to_ctrl_c(oracle):
         assert served.port in {address.port for address in listening}
         assert all(ipaddress.ip_address(a.ip.removeprefix("::ffff:")).is_loopback for a in listening), listening
         folder = Path(re.search(r"logs in (\S+)", served.log)[1])
-        key = Path(re.search(r"Admin key: in (\S+)", served.log)[1])
+        key = served.admin_key_file
         assert key.exists() and served.interrupt() == 0 and not key.exists()
         assert not [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
         assert not folder.exists() and set(os.listdir("/dev/shm")) <= shared_memory

@@ -10,7 +10,6 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
@@ -91,7 +90,7 @@ def test_the_page(served):
         for name, count in {"Prefill": "2", "Decode": "1"}.items():
             for bound in ("least", "most"):
                 page.get_by_label(f"{name}, at {bound}").fill(count)
-        page.get_by_label("Admin key").fill(Path(re.search(r"Admin key: in (\S+)", served.log)[1]).read_text().strip())
+        page.get_by_label("Admin key").fill(served.admin_key_file.read_text().strip())
         page.get_by_role("button", name="Apply").click()
         expect(page.locator("#prefill-size")).to_have_text("2 ready of 2 wanted")
         expect(page.locator("#events")).to_contain_text("An operator set prefill to 2, decode to 1.")
