@@ -33,7 +33,8 @@ async def audited(cluster, *roles, share=1, **settings):
     workers = [await cluster.start(role, **settings) for role in roles]
     cluster.dispatcher.close()
     cluster.dispatcher = cluster.another_dispatcher(share)
-    controller = ingress(cluster, cluster.dispatcher, {"strict_pools": True})
+    # No pool has more than is wanted, or a worker would change its role and its answers would move with their KV.
+    controller = ingress(cluster, cluster.dispatcher, {"strict_pools": True}, prefill=3, decode=3)
     await until(lambda: len(controller.workers) == len(roles))
     return controller, workers
 
