@@ -135,17 +135,17 @@ class Served:
     def workers(self, role=None):
         return [worker for worker in self.cluster()["workers"] if role in (None, worker["role"])]
 
-    def ready(self, role):
-        return [worker["id"] for worker in self.workers(role) if worker["state"] == "ready"]
+    def states(self, role=None):
+        return [worker["state"] for worker in self.workers(role)]
 
     @contextlib.contextmanager
     def drained(self, worker):
         path = f"/v1/cluster/workers/{worker}/drain"
         try:
-            self.http.post(path, headers=self.admin_headers).raise_for_status()
+            assert self.http.post(path, headers=self.admin_headers).status_code == 200
             yield
         finally:
-            self.http.delete(path, headers=self.admin_headers).raise_for_status()
+            assert self.http.delete(path, headers=self.admin_headers).status_code == 200
 
     def total(self, field, role=None):
         return sum(worker[field] for worker in self.workers(role))

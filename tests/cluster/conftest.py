@@ -75,8 +75,8 @@ def one_decoder(featured):
     """
     from served import eventually
 
-    eventually(lambda: len(featured.ready("decode")) == 2)  # or a killed one's successor could join during the test
-    with featured.drained(featured.ready("decode")[0]):
+    eventually(lambda: featured.states("decode") == ["ready"] * 2)  # or a killed one's successor could join later
+    with featured.drained(featured.workers("decode")[0]["id"]):
         yield
 
 

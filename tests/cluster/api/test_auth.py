@@ -19,9 +19,9 @@ def test_the_api_key_guards_all_but_health(featured):
 
 
 def test_only_the_admin_key_changes_the_cluster_and_the_command_line_finds_it(featured):
-    path, worker = featured.admin_key_file, eventually(lambda: featured.workers("prefill"))[0]["id"]
+    worker = eventually(lambda: featured.workers("prefill"))[0]["id"]
     admin = featured.admin_headers
-    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert stat.S_IMODE(featured.admin_key_file.stat().st_mode) == 0o600
     for method in ("POST", "DELETE"):
         refusal = featured.http.request(method, f"/v1/cluster/workers/{worker}/drain")
         assert (refusal.status_code, refusal.json()["error"]["code"]) == (401, "invalid_admin_key")

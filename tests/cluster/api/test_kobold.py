@@ -144,7 +144,7 @@ def test_a_stream_goes_on_unchanged_when_its_worker_is_drained(featured):
     def generated():
         return {worker["id"]: worker["generated_tokens"] for worker in featured.workers("decode")}
 
-    eventually(lambda: [worker["state"] for worker in featured.workers("decode")] == ["ready"] * 2 and featured.clean())
+    eventually(lambda: featured.states("decode") == ["ready"] * 2 and featured.clean())
     before = generated()
     with stream(featured, max_length=600, use_default_badwordsids=True, mirostat=2, rep_pen=1.1) as events:
         first = next(events)

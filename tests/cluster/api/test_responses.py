@@ -64,12 +64,14 @@ def joined(response, kind):
     ],
     ids=["logprobs of an adapter", "reasoning", "calls", "schema"],
 )
+@pytest.mark.usefixtures("one_decoder")
 def test_a_response_has_the_chats_bits_streamed_or_not(featured, request_fields, chat_fields, shared):
     shared = shared | {"return_token_ids": True, "seed": 1}
     body = {"input": TEXT, "max_output_tokens": 70} | request_fields | shared
     response = respond(featured, **body)
     streamed = respond(featured, **body, stream=True)
     assert without_ids(streamed) == without_ids(response)
+    assert streamed["usage"]["input_tokens_details"]["cached_tokens"]
 
     chat = featured.chat(USER, max_tokens=70, **chat_fields | shared)
     (choice,) = chat.choices

@@ -49,7 +49,7 @@ def undivided(checkpoints):
 
 
 def whole(served):
-    return eventually(lambda: [w["state"] for w in served.workers()] == ["ready"] * 3 and served.clean(), 300)
+    return eventually(lambda: served.states() == ["ready"] * 3 and served.clean(), 300)
 
 
 def pids(served):
