@@ -120,6 +120,9 @@ def test_a_flipped_weight(run, device, expected, caplog, tmp_path, odd):
         await until(lambda: len(controller.workers) == 3)
         assert (await ask_until_audited(cluster))[1] == "faulty"
         await until(lambda: [each.cache_epoch for each in controller.workers] == [1] * 3 and not files())
+        registry = cluster.dispatcher.fleet.registry  # it lags, and no audit follows an answer begun on older reports
+        while [member.report.cache_epoch for member in await registry.snapshot()] != [1] * 3:
+            await asyncio.sleep(0.02)
         await until(lambda: [each.id for each in controller.workers if each.state != "ready"] == [workers[odd].id])
         status = (await controller.http.get("http://ingress/v1/cluster")).json()
         assert [problem["replica"] for problem in status["problems"]] == [workers[odd].id]
